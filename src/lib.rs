@@ -1,0 +1,1 @@
+//! An async runtime with the threading model of Netty.
