@@ -1,1 +1,3 @@
 //! An async runtime with the threading model of Netty.
+
+pub mod codec;

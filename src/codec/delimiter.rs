@@ -1,0 +1,124 @@
+//! Frames that end at a sequence of bytes.
+
+use std::io;
+
+use bytes::{Buf, Bytes, BytesMut};
+use memchr::memchr_iter;
+
+use super::scanner::{Scanner, Terminator};
+use super::{Decoder, Encoder, FrameError, WriteBuf};
+
+/// Frames that each end at a delimiter, which is not part of the frame.
+///
+/// ```text
+/// | a # b | # # | c | # # | # # |   <->   "a#b", "c", ""
+/// ```
+///
+/// # Errors
+///
+/// Decoding fails for a frame that is [too long](FrameError::TooLong), and goes on with the next.
+/// A last frame with no delimiter is [truncated](FrameError::Truncated).
+///
+/// Encoding refuses a frame that the peer would [end early](FrameError::ContainsDelimiter): one
+/// that contains the delimiter, or whose end runs into it, as `a#` does into `##`.
+///
+/// # Examples
+///
+/// ```
+/// use loopgroup::codec::{Decoder, DelimiterCodec};
+///
+/// let mut codec = DelimiterCodec::new("\0", 1024);
+/// assert_eq!(codec.decode(&mut "one\0two".into())?, Some("one".into()));
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct DelimiterCodec {
+    scanner: Scanner,
+    delimiter: Box<[u8]>,
+}
+
+impl DelimiterCodec {
+    /// Creates a codec that decodes frames of up to `max` bytes, not counting the delimiter.
+    ///
+    /// The limit does not apply to frames that you encode. Keep the delimiter short: at worst it
+    /// is compared at every byte of the input.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `delimiter` is empty.
+    #[track_caller]
+    pub fn new(delimiter: impl AsRef<[u8]>, max: usize) -> Self {
+        let delimiter = delimiter.as_ref();
+        assert!(
+            !delimiter.is_empty(),
+            "the delimiter is empty, but must have at least 1 byte"
+        );
+        Self {
+            scanner: Scanner::new(max),
+            delimiter: delimiter.into(),
+        }
+    }
+
+    /// Where a decoder would end `frame`, once the delimiter follows it.
+    fn decoded_len(&self, frame: &[u8]) -> usize {
+        let delimiter = &*self.delimiter;
+        match search(frame, delimiter) {
+            Terminator::At(range) => range.start,
+            Terminator::NotBefore(offset) => (offset..frame.len())
+                .find(|&start| {
+                    let sent = frame[start..].iter().chain(delimiter);
+                    sent.take(delimiter.len()).eq(delimiter)
+                })
+                .unwrap_or(frame.len()),
+        }
+    }
+}
+
+impl Decoder for DelimiterCodec {
+    type Item = Bytes;
+
+    fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
+        let found = self
+            .scanner
+            .scan(src, |bytes| search(bytes, &self.delimiter))?;
+        Ok(found.map(|delimiter| {
+            let frame = src.split_to(delimiter.start).freeze();
+            src.advance(delimiter.len());
+            frame
+        }))
+    }
+
+    fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
+        match self.decode(src)? {
+            None => self.scanner.finish(src),
+            frame => Ok(frame),
+        }
+    }
+}
+
+impl Encoder for DelimiterCodec {
+    type Item = Bytes;
+
+    fn encode(&mut self, frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
+        let offset = self.decoded_len(&frame);
+        if offset < frame.len() {
+            return Err(FrameError::ContainsDelimiter { offset }.refused());
+        }
+        dst.put_bytes(frame);
+        dst.put_slice(&self.delimiter);
+        Ok(())
+    }
+}
+
+pub(super) fn search(bytes: &[u8], delimiter: &[u8]) -> Terminator {
+    for start in memchr_iter(delimiter[0], bytes) {
+        let rest = &bytes[start..];
+        if rest.starts_with(delimiter) {
+            return Terminator::At(start..start + delimiter.len());
+        }
+        if delimiter.starts_with(rest) {
+            return Terminator::NotBefore(start);
+        }
+    }
+    Terminator::NotBefore(bytes.len())
+}

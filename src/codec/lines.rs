@@ -1,0 +1,197 @@
+//! Frames that end at LF or CRLF.
+
+use std::io;
+
+use bytes::{Buf, Bytes, BytesMut};
+use memchr::{memchr, memchr2};
+
+use super::scanner::{Scanner, Terminator};
+use super::{Decoder, Encoder, FrameError, WriteBuf};
+
+/// Lines of UTF-8 text, without their endings.
+///
+/// ```text
+/// | o n e | LF | t w o | CR LF | LF |   <->   "one", "two", ""
+/// ```
+///
+/// The decoder accepts both endings. A CR that no LF follows is part of the line.
+///
+/// The encoder appends LF, or CRLF after [`crlf`](Self::crlf). A line that itself ends in CR gets
+/// CRLF, so that it decodes unchanged.
+///
+/// # Errors
+///
+/// Decoding fails for a line that is [too long](FrameError::TooLong) or
+/// [not UTF-8](FrameError::InvalidUtf8), and goes on with the next. A last line with no ending is
+/// [truncated](FrameError::Truncated).
+///
+/// Encoding refuses a line that [contains LF](FrameError::ContainsDelimiter), so text that came
+/// from one peer cannot forge a line for another. Write several lines one by one.
+///
+/// # Examples
+///
+/// ```
+/// use bytes::Buf;
+/// use loopgroup::codec::{Decoder, Encoder, LinesCodec, WriteBuf};
+///
+/// let mut codec = LinesCodec::new(1024).crlf();
+/// assert_eq!(codec.decode(&mut "PING\n".into())?.as_deref(), Some("PING"));
+///
+/// let mut output = WriteBuf::new();
+/// codec.encode("PONG".into(), &mut output)?;
+/// assert!(codec.encode("hello\nQUIT".into(), &mut output).is_err());
+/// assert_eq!(output.chunk(), b"PONG\r\n");
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct LinesCodec(ByteLinesCodec);
+
+impl LinesCodec {
+    /// Creates a codec that decodes lines of up to `max` bytes, not counting the ending.
+    ///
+    /// The limit bounds what a peer can make you buffer. It does not apply to lines that you
+    /// encode, since a reply may well be longer than any request.
+    pub const fn new(max: usize) -> Self {
+        Self(ByteLinesCodec::new(max))
+    }
+
+    /// Ends encoded lines with CRLF.
+    ///
+    /// The encoder then refuses CR in a line as it does LF, because many peers of CRLF protocols
+    /// end a line at either.
+    #[must_use]
+    pub const fn crlf(self) -> Self {
+        Self(self.0.crlf())
+    }
+}
+
+impl Decoder for LinesCodec {
+    type Item = String;
+
+    #[inline]
+    fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<String>> {
+        let Some(ending) = self.0.scanner.scan(src, search)? else {
+            return Ok(None);
+        };
+        let size = ending.start;
+        let line = std::str::from_utf8(&src[..size]).map(str::to_owned);
+        src.advance(ending.end);
+        line.map(Some).map_err(|error| {
+            let offset = error.valid_up_to();
+            FrameError::InvalidUtf8 { size, offset }.into()
+        })
+    }
+
+    fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<String>> {
+        match self.decode(src)? {
+            None => self.0.scanner.finish(src),
+            line => Ok(line),
+        }
+    }
+}
+
+impl Encoder for LinesCodec {
+    type Item = String;
+
+    #[inline]
+    fn encode(&mut self, line: String, dst: &mut WriteBuf) -> io::Result<()> {
+        self.0.put_line(line, dst)
+    }
+}
+
+/// Lines of any bytes, without their endings.
+///
+/// ```text
+/// | FF 00 | LF | 01 | CR LF |   <->   [FF 00], [01]
+/// ```
+///
+/// It behaves as [`LinesCodec`] does, but neither checks for UTF-8 nor copies a decoded line.
+///
+/// ```
+/// use loopgroup::codec::{ByteLinesCodec, Decoder};
+///
+/// let line = ByteLinesCodec::new(1024).decode(&mut b"caf\xE9\r\n"[..].into())?;
+/// assert_eq!(line.as_deref(), Some(&b"caf\xE9"[..]));
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct ByteLinesCodec {
+    scanner: Scanner,
+    crlf: bool,
+}
+
+impl ByteLinesCodec {
+    /// Creates a codec that decodes lines of up to `max` bytes, not counting the ending.
+    pub const fn new(max: usize) -> Self {
+        Self {
+            scanner: Scanner::new(max),
+            crlf: false,
+        }
+    }
+
+    /// Ends encoded lines with CRLF, and refuses CR in them as well as LF.
+    #[must_use]
+    pub const fn crlf(mut self) -> Self {
+        self.crlf = true;
+        self
+    }
+
+    #[inline]
+    fn put_line(&self, line: impl AsRef<[u8]> + Into<Bytes>, dst: &mut WriteBuf) -> io::Result<()> {
+        let bytes = line.as_ref();
+        let forbidden = if self.crlf {
+            memchr2(b'\r', b'\n', bytes)
+        } else {
+            memchr(b'\n', bytes)
+        };
+        if let Some(offset) = forbidden {
+            return Err(FrameError::ContainsDelimiter { offset }.refused());
+        }
+        let crlf = self.crlf || bytes.ends_with(b"\r");
+        dst.put_owned(line);
+        if crlf {
+            dst.put_slice(b"\r\n");
+        } else {
+            dst.put_slice(b"\n");
+        }
+        Ok(())
+    }
+}
+
+impl Decoder for ByteLinesCodec {
+    type Item = Bytes;
+
+    #[inline]
+    fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
+        Ok(self.scanner.scan(src, search)?.map(|ending| {
+            let line = src.split_to(ending.start).freeze();
+            src.advance(ending.len());
+            line
+        }))
+    }
+
+    fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
+        match self.decode(src)? {
+            None => self.scanner.finish(src),
+            line => Ok(line),
+        }
+    }
+}
+
+impl Encoder for ByteLinesCodec {
+    type Item = Bytes;
+
+    #[inline]
+    fn encode(&mut self, line: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
+        self.put_line(line, dst)
+    }
+}
+
+#[inline]
+pub(super) fn search(bytes: &[u8]) -> Terminator {
+    let before_cr = |end: usize| end - usize::from(bytes[..end].ends_with(b"\r"));
+    match memchr(b'\n', bytes) {
+        Some(lf) => Terminator::At(before_cr(lf)..lf + 1),
+        None => Terminator::NotBefore(before_cr(bytes.len())),
+    }
+}

@@ -1,0 +1,147 @@
+//! The search for a frame's terminator, resumed across reads.
+
+use std::ops::Range;
+use std::{io, mem};
+
+use bytes::{Buf, BytesMut};
+
+use super::{FrameError, end_input};
+
+/// The result of one search, in offsets from the start of the bytes searched.
+pub(super) enum Terminator {
+    /// The first terminator.
+    At(Range<usize>),
+    /// There is none yet, and whatever arrives next, none will start before this offset.
+    NotBefore(usize),
+}
+
+/// Enforces the limit for codecs whose frames end at a terminator, and remembers how far the
+/// search has got.
+#[derive(Clone, Debug)]
+pub(super) struct Scanner {
+    max: usize,
+    /// Bytes at the front of the buffer in which no terminator starts.
+    searched: usize,
+    /// Bytes dropped of an over-long frame that has not ended yet. Zero for any other frame.
+    discarded: u64,
+}
+
+impl Scanner {
+    pub(super) const fn new(max: usize) -> Self {
+        Self {
+            max,
+            searched: 0,
+            discarded: 0,
+        }
+    }
+
+    /// Finds the terminator of the frame at the front of `src`. The caller consumes both.
+    #[inline]
+    pub(super) fn scan(
+        &mut self,
+        src: &mut BytesMut,
+        search: impl Fn(&[u8]) -> Terminator,
+    ) -> io::Result<Option<Range<usize>>> {
+        if self.discarded > 0 && !self.discard(src, search(src)) {
+            return Ok(None);
+        }
+        let from = mem::take(&mut self.searched).min(src.len());
+        match search(&src[from..]).after(from) {
+            Terminator::At(range) if range.start <= self.max => Ok(Some(range)),
+            Terminator::NotBefore(offset) if offset <= self.max => {
+                self.searched = offset;
+                Ok(None)
+            }
+            too_far => {
+                self.discard(src, too_far);
+                // How much more has arrived depends on the reads, and the error must not.
+                let size = self.max as u64 + 1;
+                Err(FrameError::TooLong {
+                    size,
+                    limit: self.max,
+                }
+                .into())
+            }
+        }
+    }
+
+    /// Ends the input, once `scan` has found no further frame.
+    pub(super) fn finish<T>(&mut self, src: &mut BytesMut) -> io::Result<Option<T>> {
+        self.searched = 0;
+        end_input(src, mem::take(&mut self.discarded))
+    }
+
+    /// Drops what `src` holds of an over-long frame, and returns whether that frame has ended.
+    #[cold]
+    fn discard(&mut self, src: &mut BytesMut, terminator: Terminator) -> bool {
+        match terminator {
+            Terminator::At(range) => {
+                src.advance(range.end);
+                self.discarded = 0;
+                true
+            }
+            Terminator::NotBefore(offset) => {
+                src.advance(offset);
+                self.discarded += offset as u64;
+                false
+            }
+        }
+    }
+}
+
+impl Terminator {
+    #[inline]
+    fn after(self, skipped: usize) -> Self {
+        match self {
+            Self::At(range) => Self::At(skipped + range.start..skipped + range.end),
+            Self::NotBefore(offset) => Self::NotBefore(skipped + offset),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::codec::{delimiter, lines};
+
+    const SIZE: usize = 10_000;
+
+    /// Counts the bytes searched while an unfinished frame of `byte` arrives a byte at a time.
+    fn bytes_searched(byte: u8, max: usize, search: impl Fn(&[u8]) -> Terminator) -> usize {
+        let count = Cell::new(0);
+        let mut scanner = Scanner::new(max);
+        let mut src = BytesMut::new();
+        for _ in 0..SIZE {
+            src.extend_from_slice(&[byte]);
+            let found = scanner.scan(&mut src, |bytes| {
+                count.set(count.get() + bytes.len());
+                search(bytes)
+            });
+            assert!(!matches!(found, Ok(Some(_))));
+        }
+        count.get()
+    }
+
+    #[test]
+    fn a_frame_arriving_a_byte_at_a_time_takes_linear_work() {
+        for max in [SIZE, SIZE / 2] {
+            assert_eq!(bytes_searched(b'a', max, lines::search), SIZE);
+            assert_eq!(
+                bytes_searched(b'a', max, |bytes| delimiter::search(bytes, b"##!")),
+                SIZE
+            );
+        }
+    }
+
+    #[test]
+    fn only_a_possible_start_of_the_terminator_is_searched_again() {
+        for max in [SIZE, SIZE / 2] {
+            assert!(bytes_searched(b'\r', max, lines::search) <= 2 * SIZE);
+            assert!(
+                bytes_searched(b'#', max, |bytes| delimiter::search(bytes, b"##!")) <= 3 * SIZE
+            );
+        }
+    }
+}
