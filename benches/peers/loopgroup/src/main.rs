@@ -1,0 +1,5 @@
+//! loopgroup.
+
+fn main() {
+    contestant::run(|order| order.unsupported())
+}

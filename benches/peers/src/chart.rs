@@ -1,0 +1,98 @@
+//! The results as SVG: a panel of bars for each row's headline figure.
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::standings::{Standings, figure};
+
+const COLUMNS: usize = 2;
+const PANEL_WIDTH: usize = 460;
+const HEADING_HEIGHT: usize = 56;
+const BAR_PITCH: usize = 20;
+const BARS_LEFT: f64 = 180.0;
+const BARS_WIDTH: f64 = 215.0;
+
+pub struct Chart<'a>(pub &'a [Standings<'a>]);
+
+impl Display for Chart<'_> {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let panels: Vec<_> = self
+            .0
+            .iter()
+            .filter(|row| row.finishers().count() > 0)
+            .collect();
+        let width = PANEL_WIDTH * panels.len().clamp(1, COLUMNS);
+        let height = panels.chunks(COLUMNS).map(band_height).sum::<usize>() + 44;
+        writeln!(
+            out,
+            r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#1f2328">
+<title>loopgroup beside other runtimes</title>
+<rect width="100%" height="100%" fill="#fff"/>"##
+        )?;
+        let mut top = 0;
+        for band in panels.chunks(COLUMNS) {
+            for (column, standings) in band.iter().enumerate() {
+                writeln!(
+                    out,
+                    r#"<g transform="translate({} {top})">"#,
+                    column * PANEL_WIDTH
+                )?;
+                panel(out, standings)?;
+                writeln!(out, "</g>")?;
+            }
+            top += band_height(band);
+        }
+        writeln!(
+            out,
+            r##"<text x="16" y="{}" fill="#59636e">Bars are medians. Lines run from the least to the most.</text>
+</svg>"##,
+            top + 28
+        )
+    }
+}
+
+fn band_height(band: &[&Standings<'_>]) -> usize {
+    let bars = band
+        .iter()
+        .map(|standings| standings.finishers().count())
+        .max();
+    HEADING_HEIGHT + BAR_PITCH * bars.unwrap_or_default()
+}
+
+fn panel(out: &mut Formatter<'_>, standings: &Standings<'_>) -> fmt::Result {
+    let (title, metric) = (standings.row.title, standings.row.metrics[0]);
+    let better = if metric.more_is_better {
+        "more"
+    } else {
+        "less"
+    };
+    writeln!(
+        out,
+        r##"<text x="16" y="30" font-size="13" font-weight="bold">{title}</text>
+<text x="16" y="46" fill="#59636e">{}, {better} is better</text>"##,
+        metric.unit
+    )?;
+    // The floor on the scale keeps a panel of near-zeros from being blown up to full width.
+    let scale = standings
+        .finishers()
+        .map(|entry| entry.spread(0).most)
+        .fold(1.0, f64::max);
+    for (place, entry) in standings.finishers().enumerate() {
+        let spread = entry.spread(0);
+        let [least, median, most] =
+            [spread.least, spread.median, spread.most].map(|value| value / scale * BARS_WIDTH);
+        let colour = if entry.contestant.is_ours() {
+            "#e8710a"
+        } else {
+            "#afb8c1"
+        };
+        writeln!(
+            out,
+            r##"<g transform="translate({BARS_LEFT} {})"><text x="-8" y="11" text-anchor="end">{}</text><rect width="{median:.1}" height="14" fill="{colour}"/><path d="M{least:.1} 7H{most:.1}" stroke="#1f2328"/><text x="{:.1}" y="11">{}</text></g>"##,
+            HEADING_HEIGHT + place * BAR_PITCH,
+            entry.contestant.label,
+            most + 6.0,
+            figure(spread.median),
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! The contestants, and how each is built and launched.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, io};
+
+/// One runtime, set up in one way.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Contestant {
+    /// What the report calls it.
+    pub label: &'static str,
+    /// What `--runtimes` calls it.
+    pub runtime: &'static str,
+    program: &'static str,
+    pub variant: &'static str,
+}
+
+pub const LOOPGROUP: Contestant = usual("loopgroup", "on-loopgroup");
+pub const LOOPGROUP_BUSY: Contestant = LOOPGROUP.variant("loopgroup, busy polling", "busy");
+pub const LOOPGROUP_BOSS: Contestant = LOOPGROUP.variant("loopgroup, separate boss", "boss");
+pub const TOKIO: Contestant = usual("tokio", "on-tokio");
+pub const TOKIO_SEND: Contestant = TOKIO.variant("tokio, send per line", "send");
+pub const TOKIO_MT: Contestant = usual("tokio-mt", "on-tokio").variant("tokio, multi-thread", "mt");
+pub const SMOL: Contestant = usual("smol", "on-smol");
+pub const MONOIO: Contestant = usual("monoio", "on-monoio");
+pub const GLOMMIO: Contestant = usual("glommio", "on-glommio");
+pub const COMPIO: Contestant = usual("compio", "on-compio");
+pub const NETTY: Contestant = usual("netty", "OnNetty").variant("Netty", "");
+pub const FLOOR: Contestant = usual("mio", "on-mio").variant("mio floor", "");
+pub const FLOOR_SPIN: Contestant = FLOOR.variant("mio floor, spinning", "spin");
+
+/// Every runtime, set up in its usual way.
+pub const EVERYONE: [Contestant; 9] = [
+    LOOPGROUP, TOKIO, TOKIO_MT, SMOL, MONOIO, GLOMMIO, COMPIO, NETTY, FLOOR,
+];
+
+const fn usual(runtime: &'static str, program: &'static str) -> Contestant {
+    Contestant {
+        label: runtime,
+        runtime,
+        program,
+        variant: "",
+    }
+}
+
+impl Contestant {
+    const fn variant(self, label: &'static str, variant: &'static str) -> Self {
+        Self {
+            label,
+            variant,
+            ..self
+        }
+    }
+
+    pub fn is_ours(self) -> bool {
+        self.runtime == LOOPGROUP.runtime
+    }
+
+    /// The program and the arguments that come before the order.
+    pub fn command_line(self) -> io::Result<Vec<String>> {
+        if self != NETTY {
+            let program = env::current_exe()?.with_file_name(self.program);
+            return Ok(vec![program.display().to_string()]);
+        }
+        let classpath = compile_netty()?;
+        let mut line = vec!["java"];
+        line.extend(JVM_OPTIONS);
+        line.extend(["-cp", &classpath, self.program]);
+        Ok(line.into_iter().map(String::from).collect())
+    }
+}
+
+/// Builds the Rust programs of `contestants`, beside this one.
+pub fn build(contestants: impl Iterator<Item = Contestant>) -> io::Result<()> {
+    let programs: BTreeSet<_> = contestants
+        .filter(|c| *c != NETTY)
+        .map(|c| c.program)
+        .collect();
+    if programs.is_empty() {
+        return Ok(());
+    }
+    let this = env::current_exe()?;
+    let target = this
+        .ancestors()
+        .nth(2)
+        .expect("cargo puts programs in TARGET/release");
+    // `--workspace` settles features the same way whichever programs are picked.
+    let status = Command::new(env!("CARGO"))
+        .args(["build", "--release", "--workspace", "--manifest-path"])
+        .arg(package_file("Cargo.toml"))
+        .arg("--target-dir")
+        .arg(target)
+        .args(programs.into_iter().flat_map(|program| ["--bin", program]))
+        .status()?;
+    status
+        .success()
+        .then_some(())
+        .ok_or_else(|| io::Error::other("a contestant does not build"))
+}
+
+pub fn package_file(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(name)
+}
+
+/// A folder beside this program, for what a run leaves behind.
+pub fn scratch() -> io::Result<PathBuf> {
+    let folder = env::current_exe()?.with_file_name("scratch");
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+const JARS: &str = "/usr/share/java";
+
+const JVM_OPTIONS: [&str; 7] = [
+    "-XX:+UseSerialGC",
+    "-Xms256m",
+    // A compiler thread that exits would take its CPU time out of the process's sum.
+    "-XX:-UseDynamicNumberOfCompilerThreads",
+    "-Dio.netty.leakDetection.level=disabled",
+    // These let Netty swap the selector's key set for an array, and reach direct buffers' memory.
+    "-Dio.netty.tryReflectionSetAccessible=true",
+    "--add-opens=java.base/sun.nio.ch=ALL-UNNAMED",
+    "--add-opens=java.base/java.nio=ALL-UNNAMED",
+];
+
+pub fn netty_version() -> Option<String> {
+    fs::read_dir(JARS).ok()?.flatten().find_map(|entry| {
+        let name = entry.file_name().into_string().ok()?;
+        Some(
+            name.strip_prefix("netty-common-")?
+                .strip_suffix(".jar")?
+                .to_owned(),
+        )
+    })
+}
+
+/// Compiles the Java contestant unless it is up to date, and gives its class path.
+fn compile_netty() -> io::Result<String> {
+    if netty_version().is_none() {
+        return Err(io::Error::other(format!(
+            "Netty is not in {JARS}: install libnetty-java"
+        )));
+    }
+    let classes = scratch()?;
+    let jars = [
+        "netty-buffer",
+        "netty-codec",
+        "netty-common",
+        "netty-transport",
+        "jctools-core",
+    ];
+    let jars = jars.map(|jar| format!("{JARS}/{jar}.jar")).join(":");
+    let source = package_file("netty/OnNetty.java");
+    let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
+    if modified(&classes.join("OnNetty.class")) < modified(&source) {
+        let mut javac = Command::new("javac");
+        crate::process::output(javac.args(["-cp", &jars, "-d"]).arg(&classes).arg(source))?;
+    }
+    Ok(format!("{}:{jars}", classes.display()))
+}
