@@ -43,7 +43,7 @@ impl Display for Chart<'_> {
         }
         writeln!(
             out,
-            r##"<text x="16" y="{}" fill="#59636e">Bars are medians. Lines run from the least to the most.</text>
+            r##"<text x="16" y="{}" fill="#59636e">Bars are medians. Lines span the rounds, cut off at the edge.</text>
 </svg>"##,
             top + 28
         )
@@ -71,15 +71,14 @@ fn panel(out: &mut Formatter<'_>, standings: &Standings<'_>) -> fmt::Result {
 <text x="16" y="46" fill="#59636e">{}, {better} is better</text>"##,
         metric.unit
     )?;
-    // The floor on the scale keeps a panel of near-zeros from being blown up to full width.
-    let scale = standings
-        .finishers()
-        .map(|entry| entry.spread(0).most)
-        .fold(1.0, f64::max);
+    // Medians set the scale, so that one wild round cannot shrink every bar. The lower bound keeps
+    // a panel of near-zeros from being blown up to full width.
+    let medians = standings.finishers().map(|entry| entry.spread(0).median);
+    let scale = 1.2 * medians.fold(1.0, f64::max);
     for (place, entry) in standings.finishers().enumerate() {
         let spread = entry.spread(0);
-        let [least, median, most] =
-            [spread.least, spread.median, spread.most].map(|value| value / scale * BARS_WIDTH);
+        let [least, median, most] = [spread.least, spread.median, spread.most]
+            .map(|value| (value / scale).min(1.0) * BARS_WIDTH);
         let colour = if entry.contestant.is_ours() {
             "#e8710a"
         } else {

@@ -132,3 +132,37 @@ fn grid(out: &mut Formatter<'_>, heads: Vec<String>, mut lines: Vec<Vec<String>>
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::roster::{LOOPGROUP, LOOPGROUP_BUSY, TOKIO};
+
+    #[test]
+    fn the_summary_shows_losses_as_well_as_wins() {
+        let rows = crate::rows::all();
+        let row = rows.iter().find(|row| row.name == "round-trip").unwrap();
+        let entry = |contestant, rate, cpu| Entry {
+            rounds: vec![vec![rate, cpu, 50.0, 3.0]],
+            ..Entry::new(contestant)
+        };
+        let entries = vec![
+            entry(LOOPGROUP, 300.0, 5.0),
+            entry(LOOPGROUP_BUSY, 800.0, 20.0),
+            entry(TOKIO, 400.0, 10.0),
+        ];
+        let table = Table {
+            conditions: &[],
+            results: &[Standings { row, entries }],
+        }
+        .to_string();
+        let table = table.split_whitespace().collect::<Vec<_>>().join(" ");
+        for line in [
+            "64 B | messages/s | 300 | tokio | 400 | 0.75× | 2.00× |",
+            "64 B, busy polling | messages/s | 800 | tokio | 400 | 2.00× | 0.50× |",
+            "| tokio | 400 | 10.0 | 50.0 | 3.00 | 0.75× |",
+        ] {
+            assert!(table.contains(line), "no `{line}` in {table}");
+        }
+    }
+}
