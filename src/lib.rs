@@ -1,3 +1,18 @@
 //! An async runtime with the threading model of Netty.
 
+mod bootstrap;
 pub mod codec;
+mod event_loop;
+mod group;
+pub mod net;
+pub mod signal;
+pub mod task;
+pub mod time;
+
+pub use bootstrap::{Bootstrap, Server, ServerBootstrap, ServerMetrics};
+pub use event_loop::{EventLoop, LoopThread, Metrics, SpawnError, State};
+pub use group::{
+    ChannelGroup, EventLoopGroup, GroupBuilder, LoopReport, Reservation, Shutdown, ShutdownReport,
+    Stall, TaskDump, ThreadPerChannelGroup, chooser,
+};
+pub use task::entry::{block_on, shutting_down};

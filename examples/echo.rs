@@ -1,0 +1,43 @@
+//! Sends back whatever it receives.
+//!
+//! `cargo run --release --example echo 127.0.0.1:7000`, then `nc 127.0.0.1 7000`.
+
+use std::{env, io};
+
+use futures::future::{Either, select};
+use futures::{AsyncReadExt, AsyncWriteExt};
+use loopgroup::net::TcpChannel;
+use loopgroup::{EventLoopGroup, ServerBootstrap};
+
+fn main() -> io::Result<()> {
+    let addr = env::args()
+        .nth(1)
+        .unwrap_or_else(|| "127.0.0.1:7000".into());
+    let boss = EventLoopGroup::new(1)?;
+    let workers = EventLoopGroup::new(0)?;
+    loopgroup::block_on(async {
+        let server = ServerBootstrap::new(&boss, &workers)
+            .child_handler(echo)
+            .bind(addr)
+            .await?;
+        let stop = loopgroup::signal::shutdown()?;
+        println!("listening on {}", server.local_addr());
+        stop.await;
+        boss.shutdown_gracefully().await;
+        workers.shutdown_gracefully().await;
+        Ok(())
+    })
+}
+
+/// Ends at EOF, or between two reads once the server is shutting down.
+async fn echo(mut channel: TcpChannel) -> io::Result<()> {
+    let mut shutting_down = loopgroup::shutting_down();
+    let mut buf = vec![0; 16 * 1024];
+    loop {
+        let len = match select(&mut shutting_down, channel.read(&mut buf)).await {
+            Either::Left(_) | Either::Right((Ok(0), _)) => return Ok(()),
+            Either::Right((read, _)) => read?,
+        };
+        channel.write_all(&buf[..len]).await?;
+    }
+}

@@ -1,0 +1,177 @@
+//! A server's settings.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use socket2::Socket;
+
+use super::connection::{ChildHandler, ChildSetup};
+use crate::event_loop::TaskInfo;
+use crate::group::{AnyGroup, ChannelGroup, EventLoopGroup};
+use crate::net::Channel;
+use crate::net::socket::{LARGEST_BACKLOG, Options};
+
+/// Sets up servers that accept on a boss group and serve on a worker group.
+///
+/// `C` is the type of channel that the [child handler](Self::child_handler) takes, and decides
+/// what `bind` listens on: TCP for a [`TcpChannel`](crate::net::TcpChannel), a socket file for a
+/// `UnixChannel`. Each `bind` starts another server, on the boss group's next loop.
+///
+/// ```
+/// use loopgroup::{EventLoopGroup, ServerBootstrap, net::TcpChannel};
+///
+/// let (boss, workers) = (EventLoopGroup::new(1)?, EventLoopGroup::new(0)?);
+/// loopgroup::block_on(async {
+///     let server = ServerBootstrap::new(&boss, &workers)
+///         .child_option(|socket| socket.set_keepalive(true))
+///         .child_handler(async |channel: TcpChannel| {
+///             futures::io::copy(&channel, &mut &channel).await?;
+///             Ok(())
+///         })
+///         .bind("127.0.0.1:0")
+///         .await?;
+///     println!("listening on {}", server.local_addr());
+///     server.shutdown_gracefully().await;
+///     Ok(())
+/// })
+/// # .map_err(|error: std::io::Error| error)
+/// ```
+#[must_use = "a bootstrap does nothing until it binds"]
+pub struct ServerBootstrap<C = ()> {
+    pub(super) settings: Settings,
+    /// With the place where it was given, which names the connections' tasks. Only a
+    /// `ServerBootstrap<()>` has none.
+    pub(super) handler: Option<(Box<dyn ChildHandler<C>>, TaskInfo)>,
+}
+
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub(super) boss: EventLoopGroup,
+    pub(super) workers: AnyGroup,
+    pub(super) backlog: u32,
+    pub(super) listener_options: Options,
+    pub(super) max_connections: usize,
+    pub(super) reuse_port: bool,
+    pub(super) child: ChildSetup,
+}
+
+impl ServerBootstrap {
+    /// A bootstrap that accepts on `boss` and serves on `workers`. They may be the same group.
+    pub fn new(boss: &EventLoopGroup, workers: &impl ChannelGroup) -> Self {
+        let settings = Settings {
+            boss: boss.clone(),
+            workers: AnyGroup::of(workers),
+            backlog: LARGEST_BACKLOG,
+            listener_options: Options::default(),
+            max_connections: usize::MAX,
+            reuse_port: false,
+            child: ChildSetup {
+                nodelay: true,
+                options: Options::default(),
+                attributes: Vec::new(),
+            },
+        };
+        Self {
+            settings,
+            handler: None,
+        }
+    }
+
+    /// Serves each connection with a clone of `handler`, which is called on the connection's
+    /// worker. Its future need not be `Send`.
+    ///
+    /// An error or a panic ends that connection alone, and is logged through `tracing`: a reset or
+    /// a timeout at the debug level, other errors as warnings, and panics as errors.
+    #[track_caller]
+    pub fn child_handler<C, H>(self, handler: H) -> ServerBootstrap<C>
+    where
+        C: Channel + 'static,
+        H: AsyncFnOnce(C) -> io::Result<()> + Clone + Send + 'static,
+    {
+        ServerBootstrap {
+            settings: self.settings,
+            handler: Some((Box::new(handler), TaskInfo::here())),
+        }
+    }
+}
+
+impl<C> ServerBootstrap<C> {
+    /// How many connections the system may queue until they are accepted. The default, and the
+    /// most that takes effect, is the system's maximum: `net.core.somaxconn` on Linux.
+    pub fn backlog(mut self, backlog: u32) -> Self {
+        self.settings.backlog = backlog;
+        self
+    }
+
+    /// Adds a step that sets options on the listening socket, before it is bound.
+    ///
+    /// On Unix `SO_REUSEADDR` is already on. `IPV6_V6ONLY` is off, so `[::]` serves IPv4 too.
+    pub fn listener_option(
+        mut self,
+        set: impl Fn(&Socket) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.listener_options.push(set);
+        self
+    }
+
+    /// Adds a step that sets options on each accepted socket, on its worker. If it fails, that
+    /// connection is closed and the error is logged.
+    pub fn child_option(
+        mut self,
+        set: impl Fn(&Socket) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.child.options.push(set);
+        self
+    }
+
+    /// Whether accepted TCP sockets have `TCP_NODELAY` on. By default they do.
+    pub fn nodelay(mut self, nodelay: bool) -> Self {
+        self.settings.child.nodelay = nodelay;
+        self
+    }
+
+    /// Starts each channel's [attributes](crate::net::Attributes) with `value`, which they share.
+    pub fn child_attribute<T: Send + Sync + 'static>(mut self, value: T) -> Self {
+        self.settings.child.attributes.push(Arc::new(value));
+        self
+    }
+
+    /// Pauses accepting while this many of a server's handlers are running. Further clients wait
+    /// in the backlog. There is no limit by default, and zero is refused by `bind`.
+    pub fn max_connections(mut self, limit: usize) -> Self {
+        self.settings.max_connections = limit;
+        self
+    }
+
+    /// Gives each worker a TCP listener of its own, through `SO_REUSEPORT`.
+    ///
+    /// The kernel then spreads connections by a hash, and they never cross threads; neither the
+    /// boss's loops nor the chooser take part. Any process of the same user can join the port. It
+    /// needs Linux and an [`EventLoopGroup`] of workers, and `bind` fails otherwise.
+    pub fn reuse_port(mut self, enabled: bool) -> Self {
+        self.settings.reuse_port = enabled;
+        self
+    }
+}
+
+impl<C> Clone for ServerBootstrap<C> {
+    fn clone(&self) -> Self {
+        let handler = self
+            .handler
+            .as_ref()
+            .map(|(handler, origin)| (handler.duplicate(), origin.clone()));
+        Self {
+            settings: self.settings.clone(),
+            handler,
+        }
+    }
+}
+
+impl<C> fmt::Debug for ServerBootstrap<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerBootstrap")
+            .field("boss", &self.settings.boss)
+            .field("workers", &self.settings.workers)
+            .finish_non_exhaustive()
+    }
+}

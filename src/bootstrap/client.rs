@@ -1,0 +1,211 @@
+//! Setting up outgoing connections.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use socket2::Socket;
+
+use crate::event_loop::{EventLoop, TaskInfo};
+use crate::group::{AnyGroup, ChannelGroup, Reservation};
+use crate::net::connect::Connector;
+use crate::net::resolve::Target;
+use crate::net::{Attribute, Channel, TcpChannel, ToAddrs};
+use crate::task::{AbortHandle, Spec};
+
+/// Sets up outgoing connections. One bootstrap can make any number of them.
+///
+/// A connection belongs to the loop that makes it, unless a [`group`](Self::group) or an
+/// [`event_loop`](Self::event_loop) is given. So a proxy has both sides of a connection on one loop.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// # loopgroup::block_on(async {
+/// # let listener = loopgroup::net::TcpListener::bind("127.0.0.1:0").await?;
+/// # let port = listener.local_addr()?.port();
+/// let channel = loopgroup::Bootstrap::new()
+///     .connect_timeout(Duration::from_secs(5))
+///     .option(|socket| socket.set_keepalive(true))
+///     .connect(("localhost", port))
+///     .await?;
+/// assert!(channel.event_loop().in_event_loop());
+/// # std::io::Result::Ok(()) })?;
+/// # std::io::Result::Ok(())
+/// ```
+#[derive(Clone)]
+#[must_use = "a bootstrap does nothing until it connects"]
+pub struct Bootstrap {
+    home: Home,
+    connector: Connector,
+    attributes: Vec<Attribute>,
+}
+
+#[derive(Clone, Debug)]
+enum Home {
+    Caller,
+    Loop(EventLoop),
+    Group(AnyGroup),
+}
+
+impl Bootstrap {
+    /// A bootstrap for the caller's loop, with `TCP_NODELAY` on and no timeout but the system's.
+    pub fn new() -> Self {
+        Self {
+            home: Home::Caller,
+            connector: Connector::new(),
+            attributes: Vec::new(),
+        }
+    }
+
+    /// Puts each connection on the loop that `group` chooses. Use it from a task on that
+    /// [loop](TcpChannel::event_loop), or every event has to cross threads.
+    pub fn group(mut self, group: &impl ChannelGroup) -> Self {
+        self.home = Home::Group(AnyGroup::of(group));
+        self
+    }
+
+    /// Puts each connection on `event_loop`.
+    pub fn event_loop(mut self, event_loop: &EventLoop) -> Self {
+        self.home = Home::Loop(event_loop.clone());
+        self
+    }
+
+    /// Adds a step that sets options on each socket, before it is bound or connected.
+    pub fn option(
+        mut self,
+        set: impl Fn(&Socket) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.connector.options.push(set);
+        self
+    }
+
+    /// Whether TCP sockets have `TCP_NODELAY` on. By default they do.
+    pub fn nodelay(mut self, nodelay: bool) -> Self {
+        self.connector.nodelay = nodelay;
+        self
+    }
+
+    /// Binds each TCP socket to `addr` before it connects. Port 0 lets the system choose.
+    pub fn local_addr(mut self, addr: SocketAddr) -> Self {
+        self.connector.local_addr = Some(addr);
+        self
+    }
+
+    /// Gives up after `timeout`, which covers the lookup and all the addresses.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connector.timeout = Some(timeout);
+        self
+    }
+
+    /// Starts each channel's [attributes](crate::net::Attributes) with `value`, which they share.
+    pub fn attribute<T: Send + Sync + 'static>(mut self, value: T) -> Self {
+        self.attributes.push(Arc::new(value));
+        self
+    }
+
+    /// Connects over TCP, racing several addresses as [`TcpChannel::connect`] does.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no loop for the channel, or if no address can be reached in time. The
+    /// error then lists what was tried.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the attempts that are under way.
+    #[track_caller]
+    pub fn connect<A: ToAddrs>(
+        &self,
+        addr: A,
+    ) -> impl Future<Output = io::Result<TcpChannel>> + Send + use<A> {
+        let (connector, target) = (self.connector.clone(), Target::of(addr));
+        self.clone().at_home(
+            TaskInfo::here(),
+            async move { connector.connect(target).await },
+        )
+    }
+
+    /// Connects to the Unix socket at `path`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no loop for the channel, if nothing listens at `path`, or if the
+    /// listener's backlog stays full for the whole timeout.
+    #[cfg(unix)]
+    #[track_caller]
+    pub fn connect_unix<P: AsRef<std::path::Path>>(
+        &self,
+        path: P,
+    ) -> impl Future<Output = io::Result<crate::net::UnixChannel>> + Send + use<P> {
+        use crate::event_loop::context::Context as _;
+
+        let (
+            Connector {
+                options, timeout, ..
+            },
+            path,
+        ) = (self.connector.clone(), path.as_ref().to_owned());
+        self.clone().at_home(TaskInfo::here(), async move {
+            let limit = timeout.unwrap_or(Duration::MAX);
+            let connected = crate::time::timeout(
+                limit,
+                crate::net::UnixChannel::connect_with(&path, &options),
+            )
+            .await;
+            connected.unwrap_or_else(|_| {
+                Err(crate::net::connect::timed_out(limit))
+                    .context(|| format!("cannot connect to {}", path.display()))
+            })
+        })
+    }
+
+    /// Runs `connect` on the loop that the channel is to belong to.
+    async fn at_home<C: Channel + Send + 'static>(
+        self,
+        caller: TaskInfo,
+        connect: impl Future<Output = io::Result<C>> + Send + 'static,
+    ) -> io::Result<C> {
+        let place = match &self.home {
+            Home::Caller => None,
+            Home::Loop(event_loop) => Some(Reservation::on(event_loop)),
+            Home::Group(group) => Some(group.reserve()?),
+        };
+        let channel = match &place {
+            Some(place) if !place.event_loop().in_event_loop() => {
+                let task = Spec::user(caller.named("connect")).spawn(place.event_loop(), connect);
+                let _cancelled_with_the_caller = AbortOnDrop(task.abort_handle());
+                task.await??
+            }
+            _ => connect.await?,
+        };
+        for value in self.attributes {
+            channel.info().attributes().insert_shared(value);
+        }
+        Ok(channel)
+    }
+}
+
+struct AbortOnDrop(AbortHandle);
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl Default for Bootstrap {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Bootstrap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Bootstrap")
+            .field("home", &self.home)
+            .field("timeout", &self.connector.timeout)
+            .finish_non_exhaustive()
+    }
+}

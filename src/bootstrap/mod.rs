@@ -1,0 +1,17 @@
+//! Setting up servers and clients.
+//!
+//! A connection's path through a server: [`acceptor`] takes it off the listener on a boss loop and
+//! sends the bare socket to a worker, where [`connection`] registers it and runs its handler.
+
+mod acceptor;
+mod bind;
+mod builder;
+mod client;
+mod connection;
+mod server;
+mod state;
+mod transport;
+
+pub use builder::ServerBootstrap;
+pub use client::Bootstrap;
+pub use server::{Server, ServerMetrics};

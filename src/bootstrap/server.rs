@@ -1,0 +1,83 @@
+//! The handle to a running server.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::state::ServerState;
+use crate::group::Shutdown;
+
+/// A handle to a server that a [`ServerBootstrap`](crate::ServerBootstrap) has started.
+///
+/// The server listens, and keeps its groups alive, until it is closed or either group shuts down.
+/// Dropping the handle leaves it serving. `A` is the type of its address.
+#[derive(Clone)]
+pub struct Server<A = SocketAddr> {
+    pub(super) state: Arc<ServerState>,
+    pub(super) local_addr: A,
+}
+
+impl<A: Clone> Server<A> {
+    /// The address that is listened on, with the port that the system chose for port 0.
+    pub fn local_addr(&self) -> A {
+        self.local_addr.clone()
+    }
+}
+
+impl<A> Server<A> {
+    /// Stops listening, now, and returns [`closed`](Self::closed). Open connections go on.
+    pub fn close(&self) -> impl Future<Output = ()> + Send + Sync + Unpin + use<A> {
+        self.state.closing.set();
+        self.closed()
+    }
+
+    /// Resolves when the server has stopped listening, and its address can be bound again.
+    pub fn closed(&self) -> impl Future<Output = ()> + Send + Sync + Unpin + use<A> {
+        self.state.closed.wait()
+    }
+
+    /// Drains this server alone, starting now, while its groups go on.
+    ///
+    /// It stops listening, and [`shutting_down`](crate::shutting_down) resolves in its handlers, so
+    /// that pipelines finish and close. The shutdown ends when the last handler has returned.
+    /// Those that are left at the workers' [timeout](crate::GroupBuilder::shutdown_timeout) are
+    /// dropped and reported. Tasks that handlers have spawned are neither waited for nor dropped.
+    pub fn shutdown_gracefully(&self) -> Shutdown {
+        self.shutdown_within(self.state.workers.shutdown_timeout)
+    }
+
+    /// [`shutdown_gracefully`](Self::shutdown_gracefully) with another timeout.
+    pub fn shutdown_within(&self, timeout: Duration) -> Shutdown {
+        self.state.shut_down(timeout)
+    }
+
+    /// Reads the server's counters.
+    pub fn metrics(&self) -> ServerMetrics {
+        self.state.metrics()
+    }
+}
+
+impl<A: fmt::Debug> fmt::Debug for Server<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server")
+            .field("local_addr", &self.local_addr)
+            .field("closed", &self.state.closed)
+            .finish()
+    }
+}
+
+/// What a [`Server`] has done so far and holds now.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ServerMetrics {
+    /// Connections accepted so far.
+    pub accepted: u64,
+    /// Accepted connections whose handler has not returned.
+    pub open: u64,
+    /// Accepted connections that were closed unserved, because no worker would take them or a
+    /// child option failed.
+    pub refused: u64,
+    /// Failed attempts to accept so far.
+    pub accept_errors: u64,
+}

@@ -1,0 +1,87 @@
+//! A reading of a loop's counters.
+
+use std::iter::Sum;
+use std::time::Duration;
+
+use super::EventLoop;
+
+/// What a loop, or all the loops of a group, have done so far and hold now.
+///
+/// Any thread can take a reading, without the loop's help. The fields are read one after another,
+/// and a loop publishes `turns`, `polls`, `queue_depth`, `timers` and `busy_time` once a turn.
+///
+/// ```
+/// let group = loopgroup::EventLoopGroup::new(2)?;
+/// loopgroup::block_on(group.spawn(async {}))?;
+/// assert_eq!(group.metrics().tasks_spawned, 1);
+/// # std::io::Result::Ok(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// Tasks and closures that have been accepted and have not ended.
+    pub tasks_live: u64,
+    /// Tasks and closures accepted so far.
+    pub tasks_spawned: u64,
+    /// Polls of tasks so far.
+    pub polls: u64,
+    /// Turns so far. Each asks the selector once.
+    pub turns: u64,
+    /// Tasks that are ready and wait to be polled.
+    pub queue_depth: u64,
+    /// Open channels and listeners, including connections on their way from a boss.
+    pub channels: u64,
+    /// Armed timers.
+    pub timers: u64,
+    /// Times so far that the loop went to sleep and was woken, by I/O, a timer or another thread.
+    pub wake_ups: u64,
+    /// Time spent running tasks so far.
+    pub busy_time: Duration,
+    /// Panics caught so far, in tasks, closures, hooks and destructors.
+    pub panics: u64,
+    /// Polls so far that the [watchdog](crate::GroupBuilder::stall_threshold) found stuck.
+    pub stalls: u64,
+    /// Polls so far of the loop's channels from another thread. These work, but cost a wake-up
+    /// across threads for each event.
+    pub off_loop_polls: u64,
+}
+
+impl EventLoop {
+    /// Reads this loop's counters.
+    pub fn metrics(&self) -> Metrics {
+        let counters = &self.shared.counters;
+        Metrics {
+            tasks_live: counters.foreground.live() + counters.background.live(),
+            tasks_spawned: counters.foreground.spawned() + counters.background.spawned(),
+            polls: counters.polls.get(),
+            turns: counters.turns.get(),
+            queue_depth: counters.queued.get() + self.shared.inbox.len() as u64,
+            channels: counters.channels.get(),
+            timers: counters.timers.get(),
+            wake_ups: counters.wake_ups.get(),
+            busy_time: Duration::from_nanos(counters.busy_nanos.get()),
+            panics: counters.panics.get(),
+            stalls: counters.stalls.get(),
+            off_loop_polls: counters.off_loop_polls.get(),
+        }
+    }
+}
+
+impl Sum for Metrics {
+    fn sum<I: Iterator<Item = Self>>(readings: I) -> Self {
+        readings.fold(Self::default(), |a, b| Self {
+            tasks_live: a.tasks_live + b.tasks_live,
+            tasks_spawned: a.tasks_spawned + b.tasks_spawned,
+            polls: a.polls + b.polls,
+            turns: a.turns + b.turns,
+            queue_depth: a.queue_depth + b.queue_depth,
+            channels: a.channels + b.channels,
+            timers: a.timers + b.timers,
+            wake_ups: a.wake_ups + b.wake_ups,
+            busy_time: a.busy_time + b.busy_time,
+            panics: a.panics + b.panics,
+            stalls: a.stalls + b.stalls,
+            off_loop_polls: a.off_loop_polls + b.off_loop_polls,
+        })
+    }
+}

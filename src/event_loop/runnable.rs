@@ -1,0 +1,145 @@
+//! How a task gets into a loop's queues: once when it is submitted, and again at each wake-up.
+
+use std::cell::Cell;
+use std::sync::{Arc, OnceLock};
+
+use super::error::Cause;
+use super::handle::Message;
+use super::sync::{AtomicBool, Ordering};
+use super::{EventLoop, SpawnError, TaskInfo, Ticket, local};
+
+/// The right to poll a task once. It is never just dropped: see [`cancel`].
+pub(crate) type Runnable = async_task::Runnable<TaskMeta>;
+
+/// What a task's waker, its handle and its loop all need to know.
+pub(crate) struct TaskMeta {
+    pub(crate) event_loop: EventLoop,
+    pub(crate) info: TaskInfo,
+    /// Allocated when somebody first asks for the power to abort.
+    aborted: OnceLock<Arc<AtomicBool>>,
+}
+
+impl TaskMeta {
+    #[inline]
+    pub(crate) fn new(event_loop: EventLoop, info: TaskInfo) -> Self {
+        Self {
+            event_loop,
+            info,
+            aborted: OnceLock::new(),
+        }
+    }
+
+    pub(crate) fn abort_flag(&self) -> Arc<AtomicBool> {
+        self.aborted.get_or_init(Arc::default).clone()
+    }
+
+    #[inline]
+    fn is_aborted(&self) -> bool {
+        // Relaxed: whoever sets the flag wakes the task afterwards, and a wake-up synchronises.
+        self.aborted
+            .get()
+            .is_some_and(|flag| flag.load(Ordering::Relaxed))
+    }
+}
+
+thread_local! {
+    static CANCELLING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Polls a task, or ends it if it has been aborted.
+#[inline]
+pub(crate) fn run(runnable: Runnable) {
+    if runnable.metadata().is_aborted() {
+        cancel(runnable);
+    } else {
+        runnable.run();
+    }
+}
+
+/// Ends a task unfinished, by polling it with the order to drop its future. So every task
+/// completes in the same place, where panics are caught and its handle gets an answer.
+pub(crate) fn cancel(runnable: Runnable) {
+    CANCELLING.set(true);
+    runnable.run();
+}
+
+/// Whether the poll that is beginning comes from [`cancel`].
+#[inline]
+pub(crate) fn take_cancel_order() -> bool {
+    CANCELLING.get() && CANCELLING.replace(false)
+}
+
+impl Message {
+    /// What becomes of a message that its loop will not serve.
+    pub(super) fn discard(self) {
+        if let Self::Run(runnable) = self {
+            cancel(runnable);
+        }
+    }
+}
+
+/// What waking a task does. It captures nothing, which spares async-task a reference count.
+#[inline]
+pub(crate) fn schedule(runnable: Runnable) {
+    if runnable.metadata().event_loop.in_event_loop() {
+        local::with(|local| local.enqueue(runnable));
+    } else {
+        schedule_remotely(runnable);
+    }
+}
+
+fn schedule_remotely(runnable: Runnable) {
+    let event_loop = runnable.metadata().event_loop.clone();
+    let sent = event_loop.send(Message::Run(runnable));
+    debug_assert!(
+        sent.is_ok(),
+        "an inbox closes only after every task that can be woken is gone"
+    );
+}
+
+impl EventLoop {
+    /// Decides whether the loop takes one more task, and starts its thread if need be.
+    ///
+    /// The runtime's own tasks are not `limited`: their number is bounded by other means.
+    #[inline]
+    pub(crate) fn admit(&self, info: &TaskInfo, limited: bool) -> Result<Ticket, SpawnError> {
+        if self.is_stopping() {
+            return Err(self.refusal(Cause::ShutDown));
+        }
+        self.ensure_started()?;
+        let limit = self
+            .shared
+            .family
+            .config
+            .max_pending_tasks
+            .filter(|_| limited);
+        if let Some(limit) = limit
+            && self.shared.counters.pending.increment() >= limit as u64
+        {
+            self.shared.counters.pending.decrement();
+            return Err(self.refusal(Cause::Full { limit }));
+        }
+        Ok(Ticket::new(info.clone(), self.id(), limit.is_some()))
+    }
+
+    /// Queues an admitted task for its first poll.
+    #[inline]
+    pub(crate) fn launch(&self, runnable: Runnable) -> Result<(), SpawnError> {
+        let counts = self
+            .shared
+            .counters
+            .tasks(runnable.metadata().info.is_background());
+        if self.in_event_loop() {
+            counts.spawned_here.add(1);
+            local::with(|local| local.task_queue.borrow_mut().push_back(runnable));
+            return Ok(());
+        }
+        counts.spawned_remotely.increment();
+        // A task from another thread is `Send` and has never run, so it may be dropped here.
+        self.send(Message::Run(runnable)).map_err(|refused| {
+            counts.spawned_remotely.decrement();
+            refused.discard();
+            self.refusal(Cause::ShutDown)
+        })
+    }
+}

@@ -1,0 +1,227 @@
+//! The turn: what a loop does, over and over.
+//!
+//! Ready tasks wait in three lanes: those woken by I/O or timers, those that came from other
+//! threads, and those woken by other tasks. Every turn asks the selector, fires timers and serves
+//! every lane, each for a bounded number of polls and a bounded time. So none can starve another.
+
+use std::io;
+use std::rc::Rc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use super::handle::Message;
+use super::local::Entered;
+use super::selector::{Selector, Wait};
+use super::{EventLoop, Local, Runnable, budget, clock, panic, runnable};
+
+const TIMERS_PER_TURN: usize = 1024;
+
+/// What one lane may use of a turn.
+#[derive(Clone, Copy)]
+struct Share {
+    polls: u32,
+    time: Duration,
+}
+
+impl Share {
+    /// A whole turn is 2,000 polls or one millisecond, whichever is over first.
+    fn permille(part: u32) -> Self {
+        Self {
+            polls: 2 * part,
+            time: Duration::from_micros(part.into()),
+        }
+    }
+}
+
+/// Runs a loop on the calling thread.
+pub(crate) struct Driver {
+    pub(crate) local: Rc<Local>,
+    selector: Selector,
+    /// The wakers of this turn's events, held until all of those have been recorded.
+    woken: Vec<Waker>,
+    event_share: Share,
+    /// For each of the other two lanes.
+    task_share: Share,
+    /// The system time, as last read.
+    now: Instant,
+    busy_poll_until: Instant,
+}
+
+impl Driver {
+    pub(super) fn new(handle: EventLoop, selector: Selector) -> Self {
+        let io_ratio = handle.shared.family.config.io_ratio;
+        let now = Instant::now();
+        Self {
+            local: Rc::new(Local::new(handle)),
+            selector,
+            woken: Vec::new(),
+            event_share: Share::permille(io_ratio * 10),
+            task_share: Share::permille((100 - io_ratio) * 5),
+            now,
+            busy_poll_until: now,
+        }
+    }
+
+    pub(crate) fn enter(&self) -> Entered {
+        self.local.enter()
+    }
+
+    /// Takes one turn, first sleeping if there is nothing to do.
+    ///
+    /// `poll` runs one task. It is a parameter so that `block_on` can slip its future in.
+    pub(crate) fn turn(&mut self, poll: impl FnMut(Runnable)) -> io::Result<()> {
+        let polls = self.take_turn(self.patience(), poll)?;
+        if polls == 0 {
+            self.skip_idle_time();
+        }
+        Ok(())
+    }
+
+    /// Takes one turn that neither sleeps nor moves a paused clock. Returns whether a task ran.
+    #[allow(dead_code)]
+    pub(crate) fn turn_without_waiting(&mut self) -> io::Result<bool> {
+        Ok(self.take_turn(Wait::No, runnable::run)? > 0)
+    }
+
+    fn take_turn(&mut self, wait: Wait, mut poll: impl FnMut(Runnable)) -> io::Result<u32> {
+        self.record_readiness(wait)?;
+        let started = self.now;
+        self.collect_due_timers();
+        self.deliver_events();
+        let polls = self.serve(self.event_share, next_woken_by_event, &mut poll)
+            + self.serve(self.task_share, next_from_inbox, &mut poll)
+            + self.serve(self.task_share, next_woken_by_task, &mut poll);
+        self.keep_books(polls, started);
+        Ok(polls)
+    }
+
+    /// How long the selector may block.
+    fn patience(&self) -> Wait {
+        let local = &self.local;
+        if local.queued() > 0 || self.now < self.busy_poll_until {
+            return Wait::No;
+        }
+        match local.timers.borrow().next_deadline() {
+            None => Wait::Forever,
+            Some(next) if next <= local.clock.turn_start() || local.clock.may_skip_to(next) => {
+                Wait::No
+            }
+            Some(next) => local
+                .clock
+                .system_time_of(next)
+                .map_or(Wait::Forever, Wait::Until),
+        }
+    }
+
+    fn record_readiness(&mut self, wait: Wait) -> io::Result<()> {
+        let shared = self.local.shared();
+        let sleeps = wait != Wait::No && shared.inbox.fall_asleep();
+        let sources = self.local.sources.borrow();
+        let selected =
+            self.selector
+                .select(if sleeps { wait } else { Wait::No }, |token, ready| {
+                    if let Some(source) = sources.get(token) {
+                        (**source).as_ref().set(ready, &mut self.woken);
+                    }
+                });
+        if sleeps {
+            shared.inbox.wake_up();
+            shared.counters.wake_ups.add(1);
+        }
+        self.now = Instant::now();
+        selected
+    }
+
+    fn collect_due_timers(&mut self) {
+        let now = self.local.clock.start_turn(self.now);
+        let mut timers = self.local.timers.borrow_mut();
+        self.woken
+            .extend(std::iter::from_fn(|| timers.pop_due(now)).take(TIMERS_PER_TURN));
+    }
+
+    fn deliver_events(&mut self) {
+        self.local.delivering_events.set(true);
+        self.woken.drain(..).for_each(panic::wake);
+        self.local.delivering_events.set(false);
+    }
+
+    /// Serves one lane until it is empty or has had its share. Returns the number of polls.
+    #[inline]
+    fn serve(
+        &mut self,
+        share: Share,
+        next: impl Fn(&Local) -> Option<Message>,
+        poll: &mut impl FnMut(Runnable),
+    ) -> u32 {
+        let local = &*self.local;
+        let probe = local.shared().probe.as_ref();
+        let mut polls = 0;
+        while polls < share.polls {
+            let Some(message) = next(local) else { break };
+            budget::refill();
+            match (message, probe) {
+                (Message::Run(runnable), None) => poll(runnable),
+                (Message::Run(runnable), Some(probe)) => {
+                    probe.enter(&runnable.metadata().info);
+                    poll(runnable);
+                    probe.leave();
+                }
+                (Message::Chore(chore), _) => panic::contain("a destructor", || chore(local)),
+            }
+            polls += 1;
+            // Reading the clock costs more than a cheap poll, so it is read ever more rarely.
+            let look = (polls > 1 && polls.is_power_of_two()) || budget::is_spent();
+            if look && self.now.elapsed() >= share.time {
+                break;
+            }
+        }
+        if polls > 0 {
+            self.now = Instant::now();
+        }
+        polls
+    }
+
+    fn keep_books(&mut self, polls: u32, started: Instant) {
+        let shared = self.local.shared();
+        let counters = &shared.counters;
+        counters.turns.add(1);
+        if polls == 0 {
+            return;
+        }
+        counters.polls.add(polls.into());
+        counters
+            .busy_nanos
+            .add((self.now - started).as_nanos() as u64);
+        counters.queued.set(self.local.queued() as u64);
+        counters.timers.set(self.local.timers.borrow().len() as u64);
+        self.busy_poll_until = clock::after(self.now, shared.family.config.busy_poll);
+        if shared.family.shutting_down.is_set() && counters.foreground.live() == 0 {
+            shared.family.tell_supervisor();
+        }
+    }
+
+    /// When every task waits, a paused clock jumps to the next timer.
+    fn skip_idle_time(&self) {
+        let clock = &self.local.clock;
+        if let Some(next) = self.local.timers.borrow().next_deadline()
+            && clock.may_skip_to(next)
+        {
+            clock.jump_to(next.max(clock.turn_start()));
+        }
+    }
+}
+
+#[inline]
+pub(super) fn next_woken_by_event(local: &Local) -> Option<Message> {
+    local.event_queue.borrow_mut().pop_front().map(Message::Run)
+}
+
+#[inline]
+pub(super) fn next_from_inbox(local: &Local) -> Option<Message> {
+    local.shared().inbox.pop()
+}
+
+#[inline]
+pub(super) fn next_woken_by_task(local: &Local) -> Option<Message> {
+    local.task_queue.borrow_mut().pop_front().map(Message::Run)
+}

@@ -1,0 +1,309 @@
+//! A group's settings.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+use std::{env, fmt, io, thread};
+
+use super::chooser::{self, Chooser};
+use super::lifecycle::{Lifecycle, Owner};
+use super::watchdog::{self, StallHandler};
+use super::{EventLoopGroup, Stall, ThreadPerChannelGroup};
+use crate::event_loop::{Config, EventLoop, LoopThread};
+
+const THREADS_VARIABLE: &str = "LOOPGROUP_THREADS";
+
+type ChooserFactory = Box<dyn Fn(&[EventLoop]) -> Box<dyn Chooser> + Send>;
+
+/// Configures an [`EventLoopGroup`] or a [`ThreadPerChannelGroup`].
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let workers = loopgroup::EventLoopGroup::builder()
+///     .size(4)
+///     .name("worker")
+///     .stall_threshold(Duration::from_millis(100))
+///     .shutdown_timeout(Duration::from_secs(30))
+///     .build()?;
+/// assert_eq!(workers.loops()[3].name(), "worker-3");
+/// # std::io::Result::Ok(())
+/// ```
+#[must_use = "a builder does nothing until it builds"]
+pub struct GroupBuilder {
+    size: usize,
+    config: Config,
+    chooser: ChooserFactory,
+    on_stall: Option<StallHandler>,
+    shutdown_timeout: Duration,
+    quiet_period: Duration,
+}
+
+impl GroupBuilder {
+    pub(super) fn new() -> Self {
+        static GROUPS: AtomicUsize = AtomicUsize::new(1);
+        Self {
+            size: 0,
+            config: Config::named(format!(
+                "loopgroup-{}",
+                GROUPS.fetch_add(1, Ordering::Relaxed)
+            )),
+            chooser: Box::new(chooser::round_robin),
+            on_stall: None,
+            shutdown_timeout: Duration::from_secs(15),
+            quiet_period: Duration::ZERO,
+        }
+    }
+
+    /// The number of loops. Zero, the default, means the environment variable
+    /// `LOOPGROUP_THREADS`, or if that is unset or zero, twice the available cores.
+    pub fn size(mut self, size: usize) -> Self {
+        self.size = size;
+        self
+    }
+
+    /// The group's name. Its loops and their threads are named `NAME-0`, `NAME-1` and so on.
+    /// The default is `loopgroup-N`. Linux shows the first 15 bytes of a thread's name.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.config.name = name.into();
+        self
+    }
+
+    /// The stack size of each loop's thread, in bytes. The default is the standard library's.
+    pub fn stack_size(mut self, bytes: usize) -> Self {
+        self.config.stack_size = Some(bytes);
+        self
+    }
+
+    /// Starts the loops' threads in place of the standard library.
+    ///
+    /// The factory is called when a loop is first used, and must have a new thread call
+    /// [`LoopThread::run`]. It must not submit work to that loop. If it fails, the submission is
+    /// refused with its error, and the next one tries again.
+    ///
+    /// ```
+    /// let group = loopgroup::EventLoopGroup::builder()
+    ///     .thread_factory(|thread| {
+    ///         thread.builder().name("custom".into()).spawn(|| thread.run())?;
+    ///         Ok(())
+    ///     })
+    ///     .build()?;
+    /// let name = group.submit(|| std::thread::current().name().map(String::from));
+    /// assert_eq!(loopgroup::block_on(name)?.as_deref(), Some("custom"));
+    /// # std::io::Result::Ok(())
+    /// ```
+    pub fn thread_factory(
+        mut self,
+        factory: impl Fn(LoopThread) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.config.thread_factory = Some(Box::new(factory));
+        self
+    }
+
+    /// Adds a hook that each loop runs on its thread before its first task. If it panics, that
+    /// loop dies, and [`terminated`](EventLoopGroup::terminated) tells of it.
+    pub fn on_thread_start(mut self, hook: impl Fn(&EventLoop) + Send + Sync + 'static) -> Self {
+        self.config.on_thread_start.push(Box::new(hook));
+        self
+    }
+
+    /// Adds a hook that each loop runs on its thread after its last task has been dropped.
+    pub fn on_thread_stop(mut self, hook: impl Fn(&EventLoop) + Send + Sync + 'static) -> Self {
+        self.config.on_thread_stop.push(Box::new(hook));
+        self
+    }
+
+    /// Makes the group's [`Chooser`]s from its loops. It is called twice: for tasks and for
+    /// channels. The default is round robin.
+    pub fn chooser<C: Chooser>(
+        mut self,
+        make: impl Fn(&[EventLoop]) -> C + Send + 'static,
+    ) -> Self {
+        self.chooser = Box::new(move |loops| Box::new(make(loops)));
+        self
+    }
+
+    /// Pins the loops to these CPUs in order, starting over if there are more loops than CPUs.
+    ///
+    /// Unpinned loops may run wherever the thread that builds the group may. macOS treats pinning
+    /// as a hint at most.
+    pub fn pin_to_cpus(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        self.config.cpus = cpus.into_iter().collect();
+        self
+    }
+
+    /// The percentage of a full turn that goes to tasks woken by I/O and timers, from 1 to 99.
+    /// All other tasks share the rest. The default is 50.
+    ///
+    /// It matters only while both kinds have more to do than fits in a turn.
+    pub fn io_ratio(mut self, percent: u32) -> Self {
+        self.config.io_ratio = percent;
+        self
+    }
+
+    /// Makes each loop refuse new tasks and closures while this many wait for their first poll.
+    /// There is no limit by default. Wake-ups and a server's connections are never refused.
+    pub fn max_pending_tasks(mut self, limit: usize) -> Self {
+        self.config.max_pending_tasks = Some(limit);
+        self
+    }
+
+    /// Has each loop keep asking its selector for this long after its last work, before it sleeps.
+    ///
+    /// That trades CPU time for latency, and pays only when the loop has a core to itself. An idle
+    /// loop still sleeps. It is off by default.
+    pub fn busy_poll(mut self, duration: Duration) -> Self {
+        self.config.busy_poll = duration;
+        self
+    }
+
+    /// Starts a watchdog thread that reports every poll that lasts longer than `threshold`, while
+    /// it is still stuck. The least threshold is a millisecond.
+    ///
+    /// A poll is reported within one and a half times the threshold, and again each time its
+    /// duration has doubled. Reports are `tracing` warnings, unless there is an
+    /// [`on_stall`](Self::on_stall) callback. The watchdog sleeps while the loops do.
+    pub fn stall_threshold(mut self, threshold: Duration) -> Self {
+        self.config.stall_threshold = Some(threshold);
+        self
+    }
+
+    /// Has the watchdog call `callback`, on its own thread, instead of logging. It needs a
+    /// [`stall_threshold`](Self::stall_threshold).
+    pub fn on_stall(mut self, callback: impl Fn(&Stall) + Send + 'static) -> Self {
+        self.on_stall = Some(Box::new(callback));
+        self
+    }
+
+    /// How long a graceful shutdown waits for tasks before it drops them. The default is 15 s.
+    pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
+        self.shutdown_timeout = timeout;
+        self
+    }
+
+    /// How long a graceful shutdown must have seen no task before it ends, so that work from
+    /// other threads can still come in. The default is none. The timeout holds all the same.
+    pub fn quiet_period(mut self, period: Duration) -> Self {
+        self.quiet_period = period;
+        self
+    }
+
+    /// Opens the loops' selectors. Each thread starts when its loop is first used.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a setting or `LOOPGROUP_THREADS` is invalid, or if a selector cannot be opened. In
+    /// that case the earlier ones are closed.
+    pub fn build(mut self) -> io::Result<EventLoopGroup> {
+        let size = if self.size == 0 {
+            default_size()?
+        } else {
+            self.size
+        };
+        let make_chooser = std::mem::replace(&mut self.chooser, Box::new(chooser::round_robin));
+        let owner = self.start(size)?;
+        Ok(EventLoopGroup::assemble(owner, make_chooser))
+    }
+
+    /// Builds a group that gives each channel a loop of its own, and has at most `max_channels`.
+    /// The size and the chooser do not apply.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a setting is invalid, or if `max_channels` is zero.
+    pub fn build_thread_per_channel(
+        self,
+        max_channels: usize,
+    ) -> io::Result<ThreadPerChannelGroup> {
+        if max_channels == 0 {
+            return Err(invalid(
+                "max_channels is 0: it must be at least 1".to_owned(),
+            ));
+        }
+        Ok(ThreadPerChannelGroup::assemble(
+            self.start(0)?,
+            max_channels,
+        ))
+    }
+
+    fn start(self, size: usize) -> io::Result<Owner> {
+        self.check()?;
+        let lifecycle =
+            Lifecycle::open(self.config, size, self.shutdown_timeout, self.quiet_period)?;
+        watchdog::start(&lifecycle, self.on_stall)?;
+        Ok(Owner(lifecycle))
+    }
+
+    fn check(&self) -> io::Result<()> {
+        let Config {
+            name,
+            io_ratio,
+            cpus,
+            max_pending_tasks,
+            stall_threshold,
+            ..
+        } = &self.config;
+        let problem = if name.contains('\0') {
+            format!("the name {name:?} contains a NUL, which a thread's name cannot")
+        } else if !(1..=99).contains(io_ratio) {
+            format!("io_ratio is {io_ratio}: it must be from 1 to 99")
+        } else if *max_pending_tasks == Some(0) {
+            "max_pending_tasks is 0: it must be at least 1".to_owned()
+        } else if let Some(threshold) =
+            stall_threshold.filter(|threshold| *threshold < watchdog::LEAST_THRESHOLD)
+        {
+            format!(
+                "stall_threshold is {threshold:?}: it must be at least {:?}",
+                watchdog::LEAST_THRESHOLD
+            )
+        } else if self.on_stall.is_some() && stall_threshold.is_none() {
+            "on_stall needs a stall_threshold".to_owned()
+        } else {
+            return check_cpus(cpus);
+        };
+        Err(invalid(problem))
+    }
+}
+
+fn check_cpus(wanted: &[usize]) -> io::Result<()> {
+    if wanted.is_empty() {
+        return Ok(());
+    }
+    let available: Vec<usize> = core_affinity::get_core_ids()
+        .into_iter()
+        .flatten()
+        .map(|core| core.id)
+        .collect();
+    match wanted.iter().find(|cpu| !available.contains(cpu)) {
+        Some(cpu) => Err(invalid(format!(
+            "cannot pin to CPU {cpu}: the available ones are {available:?}"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn default_size() -> io::Result<usize> {
+    let configured = match env::var_os(THREADS_VARIABLE) {
+        None => 0,
+        Some(value) => value.to_str().and_then(|text| text.trim().parse().ok()).ok_or_else(|| {
+            invalid(format!("{THREADS_VARIABLE} is {value:?}: it must be a number of threads, or 0 for the default"))
+        })?,
+    };
+    Ok(if configured > 0 {
+        configured
+    } else {
+        2 * thread::available_parallelism().map_or(1, usize::from)
+    })
+}
+
+fn invalid(problem: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, problem)
+}
+
+impl fmt::Debug for GroupBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GroupBuilder")
+            .field("name", &self.config.name)
+            .field("size", &self.size)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,209 @@
+//! How a group picks the loop for each new task or channel.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::event_loop::EventLoop;
+
+/// Picks one of a group's loops.
+///
+/// A group builds [two](crate::GroupBuilder::chooser), one for tasks and one for channels. With a
+/// single round robin, a handler that spawns once per connection could send every connection to
+/// the same loop.
+///
+/// ```
+/// use loopgroup::{EventLoop, EventLoopGroup, chooser::Chooser};
+///
+/// struct ShortestQueue(Vec<EventLoop>);
+///
+/// impl Chooser for ShortestQueue {
+///     fn choose(&self) -> &EventLoop {
+///         self.0.iter().min_by_key(|event_loop| event_loop.metrics().queue_depth).unwrap()
+///     }
+/// }
+///
+/// let group = EventLoopGroup::builder().chooser(|loops| ShortestQueue(loops.to_vec())).build()?;
+/// assert_eq!(group.next(), group.loops()[0]);
+/// # std::io::Result::Ok(())
+/// ```
+pub trait Chooser: Send + Sync + 'static {
+    /// The loop for the next task or channel: one of those that the chooser was built from.
+    fn choose(&self) -> &EventLoop;
+}
+
+/// The default: round robin, by a mask if the size allows it.
+pub(super) fn round_robin(loops: &[EventLoop]) -> Box<dyn Chooser> {
+    if loops.len().is_power_of_two() {
+        Box::new(PowerOfTwoChooser::new(loops))
+    } else {
+        Box::new(GenericChooser::new(loops))
+    }
+}
+
+/// Round robin over a number of loops that is a power of two.
+#[derive(Debug)]
+pub struct PowerOfTwoChooser {
+    loops: Box<[EventLoop]>,
+    /// Wraps at a multiple of the size, so the order holds across an overflow.
+    counter: AtomicUsize,
+}
+
+impl PowerOfTwoChooser {
+    /// Starts at the first of `loops`.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the number of loops is not a power of two.
+    #[track_caller]
+    pub fn new(loops: &[EventLoop]) -> Self {
+        let size = loops.len();
+        assert!(
+            size.is_power_of_two(),
+            "{size} loops is not a power of two: use `GenericChooser`"
+        );
+        Self {
+            loops: loops.into(),
+            counter: AtomicUsize::new(0),
+        }
+    }
+}
+
+impl Chooser for PowerOfTwoChooser {
+    fn choose(&self) -> &EventLoop {
+        &self.loops[self.counter.fetch_add(1, Ordering::Relaxed) & (self.loops.len() - 1)]
+    }
+}
+
+/// Round robin over any number of loops.
+#[derive(Debug)]
+pub struct GenericChooser {
+    loops: Box<[EventLoop]>,
+    /// Kept below the size. One that ran free would skip loops when it overflowed.
+    counter: AtomicUsize,
+}
+
+impl GenericChooser {
+    /// Starts at the first of `loops`.
+    ///
+    /// # Panics
+    ///
+    /// Panics if there are no loops.
+    #[track_caller]
+    pub fn new(loops: &[EventLoop]) -> Self {
+        assert!(!loops.is_empty(), "a chooser needs at least one loop");
+        Self {
+            loops: loops.into(),
+            counter: AtomicUsize::new(0),
+        }
+    }
+
+    fn next_index(&self) -> usize {
+        let size = self.loops.len();
+        let step = |counter: usize| Some((counter % size + 1) % size);
+        let (Ok(counter) | Err(counter)) =
+            self.counter
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, step);
+        counter % size
+    }
+}
+
+impl Chooser for GenericChooser {
+    fn choose(&self) -> &EventLoop {
+        &self.loops[self.next_index()]
+    }
+}
+
+/// Picks the loop with the fewest channels and tasks, and goes round among equals.
+///
+/// A channel counts from the moment its loop is [reserved](crate::Reservation), so a burst of
+/// connections is spread too. Each choice looks at every loop.
+///
+/// ```
+/// use loopgroup::{EventLoopGroup, chooser::LeastLoadedChooser};
+///
+/// let group = EventLoopGroup::builder().size(2).chooser(LeastLoadedChooser::new).build()?;
+/// let taken = group.reserve();
+/// assert_ne!(group.reserve().event_loop(), taken.event_loop());
+/// assert_ne!(group.reserve().event_loop(), taken.event_loop());
+/// # std::io::Result::Ok(())
+/// ```
+#[derive(Debug)]
+pub struct LeastLoadedChooser {
+    starting_point: GenericChooser,
+}
+
+impl LeastLoadedChooser {
+    /// Chooses among `loops`.
+    ///
+    /// # Panics
+    ///
+    /// Panics if there are no loops.
+    #[track_caller]
+    pub fn new(loops: &[EventLoop]) -> Self {
+        Self {
+            starting_point: GenericChooser::new(loops),
+        }
+    }
+}
+
+impl Chooser for LeastLoadedChooser {
+    fn choose(&self) -> &EventLoop {
+        let (before, from) = self
+            .starting_point
+            .loops
+            .split_at(self.starting_point.next_index());
+        let load = |event_loop: &&EventLoop| {
+            let counters = &event_loop.shared.counters;
+            counters.channels.get() + counters.foreground.live()
+        };
+        from.iter()
+            .chain(before)
+            .min_by_key(load)
+            .expect("there is at least one loop")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::EventLoopGroup;
+
+    fn assert_goes_round(chooser: &dyn Chooser, size: usize) {
+        let mut previous = chooser.choose().index();
+        for _ in 0..40 {
+            let pick = chooser.choose().index();
+            assert_eq!(pick, (previous + 1) % size, "with {size} loops");
+            previous = pick;
+        }
+    }
+
+    #[test]
+    fn each_pick_is_the_previous_plus_one_across_overflows() {
+        let group = EventLoopGroup::new(17).unwrap();
+        for size in 1..=17 {
+            let loops = &group.loops()[..size];
+            for start in [
+                0,
+                i32::MAX as usize - 3,
+                u32::MAX as usize - 3,
+                usize::MAX - 3,
+            ] {
+                assert_goes_round(
+                    &GenericChooser {
+                        loops: loops.into(),
+                        counter: start.into(),
+                    },
+                    size,
+                );
+                if size.is_power_of_two() {
+                    assert_goes_round(
+                        &PowerOfTwoChooser {
+                            loops: loops.into(),
+                            counter: start.into(),
+                        },
+                        size,
+                    );
+                }
+            }
+        }
+    }
+}

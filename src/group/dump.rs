@@ -1,0 +1,81 @@
+//! A list of every live task.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::supervisor::Subject;
+use super::{Lifecycle, LoopReport};
+use crate::event_loop::{State, TaskInfo, clock};
+use crate::task::{Spec, yield_now};
+use crate::time;
+
+/// How long a loop has to answer, in a group with no stall threshold.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// Every live task of a group, loop by loop. Made by [`EventLoopGroup::dump`](crate::EventLoopGroup::dump).
+#[derive(Clone, Debug)]
+pub struct TaskDump {
+    group: String,
+    loops: Vec<LoopReport>,
+}
+
+impl TaskDump {
+    /// One entry for each of the group's loops, in order.
+    pub fn loops(&self) -> &[LoopReport] {
+        &self.loops
+    }
+}
+
+impl fmt::Display for TaskDump {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "tasks of {}:", self.group)?;
+        self.loops
+            .iter()
+            .try_for_each(|report| write!(f, "\n{report}"))
+    }
+}
+
+impl Lifecycle {
+    pub(super) async fn dump(&self) -> TaskDump {
+        let deadline = clock::after(
+            time::now(),
+            self.family.config.stall_threshold.unwrap_or(PATIENCE),
+        );
+        // A task is listed once it has been polled. When a task that went to the back of a loop's
+        // queue has ended, that is true of all that were spawned before.
+        let info = TaskInfo::here().with(Some("task dump".to_owned()), true);
+        let loops = self.loops();
+        let roll_calls: Vec<_> = loops
+            .iter()
+            .map(|event_loop| {
+                event_loop
+                    .has_started()
+                    .then(|| Spec::runtime(info.clone()).spawn(event_loop, yield_now()))
+            })
+            .collect();
+
+        let mut reports = Vec::new();
+        for (event_loop, roll_call) in loops.iter().zip(roll_calls) {
+            let answered = match roll_call {
+                Some(roll_call) => time::timeout_at(deadline, roll_call)
+                    .await
+                    .is_ok_and(|ended| ended.is_ok()),
+                None => true,
+            };
+            let listed = event_loop.listed_tasks();
+            reports.push(if answered || event_loop.state() == State::Terminated {
+                LoopReport::new(event_loop, listed)
+            } else {
+                let but_the_roll_call = event_loop
+                    .metrics()
+                    .tasks_live
+                    .saturating_sub(u64::from(!event_loop.is_stopping()));
+                LoopReport::new(event_loop, Vec::new()).stuck(listed, but_the_roll_call)
+            });
+        }
+        TaskDump {
+            group: self.name(),
+            loops: reports,
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! A fixed number of loops, and choosers that spread work over them.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use futures_task::{FutureObj, Spawn};
+
+use super::chooser::Chooser;
+use super::lifecycle::Owner;
+use super::supervisor::Subject;
+use super::{GroupBuilder, Lifecycle, Reservation, Shutdown, TaskDump};
+use crate::event_loop::{EventLoop, Metrics, SpawnError, State};
+use crate::task::JoinHandle;
+
+/// A fixed number of event loops that share tasks and channels between them.
+///
+/// This is a handle: clones lead to the same group. Dropping the last one starts a
+/// [graceful shutdown](Self::shutdown_gracefully) and does not wait for it. A listening server
+/// holds a handle of its own.
+///
+/// Returning from `main` ends the process with no drain, so await the shutdown first.
+///
+/// ```
+/// use loopgroup::EventLoopGroup;
+///
+/// let group = EventLoopGroup::new(2)?;
+/// loopgroup::block_on(async {
+///     assert_eq!(group.spawn(async { 6 * 7 }).await?, 42);
+///     println!("{}", group.shutdown_gracefully().await);
+///     Ok(())
+/// })
+/// # .map_err(|error: std::io::Error| error)
+/// ```
+#[derive(Clone)]
+pub struct EventLoopGroup(Arc<Inner>);
+
+struct Inner {
+    owner: Owner,
+    loops: Box<[EventLoop]>,
+    for_tasks: Box<dyn Chooser>,
+    for_channels: Box<dyn Chooser>,
+}
+
+impl EventLoopGroup {
+    /// A group of `size` loops. Zero asks for the [default size](GroupBuilder::size).
+    ///
+    /// # Errors
+    ///
+    /// As [`GroupBuilder::build`].
+    pub fn new(size: usize) -> io::Result<Self> {
+        Self::builder().size(size).build()
+    }
+
+    /// A builder, for a group with other settings.
+    pub fn builder() -> GroupBuilder {
+        GroupBuilder::new()
+    }
+
+    pub(super) fn assemble(
+        owner: Owner,
+        make_chooser: impl Fn(&[EventLoop]) -> Box<dyn Chooser>,
+    ) -> Self {
+        let loops = owner.loops().into_boxed_slice();
+        Self(Arc::new(Inner {
+            for_tasks: make_chooser(&loops),
+            for_channels: make_chooser(&loops),
+            loops,
+            owner,
+        }))
+    }
+
+    pub(crate) fn lifecycle(&self) -> &Arc<Lifecycle> {
+        &self.0.owner
+    }
+
+    /// All the loops, in order.
+    pub fn loops(&self) -> &[EventLoop] {
+        &self.0.loops
+    }
+
+    /// The loop that the chooser picks for the next task.
+    pub fn next(&self) -> EventLoop {
+        self.0.for_tasks.choose().clone()
+    }
+
+    /// A place on the loop that the chooser picks for the next channel. Bootstraps call this.
+    pub fn reserve(&self) -> Reservation {
+        Reservation::on(self.0.for_channels.choose())
+    }
+
+    /// [`EventLoop::spawn`] on the [`next`](Self::next) loop.
+    #[track_caller]
+    pub fn spawn<F>(&self, future: F) -> JoinHandle<F::Output>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        self.0.for_tasks.choose().spawn(future)
+    }
+
+    /// [`EventLoop::spawn_with`] on the [`next`](Self::next) loop.
+    #[track_caller]
+    pub fn spawn_with<F, T>(&self, make: F) -> JoinHandle<T>
+    where
+        F: AsyncFnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        self.0.for_tasks.choose().spawn_with(make)
+    }
+
+    /// [`EventLoop::submit`] on the [`next`](Self::next) loop.
+    #[track_caller]
+    pub fn submit<F, T>(&self, closure: F) -> JoinHandle<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        self.0.for_tasks.choose().submit(closure)
+    }
+
+    /// [`EventLoop::execute`] on the [`next`](Self::next) loop.
+    ///
+    /// # Errors
+    ///
+    /// Fails if that loop is full, has shut down, or cannot start its thread.
+    #[track_caller]
+    pub fn execute(&self, closure: impl FnOnce() + Send + 'static) -> Result<(), SpawnError> {
+        self.0.for_tasks.choose().execute(closure)
+    }
+
+    /// [`EventLoop::schedule`] on the [`next`](Self::next) loop.
+    #[track_caller]
+    pub fn schedule<F, T>(&self, delay: Duration, closure: F) -> JoinHandle<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        self.0.for_tasks.choose().schedule(delay, closure)
+    }
+
+    /// [`EventLoop::schedule_at_fixed_rate`] on the [`next`](Self::next) loop.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `period` is zero.
+    #[track_caller]
+    pub fn schedule_at_fixed_rate<F>(
+        &self,
+        delay: Duration,
+        period: Duration,
+        closure: F,
+    ) -> JoinHandle<()>
+    where
+        F: FnMut() + Send + 'static,
+    {
+        self.0
+            .for_tasks
+            .choose()
+            .schedule_at_fixed_rate(delay, period, closure)
+    }
+
+    /// [`EventLoop::schedule_with_fixed_delay`] on the [`next`](Self::next) loop.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `period` is zero.
+    #[track_caller]
+    pub fn schedule_with_fixed_delay<F>(
+        &self,
+        delay: Duration,
+        period: Duration,
+        closure: F,
+    ) -> JoinHandle<()>
+    where
+        F: FnMut() + Send + 'static,
+    {
+        self.0
+            .for_tasks
+            .choose()
+            .schedule_with_fixed_delay(delay, period, closure)
+    }
+
+    /// Where the group is in its life. It is running once any of its loops is.
+    pub fn state(&self) -> State {
+        self.lifecycle().state()
+    }
+
+    /// The sum of its loops' [metrics](EventLoop::metrics).
+    pub fn metrics(&self) -> Metrics {
+        self.loops().iter().map(EventLoop::metrics).sum()
+    }
+
+    /// Lists every live task, with its loop, name and spawn location.
+    ///
+    /// A loop that does not answer within the [stall threshold](GroupBuilder::stall_threshold), or
+    /// within a second if there is none, is marked as stuck.
+    ///
+    /// ```
+    /// let group = loopgroup::EventLoopGroup::new(1)?;
+    /// group.spawn(std::future::pending::<()>());
+    /// let dump = loopgroup::block_on(group.dump());
+    /// assert_eq!(dump.loops()[0].tasks().len(), 1);
+    /// println!("{dump}");
+    /// # std::io::Result::Ok(())
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// Panics if it has to wait on a thread that runs no loop.
+    pub async fn dump(&self) -> TaskDump {
+        self.lifecycle().dump().await
+    }
+
+    /// Begins a graceful shutdown now, whether or not the result is awaited.
+    ///
+    /// 1. Listeners on the group, and those that feed it, close.
+    ///    [`shutting_down`](crate::shutting_down) resolves, scheduled closures are cancelled, and
+    ///    [shutdown hooks](EventLoop::on_shutdown) run. Sleeps, I/O and spawning go on working.
+    /// 2. Pipelines finish the message in hand, flush and close.
+    /// 3. As soon as no loop has a task left, [background tasks](crate::task::Builder::background)
+    ///    aside, and the [quiet period](GroupBuilder::quiet_period) has passed, all loops stop.
+    /// 4. At the [timeout](GroupBuilder::shutdown_timeout) they stop anyway. Each drops what it has
+    ///    left, and the report names it.
+    ///
+    /// A loop that has been in one poll for a quarter of a second is reported as stuck, and is not
+    /// waited for beyond the timeout. A later call gives the same report, and can only bring the
+    /// timeout forward.
+    pub fn shutdown_gracefully(&self) -> Shutdown {
+        self.shutdown_within(self.lifecycle().shutdown_timeout)
+    }
+
+    /// [`shutdown_gracefully`](Self::shutdown_gracefully) with another timeout.
+    pub fn shutdown_within(&self, timeout: Duration) -> Shutdown {
+        self.lifecycle().shut_down(timeout)
+    }
+
+    /// Refuses all further work, and has each loop drop its tasks at the end of its current turn.
+    pub fn shutdown_now(&self) -> Shutdown {
+        self.shutdown_within(Duration::ZERO)
+    }
+
+    /// Resolves when every loop has ended, stuck ones included. It does not start a shutdown, and
+    /// does not keep the group alive.
+    ///
+    /// # Errors
+    ///
+    /// Tells of a loop that died: its selector failed, or its start hook panicked.
+    ///
+    /// # Panics
+    ///
+    /// The future panics if one of the group's own tasks awaits it.
+    pub fn terminated(&self) -> impl Future<Output = io::Result<()>> + Send + Sync + use<> {
+        self.lifecycle().terminated()
+    }
+}
+
+/// The trait has one error, "shut down", which also stands for a full loop.
+impl Spawn for EventLoopGroup {
+    #[track_caller]
+    fn spawn_obj(&self, future: FutureObj<'static, ()>) -> Result<(), futures_task::SpawnError> {
+        self.0.for_tasks.choose().spawn_obj(future)
+    }
+
+    fn status(&self) -> Result<(), futures_task::SpawnError> {
+        self.loops().iter().try_for_each(Spawn::status)
+    }
+}
+
+impl fmt::Debug for EventLoopGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EventLoopGroup")
+            .field("name", &self.lifecycle().family.config.name)
+            .field("size", &self.loops().len())
+            .field("state", &self.state())
+            .finish()
+    }
+}

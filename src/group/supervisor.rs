@@ -1,0 +1,214 @@
+//! The short-lived thread that sees a shutdown through.
+//!
+//! It is a thread of its own because every loop may be stuck. It waits until its subject has
+//! drained or the deadline has come, has the rest cut, waits for that, and publishes the report.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, ready};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use super::{LoopReport, ShutdownReport};
+use crate::event_loop::clock::after;
+use crate::event_loop::sync::{Mutex, lock};
+use crate::event_loop::{EventLoop, Latch, LatchWait};
+
+/// How often the loops' pulses are taken. The end of the work is signalled, not polled for.
+const TICK: Duration = Duration::from_millis(25);
+/// A loop that is awake and has got nothing done for this long is stuck.
+const STUCK_AFTER: Duration = Duration::from_millis(250);
+/// The longest wait for loops that are slowly dropping what was cut.
+const CUT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// Something that shuts down: a group or a server.
+pub(crate) trait Subject: Send + Sync + 'static {
+    fn progress(&self) -> &Progress;
+    fn name(&self) -> String;
+    fn loops(&self) -> Vec<EventLoop>;
+    /// Whether the shutdown would wait for the calling task.
+    fn includes_caller(&self) -> bool;
+    fn quiet_period(&self) -> Duration;
+    /// Names the thread to unpark whenever the answers below may have changed.
+    fn supervised_by(&self, supervisor: Thread);
+    /// If no work is left, a number that changes whenever new work arrives.
+    fn drained(&self) -> Option<u64>;
+    /// Has the loops drop what is left. May be called again.
+    fn cut(&self);
+    fn is_finished_on(&self, event_loop: &EventLoop) -> bool;
+    fn is_listening(&self) -> bool;
+    fn leftovers(&self, event_loop: &EventLoop) -> LoopReport;
+}
+
+#[derive(Default)]
+pub(crate) struct Progress {
+    plan: Mutex<Option<Plan>>,
+    report: OnceLock<ShutdownReport>,
+    reported: Arc<Latch>,
+}
+
+struct Plan {
+    deadline: Instant,
+    supervisor: Option<Thread>,
+}
+
+/// Starts the supervisor, or brings its deadline forward.
+pub(crate) fn begin<S: Subject>(subject: &Arc<S>, timeout: Duration) -> Shutdown {
+    let began = Instant::now();
+    let deadline = after(began, timeout);
+    if timeout.is_zero() {
+        subject.cut();
+    }
+    let mut plan = lock(&subject.progress().plan);
+    if let Some(plan) = &mut *plan {
+        plan.deadline = plan.deadline.min(deadline);
+        plan.supervisor.iter().for_each(Thread::unpark);
+    } else {
+        let supervised = subject.clone();
+        let started = thread::Builder::new()
+            .name("loopgroup-stop".to_owned())
+            .spawn(move || supervise(&*supervised, began));
+        *plan = Some(Plan {
+            deadline,
+            supervisor: started
+                .as_ref()
+                .ok()
+                .map(|started| started.thread().clone()),
+        });
+        drop(plan);
+        if let Err(error) = started {
+            tracing::error!(
+                "{} stops at once: no thread to keep its timeout: {error}",
+                subject.name()
+            );
+            finish(&**subject, began, &mut Vec::new());
+        }
+    }
+    Shutdown {
+        reported: subject.progress().reported.wait(),
+        subject: subject.clone(),
+    }
+}
+
+fn supervise(subject: &dyn Subject, began: Instant) {
+    subject.supervised_by(thread::current());
+    let mut pulses = Vec::new();
+    wait_until_drained(subject, &mut pulses);
+    finish(subject, began, &mut pulses);
+}
+
+fn wait_until_drained(subject: &dyn Subject, pulses: &mut Vec<Pulse>) {
+    // The reading of `drained` that began the current quiet spell, and when that spell will do.
+    let mut quiet: Option<(u64, Instant)> = None;
+    loop {
+        let now = take_pulses(subject, pulses);
+        quiet = subject.drained().map(|reading| {
+            quiet
+                .filter(|(earlier, _)| *earlier == reading)
+                .unwrap_or((reading, after(now, subject.quiet_period())))
+        });
+        let deadline = lock(&subject.progress().plan)
+            .as_ref()
+            .map_or(now, |plan| plan.deadline);
+        let end = quiet.map_or(deadline, |(_, enough)| enough.min(deadline));
+        if end <= now {
+            return;
+        }
+        thread::park_timeout(TICK.min(end - now));
+    }
+}
+
+fn finish(subject: &dyn Subject, began: Instant, pulses: &mut Vec<Pulse>) {
+    subject.cut();
+    let cut_at = Instant::now();
+    loop {
+        let now = take_pulses(subject, pulses);
+        let at_work = |pulse: &Pulse| {
+            !subject.is_finished_on(&pulse.event_loop) && now - pulse.changed < STUCK_AFTER
+        };
+        let closing = subject.is_listening() && now - cut_at < STUCK_AFTER;
+        if !(closing || pulses.iter().any(at_work)) || now - cut_at >= CUT_PATIENCE {
+            break;
+        }
+        thread::park_timeout(TICK);
+    }
+    let loops = pulses
+        .iter()
+        .map(|pulse| subject.leftovers(&pulse.event_loop));
+    let report = ShutdownReport::new(subject.name(), began.elapsed(), loops);
+    if !report.is_clean() {
+        tracing::warn!("{report}");
+    }
+    let _ = subject.progress().report.set(report);
+    subject.progress().reported.set();
+}
+
+/// When a loop last showed a sign of life.
+struct Pulse {
+    event_loop: EventLoop,
+    progress: u64,
+    changed: Instant,
+}
+
+fn take_pulses(subject: &dyn Subject, pulses: &mut Vec<Pulse>) -> Instant {
+    let now = Instant::now();
+    let new = subject.loops().into_iter().skip(pulses.len());
+    pulses.extend(new.map(|event_loop| Pulse {
+        event_loop,
+        progress: 0,
+        changed: now,
+    }));
+    for pulse in pulses {
+        let progress = pulse.event_loop.shared.counters.progress();
+        if progress != pulse.progress || pulse.event_loop.is_idle() {
+            (pulse.progress, pulse.changed) = (progress, now);
+        }
+    }
+    now
+}
+
+pub(super) fn refuse_to_wait_for_self(subject: &dyn Subject) {
+    assert!(
+        !subject.includes_caller(),
+        "a task of {} awaits the end of its shutdown, which waits for that task: \
+         start the shutdown without `.await`, or await it elsewhere",
+        subject.name()
+    );
+}
+
+/// A shutdown that is under way. It resolves to the report, and goes on if it is dropped.
+///
+/// # Panics
+///
+/// Panics if it is awaited by a task that the shutdown itself waits for.
+pub struct Shutdown {
+    subject: Arc<dyn Subject>,
+    reported: LatchWait,
+}
+
+impl Future for Shutdown {
+    type Output = ShutdownReport;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<ShutdownReport> {
+        refuse_to_wait_for_self(&*self.subject);
+        ready!(self.reported.poll_set(cx.waker()));
+        Poll::Ready(
+            self.subject
+                .progress()
+                .report
+                .get()
+                .expect("it is set before the latch")
+                .clone(),
+        )
+    }
+}
+
+impl fmt::Debug for Shutdown {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Shutdown")
+            .field("of", &self.subject.name())
+            .field("over", &self.reported.is_set())
+            .finish()
+    }
+}

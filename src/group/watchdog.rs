@@ -1,0 +1,167 @@
+//! The thread that says which task is blocking a loop.
+//!
+//! It samples each loop's probe. A poll that shows in two samples has lasted at least the time
+//! between them, so the loops need not read the clock for it.
+
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use super::Lifecycle;
+use super::supervisor::Subject;
+use crate::event_loop::context::Context as _;
+use crate::event_loop::{EventLoop, TaskInfo, panic};
+
+pub(super) const LEAST_THRESHOLD: Duration = Duration::from_millis(1);
+
+pub(super) type StallHandler = Box<dyn Fn(&Stall) + Send>;
+
+/// A poll that has kept its loop from all other work for too long, and has not returned yet.
+#[derive(Clone, Debug)]
+pub struct Stall {
+    event_loop: EventLoop,
+    task: TaskInfo,
+    elapsed: Duration,
+}
+
+impl Stall {
+    /// The loop that is held up.
+    pub fn event_loop(&self) -> &EventLoop {
+        &self.event_loop
+    }
+
+    /// The task that is being polled.
+    pub fn task(&self) -> &TaskInfo {
+        &self.task
+    }
+
+    /// How long the watchdog has seen the poll last. It may have begun up to a quarter of the
+    /// threshold earlier.
+    pub fn elapsed(&self) -> Duration {
+        self.elapsed
+    }
+}
+
+impl fmt::Display for Stall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "event loop {} has been stuck for {:.1?} in {}",
+            self.event_loop.name(),
+            self.elapsed,
+            self.task
+        )
+    }
+}
+
+/// Starts the watchdog if the group has asked for one. It ends when the group has terminated.
+pub(super) fn start(group: &Arc<Lifecycle>, on_stall: Option<StallHandler>) -> io::Result<()> {
+    let Some(threshold) = group.family.config.stall_threshold else {
+        return Ok(());
+    };
+    let on_stall = on_stall.unwrap_or_else(|| Box::new(|stall| tracing::warn!("{stall}")));
+    let watchdog = Watchdog {
+        group: group.clone(),
+        threshold,
+        on_stall,
+        watched: Vec::new(),
+    };
+    let started = thread::Builder::new()
+        .name("loopgroup-watch".to_owned())
+        .spawn(|| watchdog.run());
+    let started = started.context(|| "cannot start the watchdog's thread".to_owned())?;
+    let _ = group.watchdog.set(started.thread().clone());
+    Ok(())
+}
+
+struct Watchdog {
+    group: Arc<Lifecycle>,
+    threshold: Duration,
+    on_stall: StallHandler,
+    watched: Vec<Watched>,
+}
+
+/// A loop, and the poll that it was last seen in or after.
+struct Watched {
+    event_loop: EventLoop,
+    poll: u64,
+    first_seen: Instant,
+    reported: Option<Duration>,
+}
+
+impl Watchdog {
+    fn run(mut self) {
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        let mut terminated = self.group.family.terminated.wait();
+        while terminated.poll_set(&waker).is_pending() {
+            if self.look() {
+                thread::park_timeout(self.threshold / 4);
+            } else {
+                self.sleep_until_a_poll();
+            }
+        }
+    }
+
+    /// Samples every loop. Returns whether any has been at work since the last look.
+    fn look(&mut self) -> bool {
+        let new = self.group.loops().into_iter().skip(self.watched.len());
+        self.watched.extend(new.map(|event_loop| Watched {
+            event_loop,
+            poll: 0,
+            first_seen: Instant::now(),
+            reported: None,
+        }));
+
+        let mut active = false;
+        for watched in &mut self.watched {
+            let Some(probe) = &watched.event_loop.shared.probe else {
+                continue;
+            };
+            // Read before the sample, and `first_seen` after one, so that it never overstates.
+            let elapsed = watched.first_seen.elapsed();
+            let (poll, running) = probe.sample();
+            active |= poll != watched.poll || running.is_some();
+            if poll != watched.poll {
+                (watched.poll, watched.first_seen, watched.reported) = (poll, Instant::now(), None);
+            } else if let Some(task) = running
+                && elapsed
+                    >= watched
+                        .reported
+                        .map_or(self.threshold, |reported| reported * 2)
+            {
+                if watched.reported.replace(elapsed).is_none() {
+                    watched.event_loop.shared.counters.stalls.increment();
+                }
+                let stall = Stall {
+                    event_loop: watched.event_loop.clone(),
+                    task,
+                    elapsed,
+                };
+                panic::contain("the stall callback", || (self.on_stall)(&stall));
+            }
+        }
+        active
+    }
+
+    fn sleep_until_a_poll(&self) {
+        for watched in &self.watched {
+            watched
+                .event_loop
+                .shared
+                .probe
+                .iter()
+                .for_each(|probe| probe.unpark_after(watched.poll));
+        }
+        thread::park();
+    }
+}
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}

@@ -1,0 +1,77 @@
+//! Typed values attached to a channel.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use crate::event_loop::sync::lock;
+
+pub(crate) type Value = Arc<dyn Any + Send + Sync>;
+
+/// A channel's attributes: at most one value of each type. Nothing is allocated until the first.
+///
+/// Give each attribute a type of its own. One that must change in place holds a lock or an atomic.
+///
+/// ```
+/// #[derive(Debug, PartialEq)]
+/// struct User(String);
+///
+/// # loopgroup::block_on(async {
+/// # let channel = loopgroup::net::UdpChannel::bind("127.0.0.1:0").await?;
+/// channel.attributes().insert(User("root".into()));
+/// assert_eq!(channel.attributes().get::<User>().as_deref(), Some(&User("root".into())));
+/// # std::io::Result::Ok(()) })?;
+/// # std::io::Result::Ok(())
+/// ```
+pub struct Attributes(OnceLock<Box<Mutex<Vec<Value>>>>);
+
+impl Attributes {
+    pub(super) fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    /// Attaches `value`, and returns the one of its type that it replaces.
+    pub fn insert<T: Send + Sync + 'static>(&self, value: T) -> Option<Arc<T>> {
+        self.insert_shared(Arc::new(value))?.downcast().ok()
+    }
+
+    /// The value of type `T`.
+    pub fn get<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        let values = lock(self.0.get()?);
+        values
+            .iter()
+            .find(|value| value.is::<T>())?
+            .clone()
+            .downcast()
+            .ok()
+    }
+
+    /// Takes the value of type `T` away.
+    pub fn remove<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        let mut values = lock(self.0.get()?);
+        let position = values.iter().position(|value| value.is::<T>())?;
+        values.swap_remove(position).downcast().ok()
+    }
+
+    pub(crate) fn insert_shared(&self, new: Value) -> Option<Value> {
+        let mut values = lock(self.0.get_or_init(Box::default));
+        match values
+            .iter_mut()
+            .find(|old| (***old).type_id() == (*new).type_id())
+        {
+            Some(old) => Some(std::mem::replace(old, new)),
+            None => {
+                values.push(new);
+                None
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Attributes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Attributes")
+            .field("len", &self.0.get().map_or(0, |values| lock(values).len()))
+            .finish()
+    }
+}

@@ -1,0 +1,211 @@
+//! Connecting to a host that has several addresses, as RFC 8305 ("Happy Eyeballs") describes.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use socket2::Domain;
+
+use super::TcpChannel;
+use super::resolve::Target;
+use super::socket::{Options, stream_socket};
+use crate::event_loop::clock::after;
+use crate::event_loop::context::Context as _;
+use crate::event_loop::{Ready, local};
+use crate::time::{self, Sleep};
+
+/// How long an attempt runs alone before the next one starts beside it.
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
+
+#[derive(Clone)]
+pub(crate) struct Connector {
+    pub(crate) nodelay: bool,
+    pub(crate) options: Options,
+    pub(crate) local_addr: Option<SocketAddr>,
+    /// Covers the lookup and all the attempts.
+    pub(crate) timeout: Option<Duration>,
+}
+
+impl Connector {
+    pub(crate) fn new() -> Self {
+        Self {
+            nodelay: true,
+            options: Options::default(),
+            local_addr: None,
+            timeout: None,
+        }
+    }
+
+    pub(crate) async fn connect(&self, target: Target) -> io::Result<TcpChannel> {
+        local::check("making a channel")?;
+        let limit = self.timeout.unwrap_or(Duration::MAX);
+        let deadline = after(time::now(), limit);
+        let Ok(addrs) = time::timeout_at(deadline, target.resolve()).await else {
+            return Err(timed_out(limit)).context(|| format!("cannot resolve {target}"));
+        };
+        let mut race = Race::new(self, addrs?);
+        if let Ok(Some(channel)) = time::timeout_at(deadline, poll_fn(|cx| race.poll(cx))).await {
+            return Ok(channel);
+        }
+        let unfinished = race
+            .running
+            .into_iter()
+            .map(|(addr, _)| (addr, timed_out(limit)));
+        target.all_failed("connect to", unfinished.chain(race.failures).collect())
+    }
+
+    fn start(&self, addr: SocketAddr) -> io::Result<TcpChannel> {
+        let socket = stream_socket(Domain::for_address(addr))?;
+        socket.set_tcp_nodelay(self.nodelay)?;
+        self.options.apply(&socket)?;
+        if let Some(local) = self.local_addr {
+            socket
+                .bind(&local.into())
+                .context(|| format!("cannot bind {local}"))?;
+        }
+        match socket.connect(&addr.into()) {
+            Err(error) if !is_in_progress(&error) => Err(error),
+            _ => TcpChannel::register(mio::net::TcpStream::from_std(socket.into()), addr),
+        }
+    }
+}
+
+pub(crate) fn timed_out(limit: Duration) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::TimedOut,
+        format!("timed out after {limit:?}"),
+    )
+}
+
+fn is_in_progress(error: &io::Error) -> bool {
+    #[cfg(unix)]
+    return error.raw_os_error() == Some(rustix::io::Errno::INPROGRESS.raw_os_error());
+    #[cfg(windows)]
+    return error.kind() == io::ErrorKind::WouldBlock;
+}
+
+struct Race<'a> {
+    connector: &'a Connector,
+    waiting: VecDeque<SocketAddr>,
+    running: Vec<(SocketAddr, TcpChannel)>,
+    failures: Vec<(SocketAddr, io::Error)>,
+    /// The head start of the latest attempt. None when the next may start now.
+    head_start: Option<Sleep>,
+}
+
+impl<'a> Race<'a> {
+    fn new(connector: &'a Connector, addrs: Vec<SocketAddr>) -> Self {
+        Self {
+            connector,
+            waiting: alternate_families(addrs),
+            running: Vec::new(),
+            failures: Vec::new(),
+            head_start: None,
+        }
+    }
+
+    /// Resolves to `None` when every attempt has failed.
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<TcpChannel>> {
+        loop {
+            let mut outcomes = self
+                .running
+                .iter()
+                .map(|(_, channel)| poll_connected(channel, cx))
+                .enumerate();
+            if let Some((index, Poll::Ready(outcome))) =
+                outcomes.find(|(_, outcome)| outcome.is_ready())
+            {
+                let (addr, channel) = self.running.remove(index);
+                match outcome {
+                    Ok(()) => return Poll::Ready(Some(channel)),
+                    Err(error) => self.fail(addr, error),
+                }
+                continue;
+            }
+            let Some(&addr) = self.waiting.front() else {
+                return if self.running.is_empty() {
+                    Poll::Ready(None)
+                } else {
+                    Poll::Pending
+                };
+            };
+            if self
+                .head_start
+                .as_mut()
+                .is_some_and(|sleep| Pin::new(sleep).poll(cx).is_pending())
+            {
+                return Poll::Pending;
+            }
+            self.waiting.pop_front();
+            self.head_start = Some(time::sleep(ATTEMPT_DELAY));
+            match self.connector.start(addr) {
+                Ok(channel) => self.running.push((addr, channel)),
+                Err(error) => self.fail(addr, error),
+            }
+        }
+    }
+
+    fn fail(&mut self, addr: SocketAddr, error: io::Error) {
+        self.failures.push((addr, error));
+        self.head_start = None;
+    }
+}
+
+fn poll_connected(channel: &TcpChannel, cx: &Context<'_>) -> Poll<io::Result<()>> {
+    channel.io.poll_io(cx, Ready::WRITE, |stream| {
+        // Only a connected socket has a peer. One that has neither peer nor error is still trying.
+        let Err(unconnected) = stream.peer_addr() else {
+            return Ok(());
+        };
+        match stream.take_error()? {
+            Some(error) => Err(error),
+            None if unconnected.kind() == io::ErrorKind::NotConnected => {
+                stream.try_io(|| Err(io::ErrorKind::WouldBlock.into()))
+            }
+            None => Err(unconnected),
+        }
+    })
+}
+
+/// Keeps the order within each family, and starts with the family that came first.
+fn alternate_families(addrs: Vec<SocketAddr>) -> VecDeque<SocketAddr> {
+    let first_is_ipv6 = addrs.first().is_some_and(SocketAddr::is_ipv6);
+    let (preferred, other): (Vec<_>, Vec<_>) = addrs
+        .into_iter()
+        .partition(|addr| addr.is_ipv6() == first_is_ipv6);
+    let rounds = 0..preferred.len().max(other.len());
+    rounds
+        .flat_map(|round| [preferred.get(round), other.get(round)])
+        .flatten()
+        .copied()
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn families_take_turns() {
+        let parse = |addrs: [&str; 5]| addrs.map(|addr| addr.parse::<SocketAddr>().unwrap());
+        let found = parse([
+            "[::1]:1",
+            "[::1]:2",
+            "[::1]:3",
+            "127.0.0.1:4",
+            "127.0.0.1:5",
+        ]);
+        let tried = parse([
+            "[::1]:1",
+            "127.0.0.1:4",
+            "[::1]:2",
+            "127.0.0.1:5",
+            "[::1]:3",
+        ]);
+        assert_eq!(alternate_families(found.to_vec()), tried);
+    }
+}

@@ -1,0 +1,117 @@
+//! A channel's identity, apart from its socket.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{fmt, io};
+
+use super::Attributes;
+use crate::event_loop::{EventLoop, Readiness, Ready, local};
+
+/// Something with a channel's identity. Implement it for a wrapper around a channel, by passing
+/// on the inner one's, so that a pipeline can run over the wrapper.
+pub trait Channel {
+    /// The channel's id, peer, loop and attributes.
+    fn info(&self) -> &ChannelInfo;
+}
+
+impl<C: Channel + ?Sized> Channel for &C {
+    fn info(&self) -> &ChannelInfo {
+        (**self).info()
+    }
+}
+
+impl<C: Channel + ?Sized> Channel for &mut C {
+    fn info(&self) -> &ChannelInfo {
+        (**self).info()
+    }
+}
+
+/// A number that no other channel in the process has. Later channels have greater ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ChannelId(u64);
+
+impl fmt::Display for ChannelId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A channel's id, peer, loop and attributes. Clones share them, and do not keep the channel open.
+#[derive(Clone)]
+pub struct ChannelInfo(pub(super) Arc<Core>);
+
+/// One allocation holds all that a channel shares, with its loop as with its clones.
+pub(super) struct Core {
+    pub(super) readiness: Readiness,
+    id: ChannelId,
+    event_loop: EventLoop,
+    peer: Option<SocketAddr>,
+    attributes: Attributes,
+}
+
+impl AsRef<Readiness> for Core {
+    fn as_ref(&self) -> &Readiness {
+        &self.readiness
+    }
+}
+
+impl ChannelInfo {
+    /// A new identity on the current loop, for a stream that is not one of this crate's channels.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the calling thread runs no loop.
+    pub fn new(peer: Option<SocketAddr>) -> io::Result<Self> {
+        Self::assuming(Ready::NONE, peer)
+    }
+
+    pub(super) fn assuming(ready: Ready, peer: Option<SocketAddr>) -> io::Result<Self> {
+        static CHANNELS: AtomicU64 = AtomicU64::new(1);
+        let event_loop = local::check("making a channel")?;
+        let id = ChannelId(CHANNELS.fetch_add(1, Ordering::Relaxed));
+        Ok(Self(Arc::new(Core {
+            readiness: Readiness::new(ready),
+            id,
+            event_loop,
+            peer,
+            attributes: Attributes::new(),
+        })))
+    }
+
+    /// A number that no other channel in the process has.
+    pub fn id(&self) -> ChannelId {
+        self.0.id
+    }
+
+    /// The loop that the channel belongs to for life.
+    #[inline]
+    pub fn event_loop(&self) -> &EventLoop {
+        &self.0.event_loop
+    }
+
+    /// The address at the other end of a TCP channel. It stays known after the peer has gone.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.0.peer
+    }
+
+    /// Values that code has attached to the channel, by type.
+    pub fn attributes(&self) -> &Attributes {
+        &self.0.attributes
+    }
+}
+
+/// Such as `channel 7 with 127.0.0.1:50412`, for logs.
+impl fmt::Display for ChannelInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "channel {}", self.id())?;
+        self.peer_addr()
+            .map_or(Ok(()), |peer| write!(f, " with {peer}"))
+    }
+}
+
+impl fmt::Debug for ChannelInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{self} on {}", self.event_loop().name())
+    }
+}

@@ -1,0 +1,177 @@
+//! What all channel types have in common. Each keeps its [`Registered`](super::Registered) source
+//! in a field named `io`.
+
+/// The identity that every channel has.
+macro_rules! channel {
+    ($name:ident $(<$param:ident: $bound:path>)?) => {
+        impl$(<$param: $bound>)? $name$(<$param>)? {
+            /// A number that no other channel in the process has.
+            pub fn id(&self) -> $crate::net::ChannelId {
+                self.io.info().id()
+            }
+
+            /// The loop that this belongs to for life.
+            pub fn event_loop(&self) -> &$crate::EventLoop {
+                self.io.info().event_loop()
+            }
+
+            /// Values that code has attached to this, by type.
+            pub fn attributes(&self) -> &$crate::net::Attributes {
+                self.io.info().attributes()
+            }
+        }
+
+        impl$(<$param: $bound>)? $crate::net::Channel for $name$(<$param>)? {
+            fn info(&self) -> &$crate::net::ChannelInfo {
+                self.io.info()
+            }
+        }
+
+        impl$(<$param: $bound>)? std::fmt::Debug for $name$(<$param>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_tuple(stringify!($name)).field(self.io.info()).finish()
+            }
+        }
+    };
+}
+
+/// A channel that is a socket.
+macro_rules! socket_channel {
+    ($name:ident) => {
+        channel!($name);
+
+        #[cfg(unix)]
+        impl std::os::fd::AsFd for $name {
+            fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+                self.io.source().as_fd()
+            }
+        }
+
+        #[cfg(unix)]
+        impl std::os::fd::AsRawFd for $name {
+            fn as_raw_fd(&self) -> std::os::fd::RawFd {
+                self.io.source().as_raw_fd()
+            }
+        }
+
+        #[cfg(windows)]
+        impl std::os::windows::io::AsSocket for $name {
+            fn as_socket(&self) -> std::os::windows::io::BorrowedSocket<'_> {
+                self.io.source().as_socket()
+            }
+        }
+    };
+}
+
+/// A socket that carries a stream of bytes. `$reads` says what a short read proves on it.
+macro_rules! stream_channel {
+    ($name:ident, $reads:expr) => {
+        socket_channel!($name);
+
+        impl $name {
+            /// Splits the channel into halves that can go to different tasks. It closes when both
+            /// have been dropped. Within one task, `&channel` can read and write as it is.
+            pub fn into_split(self) -> ($crate::net::ReadHalf<Self>, $crate::net::WriteHalf<Self>) {
+                $crate::net::halves::split(self, Self::send_eof)
+            }
+
+            /// Resolves when the peer has gone, without reading what it sent.
+            ///
+            /// That is when it has closed or reset the connection, or only its sending side, since
+            /// the two look the same from here. It also resolves if the channel's loop stops. A
+            /// close that is queued behind more data than the buffers hold cannot be seen.
+            ///
+            /// # Cancel safety
+            ///
+            /// This future changes nothing, and may be dropped at any time.
+            pub async fn closed(&self) {
+                let rearm = || self.io.source().try_io(|| Err(std::io::ErrorKind::WouldBlock.into()));
+                self.io.peer_closed(rearm).await;
+            }
+
+            fn send_eof(&self) -> std::io::Result<()> {
+                match self.io.source().shutdown(std::net::Shutdown::Write) {
+                    Err(error) if error.kind() == std::io::ErrorKind::NotConnected => Ok(()),
+                    result => result,
+                }
+            }
+        }
+
+        stream_channel!(@read $name, $reads, this => this);
+        stream_channel!(@read &$name, $reads, this => this);
+        stream_channel!(@read $crate::net::ReadHalf<$name>, $reads, this => this.channel());
+        stream_channel!(@write $name, this => this);
+        stream_channel!(@write &$name, this => this);
+        stream_channel!(@write $crate::net::WriteHalf<$name>, this => this.channel());
+    };
+
+    (@read $reader:ty, $reads:expr, $this:ident => $channel:expr) => {
+        impl futures_io::AsyncRead for $reader {
+            #[inline]
+            fn poll_read(
+                self: std::pin::Pin<&mut Self>,
+                cx: &mut std::task::Context<'_>,
+                buf: &mut [u8],
+            ) -> std::task::Poll<std::io::Result<usize>> {
+                let $this = &*self;
+                $channel.io.poll_read(cx, $reads, buf.len(), |mut socket| std::io::Read::read(&mut socket, buf))
+            }
+
+            fn poll_read_vectored(
+                self: std::pin::Pin<&mut Self>,
+                cx: &mut std::task::Context<'_>,
+                bufs: &mut [std::io::IoSliceMut<'_>],
+            ) -> std::task::Poll<std::io::Result<usize>> {
+                let $this = &*self;
+                // The system takes only so many buffers, so a short count proves nothing here.
+                $channel.io.poll_io(cx, $crate::event_loop::Ready::READ, |mut socket| {
+                    std::io::Read::read_vectored(&mut socket, bufs)
+                })
+            }
+        }
+    };
+
+    (@write $writer:ty, $this:ident => $channel:expr) => {
+        /// Nothing is buffered, so `flush` does nothing. `close` sends EOF and leaves reading open.
+        impl futures_io::AsyncWrite for $writer {
+            #[inline]
+            fn poll_write(
+                self: std::pin::Pin<&mut Self>,
+                cx: &mut std::task::Context<'_>,
+                buf: &[u8],
+            ) -> std::task::Poll<std::io::Result<usize>> {
+                let $this = &*self;
+                $channel.io.poll_io(cx, $crate::event_loop::Ready::WRITE, |mut socket| {
+                    std::io::Write::write(&mut socket, buf)
+                })
+            }
+
+            fn poll_write_vectored(
+                self: std::pin::Pin<&mut Self>,
+                cx: &mut std::task::Context<'_>,
+                bufs: &[std::io::IoSlice<'_>],
+            ) -> std::task::Poll<std::io::Result<usize>> {
+                let $this = &*self;
+                $channel.io.poll_io(cx, $crate::event_loop::Ready::WRITE, |mut socket| {
+                    std::io::Write::write_vectored(&mut socket, bufs)
+                })
+            }
+
+            #[inline]
+            fn poll_flush(
+                self: std::pin::Pin<&mut Self>,
+                _: &mut std::task::Context<'_>,
+            ) -> std::task::Poll<std::io::Result<()>> {
+                std::task::Poll::Ready(Ok(()))
+            }
+
+            fn poll_close(
+                self: std::pin::Pin<&mut Self>,
+                _: &mut std::task::Context<'_>,
+            ) -> std::task::Poll<std::io::Result<()>> {
+                let $this = &*self;
+                std::task::Poll::Ready($channel.send_eof())
+            }
+        }
+    };
+}

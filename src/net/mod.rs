@@ -1,0 +1,56 @@
+//! Channels: sockets and other sources, each registered with one loop for life.
+//!
+//! A channel belongs to the loop on which it was made, and making one on a thread that runs no
+//! loop is an error. Channels are `Send + Sync + Unpin`. One that is polled from another thread
+//! makes its system calls there, but still gets its events from its own loop, and fails once that
+//! loop has stopped. Any number of tasks may wait on one channel.
+//!
+//! The options that have no method here are reached through [`socket2`]:
+//!
+//! ```
+//! use loopgroup::net::{UdpChannel, socket2::SockRef};
+//!
+//! # loopgroup::block_on(async {
+//! let channel = UdpChannel::bind("127.0.0.1:0").await?;
+//! SockRef::from(&channel).set_recv_buffer_size(1 << 20)?;
+//! # std::io::Result::Ok(()) })?;
+//! # std::io::Result::Ok(())
+//! ```
+
+#[macro_use]
+mod macros;
+
+mod attributes;
+pub(crate) mod connect;
+mod copy;
+mod halves;
+mod info;
+mod registered;
+pub(crate) mod resolve;
+pub(crate) mod socket;
+mod source;
+mod tcp;
+mod tcp_listener;
+mod udp;
+#[cfg(unix)]
+mod unix;
+#[cfg(unix)]
+pub(crate) mod unix_listener;
+
+pub use attributes::Attributes;
+pub(crate) use attributes::Value as Attribute;
+pub use copy::copy_bidirectional;
+pub use halves::{ReadHalf, WriteHalf};
+pub use info::{Channel, ChannelId, ChannelInfo};
+pub(crate) use registered::Registered;
+pub use resolve::{ToAddrs, resolve};
+pub use source::SourceChannel;
+pub use tcp::TcpChannel;
+pub use tcp_listener::TcpListener;
+pub use udp::UdpChannel;
+#[cfg(unix)]
+pub use unix::{PeerCredentials, UnixChannel};
+#[cfg(unix)]
+pub use unix_listener::UnixListener;
+#[doc(no_inline)]
+pub use {mio, socket2};

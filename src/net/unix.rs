@@ -1,0 +1,162 @@
+//! A connection over a Unix stream socket.
+
+use std::io;
+use std::os::unix::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use mio::Interest;
+use socket2::{Domain, SockAddr};
+
+use super::Registered;
+use super::registered::ShortRead;
+use super::socket::{Options, stream_socket};
+use crate::event_loop::context::Context as _;
+use crate::event_loop::local;
+use crate::time;
+
+/// A connection over a Unix stream socket, on one loop. It reads, writes and closes as a
+/// [`TcpChannel`](super::TcpChannel) does.
+///
+/// ```
+/// use futures::{AsyncReadExt, AsyncWriteExt};
+///
+/// # loopgroup::block_on(async {
+/// let (mut left, mut right) = loopgroup::net::UnixChannel::pair()?;
+/// left.write_all(b"ping").await?;
+/// let mut request = [0; 4];
+/// right.read_exact(&mut request).await?;
+/// assert_eq!(&request, b"ping");
+/// # std::io::Result::Ok(()) })?;
+/// # std::io::Result::Ok(())
+/// ```
+pub struct UnixChannel {
+    pub(crate) io: Registered<mio::net::UnixStream>,
+}
+
+// A read also stops short at a message that carries descriptors, and no event tells of that.
+stream_channel!(UnixChannel, ShortRead::Nothing);
+
+impl UnixChannel {
+    /// Connects from the current loop. While the listener's backlog is full, it waits.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the calling thread runs no loop, or if nothing listens at `path`.
+    pub async fn connect(path: impl AsRef<Path>) -> io::Result<Self> {
+        Self::connect_with(path.as_ref(), &Options::default()).await
+    }
+
+    pub(crate) async fn connect_with(path: &Path, options: &Options) -> io::Result<Self> {
+        /// No event tells when a full backlog has room again.
+        const RETRY_PERIOD: Duration = Duration::from_millis(5);
+
+        local::check("making a channel")?;
+        let attempt = || {
+            let socket = stream_socket(Domain::UNIX)?;
+            options.apply(&socket)?;
+            socket.connect(&SockAddr::unix(path)?)?;
+            Self::register(mio::net::UnixStream::from_std(socket.into()))
+        };
+        loop {
+            match attempt() {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    time::sleep(RETRY_PERIOD).await
+                }
+                result => {
+                    return result.context(|| format!("cannot connect to {}", path.display()));
+                }
+            }
+        }
+    }
+
+    /// Two channels on the current loop that are connected to each other.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the calling thread runs no loop, or if descriptors have run out.
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (left, right) = mio::net::UnixStream::pair()?;
+        Ok((Self::register(left)?, Self::register(right)?))
+    }
+
+    /// Registers a connected socket with the current loop, and makes it nonblocking.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the calling thread runs no loop.
+    pub fn from_std(stream: std::os::unix::net::UnixStream) -> io::Result<Self> {
+        stream.set_nonblocking(true)?;
+        Self::register(mio::net::UnixStream::from_std(stream))
+    }
+
+    pub(crate) fn register(stream: mio::net::UnixStream) -> io::Result<Self> {
+        Ok(Self {
+            io: Registered::socket(stream, Interest::READABLE | Interest::WRITABLE, None)?,
+        })
+    }
+
+    /// The address at this end. A client's is usually unnamed.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the system cannot tell.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.io.source().local_addr()
+    }
+
+    /// The address at the other end.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the system cannot tell.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        self.io.source().peer_addr()
+    }
+
+    /// Who the peer was when the connection was made, as the kernel recorded it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the system cannot tell. Linux, macOS and FreeBSD can.
+    pub fn peer_credentials(&self) -> io::Result<PeerCredentials> {
+        #[cfg(target_os = "linux")]
+        {
+            let peer =
+                nix::sys::socket::getsockopt(self, nix::sys::socket::sockopt::PeerCredentials)?;
+            // A process in another PID namespace shows as zero.
+            let pid = u32::try_from(peer.pid()).ok().filter(|pid| *pid != 0);
+            Ok(PeerCredentials {
+                uid: peer.uid(),
+                gid: peer.gid(),
+                pid,
+            })
+        }
+        #[cfg(any(target_vendor = "apple", target_os = "freebsd"))]
+        {
+            let (uid, gid) = nix::unistd::getpeereid(self)?;
+            Ok(PeerCredentials {
+                uid: uid.as_raw(),
+                gid: gid.as_raw(),
+                pid: None,
+            })
+        }
+        #[cfg(not(any(target_os = "linux", target_vendor = "apple", target_os = "freebsd")))]
+        Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            "peer credentials are not supported on this system",
+        ))
+    }
+}
+
+/// Who is at the other end of a [`UnixChannel`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerCredentials {
+    /// The effective user id.
+    pub uid: u32,
+    /// The effective group id.
+    pub gid: u32,
+    /// The process id, on Linux and if the process is visible from here.
+    pub pid: Option<u32>,
+}

@@ -1,0 +1,158 @@
+//! A stream of Unix signals.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::os::unix::net::UnixStream;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::{fmt, io};
+
+use futures_core::Stream;
+use mio::Interest;
+use signal_hook::consts;
+use signal_hook::iterator::backend::SignalDelivery;
+use signal_hook::iterator::exfiltrator::SignalOnly;
+
+use crate::event_loop::Ready;
+use crate::event_loop::context::Context as _;
+use crate::net::Registered;
+
+/// A Unix signal.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Signal(i32);
+
+impl Signal {
+    /// `SIGHUP`: the terminal has gone, or by custom, "reload your configuration".
+    pub const HANGUP: Self = Self(consts::SIGHUP);
+    /// `SIGINT`: Ctrl-C.
+    pub const INTERRUPT: Self = Self(consts::SIGINT);
+    /// `SIGQUIT`: Ctrl-\.
+    pub const QUIT: Self = Self(consts::SIGQUIT);
+    /// `SIGTERM`: a request to end.
+    pub const TERMINATE: Self = Self(consts::SIGTERM);
+    /// `SIGCHLD`: a child process has ended or stopped.
+    pub const CHILD: Self = Self(consts::SIGCHLD);
+    /// `SIGUSR1`.
+    pub const USER_1: Self = Self(consts::SIGUSR1);
+    /// `SIGUSR2`.
+    pub const USER_2: Self = Self(consts::SIGUSR2);
+
+    /// The signal with this number.
+    pub const fn from_raw(number: i32) -> Self {
+        Self(number)
+    }
+
+    /// The signal's number.
+    pub const fn as_raw(self) -> i32 {
+        self.0
+    }
+}
+
+impl fmt::Debug for Signal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match signal_hook::low_level::signal_name(self.0) {
+            Some(name) => f.write_str(name),
+            None => write!(f, "signal {}", self.0),
+        }
+    }
+}
+
+/// A [`Stream`] of the signals that the process receives. It ends when its loop stops.
+///
+/// Every stream gets every signal that it asked for, though repeats that come before it is polled
+/// may count as one. A signal that has been caught once never gets its default action back: with
+/// no stream left, it is ignored.
+///
+/// ```no_run
+/// use loopgroup::signal::{Signal, Signals};
+///
+/// # loopgroup::block_on(async {
+/// let mut hangups = Signals::new([Signal::HANGUP])?;
+/// while hangups.recv().await.is_some() {
+///     println!("reloading");
+/// }
+/// # std::io::Result::Ok(()) })?;
+/// # std::io::Result::Ok(())
+/// ```
+pub struct Signals {
+    /// The handlers write a byte to a socket pair. This is a second descriptor for its reading end,
+    /// whose `WouldBlock` mio sees: the poll(2) selector needs that to watch it again.
+    io: Registered<mio::net::UnixStream>,
+    delivery: SignalDelivery<UnixStream, SignalOnly>,
+    received: VecDeque<Signal>,
+}
+
+impl Signals {
+    /// Catches `signals` from this call on, through the current loop.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the calling thread runs no loop, or for a signal that cannot be caught and
+    /// survived, such as `SIGKILL` or `SIGSEGV`.
+    pub fn new(signals: impl IntoIterator<Item = Signal>) -> io::Result<Self> {
+        let signals: Vec<_> = signals.into_iter().collect();
+        // signal-hook would panic on these.
+        let uncatchable = |signal: &&Signal| {
+            consts::FORBIDDEN.contains(&signal.0) || !(1..128).contains(&signal.0)
+        };
+        if let Some(signal) = signals.iter().find(uncatchable) {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                format!("{signal:?} cannot be caught"),
+            ));
+        }
+        let (reader, writer) = UnixStream::pair()?;
+        reader.set_nonblocking(true)?;
+        let io = Registered::socket(
+            mio::net::UnixStream::from_std(reader.try_clone()?),
+            Interest::READABLE,
+            None,
+        )?;
+        let delivery = SignalDelivery::with_pipe(
+            reader,
+            writer,
+            SignalOnly,
+            signals.iter().map(|signal| signal.0),
+        )
+        .context(|| format!("cannot catch {signals:?}"))?;
+        Ok(Self {
+            io,
+            delivery,
+            received: VecDeque::new(),
+        })
+    }
+
+    /// Waits for the next signal. Returns `None` once the stream's loop has stopped.
+    ///
+    /// # Cancel safety
+    ///
+    /// No signal is lost if this future is dropped.
+    pub async fn recv(&mut self) -> Option<Signal> {
+        poll_fn(|cx| Pin::new(&mut *self).poll_next(cx)).await
+    }
+}
+
+impl Stream for Signals {
+    type Item = Signal;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Signal>> {
+        let Self {
+            io,
+            delivery,
+            received,
+        } = &mut *self;
+        let next = |pipe: &mio::net::UnixStream| {
+            if received.is_empty() {
+                received.extend(delivery.pending().map(Signal));
+            }
+            pipe.try_io(|| received.pop_front().ok_or(io::ErrorKind::WouldBlock.into()))
+        };
+        Poll::Ready(ready!(io.poll_io(cx, Ready::READ, next)).ok())
+    }
+}
+
+impl fmt::Debug for Signals {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Signals").field(self.io.info()).finish()
+    }
+}

@@ -1,0 +1,70 @@
+//! Ctrl-C and SIGTERM on Unix.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+
+use futures_core::Stream;
+use signal_hook::flag;
+
+use super::{Signal, Signals};
+use crate::event_loop::sync::lock;
+
+const SIGNALS: [Signal; 2] = [Signal::INTERRUPT, Signal::TERMINATE];
+
+static HANDLERS: Mutex<Option<Handlers>> = Mutex::new(None);
+
+/// A handler cannot be uninstalled, so these stay, and act as the default would when `fatal` is set.
+struct Handlers {
+    fatal: Arc<AtomicBool>,
+    listeners: usize,
+}
+
+impl Handlers {
+    fn install() -> io::Result<Self> {
+        let fatal = Arc::new(AtomicBool::new(false));
+        for signal in SIGNALS {
+            // They run in this order, so the first signal only makes the second fatal.
+            flag::register_conditional_default(signal.as_raw(), fatal.clone())?;
+            flag::register(signal.as_raw(), fatal.clone())?;
+        }
+        Ok(Self {
+            fatal,
+            listeners: 0,
+        })
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Listener(Signals);
+
+impl Listener {
+    pub(super) fn new() -> io::Result<Self> {
+        let signals = Signals::new(SIGNALS)?;
+        let mut installed = lock(&HANDLERS);
+        let handlers = match &mut *installed {
+            Some(handlers) => handlers,
+            None => installed.insert(Handlers::install()?),
+        };
+        handlers.listeners += 1;
+        handlers.fatal.store(false, Ordering::SeqCst);
+        Ok(Self(signals))
+    }
+
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        Pin::new(&mut self.0).poll_next(cx).map(drop)
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Some(handlers) = &mut *lock(&HANDLERS) {
+            handlers.listeners -= 1;
+            handlers
+                .fatal
+                .fetch_or(handlers.listeners == 0, Ordering::SeqCst);
+        }
+    }
+}

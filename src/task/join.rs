@@ -1,0 +1,161 @@
+//! Handles that await and abort tasks.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Waker};
+
+use super::JoinError;
+use super::supervised::Contained;
+use crate::event_loop::{Runnable, SpawnError, TaskMeta, budget};
+
+type Task<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
+
+/// A future that resolves to a task's output, or to the reason why there is none.
+///
+/// It always resolves: also when the task panics, is aborted, is refused, or is dropped by a
+/// shutdown. By then the task's future has been dropped. Dropping the handle lets the task go on.
+///
+/// ```
+/// # loopgroup::block_on(async {
+/// let endless = loopgroup::task::spawn_local(std::future::pending::<()>());
+/// endless.abort();
+/// assert!(endless.await.is_err_and(|error| error.is_cancelled()));
+/// # });
+/// ```
+///
+/// # Panics
+///
+/// Panics if it is polled again after it has given the task's result.
+///
+/// # Cancel safety
+///
+/// Awaiting `&mut handle` is cancel safe: the output waits for the next poll.
+pub struct JoinHandle<T>(Link<T>);
+
+enum Link<T> {
+    /// The task is only taken out by the drop.
+    Spawned {
+        task: Option<Task<T>>,
+        waker: Waker,
+    },
+    Rejected(SpawnError),
+}
+
+impl<T> JoinHandle<T> {
+    /// Queues a new task on its loop.
+    #[inline]
+    pub(super) fn launch(
+        event_loop: &crate::EventLoop,
+        (runnable, task): (Runnable, Task<T>),
+    ) -> Self {
+        let waker = runnable.waker();
+        match event_loop.launch(runnable) {
+            Ok(()) => Self(Link::Spawned {
+                task: Some(task),
+                waker,
+            }),
+            Err(error) => Self::rejected(error),
+        }
+    }
+
+    pub(super) fn rejected(error: SpawnError) -> Self {
+        Self(Link::Rejected(error))
+    }
+
+    /// Lets the task go on unobserved, and tells whether its loop took it.
+    ///
+    /// # Errors
+    ///
+    /// Returns the reason why the loop refused the task, which dropping the handle would hide.
+    pub fn detach(self) -> Result<(), SpawnError> {
+        match &self.0 {
+            Link::Spawned { .. } => Ok(()),
+            Link::Rejected(error) => Err(error.clone()),
+        }
+    }
+
+    /// Has the task's loop drop its future instead of polling it again.
+    ///
+    /// A task that has already finished keeps its output.
+    pub fn abort(&self) {
+        self.abort_handle().abort();
+    }
+
+    /// A handle that can only abort, and that is `Send` whatever the task's output is.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle(match &self.0 {
+            Link::Spawned {
+                task: Some(task),
+                waker,
+            } => Some((task.metadata().abort_flag(), waker.clone())),
+            _ => None,
+        })
+    }
+
+    /// Whether the task has ended, so that awaiting this handle would not wait.
+    pub fn is_finished(&self) -> bool {
+        match &self.0 {
+            Link::Spawned {
+                task: Some(task), ..
+            } => task.is_finished(),
+            _ => true,
+        }
+    }
+
+    pub(super) fn waker(&self) -> &Waker {
+        match &self.0 {
+            Link::Spawned { waker, .. } => waker,
+            Link::Rejected(_) => Waker::noop(),
+        }
+    }
+}
+
+impl<T> Future for JoinHandle<T> {
+    type Output = Result<T, JoinError>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match &mut self.0 {
+            Link::Spawned { task, .. } => Pin::new(task.as_mut().expect("only the drop takes it"))
+                .poll(cx)
+                .map(Contained::into_inner),
+            // A task that retries refused spawns must still let its loop get on.
+            Link::Rejected(error) => budget::poll_spend(cx).map(|()| Err(error.clone().into())),
+        }
+    }
+}
+
+impl<T> Drop for JoinHandle<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Link::Spawned { task, .. } = &mut self.0
+            && let Some(task) = task.take()
+        {
+            task.detach();
+        }
+    }
+}
+
+impl<T> fmt::Debug for JoinHandle<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JoinHandle")
+            .field("is_finished", &self.is_finished())
+            .finish()
+    }
+}
+
+/// Aborts a task from any thread. Made by [`JoinHandle::abort_handle`].
+#[derive(Clone, Debug)]
+pub struct AbortHandle(Option<(Arc<AtomicBool>, Waker)>);
+
+impl AbortHandle {
+    /// Has the task's loop drop its future instead of polling it again.
+    pub fn abort(&self) {
+        if let Some((aborted, waker)) = &self.0 {
+            aborted.store(true, Ordering::Relaxed); // The wake-up publishes it.
+            waker.wake_by_ref();
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Tasks: futures that a loop runs to their end.
+//!
+//! A task stays on one loop for life. Which call starts it depends on what is `Send`:
+//!
+//! | Call | Runs on | Must be `Send` |
+//! | --- | --- | --- |
+//! | [`spawn_local`] | the current loop | nothing |
+//! | [`spawn_with`](crate::EventLoop::spawn_with) | any loop | the closure and the output |
+//! | [`spawn`](crate::EventLoop::spawn) | any loop | the future and the output |
+//! | [`spawn_blocking`] | a thread outside the loops | the closure and the output |
+//!
+//! A panic ends only its own task. It is logged through `tracing`, counted in the
+//! [metrics](crate::Metrics::panics), and returned by the task's [`JoinHandle`].
+
+mod block_on;
+mod blocking;
+mod builder;
+mod join;
+mod join_error;
+mod resident;
+mod shutting_down;
+mod spawn;
+mod spawner;
+mod supervised;
+mod yield_now;
+
+pub use blocking::spawn_blocking;
+pub(crate) use blocking::unblock;
+pub use builder::Builder;
+pub use join::{AbortHandle, JoinHandle};
+pub use join_error::JoinError;
+pub use shutting_down::ShuttingDown;
+pub(crate) use shutting_down::with_scope;
+pub(crate) use spawn::Spec;
+pub use spawn::spawn_local;
+pub use spawner::LocalSpawner;
+pub use yield_now::yield_now;
+
+pub use crate::event_loop::TaskInfo;
+
+/// What the crate's root exports.
+pub(crate) mod entry {
+    pub use super::block_on::block_on;
+    pub use super::shutting_down::shutting_down;
+}

@@ -1,0 +1,197 @@
+//! Starting tasks and closures on a loop.
+
+use super::resident::Resident;
+use super::supervised::Supervised;
+use super::{JoinError, JoinHandle};
+use crate::event_loop::runnable::schedule;
+use crate::event_loop::{EventLoop, SpawnError, TaskInfo, TaskMeta, local, panic};
+
+/// A task that is about to be spawned.
+pub(crate) struct Spec {
+    pub(super) info: TaskInfo,
+    /// Whether the limit on pending tasks applies.
+    limited: bool,
+}
+
+impl Spec {
+    #[inline]
+    pub(crate) fn user(info: TaskInfo) -> Self {
+        Self {
+            info,
+            limited: true,
+        }
+    }
+
+    /// A task of the runtime's own, which a full loop still takes.
+    #[inline]
+    pub(crate) fn runtime(info: TaskInfo) -> Self {
+        Self {
+            info,
+            limited: false,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn spawn<F>(self, on: &EventLoop, future: F) -> JoinHandle<F::Output>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        self.spawn_then(on, future, Ok)
+    }
+
+    /// Like `spawn`, with `finish` deciding what the handle resolves to.
+    #[inline]
+    pub(crate) fn spawn_then<F, T, M>(self, on: &EventLoop, future: F, finish: M) -> JoinHandle<T>
+    where
+        F: Future + Send + 'static,
+        T: Send + 'static,
+        M: Fn(F::Output) -> Result<T, JoinError> + Send + 'static,
+    {
+        match on.admit(&self.info, self.limited) {
+            Ok(ticket) => {
+                let supervised = |_: &_| Supervised::new(future, finish, ticket);
+                JoinHandle::launch(on, self.builder(on).spawn(supervised, schedule))
+            }
+            Err(error) => refuse(future, error),
+        }
+    }
+
+    /// `on` must be the calling thread's loop.
+    #[inline]
+    pub(crate) fn spawn_local<F: Future + 'static>(
+        self,
+        on: &EventLoop,
+        future: F,
+    ) -> JoinHandle<F::Output> {
+        debug_assert!(on.in_event_loop());
+        match on.admit(&self.info, self.limited) {
+            Ok(ticket) => {
+                let supervised = |_: &_| Supervised::new(future, Ok, ticket);
+                JoinHandle::launch(on, self.builder(on).spawn_local(supervised, schedule))
+            }
+            Err(error) => refuse(future, error),
+        }
+    }
+
+    pub(crate) fn spawn_with<F, T>(self, on: &EventLoop, make: F) -> JoinHandle<T>
+    where
+        F: AsyncFnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        if on.in_event_loop() {
+            self.spawn_local(on, async move { make().await })
+        } else {
+            self.spawn(on, async move { Resident::new(make()).await })
+        }
+    }
+
+    #[inline]
+    fn builder(self, on: &EventLoop) -> async_task::Builder<TaskMeta> {
+        async_task::Builder::new().metadata(TaskMeta::new(on.clone(), self.info))
+    }
+}
+
+#[cold]
+fn refuse<F, T>(future: F, error: SpawnError) -> JoinHandle<T> {
+    panic::contain("the destructor of a refused task", || drop(future));
+    JoinHandle::rejected(error)
+}
+
+/// Starts a task on the current loop. Neither the future nor its output need be `Send`.
+///
+/// ```
+/// use std::{cell::Cell, rc::Rc};
+///
+/// # loopgroup::block_on(async {
+/// let hits = Rc::new(Cell::new(0));
+/// let shared = hits.clone();
+/// loopgroup::task::spawn_local(async move { shared.set(1) }).await?;
+/// assert_eq!(hits.get(), 1);
+/// # std::io::Result::Ok(()) })?;
+/// # std::io::Result::Ok(())
+/// ```
+///
+/// # Panics
+///
+/// Panics if the calling thread runs no loop.
+#[inline]
+#[track_caller]
+pub fn spawn_local<F: Future + 'static>(future: F) -> JoinHandle<F::Output> {
+    let spec = Spec::user(TaskInfo::here());
+    local::require("`spawn_local`", |local| {
+        spec.spawn_local(&local.handle, future)
+    })
+}
+
+impl EventLoop {
+    /// Starts a task on this loop, from any thread.
+    ///
+    /// If the loop is full or has shut down, the future is dropped and the handle says why.
+    #[inline]
+    #[track_caller]
+    pub fn spawn<F>(&self, future: F) -> JoinHandle<F::Output>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        Spec::user(TaskInfo::here()).spawn(self, future)
+    }
+
+    /// Calls an async closure on this loop, as a task. What it holds across an `await` need not
+    /// be `Send`.
+    ///
+    /// ```
+    /// let group = loopgroup::EventLoopGroup::new(1)?;
+    /// let task = group.next().spawn_with(async || {
+    ///     let shared = std::rc::Rc::new(7);
+    ///     loopgroup::task::yield_now().await;
+    ///     *shared
+    /// });
+    /// assert_eq!(loopgroup::block_on(task)?, 7);
+    /// # std::io::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn spawn_with<F, T>(&self, make: F) -> JoinHandle<T>
+    where
+        F: AsyncFnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        Spec::user(TaskInfo::here()).spawn_with(self, make)
+    }
+
+    /// Queues a closure, and returns a handle to its result.
+    ///
+    /// The closures of one submitter run in the order in which it submitted them.
+    #[track_caller]
+    pub fn submit<F, T>(&self, closure: F) -> JoinHandle<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        self.spawn(async move { closure() })
+    }
+
+    /// Queues a closure, as [`submit`](Self::submit) does, and forgets it.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the loop is full, has shut down, or cannot start its thread.
+    #[track_caller]
+    pub fn execute(&self, closure: impl FnOnce() + Send + 'static) -> Result<(), SpawnError> {
+        self.submit(closure).detach()
+    }
+
+    /// Runs a closure at once if this is the loop's thread, and [queues](Self::execute) it
+    /// otherwise. Either way its panic is logged and goes no further.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the closure has to be queued and the loop refuses it.
+    #[track_caller]
+    pub fn dispatch(&self, closure: impl FnOnce() + Send + 'static) -> Result<(), SpawnError> {
+        if self.in_event_loop() {
+            panic::contain(TaskInfo::here(), closure);
+            return Ok(());
+        }
+        self.execute(closure)
+    }
+}

@@ -1,0 +1,119 @@
+//! Closures that a loop runs later, once or again and again.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::interval::check_period;
+use super::{now, sleep_until};
+use crate::event_loop::clock::after;
+use crate::event_loop::{EventLoop, LatchWait, TaskInfo};
+use crate::task::{JoinError, JoinHandle, Spec, yield_now};
+
+impl EventLoop {
+    /// Runs a closure on this loop once `delay` has passed.
+    ///
+    /// The handle [aborts](JoinHandle::abort) it, or resolves to its result. Scheduled closures
+    /// are cancelled as soon as the group begins to shut down.
+    ///
+    /// ```
+    /// let group = loopgroup::EventLoopGroup::new(1)?;
+    /// let later = group.next().schedule(std::time::Duration::from_millis(1), || 7);
+    /// assert_eq!(loopgroup::block_on(later)?, 7);
+    /// # std::io::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn schedule<F, T>(&self, delay: Duration, closure: F) -> JoinHandle<T>
+    where
+        F: FnOnce() -> T + Send + 'static,
+        T: Send + 'static,
+    {
+        let (due, mut shutdown) = (after(now(), delay), self.shared.family.shutting_down.wait());
+        self.spawn_scheduled(async move {
+            wait(due, &mut shutdown).await?;
+            Ok(closure())
+        })
+    }
+
+    /// Runs a closure after `delay`, and then every `period` counted from that first time. Runs
+    /// that are late follow each other at once, and never overlap.
+    ///
+    /// It goes on until it is aborted, it panics or the group begins to shut down, and the handle
+    /// resolves to the error that says which.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `period` is zero.
+    #[track_caller]
+    pub fn schedule_at_fixed_rate<F>(
+        &self,
+        delay: Duration,
+        period: Duration,
+        closure: F,
+    ) -> JoinHandle<()>
+    where
+        F: FnMut() + Send + 'static,
+    {
+        self.repeat(delay, period, closure, |due| due)
+    }
+
+    /// Like [`schedule_at_fixed_rate`](Self::schedule_at_fixed_rate), but `period` is counted from
+    /// the end of each run.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `period` is zero.
+    #[track_caller]
+    pub fn schedule_with_fixed_delay<F>(
+        &self,
+        delay: Duration,
+        period: Duration,
+        closure: F,
+    ) -> JoinHandle<()>
+    where
+        F: FnMut() + Send + 'static,
+    {
+        self.repeat(delay, period, closure, |_| now())
+    }
+
+    #[track_caller]
+    fn repeat(
+        &self,
+        delay: Duration,
+        period: Duration,
+        mut closure: impl FnMut() + Send + 'static,
+        period_start: fn(Instant) -> Instant,
+    ) -> JoinHandle<()> {
+        check_period(period);
+        let (mut due, mut shutdown) =
+            (after(now(), delay), self.shared.family.shutting_down.wait());
+        self.spawn_scheduled(async move {
+            loop {
+                wait(due, &mut shutdown).await?;
+                closure();
+                due = after(period_start(due), period);
+                // An abort takes effect here, even while late runs are catching up.
+                yield_now().await;
+            }
+        })
+    }
+
+    #[track_caller]
+    fn spawn_scheduled<T: Send + 'static>(
+        &self,
+        future: impl Future<Output = Result<T, JoinError>> + Send + 'static,
+    ) -> JoinHandle<T> {
+        let info = TaskInfo::here().with(Some("scheduled closure".to_owned()), true);
+        Spec::user(info).spawn_then(self, future, std::convert::identity)
+    }
+}
+
+async fn wait(due: Instant, shutdown: &mut LatchWait) -> Result<(), JoinError> {
+    let mut sleep = sleep_until(due);
+    poll_fn(|cx| match shutdown.poll_set(cx.waker()) {
+        Poll::Ready(()) => Poll::Ready(Err(JoinError::cancelled())),
+        Poll::Pending => Pin::new(&mut sleep).poll(cx).map(Ok),
+    })
+    .await
+}

@@ -1,0 +1,69 @@
+//! Pausing and advancing a loop's clock.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::time::Duration;
+
+use crate::event_loop::local;
+
+/// Stops the current loop's clock, for a test.
+///
+/// From now on it moves only by [`advance`], and by jumping to the next timer whenever all the
+/// loop's tasks wait. It does not jump while a [blocking job](crate::task::spawn_blocking) runs,
+/// but it cannot know that a task waits for a socket or for another loop. Other loops keep their
+/// own time.
+///
+/// ```
+/// use loopgroup::time;
+/// use std::time::Duration;
+///
+/// loopgroup::block_on(async {
+///     time::pause();
+///     let start = time::now();
+///     time::sleep(Duration::from_secs(3600)).await; // returns at once
+///     assert_eq!(time::now() - start, Duration::from_secs(3600));
+/// });
+/// ```
+///
+/// # Panics
+///
+/// Panics if the calling thread runs no loop.
+#[track_caller]
+pub fn pause() {
+    local::require("`time::pause`", |local| local.clock.pause());
+}
+
+/// Lets a [`pause`]d clock run on from the time that it shows.
+///
+/// # Panics
+///
+/// Panics if the calling thread runs no loop.
+#[track_caller]
+pub fn resume() {
+    local::require("`time::resume`", |local| local.clock.resume());
+}
+
+/// Moves the current loop's [`pause`]d clock ahead in one step, and returns once the tasks whose
+/// timers came due have been polled.
+///
+/// # Panics
+///
+/// Panics if the calling thread runs no loop, or if its clock is not paused.
+pub async fn advance(duration: Duration) {
+    // Of all the timers that come due, this one fires last.
+    let mut last = super::sleep(duration);
+    poll_fn(|cx| {
+        let waiting = Pin::new(&mut last).poll(cx);
+        local::require("`time::advance`", |local| {
+            assert!(
+                local.clock.is_paused(),
+                "`time::advance` needs a paused clock: call `time::pause` first"
+            );
+            local
+                .clock
+                .jump_to(last.deadline().max(local.clock.turn_start()));
+        });
+        waiting
+    })
+    .await;
+}

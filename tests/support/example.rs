@@ -1,0 +1,79 @@
+//! Running an example as a user would.
+
+use std::io::{BufRead, BufReader, Read};
+use std::net::SocketAddr;
+use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+/// A server example that is running. It is killed if the test ends first.
+pub struct Example {
+    child: Child,
+    stdout: BufReader<ChildStdout>,
+    pub addr: SocketAddr,
+}
+
+impl Example {
+    /// The command for an example. `cargo test` builds them all, unless it is given a target.
+    pub fn command(name: &str) -> Command {
+        let tests = std::env::current_exe().unwrap();
+        let path = tests.ancestors().nth(2).unwrap().join("examples").join(name);
+        assert!(path.exists(), "build it first: cargo build --all-features --example {name}");
+        Command::new(path)
+    }
+
+    /// Runs an example that ends by itself, and returns what it printed.
+    pub fn output(name: &str, arguments: &[&str]) -> String {
+        let output = Self::command(name).args(arguments).output().unwrap();
+        assert!(output.status.success(), "{name}: {output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Starts a server example on a free port, with `arguments` after the address.
+    pub fn serve(name: &str, arguments: &[&str]) -> Self {
+        let mut child = Self::command(name).arg("127.0.0.1:0").args(arguments).stdout(Stdio::piped()).spawn().unwrap();
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        let mut example = Self { child, stdout, addr: ([0; 4], 0).into() };
+        let first = example.line();
+        example.addr = first.strip_prefix("listening on ").unwrap_or_else(|| panic!("{name}: {first:?}")).parse().unwrap();
+        example
+    }
+
+    /// The next line that it prints.
+    pub fn line(&mut self) -> String {
+        let mut line = String::new();
+        self.stdout.read_line(&mut line).unwrap();
+        line.trim_end().to_owned()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Waits for its exit, and returns that with the rest of what it printed.
+    pub fn wait(mut self) -> (ExitStatus, String) {
+        super::eventually("the example exits", || self.child.try_wait().unwrap().is_some());
+        let mut rest = String::new();
+        self.stdout.read_to_string(&mut rest).unwrap();
+        (self.child.wait().unwrap(), rest)
+    }
+
+    /// Sends SIGTERM, checks that it exits with 0, and returns the rest of what it printed.
+    pub fn stop(self) -> String {
+        self.signal(Signal::TERM);
+        let (status, rest) = self.wait();
+        assert!(status.success(), "{status}: {rest}");
+        rest
+    }
+}
+
+impl Drop for Example {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
