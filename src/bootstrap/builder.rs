@@ -32,9 +32,9 @@ use crate::net::socket::{LARGEST_BACKLOG, Options};
 ///         .await?;
 ///     println!("listening on {}", server.local_addr());
 ///     server.shutdown_gracefully().await;
-///     Ok(())
-/// })
-/// # .map_err(|error: std::io::Error| error)
+///     std::io::Result::Ok(())
+/// })?;
+/// # std::io::Result::Ok(())
 /// ```
 #[must_use = "a bootstrap does nothing until it binds"]
 pub struct ServerBootstrap<C = ()> {

@@ -28,9 +28,9 @@ use crate::task::JoinHandle;
 /// loopgroup::block_on(async {
 ///     assert_eq!(group.spawn(async { 6 * 7 }).await?, 42);
 ///     println!("{}", group.shutdown_gracefully().await);
-///     Ok(())
-/// })
-/// # .map_err(|error: std::io::Error| error)
+///     std::io::Result::Ok(())
+/// })?;
+/// # std::io::Result::Ok(())
 /// ```
 #[derive(Clone)]
 pub struct EventLoopGroup(Arc<Inner>);
