@@ -4,6 +4,7 @@ mod bootstrap;
 pub mod codec;
 mod event_loop;
 mod group;
+pub mod interop;
 pub mod net;
 pub mod signal;
 pub mod task;

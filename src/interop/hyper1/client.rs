@@ -1,0 +1,221 @@
+//! hyper-util's pooled client, on this crate's channels.
+
+use std::fmt;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use hyper::Uri;
+use hyper::body::Body;
+use hyper::rt::{Read, ReadBufCursor, Write};
+use hyper_util::client::legacy::connect::{Connected, Connection};
+use hyper_util::client::legacy::{Builder, Client};
+
+use super::{Executor, Io, Timer};
+use crate::Bootstrap;
+#[cfg(feature = "rustls")]
+use crate::interop::rustls023;
+use crate::net::{Channel, ChannelInfo, TcpChannel};
+
+/// A pooled client for `http` URLs. For `https` or other settings, see [`Connector`].
+///
+/// A connection lives on the loop whose request opened it. Clones share the pool and work on any
+/// loop, but a client for each loop keeps requests from crossing threads. Each response has its
+/// connection's [`ChannelInfo`] among its extensions.
+///
+/// # Panics
+///
+/// Its requests panic if they are polled on a thread that runs no loop.
+pub fn client<B: Body<Data: Send> + Send>() -> Client<Connector, B> {
+    client_builder().build(Connector::new())
+}
+
+/// hyper-util's builder, with the [`Executor`] and with a [`Timer`] for HTTP/2 and for the pool.
+pub fn client_builder() -> Builder {
+    let mut builder = Client::builder(Executor::new());
+    builder.timer(Timer::new()).pool_timer(Timer::new());
+    builder
+}
+
+/// Opens the connections of a pooled client.
+///
+/// It refuses `https` URLs until it is given a TLS connector, which needs the `rustls` feature.
+///
+/// ```
+/// use loopgroup::Bootstrap;
+/// use loopgroup::interop::hyper1::{Connector, client_builder};
+/// use std::time::Duration;
+///
+/// let bootstrap = Bootstrap::new().connect_timeout(Duration::from_secs(5));
+/// let client = client_builder()
+///     .pool_max_idle_per_host(4)
+///     .build::<_, String>(Connector::new().bootstrap(bootstrap));
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use = "a connector does nothing until a client is built with it"]
+pub struct Connector {
+    bootstrap: Bootstrap,
+    #[cfg(feature = "rustls")]
+    tls: Option<rustls023::Connector>,
+}
+
+impl Connector {
+    /// Connects as [`TcpChannel::connect`] does.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Connects through `bootstrap`, with its timeout and options.
+    pub fn bootstrap(mut self, bootstrap: Bootstrap) -> Self {
+        self.bootstrap = bootstrap;
+        self
+    }
+
+    /// Secures `https` URLs with `tls`. If that offers `h2` by ALPN and the server agrees, the
+    /// client speaks HTTP/2. Needs the `rustls` feature.
+    #[cfg(feature = "rustls")]
+    pub fn rustls023(mut self, tls: rustls023::Connector) -> Self {
+        self.tls = Some(tls);
+        self
+    }
+
+    async fn connect(self, uri: Uri) -> io::Result<ClientStream> {
+        match uri.scheme_str() {
+            Some("http") => Ok(ClientStream::new(self.dial(&uri, 80).await?, false)),
+            Some("https") => self.connect_tls(&uri).await,
+            _ => Err(refusal(&uri, "the scheme is neither http nor https")),
+        }
+    }
+
+    async fn connect_tls(&self, uri: &Uri) -> io::Result<ClientStream> {
+        #[cfg(feature = "rustls")]
+        if let Some(tls) = &self.tls {
+            let stream = tls.connect(host(uri)?, self.dial(uri, 443).await?).await?;
+            let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+            return Ok(ClientStream::new(stream, is_http2));
+        }
+        Err(refusal(
+            uri,
+            "the connector has no TLS; give it some with `Connector::rustls023`",
+        ))
+    }
+
+    async fn dial(&self, uri: &Uri, default_port: u16) -> io::Result<TcpChannel> {
+        let port = uri.port_u16().unwrap_or(default_port);
+        self.bootstrap.connect((host(uri)?, port)).await
+    }
+}
+
+/// Without the brackets of an IPv6 address.
+fn host(uri: &Uri) -> io::Result<&str> {
+    let host = uri.host().ok_or_else(|| refusal(uri, "it names no host"))?;
+    Ok(host.trim_matches(['[', ']']))
+}
+
+fn refusal(uri: &Uri, reason: &str) -> io::Error {
+    // The rest of a URL may hold a password or a token.
+    let (scheme, host) = (uri.scheme_str().unwrap_or(""), uri.host().unwrap_or(""));
+    io::Error::new(
+        io::ErrorKind::InvalidInput,
+        format!("cannot connect to {scheme}://{host}: {reason}"),
+    )
+}
+
+impl tower_service::Service<Uri> for Connector {
+    type Response = ClientStream;
+    type Error = io::Error;
+    type Future = Pin<Box<dyn Future<Output = io::Result<ClientStream>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        Box::pin(self.clone().connect(uri))
+    }
+}
+
+/// A connection that a [`Connector`] has opened, with or without TLS.
+pub struct ClientStream {
+    io: Box<dyn Stream>,
+    is_http2: bool,
+}
+
+trait Stream: Read + Write + Channel + Send + Sync + Unpin {}
+
+impl<S: Read + Write + Channel + Send + Sync + Unpin> Stream for S {}
+
+impl ClientStream {
+    fn new<C>(channel: C, is_http2: bool) -> Self
+    where
+        Io<C>: Stream + 'static,
+    {
+        Self {
+            io: Box::new(Io::new(channel)),
+            is_http2,
+        }
+    }
+}
+
+impl Channel for ClientStream {
+    fn info(&self) -> &ChannelInfo {
+        self.io.info()
+    }
+}
+
+impl Connection for ClientStream {
+    fn connected(&self) -> Connected {
+        let connected = Connected::new().extra(self.info().clone());
+        if self.is_http2 {
+            connected.negotiated_h2()
+        } else {
+            connected
+        }
+    }
+}
+
+impl Read for ClientStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: ReadBufCursor<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_read(cx, buf)
+    }
+}
+
+impl Write for ClientStream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}
+
+impl fmt::Debug for ClientStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ClientStream").field(self.info()).finish()
+    }
+}

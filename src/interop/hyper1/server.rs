@@ -1,0 +1,166 @@
+//! Serving HTTP on a channel: the call and its settings.
+
+use std::io;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use futures_io::{AsyncRead, AsyncWrite};
+use hyper::server::conn::{http1, http2};
+
+use super::connection::Connection;
+use super::{Executor, HttpService, Timer};
+use crate::net::Channel;
+
+const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
+/// hyper adds the timeout to the time, and panics if that overflows.
+const LONGEST_HEADER_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
+/// Serves HTTP/1 or HTTP/2, whichever the client speaks, until the connection ends.
+///
+/// `service` is a hyper or a tower service, such as an axum `Router`. `channel` is a TCP or Unix
+/// channel, or TLS over one. [`Http`] does the same with other settings.
+///
+/// - **The peer.** Each request has the channel's [`ChannelInfo`](crate::net::ChannelInfo) among
+///   its extensions.
+/// - **Slow clients** get 30 s for each request head: see [`Http::header_timeout`].
+/// - **Shutdown.** Once [`shutting_down`](crate::shutting_down) resolves, requests in progress are
+///   answered and the connection closes. One with none in progress closes at once, though an
+///   HTTP/2 client gets half a second to acknowledge that. Call this in the child handler, where
+///   it also hears of a server's own drain.
+/// - **Upgrades.** Await `hyper::upgrade::on` in a task of its own. This call returns only when the
+///   upgraded stream has been dropped, so the connection still counts towards the server's limit
+///   and is waited for in a drain. Closing it on shutdown is up to that task.
+///
+/// ```
+/// use axum::{Extension, Router, routing::get};
+/// use loopgroup::interop::hyper1;
+/// use loopgroup::net::{ChannelInfo, TcpChannel};
+///
+/// async fn whoami(Extension(channel): Extension<ChannelInfo>) -> String {
+///     format!("you are {:?}", channel.peer_addr())
+/// }
+///
+/// # let group = loopgroup::EventLoopGroup::new(1)?;
+/// let app = Router::new().route("/", get(whoami));
+/// let bootstrap = loopgroup::ServerBootstrap::new(&group, &group)
+///     .child_handler(async |channel: TcpChannel| hyper1::serve(channel, app).await);
+/// # std::io::Result::Ok(())
+/// ```
+///
+/// # Errors
+///
+/// Fails with `TimedOut` at the header timeout, `InvalidData` for what is not HTTP,
+/// `ConnectionAborted` if the client leaves in mid-request, and as the channel does. Over HTTP/1,
+/// an error from the service ends the connection and is returned; over HTTP/2 it resets one stream.
+///
+/// # Panics
+///
+/// The future panics if it is polled on a thread that runs no loop.
+///
+/// # Cancel safety
+///
+/// Dropping the future closes the connection, unless it has been upgraded.
+pub fn serve<C, S, Kind>(channel: C, service: S) -> impl Future<Output = io::Result<()>>
+where
+    C: AsyncRead + AsyncWrite + Channel + Unpin + Send + 'static,
+    S: HttpService<Kind>,
+{
+    static DEFAULT: LazyLock<Http> = LazyLock::new(Http::new);
+    DEFAULT.serve(channel, service)
+}
+
+/// Settings for [`serve`]. Clones are cheap, so make one and move it into the child handler.
+///
+/// ```
+/// use loopgroup::interop::hyper1::Http;
+/// use loopgroup::net::TcpChannel;
+/// use std::time::Duration;
+///
+/// # let (group, app) = (loopgroup::EventLoopGroup::new(1)?, axum::Router::new());
+/// let http = Http::new()
+///     .header_timeout(Duration::from_secs(5))
+///     .http2(|hyper| hyper.max_concurrent_streams(50));
+/// let bootstrap = loopgroup::ServerBootstrap::new(&group, &group)
+///     .child_handler(async move |channel: TcpChannel| http.serve(channel, app).await);
+/// # std::io::Result::Ok(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "settings do nothing until they serve"]
+pub struct Http(Arc<Settings>);
+
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub(super) header_timeout: Duration,
+    pub(super) http1: http1::Builder,
+    pub(super) http2: http2::Builder<Executor>,
+}
+
+impl Http {
+    /// hyper's defaults, with a header timeout of 30 s.
+    pub fn new() -> Self {
+        let mut settings = Settings {
+            header_timeout: DEFAULT_HEADER_TIMEOUT,
+            http1: http1::Builder::new(),
+            http2: http2::Builder::new(Executor::new()),
+        };
+        settings.http1.timer(Timer::new());
+        settings.http2.timer(Timer::new());
+        Self(Arc::new(settings)).header_timeout(DEFAULT_HEADER_TIMEOUT)
+    }
+
+    /// How long a client with no request in progress has to deliver the whole head of its next.
+    ///
+    /// The time runs from the call to `serve`, and again from the end of each response, so it also
+    /// closes idle keep-alive connections. HTTP/2 clients are sent a GOAWAY first. It does not
+    /// limit bodies in either direction, upgraded connections, or an HTTP/2 connection on which a
+    /// `CONNECT` has been accepted. `Duration::MAX` turns it off.
+    pub fn header_timeout(mut self, timeout: Duration) -> Self {
+        let settings = Arc::make_mut(&mut self.0);
+        settings.header_timeout = timeout;
+        settings
+            .http1
+            .header_read_timeout(timeout.min(LONGEST_HEADER_TIMEOUT));
+        self
+    }
+
+    /// Changes hyper's settings for HTTP/1.
+    pub fn http1(
+        mut self,
+        change: impl FnOnce(&mut http1::Builder) -> &mut http1::Builder,
+    ) -> Self {
+        change(&mut Arc::make_mut(&mut self.0).http1);
+        self
+    }
+
+    /// Changes hyper's settings for HTTP/2.
+    pub fn http2(
+        mut self,
+        change: impl FnOnce(&mut http2::Builder<Executor>) -> &mut http2::Builder<Executor>,
+    ) -> Self {
+        change(&mut Arc::make_mut(&mut self.0).http2);
+        self
+    }
+
+    /// [`serve`], with these settings.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`serve`] does.
+    pub fn serve<C, S, Kind>(
+        &self,
+        channel: C,
+        service: S,
+    ) -> impl Future<Output = io::Result<()>> + use<C, S, Kind>
+    where
+        C: AsyncRead + AsyncWrite + Channel + Unpin + Send + 'static,
+        S: HttpService<Kind>,
+    {
+        Connection::new(self.0.clone()).serve(channel, service.into_hyper())
+    }
+}
+
+impl Default for Http {
+    fn default() -> Self {
+        Self::new()
+    }
+}

@@ -1,0 +1,28 @@
+//! Adapters that run other crates on this crate's loops, with no second reactor.
+//!
+//! Each is behind a feature that is off by default. A module is named after the version that it
+//! adapts, so that one for a later version can be added beside it.
+//!
+//! | Feature | Module | For |
+//! | --- | --- | --- |
+//! | `hyper` | `hyper1` | hyper 1 and what builds on it: axum, tonic, tower, hyper-util's client |
+//! | `quinn` | `quinn011` | quinn 0.11 |
+//! | `rustls` | `rustls023` | rustls 0.23, through futures-rustls |
+//! | `tokio` | `tokio1` | crates written against tokio's I/O traits |
+//! | `tokio-util` | `tokio_util07` | codecs written for tokio-util 0.7 |
+//!
+//! A crate written against the `futures` traits needs no adapter. No feature here turns on tokio's
+//! runtime or chooses a crypto provider.
+
+#[cfg(feature = "hyper")]
+pub mod hyper1;
+#[cfg(feature = "quinn")]
+pub mod quinn011;
+#[cfg(feature = "rustls")]
+pub mod rustls023;
+#[cfg(any(feature = "hyper", feature = "tokio"))]
+mod scratch;
+#[cfg(feature = "tokio")]
+pub mod tokio1;
+#[cfg(feature = "tokio-util")]
+pub mod tokio_util07;

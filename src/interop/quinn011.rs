@@ -1,0 +1,163 @@
+//! QUIC through quinn 0.11. Needs the `quinn` feature.
+//!
+//! Depend on quinn with `default-features = false` and a crypto feature such as `rustls-ring`, and
+//! pass [`runtime`] to `Endpoint::new`. `Endpoint::server` and `Endpoint::client` look for one of
+//! quinn's own runtimes, and fail here.
+//!
+//! ```
+//! use loopgroup::interop::quinn011;
+//! use quinn::{Endpoint, EndpointConfig};
+//!
+//! # loopgroup::block_on(async {
+//! let socket = std::net::UdpSocket::bind("127.0.0.1:0")?;
+//! let endpoint = Endpoint::new(EndpointConfig::default(), None, socket, quinn011::runtime()?)?;
+//! # std::io::Result::Ok(()) })?;
+//! # std::io::Result::Ok(())
+//! ```
+
+use std::io::{self, IoSliceMut};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
+use quinn::{AsyncTimer, AsyncUdpSocket, Runtime, UdpPoller};
+
+use crate::event_loop::{EventLoop, Ready, TaskInfo, local};
+use crate::net::UdpChannel;
+use crate::task::Spec;
+use crate::time::{self, Sleep};
+
+/// The current loop as a runtime for quinn.
+///
+/// Make the endpoint on this loop. Its socket, its timers and the tasks that drive it and all its
+/// connections then stay there, while its handles can be used from anywhere.
+///
+/// Those are [background](crate::task::Builder::background) tasks: they run for as long as any
+/// other task of the group does, and do not hold up a graceful shutdown. So that peers hear of a
+/// close, await `Endpoint::wait_idle` before the last task ends.
+///
+/// # Errors
+///
+/// Fails if the calling thread runs no loop.
+pub fn runtime() -> io::Result<Arc<dyn Runtime>> {
+    Ok(Arc::new(OnLoop(local::check(
+        "making a runtime for quinn",
+    )?)))
+}
+
+#[derive(Debug)]
+struct OnLoop(EventLoop);
+
+impl Runtime for OnLoop {
+    fn new_timer(&self, deadline: Instant) -> Pin<Box<dyn AsyncTimer>> {
+        Box::pin(Timer(time::sleep_until(deadline)))
+    }
+
+    fn spawn(&self, driver: Pin<Box<dyn Future<Output = ()> + Send>>) {
+        // quinn could not be told of a refusal, so a limit on pending tasks must not apply.
+        Spec::runtime(TaskInfo::here().with(None, true)).spawn(&self.0, driver);
+    }
+
+    fn wrap_udp_socket(&self, socket: std::net::UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
+        if !self.0.in_event_loop() {
+            let name = self.0.name();
+            return Err(io::Error::other(format!(
+                "this QUIC runtime belongs to event loop {name}: make or rebind its endpoint there"
+            )));
+        }
+        let state = UdpSocketState::new((&socket).into())?;
+        Ok(Arc::new(Socket {
+            channel: UdpChannel::from_std(socket)?,
+            state,
+        }))
+    }
+
+    fn now(&self) -> Instant {
+        time::now()
+    }
+}
+
+#[derive(Debug)]
+struct Timer(Sleep);
+
+impl AsyncTimer for Timer {
+    fn reset(mut self: Pin<&mut Self>, deadline: Instant) {
+        self.0.reset(deadline);
+    }
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        Pin::new(&mut self.0).poll(cx)
+    }
+}
+
+/// quinn-udp makes the system calls, for ECN and segmentation offload. They go through mio's
+/// `try_io`, which re-arms the selectors that are not edge-triggered.
+#[derive(Debug)]
+struct Socket {
+    channel: UdpChannel,
+    state: UdpSocketState,
+}
+
+impl AsyncUdpSocket for Socket {
+    fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
+        Box::pin(Writable(self))
+    }
+
+    fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
+        self.channel.io.try_io(Ready::WRITE, |socket| {
+            socket.try_io(|| self.state.send(socket.into(), transmit))
+        })
+    }
+
+    fn poll_recv(
+        &self,
+        cx: &mut Context<'_>,
+        bufs: &mut [IoSliceMut<'_>],
+        meta: &mut [RecvMeta],
+    ) -> Poll<io::Result<usize>> {
+        self.channel.io.poll_io(cx, Ready::READ, |socket| {
+            socket
+                .try_io(|| self.state.recv(socket.into(), bufs, meta))
+                .map_err(retry)
+        })
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.channel.local_addr()
+    }
+
+    fn max_transmit_segments(&self) -> usize {
+        self.state.max_gso_segments()
+    }
+
+    fn max_receive_segments(&self) -> usize {
+        self.state.gro_segments()
+    }
+
+    fn may_fragment(&self) -> bool {
+        self.state.may_fragment()
+    }
+}
+
+/// An error from `recv` is about one datagram, or passes on an ICMP message that anyone can send.
+/// quinn would end the whole endpoint over it.
+fn retry(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::WouldBlock {
+        return error;
+    }
+    tracing::debug!("a QUIC socket failed to receive, and goes on: {error}");
+    io::ErrorKind::Interrupted.into()
+}
+
+/// A channel keeps a waker for each task that waits on it, so a poller needs no state of its own.
+#[derive(Debug)]
+struct Writable(Arc<Socket>);
+
+impl UdpPoller for Writable {
+    fn poll_writable(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0.channel.io.poll_ready(cx, Ready::WRITE).map_ok(drop)
+    }
+}

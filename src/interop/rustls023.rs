@@ -1,0 +1,308 @@
+//! TLS through rustls 0.23 and futures-rustls. Needs the `rustls` feature.
+//!
+//! An [`Acceptor`] and a [`Connector`] turn a stream into a TLS stream, within a time limit. Over
+//! a channel the result is a [`Channel`] too, so a pipeline or an HTTP server can run on it. Accept
+//! in the child handler: the handshake then runs on the worker, and the boss only accepts.
+//!
+//! This feature chooses no crypto provider. Depend on rustls yourself, with the feature of the
+//! provider that you want, and with `tls12` if you have peers that need it.
+//!
+//! ```no_run
+//! use futures::AsyncWriteExt;
+//! use loopgroup::interop::rustls023::Acceptor;
+//! use loopgroup::net::TcpChannel;
+//!
+//! # use futures_rustls::rustls;
+//! # let group = loopgroup::EventLoopGroup::new(1)?;
+//! # #[allow(deprecated)]
+//! let provider = rustls::crypto::ring::default_provider();
+//! let tls = Acceptor::from_pem_files(provider, "cert.pem", "key.pem")?;
+//! let bootstrap = loopgroup::ServerBootstrap::new(&group, &group)
+//!     .child_handler(async move |channel: TcpChannel| {
+//!         let mut stream = tls.accept(channel).await?;
+//!         stream.write_all(b"hello\n").await?;
+//!         stream.close().await
+//!     });
+//! # std::io::Result::Ok(())
+//! ```
+//!
+//! Unlike a channel, a TLS stream buffers, so `flush` or `close` it after writing. Reading fails
+//! with `UnexpectedEof` if the peer leaves without closing the TLS session.
+
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_io::{AsyncRead, AsyncWrite};
+use futures_rustls::{TlsAcceptor, TlsConnector, TlsStream, client, server};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+#[doc(no_inline)]
+pub use futures_rustls::{self, rustls};
+
+use crate::net::{Channel, ChannelInfo};
+use crate::time;
+
+const DEFAULT_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The server's side of TLS. Clones are cheap.
+#[derive(Clone, Debug)]
+#[must_use = "an acceptor does nothing until it accepts"]
+pub struct Acceptor {
+    config: Arc<ServerConfig>,
+    timeout: Duration,
+}
+
+impl Acceptor {
+    /// An acceptor with `config`, and a handshake timeout of 10 s.
+    pub fn new(config: impl Into<Arc<ServerConfig>>) -> Self {
+        Self {
+            config: config.into(),
+            timeout: DEFAULT_HANDSHAKE_TIMEOUT,
+        }
+    }
+
+    /// An acceptor with rustls's defaults, a certificate chain (the server's own first) and its
+    /// private key. It asks clients for no certificate. The files are read now, which blocks.
+    ///
+    /// # Errors
+    ///
+    /// Fails, naming the file, if one cannot be read or lacks what it should hold, or if the key
+    /// is not the certificate's.
+    pub fn from_pem_files(
+        provider: impl Into<Arc<CryptoProvider>>,
+        chain: impl AsRef<Path>,
+        key: impl AsRef<Path>,
+    ) -> io::Result<Self> {
+        let (chain_file, key_file) = (chain.as_ref(), key.as_ref());
+        let chain = read_certificates(chain_file)?;
+        let key = PrivateKeyDer::from_pem_file(key_file)
+            .map_err(|error| unreadable("a private key", key_file, error))?;
+        let config = ServerConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .map_err(unusable_provider)?
+            .with_no_client_auth()
+            .with_single_cert(chain, key);
+        config.map(Self::new).map_err(|error| {
+            let (chain, key) = (chain_file.display(), key_file.display());
+            let problem =
+                format!("cannot use the certificate in {chain} with the key in {key}: {error}");
+            io::Error::new(ErrorKind::InvalidData, problem)
+        })
+    }
+
+    /// The protocols to accept by ALPN, most preferred first, such as `["h2", "http/1.1"]`. A
+    /// client that offers only others is refused.
+    pub fn alpn(mut self, protocols: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+        Arc::make_mut(&mut self.config).alpn_protocols = to_vecs(protocols);
+        self
+    }
+
+    /// How long the whole handshake may take. `Duration::MAX` turns the limit off.
+    pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// The rustls configuration, which quinn can use too.
+    pub fn config(&self) -> &Arc<ServerConfig> {
+        &self.config
+    }
+
+    /// Answers a client's handshake on `stream`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `TimedOut` at the handshake timeout, and with `InvalidData`, which carries
+    /// rustls's error, if the handshake is refused. Fails with `ConnectionAborted` if the client
+    /// leaves, or once [`shutting_down`](crate::shutting_down) resolves, so that a silent client
+    /// does not hold up a drain.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the stream.
+    pub async fn accept<S>(&self, stream: S) -> io::Result<server::TlsStream<S>>
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
+        let mut handshake = TlsAcceptor::from(self.config.clone()).accept(stream);
+        let mut shutting_down = crate::shutting_down();
+        let unless_shutting_down = poll_fn(|cx| match Pin::new(&mut handshake).poll(cx) {
+            Poll::Pending => Pin::new(&mut shutting_down)
+                .poll(cx)
+                .map(|()| Err(aborted("the server is shutting down"))),
+            Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => {
+                Poll::Ready(Err(aborted("the client left")))
+            }
+            ended => ended,
+        });
+        within(self.timeout, unless_shutting_down).await
+    }
+}
+
+/// The client's side of TLS. Clones are cheap, and share the sessions that can be resumed.
+#[derive(Clone, Debug)]
+#[must_use = "a connector does nothing until it connects"]
+pub struct Connector {
+    config: Arc<ClientConfig>,
+    timeout: Duration,
+}
+
+impl Connector {
+    /// A connector with `config`, and a handshake timeout of 10 s.
+    pub fn new(config: impl Into<Arc<ClientConfig>>) -> Self {
+        Self {
+            config: config.into(),
+            timeout: DEFAULT_HANDSHAKE_TIMEOUT,
+        }
+    }
+
+    /// A connector with rustls's defaults that trusts the certificates in `roots` and no others.
+    /// The file is read now, which blocks.
+    ///
+    /// # Errors
+    ///
+    /// Fails, naming the file, if it cannot be read or holds no usable certificate.
+    pub fn from_pem_file(
+        provider: impl Into<Arc<CryptoProvider>>,
+        roots: impl AsRef<Path>,
+    ) -> io::Result<Self> {
+        let (file, mut roots) = (roots.as_ref(), RootCertStore::empty());
+        // A system's bundle often has a few that rustls cannot use.
+        let (_, unusable) = roots.add_parsable_certificates(read_certificates(file)?);
+        if roots.is_empty() {
+            let problem = format!(
+                "none of the {unusable} certificates in {} can be used",
+                file.display()
+            );
+            return Err(io::Error::new(ErrorKind::InvalidData, problem));
+        }
+        Ok(Self::new(
+            ClientConfig::builder_with_provider(provider.into())
+                .with_safe_default_protocol_versions()
+                .map_err(unusable_provider)?
+                .with_root_certificates(roots)
+                .with_no_client_auth(),
+        ))
+    }
+
+    /// The protocols to offer by ALPN, most preferred first.
+    pub fn alpn(mut self, protocols: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+        Arc::make_mut(&mut self.config).alpn_protocols = to_vecs(protocols);
+        self
+    }
+
+    /// How long the whole handshake may take. `Duration::MAX` turns the limit off.
+    pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// The rustls configuration, which quinn can use too.
+    pub fn config(&self) -> &Arc<ClientConfig> {
+        &self.config
+    }
+
+    /// Starts a handshake on `stream`, with a server that must prove to be `name`: a host name or
+    /// an IP address, without a port.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `InvalidInput` if `name` is neither, with `TimedOut` at the handshake timeout,
+    /// and with `InvalidData`, which carries rustls's error, if the handshake is refused.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the stream.
+    pub async fn connect<S>(&self, name: &str, stream: S) -> io::Result<client::TlsStream<S>>
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
+        let name = ServerName::try_from(name).map_err(|_| {
+            let problem = format!("{name:?} is neither a host name nor an IP address");
+            io::Error::new(ErrorKind::InvalidInput, problem)
+        })?;
+        let connector = TlsConnector::from(self.config.clone());
+        within(self.timeout, connector.connect(name.to_owned(), stream)).await
+    }
+}
+
+impl<C: Channel> Channel for server::TlsStream<C> {
+    fn info(&self) -> &ChannelInfo {
+        self.get_ref().0.info()
+    }
+}
+
+impl<C: Channel> Channel for client::TlsStream<C> {
+    fn info(&self) -> &ChannelInfo {
+        self.get_ref().0.info()
+    }
+}
+
+impl<C: Channel> Channel for TlsStream<C> {
+    fn info(&self) -> &ChannelInfo {
+        self.get_ref().0.info()
+    }
+}
+
+async fn within<T>(
+    limit: Duration,
+    handshake: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    time::timeout(limit, handshake).await.unwrap_or_else(|_| {
+        let problem = format!("the TLS handshake did not finish within {limit:?}");
+        Err(io::Error::new(ErrorKind::TimedOut, problem))
+    })
+}
+
+fn aborted(reason: &str) -> io::Error {
+    io::Error::new(
+        ErrorKind::ConnectionAborted,
+        format!("the TLS handshake was abandoned: {reason}"),
+    )
+}
+
+fn to_vecs(protocols: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<Vec<u8>> {
+    protocols
+        .into_iter()
+        .map(|name| name.as_ref().to_vec())
+        .collect()
+}
+
+fn read_certificates(file: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
+    CertificateDer::pem_file_iter(file)
+        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+        .and_then(|found| {
+            if found.is_empty() {
+                Err(pem::Error::NoItemsFound)
+            } else {
+                Ok(found)
+            }
+        })
+        .map_err(|error| unreadable("a certificate", file, error))
+}
+
+fn unreadable(what: &str, file: &Path, error: pem::Error) -> io::Error {
+    let kind = match &error {
+        pem::Error::Io(error) => error.kind(),
+        _ => ErrorKind::InvalidData,
+    };
+    io::Error::new(
+        kind,
+        format!("cannot read {what} from {}: {error}", file.display()),
+    )
+}
+
+fn unusable_provider(error: rustls::Error) -> io::Error {
+    io::Error::new(
+        ErrorKind::InvalidInput,
+        format!("cannot use this crypto provider: {error}"),
+    )
+}
