@@ -6,6 +6,7 @@ mod event_loop;
 mod group;
 pub mod interop;
 pub mod net;
+pub mod pipeline;
 pub mod signal;
 pub mod task;
 pub mod time;

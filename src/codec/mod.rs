@@ -161,6 +161,28 @@ pub trait Encoder {
     fn encode(&mut self, item: Self::Item, dst: &mut WriteBuf) -> io::Result<()>;
 }
 
+/// A decoder and an encoder make a codec.
+impl<D: Decoder, E> Decoder for (D, E) {
+    type Item = D::Item;
+
+    fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<D::Item>> {
+        self.0.decode(src)
+    }
+
+    fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<D::Item>> {
+        self.0.decode_eof(src)
+    }
+}
+
+/// A decoder and an encoder make a codec.
+impl<D, E: Encoder> Encoder for (D, E) {
+    type Item = E::Item;
+
+    fn encode(&mut self, item: E::Item, dst: &mut WriteBuf) -> io::Result<()> {
+        self.1.encode(item, dst)
+    }
+}
+
 /// Reports and drops the unfinished frame, if any: `discarded` bytes, followed by those in `src`.
 fn end_input<T>(src: &mut BytesMut, discarded: u64) -> io::Result<Option<T>> {
     let received = discarded + src.len() as u64;

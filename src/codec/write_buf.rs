@@ -98,7 +98,6 @@ impl WriteBuf {
     }
 
     /// Keeps only the first `len` bytes.
-    #[allow(dead_code)]
     pub(crate) fn truncate(&mut self, len: usize) {
         self.tail.truncate(len.saturating_sub(self.queued()));
         if let Some(queue) = &mut self.queue {
@@ -106,15 +105,8 @@ impl WriteBuf {
         }
     }
 
-    /// Drops every byte, and keeps the storage.
-    #[allow(dead_code)]
-    pub(crate) fn clear(&mut self) {
-        self.truncate(0);
-    }
-
     /// Makes the capacity of `storage` the tail, unless the tail holds bytes. Whichever of the two
     /// is not used is dropped.
-    #[allow(dead_code)]
     pub(crate) fn lend(&mut self, mut storage: BytesMut) {
         if self.tail.is_empty() {
             storage.clear();
@@ -124,7 +116,6 @@ impl WriteBuf {
 
     /// Leaves an empty buffer with no heap memory, and returns the tail's storage. A buffer that
     /// holds bytes keeps everything, and the result has no capacity.
-    #[allow(dead_code)]
     pub(crate) fn take_storage(&mut self) -> BytesMut {
         if !self.is_empty() {
             return BytesMut::new();

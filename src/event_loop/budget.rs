@@ -22,7 +22,7 @@ pub(super) fn lift() {
 }
 
 #[inline]
-pub(super) fn is_spent() -> bool {
+pub(crate) fn is_spent() -> bool {
     LEFT.get() == 0
 }
 

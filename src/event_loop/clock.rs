@@ -101,7 +101,11 @@ impl Clock {
 
     /// Whether a loop with nothing to do skips ahead to `deadline` instead of waiting for it.
     pub(super) fn may_skip_to(&self, deadline: Instant) -> bool {
-        self.is_paused() && self.holds.get() == 0 && deadline - self.turn_start() < NEVER
+        self.is_paused() && !self.is_held() && deadline - self.turn_start() < NEVER
+    }
+
+    pub(crate) fn is_held(&self) -> bool {
+        self.holds.get() > 0
     }
 
     pub(crate) fn hold(&self) {

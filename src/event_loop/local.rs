@@ -75,18 +75,22 @@ impl Local {
 
     /// Makes this the calling thread's loop until the guard is dropped.
     pub(super) fn enter(self: &Rc<Self>) -> Entered {
-        CURRENT.set(Some(self.clone()));
         CURRENT_ID.set(self.handle.id());
-        Entered(())
+        Entered {
+            outer: CURRENT.replace(Some(self.clone())),
+        }
     }
 }
 
-pub(crate) struct Entered(());
+pub(crate) struct Entered {
+    /// A test channel's loop may be entered from within another.
+    outer: Option<Rc<Local>>,
+}
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        CURRENT_ID.set(0);
-        CURRENT.set(None);
+        CURRENT_ID.set(self.outer.as_ref().map_or(0, |outer| outer.handle.id()));
+        CURRENT.set(self.outer.take());
         budget::lift();
     }
 }

@@ -78,7 +78,6 @@ impl Driver {
     }
 
     /// Takes one turn that neither sleeps nor moves a paused clock. Returns whether a task ran.
-    #[allow(dead_code)]
     pub(crate) fn turn_without_waiting(&mut self) -> io::Result<bool> {
         Ok(self.take_turn(Wait::No, runnable::run)? > 0)
     }

@@ -13,17 +13,33 @@ use crate::event_loop::{EventLoop, Readiness, Ready, local};
 pub trait Channel {
     /// The channel's id, peer, loop and attributes.
     fn info(&self) -> &ChannelInfo;
+
+    /// How many written bytes a reset could still keep from the peer, if that is known.
+    ///
+    /// TCP channels on Linux and Unix channels know. With it a pipeline can tell a slow peer from a
+    /// stalled one, and can close as soon as that is safe.
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        None
+    }
 }
 
 impl<C: Channel + ?Sized> Channel for &C {
     fn info(&self) -> &ChannelInfo {
         (**self).info()
     }
+
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        (**self).unacknowledged_bytes()
+    }
 }
 
 impl<C: Channel + ?Sized> Channel for &mut C {
     fn info(&self) -> &ChannelInfo {
         (**self).info()
+    }
+
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        (**self).unacknowledged_bytes()
     }
 }
 

@@ -3,7 +3,7 @@
 
 /// The identity that every channel has.
 macro_rules! channel {
-    ($name:ident $(<$param:ident: $bound:path>)?) => {
+    ($name:ident $(<$param:ident: $bound:path>)? $(, $unacknowledged:expr)?) => {
         impl$(<$param: $bound>)? $name$(<$param>)? {
             /// A number that no other channel in the process has.
             pub fn id(&self) -> $crate::net::ChannelId {
@@ -25,6 +25,10 @@ macro_rules! channel {
             fn info(&self) -> &$crate::net::ChannelInfo {
                 self.io.info()
             }
+
+            $(fn unacknowledged_bytes(&self) -> Option<usize> {
+                $unacknowledged(self.io.source())
+            })?
         }
 
         impl$(<$param: $bound>)? std::fmt::Debug for $name$(<$param>)? {
@@ -37,8 +41,8 @@ macro_rules! channel {
 
 /// A channel that is a socket.
 macro_rules! socket_channel {
-    ($name:ident) => {
-        channel!($name);
+    ($name:ident $(, $unacknowledged:expr)?) => {
+        channel!($name $(, $unacknowledged)?);
 
         #[cfg(unix)]
         impl std::os::fd::AsFd for $name {
@@ -65,8 +69,8 @@ macro_rules! socket_channel {
 
 /// A socket that carries a stream of bytes. `$reads` says what a short read proves on it.
 macro_rules! stream_channel {
-    ($name:ident, $reads:expr) => {
-        socket_channel!($name);
+    ($name:ident, $reads:expr, $unacknowledged:expr) => {
+        socket_channel!($name, $unacknowledged);
 
         impl $name {
             /// Splits the channel into halves that can go to different tasks. It closes when both

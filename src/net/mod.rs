@@ -32,6 +32,7 @@ mod source;
 mod tcp;
 mod tcp_listener;
 mod udp;
+mod unacknowledged;
 #[cfg(unix)]
 mod unix;
 #[cfg(unix)]

@@ -52,7 +52,7 @@ const INTEREST: Interest = Interest::READABLE
 #[cfg(not(target_os = "linux"))]
 const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
-stream_channel!(TcpChannel, SHORT_READ);
+stream_channel!(TcpChannel, SHORT_READ, super::unacknowledged::of);
 
 impl TcpChannel {
     /// Connects from the current loop, with `TCP_NODELAY` on.

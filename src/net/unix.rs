@@ -35,7 +35,8 @@ pub struct UnixChannel {
 }
 
 // A read also stops short at a message that carries descriptors, and no event tells of that.
-stream_channel!(UnixChannel, ShortRead::Nothing);
+// What has been written is already in the peer's queue.
+stream_channel!(UnixChannel, ShortRead::Nothing, |_| Some(0));
 
 impl UnixChannel {
     /// Connects from the current loop. While the listener's backlog is full, it waits.

@@ -54,13 +54,20 @@ impl ShuttingDown {
     }
 
     #[inline]
-    pub(crate) fn bind(&mut self) -> &mut LatchWait {
-        self.wait.get_or_insert_with(|| {
-            local::require("`shutting_down`", |local| {
-                local.shared().family.shutting_down.wait()
-            })
-        })
+    fn bind(&mut self) -> &mut LatchWait {
+        self.wait.get_or_insert_with(of_current_group)
     }
+
+    /// Binds it now.
+    pub(crate) fn into_wait(self) -> LatchWait {
+        self.wait.unwrap_or_else(of_current_group)
+    }
+}
+
+fn of_current_group() -> LatchWait {
+    local::require("`shutting_down`", |local| {
+        local.shared().family.shutting_down.wait()
+    })
 }
 
 impl Future for ShuttingDown {

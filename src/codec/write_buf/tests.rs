@@ -78,7 +78,7 @@ proptest! {
                 }
                 Step::Clear => {
                     model.clear();
-                    buf.clear();
+                    buf.truncate(0);
                 }
                 Step::Lend => buf.lend(BytesMut::from("stale")),
                 Step::TakeStorage => prop_assert!(buf.take_storage().is_empty()),

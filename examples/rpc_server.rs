@@ -1,0 +1,70 @@
+//! Answers length-prefixed calls, several at a time and in any order. A call's body is a number of
+//! milliseconds to work for.
+//!
+//! `cargo run --example rpc_server 127.0.0.1:7000`, then see `rpc_client`.
+
+#[path = "rpc/protocol.rs"]
+mod protocol;
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, io};
+
+use async_lock::Semaphore;
+use loopgroup::net::TcpChannel;
+use loopgroup::{EventLoopGroup, ServerBootstrap, task, time};
+
+use crate::protocol::Message;
+
+const CALLS_AT_ONCE: usize = 64;
+
+fn main() -> io::Result<()> {
+    let addr = env::args()
+        .nth(1)
+        .unwrap_or_else(|| "127.0.0.1:7000".into());
+    let boss = EventLoopGroup::new(1)?;
+    let workers = EventLoopGroup::new(0)?;
+    loopgroup::block_on(async {
+        let server = ServerBootstrap::new(&boss, &workers)
+            .child_handler(serve)
+            .bind(addr)
+            .await?;
+        let stop = loopgroup::signal::shutdown()?;
+        println!("listening on {}", server.local_addr());
+        stop.await;
+        boss.shutdown_gracefully().await;
+        workers.shutdown_gracefully().await;
+        Ok(())
+    })
+}
+
+async fn serve(channel: TcpChannel) -> io::Result<()> {
+    let slots = Arc::new(Semaphore::new(CALLS_AT_ONCE));
+    protocol::pipeline(channel)
+        .run(async |call, ctx| {
+            // Reading pauses while this waits, so a client cannot start tasks without bound.
+            let slot = slots.acquire_arc().await;
+            // The clone keeps the channel open for this reply, even through a shutdown.
+            let ctx = ctx.clone();
+            task::spawn_local(async move {
+                let _slot = slot;
+                ctx.write(Message {
+                    id: call.id,
+                    body: work(&call.body).await.into(),
+                })
+                .await
+            });
+            Ok(())
+        })
+        .await
+}
+
+async fn work(request: &[u8]) -> String {
+    match String::from_utf8_lossy(request).parse::<u16>() {
+        Ok(millis) => {
+            time::sleep(Duration::from_millis(millis.into())).await;
+            format!("worked for {millis} ms")
+        }
+        Err(error) => format!("not a number of milliseconds up to 65535: {error}"),
+    }
+}

@@ -1,0 +1,407 @@
+//! Putting a pipeline together.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::ops::ControlFlow::Break;
+use std::rc::Rc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use futures_io::{AsyncRead, AsyncWrite};
+
+use super::driver::{Cause, Chain, Driver, Handlers};
+use super::input::{DEFAULT_LIMIT, Input};
+use super::outbound::{Before, Position};
+use super::outbox::Outbox;
+use super::stages::{Head, WithHandler, WithOutbound};
+use super::timeouts::{Alarm, Timeouts};
+use super::wire::Wire;
+use super::{ChannelHandle, Context, Handler, Idle, Outbound, Stages, Switched};
+use crate::codec::{Decoder, Encoder};
+use crate::net::{Channel, ChannelInfo};
+
+/// A transport, and the stages that its messages pass through.
+///
+/// Add a [`codec`](Self::codec), then any stages, and [`run`](Self::run) it with a closure that
+/// takes what the last stage passes on. Settings may come at any point. The [module](super) has an
+/// example.
+///
+/// A stage that does not fit the one before it is refused by the compiler:
+///
+/// ```compile_fail,E0631
+/// # use loopgroup::{codec::LinesCodec, net::TcpChannel, pipeline::Pipeline};
+/// # async fn serve(channel: TcpChannel) -> std::io::Result<()> {
+/// Pipeline::new(channel).codec(LinesCodec::new(80)).run(async |number: u32, _| Ok(())).await
+/// # }
+/// ```
+#[must_use = "a pipeline does nothing until it is run"]
+pub struct Pipeline<T, S = ()> {
+    base: Base<T>,
+    stages: S,
+}
+
+struct Base<T> {
+    transport: T,
+    unacknowledged: fn(&T) -> Option<usize>,
+    outbox: Unstarted,
+    timeouts: Option<Box<Timeouts>>,
+    max_unread: u32,
+}
+
+/// A pipeline that is dropped before it is run must still close its handles.
+struct Unstarted {
+    outbox: Rc<Outbox>,
+    handed_over: bool,
+}
+
+impl Drop for Unstarted {
+    fn drop(&mut self) {
+        if !self.handed_over {
+            self.outbox.abandon();
+        }
+    }
+}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
+    /// A pipeline over one of this crate's channels, or a wrapper around one.
+    pub fn new(channel: T) -> Self
+    where
+        T: Channel,
+    {
+        let info = channel.info().clone();
+        Self::over(channel, info, T::unacknowledged_bytes)
+    }
+
+    /// A pipeline over any stream, which takes its id, peer and attributes from `info`.
+    ///
+    /// Such a stream cannot tell what its peer has received. So if the peer does not close too,
+    /// closing takes a quarter of a second.
+    pub fn with_info(stream: T, info: ChannelInfo) -> Self {
+        Self::over(stream, info, |_| None)
+    }
+
+    fn over(transport: T, info: ChannelInfo, unacknowledged: fn(&T) -> Option<usize>) -> Self {
+        let outbox = Unstarted {
+            outbox: Outbox::new(info),
+            handed_over: false,
+        };
+        Self {
+            base: Base {
+                transport,
+                unacknowledged,
+                outbox,
+                timeouts: None,
+                max_unread: DEFAULT_LIMIT,
+            },
+            stages: (),
+        }
+    }
+
+    /// Sets the first stage, which turns bytes into messages and replies into bytes. A separate
+    /// decoder and encoder go in as a pair.
+    pub fn codec<C>(
+        self,
+        codec: C,
+    ) -> Pipeline<
+        T,
+        impl Stages<Message = <C as Decoder>::Item, Reply = <C as Encoder>::Item> + use<T, C>,
+    >
+    where
+        C: Decoder + Encoder + 'static,
+    {
+        Pipeline {
+            base: self.base,
+            stages: Head(Position::new(RefCell::new(codec))),
+        }
+    }
+}
+
+impl<T, S> Pipeline<T, S> {
+    /// Closes the channel with a `TimedOut` error when no byte has moved either way for `limit`,
+    /// even if a handler is awaiting something. There is none by default.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `limit` is zero.
+    #[track_caller]
+    pub fn idle_timeout(self, limit: Duration) -> Self {
+        self.watch(Alarm::IdleTimeout, limit)
+    }
+
+    /// Calls the handlers' [`on_idle`](Handler::on_idle) each time that the channel has been idle,
+    /// in the given way, for another `period`. Each kind can have its own.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `period` is zero.
+    #[track_caller]
+    pub fn idle_event(self, kind: Idle, period: Duration) -> Self {
+        self.watch(Alarm::Event(kind), period)
+    }
+
+    /// Closes the channel with a `TimedOut` error when output is waiting and the peer has taken
+    /// none for `limit`, whatever it sends. There is none by default.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `limit` is zero.
+    #[track_caller]
+    pub fn write_stall_timeout(self, limit: Duration) -> Self {
+        self.watch(Alarm::WriteStall, limit)
+    }
+
+    /// How long a channel that is closing waits, with no byte going out, for replies that are under
+    /// way and for its peer to take them. The default is 30 s.
+    pub fn close_timeout(mut self, limit: Duration) -> Self {
+        self.timeouts().close_timeout = limit;
+        self
+    }
+
+    /// Writers wait from when more than `high` bytes are queued until only `low` are. The defaults
+    /// are 32 KiB and 64 KiB. The queue can pass `high` by one message.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `low` is above `high`, or `high` is 4 GiB or more.
+    #[track_caller]
+    pub fn watermarks(self, low: usize, high: usize) -> Self {
+        assert!(
+            low <= high,
+            "the low watermark is {low}: it must be at most the high one, {high}"
+        );
+        self.base
+            .outbox
+            .outbox
+            .watermarks
+            .set((low as u32, byte_limit("the high watermark", high)));
+        self
+    }
+
+    /// Closes the channel with an error when the decoder has found no frame in more than this many
+    /// bytes. The default is 64 MiB.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `bytes` is 4 GiB or more.
+    #[track_caller]
+    pub fn max_unread(mut self, bytes: usize) -> Self {
+        self.base.max_unread = byte_limit("max_unread", bytes);
+        self
+    }
+
+    #[track_caller]
+    fn watch(mut self, alarm: Alarm, limit: Duration) -> Self {
+        assert!(
+            !limit.is_zero(),
+            "a pipeline's timeout or idle period is zero: it must be at least 1ns"
+        );
+        self.timeouts().watch(alarm, limit);
+        self
+    }
+
+    fn timeouts(&mut self) -> &mut Timeouts {
+        self.base
+            .timeouts
+            .get_or_insert_with(|| Box::new(Timeouts::new()))
+    }
+}
+
+#[track_caller]
+pub(super) fn byte_limit(what: &str, bytes: usize) -> u32 {
+    let Ok(limit) = u32::try_from(bytes) else {
+        panic!("{what} is {bytes}: it must be under 4 GiB")
+    };
+    limit
+}
+
+impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
+    /// Adds an inbound stage.
+    pub fn handler<H>(
+        self,
+        handler: H,
+    ) -> Pipeline<T, impl Stages<Message = H::Out, Reply = S::Reply> + use<T, S, H>>
+    where
+        H: Handler<S::Message, S::Reply>,
+    {
+        let ctx = self.context();
+        Pipeline {
+            base: self.base,
+            stages: WithHandler {
+                earlier: self.stages,
+                handler,
+                ctx,
+                active: false,
+            },
+        }
+    }
+
+    /// Adds an outbound stage. What later stages write passes through it.
+    pub fn outbound<O>(
+        self,
+        stage: O,
+    ) -> Pipeline<T, impl Stages<Message = S::Message, Reply = O::In> + use<T, S, O>>
+    where
+        O: Outbound<S::Reply, In: 'static> + 'static,
+    {
+        let position = Position::new(Before {
+            stage: RefCell::new(stage),
+            next: self.stages.position(),
+        });
+        Pipeline {
+            base: self.base,
+            stages: WithOutbound {
+                earlier: self.stages,
+                position,
+            },
+        }
+    }
+
+    /// Adds a stage that does both. Its own writes do not pass through its outbound side.
+    ///
+    /// Later stages write while it is in the middle of passing a message on, so each side gets a
+    /// clone. State that they share goes in an `Rc`.
+    pub fn duplex<D>(
+        self,
+        stage: D,
+    ) -> Pipeline<T, impl Stages<Message = D::Out, Reply = D::In> + use<T, S, D>>
+    where
+        D: Handler<S::Message, S::Reply> + Outbound<S::Reply, In: 'static> + Clone + 'static,
+    {
+        self.handler(stage.clone()).outbound(stage)
+    }
+
+    /// A handle that writes through the stages added so far, from any thread.
+    pub fn handle(&self) -> ChannelHandle<S::Reply> {
+        self.context().handle()
+    }
+
+    fn context(&self) -> Context<S::Reply> {
+        Context::new(&self.base.outbox.outbox, self.stages.position())
+    }
+
+    /// Handles messages until the channel closes, with `closure` as the last stage.
+    ///
+    /// # Errors
+    ///
+    /// Returns the first error that no handler [took](Handler::on_error). What had been written
+    /// before it is still sent, if the peer takes it.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the calling thread runs no loop.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the transport, with whatever is queued.
+    pub fn run<F>(self, closure: F) -> impl Future<Output = io::Result<()>> + use<T, S, F>
+    where
+        F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
+    {
+        self.drive(closure, |switched| match switched {
+            None => Ok(()),
+            Some(_) => Err(io::Error::other(
+                "`switch_protocol` needs the pipeline to be run by `run_until_switch`",
+            )),
+        })
+    }
+
+    /// Like [`run`](Self::run), but if a stage calls [`Context::switch_protocol`] this returns the
+    /// transport, with the bytes that have not been decoded. Its output has been flushed by then.
+    /// `None` means that the channel has closed instead.
+    ///
+    /// ```
+    /// use loopgroup::codec::{BytesCodec, LinesCodec};
+    /// use loopgroup::pipeline::{Pipeline, TestChannel};
+    ///
+    /// let mut channel = TestChannel::new(async |stream| {
+    ///     let greeted = Pipeline::new(stream).codec(LinesCodec::new(80)).run_until_switch(async |_, ctx| {
+    ///         ctx.switch_protocol();
+    ///         ctx.write("OK").await
+    ///     });
+    ///     let Some(stream) = greeted.await? else { return Ok(()) };
+    ///     Pipeline::new(stream).codec(BytesCodec::new()).run(async |bytes, ctx| ctx.write(bytes).await).await
+    /// })?;
+    /// channel.push("BINARY\n\x01\x02");
+    /// assert_eq!(channel.take(), "OK\n\x01\x02");
+    /// # std::io::Result::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`run`](Self::run).
+    pub fn run_until_switch<F>(
+        self,
+        closure: F,
+    ) -> impl Future<Output = io::Result<Option<Switched<T>>>> + use<T, S, F>
+    where
+        F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
+    {
+        self.drive(closure, Ok)
+    }
+
+    /// Not an `async fn`, whose future would hold both the builder and the driver made from it.
+    fn drive<F, R, E>(
+        self,
+        closure: F,
+        end: E,
+    ) -> impl Future<Output = io::Result<R>> + use<T, S, F, R, E>
+    where
+        F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
+        E: FnOnce(Option<Switched<T>>) -> io::Result<R>,
+    {
+        let Base {
+            transport,
+            unacknowledged,
+            outbox: mut unstarted,
+            timeouts,
+            max_unread,
+        } = self.base;
+        let (outbox, shutdown) = (unstarted.outbox.clone(), crate::shutting_down().into_wait());
+        unstarted.handed_over = true;
+        let mut driver = Driver {
+            handlers: Handlers {
+                input: Input::new(max_unread),
+                chain: Chain {
+                    stages: self.stages,
+                    outbox: outbox.clone(),
+                },
+                closure,
+            },
+            wire: Wire {
+                transport,
+                unacknowledged,
+                outbox,
+                timeouts,
+                shutdown,
+            },
+        };
+        async move {
+            let mut cause = Cause::Start;
+            loop {
+                if let Break(result) = Box::pin(driver.step(cause)).await {
+                    break result?;
+                }
+                cause = poll_fn(|cx| driver.poll_cause(cx)).await;
+            }
+            let Driver { wire, mut handlers } = driver;
+            let unread = handlers.input.take_unread().freeze();
+            drop(handlers);
+            end(wire.outbox.is_switching().then(|| {
+                Switched::new(
+                    wire.transport,
+                    unread,
+                    wire.outbox.info.clone(),
+                    wire.unacknowledged,
+                )
+            }))
+        }
+    }
+}
+
+impl<T, S> fmt::Debug for Pipeline<T, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pipeline")
+            .field(&self.base.outbox.outbox.info)
+            .finish()
+    }
+}

@@ -1,0 +1,139 @@
+//! Writing to a pipeline from any thread.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use futures_channel::oneshot;
+
+use super::TryWriteError;
+use super::mailbox::{Letter, Mailbox, Refusal, Request};
+use crate::net::ChannelInfo;
+
+/// Writes to a pipeline's channel, and closes it, from any thread.
+///
+/// It comes from [`Context::handle`](super::Context::handle), and is `Send + Sync` if `M` is
+/// `Send`. Messages written through a handle and its clones reach the peer in the order in which
+/// they were taken, whichever threads wrote them. They wait for the loop in a mailbox that holds
+/// 1,024. A handle does not keep its channel open, and fails once its pipeline has ended.
+///
+/// ```
+/// use loopgroup::{codec::LinesCodec, pipeline::{Pipeline, TestChannel}};
+///
+/// let (sender, receiver) = std::sync::mpsc::channel();
+/// let mut channel = TestChannel::new(async move |stream| {
+///     let pipeline = Pipeline::new(stream).codec(LinesCodec::new(80));
+///     sender.send(pipeline.handle()).unwrap();
+///     pipeline.run(async |_, _| Ok(())).await
+/// })?;
+/// let handle = receiver.recv().unwrap();
+/// std::thread::spawn(move || handle.try_write("from afar")).join().unwrap()?;
+/// assert_eq!(channel.take(), "from afar\n");
+/// # std::io::Result::Ok(())
+/// ```
+pub struct ChannelHandle<M> {
+    pub(super) mailbox: Arc<Mailbox<M>>,
+}
+
+impl<M> ChannelHandle<M> {
+    pub(super) fn new(mailbox: Arc<Mailbox<M>>) -> Self {
+        Self { mailbox }
+    }
+
+    /// The channel's id, peer address, loop and attributes.
+    pub fn info(&self) -> &ChannelInfo {
+        &self.mailbox.info
+    }
+
+    /// Writes a message, and waits until it is in the channel's write queue. So the writer is held
+    /// back at the same [watermark](super::Pipeline::watermarks) as one on the loop.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the channel is closed or its loop has stopped, or if an outbound stage or the
+    /// encoder refuses the message.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this future is dropped, the message is sent whole or not at all.
+    pub async fn write(&self, message: impl Into<M>) -> io::Result<()> {
+        let (receipt, result) = oneshot::channel();
+        let mut waiting = Letter {
+            message: message.into(),
+            receipt: Some(receipt),
+        };
+        loop {
+            match self.mailbox.post(waiting) {
+                Ok(()) => {
+                    return result
+                        .await
+                        .unwrap_or_else(|_| Err(self.mailbox.closed_error()));
+                }
+                Err(Refusal::Closed(error)) => return Err(error),
+                Err(Refusal::Full { letter, change, .. }) => {
+                    waiting = letter;
+                    change.await;
+                }
+            }
+        }
+    }
+
+    /// Puts a message in the mailbox, and never waits. If the encoder then refuses it, that is
+    /// logged.
+    ///
+    /// # Errors
+    ///
+    /// Gives the message back if the mailbox is full. Fails if the channel is closed.
+    pub fn try_write(&self, message: impl Into<M>) -> Result<(), TryWriteError<M>> {
+        self.mailbox
+            .post(Letter {
+                message: message.into(),
+                receipt: None,
+            })
+            .map_err(|refusal| match refusal {
+                Refusal::Closed(error) => TryWriteError::Failed(error),
+                Refusal::Full { letter, .. } => TryWriteError::Full(letter.message),
+            })
+    }
+
+    /// Whether the channel is open and its mailbox has room.
+    pub fn is_writable(&self) -> bool {
+        self.mailbox.has_room()
+    }
+
+    /// Closes the channel, starting now, once everything written so far is sent. Returns
+    /// [`closed`](Self::closed).
+    pub fn close(&self) -> impl Future<Output = io::Result<()>> + use<M> {
+        self.mailbox.request(Request::Close);
+        self.closed()
+    }
+
+    /// Resolves when the pipeline will send nothing more.
+    ///
+    /// # Errors
+    ///
+    /// Gives the reason if it failed or was dropped, so that some output may not have been sent.
+    pub fn closed(&self) -> impl Future<Output = io::Result<()>> + use<M> {
+        let mailbox = self.mailbox.clone();
+        async move {
+            mailbox.closed.wait().await;
+            mailbox.failure().map_or(Ok(()), Err)
+        }
+    }
+
+    /// Whether [`closed`](Self::closed) has resolved.
+    pub fn is_closed(&self) -> bool {
+        self.mailbox.closed.is_set()
+    }
+}
+
+impl<M> Clone for ChannelHandle<M> {
+    fn clone(&self) -> Self {
+        Self::new(self.mailbox.clone())
+    }
+}
+
+impl<M> fmt::Debug for ChannelHandle<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ChannelHandle").field(self.info()).finish()
+    }
+}

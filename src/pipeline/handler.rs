@@ -1,0 +1,116 @@
+//! The inbound stages that users write.
+
+use std::io;
+
+use super::Context;
+
+/// An inbound stage. It receives messages of type `In`, writes replies of type `Reply`, and passes
+/// any number of messages on.
+///
+/// Its methods run on the channel's loop, one at a time, so nothing need be `Send`. Any error that
+/// a handler, the codec or the final closure returns goes to [`on_error`](Self::on_error).
+///
+/// ```
+/// use loopgroup::pipeline::{Context, Handler, Next};
+/// use std::io;
+///
+/// /// Takes the first line as a name, and tags all later lines with it.
+/// #[derive(Default)]
+/// struct Login(Option<String>);
+///
+/// impl Handler<String, String> for Login {
+///     type Out = (String, String);
+///
+///     async fn on_active(&mut self, ctx: &Context<String>) -> io::Result<()> {
+///         ctx.write("name?").await
+///     }
+///
+///     async fn on_message(
+///         &mut self,
+///         line: String,
+///         _: &Context<String>,
+///         next: &mut impl Next<Self::Out>,
+///     ) -> io::Result<()> {
+///         match &self.0 {
+///             Some(name) => next.send((name.clone(), line)).await?,
+///             None => self.0 = Some(line),
+///         }
+///         Ok(())
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` does not fit here: it is not a `Handler<{In}, {Reply}>`",
+    label = "the stages before this one pass on `{In}`, and take replies of type `{Reply}`"
+)]
+#[expect(
+    async_fn_in_trait,
+    reason = "a pipeline stays on its loop, so no caller needs `Send`"
+)]
+pub trait Handler<In, Reply> {
+    /// What it passes on.
+    type Out;
+
+    /// Handles one message. Nothing more is read until this returns.
+    async fn on_message(
+        &mut self,
+        message: In,
+        ctx: &Context<Reply>,
+        next: &mut impl Next<Self::Out>,
+    ) -> io::Result<()>;
+
+    /// Called once, before any message.
+    async fn on_active(&mut self, ctx: &Context<Reply>) -> io::Result<()> {
+        let _ = ctx;
+        Ok(())
+    }
+
+    /// Called for each [idle event](super::Pipeline::idle_event), between messages.
+    async fn on_idle(&mut self, idle: Idle, ctx: &Context<Reply>) -> io::Result<()> {
+        let _ = (idle, ctx);
+        Ok(())
+    }
+
+    /// Offered each error, from the first handler to the last, until one takes it by returning `Ok`.
+    ///
+    /// The pipeline then goes on with the next message. If none takes it, the channel closes and
+    /// [`run`](super::Pipeline::run) returns it. After a timeout, a failure of the transport or input
+    /// that the codec cannot get past, the channel closes either way.
+    async fn on_error(&mut self, error: io::Error, ctx: &Context<Reply>) -> io::Result<()> {
+        let _ = ctx;
+        Err(error)
+    }
+
+    /// Called exactly once if `on_active` was, and last, when writing is no longer possible.
+    ///
+    /// It is not `async`, so that it can also be called when the pipeline panics or is dropped.
+    fn on_inactive(&mut self, ctx: &Context<Reply>) {
+        let _ = ctx;
+    }
+}
+
+/// The rest of the pipeline, as a [`Handler`] sees it. This trait is sealed.
+#[expect(
+    async_fn_in_trait,
+    reason = "a pipeline stays on its loop, so no caller needs `Send`"
+)]
+pub trait Next<M>: super::stages::Sealed {
+    /// Has the following stages handle `message`, and returns when they are done with it.
+    ///
+    /// # Errors
+    ///
+    /// Returns their error, which has not been offered to any `on_error` yet.
+    async fn send(&mut self, message: M) -> io::Result<()>;
+}
+
+/// What has not happened for a while.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Idle {
+    /// No byte has been read.
+    Reader,
+    /// No byte has been written.
+    Writer,
+    /// Neither.
+    All,
+}

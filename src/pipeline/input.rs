@@ -1,0 +1,113 @@
+//! The bytes that have been read and not yet decoded.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::BytesMut;
+use futures_io::AsyncRead;
+
+use super::pool;
+
+pub(super) const DEFAULT_LIMIT: u32 = 64 << 20;
+/// A partial frame up to this size waits in a buffer of its own size. A longer one stays where it
+/// is, since copying it after every read would take quadratic time.
+const COPIED_OUT: usize = 1024;
+
+pub(super) struct Input {
+    bytes: BytesMut,
+    /// Stops a decoder that has no maximum of its own.
+    pub(super) limit: u32,
+    /// Whether the allocation is too large to pool. Its capacity stops showing that as it is consumed.
+    oversized: bool,
+    at_eof: bool,
+    /// The last call failed, and consumed nothing.
+    erred_in_place: bool,
+    stuck: bool,
+}
+
+impl Input {
+    pub(super) fn new(limit: u32) -> Self {
+        Self {
+            bytes: BytesMut::new(),
+            limit,
+            oversized: false,
+            at_eof: false,
+            erred_in_place: false,
+            stuck: false,
+        }
+    }
+
+    /// Whether nothing more is to be read: the peer has sent EOF, or the decoder has given up.
+    pub(super) fn has_ended(&self) -> bool {
+        self.at_eof || self.stuck
+    }
+
+    pub(super) fn is_at_eof(&self) -> bool {
+        self.at_eof
+    }
+
+    pub(super) fn take_unread(&mut self) -> BytesMut {
+        std::mem::take(&mut self.bytes)
+    }
+
+    /// Reads once.
+    #[inline]
+    pub(super) fn poll_fill(
+        &mut self,
+        cx: &mut Context<'_>,
+        transport: &mut (impl AsyncRead + Unpin),
+    ) -> Poll<io::Result<()>> {
+        pool::with_scratch(|scratch| {
+            let count = ready!(Pin::new(transport).poll_read(cx, scratch))?;
+            self.at_eof = count == 0;
+            if self.bytes.is_empty() {
+                self.bytes = pool::take();
+            }
+            self.bytes.extend_from_slice(&scratch[..count]);
+            self.oversized |= self.bytes.len() > pool::LARGEST_KEPT;
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    /// Takes the next frame. `decode` is told whether the input has ended.
+    #[inline]
+    pub(super) fn next_frame<F>(
+        &mut self,
+        decode: impl FnOnce(&mut BytesMut, bool) -> io::Result<Option<F>>,
+    ) -> io::Result<Option<F>> {
+        if self.stuck {
+            return Ok(None);
+        }
+        let before = self.bytes.len();
+        let decoded = decode(&mut self.bytes, self.at_eof);
+        let erred_before = std::mem::replace(
+            &mut self.erred_in_place,
+            decoded.is_err() && self.bytes.len() == before,
+        );
+        self.stuck = erred_before && self.erred_in_place;
+        match decoded {
+            Ok(None) => self.rest().map(|()| None),
+            frame_or_error => frame_or_error,
+        }
+    }
+
+    /// Gives the loop its buffer back until more bytes come.
+    fn rest(&mut self) -> io::Result<()> {
+        let (held, limit) = (self.bytes.len(), self.limit);
+        if held > limit as usize {
+            self.stuck = true;
+            let problem =
+                format!("the decoder has found no frame in {held} bytes, and the limit is {limit}");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+        }
+        if held <= COPIED_OUT {
+            let partial_frame = BytesMut::from(&self.bytes[..]);
+            let borrowed = std::mem::replace(&mut self.bytes, partial_frame);
+            if !std::mem::take(&mut self.oversized) {
+                pool::give_back(borrowed);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! The wait between sending EOF and dropping the socket.
+//!
+//! A socket that is dropped while its peer still sends is reset, and the reset destroys whatever
+//! replies have not been delivered. So input is read and discarded until that danger is past.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_io::AsyncRead;
+
+use super::pool;
+use crate::event_loop::budget;
+use crate::time;
+
+/// A peer that has sent nothing for this long has stopped sending.
+const QUIET: Duration = Duration::from_millis(250);
+/// How long a peer that has every reply may keep sending.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Returns when the peer has sent EOF, or has acknowledged everything and is not sending.
+///
+/// It fails if the peer takes nothing of what it is owed for `timeout`.
+pub(super) async fn linger<T: AsyncRead + Unpin>(
+    transport: &mut T,
+    unacknowledged: fn(&T) -> Option<usize>,
+    timeout: Duration,
+) -> io::Result<()> {
+    let began = time::now();
+    let (mut owed, mut owed_since) = (None, began);
+    // If the transport cannot tell what has been delivered, silence is the only evidence.
+    let mut last_heard = unacknowledged(transport).is_none().then_some(began);
+    // No event tells of an acknowledgement, so it is looked for, ever less often.
+    let mut pause = Duration::ZERO;
+    loop {
+        let read = poll_fn(|cx| {
+            std::task::ready!(budget::poll_spend(cx));
+            match pool::with_scratch(|scratch| Pin::new(&mut *transport).poll_read(cx, scratch)) {
+                Poll::Pending if pause.is_zero() && !budget::is_spent() => Poll::Ready(None),
+                read => read.map(Some),
+            }
+        });
+        match time::timeout(pause.max(Duration::from_millis(1)), read).await {
+            // After the peer's EOF nothing can provoke a reset, and after a reset nothing helps.
+            Ok(Some(Ok(0) | Err(_))) => return Ok(()),
+            Ok(Some(Ok(_))) => last_heard = Some(time::now()),
+            Ok(None) | Err(_) => pause = (pause * 2).clamp(Duration::from_millis(1), QUIET / 4),
+        }
+
+        let now = time::now();
+        let owed_now = unacknowledged(transport).unwrap_or(0);
+        if owed.replace(owed_now) != Some(owed_now) {
+            owed_since = now;
+        }
+        let is_sending = last_heard.is_some_and(|heard| now - heard < QUIET);
+        // The EOF itself counts as one byte.
+        if owed_now <= 1 && (!is_sending || now - owed_since >= PATIENCE) {
+            return Ok(());
+        }
+        if owed_now > 1 && now - owed_since >= timeout {
+            let problem =
+                format!("the peer has not taken the last {owed_now} bytes in {timeout:?}");
+            return Err(io::Error::new(io::ErrorKind::TimedOut, problem));
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! The bounded queue between a channel's handles, on any thread, and its pipeline.
+
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use futures_channel::oneshot;
+
+use super::outbound::Position;
+use super::outbox::{Outbox, Phase, closed_error, copy_of};
+use crate::event_loop::sync::lock;
+use crate::event_loop::{Latch, LatchWait};
+use crate::net::ChannelInfo;
+
+/// Counted in messages: their size is unknown until the loop has encoded them.
+pub(super) const CAPACITY: usize = 1024;
+
+pub(super) struct Letter<M> {
+    pub(super) message: M,
+    /// Told whether the message got into the write queue.
+    pub(super) receipt: Option<oneshot::Sender<io::Result<()>>>,
+}
+
+/// Why a letter was not taken.
+pub(super) enum Refusal<M> {
+    Closed(io::Error),
+    Full {
+        letter: Letter<M>,
+        /// Whether the peer is the cause, rather than a loop that has not got round to it.
+        peer_is_slow: bool,
+        /// Resolves when it is worth trying again.
+        change: LatchWait,
+    },
+}
+
+pub(super) struct Mailbox<M> {
+    pub(super) info: ChannelInfo,
+    pub(super) closed: Arc<Latch>,
+    state: Mutex<State<M>>,
+}
+
+struct State<M> {
+    letters: VecDeque<Letter<M>>,
+    driver: Option<Waker>,
+    change: Option<Arc<Latch>>,
+    /// Takes no more letters.
+    sealed: bool,
+    request: Option<Request>,
+    peer_is_slow: bool,
+    failure: Option<io::Error>,
+}
+
+pub(super) enum Request {
+    Close,
+    Abort(io::Error),
+}
+
+impl<M: 'static> Mailbox<M> {
+    pub(super) fn open(outbox: &Outbox, position: &Rc<Position<M>>) -> Arc<Self> {
+        let state = State {
+            letters: VecDeque::new(),
+            driver: None,
+            change: None,
+            sealed: false,
+            request: None,
+            peer_is_slow: false,
+            failure: None,
+        };
+        let mailbox = Arc::new(Self {
+            info: outbox.info.clone(),
+            closed: Arc::default(),
+            state: Mutex::new(state),
+        });
+        outbox.add_outlet(Rc::new(Route {
+            mailbox: mailbox.clone(),
+            position: position.clone(),
+        }));
+        mailbox
+    }
+}
+
+impl<M> Mailbox<M> {
+    pub(super) fn post(&self, letter: Letter<M>) -> Result<(), Refusal<M>> {
+        let mut state = lock(&self.state);
+        if state.sealed {
+            drop(state);
+            return Err(Refusal::Closed(self.closed_error()));
+        }
+        if state.letters.len() >= CAPACITY {
+            let change = state.change.get_or_insert_default().wait();
+            return Err(Refusal::Full {
+                letter,
+                peer_is_slow: state.peer_is_slow,
+                change,
+            });
+        }
+        state.letters.push_back(letter);
+        let driver = state.driver.take();
+        drop(state);
+        driver.into_iter().for_each(Waker::wake);
+        Ok(())
+    }
+
+    pub(super) fn request(&self, request: Request) {
+        let driver = self.change(|state| {
+            state.sealed = true;
+            if !matches!(state.request, Some(Request::Abort(_))) {
+                state.request = Some(request);
+            }
+            state.driver.take()
+        });
+        driver.into_iter().for_each(Waker::wake);
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        let state = lock(&self.state);
+        !state.sealed && state.letters.len() < CAPACITY
+    }
+
+    pub(super) fn failure(&self) -> Option<io::Error> {
+        lock(&self.state).failure.as_ref().map(copy_of)
+    }
+
+    pub(super) fn closed_error(&self) -> io::Error {
+        self.failure().unwrap_or_else(|| closed_error(&self.info))
+    }
+
+    /// Makes a change that writers who found the mailbox full must hear of.
+    fn change<T>(&self, apply: impl FnOnce(&mut State<M>) -> T) -> T {
+        let mut state = lock(&self.state);
+        let (result, change) = (apply(&mut state), state.change.take());
+        drop(state);
+        if let Some(change) = change {
+            change.set();
+        }
+        result
+    }
+
+    fn take(&self) -> Option<Letter<M>> {
+        let mut state = lock(&self.state);
+        let letter = state.letters.pop_front();
+        if state.letters.is_empty() {
+            // An idle member of a set keeps room for one broadcast, not for its largest burst.
+            state.letters.shrink_to(4);
+        }
+        // Writers are woken for half a mailbox at a time.
+        let room = state.change.is_some() && state.letters.len() <= CAPACITY / 2;
+        drop(state);
+        if room {
+            self.change(|_| ());
+        }
+        letter
+    }
+}
+
+/// A mailbox as the driver sees it, whatever the type of its messages.
+pub(super) trait Outlet {
+    /// Carries out requests, and encodes letters while the channel is writable.
+    fn collect(&self, outbox: &Outbox, driver: &Waker);
+    /// Notes whether the peer is what keeps the channel from being writable.
+    fn set_peer_is_slow(&self, slow: bool);
+    /// Catches up with the channel's phase.
+    fn follow(&self, outbox: &Outbox);
+}
+
+struct Route<M> {
+    mailbox: Arc<Mailbox<M>>,
+    position: Rc<Position<M>>,
+}
+
+impl<M> Outlet for Route<M> {
+    fn collect(&self, outbox: &Outbox, driver: &Waker) {
+        let mut state = lock(&self.mailbox.state);
+        state
+            .driver
+            .get_or_insert_with(|| driver.clone())
+            .clone_from(driver);
+        let (request, waiting) = (state.request.take(), state.letters.len());
+        drop(state);
+        match request {
+            Some(Request::Close) => outbox.close(),
+            Some(Request::Abort(error)) => outbox.abort(error),
+            None => {}
+        }
+        // Only the letters that were there: senders could keep this going for ever, and a later
+        // letter wakes the driver anyway.
+        for _ in 0..waiting {
+            let Some(letter) = outbox.is_writable().then(|| self.mailbox.take()).flatten() else {
+                break;
+            };
+            match (
+                outbox.put(&self.position.stages, letter.message),
+                letter.receipt,
+            ) {
+                (result, Some(receipt)) => drop(receipt.send(result)),
+                (Err(error), None) => {
+                    tracing::warn!("a message for {} was refused: {error}", outbox.info)
+                }
+                (Ok(()), None) => {}
+            }
+        }
+    }
+
+    fn set_peer_is_slow(&self, slow: bool) {
+        if lock(&self.mailbox.state).peer_is_slow != slow {
+            self.mailbox.change(|state| state.peer_is_slow = slow);
+        }
+    }
+
+    fn follow(&self, outbox: &Outbox) {
+        if outbox.phase() == Phase::Closing {
+            self.mailbox.change(|state| state.sealed = true);
+        } else if outbox.phase() == Phase::Closed {
+            let _undelivered = self.mailbox.change(|state| {
+                (state.sealed, state.failure) = (true, outbox.failure());
+                (std::mem::take(&mut state.letters), state.driver.take())
+            });
+            self.mailbox.closed.set();
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Protocol servers as a chain of typed stages over a stream.
+//!
+//! ```text
+//!            +-------+    +---------+    +---------+    +---------+
+//!  bytes --> |       | -> | handler | -> | handler | -> | closure |    inbound: async, in order
+//!            | codec |    +----+----+    +----+----+    +----+----+
+//!  bytes <-- |       | <-------+-- outbound <-+--------------+         writes: at once, in reverse
+//!            +-------+
+//! ```
+//!
+//! ```
+//! use loopgroup::{codec::LinesCodec, net::TcpChannel, pipeline::Pipeline};
+//! use std::time::Duration;
+//!
+//! async fn shout(channel: TcpChannel) -> std::io::Result<()> {
+//!     Pipeline::new(channel)
+//!         .idle_timeout(Duration::from_secs(60))
+//!         .codec(LinesCodec::new(8 * 1024))
+//!         .run(async |line, ctx| ctx.write(line.to_uppercase()).await)
+//!         .await
+//! }
+//! ```
+//!
+//! A pipeline takes care of these by itself:
+//!
+//! - **Order.** One message is handled at a time. Reading pauses while a handler awaits, and
+//!   writing and timeouts go on.
+//! - **Flushing.** Writes gather, and go out in one system call when the handlers have dealt with
+//!   what was read, or have to wait.
+//! - **Memory.** Above the high [watermark](Pipeline::watermarks) a write waits, and so reading
+//!   does too. An idle connection holds no buffer: it borrows the loop's while it has bytes.
+//! - **Closing.** After the peer's EOF, replies that are under way are still delivered. On
+//!   [shutdown](crate::shutting_down) it finishes the message in hand. Then it flushes, sends EOF,
+//!   and discards input until the peer has every reply, since closing over unread input would
+//!   reset the connection. An idle connection closes at once.
+
+mod builder;
+mod context;
+mod driver;
+mod framed;
+mod handle;
+mod handler;
+mod input;
+mod linger;
+mod logging;
+mod mailbox;
+mod outbound;
+mod outbox;
+mod pool;
+mod set;
+mod stages;
+mod switched;
+mod test_channel;
+mod test_stream;
+mod timeouts;
+mod wire;
+
+pub use builder::Pipeline;
+pub use context::{Context, TryWriteError};
+pub use framed::Framed;
+pub use handle::ChannelHandle;
+pub use handler::{Handler, Idle, Next};
+pub use logging::Logging;
+pub use outbound::{Emitter, Outbound};
+pub use set::{Broadcast, ChannelSet, SlowMember};
+pub use stages::Stages;
+pub use switched::Switched;
+pub use test_channel::TestChannel;
+pub use test_stream::TestStream;

@@ -1,0 +1,265 @@
+//! Many channels, written to and closed as one.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::Wake;
+use std::{fmt, io};
+
+use super::ChannelHandle;
+use super::mailbox::{CAPACITY, Letter, Refusal, Request};
+use crate::event_loop::LatchWait;
+use crate::event_loop::sync::lock;
+use crate::net::{ChannelId, ChannelInfo};
+
+/// A set of channels on any loops, for broadcasts. Members leave by themselves when they close.
+///
+/// Clones share the set. Each member gets the broadcasts of one sender in order.
+///
+/// ```
+/// use loopgroup::pipeline::{ChannelSet, Pipeline};
+/// use loopgroup::{codec::LinesCodec, net::TcpChannel};
+///
+/// async fn chat(channel: TcpChannel, room: ChannelSet<String>) -> std::io::Result<()> {
+///     let pipeline = Pipeline::new(channel).codec(LinesCodec::new(1024));
+///     room.insert(pipeline.handle());
+///     pipeline
+///         .run(async |line, _| {
+///             room.broadcast(line).await;
+///             Ok(())
+///         })
+///         .await
+/// }
+/// ```
+pub struct ChannelSet<M> {
+    members: Arc<Mutex<Members<M>>>,
+    slow_member: SlowMember,
+}
+
+/// What a broadcast does about a member whose peer reads too slowly: the system's buffer is full,
+/// the write queue is over its watermark, and 1,024 more messages wait behind that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SlowMember {
+    /// Closes it at once, so that no member ever sees a gap.
+    #[default]
+    Disconnect,
+    /// Leaves it out of this broadcast.
+    Skip,
+    /// Waits for it, which lets one peer hold up the sender.
+    Wait,
+}
+
+/// What became of one broadcast.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Broadcast {
+    /// Members that took the message.
+    pub queued: usize,
+    /// Members that were skipped or disconnected for being [slow](SlowMember).
+    pub slow: usize,
+}
+
+struct Members<M> {
+    /// Each with the link that removes it when it closes.
+    by_id: BTreeMap<ChannelId, (ChannelHandle<M>, LatchWait)>,
+    /// What broadcasts go through without the lock. Made anew after the members have changed.
+    snapshot: Option<Arc<[ChannelHandle<M>]>>,
+}
+
+impl<M: Send + 'static> ChannelSet<M> {
+    /// An empty set that disconnects slow members.
+    pub fn new() -> Self {
+        Self::with_policy(SlowMember::default())
+    }
+
+    /// An empty set with another policy.
+    pub fn with_policy(slow_member: SlowMember) -> Self {
+        Self {
+            members: Arc::new(Mutex::new(Members {
+                by_id: BTreeMap::new(),
+                snapshot: None,
+            })),
+            slow_member,
+        }
+    }
+
+    /// Adds a channel. Returns `false` if it is a member already, or has closed.
+    pub fn insert(&self, handle: ChannelHandle<M>) -> bool {
+        let id = handle.info().id();
+        let leave = Arc::new(Leave {
+            members: Arc::downgrade(&self.members),
+            id,
+        });
+        let mut link = handle.mailbox.closed.wait();
+        let mut members = lock(&self.members);
+        if members.by_id.contains_key(&id) || link.poll_set(&leave.into()).is_ready() {
+            return false;
+        }
+        members.by_id.insert(id, (handle, link));
+        members.snapshot = None;
+        true
+    }
+
+    /// Takes a channel out of the set, and leaves it open.
+    pub fn remove(&self, id: ChannelId) -> Option<ChannelHandle<M>> {
+        lock(&self.members).remove(id)
+    }
+
+    /// The member with this id.
+    pub fn get(&self, id: ChannelId) -> Option<ChannelHandle<M>> {
+        lock(&self.members)
+            .by_id
+            .get(&id)
+            .map(|(handle, _)| handle.clone())
+    }
+
+    /// The number of members.
+    pub fn len(&self) -> usize {
+        lock(&self.members).by_id.len()
+    }
+
+    /// Whether there are no members.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Queues a clone of `message` for every member. For a large one, make `M` a `Bytes` or an `Arc`.
+    ///
+    /// This waits only while a member's loop is 1,024 messages behind. A member whose peer is
+    /// behind is treated as the set's [`SlowMember`] policy says.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this future is dropped, some members may have the message and others not.
+    pub async fn broadcast(&self, message: impl Into<M>) -> Broadcast
+    where
+        M: Clone,
+    {
+        self.broadcast_to(|_| true, message).await
+    }
+
+    /// A [`broadcast`](Self::broadcast) to the members that `chosen` accepts.
+    pub async fn broadcast_to(
+        &self,
+        mut chosen: impl FnMut(&ChannelInfo) -> bool,
+        message: impl Into<M>,
+    ) -> Broadcast
+    where
+        M: Clone,
+    {
+        let (members, message) = (self.snapshot(), message.into());
+        let mut outcome = Broadcast::default();
+        // Those that have room get the message before any is waited for.
+        let mut behind = Vec::new();
+        for member in members.iter().filter(|member| chosen(member.info())) {
+            let letter = Letter {
+                message: message.clone(),
+                receipt: None,
+            };
+            behind.extend(
+                self.offer(member, letter, &mut outcome)
+                    .map(|retry| (member, retry)),
+            );
+        }
+        while let Some((member, (letter, change))) = behind.pop() {
+            change.await;
+            behind.extend(
+                self.offer(member, letter, &mut outcome)
+                    .map(|retry| (member, retry)),
+            );
+        }
+        outcome
+    }
+
+    /// Gives the letter back if it is to be offered again after a change.
+    fn offer(
+        &self,
+        member: &ChannelHandle<M>,
+        letter: Letter<M>,
+        outcome: &mut Broadcast,
+    ) -> Option<(Letter<M>, LatchWait)> {
+        match member.mailbox.post(letter) {
+            Ok(()) => outcome.queued += 1,
+            Err(Refusal::Closed(_)) => {}
+            Err(Refusal::Full {
+                peer_is_slow: true, ..
+            }) if self.slow_member != SlowMember::Wait => {
+                outcome.slow += 1;
+                if self.slow_member == SlowMember::Disconnect {
+                    let reason = format!(
+                        "{} reads too slowly: it is {CAPACITY} broadcasts behind",
+                        member.info()
+                    );
+                    member
+                        .mailbox
+                        .request(Request::Abort(io::Error::other(reason)));
+                }
+            }
+            Err(Refusal::Full { letter, change, .. }) => return Some((letter, change)),
+        }
+        None
+    }
+
+    /// [Closes](ChannelHandle::close) every member, starting now. The future resolves when they all
+    /// have closed.
+    pub fn close_all(&self) -> impl Future<Output = ()> + Send + use<M> {
+        let closing: Vec<_> = self.snapshot().iter().map(ChannelHandle::close).collect();
+        async {
+            for closed in closing {
+                // A member's failure is its own pipeline's to report.
+                let _ = closed.await;
+            }
+        }
+    }
+
+    fn snapshot(&self) -> Arc<[ChannelHandle<M>]> {
+        let Members { by_id, snapshot } = &mut *lock(&self.members);
+        snapshot
+            .get_or_insert_with(|| by_id.values().map(|(handle, _)| handle.clone()).collect())
+            .clone()
+    }
+}
+
+impl<M> Members<M> {
+    fn remove(&mut self, id: ChannelId) -> Option<ChannelHandle<M>> {
+        self.snapshot = None;
+        self.by_id.remove(&id).map(|(handle, _)| handle)
+    }
+}
+
+struct Leave<M> {
+    members: Weak<Mutex<Members<M>>>,
+    id: ChannelId,
+}
+
+impl<M: Send> Wake for Leave<M> {
+    fn wake(self: Arc<Self>) {
+        if let Some(members) = self.members.upgrade() {
+            lock(&members).remove(self.id);
+        }
+    }
+}
+
+impl<M: Send + 'static> Default for ChannelSet<M> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<M> Clone for ChannelSet<M> {
+    fn clone(&self) -> Self {
+        Self {
+            members: self.members.clone(),
+            slow_member: self.slow_member,
+        }
+    }
+}
+
+impl<M> fmt::Debug for ChannelSet<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChannelSet")
+            .field("len", &lock(&self.members).by_id.len())
+            .field("slow_member", &self.slow_member)
+            .finish()
+    }
+}

@@ -1,0 +1,238 @@
+//! The chain of stages, as one nested type.
+//!
+//! Each call of the builder wraps the chain so far. A message is delivered by handing the inner
+//! chain a [`Next`] that stands for everything after it, so every call is static.
+
+use std::cell::RefCell;
+use std::io;
+use std::rc::Rc;
+
+use bytes::BytesMut;
+
+use super::outbound::Position;
+use super::{Context, Handler, Idle, Next};
+use crate::codec::{Decoder, Encoder};
+use crate::event_loop::panic;
+
+pub trait Sealed {}
+
+/// The codec and the stages of a [`Pipeline`](super::Pipeline). This trait is sealed.
+///
+/// It lets a function return a pipeline that is partly built, as
+/// `Pipeline<T, impl Stages<Message = String, Reply = String>>`.
+#[expect(
+    async_fn_in_trait,
+    reason = "a pipeline stays on its loop, so no caller needs `Send`"
+)]
+pub trait Stages: Sealed {
+    /// What the last stage passes on.
+    type Message;
+    /// What the next stage can write.
+    type Reply: 'static;
+    #[doc(hidden)]
+    type Frame;
+
+    #[doc(hidden)]
+    fn position(&self) -> Rc<Position<Self::Reply>>;
+    #[doc(hidden)]
+    fn decode(&mut self, input: &mut BytesMut, at_eof: bool) -> io::Result<Option<Self::Frame>>;
+    #[doc(hidden)]
+    async fn deliver(
+        &mut self,
+        frame: Self::Frame,
+        next: &mut impl Next<Self::Message>,
+    ) -> io::Result<()>;
+    #[doc(hidden)]
+    async fn notify(&mut self, event: Event) -> io::Result<()>;
+    #[doc(hidden)]
+    fn deactivate(&mut self);
+}
+
+/// Something that goes to the handlers in order.
+#[derive(Debug)]
+pub enum Event {
+    Active,
+    Idle(Idle),
+    /// This one travels as long as it is an error.
+    Error(io::Error),
+}
+
+pub(super) struct Head<C: Encoder>(pub(super) Rc<Position<C::Item, RefCell<C>>>);
+
+impl<C: Encoder> Sealed for Head<C> {}
+
+impl<C: Decoder + Encoder + 'static> Stages for Head<C> {
+    type Message = <C as Decoder>::Item;
+    type Reply = <C as Encoder>::Item;
+    type Frame = Self::Message;
+
+    fn position(&self) -> Rc<Position<Self::Reply>> {
+        self.0.clone()
+    }
+
+    #[inline]
+    fn decode(&mut self, input: &mut BytesMut, at_eof: bool) -> io::Result<Option<Self::Frame>> {
+        let mut codec = self.0.stages.borrow_mut();
+        if at_eof {
+            codec.decode_eof(input)
+        } else {
+            codec.decode(input)
+        }
+    }
+
+    #[inline]
+    fn deliver(
+        &mut self,
+        frame: Self::Frame,
+        next: &mut impl Next<Self::Message>,
+    ) -> impl Future<Output = io::Result<()>> {
+        next.send(frame)
+    }
+
+    async fn notify(&mut self, event: Event) -> io::Result<()> {
+        if let Event::Error(error) = event {
+            Err(error)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn deactivate(&mut self) {}
+}
+
+pub(super) struct WithHandler<S: Stages, H> {
+    pub(super) earlier: S,
+    pub(super) handler: H,
+    pub(super) ctx: Context<S::Reply>,
+    /// Whether it has had `on_active`, and so is owed `on_inactive`.
+    pub(super) active: bool,
+}
+
+impl<S: Stages, H> Sealed for WithHandler<S, H> {}
+
+impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
+    type Message = H::Out;
+    type Reply = S::Reply;
+    type Frame = S::Frame;
+
+    fn position(&self) -> Rc<Position<S::Reply>> {
+        self.earlier.position()
+    }
+
+    #[inline]
+    fn decode(&mut self, input: &mut BytesMut, at_eof: bool) -> io::Result<Option<S::Frame>> {
+        self.earlier.decode(input, at_eof)
+    }
+
+    async fn deliver(&mut self, frame: S::Frame, next: &mut impl Next<H::Out>) -> io::Result<()> {
+        self.earlier
+            .deliver(
+                frame,
+                &mut ToHandler {
+                    handler: &mut self.handler,
+                    ctx: &self.ctx,
+                    next,
+                },
+            )
+            .await
+    }
+
+    async fn notify(&mut self, event: Event) -> io::Result<()> {
+        match event {
+            Event::Active => {
+                // If an earlier handler's error is taken, messages will follow.
+                let earlier = self.earlier.notify(event).await;
+                self.active = true;
+                earlier.and(self.handler.on_active(&self.ctx).await)
+            }
+            Event::Idle(idle) => {
+                self.earlier.notify(event).await?;
+                self.handler.on_idle(idle, &self.ctx).await
+            }
+            Event::Error(_) => match self.earlier.notify(event).await {
+                Err(error) => self.handler.on_error(error, &self.ctx).await,
+                taken => taken,
+            },
+        }
+    }
+
+    fn deactivate(&mut self) {
+        self.earlier.deactivate();
+        if self.active {
+            panic::contain("a handler's `on_inactive`", || {
+                self.handler.on_inactive(&self.ctx)
+            });
+        }
+    }
+}
+
+/// Inbound, an outbound stage is not there.
+pub(super) struct WithOutbound<S, Reply> {
+    pub(super) earlier: S,
+    pub(super) position: Rc<Position<Reply>>,
+}
+
+impl<S, Reply> Sealed for WithOutbound<S, Reply> {}
+
+impl<S: Stages, Reply: 'static> Stages for WithOutbound<S, Reply> {
+    type Message = S::Message;
+    type Reply = Reply;
+    type Frame = S::Frame;
+
+    fn position(&self) -> Rc<Position<Reply>> {
+        self.position.clone()
+    }
+
+    #[inline]
+    fn decode(&mut self, input: &mut BytesMut, at_eof: bool) -> io::Result<Option<S::Frame>> {
+        self.earlier.decode(input, at_eof)
+    }
+
+    fn deliver(
+        &mut self,
+        frame: S::Frame,
+        next: &mut impl Next<S::Message>,
+    ) -> impl Future<Output = io::Result<()>> {
+        self.earlier.deliver(frame, next)
+    }
+
+    fn notify(&mut self, event: Event) -> impl Future<Output = io::Result<()>> {
+        self.earlier.notify(event)
+    }
+
+    fn deactivate(&mut self) {
+        self.earlier.deactivate();
+    }
+}
+
+struct ToHandler<'a, H, Reply, N> {
+    handler: &'a mut H,
+    ctx: &'a Context<Reply>,
+    next: &'a mut N,
+}
+
+impl<H, Reply, N> Sealed for ToHandler<'_, H, Reply, N> {}
+
+impl<M, H: Handler<M, Reply>, Reply, N: Next<H::Out>> Next<M> for ToHandler<'_, H, Reply, N> {
+    #[inline]
+    fn send(&mut self, message: M) -> impl Future<Output = io::Result<()>> {
+        self.handler.on_message(message, self.ctx, self.next)
+    }
+}
+
+/// The closure at the end of the pipeline.
+pub(super) struct ToClosure<'a, F, Reply> {
+    pub(super) closure: &'a mut F,
+    pub(super) ctx: Context<Reply>,
+}
+
+impl<F, Reply> Sealed for ToClosure<'_, F, Reply> {}
+
+impl<M, F: AsyncFnMut(M, &Context<Reply>) -> io::Result<()>, Reply> Next<M>
+    for ToClosure<'_, F, Reply>
+{
+    #[inline]
+    fn send(&mut self, message: M) -> impl Future<Output = io::Result<()>> {
+        (self.closure)(message, &self.ctx)
+    }
+}

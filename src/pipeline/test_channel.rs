@@ -1,0 +1,215 @@
+//! Testing a connection's handler with no socket, no thread and no waiting.
+
+use std::panic::resume_unwind;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+use std::{fmt, io};
+
+use bytes::Bytes;
+
+use super::TestStream;
+use super::test_stream::Peer;
+use crate::event_loop::clock::after;
+use crate::event_loop::sync::lock;
+use crate::event_loop::{Driver, runnable};
+use crate::net::ChannelInfo;
+use crate::task::{JoinHandle, spawn_local};
+
+/// A handler that is still busy after this many turns is taken never to wait.
+const MOST_TURNS: u32 = 1_000_000;
+
+/// Runs a connection's handler on the calling thread, with the test as its peer.
+///
+/// The handler gets a real loop with a paused clock, so it may spawn local tasks and sleep. Each
+/// method runs that loop until every task waits, and time moves only by [`advance`](Self::advance).
+///
+/// ```
+/// use loopgroup::{codec::LinesCodec, pipeline::{Pipeline, TestChannel}};
+/// use std::{io::ErrorKind, time::Duration};
+///
+/// let mut channel = TestChannel::new(async |stream| {
+///     Pipeline::new(stream)
+///         .idle_timeout(Duration::from_secs(3600))
+///         .codec(LinesCodec::new(80))
+///         .run(async |line, ctx| ctx.write(line.to_uppercase()).await)
+///         .await
+/// })?;
+/// channel.push("hel");
+/// channel.push("lo\n");
+/// assert_eq!(channel.take(), "HELLO\n");
+///
+/// channel.advance(Duration::from_secs(3600));
+/// assert!(channel.is_closed());
+/// assert_eq!(channel.result().unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
+/// # std::io::Result::Ok(())
+/// ```
+///
+/// # Panics
+///
+/// Any method passes on a panic of the handler's. It also panics if the tasks never come to wait.
+pub struct TestChannel {
+    /// Only taken out by the drop.
+    driver: Option<Driver>,
+    peer: Arc<Mutex<Peer>>,
+    info: ChannelInfo,
+    handler: Option<JoinHandle<io::Result<()>>>,
+    result: Option<io::Result<()>>,
+}
+
+impl TestChannel {
+    /// Calls `handler` as a server would, and runs it until it waits.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the system cannot give the loop a selector.
+    #[track_caller]
+    pub fn new(
+        handler: impl AsyncFnOnce(TestStream) -> io::Result<()> + 'static,
+    ) -> io::Result<Self> {
+        let driver = Driver::standalone("test-channel")?;
+        let entered = driver.enter();
+        driver.local.clock.pause();
+        let (peer, info) = (Arc::<Mutex<Peer>>::default(), ChannelInfo::new(None)?);
+        let stream = TestStream {
+            peer: peer.clone(),
+            info: info.clone(),
+        };
+        let handler = Some(spawn_local(async move { handler(stream).await }));
+        drop(entered);
+        let mut channel = Self {
+            driver: Some(driver),
+            peer,
+            info,
+            handler,
+            result: None,
+        };
+        channel.settle();
+        Ok(channel)
+    }
+
+    /// The channel's id, loop and attributes. It has no peer address.
+    pub fn info(&self) -> &ChannelInfo {
+        &self.info
+    }
+
+    /// Sends bytes to the handler.
+    pub fn push(&mut self, bytes: impl AsRef<[u8]>) {
+        self.act(|peer| peer.sent.extend_from_slice(bytes.as_ref()));
+    }
+
+    /// Closes the test's sending side. The handler can still write.
+    pub fn push_eof(&mut self) {
+        self.act(|peer| peer.sent_eof = true);
+    }
+
+    /// Resets the connection, so that the handler's reads and writes fail.
+    pub fn reset(&mut self) {
+        self.act(|peer| peer.reset = true);
+    }
+
+    /// Takes all that the handler has sent since the last call.
+    pub fn take(&mut self) -> Bytes {
+        self.settle();
+        lock(&self.peer).received.split().freeze()
+    }
+
+    /// Stops reading, so that not one more byte can be sent to the test.
+    pub fn stall(&mut self) {
+        self.act(|peer| peer.stalled = true);
+    }
+
+    /// Reads again after a [`stall`](Self::stall).
+    pub fn resume(&mut self) {
+        self.act(|peer| peer.stalled = false);
+    }
+
+    /// Moves the clock ahead, and stops at each timer on the way to let its task run.
+    pub fn advance(&mut self, duration: Duration) {
+        self.settle();
+        let local = self.driver().local.clone();
+        let end = after(local.clock.now(), duration);
+        while local.clock.now() < end {
+            let next = local.timers.borrow().next_deadline();
+            local
+                .clock
+                .jump_to(next.map_or(end, |next| next.clamp(local.clock.now(), end)));
+            self.settle();
+        }
+    }
+
+    /// Begins a graceful shutdown, so that [`shutting_down`](crate::shutting_down) resolves.
+    pub fn shut_down(&mut self) {
+        self.info.event_loop().shared.family.shutting_down.set();
+        self.settle();
+    }
+
+    /// Whether the handler has sent EOF, or dropped its stream.
+    pub fn is_closed(&mut self) -> bool {
+        self.settle();
+        lock(&self.peer).received_eof
+    }
+
+    /// Takes what the handler returned. `None` while it is still running.
+    pub fn result(&mut self) -> Option<io::Result<()>> {
+        self.settle();
+        self.result.take()
+    }
+
+    fn act(&mut self, action: impl FnOnce(&mut Peer)) {
+        let mut peer = lock(&self.peer);
+        action(&mut peer);
+        let waiting = std::mem::take(&mut peer.waiting);
+        drop(peer);
+        waiting.into_iter().flatten().for_each(Waker::wake);
+        self.settle();
+    }
+
+    fn driver(&mut self) -> &mut Driver {
+        self.driver.as_mut().expect("only the drop takes it")
+    }
+
+    /// Runs the loop until all its tasks wait, and for no blocking job.
+    fn settle(&mut self) {
+        let driver = self.driver();
+        let entered = driver.enter();
+        let mut turn = || match driver.turn_without_waiting()? {
+            false if driver.local.clock.is_held() => driver.turn(runnable::run).map(|()| true),
+            busy => Ok(busy),
+        };
+        let settled =
+            (0..MOST_TURNS).any(|_| !turn().expect("the test channel's selector has failed"));
+        drop(entered);
+        assert!(
+            settled,
+            "the handler is still busy after {MOST_TURNS} turns, and seems never to wait"
+        );
+
+        if let Some(mut handler) = self.handler.take_if(|handler| handler.is_finished())
+            && let Poll::Ready(joined) =
+                Pin::new(&mut handler).poll(&mut Context::from_waker(Waker::noop()))
+        {
+            let unjoined = |error: crate::task::JoinError| match error.try_into_panic() {
+                Ok(payload) => resume_unwind(payload),
+                Err(error) => Err(error.into()),
+            };
+            self.result = Some(joined.unwrap_or_else(unjoined));
+        }
+    }
+}
+
+impl Drop for TestChannel {
+    fn drop(&mut self) {
+        if let Some(driver) = self.driver.take() {
+            let _entered = driver.enter();
+            driver.shut_down();
+        }
+    }
+}
+
+impl fmt::Debug for TestChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("TestChannel").field(&self.info).finish()
+    }
+}

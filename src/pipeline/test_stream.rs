@@ -1,0 +1,117 @@
+//! A connection in memory.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker, ready};
+
+use bytes::{Buf, BytesMut};
+use futures_io::{AsyncRead, AsyncWrite};
+
+use crate::event_loop::budget;
+use crate::event_loop::sync::lock;
+use crate::net::{Channel, ChannelInfo};
+
+/// The end of a [`TestChannel`](super::TestChannel) that the code under test reads and writes.
+#[derive(Debug)]
+pub struct TestStream {
+    pub(super) peer: Arc<Mutex<Peer>>,
+    pub(super) info: ChannelInfo,
+}
+
+/// What the test has done, and what it has yet to see.
+#[derive(Debug, Default)]
+pub(super) struct Peer {
+    pub(super) sent: BytesMut,
+    pub(super) sent_eof: bool,
+    pub(super) received: BytesMut,
+    pub(super) received_eof: bool,
+    pub(super) stalled: bool,
+    pub(super) reset: bool,
+    /// The tasks that wait to read and to write.
+    pub(super) waiting: [Option<Waker>; 2],
+}
+
+impl Peer {
+    fn check(&self) -> io::Result<()> {
+        if self.reset {
+            Err(io::ErrorKind::ConnectionReset.into())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Channel for TestStream {
+    fn info(&self) -> &ChannelInfo {
+        &self.info
+    }
+
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        Some(0)
+    }
+}
+
+impl AsyncRead for TestStream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        let mut peer = lock(&self.peer);
+        peer.check()?;
+        if peer.sent.is_empty() && !peer.sent_eof {
+            peer.waiting[0] = Some(cx.waker().clone());
+            return Poll::Pending;
+        }
+        ready!(budget::poll_spend(cx));
+        let count = buf.len().min(peer.sent.len());
+        peer.sent.copy_to_slice(&mut buf[..count]);
+        Poll::Ready(Ok(count))
+    }
+}
+
+impl AsyncWrite for TestStream {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let mut peer = lock(&self.peer);
+        peer.check()?;
+        if peer.received_eof {
+            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+        }
+        if peer.stalled {
+            peer.waiting[1] = Some(cx.waker().clone());
+            return Poll::Pending;
+        }
+        ready!(budget::poll_spend(cx));
+        bufs.iter()
+            .for_each(|buf| peer.received.extend_from_slice(buf));
+        Poll::Ready(Ok(bufs.iter().map(|buf| buf.len()).sum()))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        lock(&self.peer).received_eof = true;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for TestStream {
+    fn drop(&mut self) {
+        lock(&self.peer).received_eof = true;
+    }
+}

@@ -1,0 +1,222 @@
+//! The side of a pipeline that goes on whatever its handlers are doing: writing, timeouts, and
+//! watching for a shutdown.
+
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Buf;
+use futures_io::AsyncWrite;
+
+use super::outbox::{Outbox, Phase};
+use super::timeouts::{Alarm, DEFAULT_CLOSE_TIMEOUT, Timeouts};
+use super::{Idle, pool};
+use crate::codec::WriteBuf;
+use crate::event_loop::clock::after;
+use crate::event_loop::{LatchWait, budget};
+use crate::time;
+
+pub(super) struct Wire<T> {
+    pub(super) transport: T,
+    pub(super) unacknowledged: fn(&T) -> Option<usize>,
+    pub(super) outbox: Rc<Outbox>,
+    pub(super) timeouts: Option<Box<Timeouts>>,
+    pub(super) shutdown: LatchWait,
+}
+
+impl<T: AsyncWrite + Unpin> Wire<T> {
+    /// Writes what it can without waiting. Returns whether any byte went out.
+    #[inline]
+    pub(super) fn pump(&mut self, cx: &mut Context<'_>) -> bool {
+        self.outbox.driver_runs();
+        if self.shutdown.poll_set(cx.waker()).is_ready() {
+            self.outbox.enter(Phase::Draining);
+        }
+        let mut wrote = false;
+        if self.outbox.phase() < Phase::Closed {
+            let output = self.poll_output(cx, &mut wrote);
+            // A task that has used up its budget is told to wait too, through no fault of the peer's.
+            let blocked = output.is_pending() && !budget::is_spent();
+            if let Poll::Ready(Err(error)) = output {
+                self.outbox.fail(error);
+            }
+            if let Some(timeouts) = &mut self.timeouts {
+                if wrote {
+                    timeouts.note_written();
+                }
+                if blocked {
+                    timeouts.note_blocked(|| (self.unacknowledged)(&self.transport));
+                }
+            }
+            self.outbox.for_each_outlet(|outlet| {
+                outlet.set_peer_is_slow(blocked && !self.outbox.is_writable())
+            });
+        }
+        wrote
+    }
+
+    #[inline]
+    fn poll_output(&mut self, cx: &mut Context<'_>, wrote: &mut bool) -> Poll<io::Result<()>> {
+        let (outbox, mut transport) = (&*self.outbox, Pin::new(&mut self.transport));
+        let phase = outbox.phase();
+        outbox.collect_letters(cx.waker());
+        if outbox.phase() != phase {
+            // One mailbox has closed the channel, and another may have taken a letter just before.
+            outbox.collect_letters(cx.waker());
+        }
+        if !outbox.is_flushed() {
+            while !outbox.queue.borrow().is_empty() {
+                ready!(poll_write_some(
+                    cx,
+                    transport.as_mut(),
+                    &mut outbox.queue.borrow_mut()
+                ))?;
+                *wrote = true;
+                let queued = outbox.queue.borrow().len();
+                if outbox.resume_writers(queued) {
+                    outbox.collect_letters(cx.waker());
+                }
+            }
+            pool::release(&mut outbox.queue.borrow_mut());
+            if outbox.phase() == Phase::Closed {
+                return Poll::Ready(Ok(()));
+            }
+            ready!(transport.as_mut().poll_flush(cx))?;
+            // A transport with a buffer of its own may only now have written.
+            *wrote = true;
+            outbox.mark_flushed();
+        }
+        if outbox.phase() == Phase::Closing {
+            if !outbox.is_switching() {
+                // Everything has been flushed. If this fails, the peer has only left first.
+                let _ = ready!(transport.poll_close(cx));
+            }
+            outbox.enter(Phase::Closed);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Resolves to an idle event, if those are wanted, or to the error of a timeout.
+    #[inline]
+    pub(super) fn poll_alarm(
+        &mut self,
+        cx: &mut Context<'_>,
+        with_events: bool,
+    ) -> Poll<io::Result<Idle>> {
+        let Some(timeouts) = &mut self.timeouts else {
+            return Poll::Pending;
+        };
+        let error =
+            match ready!(timeouts.poll(cx, with_events, || (self.unacknowledged)(&self.transport)))
+            {
+                (Alarm::Event(idle), _) => return Poll::Ready(Ok(idle)),
+                (Alarm::IdleTimeout, limit) => {
+                    timed_out(format!("nothing was read or written for {limit:?}"))
+                }
+                (Alarm::WriteStall, limit) => {
+                    timed_out(format!("the peer has taken no output for {limit:?}"))
+                }
+            };
+        // Output that has not moved for so long is not worth waiting for.
+        if !self.outbox.is_flushed() {
+            self.outbox.abort(super::outbox::copy_of(&error));
+        }
+        Poll::Ready(Err(error))
+    }
+
+    /// Runs the handlers' `work`, and keeps the output flowing whenever that waits.
+    ///
+    /// A timeout or an abort drops the work, and is the error.
+    pub(super) async fn alongside<R>(
+        &mut self,
+        mut work: Pin<&mut impl Future<Output = R>>,
+    ) -> io::Result<R> {
+        let mut resumed = false;
+        poll_fn(|cx| {
+            self.outbox.driver_runs();
+            // First, in case the work uses up the task's budget every time.
+            if std::mem::replace(&mut resumed, true) {
+                self.pump(cx);
+            }
+            if let Poll::Ready(result) = work.as_mut().poll(cx) {
+                return Poll::Ready(Ok(result));
+            }
+            self.pump(cx);
+            if self.outbox.is_aborted() {
+                return Poll::Ready(Err(self.outbox.closed_error()));
+            }
+            let _ = self.poll_alarm(cx, false)?;
+            self.outbox.driver_waits(cx.waker());
+            Poll::Pending
+        })
+        .await
+    }
+
+    pub(super) fn close_timeout(&self) -> Duration {
+        self.timeouts
+            .as_ref()
+            .map_or(DEFAULT_CLOSE_TIMEOUT, |timeouts| timeouts.close_timeout)
+    }
+
+    /// Waits for the replies that are under way, and sends them. Ends with the outbox closed.
+    pub(super) async fn wind_down(&mut self) {
+        let limit = self.close_timeout();
+        let mut patience = time::sleep(limit);
+        let mut held_by_system = None;
+        poll_fn(|cx| {
+            loop {
+                if !self.outbox.is_held() {
+                    self.outbox.enter(Phase::Closing);
+                }
+                let wrote = self.pump(cx);
+                if let Poll::Ready(Err(error)) = self.poll_alarm(cx, false) {
+                    self.outbox.fail(error);
+                }
+                if self.outbox.phase() == Phase::Closed {
+                    return Poll::Ready(());
+                }
+                let held_now = (self.unacknowledged)(&self.transport);
+                if held_now < std::mem::replace(&mut held_by_system, held_now) || wrote {
+                    patience.reset(after(time::now(), limit));
+                }
+                self.outbox.driver_waits(cx.waker());
+                ready!(Pin::new(&mut patience).poll(cx));
+                self.outbox.fail(timed_out(if self.outbox.is_flushed() && self.outbox.is_held() {
+                    format!("a clone of a context has kept the channel from closing for {limit:?}")
+                } else {
+                    format!("the peer has taken no output for {limit:?} while the channel was closing")
+                }));
+            }
+        })
+        .await;
+    }
+}
+
+fn timed_out(problem: String) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, problem)
+}
+
+/// One write, of as much of the queue as the transport takes.
+#[inline]
+pub(super) fn poll_write_some(
+    cx: &mut Context<'_>,
+    transport: Pin<&mut impl AsyncWrite>,
+    queue: &mut WriteBuf,
+) -> Poll<io::Result<()>> {
+    let count = if queue.chunk().len() == queue.len() {
+        ready!(transport.poll_write(cx, queue.chunk()))?
+    } else {
+        let mut slices = [IoSlice::new(&[]); 64];
+        let filled = queue.chunks_vectored(&mut slices);
+        ready!(transport.poll_write_vectored(cx, &slices[..filled]))?
+    };
+    queue.advance(count);
+    Poll::Ready(if count == 0 {
+        Err(io::ErrorKind::WriteZero.into())
+    } else {
+        Ok(())
+    })
+}
