@@ -1,0 +1,61 @@
+//! Sends back each WebSocket message. async-tungstenite runs on a channel as it is.
+//!
+//! `cargo run --release --example websocket 127.0.0.1:9001`, then
+//! `python3 -m websockets ws://127.0.0.1:9001`.
+
+use std::time::Duration;
+use std::{env, io};
+
+use async_tungstenite::tungstenite::protocol::frame::{CloseFrame, coding::CloseCode};
+use futures::StreamExt;
+use futures::future::{Either, select};
+use loopgroup::net::TcpChannel;
+use loopgroup::time::timeout;
+use loopgroup::{EventLoopGroup, ServerBootstrap};
+
+fn main() -> io::Result<()> {
+    let addr = env::args()
+        .nth(1)
+        .unwrap_or_else(|| "127.0.0.1:9001".into());
+    let boss = EventLoopGroup::new(1)?;
+    let workers = EventLoopGroup::new(0)?;
+    loopgroup::block_on(async {
+        let server = ServerBootstrap::new(&boss, &workers)
+            .child_handler(echo)
+            .bind(addr)
+            .await?;
+        let stop = loopgroup::signal::shutdown()?;
+        println!("listening on {}", server.local_addr());
+        stop.await;
+        boss.shutdown_gracefully().await;
+        workers.shutdown_gracefully().await;
+        Ok(())
+    })
+}
+
+async fn echo(channel: TcpChannel) -> io::Result<()> {
+    let mut shutting_down = loopgroup::shutting_down();
+    let handshake = std::pin::pin!(timeout(
+        Duration::from_secs(10),
+        async_tungstenite::accept_async(channel)
+    ));
+    let Either::Left((accepted, _)) = select(handshake, &mut shutting_down).await else {
+        return Ok(());
+    };
+    let mut socket = accepted?.map_err(io::Error::other)?;
+
+    // Pings and closes are answered by the library.
+    while let Either::Right((next, _)) = select(&mut shutting_down, socket.next()).await {
+        let Some(message) = next.transpose().map_err(io::Error::other)? else {
+            return Ok(());
+        };
+        if message.is_text() || message.is_binary() {
+            socket.send(message).await.map_err(io::Error::other)?;
+        }
+    }
+    let farewell = CloseFrame {
+        code: CloseCode::Away,
+        reason: "shutting down".into(),
+    };
+    socket.close(Some(farewell)).await.map_err(io::Error::other)
+}

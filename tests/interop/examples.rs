@@ -1,0 +1,179 @@
+//! The examples, run as a user would.
+
+use async_tungstenite::tungstenite::Message;
+use async_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
+use bytes::Bytes;
+use futures::StreamExt;
+use futures::channel::mpsc;
+use http_body_util::{BodyExt, Full};
+use hyper::Request;
+use hyper::http::uri::PathAndQuery;
+use loopgroup::interop::hyper1::{Connector, client_builder};
+use quinn::ConnectionError;
+use rustix::process::Signal;
+use tonic_prost::ProstCodec;
+
+use crate::fixtures::*;
+use crate::reactors::assert_no_other_reactor;
+use crate::support::{Example, run};
+
+#[test]
+fn http_greets_and_echoes_in_both_versions() {
+    let example = Example::serve("http", &[]);
+    run(async {
+        for http2 in [false, true] {
+            let client = client_builder().http2_only(http2).build(Connector::new());
+            let url = format!("http://{}", example.addr);
+            assert_eq!(
+                text(client.get(url.parse().unwrap()).await.unwrap()).await,
+                "Hello, World!"
+            );
+            let sent = Bytes::from(payload(3 << 20));
+            let post = Request::post(url + "/echo")
+                .body(Full::new(sent.clone()))
+                .unwrap();
+            assert!(
+                client
+                    .request(post)
+                    .await
+                    .unwrap()
+                    .collect()
+                    .await
+                    .unwrap()
+                    .to_bytes()
+                    == sent
+            );
+        }
+    });
+    assert_no_other_reactor(example.pid());
+    example.stop();
+}
+
+#[test]
+fn http_closes_idle_connections_and_delivers_a_slow_answer_after_sigterm() {
+    let mut example = Example::serve("http", &[]);
+    run(async {
+        let mut idle = dial(example.addr, GET).await;
+        read_through(&mut idle, "World!").await;
+        let slow = dial(example.addr, b"GET /slow HTTP/1.1\r\n\r\n").await;
+        assert_eq!(example.line(), "a slow request has begun");
+        example.signal(Signal::TERM);
+        assert_eq!(read_rest(idle).await, b"");
+        assert!(read_rest(slow).await.ends_with(b"Sorry for the wait."));
+    });
+    assert!(example.wait().0.success());
+}
+
+#[test]
+fn http_client_fetches_from_http() {
+    let example = Example::serve("http", &[]);
+    let output = Example::output("http_client", &[&format!("http://{}/", example.addr)]);
+    assert_eq!(output, "HTTP/1.1 200 OK\nHello, World!");
+    example.stop();
+}
+
+#[test]
+fn http_client_fetches_from_https() {
+    let identity = Identity::new();
+    let example = Example::serve("https", &[&identity.cert, &identity.key]);
+    let output = Example::output(
+        "http_client",
+        &[&format!("https://{}/", example.addr), &identity.cert],
+    );
+    assert_eq!(output, "HTTP/2.0 200 OK\nHello over HTTP/2.0!");
+    assert_no_other_reactor(example.pid());
+    example.stop();
+}
+
+#[test]
+fn websocket_echoes_and_takes_leave() {
+    let example = Example::serve("websocket", &[]);
+    run(async {
+        let channel = dial(example.addr, b"").await;
+        let (mut socket, _) = async_tungstenite::client_async("ws://test/", channel)
+            .await
+            .unwrap();
+        for message in [Message::text("hello"), Message::binary(payload(200_000))] {
+            socket.send(message.clone()).await.unwrap();
+            assert!(socket.next().await.unwrap().unwrap() == message);
+        }
+        assert_no_other_reactor(example.pid());
+        example.stop();
+        let farewell = socket.next().await.unwrap().unwrap();
+        assert!(matches!(farewell, Message::Close(Some(frame)) if frame.code == CloseCode::Away));
+    });
+}
+
+/// prost encodes a `String` as a message with one string field, which is what `demo.Text` is.
+#[test]
+fn grpc_answers_unary_and_streaming_calls() {
+    let example = Example::serve("grpc", &[]);
+    run(async {
+        let client = client_builder().http2_only(true).build(Connector::new());
+        let origin = format!("http://{}", example.addr).parse().unwrap();
+        let mut grpc = tonic::client::Grpc::with_origin(client, origin);
+        let codec = ProstCodec::<String, String>::default;
+
+        let mut greet = async |name: &str| {
+            let path = PathAndQuery::from_static("/demo.Greeter/Greet");
+            grpc.unary(tonic::Request::new(name.into()), path, codec())
+                .await
+        };
+        assert_eq!(greet("you").await.unwrap().into_inner(), "Hello, you!");
+        assert_eq!(
+            greet("").await.unwrap_err().code(),
+            tonic::Code::InvalidArgument
+        );
+
+        let (say, said) = mpsc::unbounded();
+        let path = PathAndQuery::from_static("/demo.Greeter/Shout");
+        let mut replies = grpc
+            .streaming(tonic::Request::new(said), path, codec())
+            .await
+            .unwrap()
+            .into_inner();
+        for word in ["one", "two"] {
+            say.unbounded_send(word.to_owned()).unwrap();
+            assert_eq!(replies.message().await.unwrap(), Some(word.to_uppercase()));
+        }
+        drop(say);
+        assert_eq!(replies.message().await.unwrap(), None);
+    });
+    assert_no_other_reactor(example.pid());
+    example.stop();
+}
+
+#[test]
+fn quic_echoes_and_takes_leave() {
+    let identity = Identity::new();
+    let example = Example::serve("quic", &[&identity.cert, &identity.key]);
+    run(async {
+        let connection = identity
+            .quic_endpoint()
+            .connect(example.addr, "localhost")
+            .unwrap()
+            .await
+            .unwrap();
+        let sent = payload(100_000);
+        assert!(quic_exchange(&connection, &sent).await == sent);
+        assert_no_other_reactor(example.pid());
+        example.signal(Signal::TERM);
+        let closed = connection.closed().await;
+        assert!(
+            matches!(closed, ConnectionError::ApplicationClosed(close) if close.reason == "shutting down")
+        );
+    });
+    assert!(example.wait().0.success());
+}
+
+#[test]
+fn postgres_pipelines_its_queries() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let addr = listener.local_addr().unwrap().to_string();
+    let server = std::thread::spawn(move || crate::mock_postgres::serve(listener.accept()?.0));
+    assert_eq!(
+        Example::output("postgres", &[&addr]),
+        "BOSS\nWORKER\nCHANNEL\n"
+    );
+    server.join().unwrap().unwrap();
+}

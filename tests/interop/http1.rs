@@ -1,0 +1,328 @@
+//! Serving HTTP/1, and what happens before the version is known.
+
+use std::cell::Cell;
+use std::convert::Infallible;
+use std::io::{self, ErrorKind};
+use std::rc::Rc;
+use std::time::Duration;
+
+use axum::routing::get;
+use axum::{Extension, Router};
+use futures::{AsyncWriteExt, FutureExt};
+use hyper::body::Incoming;
+use hyper::rt::Timer as _;
+use hyper::service::service_fn;
+use hyper::{Request, Response};
+use loopgroup::interop::hyper1::{Http, Io, Timer, serve};
+use loopgroup::net::ChannelInfo;
+use loopgroup::task::{spawn_local, yield_now};
+use loopgroup::time;
+
+use crate::fixtures::*;
+use crate::support::run;
+
+/// Openings that stop short of a request.
+const UNFINISHED: [&[u8]; 4] = [
+    b"",
+    b"P",
+    b"PRI * HTTP/2.0\r\n\r\nS",
+    b"GET / HTTP/1.1\r\nhost: te",
+];
+
+fn patient() -> Http {
+    Http::new().header_timeout(Duration::MAX)
+}
+
+#[test]
+fn a_hyper_service_need_not_be_send() {
+    run(async {
+        let (mut client, channel) = pair().await;
+        let hits = Rc::new(Cell::new(0));
+        let count = service_fn(move |_| {
+            let hits = hits.clone();
+            async move {
+                yield_now().await;
+                hits.set(hits.get() + 1);
+                Ok::<_, Infallible>(Response::new(format!("hit {}", hits.get())))
+            }
+        });
+        let served = spawn_local(serve(channel, count));
+        client.write_all(&GET.repeat(3)).await.unwrap();
+        let replies = read_through(&mut client, "hit 3").await;
+        assert_eq!(replies.matches("200 OK").count(), 3);
+        drop(client);
+        served.await.unwrap().unwrap();
+    });
+}
+
+#[test]
+fn serving_a_router_is_send() {
+    run(async {
+        let (mut client, channel) = pair().await;
+        let here = channel.event_loop().clone();
+        here.spawn(async move { serve(channel, hello()).await });
+        client.write_all(GET).await.unwrap();
+        assert!(
+            read_through(&mut client, "hello")
+                .await
+                .starts_with("HTTP/1.1 200")
+        );
+    });
+}
+
+#[cfg(unix)]
+#[test]
+fn a_unix_channel_is_served() {
+    run(async {
+        let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
+        spawn_local(serve(channel, hello()));
+        client.write_all(GET).await.unwrap();
+        assert!(
+            read_through(&mut client, "hello")
+                .await
+                .starts_with("HTTP/1.1 200")
+        );
+    });
+}
+
+#[test]
+fn a_request_knows_its_peer() {
+    run(async {
+        let (mut client, channel) = pair().await;
+        let peer = async |Extension(info): Extension<ChannelInfo>| {
+            format!("{}!", info.peer_addr().unwrap())
+        };
+        spawn_local(serve(channel, Router::new().route("/", get(peer))));
+        client.write_all(GET).await.unwrap();
+        let expected = format!("\r\n{}!", client.local_addr().unwrap());
+        assert!(read_through(&mut client, "!").await.ends_with(&expected));
+    });
+}
+
+#[test]
+fn a_request_that_starts_like_the_preface_is_http1() {
+    run(async {
+        let (mut client, channel) = pair().await;
+        client.write_all(b"P").await.unwrap();
+        channel.peek(&mut [0]).await.unwrap();
+        let mut served = Box::pin(serve(channel, hello()));
+        assert!(futures::poll!(&mut served).is_pending());
+        spawn_local(served);
+        client.write_all(b"UT / HTTP/1.1\r\n\r\n").await.unwrap();
+        assert_eq!(
+            read_through(&mut client, "\r\n").await,
+            "HTTP/1.1 405 Method Not Allowed\r\n"
+        );
+    });
+}
+
+#[test]
+fn a_client_that_never_finishes_its_first_request_times_out() {
+    run(async {
+        for opening in UNFINISHED {
+            let (mut client, channel) = pair().await;
+            client.write_all(opening).await.unwrap();
+            let error = Http::new()
+                .header_timeout(SOON)
+                .serve(channel, hello())
+                .await
+                .unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
+            assert_eq!(read_rest(client).await, b"");
+        }
+    });
+}
+
+#[test]
+fn the_header_timeout_is_30_s_from_the_start_however_the_bytes_trickle() {
+    loopgroup::block_on(async {
+        let (mut client, channel) = pair().await;
+        time::pause();
+        let start = time::now();
+        let served = spawn_local(serve(channel, hello()));
+        time::sleep(Duration::from_secs(20)).await;
+        client.write_all(b"GET / HT").await.unwrap();
+        let error = served.await.unwrap().unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "the client sent no complete request head within 30s"
+        );
+        assert_eq!((time::now() - start).as_secs(), 30);
+    });
+}
+
+#[test]
+fn the_header_timeout_spares_a_slow_response_and_then_starts_again() {
+    loopgroup::block_on(async {
+        for next in [&b""[..], b"GET / HTTP/1.1\r\nhost"] {
+            let (mut client, channel) = pair().await;
+            client.write_all(&[GET, next].concat()).await.unwrap();
+            channel.peek(&mut [0]).await.unwrap();
+            time::pause();
+            let start = time::now();
+            let slow = get(async || time::sleep(Duration::from_secs(100)).await);
+            let error = serve(channel, Router::new().route("/", slow))
+                .await
+                .unwrap_err();
+            assert_eq!(
+                (error.kind(), (time::now() - start).as_secs()),
+                (ErrorKind::TimedOut, 130)
+            );
+            assert!(read_rest(client).await.starts_with(b"HTTP/1.1 200"));
+            time::resume();
+        }
+    });
+}
+
+#[test]
+fn connections_with_no_request_in_progress_do_not_hold_up_a_drain() {
+    for whole_group in [true, false] {
+        run(async {
+            let group = patient_group();
+            let server = listen(&group, async |channel| {
+                patient().serve(channel, hello()).await
+            })
+            .await;
+            let mut clients = Vec::new();
+            for opening in UNFINISHED {
+                clients.push(dial(server.local_addr(), opening).await);
+            }
+            for next in [&b""[..], b"GET / HT"] {
+                let mut kept_alive = dial(server.local_addr(), &[GET, next].concat()).await;
+                read_through(&mut kept_alive, "hello").await;
+                clients.push(kept_alive);
+            }
+            assert_eq!(server.metrics().open, 6);
+
+            let drain = if whole_group {
+                group.shutdown_gracefully()
+            } else {
+                server.shutdown_gracefully()
+            };
+            assert!(drain.await.is_clean());
+            for client in clients {
+                assert_eq!(read_rest(client).await, b"");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_request_in_progress_is_answered_in_a_drain() {
+    run(async {
+        let (begun, has_begun) = async_channel::bounded(1);
+        let slow = get(move || async move {
+            begun.send(()).await.unwrap();
+            loopgroup::shutting_down().await;
+            time::sleep(SOON).await;
+            "done"
+        });
+        let (group, app) = (patient_group(), Router::new().route("/", slow));
+        let server = listen(&group, async |channel| patient().serve(channel, app).await).await;
+        let client = dial(server.local_addr(), GET).await;
+        has_begun.recv().await.unwrap();
+        assert!(server.shutdown_gracefully().await.is_clean());
+        let reply = String::from_utf8(read_rest(client).await).unwrap();
+        assert!(
+            reply.contains("connection: close") && reply.ends_with("done"),
+            "{reply}"
+        );
+        group.shutdown_gracefully().await;
+    });
+}
+
+async fn upgrade_to_echo(request: Request<Incoming>) -> hyper::http::Result<Response<String>> {
+    spawn_local(async move {
+        let upgraded = Io::new(hyper::upgrade::on(request).await.unwrap());
+        let (input, mut output) = futures::AsyncReadExt::split(upgraded);
+        futures::io::copy(input, &mut output).await.unwrap();
+    });
+    Response::builder()
+        .status(101)
+        .header("upgrade", "echo")
+        .body(String::new())
+}
+
+#[test]
+fn an_upgraded_connection_counts_until_it_is_dropped() {
+    run(async {
+        let group = patient_group();
+        let server = listen(&group, async |channel| {
+            serve(channel, service_fn(upgrade_to_echo)).await
+        })
+        .await;
+        let upgrade = b"GET / HTTP/1.1\r\nconnection: upgrade\r\nupgrade: echo\r\n\r\nearly";
+        let mut client = dial(server.local_addr(), upgrade).await;
+        assert!(
+            read_through(&mut client, "early")
+                .await
+                .starts_with("HTTP/1.1 101")
+        );
+
+        let mut drain = server.shutdown_gracefully();
+        client.write_all(b"late").await.unwrap();
+        assert_eq!(read_through(&mut client, "late").await, "late");
+        assert_eq!(server.metrics().open, 1);
+        assert!((&mut drain).now_or_never().is_none());
+        drop(client);
+        assert!(drain.await.is_clean());
+    });
+}
+
+#[test]
+fn each_way_to_fail_has_its_kind_of_error() {
+    async fn outcome(input: &[u8]) -> io::Result<()> {
+        let (mut client, channel) = pair().await;
+        client.write_all(input).await.unwrap();
+        client.close().await.unwrap();
+        let failing = service_fn(async |_| Err::<Response<String>, _>("out of cheese"));
+        Http::new()
+            .http1(|hyper| hyper.half_close(true))
+            .serve(channel, failing)
+            .await
+    }
+    run(async {
+        outcome(b"").await.unwrap();
+        assert_eq!(
+            outcome(b"\x16\x03\x01 hello").await.unwrap_err().kind(),
+            ErrorKind::InvalidData
+        );
+        assert_eq!(
+            outcome(b"GET / HT").await.unwrap_err().kind(),
+            ErrorKind::ConnectionAborted
+        );
+        let error = outcome(GET).await.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Other && error.to_string().ends_with("out of cheese"),
+            "{error}"
+        );
+    });
+}
+
+#[test]
+fn hypers_own_builder_gets_its_header_timeout_from_the_timer() {
+    loopgroup::block_on(async {
+        let (_client, channel) = pair().await;
+        time::pause();
+        let start = time::now();
+        let mut builder = hyper::server::conn::http1::Builder::new();
+        let served = builder
+            .timer(Timer::new())
+            .serve_connection(Io::new(channel), service_fn(upgrade_to_echo));
+        assert!(served.await.unwrap_err().is_timeout());
+        assert_eq!((time::now() - start).as_secs(), 30);
+    });
+}
+
+#[test]
+fn the_timer_resets_a_sleep_in_place() {
+    run(async {
+        let timer = Timer::new();
+        let mut sleep = timer.sleep(NEVER);
+        assert!(futures::poll!(&mut sleep).is_pending());
+        let place = std::ptr::from_ref(&*sleep);
+        timer.reset(&mut sleep, timer.now() + SOON);
+        assert!(std::ptr::addr_eq(place, &*sleep));
+        sleep.await;
+    });
+}

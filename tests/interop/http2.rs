@@ -1,0 +1,260 @@
+//! Serving HTTP/2, where the deadline and the close are this crate's work and not hyper's.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::routing::get;
+use futures::future::join_all;
+use futures::{AsyncReadExt, AsyncWriteExt, FutureExt};
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper::{Request, Response};
+use loopgroup::interop::hyper1::{Http, Io, serve};
+use loopgroup::net::TcpChannel;
+use loopgroup::task::spawn_local;
+use loopgroup::time;
+
+use crate::fixtures::*;
+use crate::support::run;
+
+const DATA: u8 = 0;
+const HEADERS: u8 = 1;
+const SETTINGS: u8 = 4;
+const GOAWAY: u8 = 7;
+const WINDOW_UPDATE: u8 = 8;
+const END_STREAM: u8 = 1;
+const END_HEADERS: u8 = 4;
+/// `GET`, `http` and `/` from HPACK's static table.
+const GET_ROOT: &[u8] = &[0x82, 0x86, 0x84];
+
+fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
+    let len = (payload.len() as u32).to_be_bytes();
+    [&len[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
+}
+
+fn greeting() -> Vec<u8> {
+    [PREFACE, &frame(SETTINGS, 0, 0, &[])].concat()
+}
+
+fn greeting_and_get() -> Vec<u8> {
+    [
+        greeting(),
+        frame(HEADERS, END_STREAM | END_HEADERS, 1, GET_ROOT),
+    ]
+    .concat()
+}
+
+/// Openings that stop short of a request.
+fn unfinished() -> [Vec<u8>; 3] {
+    [
+        PREFACE.to_vec(),
+        greeting(),
+        [greeting(), frame(HEADERS, END_STREAM, 1, GET_ROOT)].concat(),
+    ]
+}
+
+/// Skips to the next frame of a kind, and returns its payload. This client never answers a ping.
+async fn next_frame(client: &mut TcpChannel, kind: u8) -> Vec<u8> {
+    loop {
+        let mut head = [0; 9];
+        client.read_exact(&mut head).await.unwrap();
+        let mut payload = vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize];
+        client.read_exact(&mut payload).await.unwrap();
+        if head[3] == kind {
+            return payload;
+        }
+    }
+}
+
+#[test]
+fn streams_run_at_once_and_need_not_be_send() {
+    run(async {
+        let (client, channel) = pair().await;
+        let all_here = Rc::new(async_lock::Barrier::new(20));
+        let meet = service_fn(move |request: Request<Incoming>| {
+            let all_here = all_here.clone();
+            async move {
+                all_here.wait().await;
+                Ok::<_, Infallible>(Response::new(request.uri().path().to_owned()))
+            }
+        });
+        spawn_local(serve(channel, meet));
+        let mut sender = http2_client(client).await;
+        let responses =
+            join_all((0..20).map(|n| sender.send_request(request(&format!("/{n}"))))).await;
+        for (n, response) in responses.into_iter().enumerate() {
+            assert_eq!(text(response.unwrap()).await, format!("/{n}"));
+        }
+    });
+}
+
+#[test]
+fn the_preface_may_be_split_anywhere() {
+    run(async {
+        let opening = greeting_and_get();
+        for split in 1..=PREFACE.len() {
+            let (mut client, channel) = pair().await;
+            client.write_all(&opening[..split]).await.unwrap();
+            channel.peek(&mut [0]).await.unwrap();
+            let mut served = Box::pin(serve(channel, hello()));
+            assert!(futures::poll!(&mut served).is_pending());
+            spawn_local(served);
+            client.write_all(&opening[split..]).await.unwrap();
+            assert_eq!(next_frame(&mut client, DATA).await, b"hello");
+        }
+    });
+}
+
+#[test]
+fn a_client_that_never_finishes_a_request_is_sent_away() {
+    loopgroup::block_on(async {
+        for opening in unfinished() {
+            let (mut client, channel) = pair().await;
+            client.write_all(&opening).await.unwrap();
+            channel.peek(&mut [0]).await.unwrap();
+            time::pause();
+            let start = time::now();
+            serve(channel, hello()).await.unwrap();
+            assert_eq!((time::now() - start).as_secs(), 30);
+            time::resume();
+            next_frame(&mut client, GOAWAY).await;
+            read_rest(client).await;
+        }
+    });
+}
+
+#[test]
+fn the_header_timeout_spares_a_slow_response_and_then_starts_again() {
+    loopgroup::block_on(async {
+        let (mut client, channel) = pair().await;
+        client.write_all(&greeting_and_get()).await.unwrap();
+        channel.peek(&mut [0]).await.unwrap();
+        time::pause();
+        let start = time::now();
+        let slow = get(async || time::sleep(Duration::from_secs(100)).map(|()| "late").await);
+        serve(channel, Router::new().route("/", slow))
+            .await
+            .unwrap();
+        assert_eq!((time::now() - start).as_secs(), 130);
+        assert_eq!(next_frame(&mut client, DATA).await, b"late");
+    });
+}
+
+#[test]
+fn a_response_held_back_by_flow_control_is_not_taken_for_idleness() {
+    const SIZE: usize = 100_000;
+    loopgroup::block_on(async {
+        let (mut client, channel) = pair().await;
+        client.write_all(&greeting_and_get()).await.unwrap();
+        channel.peek(&mut [0]).await.unwrap();
+        time::pause();
+        let app = Router::new().route("/", get(async || payload(SIZE)));
+        let served = spawn_local(serve(channel, app));
+        time::sleep(NEVER).await;
+        time::resume();
+        assert!(!served.is_finished());
+
+        for stream in [0, 1] {
+            let more = frame(WINDOW_UPDATE, 0, stream, &(SIZE as u32).to_be_bytes());
+            client.write_all(&more).await.unwrap();
+        }
+        let mut body = Vec::new();
+        while body.len() < SIZE {
+            body.extend(next_frame(&mut client, DATA).await);
+        }
+        assert!(body == payload(SIZE));
+    });
+}
+
+#[test]
+fn idle_clients_that_ignore_a_goaway_do_not_hold_up_a_drain() {
+    run(async {
+        let (group, http) = (patient_group(), Http::new().header_timeout(NEVER));
+        let server = listen(&group, async move |channel| {
+            http.serve(channel, hello()).await
+        })
+        .await;
+        let mut clients = Vec::new();
+        for opening in unfinished().into_iter().chain([greeting_and_get()]) {
+            let mut client = dial(server.local_addr(), &opening).await;
+            next_frame(&mut client, SETTINGS).await;
+            clients.push(client);
+        }
+        next_frame(&mut clients[3], DATA).await;
+        assert!(group.shutdown_gracefully().await.is_clean());
+        for mut client in clients {
+            next_frame(&mut client, GOAWAY).await;
+        }
+    });
+}
+
+#[test]
+fn a_request_in_progress_is_answered_long_after_the_goaway() {
+    run(async {
+        let (begun, has_begun) = async_channel::bounded(1);
+        let slow = get(move || async move {
+            begun.send(()).await.unwrap();
+            loopgroup::shutting_down().await;
+            time::pause();
+            time::sleep(Duration::from_secs(60)).await;
+            "done"
+        });
+        let (group, app) = (patient_group(), Router::new().route("/", slow));
+        let server = listen(&group, async |channel| serve(channel, app).await).await;
+        let mut client = dial(server.local_addr(), &greeting_and_get()).await;
+        has_begun.recv().await.unwrap();
+        assert!(group.shutdown_gracefully().await.is_clean());
+        next_frame(&mut client, GOAWAY).await;
+        assert_eq!(next_frame(&mut client, DATA).await, b"done");
+    });
+}
+
+#[test]
+fn a_quiet_tunnel_outlasts_the_header_timeout() {
+    async fn tunnel(request: Request<Incoming>) -> Result<Response<String>, Infallible> {
+        spawn_local(async move {
+            let mut upgraded = Io::new(hyper::upgrade::on(request).await.unwrap());
+            time::pause();
+            time::sleep(Duration::from_secs(100)).await;
+            time::resume();
+            upgraded.write_all(b"still here").await.unwrap();
+            upgraded.close().await.unwrap();
+        });
+        Ok(Response::default())
+    }
+    run(async {
+        let group = patient_group();
+        let server = listen(&group, async |channel| {
+            serve(channel, service_fn(tunnel)).await
+        })
+        .await;
+        let mut sender = http2_client(dial(server.local_addr(), b"").await).await;
+        let connect = Request::connect("test:1").body(String::new()).unwrap();
+        let response = sender.send_request(connect).await.unwrap();
+        let mut upgraded = Io::new(hyper::upgrade::on(response).await.unwrap());
+        assert_eq!(read_through(&mut upgraded, "here").await, "still here");
+        group.shutdown_now().await;
+    });
+}
+
+#[test]
+fn hypers_settings_reach_the_client() {
+    const MAX_CONCURRENT_STREAMS_7: [u8; 6] = [0, 3, 0, 0, 0, 7];
+    run(async {
+        let (mut client, channel) = pair().await;
+        spawn_local(
+            Http::new()
+                .http2(|hyper| hyper.max_concurrent_streams(7))
+                .serve(channel, hello()),
+        );
+        client.write_all(&greeting()).await.unwrap();
+        let settings = next_frame(&mut client, SETTINGS).await;
+        assert!(
+            settings
+                .chunks(6)
+                .any(|setting| setting == MAX_CONCURRENT_STREAMS_7)
+        );
+    });
+}

@@ -1,0 +1,17 @@
+//! Other crates on our loops: the adapters, the examples that use them, and those that need none.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod examples;
+mod fixtures;
+mod futures_crates;
+mod http1;
+mod http2;
+mod http_client;
+mod mock_postgres;
+mod quic;
+mod reactors;
+mod tls;
+mod tokio_traits;
+mod ways_round;
