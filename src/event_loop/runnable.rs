@@ -13,18 +13,16 @@ pub(crate) type Runnable = async_task::Runnable<TaskMeta>;
 
 /// What a task's waker, its handle and its loop all need to know.
 pub(crate) struct TaskMeta {
-    pub(crate) event_loop: EventLoop,
-    pub(crate) info: TaskInfo,
+    event_loop: EventLoop,
     /// Allocated when somebody first asks for the power to abort.
     aborted: OnceLock<Arc<AtomicBool>>,
 }
 
 impl TaskMeta {
     #[inline]
-    pub(crate) fn new(event_loop: EventLoop, info: TaskInfo) -> Self {
+    pub(crate) fn new(event_loop: EventLoop) -> Self {
         Self {
             event_loop,
-            info,
             aborted: OnceLock::new(),
         }
     }
@@ -42,8 +40,18 @@ impl TaskMeta {
     }
 }
 
+/// What the poll of a task is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Order {
+    Poll,
+    /// Drop the future. This is the task's own loop.
+    Cancel,
+    /// Drop the future. It has never run, and this is not its loop.
+    Disown,
+}
+
 thread_local! {
-    static CANCELLING: Cell<bool> = const { Cell::new(false) };
+    static ORDER: Cell<Order> = const { Cell::new(Order::Poll) };
 }
 
 /// Polls a task, or ends it if it has been aborted.
@@ -59,21 +67,21 @@ pub(crate) fn run(runnable: Runnable) {
 /// Ends a task unfinished, by polling it with the order to drop its future. So every task
 /// completes in the same place, where panics are caught and its handle gets an answer.
 pub(crate) fn cancel(runnable: Runnable) {
-    CANCELLING.set(true);
+    ORDER.set(Order::Cancel);
     runnable.run();
 }
 
-/// Whether the poll that is beginning comes from [`cancel`].
 #[inline]
-pub(crate) fn take_cancel_order() -> bool {
-    CANCELLING.get() && CANCELLING.replace(false)
+pub(super) fn take_order() -> Order {
+    ORDER.replace(Order::Poll)
 }
 
 impl Message {
-    /// What becomes of a message that its loop will not serve.
-    pub(super) fn discard(self) {
+    /// Disposes of a message that will never reach its loop.
+    pub(super) fn disown(self) {
         if let Self::Run(runnable) = self {
-            cancel(runnable);
+            ORDER.set(Order::Disown);
+            runnable.run();
         }
     }
 }
@@ -102,7 +110,7 @@ impl EventLoop {
     ///
     /// The runtime's own tasks are not `limited`: their number is bounded by other means.
     #[inline]
-    pub(crate) fn admit(&self, info: &TaskInfo, limited: bool) -> Result<Ticket, SpawnError> {
+    pub(crate) fn admit(&self, info: TaskInfo, limited: bool) -> Result<Ticket, SpawnError> {
         if self.is_stopping() {
             return Err(self.refusal(Cause::ShutDown));
         }
@@ -119,16 +127,17 @@ impl EventLoop {
             self.shared.counters.pending.decrement();
             return Err(self.refusal(Cause::Full { limit }));
         }
-        Ok(Ticket::new(info.clone(), self.id(), limit.is_some()))
+        Ok(Ticket::new(
+            info,
+            limit.is_some(),
+            self.shared.probe.is_some(),
+        ))
     }
 
     /// Queues an admitted task for its first poll.
     #[inline]
-    pub(crate) fn launch(&self, runnable: Runnable) -> Result<(), SpawnError> {
-        let counts = self
-            .shared
-            .counters
-            .tasks(runnable.metadata().info.is_background());
+    pub(crate) fn launch(&self, runnable: Runnable, background: bool) -> Result<(), SpawnError> {
+        let counts = self.shared.counters.tasks(background);
         if self.in_event_loop() {
             counts.spawned_here.add(1);
             local::with(|local| local.task_queue.borrow_mut().push_back(runnable));
@@ -138,7 +147,7 @@ impl EventLoop {
         // A task from another thread is `Send` and has never run, so it may be dropped here.
         self.send(Message::Run(runnable)).map_err(|refused| {
             counts.spawned_remotely.decrement();
-            refused.discard();
+            refused.disown();
             self.refusal(Cause::ShutDown)
         })
     }

@@ -8,7 +8,7 @@
 use super::handle::Message;
 use super::sync::{Ordering, lock};
 use super::turn::{next_from_inbox, next_woken_by_event, next_woken_by_task};
-use super::{Driver, EventLoop, Local, Ready, panic};
+use super::{Driver, EventLoop, Local, Ready, panic, runnable};
 
 impl Driver {
     /// Drops every task, fails every channel, and closes the selector. The loop must be entered.
@@ -52,7 +52,7 @@ fn drop_tasks(local: &Local) {
 
 fn discard(local: &Local, message: Message) {
     match message {
-        Message::Run(_) => message.discard(),
+        Message::Run(task) => runnable::cancel(task),
         Message::Chore(chore) => panic::contain("a destructor", || chore(local)),
     }
 }

@@ -196,7 +196,7 @@ impl EventLoop {
     /// No task has ever been polled, so all that is queued is `Send` and may be dropped here.
     fn end_without_thread(&self, outcome: Result<(), String>) {
         self.shared.stopping.store(true, Ordering::Relaxed);
-        self.shared.inbox.close().for_each(Message::discard);
+        self.shared.inbox.close().for_each(Message::disown);
         let counters = &self.shared.counters;
         for counts in [&counters.foreground, &counters.background] {
             counts.ended.set(counts.spawned());

@@ -7,6 +7,7 @@ use std::task::Waker;
 
 use slab::Slab;
 
+use super::runnable::{self, Order};
 use super::sync::lock;
 use super::{EventLoop, Local, TaskInfo, local, panic};
 
@@ -19,10 +20,15 @@ pub(super) struct Roster {
 }
 
 /// Travels inside a task, and keeps its loop's books as the task starts, waits and ends.
+///
+/// It is kept small: a task of up to 120 bytes takes the allocator's fastest path.
 pub(crate) struct Ticket {
     pub(crate) info: TaskInfo,
-    loop_id: usize,
     stage: Stage,
+    /// Its place in the roster, once it is listed.
+    slot: u32,
+    /// Whether a watchdog wants to know of each poll.
+    watched: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,29 +36,54 @@ enum Stage {
     /// Counted against the limit on pending tasks.
     Pending,
     Unlisted,
-    Listed(u32),
+    Listed,
+    /// The loop will never run it, so it is in none of the books.
+    Disowned,
 }
 
 impl Ticket {
     #[inline]
-    pub(super) fn new(info: TaskInfo, loop_id: usize, limited: bool) -> Self {
+    pub(super) fn new(info: TaskInfo, limited: bool, watched: bool) -> Self {
         Self {
             info,
-            loop_id,
             stage: if limited {
                 Stage::Pending
             } else {
                 Stage::Unlisted
             },
+            slot: 0,
+            watched,
         }
     }
 
+    /// Returns whether the task's future is to be polled, rather than dropped unfinished.
     #[inline]
-    pub(crate) fn start_poll(&mut self) {
-        if self.stage == Stage::Pending {
-            self.stage = Stage::Unlisted;
-            self.on_own_loop(|local| local.shared().counters.pending.decrement());
+    pub(crate) fn start_poll(&mut self) -> bool {
+        let order = runnable::take_order();
+        if order != Order::Poll || self.stage == Stage::Pending || self.watched {
+            self.record_poll(order);
         }
+        order == Order::Poll
+    }
+
+    fn record_poll(&mut self, order: Order) {
+        if order == Order::Disown {
+            self.stage = Stage::Disowned;
+            return;
+        }
+        local::with(|local| {
+            let shared = local.shared();
+            if self.stage == Stage::Pending {
+                self.stage = Stage::Unlisted;
+                shared.counters.pending.decrement();
+            }
+            if let Some(probe) = &shared.probe {
+                probe.enter(&self.info);
+            }
+            if local.tearing_down.get() && !self.info.is_background() {
+                lock(&shared.roster).cut.push(self.info.clone());
+            }
+        });
     }
 
     #[inline]
@@ -65,42 +96,28 @@ impl Ticket {
     fn enlist(&mut self, waker: &Waker) {
         let entry = (waker.clone(), self.info.clone());
         if let Some(slot) = local::with(|local| lock(&local.shared().roster).parked.insert(entry)) {
-            self.stage = Stage::Listed(slot as u32);
+            (self.stage, self.slot) = (Stage::Listed, slot as u32);
         }
-    }
-
-    /// Notes that the task is about to be dropped unfinished.
-    pub(crate) fn interrupt(&self) {
-        self.on_own_loop(|local| {
-            if local.tearing_down.get() && !self.info.is_background() {
-                lock(&local.shared().roster).cut.push(self.info.clone());
-            }
-        });
     }
 
     /// Notes that the task's future has been dropped.
     #[inline]
     pub(crate) fn end(&self) {
-        self.on_own_loop(|local| {
-            if let Stage::Listed(slot) = self.stage {
+        if self.stage == Stage::Disowned {
+            return;
+        }
+        local::with(|local| {
+            let shared = local.shared();
+            if self.stage == Stage::Listed {
                 let _dropped_after_the_lock =
-                    lock(&local.shared().roster).parked.remove(slot as usize);
+                    lock(&shared.roster).parked.remove(self.slot as usize);
             }
-            local
-                .shared()
+            shared
                 .counters
                 .tasks(self.info.is_background())
                 .ended
                 .add(1);
         });
-    }
-
-    /// A task that was refused at the last moment is dropped elsewhere, and was never counted.
-    #[inline]
-    fn on_own_loop(&self, code: impl FnOnce(&Local)) {
-        if local::current_id() == self.loop_id {
-            local::with(code);
-        }
     }
 }
 

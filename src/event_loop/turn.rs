@@ -158,14 +158,12 @@ impl Driver {
         while polls < share.polls {
             let Some(message) = next(local) else { break };
             budget::refill();
-            match (message, probe) {
-                (Message::Run(runnable), None) => poll(runnable),
-                (Message::Run(runnable), Some(probe)) => {
-                    probe.enter(&runnable.metadata().info);
-                    poll(runnable);
-                    probe.leave();
-                }
-                (Message::Chore(chore), _) => panic::contain("a destructor", || chore(local)),
+            match message {
+                Message::Run(runnable) => poll(runnable),
+                Message::Chore(chore) => panic::contain("a destructor", || chore(local)),
+            }
+            if let Some(probe) = probe {
+                probe.leave();
             }
             polls += 1;
             // Reading the clock costs more than a cheap poll, so it is read ever more rarely.

@@ -118,7 +118,7 @@ macro_rules! stream_channel {
                 buf: &mut [u8],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                $channel.io.poll_read(cx, $reads, buf.len(), |mut socket| std::io::Read::read(&mut socket, buf))
+                $channel.io.poll_read(cx, $reads, buf.len(), |socket| $crate::net::syscall::read(socket, buf))
             }
 
             fn poll_read_vectored(
@@ -145,8 +145,8 @@ macro_rules! stream_channel {
                 buf: &[u8],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                $channel.io.poll_io(cx, $crate::event_loop::Ready::WRITE, |mut socket| {
-                    std::io::Write::write(&mut socket, buf)
+                $channel.io.poll_io(cx, $crate::event_loop::Ready::WRITE, |socket| {
+                    $crate::net::syscall::write(socket, buf)
                 })
             }
 

@@ -29,6 +29,7 @@ mod registered;
 pub(crate) mod resolve;
 pub(crate) mod socket;
 mod source;
+mod syscall;
 mod tcp;
 mod tcp_listener;
 mod udp;

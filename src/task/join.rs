@@ -48,10 +48,11 @@ impl<T> JoinHandle<T> {
     #[inline]
     pub(super) fn launch(
         event_loop: &crate::EventLoop,
+        background: bool,
         (runnable, task): (Runnable, Task<T>),
     ) -> Self {
         let waker = runnable.waker();
-        match event_loop.launch(runnable) {
+        match event_loop.launch(runnable, background) {
             Ok(()) => Self(Link::Spawned {
                 task: Some(task),
                 waker,

@@ -47,10 +47,11 @@ impl Spec {
         T: Send + 'static,
         M: Fn(F::Output) -> Result<T, JoinError> + Send + 'static,
     {
-        match on.admit(&self.info, self.limited) {
+        let background = self.info.is_background();
+        match on.admit(self.info, self.limited) {
             Ok(ticket) => {
                 let supervised = |_: &_| Supervised::new(future, finish, ticket);
-                JoinHandle::launch(on, self.builder(on).spawn(supervised, schedule))
+                JoinHandle::launch(on, background, builder(on).spawn(supervised, schedule))
             }
             Err(error) => refuse(future, error),
         }
@@ -64,10 +65,15 @@ impl Spec {
         future: F,
     ) -> JoinHandle<F::Output> {
         debug_assert!(on.in_event_loop());
-        match on.admit(&self.info, self.limited) {
+        let background = self.info.is_background();
+        match on.admit(self.info, self.limited) {
             Ok(ticket) => {
                 let supervised = |_: &_| Supervised::new(future, Ok, ticket);
-                JoinHandle::launch(on, self.builder(on).spawn_local(supervised, schedule))
+                JoinHandle::launch(
+                    on,
+                    background,
+                    builder(on).spawn_local(supervised, schedule),
+                )
             }
             Err(error) => refuse(future, error),
         }
@@ -84,11 +90,11 @@ impl Spec {
             self.spawn(on, async move { Resident::new(make()).await })
         }
     }
+}
 
-    #[inline]
-    fn builder(self, on: &EventLoop) -> async_task::Builder<TaskMeta> {
-        async_task::Builder::new().metadata(TaskMeta::new(on.clone(), self.info))
-    }
+#[inline]
+fn builder(on: &EventLoop) -> async_task::Builder<TaskMeta> {
+    async_task::Builder::new().metadata(TaskMeta::new(on.clone()))
 }
 
 #[cold]

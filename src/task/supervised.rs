@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use pin_project_lite::pin_project;
 
 use super::JoinError;
-use crate::event_loop::{Ticket, panic, runnable};
+use crate::event_loop::{Ticket, panic};
 
 pin_project! {
     pub(super) struct Supervised<F, M> {
@@ -42,12 +42,11 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        this.ticket.start_poll();
         let future = this
             .future
             .as_mut()
             .as_pin_mut()
-            .filter(|_| !runnable::take_cancel_order());
+            .filter(|_| this.ticket.start_poll());
         let outcome = match future.map(|future| panic::catch(|| future.poll(cx))) {
             Some(Ok(Poll::Pending)) => {
                 this.ticket.park(cx.waker());
@@ -58,10 +57,7 @@ where
                 panic::report(&this.ticket.info, &payload);
                 Err(JoinError::panicked(payload))
             }
-            None => {
-                this.ticket.interrupt();
-                Err(JoinError::cancelled())
-            }
+            None => Err(JoinError::cancelled()),
         };
         panic::contain(&this.ticket.info, || this.future.set(None));
         this.ticket.end();

@@ -17,8 +17,16 @@ impl Example {
     /// The command for an example. `cargo test` builds them all, unless it is given a target.
     pub fn command(name: &str) -> Command {
         let tests = std::env::current_exe().unwrap();
-        let path = tests.ancestors().nth(2).unwrap().join("examples").join(name);
-        assert!(path.exists(), "build it first: cargo build --all-features --example {name}");
+        let path = tests
+            .ancestors()
+            .nth(2)
+            .unwrap()
+            .join("examples")
+            .join(name);
+        assert!(
+            path.exists(),
+            "build it first: cargo build --all-features --example {name}"
+        );
         Command::new(path)
     }
 
@@ -31,11 +39,24 @@ impl Example {
 
     /// Starts a server example on a free port, with `arguments` after the address.
     pub fn serve(name: &str, arguments: &[&str]) -> Self {
-        let mut child = Self::command(name).arg("127.0.0.1:0").args(arguments).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = Self::command(name)
+            .arg("127.0.0.1:0")
+            .args(arguments)
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let stdout = BufReader::new(child.stdout.take().unwrap());
-        let mut example = Self { child, stdout, addr: ([0; 4], 0).into() };
+        let mut example = Self {
+            child,
+            stdout,
+            addr: ([0; 4], 0).into(),
+        };
         let first = example.line();
-        example.addr = first.strip_prefix("listening on ").unwrap_or_else(|| panic!("{name}: {first:?}")).parse().unwrap();
+        example.addr = first
+            .strip_prefix("listening on ")
+            .unwrap_or_else(|| panic!("{name}: {first:?}"))
+            .parse()
+            .unwrap();
         example
     }
 
@@ -56,7 +77,9 @@ impl Example {
 
     /// Waits for its exit, and returns that with the rest of what it printed.
     pub fn wait(mut self) -> (ExitStatus, String) {
-        super::eventually("the example exits", || self.child.try_wait().unwrap().is_some());
+        super::eventually("the example exits", || {
+            self.child.try_wait().unwrap().is_some()
+        });
         let mut rest = String::new();
         self.stdout.read_to_string(&mut rest).unwrap();
         (self.child.wait().unwrap(), rest)
