@@ -1,0 +1,178 @@
+//! What every stream transport does alike.
+
+mod cases;
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures::{AsyncRead, AsyncWrite};
+use loopgroup::net::{Channel, ReadHalf, TcpChannel, UnixChannel, UnixListener, WriteHalf};
+
+use crate::fixtures::{ANY_PORT, Scratch, tcp_pair};
+
+trait Transport: 'static {
+    type End: End;
+    fn pair() -> impl Future<Output = (Self::End, Self::End)> + Send;
+}
+
+trait End: AsyncRead + AsyncWrite + Send + Sync + Unpin + 'static {
+    /// The whole channel, by reference.
+    fn shared(&self) -> impl AsyncRead + AsyncWrite + AsFd + Channel + Unpin;
+    async fn closed(&self);
+}
+
+struct TcpV4;
+struct TcpV6;
+struct Unix;
+struct TcpHalves;
+struct UnixHalves;
+
+impl Transport for TcpV4 {
+    type End = TcpChannel;
+    async fn pair() -> (TcpChannel, TcpChannel) {
+        tcp_pair(ANY_PORT).await
+    }
+}
+
+impl Transport for TcpV6 {
+    type End = TcpChannel;
+    async fn pair() -> (TcpChannel, TcpChannel) {
+        tcp_pair("[::1]:0").await
+    }
+}
+
+impl Transport for Unix {
+    type End = UnixChannel;
+    async fn pair() -> (UnixChannel, UnixChannel) {
+        let scratch = Scratch::new();
+        let listener = UnixListener::bind(scratch.file("socket")).unwrap();
+        let client = UnixChannel::connect(scratch.file("socket")).await.unwrap();
+        (client, listener.accept().await.unwrap().0)
+    }
+}
+
+struct Halves<C>((ReadHalf<C>, WriteHalf<C>));
+
+macro_rules! ends {
+    ($($channel:ty, $whole:ty, $halves:ty;)*) => {$(
+        impl End for $channel {
+            fn shared(&self) -> impl AsyncRead + AsyncWrite + AsFd + Channel + Unpin {
+                self
+            }
+            async fn closed(&self) {
+                <$channel>::closed(self).await
+            }
+        }
+
+        impl End for Halves<$channel> {
+            fn shared(&self) -> impl AsyncRead + AsyncWrite + AsFd + Channel + Unpin {
+                self.0.0.channel()
+            }
+            async fn closed(&self) {
+                self.0.1.channel().closed().await
+            }
+        }
+
+        impl Transport for $halves {
+            type End = Halves<$channel>;
+            async fn pair() -> (Self::End, Self::End) {
+                let (near, far) = <$whole>::pair().await;
+                (Halves(near.into_split()), Halves(far.into_split()))
+            }
+        }
+    )*};
+}
+
+ends! {
+    TcpChannel, TcpV4, TcpHalves;
+    UnixChannel, Unix, UnixHalves;
+}
+
+impl<C> AsyncRead for Halves<C>
+where
+    ReadHalf<C>: AsyncRead,
+{
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0.0).poll_read(cx, buf)
+    }
+
+    fn poll_read_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &mut [IoSliceMut<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0.0).poll_read_vectored(cx, bufs)
+    }
+}
+
+impl<C> AsyncWrite for Halves<C>
+where
+    WriteHalf<C>: AsyncWrite,
+{
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0.1).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0.1).poll_write_vectored(cx, bufs)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0.1).poll_flush(cx)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0.1).poll_close(cx)
+    }
+}
+
+macro_rules! suite {
+    ([$($module:ident: $transport:ident),*] $cases:tt) => {
+        $(suite!($module, $transport, $cases);)*
+    };
+    ($module:ident, $transport:ident, [$($case:ident,)*]) => {
+        mod $module {$(
+            #[test]
+            fn $case() {
+                crate::support::run(super::cases::$case::<super::$transport>());
+            }
+        )*}
+    };
+}
+
+suite! {
+    [tcp_v4: TcpV4, tcp_v6: TcpV6, unix: Unix, tcp_halves: TcpHalves, unix_halves: UnixHalves]
+    [
+        bytes_cross_both_ways_at_once_intact,
+        vectored_writes_and_reads_use_every_buffer,
+        more_buffers_than_the_system_takes_lose_nothing,
+        empty_buffers_disturb_nothing,
+        data_and_eof_in_one_event_give_five_then_zero,
+        close_sends_eof_and_leaves_reading_open,
+        reading_resumes_after_its_budget_with_no_new_event,
+        a_writer_parks_while_a_half_closed_peer_does_not_read,
+        a_parked_writer_fails_when_the_peer_goes,
+        tasks_that_read_one_channel_all_finish_without_spinning,
+        tasks_that_write_one_channel_all_finish_without_spinning,
+        input_wakes_the_reader_and_frees_its_waker,
+        dropping_a_channel_frees_its_wakers_though_its_info_lives,
+        closed_tells_of_the_peer_going_and_reads_nothing,
+        our_own_close_is_not_the_peer_going,
+        another_thread_can_use_it_and_is_counted,
+        it_fails_once_its_loop_has_stopped,
+    ]
+}

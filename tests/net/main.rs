@@ -1,0 +1,31 @@
+//! Channels, listeners, servers, clients and signals, used as a program uses them.
+//!
+//! All traffic stays on the loopback interface, which must have `::1`.
+
+#![cfg(target_os = "linux")]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod child;
+mod fixtures;
+mod logs;
+
+mod channels;
+mod clients;
+mod conformance;
+mod cost;
+mod draining;
+mod examples;
+mod front_page;
+mod limits;
+mod listeners;
+mod model;
+mod per_channel;
+mod readiness;
+mod relay;
+mod servers;
+mod signals;
+mod sources;
+mod udp;
+mod unix;
