@@ -28,8 +28,9 @@ const BUFFER_SIZE: usize = 16 * 1024;
 ///
 /// # Errors
 ///
-/// Returns the first error of either stream. If that comes from a write, what that stream had
-/// already sent is passed on first: a server may well answer and close before it has read all.
+/// Fails if either stream does, but first passes on what that stream had already sent: a server
+/// may well answer and close before it has read all. Meanwhile input that can no longer be
+/// delivered is read and dropped, since its sender may not read until it has written.
 ///
 /// # Cancel safety
 ///
@@ -51,15 +52,11 @@ where
         if !swapped {
             back.advance(cx, Pin::new(&mut b), Pin::new(&mut a))?;
         }
-        match (&mut there.stage, &mut back.stage) {
-            (Stage::Ended(first), Stage::Ended(second)) => Poll::Ready(
-                first
-                    .take()
-                    .or(second.take())
-                    .map_or(Ok((there.copied, back.copied)), Err),
-            ),
-            _ => Poll::Pending,
+        if !(there.is_over() && back.is_over()) {
+            return Poll::Pending;
         }
+        let failure = there.write_error.take().or(back.write_error.take());
+        Poll::Ready(failure.map_or(Ok((there.copied, back.copied)), Err))
     })
     .await
 }
@@ -69,20 +66,21 @@ struct Direction {
     unwritten: Range<usize>,
     copied: u64,
     stage: Stage,
+    read_error: Option<io::Error>,
+    write_error: Option<io::Error>,
 }
 
 enum Stage {
     Copying {
         flushed: bool,
     },
+    /// The reader has reached EOF.
     Closing,
-    /// With the writer's error, if it failed.
-    Ended(Option<io::Error>),
-}
-
-enum Failure {
-    Read(io::Error),
-    Write(io::Error),
+    /// The reader has failed. A close would pass for the end of a complete stream.
+    Flushing,
+    /// The writer has failed.
+    Discarding,
+    Ended,
 }
 
 impl Direction {
@@ -92,64 +90,85 @@ impl Direction {
             unwritten: 0..0,
             copied: 0,
             stage: Stage::Copying { flushed: true },
+            read_error: None,
+            write_error: None,
         }
     }
 
-    /// Gets as far as it can without waiting. Only a read error is returned at once.
+    /// Whether it will pass nothing more on.
+    fn is_over(&self) -> bool {
+        matches!(self.stage, Stage::Discarding | Stage::Ended)
+    }
+
+    /// Gets as far as it can without waiting. A read error ends the whole relay, so it is returned.
     fn advance(
         &mut self,
         cx: &mut Context<'_>,
-        from: Pin<&mut impl AsyncRead>,
+        mut from: Pin<&mut impl AsyncRead>,
         to: Pin<&mut impl AsyncWrite>,
     ) -> io::Result<()> {
-        match self.poll_copy(cx, from, to) {
-            Poll::Ready(Err(Failure::Read(error))) => return Err(error),
-            Poll::Ready(Err(Failure::Write(error))) => self.stage = Stage::Ended(Some(error)),
-            Poll::Ready(Ok(())) | Poll::Pending => {}
+        let Poll::Ready(written) = self.poll_copy(cx, from.as_mut(), to) else {
+            return Ok(());
+        };
+        if let Some(error) = self.read_error.take() {
+            return Err(error);
+        }
+        if let Err(error) = written {
+            self.write_error = Some(error);
+            self.stage = Stage::Discarding;
+        }
+        if let Stage::Discarding = self.stage {
+            match from.poll_read(cx, &mut self.buffer) {
+                Poll::Ready(Ok(0) | Err(_)) => self.stage = Stage::Ended,
+                // One buffer a poll, since no writer holds an endless reader back any more.
+                Poll::Ready(Ok(_)) => cx.waker().wake_by_ref(),
+                Poll::Pending => {}
+            }
         }
         Ok(())
     }
 
+    /// Resolves when there is nothing more to write, or with the writer's error.
     fn poll_copy(
         &mut self,
         cx: &mut Context<'_>,
         mut from: Pin<&mut impl AsyncRead>,
         mut to: Pin<&mut impl AsyncWrite>,
-    ) -> Poll<Result<(), Failure>> {
+    ) -> Poll<io::Result<()>> {
         loop {
             match &mut self.stage {
                 Stage::Copying { flushed } if !self.unwritten.is_empty() => {
                     let unwritten = &self.buffer[self.unwritten.clone()];
-                    let count =
-                        ready!(to.as_mut().poll_write(cx, unwritten)).map_err(Failure::Write)?;
+                    let count = ready!(to.as_mut().poll_write(cx, unwritten))?;
                     if count == 0 {
-                        return Poll::Ready(Err(Failure::Write(io::ErrorKind::WriteZero.into())));
+                        return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
                     }
                     self.unwritten.start += count;
                     self.copied += count as u64;
                     *flushed = false;
                 }
-                Stage::Copying { flushed } => match from
-                    .as_mut()
-                    .poll_read(cx, &mut self.buffer)
-                    .map_err(Failure::Read)?
-                {
-                    Poll::Ready(0) => self.stage = Stage::Closing,
-                    Poll::Ready(count) => self.unwritten = 0..count,
+                Stage::Copying { flushed } => match from.as_mut().poll_read(cx, &mut self.buffer) {
+                    Poll::Ready(Ok(0)) => self.stage = Stage::Closing,
+                    Poll::Ready(Ok(count)) => self.unwritten = 0..count,
+                    Poll::Ready(Err(error)) => {
+                        self.read_error = Some(error);
+                        self.stage = Stage::Flushing;
+                    }
                     Poll::Pending => {
                         // The reader may be waiting for an answer to what a buffering writer holds.
                         if !*flushed {
-                            ready!(to.as_mut().poll_flush(cx)).map_err(Failure::Write)?;
+                            ready!(to.as_mut().poll_flush(cx))?;
                             *flushed = true;
                         }
                         return Poll::Pending;
                     }
                 },
                 Stage::Closing => {
-                    ready!(to.as_mut().poll_close(cx)).map_err(Failure::Write)?;
-                    self.stage = Stage::Ended(None);
+                    ready!(to.as_mut().poll_close(cx))?;
+                    self.stage = Stage::Ended;
                 }
-                Stage::Ended(_) => return Poll::Ready(Ok(())),
+                Stage::Flushing => return to.poll_flush(cx),
+                Stage::Discarding | Stage::Ended => return Poll::Ready(Ok(())),
             }
         }
     }
