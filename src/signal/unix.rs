@@ -19,7 +19,7 @@ static HANDLERS: Mutex<Option<Handlers>> = Mutex::new(None);
 /// A handler cannot be uninstalled, so these stay, and act as the default would when `fatal` is set.
 struct Handlers {
     fatal: Arc<AtomicBool>,
-    listeners: usize,
+    claims: usize,
 }
 
 impl Handlers {
@@ -30,41 +30,56 @@ impl Handlers {
             flag::register_conditional_default(signal.as_raw(), fatal.clone())?;
             flag::register(signal.as_raw(), fatal.clone())?;
         }
-        Ok(Self {
-            fatal,
-            listeners: 0,
-        })
+        Ok(Self { fatal, claims: 0 })
     }
 }
 
+/// The order of the fields matters. A signal can wake the stream's task while another thread is
+/// still in the handler, and has yet to look at `fatal`. Dropping the stream waits for that thread,
+/// so the claim goes second, or the first signal would count as the second.
 #[derive(Debug)]
-pub(super) struct Listener(Signals);
+pub(super) struct Listener {
+    signals: Signals,
+    _claim: Claim,
+}
 
 impl Listener {
     pub(super) fn new() -> io::Result<Self> {
-        let signals = Signals::new(SIGNALS)?;
+        Ok(Self {
+            signals: Signals::new(SIGNALS)?,
+            _claim: Claim::new()?,
+        })
+    }
+
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        Pin::new(&mut self.signals).poll_next(cx).map(drop)
+    }
+}
+
+/// Keeps the next signal from ending the process.
+#[derive(Debug)]
+struct Claim(());
+
+impl Claim {
+    fn new() -> io::Result<Self> {
         let mut installed = lock(&HANDLERS);
         let handlers = match &mut *installed {
             Some(handlers) => handlers,
             None => installed.insert(Handlers::install()?),
         };
-        handlers.listeners += 1;
+        handlers.claims += 1;
         handlers.fatal.store(false, Ordering::SeqCst);
-        Ok(Self(signals))
-    }
-
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        Pin::new(&mut self.0).poll_next(cx).map(drop)
+        Ok(Self(()))
     }
 }
 
-impl Drop for Listener {
+impl Drop for Claim {
     fn drop(&mut self) {
         if let Some(handlers) = &mut *lock(&HANDLERS) {
-            handlers.listeners -= 1;
+            handlers.claims -= 1;
             handlers
                 .fatal
-                .fetch_or(handlers.listeners == 0, Ordering::SeqCst);
+                .fetch_or(handlers.claims == 0, Ordering::SeqCst);
         }
     }
 }
