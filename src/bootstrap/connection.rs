@@ -118,9 +118,12 @@ impl<F: Future<Output = io::Result<()>>> Future for Connection<F> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.project();
-        if !this.permit.take_cut_order()
-            && let Err(error) = ready!(with_scope(this.scope, || this.handler.poll(cx)))
-        {
+        if this.permit.is_revoked() {
+            return Poll::Ready(());
+        }
+        let outcome = ready!(with_scope(this.scope, || this.handler.poll(cx)));
+        this.permit.finish();
+        if let Err(error) = outcome {
             log_failure(this.info, &error);
         }
         Poll::Ready(())

@@ -92,7 +92,7 @@ impl ServerState {
             tally.permits += 1;
             return Poll::Ready(Permit {
                 server: self.clone(),
-                worker: None,
+                stage: Stage::Accepting,
             });
         }
         if !tally.paused.iter().any(|known| known.will_wake(waker)) {
@@ -210,23 +210,40 @@ impl Subject for ServerState {
 /// One connection's place under the server's limit.
 pub(super) struct Permit {
     pub(super) server: Arc<ServerState>,
-    worker: Option<u32>,
+    stage: Stage,
+}
+
+/// The numbers are the worker's index.
+#[derive(Clone, Copy)]
+enum Stage {
+    Accepting,
+    Serving(u32),
+    Served(u32),
 }
 
 impl Permit {
     pub(super) fn assign(&mut self, worker: &EventLoop) {
         lock(&self.server.tally).worker(worker.index()).open += 1;
-        self.worker = Some(worker.index() as u32);
+        self.stage = Stage::Serving(worker.index() as u32);
     }
 
-    /// Whether the server's shutdown has run out of time. If so, the connection counts as cut.
-    #[inline]
-    pub(super) fn take_cut_order(&self) -> bool {
-        let cutting = self.server.cutting.load(Ordering::Relaxed);
-        if cutting && let Some(worker) = self.worker {
-            lock(&self.server.tally).worker(worker as usize).cut += 1;
+    /// Notes that the handler has returned.
+    pub(super) fn finish(&mut self) {
+        if let Stage::Serving(worker) = self.stage {
+            self.stage = Stage::Served(worker);
         }
-        cutting
+    }
+
+    /// Whether the server's shutdown has run out of time.
+    #[inline]
+    pub(super) fn is_revoked(&self) -> bool {
+        self.server.cutting.load(Ordering::Relaxed)
+    }
+
+    /// Whether a shutdown, the server's or its workers', is why the handler did not return.
+    fn is_cut(&self) -> bool {
+        let loop_stops = || local::with(|local| local.handle.is_stopping()) == Some(true);
+        matches!(self.stage, Stage::Serving(_)) && (self.is_revoked() || loop_stops())
     }
 }
 
@@ -234,8 +251,10 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let mut tally = lock(&self.server.tally);
         tally.permits -= 1;
-        if let Some(worker) = self.worker {
-            tally.worker(worker as usize).open -= 1;
+        if let Stage::Serving(worker) | Stage::Served(worker) = self.stage {
+            let worker = tally.worker(worker as usize);
+            worker.open -= 1;
+            worker.cut += usize::from(self.is_cut());
         }
         let (paused, last) = (std::mem::take(&mut tally.paused), tally.permits == 0);
         drop(tally);
