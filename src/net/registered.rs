@@ -13,6 +13,7 @@ use mio::Interest;
 use mio::event::Source;
 
 use super::ChannelInfo;
+use crate::event_loop::context::Context as _;
 use crate::event_loop::{EDGE_TRIGGERED, Readiness, Ready, Snapshot, budget, local};
 
 /// What it proves when a read returns less than was asked for.
@@ -50,6 +51,12 @@ impl<S: Source> Registered<S> {
     pub(crate) fn new(mut source: S, interest: Interest, info: ChannelInfo) -> io::Result<Self> {
         let token = local::require("a channel", |local| {
             local.register(&mut source, interest, info.0.clone())
+        })
+        .context(|| {
+            format!(
+                "cannot register a channel with event loop {}",
+                info.event_loop().name()
+            )
         })?;
         info.event_loop().shared.counters.channels.increment();
         Ok(Self {

@@ -36,6 +36,17 @@ pub(crate) fn stream_socket(domain: Domain) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// The system would make up a name for an empty path, and cut a file's path short at a NUL.
+#[cfg(unix)]
+pub(crate) fn unix_addr(path: &std::path::Path) -> io::Result<socket2::SockAddr> {
+    let problem = match path.as_os_str().as_encoded_bytes() {
+        [] => "the path is empty",
+        [1..=u8::MAX, rest @ ..] if rest.contains(&0) => "the path has a NUL byte in it",
+        _ => return socket2::SockAddr::unix(path),
+    };
+    Err(io::Error::new(io::ErrorKind::InvalidInput, problem))
+}
+
 pub(crate) fn listen(socket: &Socket, backlog: u32) -> io::Result<()> {
     socket.listen(backlog.min(LARGEST_BACKLOG) as i32)
 }

@@ -81,7 +81,7 @@ impl UdpChannel {
             .await
     }
 
-    /// Sends one datagram to `target`. A host name is [`resolve`](super::resolve)d first, once.
+    /// Sends one datagram to `target`. For a host name, [`resolve`](super::resolve) gives the address.
     pub async fn send_to(&self, datagram: &[u8], target: SocketAddr) -> io::Result<usize> {
         self.io
             .io(Ready::WRITE, |socket| socket.send_to(datagram, target))

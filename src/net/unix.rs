@@ -6,11 +6,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use mio::Interest;
-use socket2::{Domain, SockAddr};
+use socket2::Domain;
 
 use super::Registered;
 use super::registered::ShortRead;
-use super::socket::{Options, stream_socket};
+use super::socket::{Options, stream_socket, unix_addr};
 use crate::event_loop::context::Context as _;
 use crate::event_loop::local;
 use crate::time;
@@ -56,7 +56,7 @@ impl UnixChannel {
         let attempt = || {
             let socket = stream_socket(Domain::UNIX)?;
             options.apply(&socket)?;
-            socket.connect(&SockAddr::unix(path)?)?;
+            socket.connect(&unix_addr(path)?)?;
             Self::register(mio::net::UnixStream::from_std(socket.into()))
         };
         loop {

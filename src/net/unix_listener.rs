@@ -8,7 +8,7 @@ use std::{fs, io};
 use mio::Interest;
 use socket2::{Domain, SockAddr};
 
-use super::socket::{LARGEST_BACKLOG, Options, listen, stream_socket};
+use super::socket::{LARGEST_BACKLOG, Options, listen, stream_socket, unix_addr};
 use super::{Registered, UnixChannel};
 use crate::event_loop::context::Context as _;
 
@@ -25,6 +25,8 @@ socket_channel!(UnixListener);
 
 impl UnixListener {
     /// Listens at `path`, on the current loop. Dropping the listener removes the socket file.
+    ///
+    /// On Linux, a path that starts with a NUL byte is an abstract address, which has no file.
     ///
     /// # Errors
     ///
@@ -83,7 +85,7 @@ pub(crate) fn listen_unix(
     options: &Options,
 ) -> io::Result<(std::os::unix::net::UnixListener, Option<SocketFile>)> {
     let bind = || {
-        let (socket, addr) = (stream_socket(Domain::UNIX)?, SockAddr::unix(path)?);
+        let (socket, addr) = (stream_socket(Domain::UNIX)?, unix_addr(path)?);
         options.apply(&socket)?;
         socket
             .bind(&addr)
@@ -103,16 +105,19 @@ fn explain(error: io::Error, path: &Path, addr: &SockAddr) -> io::Error {
     else {
         return error;
     };
-    let refuses = || {
-        let connected = stream_socket(Domain::UNIX).and_then(|probe| probe.connect(addr));
-        connected.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-    };
-    let obstacle = if !file.file_type().is_socket() {
-        "it exists, and is not a socket"
-    } else if refuses() {
-        "it is a stale socket file that nothing listens on: remove it"
+    let probe = || stream_socket(Domain::UNIX)?.connect(addr);
+    let obstacle = if file.file_type().is_socket() {
+        match probe() {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                "it is a stale socket file that nothing listens on: remove it".to_owned()
+            }
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+                format!("it is a socket that may be in use, and connecting to it fails: {error}")
+            }
+            _ => "another server is listening on it".to_owned(),
+        }
     } else {
-        "another server is listening on it"
+        "it exists, and is not a socket".to_owned()
     };
     io::Error::new(error.kind(), obstacle)
 }
