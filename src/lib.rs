@@ -1,5 +1,7 @@
 //! An async runtime with the threading model of Netty.
 
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
 mod bootstrap;
 pub mod codec;
 mod event_loop;

@@ -48,6 +48,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 pub use futures_rustls::{self, rustls};
 
 use crate::net::{Channel, ChannelInfo};
+use crate::pipeline::Switched;
 use crate::time;
 
 const DEFAULT_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -145,6 +146,40 @@ impl Acceptor {
         });
         within(self.timeout, unless_shutting_down).await
     }
+
+    /// [Accepts](Self::accept) on a stream whose pipeline has just answered a STARTTLS command.
+    ///
+    /// ```no_run
+    /// use loopgroup::interop::rustls023::Acceptor;
+    /// use loopgroup::{codec::LinesCodec, net::TcpChannel, pipeline::Pipeline};
+    ///
+    /// async fn serve(channel: TcpChannel, tls: Acceptor) -> std::io::Result<()> {
+    ///     let plain = Pipeline::new(channel).codec(LinesCodec::new(512)).run_until_switch(async |line, ctx| {
+    ///         if line != "STARTTLS" {
+    ///             return ctx.write("530 say STARTTLS first").await;
+    ///         }
+    ///         ctx.switch_protocol();
+    ///         ctx.write("220 go ahead").await
+    ///     });
+    ///     let Some(switched) = plain.await? else { return Ok(()) };
+    ///     let secure = Pipeline::new(tls.starttls(switched).await?).codec(LinesCodec::new(512));
+    ///     secure.run(async |line, ctx| ctx.write(line).await).await
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Fails as `accept` does, and with `InvalidData` if anything came after the command without
+    /// waiting for the answer. Anyone on the path could have put that there.
+    pub async fn starttls<S>(
+        &self,
+        stream: Switched<S>,
+    ) -> io::Result<server::TlsStream<Switched<S>>>
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
+        self.accept(without_plaintext(stream)?).await
+    }
 }
 
 /// The client's side of TLS. Clones are cheap, and share the sessions that can be resumed.
@@ -232,11 +267,32 @@ impl Connector {
         let connector = TlsConnector::from(self.config.clone());
         within(self.timeout, connector.connect(name.to_owned(), stream)).await
     }
+
+    /// [Connects](Self::connect) on a stream whose pipeline has just read the server's consent to
+    /// a STARTTLS command.
+    ///
+    /// # Errors
+    ///
+    /// Fails as `connect` does, and with `InvalidData` if anything came after that consent.
+    pub async fn starttls<S>(
+        &self,
+        name: &str,
+        stream: Switched<S>,
+    ) -> io::Result<client::TlsStream<Switched<S>>>
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
+        self.connect(name, without_plaintext(stream)?).await
+    }
 }
 
 impl<C: Channel> Channel for server::TlsStream<C> {
     fn info(&self) -> &ChannelInfo {
         self.get_ref().0.info()
+    }
+
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        self.get_ref().0.unacknowledged_bytes()
     }
 }
 
@@ -244,11 +300,31 @@ impl<C: Channel> Channel for client::TlsStream<C> {
     fn info(&self) -> &ChannelInfo {
         self.get_ref().0.info()
     }
+
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        self.get_ref().0.unacknowledged_bytes()
+    }
 }
 
 impl<C: Channel> Channel for TlsStream<C> {
     fn info(&self) -> &ChannelInfo {
         self.get_ref().0.info()
+    }
+
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        self.get_ref().0.unacknowledged_bytes()
+    }
+}
+
+/// Plaintext that arrives later than this check is read as a TLS record, and fails the handshake.
+fn without_plaintext<S>(stream: Switched<S>) -> io::Result<Switched<S>> {
+    match stream.unread().len() {
+        0 => Ok(stream),
+        len => {
+            let problem =
+                format!("refusing to start TLS: {len} bytes of plaintext came after STARTTLS");
+            Err(io::Error::new(ErrorKind::InvalidData, problem))
+        }
     }
 }
 

@@ -65,6 +65,10 @@ impl<T: Channel> Channel for Io<T> {
     fn info(&self) -> &ChannelInfo {
         self.stream.info()
     }
+
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        self.stream.unacknowledged_bytes()
+    }
 }
 
 /// Implements tokio's trait through that of `futures`, on the stream that `$inner` reaches.

@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// Returns when the peer has sent EOF, or has acknowledged everything and is not sending.
 ///
 /// It fails if the peer takes nothing of what it is owed for `timeout`.
-pub(super) async fn linger<T: AsyncRead + Unpin>(
+pub(crate) async fn linger<T: AsyncRead + Unpin>(
     transport: &mut T,
     unacknowledged: fn(&T) -> Option<usize>,
     timeout: Duration,

@@ -41,7 +41,7 @@ mod framed;
 mod handle;
 mod handler;
 mod input;
-mod linger;
+pub(crate) mod linger;
 mod logging;
 mod mailbox;
 mod outbound;

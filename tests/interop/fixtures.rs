@@ -66,6 +66,14 @@ pub(crate) async fn dial(addr: SocketAddr, opening: &[u8]) -> TcpChannel {
     channel
 }
 
+/// A client with so small a window that most of a response waits in the server's socket.
+pub(crate) async fn dial_narrowly(addr: SocketAddr, opening: &[u8]) -> TcpChannel {
+    let bootstrap = loopgroup::Bootstrap::new().option(|socket| socket.set_recv_buffer_size(4096));
+    let mut channel = bootstrap.connect(addr).await.unwrap();
+    channel.write_all(opening).await.unwrap();
+    channel
+}
+
 pub(crate) async fn read_through(stream: &mut (impl AsyncRead + Unpin), end: &str) -> String {
     let mut seen = Vec::new();
     while !seen.ends_with(end.as_bytes()) {

@@ -231,6 +231,36 @@ fn a_request_in_progress_is_answered_in_a_drain() {
     });
 }
 
+#[test]
+fn a_last_response_survives_input_that_nobody_reads() {
+    run(async {
+        let (group, app) = (
+            patient_group(),
+            Router::new().route("/", get(async || payload(30_000))),
+        );
+        let server = listen(&group, async |channel| serve(channel, app).await).await;
+        let mut client = dial_narrowly(
+            server.local_addr(),
+            b"GET / HTTP/1.1\r\nconnection: close\r\n\r\n",
+        )
+        .await;
+        read_through(&mut client, "\r\n\r\n").await;
+        // The turn in which the server wrote the response is over.
+        group.submit(|| ()).await.unwrap();
+        client.write_all(GET).await.unwrap();
+        assert!(read_rest(client).await == payload(30_000));
+        group.shutdown_gracefully().await;
+    });
+}
+
+#[test]
+fn a_future_that_serves_http1_is_small() {
+    run(async {
+        let size = size_of_val(&serve(pair().await.0, hello()));
+        assert!(size <= 2048, "{size} bytes");
+    });
+}
+
 async fn upgrade_to_echo(request: Request<Incoming>) -> hyper::http::Result<Response<String>> {
     spawn_local(async move {
         let upgraded = Io::new(hyper::upgrade::on(request).await.unwrap());

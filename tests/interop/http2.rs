@@ -1,4 +1,6 @@
 //! Serving HTTP/2, where the deadline and the close are this crate's work and not hyper's.
+//!
+//! Tests in virtual time use Unix channels, since that clock would outrun TCP's acknowledgements.
 
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -7,12 +9,12 @@ use std::time::Duration;
 use axum::Router;
 use axum::routing::get;
 use futures::future::join_all;
-use futures::{AsyncReadExt, AsyncWriteExt, FutureExt};
+use futures::{AsyncRead, AsyncReadExt, AsyncWriteExt, FutureExt};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use loopgroup::interop::hyper1::{Http, Io, serve};
-use loopgroup::net::TcpChannel;
+use loopgroup::net::UnixChannel;
 use loopgroup::task::spawn_local;
 use loopgroup::time;
 
@@ -56,7 +58,7 @@ fn unfinished() -> [Vec<u8>; 3] {
 }
 
 /// Skips to the next frame of a kind, and returns its payload. This client never answers a ping.
-async fn next_frame(client: &mut TcpChannel, kind: u8) -> Vec<u8> {
+async fn next_frame(client: &mut (impl AsyncRead + Unpin), kind: u8) -> Vec<u8> {
     loop {
         let mut head = [0; 9];
         client.read_exact(&mut head).await.unwrap();
@@ -111,9 +113,8 @@ fn the_preface_may_be_split_anywhere() {
 fn a_client_that_never_finishes_a_request_is_sent_away() {
     loopgroup::block_on(async {
         for opening in unfinished() {
-            let (mut client, channel) = pair().await;
+            let (mut client, channel) = UnixChannel::pair().unwrap();
             client.write_all(&opening).await.unwrap();
-            channel.peek(&mut [0]).await.unwrap();
             time::pause();
             let start = time::now();
             serve(channel, hello()).await.unwrap();
@@ -128,9 +129,8 @@ fn a_client_that_never_finishes_a_request_is_sent_away() {
 #[test]
 fn the_header_timeout_spares_a_slow_response_and_then_starts_again() {
     loopgroup::block_on(async {
-        let (mut client, channel) = pair().await;
+        let (mut client, channel) = UnixChannel::pair().unwrap();
         client.write_all(&greeting_and_get()).await.unwrap();
-        channel.peek(&mut [0]).await.unwrap();
         time::pause();
         let start = time::now();
         let slow = get(async || time::sleep(Duration::from_secs(100)).map(|()| "late").await);
@@ -146,9 +146,8 @@ fn the_header_timeout_spares_a_slow_response_and_then_starts_again() {
 fn a_response_held_back_by_flow_control_is_not_taken_for_idleness() {
     const SIZE: usize = 100_000;
     loopgroup::block_on(async {
-        let (mut client, channel) = pair().await;
+        let (mut client, channel) = UnixChannel::pair().unwrap();
         client.write_all(&greeting_and_get()).await.unwrap();
-        channel.peek(&mut [0]).await.unwrap();
         time::pause();
         let app = Router::new().route("/", get(async || payload(SIZE)));
         let served = spawn_local(serve(channel, app));
@@ -208,6 +207,28 @@ fn a_request_in_progress_is_answered_long_after_the_goaway() {
         assert!(group.shutdown_gracefully().await.is_clean());
         next_frame(&mut client, GOAWAY).await;
         assert_eq!(next_frame(&mut client, DATA).await, b"done");
+    });
+}
+
+#[test]
+fn a_last_response_survives_a_window_update_after_the_close() {
+    run(async {
+        let (group, app) = (
+            patient_group(),
+            Router::new().route("/", get(async || payload(16_000))),
+        );
+        let server = listen(&group, async |channel| serve(channel, app).await).await;
+        let opening = [greeting_and_get(), frame(GOAWAY, 0, 0, &[0; 8])].concat();
+        let mut client = dial_narrowly(server.local_addr(), &opening).await;
+        next_frame(&mut client, HEADERS).await;
+        // The turn in which the server wrote the response is over.
+        group.submit(|| ()).await.unwrap();
+        client
+            .write_all(&frame(WINDOW_UPDATE, 0, 0, &[0, 0, 0, 1]))
+            .await
+            .unwrap();
+        assert!(next_frame(&mut client, DATA).await == payload(16_000));
+        group.shutdown_gracefully().await;
     });
 }
 

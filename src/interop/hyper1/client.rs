@@ -161,6 +161,10 @@ impl Channel for ClientStream {
     fn info(&self) -> &ChannelInfo {
         self.io.info()
     }
+
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        self.io.unacknowledged_bytes()
+    }
 }
 
 impl Connection for ClientStream {

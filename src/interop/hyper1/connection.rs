@@ -61,7 +61,10 @@ impl Connection {
             Opening::Nothing => Ok(()),
             Opening::Http1 => self.http1(transport, service).await,
             // Its state is several times the size, which HTTP/1 connections should not pay for.
-            Opening::Http2 => Box::pin(self.http2(transport, service)).await,
+            Opening::Http2 => {
+                Box::pin(self.http2(&mut transport, service)).await?;
+                transport.finish().await
+            }
         }
     }
 
@@ -87,41 +90,59 @@ impl Connection {
         service: Informed<S>,
     ) -> io::Result<()>
     where
-        C: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        C: AsyncRead + AsyncWrite + Channel + Unpin + Send + 'static,
         S: Servable,
     {
         transport.hold_for_life();
-        {
-            let http1 = self.settings.http1.serve_connection(transport, service);
-            let mut http1 = pin!(http1.with_upgrades());
-            let (mut requested, mut closing) = (false, false);
-            // hyper is polled first, so that a request which has already arrived is served.
-            poll_fn(|cx| {
-                loop {
-                    if let Poll::Ready(ended) = http1.as_mut().poll(cx) {
-                        return Poll::Ready(ended.map_err(to_io_error));
-                    }
-                    // From the first request on, hyper keeps the deadline and knows when it is idle.
-                    requested = requested || self.activity.take_request();
-                    if !requested {
-                        return self.poll_give_up(cx);
-                    }
-                    if closing || !self.poll_shutting_down(cx) {
-                        return Poll::Pending;
-                    }
-                    closing = true;
-                    http1.as_mut().graceful_shutdown();
+        let mut http1 = self
+            .settings
+            .http1
+            .serve_connection(transport, service)
+            .with_upgrades();
+        let (mut requested, mut closing) = (false, false);
+        // hyper is polled first, so that a request which has already arrived is served.
+        let ended = poll_fn(|cx| {
+            loop {
+                let ended = Pin::new(&mut http1).poll(cx);
+                requested = requested || self.activity.take_request();
+                if ended.is_ready() {
+                    return ended.map_err(to_io_error);
                 }
-            })
-            .await?;
+                // From the first request on, hyper keeps the deadline and knows when it is idle.
+                if !requested {
+                    return self.poll_give_up(cx);
+                }
+                if closing || !self.poll_shutting_down(cx) {
+                    return Poll::Pending;
+                }
+                closing = true;
+                Pin::new(&mut http1).graceful_shutdown();
+            }
+        })
+        .await;
+
+        let Some(transport) = http1.into_parts().map(|parts| parts.io) else {
+            // After an upgrade the transport lives on elsewhere.
+            poll_fn(|cx| self.activity.poll_idle(cx)).await;
+            return ended;
+        };
+        match &ended {
+            Ok(()) if requested => transport.finish().await,
+            // hyper has answered a malformed request with a status that says so.
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                let delivered = transport.finish().await;
+                ended.and(delivered)
+            }
+            _ => ended,
         }
-        // After an upgrade the transport lives on elsewhere.
-        poll_fn(|cx| self.activity.poll_idle(cx)).await;
-        Ok(())
     }
 
     /// hyper has no header timeout for HTTP/2, so the deadline is kept here throughout.
-    async fn http2<C, S>(&mut self, transport: Transport<C>, service: Informed<S>) -> io::Result<()>
+    async fn http2<C, S>(
+        &mut self,
+        transport: &mut Transport<C>,
+        service: Informed<S>,
+    ) -> io::Result<()>
     where
         C: AsyncRead + AsyncWrite + Unpin,
         S: Servable,

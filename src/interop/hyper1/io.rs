@@ -61,6 +61,10 @@ impl<T: Channel> Channel for Io<T> {
     fn info(&self) -> &ChannelInfo {
         self.stream.info()
     }
+
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        self.stream.unacknowledged_bytes()
+    }
 }
 
 impl<T: AsyncRead> Read for Io<T> {

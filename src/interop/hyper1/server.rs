@@ -27,6 +27,8 @@ const LONGEST_HEADER_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 60
 ///   answered and the connection closes. One with none in progress closes at once, though an
 ///   HTTP/2 client gets half a second to acknowledge that. Call this in the child handler, where
 ///   it also hears of a server's own drain.
+/// - **Closing** waits until the peer has received the last response, or has taken none of it for
+///   30 s. Otherwise late input would reset the connection and destroy that response.
 /// - **Upgrades.** Await `hyper::upgrade::on` in a task of its own. This call returns only when the
 ///   upgraded stream has been dropped, so the connection still counts towards the server's limit
 ///   and is waited for in a drain. Closing it on shutdown is up to that task.

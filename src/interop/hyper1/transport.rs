@@ -4,6 +4,7 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Buf;
 use futures_io::{AsyncRead, AsyncWrite};
@@ -11,10 +12,14 @@ use hyper::rt::{Read, ReadBufCursor, Write};
 
 use super::activity::{Activity, Hold};
 use crate::interop::scratch;
+use crate::net::Channel;
+use crate::pipeline::linger::linger;
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// As much as hyper's own first read, so that a usual request still takes one system call.
 const FIRST_READ: usize = 8 * 1024;
+/// How long a closing connection waits for a peer that takes nothing of its last response.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) enum Opening {
     Http1,
@@ -61,6 +66,14 @@ impl<C: AsyncRead + Unpin> Transport<C> {
                 return Poll::Ready(Ok(Opening::Http1));
             }
         }
+    }
+}
+
+impl<C: AsyncRead + Channel + Unpin> Transport<C> {
+    /// Drops the channel once the peer has the last response. hyper is done as soon as that is
+    /// written, when a window update or an unread request could still reset the connection.
+    pub(super) async fn finish(mut self) -> io::Result<()> {
+        linger(&mut self.channel, C::unacknowledged_bytes, CLOSE_TIMEOUT).await
     }
 }
 
