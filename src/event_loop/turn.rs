@@ -15,6 +15,8 @@ use super::selector::{Selector, Wait};
 use super::{EventLoop, Local, Runnable, budget, clock, panic, runnable};
 
 const TIMERS_PER_TURN: usize = 1024;
+/// The most polls between two readings of the clock, and so the most that a lane can overrun by.
+const POLLS_PER_LOOK: u32 = 32;
 
 /// What one lane may use of a turn.
 #[derive(Clone, Copy)]
@@ -45,6 +47,8 @@ pub(crate) struct Driver {
     /// The system time, as last read.
     now: Instant,
     busy_poll_until: Instant,
+    /// How many of this turn's polls were chores, which the metrics leave out.
+    chores: u32,
 }
 
 impl Driver {
@@ -59,6 +63,7 @@ impl Driver {
             task_share: Share::permille((100 - io_ratio) * 5),
             now,
             busy_poll_until: now,
+            chores: 0,
         }
     }
 
@@ -154,20 +159,25 @@ impl Driver {
     ) -> u32 {
         let local = &*self.local;
         let probe = local.shared().probe.as_ref();
-        let mut polls = 0;
+        let mut polls = 0u32;
         while polls < share.polls {
             let Some(message) = next(local) else { break };
             budget::refill();
             match message {
                 Message::Run(runnable) => poll(runnable),
-                Message::Chore(chore) => panic::contain("a destructor", || chore(local)),
+                Message::Chore(chore) => {
+                    self.chores += 1;
+                    panic::contain("a destructor", || chore(local));
+                }
             }
             if let Some(probe) = probe {
                 probe.leave();
             }
             polls += 1;
             // Reading the clock costs more than a cheap poll, so it is read ever more rarely.
-            let look = (polls > 1 && polls.is_power_of_two()) || budget::is_spent();
+            let look = (polls > 1 && polls.is_power_of_two())
+                || polls.is_multiple_of(POLLS_PER_LOOK)
+                || budget::is_spent();
             if look && self.now.elapsed() >= share.time {
                 break;
             }
@@ -182,15 +192,16 @@ impl Driver {
         let shared = self.local.shared();
         let counters = &shared.counters;
         counters.turns.add(1);
+        counters.timers.set(self.local.timers.borrow().len() as u64);
         if polls == 0 {
             return;
         }
-        counters.polls.add(polls.into());
+        let chores = std::mem::take(&mut self.chores);
+        counters.polls.add((polls - chores).into());
         counters
             .busy_nanos
             .add((self.now - started).as_nanos() as u64);
         counters.queued.set(self.local.queued() as u64);
-        counters.timers.set(self.local.timers.borrow().len() as u64);
         self.busy_poll_until = clock::after(self.now, shared.family.config.busy_poll);
         if shared.family.shutting_down.is_set() && counters.foreground.live() == 0 {
             shared.family.tell_supervisor();
