@@ -59,7 +59,7 @@ impl Clock {
     }
 
     #[inline]
-    fn shows_at(&self, system_now: Instant) -> Instant {
+    pub(crate) fn shows_at(&self, system_now: Instant) -> Instant {
         match self.mode.get() {
             Mode::System => system_now,
             Mode::Paused(shown) => shown,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::interval::check_period;
 use super::{now, sleep_until};
 use crate::event_loop::clock::after;
-use crate::event_loop::{EventLoop, LatchWait, TaskInfo};
+use crate::event_loop::{EventLoop, LatchWait, TaskInfo, local};
 use crate::task::{JoinError, JoinHandle, Spec, yield_now};
 
 impl EventLoop {
@@ -29,9 +29,9 @@ impl EventLoop {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        let (due, mut shutdown) = (after(now(), delay), self.shared.family.shutting_down.wait());
+        let (called, mut shutdown) = (self.moment(), self.shared.family.shutting_down.wait());
         self.spawn_scheduled(async move {
-            wait(due, &mut shutdown).await?;
+            wait(after(called.on_this_loop(), delay), &mut shutdown).await?;
             Ok(closure())
         })
     }
@@ -86,9 +86,9 @@ impl EventLoop {
         period_start: fn(Instant) -> Instant,
     ) -> JoinHandle<()> {
         check_period(period);
-        let (mut due, mut shutdown) =
-            (after(now(), delay), self.shared.family.shutting_down.wait());
+        let (called, mut shutdown) = (self.moment(), self.shared.family.shutting_down.wait());
         self.spawn_scheduled(async move {
+            let mut due = after(called.on_this_loop(), delay);
             loop {
                 wait(due, &mut shutdown).await?;
                 closure();
@@ -106,6 +106,30 @@ impl EventLoop {
     ) -> JoinHandle<T> {
         let info = TaskInfo::here().with(Some("scheduled closure".to_owned()), true);
         Spec::user(info).spawn_then(self, future, std::convert::identity)
+    }
+
+    fn moment(&self) -> Moment {
+        if self.in_event_loop() {
+            Moment::Own(now())
+        } else {
+            Moment::System(Instant::now())
+        }
+    }
+}
+
+/// When a closure was scheduled. Its loop's clock may have been paused or advanced, and so may the
+/// caller's, but another thread cannot read either.
+enum Moment {
+    Own(Instant),
+    System(Instant),
+}
+
+impl Moment {
+    fn on_this_loop(self) -> Instant {
+        match self {
+            Self::Own(time) => time,
+            Self::System(time) => local::with(|local| local.clock.shows_at(time)).unwrap_or(time),
+        }
     }
 }
 
