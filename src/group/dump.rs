@@ -62,15 +62,15 @@ impl Lifecycle {
                     .is_ok_and(|ended| ended.is_ok()),
                 None => true,
             };
-            let listed = event_loop.listed_tasks();
+            let mut listed = event_loop.listed_tasks();
+            listed.retain(|task| task.location() != info.location());
             reports.push(if answered || event_loop.state() == State::Terminated {
                 LoopReport::new(event_loop, listed)
             } else {
-                let but_the_roll_call = event_loop
-                    .metrics()
-                    .tasks_live
-                    .saturating_sub(u64::from(!event_loop.is_stopping()));
-                LoopReport::new(event_loop, Vec::new()).stuck(listed, but_the_roll_call)
+                // The count of background tasks includes every roll call that the loop has missed.
+                let background = listed.iter().filter(|task| task.is_background()).count();
+                let live = event_loop.shared.counters.foreground.live() + background as u64;
+                LoopReport::new(event_loop, Vec::new()).stuck(listed, live)
             });
         }
         TaskDump {
