@@ -18,6 +18,7 @@ struct Refusal {
 pub(crate) enum Cause {
     Full { limit: usize },
     ShutDown,
+    Died(String),
     NoThread(io::Error),
 }
 
@@ -35,9 +36,9 @@ impl SpawnError {
         matches!(self.0.cause, Cause::Full { .. })
     }
 
-    /// The loop has shut down, and will take no more work.
+    /// The loop has shut down or died, and will take no more work.
     pub fn is_shut_down(&self) -> bool {
-        matches!(self.0.cause, Cause::ShutDown)
+        matches!(self.0.cause, Cause::ShutDown | Cause::Died(_))
     }
 }
 
@@ -47,6 +48,7 @@ impl fmt::Display for SpawnError {
         match &self.0.cause {
             Cause::Full { limit } => write!(f, "is full: its limit is {limit} pending tasks"),
             Cause::ShutDown => write!(f, "has shut down"),
+            Cause::Died(why) => write!(f, "died: {why}"),
             Cause::NoThread(error) => write!(f, "cannot start its thread: {error}"),
         }
     }
@@ -56,7 +58,7 @@ impl Error for SpawnError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         match &self.0.cause {
             Cause::NoThread(error) => Some(error),
-            Cause::Full { .. } | Cause::ShutDown => None,
+            Cause::Full { .. } | Cause::ShutDown | Cause::Died(_) => None,
         }
     }
 }
@@ -65,7 +67,7 @@ impl From<SpawnError> for io::Error {
     fn from(error: SpawnError) -> Self {
         let kind = match &error.0.cause {
             Cause::Full { .. } => io::ErrorKind::QuotaExceeded,
-            Cause::ShutDown => io::ErrorKind::Other,
+            Cause::ShutDown | Cause::Died(_) => io::ErrorKind::Other,
             Cause::NoThread(error) => error.kind(),
         };
         io::Error::new(kind, error)

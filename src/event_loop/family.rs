@@ -49,7 +49,7 @@ pub(crate) struct Family {
     pub(crate) terminated: Arc<Latch>,
     /// The thread that keeps the shutdown's deadline.
     pub(crate) supervisor: OnceLock<Thread>,
-    /// Loops that have not ended, plus one until shutdown has stopped them all.
+    /// Loops that have not ended, plus one for as long as the group may add another.
     members: AtomicUsize,
 }
 

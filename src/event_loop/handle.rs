@@ -28,6 +28,20 @@ use super::{Family, Local, Runnable, SpawnError, local};
 /// assert_eq!(ran_on, Some(event_loop));
 /// # std::io::Result::Ok(())
 /// ```
+///
+/// # Fairness
+///
+/// A loop works in turns. Each turn asks the selector, records all readiness before any task
+/// runs, and fires the timers that are due. It then serves three queues, each first in, first out:
+///
+/// 1. tasks woken by I/O or a timer,
+/// 2. tasks spawned or woken by other threads,
+/// 3. tasks spawned or woken by the loop's own tasks.
+///
+/// Each queue gets [its share](crate::GroupBuilder::io_ratio) of 2,000 polls or one millisecond,
+/// and overruns its time by at most 32 polls. So none can starve another. A task that finds its
+/// channels and timers always ready yields after 64 operations. Nothing interrupts a poll, though:
+/// code that blocks, or that never reaches one of these operations, holds up the whole loop.
 #[derive(Clone)]
 pub struct EventLoop {
     pub(crate) shared: Arc<Shared>,
@@ -179,7 +193,8 @@ impl EventLoop {
     }
 
     pub(super) fn refusal(&self, cause: Cause) -> SpawnError {
-        SpawnError::new(self.name(), cause)
+        let death = self.cause_of_death().map(|why| Cause::Died(why.to_owned()));
+        SpawnError::new(self.name(), death.unwrap_or(cause))
     }
 
     /// Runs `chore` on the loop: at once if this is its thread, and never if it has ended.

@@ -134,7 +134,8 @@ impl GroupBuilder {
     /// The percentage of a full turn that goes to tasks woken by I/O and timers, from 1 to 99.
     /// All other tasks share the rest. The default is 50.
     ///
-    /// It matters only while both kinds have more to do than fits in a turn.
+    /// It matters only while both kinds have more to do than fits in a turn, and while polls are
+    /// much shorter than a turn's millisecond.
     pub fn io_ratio(mut self, percent: u32) -> Self {
         self.config.io_ratio = percent;
         self
@@ -149,8 +150,8 @@ impl GroupBuilder {
 
     /// Has each loop keep asking its selector for this long after its last work, before it sleeps.
     ///
-    /// That trades CPU time for latency, and pays only when the loop has a core to itself. An idle
-    /// loop still sleeps. It is off by default.
+    /// That trades CPU time for latency, and pays only when the loop has a core to itself. A loop
+    /// that has been idle for longer still sleeps. It is off by default.
     pub fn busy_poll(mut self, duration: Duration) -> Self {
         self.config.busy_poll = duration;
         self

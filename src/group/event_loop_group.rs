@@ -61,6 +61,7 @@ impl EventLoopGroup {
         owner: Owner,
         make_chooser: impl Fn(&[EventLoop]) -> Box<dyn Chooser>,
     ) -> Self {
+        owner.seal();
         let loops = owner.loops().into_boxed_slice();
         Self(Arc::new(Inner {
             for_tasks: make_chooser(&loops),
@@ -193,7 +194,8 @@ impl EventLoopGroup {
     /// Lists every live task, with its loop, name and spawn location.
     ///
     /// A loop that does not answer within the [stall threshold](GroupBuilder::stall_threshold), or
-    /// within a second if there is none, is marked as stuck.
+    /// within a second if there is none, is marked as stuck. That time counts on the caller's
+    /// clock, so a [paused](crate::time::pause) one gives the loops none.
     ///
     /// ```
     /// let group = loopgroup::EventLoopGroup::new(1)?;
@@ -222,9 +224,9 @@ impl EventLoopGroup {
     /// 4. At the [timeout](GroupBuilder::shutdown_timeout) they stop anyway. Each drops what it has
     ///    left, and the report names it.
     ///
-    /// A loop that has been in one poll for a quarter of a second is reported as stuck, and is not
-    /// waited for beyond the timeout. A later call gives the same report, and can only bring the
-    /// timeout forward.
+    /// Past the timeout, a loop that has got nothing done for a quarter of a second is reported as
+    /// stuck and no longer waited for, and one that is still dropping its tasks has two seconds.
+    /// A later call gives the same report, and can only bring the timeout forward.
     pub fn shutdown_gracefully(&self) -> Shutdown {
         self.shutdown_within(self.lifecycle().shutdown_timeout)
     }
@@ -244,7 +246,8 @@ impl EventLoopGroup {
     ///
     /// # Errors
     ///
-    /// Tells of a loop that died: its selector failed, or its start hook panicked.
+    /// Tells of a loop that died: its selector failed, or its start hook panicked. The other loops
+    /// go on until the shutdown, and the dead one refuses the work that the chooser gives it.
     ///
     /// # Panics
     ///

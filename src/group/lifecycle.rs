@@ -19,10 +19,12 @@ pub(crate) struct Lifecycle {
     quiet_period: Duration,
     /// Grows only while this lock shows that no shutdown has begun.
     pub(super) loops: Mutex<Vec<EventLoop>>,
-    /// Listeners, on any group, that hand their connections to this one.
+    /// What may yet bring work: listeners, on any group, that hand their connections to this one,
+    /// and shutdown hooks that have not run.
     feeders: AtomicUsize,
     /// To be unparked when a loop is added.
     pub(super) watchdog: OnceLock<Thread>,
+    sealed: AtomicBool,
     stopped: AtomicBool,
     progress: Progress,
 }
@@ -45,9 +47,17 @@ impl Lifecycle {
             loops: Mutex::new(loops),
             feeders: AtomicUsize::new(0),
             watchdog: OnceLock::new(),
+            sealed: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
             progress: Progress::default(),
         }))
+    }
+
+    /// Declares that no loop will be added, so that the end of the last one ends the group.
+    pub(super) fn seal(&self) {
+        if !self.sealed.swap(true, Ordering::Relaxed) {
+            self.family.leave();
+        }
     }
 
     pub(crate) fn state(&self) -> State {
@@ -56,7 +66,9 @@ impl Lifecycle {
                 .into_iter()
                 .map(|event_loop| event_loop.state())
         };
-        if self.stopped.load(Ordering::Acquire) {
+        if self.family.terminated.is_set() {
+            State::Terminated
+        } else if self.stopped.load(Ordering::Acquire) {
             states()
                 .min()
                 .unwrap_or(State::Terminated)
@@ -73,24 +85,30 @@ impl Lifecycle {
 
     /// Begins the shutdown, or brings its deadline forward.
     pub(super) fn shut_down(self: &Arc<Self>, timeout: Duration) -> Shutdown {
+        // Another caller may start the supervisor, which must not find the group drained yet.
+        let hooks_may_follow = self.feeder();
         if self.family.shutting_down.set() {
-            let info = TaskInfo::here().named("shutdown hooks");
-            for event_loop in self
-                .loops()
-                .into_iter()
-                .filter(EventLoop::has_shutdown_hooks)
-            {
-                let hooked = event_loop.clone();
-                let hooks = async move { hooked.run_shutdown_hooks() };
-                if let Err(error) = Spec::runtime(info.clone())
-                    .spawn(&event_loop, hooks)
-                    .detach()
-                {
-                    tracing::error!("cannot run shutdown hooks: {error}");
-                }
+            let loops = self.loops().into_iter();
+            for event_loop in loops.filter(EventLoop::has_shutdown_hooks) {
+                self.queue_shutdown_hooks(&event_loop);
             }
         }
+        drop(hooks_may_follow);
         supervisor::begin(self, timeout)
+    }
+
+    /// A loop that stops first runs its hooks all the same, so their task must not be reported as
+    /// cut. It is a background task, and its feeder has it waited for.
+    fn queue_shutdown_hooks(self: &Arc<Self>, event_loop: &EventLoop) {
+        let info = TaskInfo::here().with(Some("shutdown hooks".to_owned()), true);
+        let (hooked, feeder) = (event_loop.clone(), self.feeder());
+        let hooks = async move {
+            hooked.run_shutdown_hooks();
+            drop(feeder);
+        };
+        if let Err(error) = Spec::runtime(info).spawn(event_loop, hooks).detach() {
+            tracing::error!("cannot run shutdown hooks: {error}");
+        }
     }
 
     pub(super) fn terminated(
@@ -174,10 +192,8 @@ impl Subject for Lifecycle {
 
     fn cut(&self) {
         self.loops().iter().for_each(EventLoop::stop);
-        // Release pairs with `state`.
-        if !self.stopped.swap(true, Ordering::Release) {
-            self.family.leave();
-        }
+        self.stopped.store(true, Ordering::Release); // Pairs with `state`.
+        self.seal();
     }
 
     fn is_finished_on(&self, event_loop: &EventLoop) -> bool {

@@ -19,7 +19,7 @@ use crate::event_loop::{EventLoop, Latch, LatchWait};
 const TICK: Duration = Duration::from_millis(25);
 /// A loop that is awake and has got nothing done for this long is stuck.
 const STUCK_AFTER: Duration = Duration::from_millis(250);
-/// The longest wait for loops that are slowly dropping what was cut.
+/// The longest wait, past the deadline, for loops that are slowly dropping what was cut.
 const CUT_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Something that shuts down: a group or a server.
@@ -48,6 +48,13 @@ pub(crate) struct Progress {
     reported: Arc<Latch>,
 }
 
+impl Progress {
+    /// A later call may bring it forward at any time.
+    fn deadline(&self) -> Option<Instant> {
+        lock(&self.plan).as_ref().map(|plan| plan.deadline)
+    }
+}
+
 struct Plan {
     deadline: Instant,
     supervisor: Option<Thread>,
@@ -70,7 +77,8 @@ pub(crate) fn begin<S: Subject>(subject: &Arc<S>, timeout: Duration) -> Shutdown
             .name("loopgroup-stop".to_owned())
             .spawn(move || supervise(&*supervised, began));
         *plan = Some(Plan {
-            deadline,
+            // Without a supervisor it is the caller who waits, and so it must be brief.
+            deadline: if started.is_ok() { deadline } else { began },
             supervisor: started
                 .as_ref()
                 .ok()
@@ -108,9 +116,7 @@ fn wait_until_drained(subject: &dyn Subject, pulses: &mut Vec<Pulse>) {
                 .filter(|(earlier, _)| *earlier == reading)
                 .unwrap_or((reading, after(now, subject.quiet_period())))
         });
-        let deadline = lock(&subject.progress().plan)
-            .as_ref()
-            .map_or(now, |plan| plan.deadline);
+        let deadline = subject.progress().deadline().unwrap_or(now);
         let end = quiet.map_or(deadline, |(_, enough)| enough.min(deadline));
         if end <= now {
             return;
@@ -124,11 +130,15 @@ fn finish(subject: &dyn Subject, began: Instant, pulses: &mut Vec<Pulse>) {
     let cut_at = Instant::now();
     loop {
         let now = take_pulses(subject, pulses);
+        // Until the deadline a slow destructor or stop hook has a right to its time.
+        let in_time = subject.progress().deadline().is_some_and(|at| now < at);
         let at_work = |pulse: &Pulse| {
-            !subject.is_finished_on(&pulse.event_loop) && now - pulse.changed < STUCK_AFTER
+            !subject.is_finished_on(&pulse.event_loop)
+                && (in_time || now - pulse.changed < STUCK_AFTER)
         };
         let closing = subject.is_listening() && now - cut_at < STUCK_AFTER;
-        if !(closing || pulses.iter().any(at_work)) || now - cut_at >= CUT_PATIENCE {
+        let out_of_patience = !in_time && now - cut_at >= CUT_PATIENCE;
+        if out_of_patience || !(closing || pulses.iter().any(at_work)) {
             break;
         }
         thread::park_timeout(TICK);

@@ -27,7 +27,8 @@ type Task<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
 ///
 /// # Panics
 ///
-/// Panics if it is polled again after it has given the task's result.
+/// Panics if it is polled again after it has given the task's result. If another executor polls
+/// it with a waker that panics when woken, the process aborts.
 ///
 /// # Cancel safety
 ///

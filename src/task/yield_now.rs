@@ -1,7 +1,8 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
-/// Lets the loop's other ready tasks run before this one goes on.
+/// Sends this task to the back of its loop's queue, so that [others](crate::EventLoop#fairness)
+/// get their turn.
 ///
 /// Call it now and then in a long computation. Channels and timers yield by themselves.
 #[inline]
