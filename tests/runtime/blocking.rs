@@ -1,0 +1,70 @@
+//! Jobs on threads outside the loops.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use futures::channel::oneshot;
+use loopgroup::task::spawn_blocking;
+use loopgroup::{EventLoop, time};
+
+use crate::fixtures::*;
+use crate::support::{PATIENCE, run};
+
+#[test]
+fn the_loop_goes_on_during_a_job_and_gets_its_result() {
+    run(async {
+        let (give, given) = mpsc::channel();
+        let job = spawn_blocking(move || (given.recv(), EventLoop::current()));
+        time::sleep(ms(1)).await;
+        give.send(7).unwrap();
+        assert_eq!(job.await.unwrap(), (Ok(7), None));
+    });
+}
+
+#[test]
+fn a_jobs_panic_is_a_join_error() {
+    let error = run(async { spawn_blocking(|| panic!("oops")).await }).unwrap_err();
+    assert!(error.is_panic());
+    assert_says(error, "oops");
+}
+
+#[test]
+fn an_aborted_job_runs_to_its_end_and_its_result_is_dropped() {
+    run(async {
+        let (release, released) = mpsc::channel::<()>();
+        let ((begin, begun), (result, dropped)) = (oneshot::channel(), oneshot::channel::<()>());
+        let job = spawn_blocking(move || (begin.send(()), released.recv(), result));
+        begun.await.unwrap();
+        job.abort();
+        assert!(job.await.unwrap_err().is_cancelled());
+        release.send(()).unwrap();
+        dropped.await.unwrap_err();
+    });
+}
+
+#[test]
+fn a_graceful_shutdown_waits_for_a_detached_job() {
+    let (group, journal) = (group(1), Journal::new());
+    let done = journal.noting("done");
+    let job = || {
+        std::thread::sleep(ms(30));
+        done();
+    };
+    group.execute(|| drop(spawn_blocking(job))).unwrap();
+    assert!(run(group.shutdown_gracefully()).is_clean());
+    assert_eq!(journal.entries(), ["done"]);
+}
+
+#[test]
+fn a_long_job_does_not_hold_up_a_short_timeout_and_is_reported() {
+    let group = group(1);
+    let (release, released) = mpsc::channel::<()>();
+    let (job, line) = (move || released.recv_timeout(PATIENCE), line!());
+    run(group.submit(|| drop(spawn_blocking(job)))).unwrap();
+    settle(&group.next());
+    let report = run(group.shutdown_within(ms(100)));
+    release.send(()).expect("the job is still running");
+    assert!((ms(100)..Duration::from_secs(10)).contains(&report.elapsed()));
+    let place = format!("{}:{}", file!(), line + 1);
+    assert_says(report, &format!("\"blocking job\" spawned at {place}"));
+}
