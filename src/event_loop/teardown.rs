@@ -55,6 +55,9 @@ fn discard(local: &Local, message: Message) {
         Message::Run(task) => runnable::cancel(task),
         Message::Chore(chore) => panic::contain("a destructor", || chore(local)),
     }
+    if let Some(probe) = &local.shared().probe {
+        probe.leave();
+    }
 }
 
 /// Tasks on other threads may be waiting for this loop's channels and timers. A channel now gives

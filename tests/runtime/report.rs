@@ -1,13 +1,14 @@
 //! What a shutdown cuts, and what it says of that.
 
 use std::future::pending;
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
 use loopgroup::{State, task};
 use tokio_test::assert_pending;
 
 use crate::fixtures::*;
-use crate::support::run;
+use crate::support::{eventually, run};
 
 #[test]
 fn an_idle_group_does_not_wait_for_its_timeout() {
@@ -109,12 +110,31 @@ fn with_a_watchdog_the_report_names_the_task_that_is_stuck() {
 
 #[test]
 fn a_later_call_ends_the_wait_for_a_loop_that_is_stuck_in_its_teardown() {
-    let (group, (_release, released)) = (group(1), std::sync::mpsc::channel::<()>());
+    let (group, (_release, released)) = (group(1), mpsc::channel::<()>());
     let slow_to_drop = on_drop(move || released.recv().unwrap_or(()));
     let background = task::Builder::new().background(true);
     background.spawn(&group.next(), hold(slow_to_drop));
     let shutdown = group.shutdown_within(Duration::MAX);
-    crate::support::eventually("it stops", || group.state() == State::ShutDown);
+    eventually("it stops", || group.state() == State::ShutDown);
     group.shutdown_now();
     assert_eq!(run(shutdown).stuck_loops().count(), 1);
+}
+
+#[test]
+fn a_task_that_has_been_dropped_is_not_blamed_for_a_stuck_stop_hook() {
+    let (_release, released) = mpsc::channel::<()>();
+    let (released, hooked) = (Mutex::new(released), Journal::new());
+    let journal = hooked.clone();
+    let group = builder(1).stall_threshold(HOUR).on_thread_stop(move |_| {
+        journal.note(());
+        let _ = released.lock().unwrap().recv();
+    });
+    let group = group.build().unwrap();
+    let background = task::Builder::new().background(true);
+    background.spawn(&group.next(), hold(()));
+    settle(&group.next());
+    group.shutdown_gracefully();
+    eventually("the hook runs", || !hooked.entries().is_empty());
+    let report = run(group.shutdown_now());
+    assert!(report.loops()[0].stuck_in().is_none(), "{report}");
 }
