@@ -1,7 +1,9 @@
 //! A group's size, and settings that are refused.
 
 use std::error::Error;
+use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::thread;
 use std::time::Duration;
 
@@ -85,12 +87,14 @@ fn extreme_settings_work() {
 #[test]
 fn running_out_of_descriptors_at_the_third_loop_releases_the_first_two() {
     isolated(&[], || {
-        // It is kept, because a shutdown starts a thread, for which libc may open a file.
         let (without, _one) = (descriptors(), group(1));
         let before = descriptors();
         let per_loop = before - without;
+        // A limit is on the numbers, and inherited descriptors leave gaps in those.
+        let free = Vec::from_iter((0..3 * per_loop).map(|_| File::open("/dev/null").unwrap()));
+        let limits = Vec::from_iter(free.into_iter().map(|file| file.as_raw_fd() as u64));
         for spare in 0..per_loop {
-            set_descriptor_limit((before + 2 * per_loop + spare) as u64);
+            set_descriptor_limit(limits[2 * per_loop + spare]);
             for size in [4, usize::MAX] {
                 let error = builder(size).build().unwrap_err();
                 assert_says(&error, "event loop test-2");
