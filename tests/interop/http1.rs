@@ -100,6 +100,23 @@ fn a_request_knows_its_peer() {
 }
 
 #[test]
+fn the_channel_info_can_be_left_out() {
+    run(async {
+        let (mut client, channel) = pair().await;
+        let show = async |request: axum::extract::Request| {
+            format!("{:?}!", request.extensions().get::<ChannelInfo>())
+        };
+        spawn_local(
+            Http::new()
+                .channel_info(false)
+                .serve(channel, Router::new().route("/", get(show))),
+        );
+        client.write_all(GET).await.unwrap();
+        assert!(read_through(&mut client, "!").await.ends_with("None!"));
+    });
+}
+
+#[test]
 fn a_request_that_starts_like_the_preface_is_http1() {
     run(async {
         let (mut client, channel) = pair().await;

@@ -49,7 +49,7 @@ impl Connection {
     {
         let service = Informed {
             service,
-            info: channel.info().clone(),
+            info: self.settings.channel_info.then(|| channel.info().clone()),
             activity: self.activity.clone(),
         };
         let mut transport = Transport::new(channel, self.activity.clone());

@@ -93,6 +93,7 @@ pub struct Http(Arc<Settings>);
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub(super) header_timeout: Duration,
+    pub(super) channel_info: bool,
     pub(super) http1: http1::Builder,
     pub(super) http2: http2::Builder<Executor>,
 }
@@ -102,6 +103,7 @@ impl Http {
     pub fn new() -> Self {
         let mut settings = Settings {
             header_timeout: DEFAULT_HEADER_TIMEOUT,
+            channel_info: true,
             http1: http1::Builder::new(),
             http2: http2::Builder::new(Executor::new()),
         };
@@ -122,6 +124,13 @@ impl Http {
         settings
             .http1
             .header_read_timeout(timeout.min(LONGEST_HEADER_TIMEOUT));
+        self
+    }
+
+    /// Whether each request gets the [`ChannelInfo`](crate::net::ChannelInfo) as an extension. By
+    /// default it does, which costs three small allocations if it gets no other extension.
+    pub fn channel_info(mut self, attach: bool) -> Self {
+        Arc::make_mut(&mut self.0).channel_info = attach;
         self
     }
 

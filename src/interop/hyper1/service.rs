@@ -93,7 +93,7 @@ use sealed::Servable;
 /// Tells each request of its channel, and the connection of each request.
 pub(super) struct Informed<S> {
     pub(super) service: S,
-    pub(super) info: ChannelInfo,
+    pub(super) info: Option<ChannelInfo>,
     pub(super) activity: Arc<Activity>,
 }
 
@@ -105,7 +105,9 @@ impl<S: Servable> Service<Request<Incoming>> for Informed<S> {
     #[inline]
     fn call(&self, mut request: Request<Incoming>) -> S::Future {
         self.activity.note_request();
-        request.extensions_mut().insert(self.info.clone());
+        if let Some(info) = &self.info {
+            request.extensions_mut().insert(info.clone());
+        }
         self.service.respond(request)
     }
 }
