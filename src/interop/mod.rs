@@ -11,7 +11,7 @@
 //! | `tokio` | `tokio1` | crates written against tokio's I/O traits |
 //! | `tokio-util` | `tokio_util07` | codecs written for tokio-util 0.7 |
 //!
-//! A crate written against the `futures` traits needs no adapter. No feature here turns on tokio's
+//! A crate written against the `futures` traits needs no adapter. No adapter starts tokio's
 //! runtime or chooses a crypto provider.
 
 #[cfg(feature = "hyper")]
