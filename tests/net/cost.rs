@@ -63,7 +63,9 @@ fn steady_echo_allocates_nothing() {
             u64::from_be_bytes(count)
         };
         // The first message that has to be waited for sizes the loop's queues.
-        until(|| workers.metrics().polls >= 4).await;
+        allocations().await;
+        workers.submit(|| ()).await.unwrap();
+        allocations().await;
         let warm = allocations().await;
         assert!(warm > 0);
         for _ in 0..1000 {
