@@ -12,6 +12,7 @@ use crate::event_loop::sync::lock;
 use crate::event_loop::{EventLoop, Latch, LatchWait, Local, TaskInfo, local};
 use crate::group::supervisor::{self, Progress, Subject};
 use crate::group::{Lifecycle, LoopReport, Shutdown};
+use crate::task::current_scope;
 
 pub(super) struct ServerState {
     pub(super) address: String,
@@ -152,14 +153,7 @@ impl Subject for ServerState {
     }
 
     fn includes_caller(&self) -> bool {
-        let is_ours = |local: &Local| {
-            local
-                .scope
-                .borrow()
-                .as_ref()
-                .is_some_and(|scope| Arc::ptr_eq(scope, &self.draining))
-        };
-        local::with(is_ours).unwrap_or(false)
+        current_scope().is_some_and(|scope| Arc::ptr_eq(&scope, &self.draining))
     }
 
     fn quiet_period(&self) -> Duration {

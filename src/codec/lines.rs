@@ -1,6 +1,7 @@
 //! Frames that end at LF or CRLF.
 
 use std::io;
+use std::str::Utf8Error;
 
 use bytes::{Buf, Bytes, BytesMut};
 use memchr::{memchr, memchr2};
@@ -74,7 +75,7 @@ impl Decoder for LinesCodec {
             return Ok(None);
         };
         let size = ending.start;
-        let line = std::str::from_utf8(&src[..size]).map(str::to_owned);
+        let line = text(&src[..size]).map(str::to_owned);
         src.advance(ending.end);
         line.map(Some).map_err(|error| {
             let offset = error.valid_up_to();
@@ -88,6 +89,18 @@ impl Decoder for LinesCodec {
             line => Ok(line),
         }
     }
+}
+
+/// The general check costs about 120 instructions for a line of 31 bytes, which is more than all
+/// the rest of decoding it.
+#[inline]
+#[expect(unsafe_code, reason = "no safe call turns checked ASCII into a `str`")]
+fn text(line: &[u8]) -> Result<&str, Utf8Error> {
+    if line.is_ascii() {
+        // SAFETY: ASCII is valid UTF-8.
+        return Ok(unsafe { str::from_utf8_unchecked(line) });
+    }
+    str::from_utf8(line)
 }
 
 impl Encoder for LinesCodec {

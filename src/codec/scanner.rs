@@ -36,7 +36,7 @@ impl Scanner {
     }
 
     /// Finds the terminator of the frame at the front of `src`. The caller consumes both.
-    #[inline]
+    #[inline(always)]
     pub(super) fn scan(
         &mut self,
         src: &mut BytesMut,

@@ -192,6 +192,7 @@ impl EventLoop {
         self.shared.ended.get()?.as_ref().err().map(String::as_str)
     }
 
+    #[cold]
     pub(super) fn refusal(&self, cause: Cause) -> SpawnError {
         let death = self.cause_of_death().map(|why| Cause::Died(why.to_owned()));
         SpawnError::new(self.name(), death.unwrap_or(cause))

@@ -14,7 +14,7 @@ use slab::Slab;
 use super::clock::Clock;
 use super::handle::Shared;
 use super::timers::Timers;
-use super::{EventLoop, Latch, Readiness, Runnable, budget};
+use super::{EventLoop, Readiness, Runnable, budget};
 
 thread_local! {
     static CURRENT: RefCell<Option<Rc<Local>>> = const { RefCell::new(None) };
@@ -26,8 +26,6 @@ pub(crate) struct Local {
     pub(crate) handle: EventLoop,
     pub(crate) clock: Clock,
     pub(crate) timers: RefCell<Timers>,
-    /// While a server's handler is polled: the latch that tells it to finish.
-    pub(crate) scope: RefCell<Option<Arc<Latch>>>,
     /// Registered sources, by token.
     pub(super) sources: RefCell<Slab<Arc<dyn AsRef<Readiness>>>>,
     /// Tasks woken by I/O or by a timer.
@@ -45,7 +43,6 @@ impl Local {
             handle,
             clock: Clock::new(),
             timers: RefCell::default(),
-            scope: RefCell::default(),
             sources: RefCell::default(),
             event_queue: RefCell::default(),
             task_queue: RefCell::default(),
@@ -59,7 +56,7 @@ impl Local {
         &self.handle.shared
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn enqueue(&self, runnable: Runnable) {
         let queue = if self.delivering_events.get() {
             &self.event_queue
@@ -101,7 +98,7 @@ pub(super) fn current_id() -> usize {
 }
 
 /// Calls `code` with the calling thread's loop, if it runs one.
-#[inline]
+#[inline(always)]
 pub(crate) fn with<T>(code: impl FnOnce(&Local) -> T) -> Option<T> {
     CURRENT
         .try_with(|current| current.borrow().as_deref().map(code))

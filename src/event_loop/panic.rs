@@ -18,11 +18,16 @@ pub(crate) fn catch<T>(code: impl FnOnce() -> T) -> Result<T, Payload> {
 #[inline]
 pub(crate) fn contain(culprit: impl std::fmt::Display, code: impl FnOnce()) {
     if let Err(payload) = catch(code) {
-        report(&culprit, &payload);
-        // The payload's own destructor may panic, and so may that panic's.
-        if let Err(second) = catch(|| drop(payload)) {
-            std::mem::forget(second);
-        }
+        dismiss(&culprit, payload);
+    }
+}
+
+#[cold]
+fn dismiss(culprit: &dyn std::fmt::Display, payload: Payload) {
+    report(culprit, &payload);
+    // The payload's own destructor may panic, and so may that panic's.
+    if let Err(second) = catch(|| drop(payload)) {
+        std::mem::forget(second);
     }
 }
 

@@ -4,7 +4,7 @@
 //! event also advances a tick in the same word, and a flag is cleared only under the tick at which
 //! it was seen. An operation on another thread therefore cannot erase an event newer than itself.
 
-use std::ops::BitOr;
+use std::ops::{BitOr, DerefMut};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -28,6 +28,11 @@ impl Ready {
     #[inline]
     fn meets(self, other: Self) -> bool {
         self.0 & other.0 != 0
+    }
+
+    #[inline]
+    fn ends_wait_for(self, wanted: Self) -> bool {
+        self.meets(wanted | Self::STOPPED)
     }
 }
 
@@ -96,6 +101,7 @@ impl Readiness {
         }
     }
 
+    #[inline]
     fn wait(&self, wanted: Ready, waker: &Waker) -> Poll<Snapshot> {
         let mut waiters = lock(&self.waiters);
         // `set` writes the word before it takes the lock, so either this look sees its flag
@@ -104,10 +110,8 @@ impl Readiness {
         if seen.has(wanted | Ready::STOPPED) {
             return Poll::Ready(seen);
         }
-        let swept = waiters.add(wanted, waker);
-        drop(waiters);
-        if let Some(swept) = swept {
-            swept.into_iter().for_each(|(_, waker)| waker.wake());
+        if !waiters.add_inline(wanted, waker) {
+            Waiters::spill(waiters, wanted, waker);
         }
         Poll::Pending
     }
@@ -133,45 +137,47 @@ struct Waiters {
 }
 
 impl Waiters {
-    /// Returns wakers that the caller must wake once it has let go of the lock.
+    /// Returns `false` if another task has the place.
     #[inline]
-    fn add(&mut self, wanted: Ready, waker: &Waker) -> Option<Vec<(Ready, Waker)>> {
-        let inline = match wanted {
+    fn add_inline(&mut self, wanted: Ready, waker: &Waker) -> bool {
+        let place = match wanted {
             Ready::READ => &mut self.reader,
             Ready::WRITE => &mut self.writer,
-            _ => return self.spill(wanted, waker),
+            _ => return false,
         };
-        match inline {
-            None => *inline = Some(waker.clone()),
-            Some(known) if known.will_wake(waker) => {}
-            Some(_) => return self.spill(wanted, waker),
+        match place {
+            Some(known) => known.will_wake(waker),
+            None => place.replace(waker.clone()).is_none(),
         }
-        None
     }
 
+    /// Takes the lock's guard, since swept wakers must be woken without it.
     #[cold]
-    fn spill(&mut self, wanted: Ready, waker: &Waker) -> Option<Vec<(Ready, Waker)>> {
+    fn spill(mut locked: impl DerefMut<Target = Self>, wanted: Ready, waker: &Waker) {
         let new = || {
             Box::new(Spill {
                 wakers: Vec::new(),
                 swept_at: Instant::now(),
             })
         };
-        self.spill.get_or_insert_with(new).add(wanted, waker)
+        let swept = locked.spill.get_or_insert_with(new).add(wanted, waker);
+        drop(locked);
+        swept
+            .into_iter()
+            .flatten()
+            .for_each(|(_, waker)| waker.wake());
     }
 
     #[inline]
     fn take(&mut self, ready: Ready, woken: &mut Vec<Waker>) {
-        let ends = |wanted| ready.meets(wanted | Ready::STOPPED);
-        if let Some(reader) = self.reader.take_if(|_| ends(Ready::READ)) {
+        if let Some(reader) = self.reader.take_if(|_| ready.ends_wait_for(Ready::READ)) {
             woken.push(reader);
         }
-        if let Some(writer) = self.writer.take_if(|_| ends(Ready::WRITE)) {
+        if let Some(writer) = self.writer.take_if(|_| ready.ends_wait_for(Ready::WRITE)) {
             woken.push(writer);
         }
         if let Some(spill) = &mut self.spill {
-            let ended = spill.wakers.extract_if(.., |(wanted, _)| ends(*wanted));
-            woken.extend(ended.map(|(_, waker)| waker));
+            spill.take(ready, woken);
         }
     }
 }
@@ -184,6 +190,14 @@ struct Spill {
 impl Spill {
     const SWEEP_LENGTH: usize = 64;
     const SWEEP_PERIOD: Duration = Duration::from_secs(1);
+
+    #[cold]
+    fn take(&mut self, ready: Ready, woken: &mut Vec<Waker>) {
+        let ended = self
+            .wakers
+            .extract_if(.., |(wanted, _)| ready.ends_wait_for(*wanted));
+        woken.extend(ended.map(|(_, waker)| waker));
+    }
 
     /// `poll_read` is not told when its caller gives up, so on a silent channel the wakers of
     /// ended tasks would pile up. A sweep wakes a long list, and only the living come back.

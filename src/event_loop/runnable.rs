@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 
+use super::counters::TaskCounts;
 use super::error::Cause;
 use super::handle::Message;
 use super::sync::{AtomicBool, Ordering};
@@ -87,7 +88,7 @@ impl Message {
 }
 
 /// What waking a task does. It captures nothing, which spares async-task a reference count.
-#[inline]
+#[inline(always)]
 pub(crate) fn schedule(runnable: Runnable) {
     if runnable.metadata().event_loop.in_event_loop() {
         local::with(|local| local.enqueue(runnable));
@@ -96,6 +97,7 @@ pub(crate) fn schedule(runnable: Runnable) {
     }
 }
 
+#[inline(never)]
 fn schedule_remotely(runnable: Runnable) {
     let event_loop = runnable.metadata().event_loop.clone();
     let sent = event_loop.send(Message::Run(runnable));
@@ -109,7 +111,7 @@ impl EventLoop {
     /// Decides whether the loop takes one more task, and starts its thread if need be.
     ///
     /// The runtime's own tasks are not `limited`: their number is bounded by other means.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit(&self, info: TaskInfo, limited: bool) -> Result<Ticket, SpawnError> {
         if self.is_stopping() {
             return Err(self.refusal(Cause::ShutDown));
@@ -143,6 +145,11 @@ impl EventLoop {
             local::with(|local| local.task_queue.borrow_mut().push_back(runnable));
             return Ok(());
         }
+        self.launch_remotely(runnable, counts)
+    }
+
+    #[inline(never)]
+    fn launch_remotely(&self, runnable: Runnable, counts: &TaskCounts) -> Result<(), SpawnError> {
         counts.spawned_remotely.increment();
         // A task from another thread is `Send` and has never run, so it may be dropped here.
         self.send(Message::Run(runnable)).map_err(|refused| {

@@ -33,7 +33,9 @@ struct Node {
 impl Node {
     #[inline]
     fn fires_before(&self, other: &Self) -> bool {
-        (self.deadline, self.order) < (other.deadline, other.order)
+        // Without `&&` and `||`, whose branches a heap mispredicts half of the time.
+        (self.deadline < other.deadline)
+            | ((self.deadline == other.deadline) & (self.order < other.order))
     }
 }
 

@@ -159,7 +159,7 @@ impl Driver {
     ) -> u32 {
         let local = &*self.local;
         let probe = local.shared().probe.as_ref();
-        let mut polls = 0u32;
+        let (mut polls, mut next_look) = (0, 2);
         while polls < share.polls {
             let Some(message) = next(local) else { break };
             budget::refill();
@@ -175,9 +175,10 @@ impl Driver {
             }
             polls += 1;
             // Reading the clock costs more than a cheap poll, so it is read ever more rarely.
-            let look = (polls > 1 && polls.is_power_of_two())
-                || polls.is_multiple_of(POLLS_PER_LOOK)
-                || budget::is_spent();
+            let look = polls == next_look || budget::is_spent();
+            if polls == next_look {
+                next_look += polls.min(POLLS_PER_LOOK);
+            }
             if look && self.now.elapsed() >= share.time {
                 break;
             }

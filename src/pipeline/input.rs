@@ -71,7 +71,7 @@ impl Input {
     }
 
     /// Takes the next frame. `decode` is told whether the input has ended.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_frame<F>(
         &mut self,
         decode: impl FnOnce(&mut BytesMut, bool) -> io::Result<Option<F>>,
@@ -80,20 +80,23 @@ impl Input {
             return Ok(None);
         }
         let before = self.bytes.len();
-        let decoded = decode(&mut self.bytes, self.at_eof);
-        let erred_before = std::mem::replace(
-            &mut self.erred_in_place,
-            decoded.is_err() && self.bytes.len() == before,
-        );
-        self.stuck = erred_before && self.erred_in_place;
-        match decoded {
+        match decode(&mut self.bytes, self.at_eof) {
+            Ok(Some(frame)) => {
+                self.erred_in_place = false;
+                Ok(Some(frame))
+            }
             Ok(None) => self.rest().map(|()| None),
-            frame_or_error => frame_or_error,
+            Err(error) => {
+                let in_place = self.bytes.len() == before;
+                self.stuck = std::mem::replace(&mut self.erred_in_place, in_place) && in_place;
+                Err(error)
+            }
         }
     }
 
     /// Gives the loop its buffer back until more bytes come.
     fn rest(&mut self) -> io::Result<()> {
+        self.erred_in_place = false;
         let (held, limit) = (self.bytes.len(), self.limit);
         if held > limit as usize {
             self.stuck = true;

@@ -30,7 +30,7 @@ pub use builder::Builder;
 pub use join::{AbortHandle, JoinHandle};
 pub use join_error::JoinError;
 pub use shutting_down::ShuttingDown;
-pub(crate) use shutting_down::with_scope;
+pub(crate) use shutting_down::{current_scope, with_scope};
 pub(crate) use spawn::Spec;
 pub use spawn::spawn_local;
 pub use spawner::LocalSpawner;

@@ -1,5 +1,7 @@
 //! How a task learns that it should finish.
 
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -27,7 +29,7 @@ use crate::event_loop::{Latch, LatchWait, budget, local};
 ///
 /// The future panics if it is first polled on a thread that runs no loop.
 pub fn shutting_down() -> ShuttingDown {
-    let wait = local::with(|local| local.scope.borrow().as_ref().map(Latch::wait)).flatten();
+    let wait = current_scope().as_ref().map(Latch::wait);
     ShuttingDown {
         wait,
         put_off: false,
@@ -91,22 +93,34 @@ impl Future for ShuttingDown {
 pub(crate) fn with_scope<T>(scope: &mut Option<Arc<Latch>>, code: impl FnOnce() -> T) -> T {
     struct Lent<'a>(&'a mut Option<Arc<Latch>>);
 
-    impl Lent<'_> {
-        /// Swapping spares the latch, which all workers share, a reference count on every poll.
-        #[inline]
-        fn swap(&mut self) {
-            local::with(|local| std::mem::swap(&mut *local.scope.borrow_mut(), self.0));
-        }
-    }
-
     impl Drop for Lent<'_> {
         #[inline]
         fn drop(&mut self) {
-            self.swap();
+            swap_scope(self.0);
         }
     }
 
-    let mut lent = Lent(scope);
-    lent.swap();
+    swap_scope(scope);
+    let _lent = Lent(scope);
     code()
+}
+
+/// The latch that tells the handler which is being polled to finish.
+pub(crate) fn current_scope() -> Option<Arc<Latch>> {
+    let mut scope = None;
+    swap_scope(&mut scope);
+    let current = scope.clone();
+    swap_scope(&mut scope);
+    current
+}
+
+/// Swapping spares the latch, which all workers share, a reference count on every poll.
+#[inline]
+fn swap_scope(scope: &mut Option<Arc<Latch>>) {
+    thread_local! {
+        /// Empty between polls, so it needs no destructor, and is the quicker to reach for that.
+        static SCOPE: Cell<ManuallyDrop<Option<Arc<Latch>>>> = const { Cell::new(ManuallyDrop::new(None)) };
+    }
+    let earlier = SCOPE.replace(ManuallyDrop::new(scope.take()));
+    *scope = ManuallyDrop::into_inner(earlier);
 }

@@ -76,7 +76,9 @@ impl<T> Contained<T> {
 
     #[inline]
     pub(super) fn into_inner(mut self) -> T {
-        self.0.take().expect("only this call and the drop empty it")
+        let value = self.0.take().expect("only this call and the drop empty it");
+        std::mem::forget(self); // Empty, so this only saves the call of its destructor.
+        value
     }
 }
 

@@ -115,7 +115,7 @@ impl Sleep {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn disarm(&mut self) {
         if let Some((event_loop, key)) = self.timer.take() {
             event_loop.with_local(move |local| {
