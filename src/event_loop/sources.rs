@@ -6,7 +6,7 @@ use std::sync::Arc;
 use mio::Interest;
 use mio::event::Source;
 
-use super::{EventLoop, Local, Readiness};
+use super::{EDGE_TRIGGERED, EventLoop, Local, Readiness};
 
 impl Local {
     /// Has the loop record the events of `source` in `readiness`. Returns the source's token.
@@ -41,6 +41,27 @@ impl EventLoop {
         // This fails only for a source that the selector has already let go of.
         let _ = self.shared.remote.deregister(source);
         self.with_local(move |local| local.release(token));
+        self.repeat_wake_up();
+    }
+
+    /// Must follow whatever changes or rearms a registration. When another thread does that, the
+    /// poll(2) selector drops a wake-up that the loop has yet to see, and no sender would repeat it.
+    #[inline]
+    pub(crate) fn repeat_wake_up(&self) {
+        if !EDGE_TRIGGERED && !self.in_event_loop() {
+            let _ = self.shared.remote.wake();
+        }
+    }
+
+    /// Registers a source again, under its old token, after the selector has let go of it.
+    #[cfg(unix)]
+    pub(crate) fn restore(
+        &self,
+        source: &mut dyn Source,
+        token: usize,
+        interest: Interest,
+    ) -> io::Result<()> {
+        self.shared.remote.register(source, token, interest)
     }
 
     #[cold]

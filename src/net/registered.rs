@@ -124,11 +124,39 @@ impl<S: Source> Registered<S> {
             let seen = ready!(self.poll_ready(cx, wanted))?;
             match operation(seen) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.readiness().clear(wanted, seen)
+                    self.would_block(wanted, seen)
                 }
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 result => return Poll::Ready(result),
             }
+        }
+    }
+
+    /// Where the selector needs it, mio has just rearmed the source.
+    #[inline]
+    fn would_block(&self, wanted: Ready, seen: Snapshot) {
+        self.readiness().clear(wanted, seen);
+        self.info.event_loop().repeat_wake_up();
+    }
+
+    /// The poll(2) selector lets go of a source at its first error, and mio then gives `NotFound`
+    /// in place of `WouldBlock`. This undoes both, for a socket that outlives its errors.
+    #[cfg(unix)]
+    pub(crate) fn revive(&self, error: io::Error, interest: Interest) -> io::Error
+    where
+        S: std::os::fd::AsRawFd,
+    {
+        if EDGE_TRIGGERED || error.kind() != io::ErrorKind::NotFound {
+            return error;
+        }
+        let source = &mut mio::unix::SourceFd(&self.source.as_raw_fd());
+        match self
+            .info
+            .event_loop()
+            .restore(source, self.token as usize, interest)
+        {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => error,
+            _ => io::ErrorKind::WouldBlock.into(),
         }
     }
 
@@ -149,7 +177,7 @@ impl<S: Source> Registered<S> {
         let seen = self.unless_stopped(self.readiness().snapshot())?;
         operation(&self.source).inspect_err(|error| {
             if error.kind() == io::ErrorKind::WouldBlock {
-                self.readiness().clear(wanted, seen);
+                self.would_block(wanted, seen);
             }
         })
     }
@@ -203,6 +231,7 @@ impl<S: Source> Registered<S> {
         // Such a selector stops watching a source that has unread data.
         while crate::time::timeout(REARM_PERIOD, closed()).await.is_err() {
             let _ = rearm();
+            self.info.event_loop().repeat_wake_up();
         }
     }
 }

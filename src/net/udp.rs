@@ -36,6 +36,8 @@ pub struct UdpChannel {
     pub(crate) io: Registered<mio::net::UdpSocket>,
 }
 
+const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE);
+
 socket_channel!(UdpChannel);
 
 impl UdpChannel {
@@ -62,7 +64,7 @@ impl UdpChannel {
         socket.set_nonblocking(true)?;
         let socket = mio::net::UdpSocket::from_std(socket);
         Ok(Self {
-            io: Registered::socket(socket, Interest::READABLE | Interest::WRITABLE, None)?,
+            io: Registered::socket(socket, INTEREST, None)?,
         })
     }
 
@@ -76,34 +78,30 @@ impl UdpChannel {
 
     /// Sends one datagram to the connected peer.
     pub async fn send(&self, datagram: &[u8]) -> io::Result<usize> {
-        self.io
-            .io(Ready::WRITE, |socket| socket.send(datagram))
+        self.transfer(Ready::WRITE, |socket| socket.send(datagram))
             .await
     }
 
     /// Sends one datagram to `target`. For a host name, [`resolve`](super::resolve) gives the address.
     pub async fn send_to(&self, datagram: &[u8], target: SocketAddr) -> io::Result<usize> {
-        self.io
-            .io(Ready::WRITE, |socket| socket.send_to(datagram, target))
+        self.transfer(Ready::WRITE, |socket| socket.send_to(datagram, target))
             .await
     }
 
     /// Receives one datagram from the connected peer, and returns its length.
     pub async fn recv(&self, buf: &mut [u8]) -> io::Result<usize> {
-        self.io.io(Ready::READ, |socket| socket.recv(buf)).await
+        self.transfer(Ready::READ, |socket| socket.recv(buf)).await
     }
 
     /// Receives one datagram, and returns its length and its sender.
     pub async fn recv_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.io
-            .io(Ready::READ, |socket| socket.recv_from(buf))
+        self.transfer(Ready::READ, |socket| socket.recv_from(buf))
             .await
     }
 
     /// Like [`recv_from`](Self::recv_from), but leaves the datagram to be received.
     pub async fn peek_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.io
-            .io(Ready::READ, |socket| socket.peek_from(buf))
+        self.transfer(Ready::READ, |socket| socket.peek_from(buf))
             .await
     }
 
@@ -142,5 +140,19 @@ impl UdpChannel {
     /// Undoes [`join_multicast_v6`](Self::join_multicast_v6).
     pub fn leave_multicast_v6(&self, group: Ipv6Addr, interface: u32) -> io::Result<()> {
         self.io.source().leave_multicast_v6(&group, interface)
+    }
+
+    async fn transfer<T>(
+        &self,
+        wanted: Ready,
+        mut operation: impl FnMut(&mio::net::UdpSocket) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let operation = |socket: &_| {
+            let result = operation(socket);
+            #[cfg(unix)]
+            let result = result.map_err(|error| self.io.revive(error, INTEREST));
+            result
+        };
+        self.io.io(wanted, operation).await
     }
 }
