@@ -177,7 +177,7 @@ impl Subject for ServerState {
             .iter()
             .filter(|worker| !self.is_finished_on(worker))
         {
-            worker.with_local(Local::wake_all_tasks);
+            worker.id().with_local(Local::wake_all_tasks);
         }
     }
 

@@ -12,7 +12,7 @@ use super::selector::{Remote, Selector};
 use super::sync::{AtomicBool, Mutex, Ordering, lock};
 use super::thread::Launch;
 use super::ticket::Roster;
-use super::{Family, Local, Runnable, SpawnError, local};
+use super::{Family, Local, LoopId, Runnable, SpawnError, local};
 
 /// A handle to one event loop: a thread with its own selector, task queues and timers.
 ///
@@ -72,6 +72,7 @@ pub(super) enum Message {
 pub(super) type Hook = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct Shared {
+    id: LoopId,
     pub(super) name: String,
     pub(super) index: usize,
     pub(crate) family: Arc<Family>,
@@ -94,6 +95,7 @@ impl EventLoop {
         let (selector, remote) = Selector::open()?;
         family.join();
         let shared = Shared {
+            id: LoopId::next(),
             name,
             index,
             family: family.clone(),
@@ -120,7 +122,7 @@ impl EventLoop {
     /// Whether the calling thread is this loop's.
     #[inline]
     pub fn in_event_loop(&self) -> bool {
-        local::current_id() == self.id()
+        self.id().is_current()
     }
 
     /// The loop's name, which is also its thread's: the group's name, a dash and the index.
@@ -166,10 +168,9 @@ impl EventLoop {
         Ok(())
     }
 
-    /// Unique among the loops that anything still refers to, and never zero.
     #[inline]
-    pub(super) fn id(&self) -> usize {
-        Arc::as_ptr(&self.shared).addr()
+    pub(crate) fn id(&self) -> LoopId {
+        self.shared.id
     }
 
     #[inline]
@@ -196,16 +197,6 @@ impl EventLoop {
     pub(super) fn refusal(&self, cause: Cause) -> SpawnError {
         let death = self.cause_of_death().map(|why| Cause::Died(why.to_owned()));
         SpawnError::new(self.name(), death.unwrap_or(cause))
-    }
-
-    /// Runs `chore` on the loop: at once if this is its thread, and never if it has ended.
-    #[inline]
-    pub(crate) fn with_local(&self, chore: impl FnOnce(&Local) + Send + 'static) {
-        if self.in_event_loop() {
-            local::with(chore);
-        } else {
-            let _ = self.send(Message::Chore(Box::new(chore)));
-        }
     }
 
     /// Hands a message to the loop, or gives it back if the loop has ended.

@@ -14,12 +14,12 @@ use slab::Slab;
 use super::clock::Clock;
 use super::handle::Shared;
 use super::timers::Timers;
-use super::{EventLoop, Readiness, Runnable, budget};
+use super::{EventLoop, LoopId, Readiness, Runnable, budget};
 
 thread_local! {
     static CURRENT: RefCell<Option<Rc<Local>>> = const { RefCell::new(None) };
-    /// The id of the loop in `CURRENT`, or zero. Every I/O operation asks for it.
-    static CURRENT_ID: Cell<usize> = const { Cell::new(0) };
+    /// The id of the loop in `CURRENT`. Every I/O operation asks for it.
+    static CURRENT_ID: Cell<LoopId> = const { Cell::new(LoopId::NONE) };
 }
 
 pub(crate) struct Local {
@@ -86,14 +86,18 @@ pub(crate) struct Entered {
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        CURRENT_ID.set(self.outer.as_ref().map_or(0, |outer| outer.handle.id()));
+        CURRENT_ID.set(
+            self.outer
+                .as_ref()
+                .map_or(LoopId::NONE, |outer| outer.handle.id()),
+        );
         CURRENT.set(self.outer.take());
         budget::lift();
     }
 }
 
 #[inline]
-pub(super) fn current_id() -> usize {
+pub(super) fn current_id() -> LoopId {
     CURRENT_ID.get()
 }
 

@@ -9,6 +9,7 @@ pub(crate) mod clock;
 pub(crate) mod context;
 mod counters;
 mod cpu;
+mod directory;
 mod error;
 mod family;
 mod handle;
@@ -31,6 +32,7 @@ mod timers;
 mod turn;
 
 pub(crate) use cpu::CpuMask;
+pub(crate) use directory::LoopId;
 pub use error::SpawnError;
 pub(crate) use family::{Config, Family};
 pub use handle::{EventLoop, State};

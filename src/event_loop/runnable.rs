@@ -7,21 +7,21 @@ use super::counters::TaskCounts;
 use super::error::Cause;
 use super::handle::Message;
 use super::sync::{AtomicBool, Ordering};
-use super::{EventLoop, SpawnError, TaskInfo, Ticket, local};
+use super::{EventLoop, LoopId, SpawnError, TaskInfo, Ticket, local};
 
 /// The right to poll a task once. It is never just dropped: see [`cancel`].
 pub(crate) type Runnable = async_task::Runnable<TaskMeta>;
 
 /// What a task's waker, its handle and its loop all need to know.
 pub(crate) struct TaskMeta {
-    event_loop: EventLoop,
+    event_loop: LoopId,
     /// Allocated when somebody first asks for the power to abort.
     aborted: OnceLock<Arc<AtomicBool>>,
 }
 
 impl TaskMeta {
     #[inline]
-    pub(crate) fn new(event_loop: EventLoop) -> Self {
+    pub(crate) fn new(event_loop: LoopId) -> Self {
         Self {
             event_loop,
             aborted: OnceLock::new(),
@@ -90,21 +90,16 @@ impl Message {
 /// What waking a task does. It captures nothing, which spares async-task a reference count.
 #[inline(always)]
 pub(crate) fn schedule(runnable: Runnable) {
-    if runnable.metadata().event_loop.in_event_loop() {
+    let event_loop = runnable.metadata().event_loop;
+    if event_loop.is_current() {
         local::with(|local| local.enqueue(runnable));
     } else {
-        schedule_remotely(runnable);
+        let sent = event_loop.send(Message::Run(runnable));
+        debug_assert!(
+            sent.is_ok(),
+            "an inbox closes only after every task that can be woken is gone"
+        );
     }
-}
-
-#[inline(never)]
-fn schedule_remotely(runnable: Runnable) {
-    let event_loop = runnable.metadata().event_loop.clone();
-    let sent = event_loop.send(Message::Run(runnable));
-    debug_assert!(
-        sent.is_ok(),
-        "an inbox closes only after every task that can be woken is gone"
-    );
 }
 
 impl EventLoop {

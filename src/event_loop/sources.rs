@@ -40,7 +40,7 @@ impl EventLoop {
     pub(crate) fn deregister(&self, source: &mut dyn Source, token: usize) {
         // This fails only for a source that the selector has already let go of.
         let _ = self.shared.remote.deregister(source);
-        self.with_local(move |local| local.release(token));
+        self.id().with_local(move |local| local.release(token));
         self.repeat_wake_up();
     }
 

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::directory::Listing;
 use super::handle::Message;
 use super::local::Entered;
 use super::selector::{Selector, Wait};
@@ -39,6 +40,7 @@ impl Share {
 pub(crate) struct Driver {
     pub(crate) local: Rc<Local>,
     selector: Selector,
+    _listing: Listing,
     /// The wakers of this turn's events, held until all of those have been recorded.
     woken: Vec<Waker>,
     event_share: Share,
@@ -56,6 +58,7 @@ impl Driver {
         let io_ratio = handle.shared.family.config.io_ratio;
         let now = Instant::now();
         Self {
+            _listing: Listing::new(&handle),
             local: Rc::new(Local::new(handle)),
             selector,
             woken: Vec::new(),

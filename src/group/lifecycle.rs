@@ -191,7 +191,13 @@ impl Subject for Lifecycle {
     }
 
     fn cut(&self) {
-        self.loops().iter().for_each(EventLoop::stop);
+        for event_loop in self.loops() {
+            // Another caller may be just about to start it for its hooks.
+            if event_loop.has_shutdown_hooks() {
+                let _ = event_loop.ensure_started();
+            }
+            event_loop.stop();
+        }
         self.stopped.store(true, Ordering::Release); // Pairs with `state`.
         self.seal();
     }

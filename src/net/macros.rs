@@ -111,7 +111,7 @@ macro_rules! stream_channel {
 
     (@read $reader:ty, $reads:expr, $this:ident => $channel:expr) => {
         impl futures_io::AsyncRead for $reader {
-            #[inline(always)]
+            #[inline]
             fn poll_read(
                 self: std::pin::Pin<&mut Self>,
                 cx: &mut std::task::Context<'_>,
@@ -138,7 +138,7 @@ macro_rules! stream_channel {
     (@write $writer:ty, $this:ident => $channel:expr) => {
         /// Nothing is buffered, so `flush` does nothing. `close` sends EOF and leaves reading open.
         impl futures_io::AsyncWrite for $writer {
-            #[inline(always)]
+            #[inline]
             fn poll_write(
                 self: std::pin::Pin<&mut Self>,
                 cx: &mut std::task::Context<'_>,

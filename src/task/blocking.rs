@@ -4,7 +4,7 @@ use std::panic::resume_unwind;
 
 use super::supervised::Contained;
 use super::{JoinHandle, Spec};
-use crate::event_loop::{TaskInfo, local, panic};
+use crate::event_loop::{LoopId, TaskInfo, local, panic};
 
 /// Runs a closure that blocks or computes for long on a thread outside the loops.
 ///
@@ -60,13 +60,13 @@ where
 }
 
 /// Keeps a paused clock from jumping ahead of a job that takes real time.
-struct ClockHold(Option<crate::EventLoop>);
+struct ClockHold(Option<LoopId>);
 
 impl ClockHold {
     fn new() -> Self {
         Self(local::with(|local| {
             local.clock.hold();
-            local.handle.clone()
+            local.handle.id()
         }))
     }
 }

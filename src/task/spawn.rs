@@ -94,7 +94,7 @@ impl Spec {
 
 #[inline]
 fn builder(on: &EventLoop) -> async_task::Builder<TaskMeta> {
-    async_task::Builder::new().metadata(TaskMeta::new(on.clone()))
+    async_task::Builder::new().metadata(TaskMeta::new(on.id()))
 }
 
 #[cold]

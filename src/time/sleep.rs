@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use crate::event_loop::{EventLoop, Local, TimerKey, budget, clock, local};
+use crate::event_loop::{Local, LoopId, TimerKey, budget, clock, local};
 
 thread_local! {
     /// Sleeps made on this thread. A counter for the process would have all loops contend for it.
@@ -53,7 +53,7 @@ pub struct Sleep {
     deadline: Instant,
     order: u64,
     /// Fires no later than `deadline`. If that is too early, the next poll arms another.
-    timer: Option<(EventLoop, TimerKey)>,
+    timer: Option<(LoopId, TimerKey)>,
 }
 
 impl Sleep {
@@ -69,9 +69,8 @@ impl Sleep {
     #[inline]
     pub fn reset(&mut self, deadline: Instant) {
         if deadline < self.deadline
-            && let Some((event_loop, key)) = &self.timer
+            && let Some((event_loop, key)) = self.timer
         {
-            let key = *key;
             event_loop
                 .with_local(move |local| local.timers.borrow_mut().bring_forward(key, deadline));
         }
@@ -92,19 +91,15 @@ impl Sleep {
                 .timers
                 .borrow_mut()
                 .arm(self.deadline, self.order, waker.clone());
-            self.timer = Some((local.handle.clone(), key));
+            self.timer = Some((local.handle.id(), key));
         }
         Poll::Pending
     }
 
-    /// Returns `false` if this sleep has no timer waiting on the given loop.
+    /// Returns `false` if this sleep has no timer waiting on the current loop.
     #[inline]
     fn renew_waker(&self, local: &Local, waker: &Waker) -> bool {
-        let Some((_, key)) = self
-            .timer
-            .as_ref()
-            .filter(|(owner, _)| *owner == local.handle)
-        else {
+        let Some((_, key)) = self.timer.as_ref().filter(|(owner, _)| owner.is_current()) else {
             return false;
         };
         let _dropped_after_the_borrow = match local.timers.borrow_mut().waker_mut(*key) {
