@@ -26,14 +26,40 @@ use crate::net::{Channel, ChannelInfo};
 /// takes what the last stage passes on. Settings may come at any point. The [module](super) has an
 /// example.
 ///
-/// A stage that does not fit the one before it is refused by the compiler:
+/// # Stages must fit
 ///
-/// ```compile_fail,E0631
-/// # use loopgroup::{codec::LinesCodec, net::TcpChannel, pipeline::Pipeline};
-/// # async fn serve(channel: TcpChannel) -> std::io::Result<()> {
-/// Pipeline::new(channel).codec(LinesCodec::new(80)).run(async |number: u32, _| Ok(())).await
+/// Each takes what the one before it passes on, and writes what that one accepts:
+///
+/// ```
+/// # use loopgroup::{codec::*, net::TcpChannel, pipeline::*};
+/// # use std::io;
+/// /// Lines in and out, numbers for the stages after it.
+/// struct Numbers;
+/// # impl Handler<String, String> for Numbers {
+/// #     type Out = u32;
+/// #     async fn on_message(&mut self, line: String, _: &Context<String>, next: &mut impl Next<u32>) -> io::Result<()> {
+/// #         next.send(line.parse().map_err(io::Error::other)?).await
+/// #     }
+/// # }
+/// # impl Outbound<String> for Numbers {
+/// #     type In = u32;
+/// #     fn on_write(&mut self, number: u32, next: &mut Emitter<'_, String>) -> io::Result<()> {
+/// #         next.write(number.to_string())
+/// #     }
+/// # }
+///
+/// # async fn serve(channel: TcpChannel) -> io::Result<()> {
+/// Pipeline::new(channel)
+///     .codec(LinesCodec::new(80))
+///     .handler(Numbers)
+///     .outbound(Numbers)
+///     .run(async |number: u32, ctx| ctx.write(number / 2).await)
+///     .await
 /// # }
 /// ```
+///
+/// Over a codec of `Bytes`, the compiler would say "`Numbers` does not fit here: it is not a
+/// `Handler<Bytes, Bytes>`".
 #[must_use = "a pipeline does nothing until it is run"]
 pub struct Pipeline<T, S = ()> {
     base: Base<T>,
@@ -120,6 +146,9 @@ impl<T, S> Pipeline<T, S> {
     /// Closes the channel with a `TimedOut` error when no byte has moved either way for `limit`,
     /// even if a handler is awaiting something. There is none by default.
     ///
+    /// Bytes that the system is still delivering count as moving. They are looked at once in each
+    /// `limit`, so a peer that stops in mid-download can last up to twice as long.
+    ///
     /// # Panics
     ///
     /// Panics if `limit` is zero.
@@ -151,14 +180,16 @@ impl<T, S> Pipeline<T, S> {
     }
 
     /// How long a channel that is closing waits, with no byte going out, for replies that are under
-    /// way and for its peer to take them. The default is 30 s.
+    /// way and for its peer to take them. It counts from when the handlers are done with the
+    /// message in hand. The default is 30 s.
     pub fn close_timeout(mut self, limit: Duration) -> Self {
         self.timeouts().close_timeout = limit;
         self
     }
 
     /// Writers wait from when more than `high` bytes are queued until only `low` are. The defaults
-    /// are 32 KiB and 64 KiB. The queue can pass `high` by one message.
+    /// are 32 KiB and 64 KiB. The queue can pass `high` by one message for each writer, since
+    /// all that have waited get their turn.
     ///
     /// # Panics
     ///

@@ -77,7 +77,8 @@ impl<Reply> Context<Reply> {
         &self.outbox.info
     }
 
-    /// Queues a message. It first waits until the channel [is writable](Self::is_writable).
+    /// Queues a message. If the channel is not [writable](Self::is_writable), it first waits
+    /// until the queue has come down to the low [watermark](super::Pipeline::watermarks).
     ///
     /// # Errors
     ///
@@ -89,11 +90,9 @@ impl<Reply> Context<Reply> {
     /// If this future is dropped, nothing of the message has been queued.
     #[inline]
     pub async fn write(&self, message: impl Into<Reply>) -> io::Result<()> {
-        let outbox = &*self.outbox;
-        if !outbox.is_writable() {
+        if !self.outbox.is_writable() {
             // Boxed, so that the future of every write does not grow by this rare wait.
-            Box::pin(outbox.until(|| outbox.is_writable() || outbox.phase() >= Phase::Closing))
-                .await;
+            Box::pin(self.outbox.resumption()).await;
         }
         self.put(message.into())
     }
@@ -142,6 +141,7 @@ impl<Reply> Context<Reply> {
 
     /// Ends the pipeline after the message in hand, and leaves the channel open for another
     /// protocol. [`run_until_switch`](super::Pipeline::run_until_switch) then returns it.
+    /// The channel's handles and its places in sets end with the old pipeline.
     pub fn switch_protocol(&self) {
         self.outbox.switch();
     }

@@ -14,6 +14,7 @@ use super::input::Input;
 use super::linger::linger;
 use super::outbox::{Outbox, Phase};
 use super::stages::{Event, ToClosure};
+use super::wind_down::WindDown;
 use super::wire::Wire;
 use super::{Context, Idle, Stages};
 use crate::event_loop::budget;
@@ -88,7 +89,7 @@ where
             }
             Poll::Pending => {}
         }
-        let alarm = wire.poll_alarm(cx, true);
+        let alarm = wire.poll_alarm(cx, !budget::is_spent());
         wire.outbox.driver_waits(cx.waker());
         alarm.map(|alarm| alarm.map_or_else(Cause::Timeout, Cause::Idle))
     }
@@ -103,12 +104,25 @@ where
         self.finish(offered.flatten()).await
     }
 
-    async fn finish(&mut self, result: io::Result<()>) -> io::Result<()> {
+    async fn finish(&mut self, mut result: io::Result<()>) -> io::Result<()> {
         let Self { wire, handlers } = self;
         if result.is_err() {
             wire.outbox.close();
         }
-        wire.wind_down().await;
+        let mut wind_down = WindDown::new(wire);
+        while let Some(idle) = poll_fn(|cx| wind_down.poll(cx, wire, &mut handlers.input)).await {
+            match wire
+                .alongside(pin!(handlers.chain.announce(Event::Idle(idle))))
+                .await
+            {
+                Ok(Ok(())) => {}
+                Ok(untaken) => {
+                    result = untaken;
+                    wire.outbox.close();
+                }
+                Err(timeout) => wire.outbox.fail(timeout),
+            }
+        }
         let failure = match wire.outbox.take_failure() {
             Some(failure) => Err(failure),
             None if wire.outbox.is_switching() || handlers.input.is_at_eof() => Ok(()),
@@ -140,10 +154,7 @@ where
             Cause::Idle(idle) => Event::Idle(idle),
             Cause::Timeout(_) | Cause::End => return Ok(()),
         };
-        match Box::pin(self.chain.stages.notify(event)).await {
-            Ok(()) => Ok(()),
-            Err(error) => self.chain.offer(error).await,
-        }
+        Box::pin(self.chain.announce(event)).await
     }
 
     async fn deliver_frames(&mut self) -> io::Result<()> {
@@ -171,6 +182,10 @@ where
             if delivered.is_multiple_of(MESSAGES_PER_OPERATION) {
                 poll_fn(|cx| budget::poll_spend(cx)).await;
             }
+            // Input that never lets up must not hold back a heartbeat.
+            if chain.outbox.take_writer_idle() && chain.outbox.phase() == Phase::Open {
+                Box::pin(chain.announce(Event::Idle(Idle::Writer))).await?;
+            }
         }
         if input.has_ended() {
             chain.outbox.enter(Phase::Draining);
@@ -180,6 +195,14 @@ where
 }
 
 impl<S: Stages> Chain<S> {
+    /// Tells the handlers of an event. Returns an error of theirs that none has taken.
+    async fn announce(&mut self, event: Event) -> io::Result<()> {
+        match self.stages.notify(event).await {
+            Ok(()) => Ok(()),
+            Err(error) => self.offer(error).await,
+        }
+    }
+
     /// Sends an error down the handlers.
     async fn offer(&mut self, error: io::Error) -> io::Result<()> {
         // A write has only repeated the channel's failure, which the handlers get at the end.

@@ -81,7 +81,8 @@ impl<T, C> Framed<T, C> {
     }
 
     /// Goes on with another codec, which gets the bytes that this one has not decoded.
-    pub fn with_codec<D>(self, codec: D) -> Framed<T, D> {
+    pub fn with_codec<D>(mut self, codec: D) -> Framed<T, D> {
+        self.input.start_afresh();
         Framed {
             transport: self.transport,
             codec,

@@ -15,6 +15,7 @@ use crate::net::ChannelInfo;
 /// `Send`. Messages written through a handle and its clones reach the peer in the order in which
 /// they were taken, whichever threads wrote them. They wait for the loop in a mailbox that holds
 /// 1,024. A handle does not keep its channel open, and fails once its pipeline has ended.
+/// A write through a context does not pass the mailbox, and can overtake what waits there.
 ///
 /// ```
 /// use loopgroup::{codec::LinesCodec, pipeline::{Pipeline, TestChannel}};
@@ -45,7 +46,8 @@ impl<M> ChannelHandle<M> {
     }
 
     /// Writes a message, and waits until it is in the channel's write queue. So the writer is held
-    /// back at the same [watermark](super::Pipeline::watermarks) as one on the loop.
+    /// back at the same [watermark](super::Pipeline::watermarks) as one on the loop. The queue
+    /// takes messages only while the pipeline is being run.
     ///
     /// # Errors
     ///

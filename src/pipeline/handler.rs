@@ -59,13 +59,16 @@ pub trait Handler<In, Reply> {
         next: &mut impl Next<Self::Out>,
     ) -> io::Result<()>;
 
-    /// Called once, before any message.
+    /// Called once, before any message, even if an earlier handler's has failed.
     async fn on_active(&mut self, ctx: &Context<Reply>) -> io::Result<()> {
         let _ = ctx;
         Ok(())
     }
 
     /// Called for each [idle event](super::Pipeline::idle_event), between messages.
+    ///
+    /// So a handler that awaits for long holds these back. While a channel that is closing waits
+    /// for [late replies](Context#replying-later), only [`Idle::Writer`] goes on.
     async fn on_idle(&mut self, idle: Idle, ctx: &Context<Reply>) -> io::Result<()> {
         let _ = (idle, ctx);
         Ok(())

@@ -8,6 +8,7 @@ use bytes::BytesMut;
 use futures_io::AsyncRead;
 
 use super::pool;
+use crate::event_loop::budget;
 
 pub(super) const DEFAULT_LIMIT: u32 = 64 << 20;
 /// A partial frame up to this size waits in a buffer of its own size. A longer one stays where it
@@ -51,6 +52,27 @@ impl Input {
         std::mem::take(&mut self.bytes)
     }
 
+    /// Forgets that a decoder has given up, since another takes over.
+    pub(super) fn start_afresh(&mut self) {
+        (self.erred_in_place, self.stuck) = (false, false);
+    }
+
+    /// Throws away what has arrived, and has the task woken for more. A failure counts as the end:
+    /// if it matters to the replies, a write will report it.
+    pub(super) fn discard(
+        &mut self,
+        cx: &mut Context<'_>,
+        transport: &mut (impl AsyncRead + Unpin),
+    ) {
+        while !self.at_eof
+            && budget::poll_spend(cx).is_ready()
+            && let Poll::Ready(read) =
+                pool::with_scratch(|scratch| Pin::new(&mut *transport).poll_read(cx, scratch))
+        {
+            self.at_eof = !matches!(read, Ok(1..));
+        }
+    }
+
     /// Reads once.
     #[inline]
     pub(super) fn poll_fill(
@@ -58,8 +80,13 @@ impl Input {
         cx: &mut Context<'_>,
         transport: &mut (impl AsyncRead + Unpin),
     ) -> Poll<io::Result<()>> {
+        // A transport from another crate may be ready for ever, and knows of no budget.
+        if budget::is_spent() {
+            ready!(budget::poll_spend(cx));
+        }
         pool::with_scratch(|scratch| {
             let count = ready!(Pin::new(transport).poll_read(cx, scratch))?;
+            budget::spend();
             self.at_eof = count == 0;
             if self.bytes.is_empty() {
                 self.bytes = pool::take();

@@ -157,8 +157,9 @@ impl<M> Mailbox<M> {
 
 /// A mailbox as the driver sees it, whatever the type of its messages.
 pub(super) trait Outlet {
-    /// Carries out requests, and encodes letters while the channel is writable.
-    fn collect(&self, outbox: &Outbox, driver: &Waker);
+    /// Carries out requests, and encodes letters while the channel is writable. If writers have
+    /// just been `resumed`, the first letter goes in anyway.
+    fn collect(&self, outbox: &Outbox, driver: &Waker, resumed: bool);
     /// Notes whether the peer is what keeps the channel from being writable.
     fn set_peer_is_slow(&self, slow: bool);
     /// Catches up with the channel's phase.
@@ -171,7 +172,11 @@ struct Route<M> {
 }
 
 impl<M> Outlet for Route<M> {
-    fn collect(&self, outbox: &Outbox, driver: &Waker) {
+    fn collect(&self, outbox: &Outbox, driver: &Waker, resumed: bool) {
+        // A handle that outlives the pipeline must not be left with its task's waker.
+        if outbox.phase() == Phase::Closed {
+            return;
+        }
         let mut state = lock(&self.mailbox.state);
         state
             .driver
@@ -186,8 +191,9 @@ impl<M> Outlet for Route<M> {
         }
         // Only the letters that were there: senders could keep this going for ever, and a later
         // letter wakes the driver anyway.
-        for _ in 0..waiting {
-            let Some(letter) = outbox.is_writable().then(|| self.mailbox.take()).flatten() else {
+        for index in 0..waiting {
+            let admitted = outbox.is_writable() || resumed && index == 0;
+            let Some(letter) = admitted.then(|| self.mailbox.take()).flatten() else {
                 break;
             };
             match (

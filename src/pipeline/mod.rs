@@ -44,6 +44,8 @@ mod input;
 pub(crate) mod linger;
 mod logging;
 mod mailbox;
+#[cfg(doctest)]
+mod misfits;
 mod outbound;
 mod outbox;
 mod pool;
@@ -53,6 +55,7 @@ mod switched;
 mod test_channel;
 mod test_stream;
 mod timeouts;
+mod wind_down;
 mod wire;
 
 pub use builder::Pipeline;

@@ -42,6 +42,8 @@ pub(super) struct Outbox {
     switching: Cell<bool>,
     /// Whether the driver must be woken to notice a change. While it is being polled it need not.
     parked: Cell<bool>,
+    /// Whether an [`Idle::Writer`](super::Idle::Writer) event waits for the handlers to be free.
+    writer_idle: Cell<bool>,
     /// Clones of a context, each of which may still reply.
     holds: Cell<u32>,
     driver: Cell<Option<Waker>>,
@@ -54,6 +56,8 @@ struct Rare {
     /// Set and replaced whenever something happens that a writer may be waiting for.
     change: RefCell<Option<Arc<Latch>>>,
     flushes: Cell<u64>,
+    /// How often the queue has come down to the low watermark.
+    resumptions: Cell<u64>,
     outlets: RefCell<Vec<Rc<dyn Outlet>>>,
     failure: RefCell<Option<io::Error>>,
     /// Whether the failure is one that the handlers should not be left to finish after.
@@ -71,6 +75,7 @@ impl Outbox {
             flushed: Cell::new(true),
             switching: Cell::new(false),
             parked: Cell::new(false),
+            writer_idle: Cell::new(false),
             holds: Cell::new(0),
             driver: Cell::new(None),
             rare: OnceCell::new(),
@@ -111,9 +116,32 @@ impl Outbox {
         let resumes = !self.is_writable() && queued <= self.watermarks.get().0 as usize;
         if resumes {
             self.writable.set(true);
+            if let Some(rare) = self.rare.get() {
+                rare.resumptions.update(|count| count + 1);
+            }
             self.announce_change();
         }
         resumes
+    }
+
+    /// Waits until the queue has been down to the low watermark, even if it is full again by then.
+    /// Otherwise whichever writer is woken first could keep the others out for ever.
+    pub(super) async fn resumption(&self) {
+        let resumptions = &self.rare().resumptions;
+        let before = resumptions.get();
+        self.until(|| resumptions.get() > before || self.phase() >= Phase::Closing)
+            .await;
+    }
+
+    #[inline]
+    pub(super) fn set_writer_idle(&self, idle: bool) {
+        self.writer_idle.set(idle);
+    }
+
+    /// Whether the handlers are owed that event. They are not if they have written since.
+    #[inline]
+    pub(super) fn take_writer_idle(&self) -> bool {
+        self.writer_idle.take() && self.is_flushed()
     }
 
     #[inline]
@@ -193,9 +221,15 @@ impl Outbox {
         self.wake_driver();
     }
 
+    /// If writers have just been `resumed`, no mailbox goes without a turn.
     #[inline]
-    pub(super) fn collect_letters(&self, driver: &Waker) {
-        self.for_each_outlet(|outlet| outlet.collect(self, driver));
+    pub(super) fn collect_letters(&self, driver: &Waker, resumed: bool) {
+        let phase = self.phase();
+        self.for_each_outlet(|outlet| outlet.collect(self, driver, resumed));
+        if self.phase() != phase {
+            // One mailbox has closed the channel, and another may have taken a letter just before.
+            self.for_each_outlet(|outlet| outlet.collect(self, driver, false));
+        }
     }
 
     #[inline]
@@ -226,13 +260,17 @@ impl Outbox {
     }
 
     pub(super) fn close(&self) {
-        self.switching.set(false);
+        self.cancel_switch();
         self.enter(Phase::Closing);
     }
 
     pub(super) fn switch(&self) {
         self.switching.set(self.phase() < Phase::Closing);
         self.enter(Phase::Draining);
+    }
+
+    pub(super) fn cancel_switch(&self) {
+        self.switching.set(false);
     }
 
     pub(super) fn is_switching(&self) -> bool {
@@ -258,7 +296,7 @@ impl Outbox {
     pub(super) fn fail(&self, error: io::Error) {
         if self.phase() < Phase::Closed {
             self.rare().failure.replace(Some(error));
-            self.switching.set(false);
+            self.cancel_switch();
             self.queue.take();
             self.enter(Phase::Closed);
         }

@@ -1,14 +1,15 @@
 //! Many channels, written to and closed as one.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::Wake;
 use std::{fmt, io};
 
 use super::ChannelHandle;
 use super::mailbox::{CAPACITY, Letter, Refusal, Request};
-use crate::event_loop::LatchWait;
 use crate::event_loop::sync::lock;
+use crate::event_loop::{LatchWait, budget};
 use crate::net::{ChannelId, ChannelInfo};
 
 /// A set of channels on any loops, for broadcasts. Members leave by themselves when they close.
@@ -147,6 +148,8 @@ impl<M: Send + 'static> ChannelSet<M> {
     where
         M: Clone,
     {
+        // A sender that never has to wait must still let the members on its own loop run.
+        poll_fn(|cx| budget::poll_spend(cx)).await;
         let (members, message) = (self.snapshot(), message.into());
         let mut outcome = Broadcast::default();
         // Those that have room get the message before any is waited for.

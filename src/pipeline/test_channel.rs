@@ -17,8 +17,8 @@ use crate::event_loop::{Driver, runnable};
 use crate::net::ChannelInfo;
 use crate::task::{JoinHandle, spawn_local};
 
-/// A handler that is still busy after this many turns is taken never to wait.
-const MOST_TURNS: u32 = 1_000_000;
+/// A handler that is still busy after this many polls is taken never to wait.
+const MOST_POLLS: u64 = 1_000_000;
 
 /// Runs a connection's handler on the calling thread, with the test as its peer.
 ///
@@ -48,7 +48,8 @@ const MOST_TURNS: u32 = 1_000_000;
 ///
 /// # Panics
 ///
-/// Any method passes on a panic of the handler's. It also panics if the tasks never come to wait.
+/// Any method passes on a panic of the handler's. It also panics if the tasks have not come to
+/// wait after a million polls.
 pub struct TestChannel {
     /// Only taken out by the drop.
     driver: Option<Driver>,
@@ -170,20 +171,25 @@ impl TestChannel {
         self.driver.as_mut().expect("only the drop takes it")
     }
 
-    /// Runs the loop until all its tasks wait, and for no blocking job.
+    /// Runs the loop until all its tasks wait and no blocking job is left.
     fn settle(&mut self) {
         let driver = self.driver();
         let entered = driver.enter();
-        let mut turn = || match driver.turn_without_waiting()? {
-            false if driver.local.clock.is_held() => driver.turn(runnable::run).map(|()| true),
-            busy => Ok(busy),
-        };
-        let settled =
-            (0..MOST_TURNS).any(|_| !turn().expect("the test channel's selector has failed"));
+        let polls = |driver: &Driver| driver.local.handle.metrics().polls;
+        let (before, mut busy) = (polls(driver), true);
+        while busy && polls(driver) - before < MOST_POLLS {
+            busy = match driver.turn_without_waiting() {
+                Ok(false) if driver.local.clock.is_held() => {
+                    driver.turn(runnable::run).map(|()| true)
+                }
+                turned => turned,
+            }
+            .expect("the test channel's selector has failed");
+        }
         drop(entered);
         assert!(
-            settled,
-            "the handler is still busy after {MOST_TURNS} turns, and seems never to wait"
+            !busy,
+            "the handler is still busy after {MOST_POLLS} polls, and seems never to wait"
         );
 
         if let Some(mut handler) = self.handler.take_if(|handler| handler.is_finished())

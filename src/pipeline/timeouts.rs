@@ -32,8 +32,10 @@ pub(super) struct Timeouts {
     pub(super) close_timeout: Duration,
     last_read: Instant,
     last_write: Instant,
-    /// While output waits for the peer: since when, and how much the system held at that time.
-    blocked: Option<(Instant, Option<usize>)>,
+    /// Since when output has been waiting for the peer.
+    blocked: Option<Instant>,
+    /// What the system had yet to deliver when last asked. 0 if it has not been since the last write.
+    unacknowledged: usize,
     timer: Sleep,
 }
 
@@ -52,6 +54,7 @@ impl Timeouts {
             last_read: now,
             last_write: now,
             blocked: None,
+            unacknowledged: 0,
             timer: time::sleep_until(now),
         }
     }
@@ -73,24 +76,27 @@ impl Timeouts {
 
     #[inline]
     pub(super) fn note_written(&mut self) {
-        (self.last_write, self.blocked) = (turn_start(), None);
+        (self.last_write, self.blocked, self.unacknowledged) = (turn_start(), None, 0);
     }
 
     pub(super) fn note_blocked(&mut self, unacknowledged: impl FnOnce() -> Option<usize>) {
-        self.blocked
-            .get_or_insert_with(|| (turn_start(), unacknowledged()));
+        if self.blocked.is_none() {
+            self.blocked = Some(turn_start());
+            self.unacknowledged = unacknowledged().unwrap_or(0);
+        }
     }
 
-    /// Resolves to an alarm that is due, and its limit. Events are left out unless `with_events`.
+    /// Resolves to an alarm that is due, and its limit. Unless the pipeline is `reading`, it
+    /// cannot know that the peer is silent, so the events that say so are left out.
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        with_events: bool,
+        reading: bool,
         unacknowledged: impl Fn() -> Option<usize>,
     ) -> Poll<(Alarm, Duration)> {
         loop {
             let wanted = |(_, watch): &(usize, &Watch)| {
-                with_events || !matches!(watch.alarm, Alarm::Event(_))
+                reading || !matches!(watch.alarm, Alarm::Event(Idle::Reader | Idle::All))
             };
             let watches = self.watches.iter().enumerate().filter(wanted);
             let Some((deadline, index)) = watches
@@ -101,14 +107,9 @@ impl Timeouts {
             };
             self.timer.reset(deadline);
             ready!(Pin::new(&mut self.timer).poll(cx));
-            // The system says "writable" only when much of its buffer is free, so a slow peer can
-            // go on reading for long without any write succeeding.
-            if let Some((_, before)) = self.blocked
-                && let held = unacknowledged()
-                && held < before
+            if self.watches[index].alarm != Alarm::Event(Idle::Reader)
+                && self.note_delivery(unacknowledged().unwrap_or(0))
             {
-                self.note_written();
-                self.note_blocked(|| held);
                 continue;
             }
             let watch = &mut self.watches[index];
@@ -117,12 +118,25 @@ impl Timeouts {
         }
     }
 
+    /// Counts a change in what the system holds as a write, and returns whether there was one.
+    ///
+    /// It can hold megabytes, and says "writable" only when much of that has gone. So a slow peer
+    /// can go on reading for long after the last write that succeeded.
+    fn note_delivery(&mut self, unacknowledged: usize) -> bool {
+        let moved = std::mem::replace(&mut self.unacknowledged, unacknowledged) != unacknowledged;
+        if moved {
+            self.last_write = turn_start();
+            self.blocked = self.blocked.and(Some(self.last_write));
+        }
+        moved
+    }
+
     fn deadline(&self, watch: &Watch) -> Option<Instant> {
         let since = match watch.alarm {
             Alarm::Event(Idle::Reader) => self.last_read,
             Alarm::Event(Idle::Writer) => self.last_write,
             Alarm::Event(Idle::All) | Alarm::IdleTimeout => self.last_read.max(self.last_write),
-            Alarm::WriteStall => self.blocked?.0,
+            Alarm::WriteStall => self.blocked?,
         };
         Some(after(since.max(watch.went_off), watch.limit))
     }

@@ -15,9 +15,7 @@ use super::outbox::{Outbox, Phase};
 use super::timeouts::{Alarm, DEFAULT_CLOSE_TIMEOUT, Timeouts};
 use super::{Idle, pool};
 use crate::codec::WriteBuf;
-use crate::event_loop::clock::after;
 use crate::event_loop::{LatchWait, budget};
-use crate::time;
 
 pub(super) struct Wire<T> {
     pub(super) transport: T,
@@ -46,6 +44,7 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
             if let Some(timeouts) = &mut self.timeouts {
                 if wrote {
                     timeouts.note_written();
+                    self.outbox.set_writer_idle(false);
                 }
                 if blocked {
                     timeouts.note_blocked(|| (self.unacknowledged)(&self.transport));
@@ -61,12 +60,7 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
     #[inline]
     fn poll_output(&mut self, cx: &mut Context<'_>, wrote: &mut bool) -> Poll<io::Result<()>> {
         let (outbox, mut transport) = (&*self.outbox, Pin::new(&mut self.transport));
-        let phase = outbox.phase();
-        outbox.collect_letters(cx.waker());
-        if outbox.phase() != phase {
-            // One mailbox has closed the channel, and another may have taken a letter just before.
-            outbox.collect_letters(cx.waker());
-        }
+        outbox.collect_letters(cx.waker(), false);
         if !outbox.is_flushed() {
             while !outbox.queue.borrow().is_empty() {
                 ready!(poll_write_some(
@@ -77,7 +71,7 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
                 *wrote = true;
                 let queued = outbox.queue.borrow().len();
                 if outbox.resume_writers(queued) {
-                    outbox.collect_letters(cx.waker());
+                    outbox.collect_letters(cx.waker(), true);
                 }
             }
             pool::release(&mut outbox.queue.borrow_mut());
@@ -99,19 +93,18 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
         Poll::Ready(Ok(()))
     }
 
-    /// Resolves to an idle event, if those are wanted, or to the error of a timeout.
+    /// Resolves to an idle event, or to the error of a timeout.
     #[inline]
     pub(super) fn poll_alarm(
         &mut self,
         cx: &mut Context<'_>,
-        with_events: bool,
+        reading: bool,
     ) -> Poll<io::Result<Idle>> {
         let Some(timeouts) = &mut self.timeouts else {
             return Poll::Pending;
         };
         let error =
-            match ready!(timeouts.poll(cx, with_events, || (self.unacknowledged)(&self.transport)))
-            {
+            match ready!(timeouts.poll(cx, reading, || (self.unacknowledged)(&self.transport))) {
                 (Alarm::Event(idle), _) => return Poll::Ready(Ok(idle)),
                 (Alarm::IdleTimeout, limit) => {
                     timed_out(format!("nothing was read or written for {limit:?}"))
@@ -125,6 +118,17 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
             self.outbox.abort(super::outbox::copy_of(&error));
         }
         Poll::Ready(Err(error))
+    }
+
+    /// For while the pipeline is not reading. Resolves to the error of a timeout, and leaves an
+    /// idle event in the outbox.
+    pub(super) fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
+        loop {
+            match ready!(self.poll_alarm(cx, false)) {
+                Ok(_) => self.outbox.set_writer_idle(true),
+                Err(timeout) => return Poll::Ready(timeout),
+            }
+        }
     }
 
     /// Runs the handlers' `work`, and keeps the output flowing whenever that waits.
@@ -148,7 +152,9 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
             if self.outbox.is_aborted() {
                 return Poll::Ready(Err(self.outbox.closed_error()));
             }
-            let _ = self.poll_alarm(cx, false)?;
+            if let Poll::Ready(timeout) = self.poll_timeout(cx) {
+                return Poll::Ready(Err(timeout));
+            }
             self.outbox.driver_waits(cx.waker());
             Poll::Pending
         })
@@ -160,42 +166,9 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
             .as_ref()
             .map_or(DEFAULT_CLOSE_TIMEOUT, |timeouts| timeouts.close_timeout)
     }
-
-    /// Waits for the replies that are under way, and sends them. Ends with the outbox closed.
-    pub(super) async fn wind_down(&mut self) {
-        let limit = self.close_timeout();
-        let mut patience = time::sleep(limit);
-        let mut held_by_system = None;
-        poll_fn(|cx| {
-            loop {
-                if !self.outbox.is_held() {
-                    self.outbox.enter(Phase::Closing);
-                }
-                let wrote = self.pump(cx);
-                if let Poll::Ready(Err(error)) = self.poll_alarm(cx, false) {
-                    self.outbox.fail(error);
-                }
-                if self.outbox.phase() == Phase::Closed {
-                    return Poll::Ready(());
-                }
-                let held_now = (self.unacknowledged)(&self.transport);
-                if held_now < std::mem::replace(&mut held_by_system, held_now) || wrote {
-                    patience.reset(after(time::now(), limit));
-                }
-                self.outbox.driver_waits(cx.waker());
-                ready!(Pin::new(&mut patience).poll(cx));
-                self.outbox.fail(timed_out(if self.outbox.is_flushed() && self.outbox.is_held() {
-                    format!("a clone of a context has kept the channel from closing for {limit:?}")
-                } else {
-                    format!("the peer has taken no output for {limit:?} while the channel was closing")
-                }));
-            }
-        })
-        .await;
-    }
 }
 
-fn timed_out(problem: String) -> io::Error {
+pub(super) fn timed_out(problem: String) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, problem)
 }
 
