@@ -42,8 +42,11 @@ async fn serve(channel: TcpChannel) -> io::Result<()> {
     let slots = Arc::new(Semaphore::new(CALLS_AT_ONCE));
     protocol::pipeline(channel)
         .run(async |call, ctx| {
-            // Reading pauses while this waits, so a client cannot start tasks without bound.
-            let slot = slots.acquire_arc().await;
+            // Waiting for a slot would hold back this channel's heartbeats.
+            let Some(slot) = slots.try_acquire_arc() else {
+                let body = format!("busy with {CALLS_AT_ONCE} calls").into();
+                return ctx.write(Message { id: call.id, body }).await;
+            };
             // The clone keeps the channel open for this reply, even through a shutdown.
             let ctx = ctx.clone();
             task::spawn_local(async move {

@@ -40,6 +40,9 @@ impl Decoder for Resp {
                 if src.len() < end + size + 2 {
                     break;
                 }
+                if !src[end + size..].starts_with(b"\r\n") {
+                    return Err(invalid(format!("a word is longer than its {size} bytes")));
+                }
                 src.advance(end);
                 self.words.push(src.split_to(size).freeze());
                 src.advance(2);
