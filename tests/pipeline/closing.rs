@@ -1,0 +1,159 @@
+//! Half-close, and how long a close waits.
+
+use std::io::ErrorKind;
+use std::net::Shutdown;
+
+use loopgroup::codec::BytesCodec;
+use loopgroup::net::TcpChannel;
+use loopgroup::pipeline::Pipeline;
+use loopgroup::{task, time};
+
+use crate::fixtures::*;
+use crate::metered::Metered;
+
+#[test]
+fn replies_that_are_queued_at_the_peers_eof_are_delivered() {
+    let (mut channel, _) = start(async |stream, _| lines(stream).run(echo).await);
+    channel.stall();
+    channel.push("1\n2\n");
+    channel.push_eof();
+    assert!(!channel.is_closed());
+    channel.resume();
+    assert_eq!(channel.take(), "1\n2\n");
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn a_clone_of_a_context_keeps_the_channel_open_for_its_reply() {
+    let (mut channel, _) = start(async |stream, _| lines(stream).run(echo_later).await);
+    channel.push("20\n40\n");
+    channel.push_eof();
+    channel.advance(secs(39));
+    assert!(!channel.is_closed());
+    channel.advance(secs(1));
+    assert_eq!(channel.take(), "20\n40\n");
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn a_clone_that_never_replies_is_named_at_the_close_timeout() {
+    let (mut channel, _) =
+        start(async |stream, _| lines(stream).close_timeout(secs(5)).run(echo_later).await);
+    channel.push("99\n");
+    channel.push_eof();
+    channel.advance(secs(5));
+    assert_eq!(
+        failure(&mut channel).to_string(),
+        "a clone of a context has kept the channel from closing for 5s"
+    );
+}
+
+#[test]
+fn a_task_learns_that_the_channel_is_closing_and_has_the_last_word() {
+    let (mut channel, _) = start(async |stream, _| {
+        lines(stream)
+            .run(async |_, ctx| {
+                let ctx = ctx.clone();
+                task::spawn_local(async move {
+                    ctx.closing().await;
+                    ctx.write("bye").await
+                });
+                Ok(())
+            })
+            .await
+    });
+    channel.push("\n");
+    assert_eq!(channel.take(), "");
+    channel.push_eof();
+    assert_eq!(channel.take(), "bye\n");
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn a_close_gives_up_on_a_peer_that_takes_nothing_for_30_seconds() {
+    let (mut channel, _) = start(async |stream, _| lines(stream).run(echo).await);
+    channel.stall();
+    channel.push("x\n");
+    channel.push_eof();
+    channel.advance(secs(29));
+    assert!(!channel.is_closed());
+    channel.advance(secs(1));
+    assert_eq!(failure(&mut channel).kind(), ErrorKind::TimedOut);
+}
+
+#[test]
+fn a_close_waits_for_a_slow_peer_for_as_long_as_it_reads() {
+    let (mut channel, _) = start(async |stream, _| {
+        lines(Metered::new(stream))
+            .run(async |_, ctx| ctx.write("x".repeat(100 * KIB)).await)
+            .await
+    });
+    channel.push("\n");
+    channel.push_eof();
+    channel.advance(secs(101));
+    assert_eq!(channel.take().len(), 100 * KIB + 1);
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn a_peer_that_sends_100_kib_and_closes_while_a_handler_awaits_loses_no_byte() {
+    let (mut channel, _) = start(async |stream, _| {
+        Pipeline::new(stream)
+            .codec(BytesCodec::new())
+            .run(async |bytes, ctx| {
+                time::sleep(secs(1)).await;
+                ctx.write(bytes).await
+            })
+            .await
+    });
+    let sent = pattern(100 * KIB);
+    channel.push(&sent[..1]);
+    channel.push(&sent[1..]);
+    channel.push_eof();
+    channel.advance(secs(10));
+    assert!(channel.take() == sent);
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn the_same_holds_on_a_socket_whose_eof_is_announced_before_it_is_read() {
+    let (open, gate) = async_channel::bounded::<()>(1);
+    let (group, server) = serve(1, async move |channel: TcpChannel| {
+        socket2::SockRef::from(&channel).set_recv_buffer_size(200 * KIB)?;
+        Pipeline::new(channel)
+            .codec(BytesCodec::new())
+            .run(async |bytes, ctx| {
+                ctx.write(bytes).await?;
+                gate.recv().await.unwrap_err();
+                Ok(())
+            })
+            .await
+    });
+    let (mut client, sent) = (Client::connect(server.local_addr()), pattern(100 * KIB));
+    client.send(&sent[..1]);
+    assert_eq!(client.bytes(1), sent[..1]);
+    client.send(&sent[1..]);
+    client.socket().shutdown(Shutdown::Write).unwrap();
+    drop(open);
+    assert!(client.rest() == sent[1..]);
+    stop(&group);
+}
+
+#[test]
+fn a_peer_that_reads_only_after_its_upload_gets_the_reply_of_a_closing_channel() {
+    let (group, server) = serve(1, async |channel: TcpChannel| {
+        Pipeline::new(channel)
+            .codec(BytesCodec::new())
+            .run(async |_, ctx| {
+                ctx.write(pattern(16 * MIB)).await?;
+                ctx.close();
+                Ok(())
+            })
+            .await
+    });
+    let mut client = Client::connect(server.local_addr());
+    client.send(vec![0; 64 * MIB]);
+    assert!(client.rest() == pattern(16 * MIB));
+    drop(client);
+    stop(&group);
+}

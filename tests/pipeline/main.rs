@@ -1,0 +1,26 @@
+//! The pipeline, through its public API.
+
+#![cfg(unix)]
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod fixtures;
+mod metered;
+mod spy;
+
+mod backpressure;
+mod closing;
+mod errors;
+mod examples;
+mod flushing;
+mod framed;
+mod handles;
+mod idle;
+mod input;
+mod logging;
+mod sets;
+mod shutdown;
+mod stages;
+mod switching;
+mod test_channel;

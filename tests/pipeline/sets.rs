@@ -1,0 +1,198 @@
+//! Broadcasts, and what a slow member does to them.
+
+use std::collections::HashSet;
+use std::pin::pin;
+use std::thread;
+
+use futures::FutureExt;
+use loopgroup::net::TcpChannel;
+use loopgroup::pipeline::{Broadcast, ChannelSet, SlowMember, TestChannel};
+use loopgroup::{EventLoopGroup, task};
+
+use crate::fixtures::*;
+use crate::support::{eventually, run};
+
+fn member_of(set: &ChannelSet<String>) -> TestChannel {
+    let (channel, handle) = echo_with_handle();
+    assert!(set.insert(handle));
+    channel
+}
+
+fn counts(outcome: Broadcast) -> (usize, usize) {
+    (outcome.queued, outcome.slow)
+}
+
+#[test]
+fn members_are_found_chosen_and_removed_by_id() {
+    let set = ChannelSet::new();
+    let (mut one, mut two) = (member_of(&set), member_of(&set));
+    let id = one.info().id();
+    assert!(!set.insert(set.get(id).unwrap()));
+    assert_eq!(counts(run(set.broadcast("all"))), (2, 0));
+    assert_eq!(
+        counts(run(set.broadcast_to(|member| member.id() == id, "one"))),
+        (1, 0)
+    );
+    assert!(set.remove(id).is_some() && set.get(id).is_none());
+    assert_eq!(counts(run(set.broadcast("rest"))), (1, 0));
+    assert_eq!(one.take(), "all\none\n");
+    assert_eq!(two.take(), "all\nrest\n");
+    assert!(!one.is_closed());
+}
+
+#[test]
+fn members_leave_however_they_close() {
+    let set = ChannelSet::new();
+    let (mut ended, mut reset, dropped) = (member_of(&set), member_of(&set), member_of(&set));
+    let handle = set.get(ended.info().id()).unwrap();
+    assert_eq!(set.len(), 3);
+    ended.push_eof();
+    reset.reset();
+    drop(dropped);
+    assert!(set.is_empty());
+    assert!(!set.insert(handle));
+}
+
+/// A set with a healthy member, and one that cannot take another message.
+fn with_a_slow_member(policy: SlowMember) -> (ChannelSet<String>, TestChannel, TestChannel) {
+    let set = ChannelSet::with_policy(policy);
+    let mut slow = member_of(&set);
+    slow.stall();
+    run(set.broadcast("x".repeat(64 * KIB)));
+    assert_eq!(slow.take(), "");
+    run(async {
+        for _ in 0..1024 {
+            assert_eq!(counts(set.broadcast("early").await), (1, 0));
+        }
+    });
+    assert_eq!(slow.take(), "");
+    let healthy = member_of(&set);
+    (set, healthy, slow)
+}
+
+#[test]
+fn a_slow_member_is_disconnected_by_default() {
+    let (set, mut healthy, mut slow) = with_a_slow_member(SlowMember::default());
+    assert_eq!(counts(run(set.broadcast("news"))), (1, 1));
+    assert_eq!(healthy.take(), "news\n");
+    assert!(failure(&mut slow).to_string().contains("reads too slowly"));
+    assert_eq!(set.len(), 1);
+}
+
+#[test]
+fn a_skipped_member_misses_only_what_came_while_it_was_slow() {
+    let (set, mut healthy, mut slow) = with_a_slow_member(SlowMember::Skip);
+    assert_eq!(counts(run(set.broadcast("missed"))), (1, 1));
+    slow.resume();
+    assert_eq!(counts(run(set.broadcast("news"))), (2, 0));
+    assert_eq!(healthy.take(), "missed\nnews\n");
+    assert!(slow.take().ends_with(b"early\nnews\n"));
+}
+
+#[test]
+fn a_member_that_is_waited_for_holds_up_the_sender_but_not_the_others() {
+    let (set, mut healthy, mut slow) = with_a_slow_member(SlowMember::Wait);
+    let mut broadcast = pin!(set.broadcast("news"));
+    assert!(broadcast.as_mut().now_or_never().is_none());
+    assert_eq!(healthy.take(), "news\n");
+    slow.resume();
+    assert_eq!(counts(broadcast.now_or_never().unwrap()), (2, 0));
+    assert!(slow.take().ends_with(b"early\nnews\n"));
+}
+
+#[test]
+fn a_member_whose_loop_is_behind_is_waited_for_and_not_disconnected() {
+    let set = ChannelSet::new();
+    let mut member = member_of(&set);
+    (0..1024).for_each(|_| assert!(set.broadcast("early").now_or_never().is_some()));
+    let mut broadcast = pin!(set.broadcast("news"));
+    assert!(broadcast.as_mut().now_or_never().is_none());
+    assert_eq!(member.take(), "early\n".repeat(1024));
+    assert_eq!(counts(broadcast.now_or_never().unwrap()), (1, 0));
+}
+
+#[test]
+fn a_sender_that_never_has_to_wait_lets_other_tasks_run() {
+    run(async {
+        let (set, other) = (ChannelSet::<String>::new(), task::spawn_local(async {}));
+        for _ in 0..10_000 {
+            set.broadcast("x").await;
+        }
+        assert!(other.is_finished());
+    });
+}
+
+/// Four members on two loops.
+fn room(set: &ChannelSet<String>) -> (EventLoopGroup, Vec<Client>) {
+    let set = set.clone();
+    let (group, server) = serve(2, async move |channel: TcpChannel| {
+        let pipeline = lines(channel);
+        set.insert(pipeline.handle());
+        pipeline
+            .run(async |_, ctx| ctx.write(ctx.info().event_loop().name()).await)
+            .await
+    });
+    let mut clients = Vec::from_iter((0..4).map(|_| Client::connect(server.local_addr())));
+    let loops: HashSet<_> = clients
+        .iter_mut()
+        .map(|client| client.ask("where"))
+        .collect();
+    assert_eq!(loops.len(), 2);
+    (group, clients)
+}
+
+fn numbered(number: usize) -> String {
+    format!("{number:08}") + &"x".repeat(8 * KIB)
+}
+
+#[test]
+fn across_loops_a_member_that_does_not_read_stalls_no_other() {
+    for policy in [SlowMember::Disconnect, SlowMember::Skip] {
+        let set = ChannelSet::with_policy(policy);
+        let (group, mut clients) = room(&set);
+        let deaf = clients.pop();
+        run(async {
+            for number in 0.. {
+                let outcome = set.broadcast(numbered(number)).await;
+                clients
+                    .iter_mut()
+                    .for_each(|client| assert!(client.line() == numbered(number)));
+                if outcome.slow > 0 {
+                    assert_eq!(counts(outcome), (3, 1));
+                    break;
+                }
+            }
+        });
+        let staying = if policy == SlowMember::Skip { 4 } else { 3 };
+        eventually("the set has the members that stay", || set.len() == staying);
+        drop(deaf);
+        stop(&group);
+    }
+}
+
+#[test]
+fn across_loops_waiting_loses_nothing_and_close_all_comes_last() {
+    const MESSAGES: usize = 2500;
+    let set = ChannelSet::with_policy(SlowMember::Wait);
+    let (group, clients) = room(&set);
+    let its_set = set.clone();
+    let sender = thread::spawn(move || {
+        run(async {
+            for number in 0..MESSAGES {
+                assert_eq!(counts(its_set.broadcast(numbered(number)).await), (4, 0));
+            }
+            its_set.close_all().await;
+        })
+    });
+    thread::scope(|scope| {
+        for mut client in clients {
+            scope.spawn(move || {
+                (0..MESSAGES).for_each(|number| assert!(client.line() == numbered(number)));
+                assert_eq!(client.rest(), b"");
+            });
+        }
+    });
+    sender.join().unwrap();
+    eventually("the members leave", || set.is_empty());
+    stop(&group);
+}
