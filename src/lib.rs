@@ -1,4 +1,49 @@
 //! An async runtime with the threading model of Netty.
+//!
+//! An [`EventLoopGroup`] holds [`EventLoop`]s, and each loop is one thread with its own selector,
+//! tasks and timers. A task or a channel stays on one loop for life, so a handler need not be
+//! `Send`. A [`ServerBootstrap`] accepts on a boss group and deals the connections to a worker group.
+//!
+//! ```
+//! use futures::{AsyncReadExt, AsyncWriteExt};
+//! use loopgroup::{EventLoopGroup, ServerBootstrap, net::TcpChannel};
+//!
+//! fn main() -> std::io::Result<()> {
+//!     let boss = EventLoopGroup::new(1)?;
+//!     let workers = EventLoopGroup::new(0)?; // 0 asks for the default size
+//!     loopgroup::block_on(async {
+//!         let server = ServerBootstrap::new(&boss, &workers)
+//!             .child_handler(async |mut channel: TcpChannel| channel.write_all(b"hello").await)
+//!             .bind("127.0.0.1:0")
+//!             .await?;
+//!
+//!         let mut client = TcpChannel::connect(server.local_addr()).await?;
+//!         let mut greeting = String::new();
+//!         client.read_to_string(&mut greeting).await?;
+//!         assert_eq!(greeting, "hello");
+//!
+//!         boss.shutdown_gracefully().await;
+//!         workers.shutdown_gracefully().await;
+//!         Ok(())
+//!     })
+//! }
+//! ```
+//!
+//! # Where to look
+//!
+//! | For | See |
+//! | --- | --- |
+//! | Running futures | [`block_on`], [`task`], [`time`] |
+//! | Setting up loops | [`GroupBuilder`], [`chooser`], [`ThreadPerChannelGroup`] |
+//! | How a loop shares its time | [Fairness](EventLoop#fairness) |
+//! | Servers, clients and sockets | [`ServerBootstrap`], [`Bootstrap`], [`net`] |
+//! | Protocols | [`pipeline`], [`codec`] |
+//! | Stopping | [`signal`], [`EventLoopGroup::shutdown_gracefully`], [`shutting_down`] |
+//! | Seeing what goes on | [`Metrics`], [`Stall`], [`EventLoopGroup::dump`] |
+//! | Testing | [`pipeline::TestChannel`], [`time::pause`] |
+//! | The Cargo features: hyper, rustls, quinn and tokio's traits | [`interop`] |
+//!
+//! The `docs` folder of the source has a guide, and pages for those who come from Netty or tokio.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -20,3 +65,16 @@ pub use group::{
     Stall, TaskDump, ThreadPerChannelGroup, chooser,
 };
 pub use task::entry::{block_on, shutting_down};
+
+/// Has the manual's code compiled as doctests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+
+    #[doc = include_str!("../docs/guide.md")]
+    struct Guide;
+
+    #[doc = include_str!("../docs/operating.md")]
+    struct Operating;
+}
