@@ -8,6 +8,7 @@ use std::io;
 use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use slab::Slab;
 
@@ -42,7 +43,7 @@ impl Local {
         Self {
             handle,
             clock: Clock::new(),
-            timers: RefCell::default(),
+            timers: RefCell::new(Timers::new(Instant::now())),
             sources: RefCell::default(),
             event_queue: RefCell::default(),
             task_queue: RefCell::default(),
@@ -110,13 +111,13 @@ pub(crate) fn with<T>(code: impl FnOnce(&Local) -> T) -> Option<T> {
         .flatten()
 }
 
-/// Like [`with`], for `what` that cannot do without a loop.
+/// The calling thread's loop, for `what` that cannot do without one.
 #[inline]
 #[track_caller]
-pub(crate) fn require<T>(what: &str, code: impl FnOnce(&Local) -> T) -> T {
-    match with(code) {
-        Some(value) => value,
-        None => panic!("{}", missing(what)),
+pub(crate) fn require(what: &str) -> Rc<Local> {
+    match CURRENT.try_with(|current| current.borrow().clone()) {
+        Ok(Some(local)) => local,
+        _ => panic!("{}", missing(what)),
     }
 }
 

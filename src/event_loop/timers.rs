@@ -15,61 +15,83 @@ pub(crate) struct TimerKey {
     generation: u64,
 }
 
-#[derive(Default)]
 pub(crate) struct Timers {
     heap: Vec<Node>,
     entries: Slab<Entry>,
     generations: u64,
+    origin: Instant,
 }
 
 #[derive(Clone, Copy)]
 struct Node {
-    deadline: Instant,
-    /// Breaks ties between equal deadlines.
-    order: u64,
+    /// Lower fires earlier. It is one number so that comparing takes no branch:
+    /// `| seconds from the origin: 40 bits | nanoseconds: 30 | order: 58 |`
+    rank: u128,
     slot: usize,
 }
+
+const ORDER_MASK: u128 = (1 << 58) - 1;
 
 impl Node {
     #[inline]
     fn fires_before(&self, other: &Self) -> bool {
-        // Without `&&` and `||`, whose branches a heap mispredicts half of the time.
-        (self.deadline < other.deadline)
-            | ((self.deadline == other.deadline) & (self.order < other.order))
+        self.rank < other.rank
     }
 }
 
 struct Entry {
     waker: Waker,
+    deadline: Instant,
     generation: u64,
     position: usize,
 }
 
 impl Timers {
+    /// Deadlines before `origin` count as equal.
+    pub(crate) fn new(origin: Instant) -> Self {
+        Self {
+            heap: Vec::new(),
+            entries: Slab::new(),
+            generations: 0,
+            origin,
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.heap.len()
     }
 
     pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        self.heap.first().map(|node| node.deadline)
+        self.heap
+            .first()
+            .map(|node| self.entries[node.slot].deadline)
     }
 
+    /// `order` breaks ties between equal deadlines.
     #[inline]
     pub(crate) fn arm(&mut self, deadline: Instant, order: u64, waker: Waker) -> TimerKey {
         self.generations += 1;
         let (generation, position) = (self.generations, self.heap.len());
         let slot = self.entries.insert(Entry {
             waker,
+            deadline,
             generation,
             position,
         });
-        self.heap.push(Node {
-            deadline,
-            order,
+        let node = Node {
+            rank: self.rank(deadline, order.into()),
             slot,
-        });
-        self.sift_up(position);
+        };
+        self.heap.push(node);
+        self.sift_up(node, position);
         TimerKey { slot, generation }
+    }
+
+    #[inline]
+    fn rank(&self, deadline: Instant, order: u128) -> u128 {
+        let delay = deadline.saturating_duration_since(self.origin);
+        let seconds = delay.as_secs().min((1 << 40) - 1);
+        u128::from(seconds) << 88 | u128::from(delay.subsec_nanos()) << 58 | order & ORDER_MASK
     }
 
     /// The waker of a timer that has not fired yet.
@@ -80,9 +102,17 @@ impl Timers {
 
     /// Makes a timer fire no later than `deadline`.
     pub(crate) fn bring_forward(&mut self, key: TimerKey, deadline: Instant) {
-        if let Some(&mut Entry { position, .. }) = self.entry(key) {
-            self.heap[position].deadline = self.heap[position].deadline.min(deadline);
-            self.sift_up(position);
+        if let Some(entry) = self.entry(key).filter(|entry| deadline < entry.deadline) {
+            entry.deadline = deadline;
+            let position = entry.position;
+            let rank = self.rank(deadline, self.heap[position].rank);
+            self.sift_up(
+                Node {
+                    rank,
+                    slot: key.slot,
+                },
+                position,
+            );
         }
     }
 
@@ -109,20 +139,22 @@ impl Timers {
             .filter(|entry| entry.generation == key.generation)
     }
 
+    #[inline]
     fn remove(&mut self, position: usize) -> Waker {
-        let removed = self.heap.swap_remove(position);
-        if position < self.heap.len() {
-            if self.heap[position].fires_before(&removed) {
-                self.sift_up(position);
+        let removed = self.heap[position];
+        if let Some(last) = self.heap.pop().filter(|last| last.slot != removed.slot) {
+            if last.fires_before(&removed) {
+                self.sift_up(last, position);
             } else {
-                self.sift_down(position);
+                self.sift_down(last, position);
             }
         }
         self.entries.remove(removed.slot).waker
     }
 
-    fn sift_up(&mut self, mut position: usize) {
-        let node = self.heap[position];
+    /// Places `node` at the vacant `position`, or as far above it as it belongs.
+    #[inline]
+    fn sift_up(&mut self, node: Node, mut position: usize) {
         while position > 0 {
             let parent = (position - 1) / 2;
             if !node.fires_before(&self.heap[parent]) {
@@ -134,8 +166,8 @@ impl Timers {
         self.place(node, position);
     }
 
-    fn sift_down(&mut self, mut position: usize) {
-        let node = self.heap[position];
+    #[inline]
+    fn sift_down(&mut self, node: Node, mut position: usize) {
         loop {
             let (left, right) = (2 * position + 1, 2 * position + 2);
             let child = match self.heap.get(right) {
@@ -209,7 +241,7 @@ mod tests {
         fn behaves_like_a_sorted_list(steps in prop::collection::vec(step(), 0..300)) {
             let origin = Instant::now();
             let at = |millis| origin + Duration::from_millis(millis);
-            let mut timers = Timers::default();
+            let mut timers = Timers::new(origin);
             // Every timer ever armed, so that stale keys are tried too.
             let mut armed: Vec<(TimerKey, Waker)> = Vec::new();
             let mut list: Vec<(u64, usize)> = Vec::new();

@@ -18,6 +18,10 @@ use super::{EventLoop, Local, Runnable, budget, clock, panic, runnable};
 const TIMERS_PER_TURN: usize = 1024;
 /// The most polls between two readings of the clock, and so the most that a lane can overrun by.
 const POLLS_PER_LOOK: u32 = 32;
+/// After this many messages from other threads in one turn, more are likely. The loop then stays
+/// awake for about as long as it would take a sender to wake it.
+const BURST: u32 = 4;
+const BURST_GRACE: Duration = Duration::from_micros(5);
 
 /// What one lane may use of a turn.
 #[derive(Clone, Copy)]
@@ -95,10 +99,12 @@ impl Driver {
         let started = self.now;
         self.collect_due_timers();
         self.deliver_events();
-        let polls = self.serve(self.event_share, next_woken_by_event, &mut poll)
-            + self.serve(self.task_share, next_from_inbox, &mut poll)
-            + self.serve(self.task_share, next_woken_by_task, &mut poll);
+        let for_events = self.serve(self.event_share, next_woken_by_event, &mut poll);
+        let for_inbox = self.serve(self.task_share, next_from_inbox, &mut poll);
+        let for_tasks = self.serve(self.task_share, next_woken_by_task, &mut poll);
+        let polls = for_events + for_inbox + for_tasks;
         self.keep_books(polls, started);
+        self.put_off_sleep(polls, for_inbox);
         Ok(polls)
     }
 
@@ -206,9 +212,20 @@ impl Driver {
             .busy_nanos
             .add((self.now - started).as_nanos() as u64);
         counters.queued.set(self.local.queued() as u64);
-        self.busy_poll_until = clock::after(self.now, shared.family.config.busy_poll);
         if shared.family.shutting_down.is_set() && counters.foreground.live() == 0 {
             shared.family.tell_supervisor();
+        }
+    }
+
+    fn put_off_sleep(&mut self, polls: u32, for_inbox: u32) {
+        let grace = if for_inbox >= BURST {
+            BURST_GRACE
+        } else {
+            Duration::ZERO
+        };
+        let delay = grace.max(self.local.shared().family.config.busy_poll);
+        if polls > 0 && !delay.is_zero() {
+            self.busy_poll_until = clock::after(self.now, delay);
         }
     }
 

@@ -49,15 +49,15 @@ impl<S: Source> Registered<S> {
 
     /// `info` must be new, and so of the current loop.
     pub(crate) fn new(mut source: S, interest: Interest, info: ChannelInfo) -> io::Result<Self> {
-        let token = local::require("a channel", |local| {
-            local.register(&mut source, interest, info.0.clone())
-        })
-        .context(|| {
-            format!(
-                "cannot register a channel with event loop {}",
-                info.event_loop().name()
-            )
-        })?;
+        let local = local::require("a channel");
+        let token = local
+            .register(&mut source, interest, info.0.clone())
+            .context(|| {
+                format!(
+                    "cannot register a channel with event loop {}",
+                    info.event_loop().name()
+                )
+            })?;
         info.event_loop().shared.counters.channels.increment();
         Ok(Self {
             source,

@@ -32,9 +32,8 @@ where
     T: Send + 'static,
 {
     let spec = Spec::user(TaskInfo::here().named("blocking job"));
-    local::require("`spawn_blocking`", |local| {
-        spec.spawn(&local.handle, unblock(job))
-    })
+    let local = local::require("`spawn_blocking`");
+    spec.spawn(&local.handle, unblock(job))
 }
 
 /// Runs `job` on the pool, and passes its panic on to the awaiting task.

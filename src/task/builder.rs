@@ -71,9 +71,8 @@ impl Builder {
     #[track_caller]
     pub fn spawn_local<F: Future + 'static>(self, future: F) -> JoinHandle<F::Output> {
         let spec = self.spec();
-        local::require("`spawn_local`", |local| {
-            spec.spawn_local(&local.handle, future)
-        })
+        let local = local::require("`spawn_local`");
+        spec.spawn_local(&local.handle, future)
     }
 
     #[track_caller]

@@ -9,29 +9,29 @@ use crate::event_loop::SpawnError;
 use crate::event_loop::panic::{self, Payload};
 
 /// Why a task gave no output: it panicked, it was cancelled, or its loop refused it.
-pub struct JoinError(Cause);
+pub struct JoinError(
+    /// None for a cancellation. As one word, it lets most results travel in registers.
+    Option<Box<Failure>>,
+);
 
-enum Cause {
-    Cancelled,
-    Panicked(Box<Panic>),
-    Rejected(SpawnError),
-}
-
-struct Panic {
-    message: String,
+enum Failure {
     /// The mutex only makes the error `Sync`.
-    payload: Mutex<Payload>,
+    Panicked {
+        message: String,
+        payload: Mutex<Payload>,
+    },
+    Rejected(SpawnError),
 }
 
 impl JoinError {
     pub(crate) fn cancelled() -> Self {
-        Self(Cause::Cancelled)
+        Self(None)
     }
 
     #[cold]
     pub(super) fn panicked(payload: Payload) -> Self {
         let message = panic::message(&payload).to_owned();
-        Self(Cause::Panicked(Box::new(Panic {
+        Self(Some(Box::new(Failure::Panicked {
             message,
             payload: Mutex::new(payload),
         })))
@@ -39,19 +39,19 @@ impl JoinError {
 
     /// The task was aborted, or dropped by a shutdown.
     pub fn is_cancelled(&self) -> bool {
-        matches!(self.0, Cause::Cancelled)
+        self.0.is_none()
     }
 
     /// The task panicked.
     pub fn is_panic(&self) -> bool {
-        matches!(self.0, Cause::Panicked(_))
+        matches!(self.0.as_deref(), Some(Failure::Panicked { .. }))
     }
 
     /// The reason why the loop refused the task, if it did.
     pub fn rejection(&self) -> Option<&SpawnError> {
-        match &self.0 {
-            Cause::Rejected(error) => Some(error),
-            _ => None,
+        match self.0.as_deref()? {
+            Failure::Rejected(error) => Some(error),
+            Failure::Panicked { .. } => None,
         }
     }
 
@@ -61,22 +61,21 @@ impl JoinError {
     ///
     /// Gives the error back if the task did not panic.
     pub fn try_into_panic(self) -> Result<Box<dyn Any + Send>, Self> {
-        match self.0 {
-            Cause::Panicked(panic) => Ok(panic
-                .payload
-                .into_inner()
-                .unwrap_or_else(PoisonError::into_inner)),
-            _ => Err(self),
+        match self.0.map(|failure| *failure) {
+            Some(Failure::Panicked { payload, .. }) => {
+                Ok(payload.into_inner().unwrap_or_else(PoisonError::into_inner))
+            }
+            other => Err(Self(other.map(Box::new))),
         }
     }
 }
 
 impl fmt::Display for JoinError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Cause::Cancelled => write!(f, "the task was cancelled"),
-            Cause::Panicked(panic) => write!(f, "the task panicked: {}", panic.message),
-            Cause::Rejected(error) => write!(f, "the task was rejected: {error}"),
+        match self.0.as_deref() {
+            None => write!(f, "the task was cancelled"),
+            Some(Failure::Panicked { message, .. }) => write!(f, "the task panicked: {message}"),
+            Some(Failure::Rejected(error)) => write!(f, "the task was rejected: {error}"),
         }
     }
 }
@@ -95,15 +94,15 @@ impl Error for JoinError {
 
 impl From<SpawnError> for JoinError {
     fn from(error: SpawnError) -> Self {
-        Self(Cause::Rejected(error))
+        Self(Some(Box::new(Failure::Rejected(error))))
     }
 }
 
 impl From<JoinError> for io::Error {
     fn from(error: JoinError) -> Self {
-        match error.0 {
-            Cause::Rejected(error) => error.into(),
-            _ => io::Error::other(error),
+        match error.rejection() {
+            Some(refusal) => refusal.clone().into(),
+            None => io::Error::other(error),
         }
     }
 }

@@ -67,9 +67,8 @@ impl ShuttingDown {
 }
 
 fn of_current_group() -> LatchWait {
-    local::require("`shutting_down`", |local| {
-        local.shared().family.shutting_down.wait()
-    })
+    let local = local::require("`shutting_down`");
+    local.shared().family.shutting_down.wait()
 }
 
 impl Future for ShuttingDown {

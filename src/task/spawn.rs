@@ -124,9 +124,8 @@ fn refuse<F, T>(future: F, error: SpawnError) -> JoinHandle<T> {
 #[track_caller]
 pub fn spawn_local<F: Future + 'static>(future: F) -> JoinHandle<F::Output> {
     let spec = Spec::user(TaskInfo::here());
-    local::require("`spawn_local`", |local| {
-        spec.spawn_local(&local.handle, future)
-    })
+    let local = local::require("`spawn_local`");
+    spec.spawn_local(&local.handle, future)
 }
 
 impl EventLoop {

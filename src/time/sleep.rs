@@ -125,7 +125,8 @@ impl Future for Sleep {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        local::require("polling a `Sleep`", |local| self.poll_on(local, cx.waker()))
+        let local = local::require("polling a `Sleep`");
+        self.poll_on(&local, cx.waker())
     }
 }
 

@@ -30,7 +30,8 @@ use crate::event_loop::local;
 /// Panics if the calling thread runs no loop.
 #[track_caller]
 pub fn pause() {
-    local::require("`time::pause`", |local| local.clock.pause());
+    let local = local::require("`time::pause`");
+    local.clock.pause();
 }
 
 /// Lets a [`pause`]d clock run on from the time that it shows.
@@ -40,7 +41,8 @@ pub fn pause() {
 /// Panics if the calling thread runs no loop.
 #[track_caller]
 pub fn resume() {
-    local::require("`time::resume`", |local| local.clock.resume());
+    let local = local::require("`time::resume`");
+    local.clock.resume();
 }
 
 /// Moves the current loop's [`pause`]d clock ahead in one step, and returns once the tasks whose
@@ -54,15 +56,14 @@ pub async fn advance(duration: Duration) {
     let mut last = super::sleep(duration);
     poll_fn(|cx| {
         let waiting = Pin::new(&mut last).poll(cx);
-        local::require("`time::advance`", |local| {
-            assert!(
-                local.clock.is_paused(),
-                "`time::advance` needs a paused clock: call `time::pause` first"
-            );
-            local
-                .clock
-                .jump_to(last.deadline().max(local.clock.turn_start()));
-        });
+        let local = local::require("`time::advance`");
+        assert!(
+            local.clock.is_paused(),
+            "`time::advance` needs a paused clock: call `time::pause` first"
+        );
+        local
+            .clock
+            .jump_to(last.deadline().max(local.clock.turn_start()));
         waiting
     })
     .await;

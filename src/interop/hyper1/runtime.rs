@@ -32,9 +32,8 @@ impl Executor {
 impl<F: Future + 'static> rt::Executor<F> for Executor {
     fn execute(&self, future: F) {
         let spec = Spec::runtime(TaskInfo::here().with(None, true));
-        local::require("hyper's executor", |local| {
-            spec.spawn_local(&local.handle, future)
-        });
+        let local = local::require("hyper's executor");
+        spec.spawn_local(&local.handle, future);
     }
 }
 
