@@ -4,7 +4,6 @@
 
 use std::{env, io};
 
-use futures::future::{Either, select};
 use futures::{AsyncReadExt, AsyncWriteExt};
 use loopgroup::net::TcpChannel;
 use loopgroup::{EventLoopGroup, ServerBootstrap};
@@ -33,11 +32,11 @@ fn main() -> io::Result<()> {
 async fn echo(mut channel: TcpChannel) -> io::Result<()> {
     let mut shutting_down = loopgroup::shutting_down();
     let mut buf = vec![0; 16 * 1024];
-    loop {
-        let len = match select(&mut shutting_down, channel.read(&mut buf)).await {
-            Either::Left(_) | Either::Right((Ok(0), _)) => return Ok(()),
-            Either::Right((read, _)) => read?,
-        };
-        channel.write_all(&buf[..len]).await?;
+    while let Some(read) = shutting_down.race(channel.read(&mut buf)).await {
+        match read? {
+            0 => break,
+            len => channel.write_all(&buf[..len]).await?,
+        }
     }
+    Ok(())
 }

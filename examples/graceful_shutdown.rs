@@ -7,9 +7,9 @@ use std::time::Duration;
 use std::{env, io};
 
 use futures::io::BufReader;
-use futures::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, FutureExt, select_biased};
+use futures::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use loopgroup::net::TcpChannel;
-use loopgroup::{EventLoopGroup, ServerBootstrap, task, time};
+use loopgroup::{EventLoopGroup, ServerBootstrap, task, time, until_shutdown};
 
 fn main() -> io::Result<()> {
     let addr = env::args()
@@ -48,12 +48,13 @@ fn main() -> io::Result<()> {
 /// A pipeline does all this by itself.
 async fn serve(channel: TcpChannel) -> io::Result<()> {
     let (mut reader, mut writer) = (BufReader::new(&channel), &channel);
-    let mut shutting_down = loopgroup::shutting_down().fuse();
     loop {
         let (mut request, mut limited) = (String::new(), (&mut reader).take(1024));
-        select_biased! {
-            () = shutting_down => break,
-            read = limited.read_line(&mut request).fuse() => if read? == 0 { return Ok(()) },
+        let Some(read) = until_shutdown(limited.read_line(&mut request)).await else {
+            break;
+        };
+        if read? == 0 {
+            return Ok(());
         }
         time::sleep(Duration::from_millis(500)).await;
         writer

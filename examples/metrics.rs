@@ -2,11 +2,9 @@
 //!
 //! `cargo run --example metrics 127.0.0.1:9100`, then `curl 127.0.0.1:9100/metrics`.
 
-use std::pin::pin;
 use std::time::Duration;
 use std::{env, io};
 
-use futures::future::{Either, select};
 use futures::io::BufReader;
 use futures::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, TryStreamExt};
 use loopgroup::net::TcpChannel;
@@ -35,8 +33,8 @@ fn main() -> io::Result<()> {
 }
 
 async fn answer(channel: TcpChannel, loops: &[EventLoop]) -> io::Result<()> {
-    let request = pin!(time::timeout(MAX_REQUEST_TIME, read_request(&channel)));
-    let Either::Left((request, _)) = select(request, loopgroup::shutting_down()).await else {
+    let request = time::timeout(MAX_REQUEST_TIME, read_request(&channel));
+    let Some(request) = loopgroup::until_shutdown(request).await else {
         return Ok(());
     };
     let (status, body) = match request?? {

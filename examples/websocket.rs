@@ -8,10 +8,9 @@ use std::{env, io};
 
 use async_tungstenite::tungstenite::protocol::frame::{CloseFrame, coding::CloseCode};
 use futures::StreamExt;
-use futures::future::{Either, select};
 use loopgroup::net::TcpChannel;
 use loopgroup::time::timeout;
-use loopgroup::{EventLoopGroup, ServerBootstrap};
+use loopgroup::{EventLoopGroup, ServerBootstrap, until_shutdown};
 
 fn main() -> io::Result<()> {
     let addr = env::args()
@@ -34,18 +33,14 @@ fn main() -> io::Result<()> {
 }
 
 async fn echo(channel: TcpChannel) -> io::Result<()> {
-    let mut shutting_down = loopgroup::shutting_down();
-    let handshake = std::pin::pin!(timeout(
-        Duration::from_secs(10),
-        async_tungstenite::accept_async(channel)
-    ));
-    let Either::Left((accepted, _)) = select(handshake, &mut shutting_down).await else {
+    let handshake = async_tungstenite::accept_async(channel);
+    let Some(accepted) = until_shutdown(timeout(Duration::from_secs(10), handshake)).await else {
         return Ok(());
     };
     let mut socket = accepted?.map_err(io::Error::other)?;
 
     // Pings and closes are answered by the library.
-    while let Either::Right((next, _)) = select(&mut shutting_down, socket.next()).await {
+    while let Some(next) = until_shutdown(socket.next()).await {
         let Some(message) = next.transpose().map_err(io::Error::other)? else {
             return Ok(());
         };

@@ -64,7 +64,7 @@ pub use group::{
     ChannelGroup, EventLoopGroup, GroupBuilder, LoopReport, Reservation, Shutdown, ShutdownReport,
     Stall, TaskDump, ThreadPerChannelGroup, chooser,
 };
-pub use task::entry::{block_on, shutting_down};
+pub use task::entry::{block_on, shutting_down, until_shutdown};
 
 /// Has the manual's code compiled as doctests.
 #[cfg(doctest)]

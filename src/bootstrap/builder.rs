@@ -17,6 +17,9 @@ use crate::net::socket::{LARGEST_BACKLOG, Options};
 /// what `bind` listens on: TCP for a [`TcpChannel`](crate::net::TcpChannel), a socket file for a
 /// `UnixChannel`. Each `bind` starts another server, on the boss group's next loop.
 ///
+/// A bootstrap holds a handle to both groups. While it is in scope, dropping your own handles does
+/// not shut them down.
+///
 /// ```
 /// use loopgroup::{EventLoopGroup, ServerBootstrap, net::TcpChannel};
 ///

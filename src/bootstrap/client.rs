@@ -61,6 +61,9 @@ impl Bootstrap {
 
     /// Puts each connection on the loop that `group` chooses. Use it from a task on that
     /// [loop](TcpChannel::event_loop), or every event has to cross threads.
+    ///
+    /// The bootstrap holds a handle to the group. While it is in scope, dropping your own handles
+    /// does not shut the group down.
     pub fn group(mut self, group: &impl ChannelGroup) -> Self {
         self.home = Home::Group(AnyGroup::of(group));
         self

@@ -17,7 +17,7 @@ use crate::task::JoinHandle;
 ///
 /// This is a handle: clones lead to the same group. Dropping the last one starts a
 /// [graceful shutdown](Self::shutdown_gracefully) and does not wait for it. A listening server
-/// holds a handle of its own.
+/// holds a handle of its own, and so does a bootstrap that was given the group.
 ///
 /// Returning from `main` ends the process with no drain, so await the shutdown first.
 ///

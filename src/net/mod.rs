@@ -16,6 +16,9 @@
 //! # std::io::Result::Ok(()) })?;
 //! # std::io::Result::Ok(())
 //! ```
+//!
+//! The [`socket2`] and [`mio`] here stay at 0.6 and 1. Channels, and the `Socket` that a bootstrap's
+//! option steps are given, lend their descriptor, so any other version's `SockRef` takes them too.
 
 #[macro_use]
 mod macros;

@@ -80,6 +80,11 @@ impl<T, C> Framed<T, C> {
         &self.transport
     }
 
+    /// The transport. Reading or writing it directly bypasses what is buffered here.
+    pub fn get_mut(&mut self) -> &mut T {
+        &mut self.transport
+    }
+
     /// Goes on with another codec, which gets the bytes that this one has not decoded.
     pub fn with_codec<D>(mut self, codec: D) -> Framed<T, D> {
         self.input.start_afresh();

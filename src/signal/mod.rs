@@ -56,3 +56,9 @@ impl Future for ShutdownSignal {
         Poll::Ready(())
     }
 }
+
+impl futures_core::FusedFuture for ShutdownSignal {
+    fn is_terminated(&self) -> bool {
+        self.0.is_none()
+    }
+}

@@ -32,7 +32,9 @@ type Task<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
 ///
 /// # Cancel safety
 ///
-/// Awaiting `&mut handle` is cancel safe: the output waits for the next poll.
+/// Awaiting `&mut handle` is cancel safe: the output waits for the next poll. In the `select!`
+/// of `futures`, [`fuse`](https://docs.rs/futures/0.3/futures/future/trait.FutureExt.html#method.fuse)
+/// the handle once, outside any loop.
 pub struct JoinHandle<T>(Link<T>);
 
 enum Link<T> {

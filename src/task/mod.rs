@@ -22,6 +22,7 @@ mod shutting_down;
 mod spawn;
 mod spawner;
 mod supervised;
+mod until_shutdown;
 mod yield_now;
 
 pub use blocking::spawn_blocking;
@@ -34,6 +35,7 @@ pub(crate) use shutting_down::{current_scope, with_scope};
 pub(crate) use spawn::Spec;
 pub use spawn::spawn_local;
 pub use spawner::LocalSpawner;
+pub use until_shutdown::UntilShutdown;
 pub use yield_now::yield_now;
 
 pub use crate::event_loop::TaskInfo;
@@ -42,4 +44,5 @@ pub use crate::event_loop::TaskInfo;
 pub(crate) mod entry {
     pub use super::block_on::block_on;
     pub use super::shutting_down::shutting_down;
+    pub use super::until_shutdown::until_shutdown;
 }

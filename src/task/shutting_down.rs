@@ -6,13 +6,16 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use futures_core::FusedFuture;
+
 use crate::event_loop::{Latch, LatchWait, budget, local};
 
 /// Resolves when the group of the loop that polls it begins to shut down.
 ///
 /// Called in a server's child handler, it also resolves when that
 /// [server alone](crate::Server::shutdown_gracefully) does. To pass that on to another task, call
-/// it in the handler and move the future there.
+/// it in the handler and move the future there. To stop waiting for something else at that
+/// moment, use [`until_shutdown`](crate::until_shutdown).
 ///
 /// ```
 /// let group = loopgroup::EventLoopGroup::new(1)?;
@@ -84,6 +87,13 @@ impl Future for ShuttingDown {
         } else {
             Poll::Ready(())
         }
+    }
+}
+
+/// It may always be polled again, so a `select!` in a loop takes its branch every time.
+impl FusedFuture for ShuttingDown {
+    fn is_terminated(&self) -> bool {
+        false
     }
 }
 

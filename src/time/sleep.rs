@@ -42,7 +42,8 @@ pub fn sleep_until(deadline: Instant) -> Sleep {
 /// The future of [`sleep`] and [`sleep_until`].
 ///
 /// It can be made anywhere, and uses a timer of whichever loop polled it last. Dropping it cancels
-/// that timer.
+/// that timer. In the `select!` of `futures`, write `(&mut sleep).fuse()`, which leaves it free to
+/// be [reset](Self::reset).
 ///
 /// # Panics
 ///

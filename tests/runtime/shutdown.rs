@@ -54,6 +54,19 @@ fn every_task_is_told_and_can_still_sleep_do_io_and_spawn() {
 }
 
 #[test]
+fn until_shutdown_gives_the_output_before_a_shutdown_and_none_from_then_on() {
+    let group = group(1);
+    let task = group.spawn(async {
+        let before = loopgroup::until_shutdown(async { 1 }).await;
+        let during = loopgroup::until_shutdown(std::future::pending::<i32>()).await;
+        [before, during, shutting_down().race(async { 3 }).await]
+    });
+    settle(&group.next());
+    assert!(run(group.shutdown_gracefully()).is_clean());
+    assert_eq!(run(task).unwrap(), [Some(1), None, None]);
+}
+
+#[test]
 fn shutting_down_wakes_its_latest_waiter_and_keeps_no_waker() {
     let group = group(1);
     let bound = group.submit(|| {
