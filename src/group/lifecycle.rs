@@ -38,7 +38,7 @@ impl Lifecycle {
     ) -> io::Result<Arc<Self>> {
         let family = Family::new(config);
         let loops = (0..size)
-            .map(|index| open_loop(&family, index))
+            .map(|index| open_loop(&family, index, size))
             .collect::<io::Result<_>>()?;
         Ok(Arc::new(Self {
             family,
@@ -141,10 +141,11 @@ impl Lifecycle {
     }
 }
 
-pub(super) fn open_loop(family: &Arc<Family>, index: usize) -> io::Result<EventLoop> {
+/// `size` is how many loops the group is to have, which the error names.
+pub(super) fn open_loop(family: &Arc<Family>, index: usize, size: usize) -> io::Result<EventLoop> {
     let name = format!("{}-{index}", family.config.name);
     EventLoop::open(family, name.clone(), index)
-        .context(|| format!("cannot open a selector for event loop {name}"))
+        .context(|| format!("cannot open a selector for event loop {name}, in a group of {size}"))
 }
 
 impl Subject for Lifecycle {

@@ -81,7 +81,7 @@ impl ThreadPerChannelGroup {
         {
             Some(vacant) if tasks(vacant) == 0 || loops.len() == max => Ok(Reservation::on(vacant)),
             _ if loops.len() < max => {
-                let event_loop = open_loop(family, loops.len())?;
+                let event_loop = open_loop(family, loops.len(), loops.len() + 1)?;
                 loops.push(event_loop.clone());
                 self.owner
                     .watchdog
