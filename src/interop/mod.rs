@@ -1,7 +1,7 @@
 //! Adapters that run other crates on this crate's loops, with no second reactor.
 //!
 //! Each is behind a feature that is off by default. A module is named after the version that it
-//! adapts, so that one for a later version can be added beside it.
+//! adapts. A later version gets a new module and a new feature, and the old ones keep their meaning.
 //!
 //! | Feature | Module | For |
 //! | --- | --- | --- |

@@ -126,6 +126,10 @@ impl Acceptor {
     /// leaves, or once [`shutting_down`](crate::shutting_down) resolves, so that a silent client
     /// does not hold up a drain.
     ///
+    /// # Panics
+    ///
+    /// Panics if it has to wait on a thread that runs no loop.
+    ///
     /// # Cancel safety
     ///
     /// Dropping the future drops the stream.
@@ -252,6 +256,10 @@ impl Connector {
     ///
     /// Fails with `InvalidInput` if `name` is neither, with `TimedOut` at the handshake timeout,
     /// and with `InvalidData`, which carries rustls's error, if the handshake is refused.
+    ///
+    /// # Panics
+    ///
+    /// Panics if it has to wait on a thread that runs no loop.
     ///
     /// # Cancel safety
     ///

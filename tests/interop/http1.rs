@@ -117,6 +117,19 @@ fn the_channel_info_can_be_left_out() {
 }
 
 #[test]
+fn an_offer_to_upgrade_to_h2c_is_answered_in_http1() {
+    run(async {
+        let (mut client, channel) = pair().await;
+        spawn_local(serve(channel, hello()));
+        let offer = b"GET / HTTP/1.1\r\nhost: test\r\nconnection: upgrade, http2-settings\r\n\
+            upgrade: h2c\r\nhttp2-settings: \r\n\r\n";
+        client.write_all(offer).await.unwrap();
+        let response = read_through(&mut client, "hello").await;
+        assert!(response.starts_with("HTTP/1.1 200"), "{response}");
+    });
+}
+
+#[test]
 fn a_request_that_starts_like_the_preface_is_http1() {
     run(async {
         let (mut client, channel) = pair().await;
