@@ -27,6 +27,8 @@ impl<A: Clone> Server<A> {
 
 impl<A> Server<A> {
     /// Stops listening, now, and returns [`closed`](Self::closed). Open connections go on.
+    ///
+    /// The future may be dropped.
     pub fn close(&self) -> impl Future<Output = ()> + Send + Sync + Unpin + use<A> {
         self.state.closing.set();
         self.closed()

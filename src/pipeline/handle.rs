@@ -103,13 +103,13 @@ impl<M> ChannelHandle<M> {
     }
 
     /// Closes the channel, starting now, once everything written so far is sent. Returns
-    /// [`closed`](Self::closed).
+    /// [`closed`](Self::closed), which may be dropped.
     pub fn close(&self) -> impl Future<Output = io::Result<()>> + use<M> {
         self.mailbox.request(Request::Close);
         self.closed()
     }
 
-    /// Resolves when the pipeline will send nothing more.
+    /// Resolves when the pipeline will send nothing more. The future is `Send` if `M` is.
     ///
     /// # Errors
     ///
