@@ -112,13 +112,19 @@ pub(crate) fn with<T>(code: impl FnOnce(&Local) -> T) -> Option<T> {
 }
 
 /// The calling thread's loop, for `what` that cannot do without one.
-#[inline]
+#[inline(always)]
 #[track_caller]
 pub(crate) fn require(what: &str) -> Rc<Local> {
     match CURRENT.try_with(|current| current.borrow().clone()) {
         Ok(Some(local)) => local,
-        _ => panic!("{}", missing(what)),
+        _ => refuse(what),
     }
+}
+
+#[cold]
+#[track_caller]
+fn refuse(what: &str) -> ! {
+    panic!("{}", missing(what))
 }
 
 /// The current loop, or an error for `what`, which cannot do without one.

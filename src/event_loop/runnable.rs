@@ -132,7 +132,7 @@ impl EventLoop {
     }
 
     /// Queues an admitted task for its first poll.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn launch(&self, runnable: Runnable, background: bool) -> Result<(), SpawnError> {
         let counts = self.shared.counters.tasks(background);
         if self.in_event_loop() {

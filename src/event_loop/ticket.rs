@@ -42,7 +42,7 @@ enum Stage {
 }
 
 impl Ticket {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(info: TaskInfo, limited: bool, watched: bool) -> Self {
         Self {
             info,

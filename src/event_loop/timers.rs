@@ -153,7 +153,7 @@ impl Timers {
     }
 
     /// Places `node` at the vacant `position`, or as far above it as it belongs.
-    #[inline]
+    #[inline(always)]
     fn sift_up(&mut self, node: Node, mut position: usize) {
         while position > 0 {
             let parent = (position - 1) / 2;

@@ -20,8 +20,6 @@ pub mod hyper1;
 pub mod quinn011;
 #[cfg(feature = "rustls")]
 pub mod rustls023;
-#[cfg(any(feature = "hyper", feature = "tokio"))]
-mod scratch;
 #[cfg(feature = "tokio")]
 pub mod tokio1;
 #[cfg(feature = "tokio-util")]

@@ -24,9 +24,9 @@ use futures_io::{AsyncRead, AsyncWrite};
 use pin_project_lite::pin_project;
 use tokio::io::ReadBuf;
 
-use super::scratch;
 #[cfg(unix)]
 use crate::net::UnixChannel;
+use crate::net::scratch;
 use crate::net::{Channel, ChannelInfo, ReadHalf, TcpChannel, WriteHalf};
 
 pin_project! {

@@ -15,7 +15,7 @@ use crate::event_loop::{EDGE_TRIGGERED, Ready};
 ///
 /// It implements `AsyncRead` and `AsyncWrite`, and so does a `&TcpChannel`. Dropping it closes the
 /// socket. If unread input is left then, the system resets the connection, and the peer may lose
-/// what it had not read yet: to be sure of a last reply, `close` and then read to EOF.
+/// what it had not read yet: to be sure of a last reply, use [`close_gracefully`](super::close_gracefully).
 ///
 /// ```
 /// use futures::{AsyncReadExt, AsyncWriteExt};

@@ -11,13 +11,13 @@ use std::task::{self, Poll};
 use futures_io::{AsyncRead, AsyncWrite};
 
 use super::input::Input;
-use super::linger::linger;
 use super::outbox::{Outbox, Phase};
 use super::stages::{Event, ToClosure};
 use super::wind_down::WindDown;
 use super::wire::Wire;
 use super::{Context, Idle, Stages};
 use crate::event_loop::budget;
+use crate::net::linger::linger;
 
 /// How many messages cost as much of the task's budget as one I/O operation.
 const MESSAGES_PER_OPERATION: u32 = 8;

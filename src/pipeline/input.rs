@@ -9,6 +9,7 @@ use futures_io::AsyncRead;
 
 use super::pool;
 use crate::event_loop::budget;
+use crate::net::scratch;
 
 pub(super) const DEFAULT_LIMIT: u32 = 64 << 20;
 /// A partial frame up to this size waits in a buffer of its own size. A longer one stays where it
@@ -66,8 +67,7 @@ impl Input {
     ) {
         while !self.at_eof
             && budget::poll_spend(cx).is_ready()
-            && let Poll::Ready(read) =
-                pool::with_scratch(|scratch| Pin::new(&mut *transport).poll_read(cx, scratch))
+            && let Poll::Ready(read) = scratch::poll_discard(transport, cx)
         {
             self.at_eof = !matches!(read, Ok(1..));
         }
@@ -84,16 +84,14 @@ impl Input {
         if budget::is_spent() {
             ready!(budget::poll_spend(cx));
         }
-        pool::with_scratch(|scratch| {
-            let count = ready!(Pin::new(transport).poll_read(cx, scratch))?;
+        scratch::poll_read(Pin::new(transport), cx, scratch::SIZE, |arrived| {
             budget::spend();
-            self.at_eof = count == 0;
+            self.at_eof = arrived.is_empty();
             if self.bytes.is_empty() {
                 self.bytes = pool::take();
             }
-            self.bytes.extend_from_slice(&scratch[..count]);
+            self.bytes.extend_from_slice(arrived);
             self.oversized |= self.bytes.len() > pool::LARGEST_KEPT;
-            Poll::Ready(Ok(()))
         })
     }
 

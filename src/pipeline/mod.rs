@@ -41,7 +41,6 @@ mod framed;
 mod handle;
 mod handler;
 mod input;
-pub(crate) mod linger;
 mod logging;
 mod mailbox;
 #[cfg(doctest)]

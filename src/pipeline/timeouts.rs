@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 use super::Idle;
 use crate::event_loop::clock::after;
 use crate::event_loop::local;
+use crate::net::linger::CLOSE_TIMEOUT;
 use crate::time::{self, Sleep};
-
-pub(super) const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Alarm {
@@ -50,7 +49,7 @@ impl Timeouts {
         let now = time::now();
         Self {
             watches: Vec::new(),
-            close_timeout: DEFAULT_CLOSE_TIMEOUT,
+            close_timeout: CLOSE_TIMEOUT,
             last_read: now,
             last_write: now,
             blocked: None,

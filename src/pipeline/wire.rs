@@ -12,10 +12,11 @@ use bytes::Buf;
 use futures_io::AsyncWrite;
 
 use super::outbox::{Outbox, Phase};
-use super::timeouts::{Alarm, DEFAULT_CLOSE_TIMEOUT, Timeouts};
+use super::timeouts::{Alarm, Timeouts};
 use super::{Idle, pool};
 use crate::codec::WriteBuf;
 use crate::event_loop::{LatchWait, budget};
+use crate::net::linger::CLOSE_TIMEOUT;
 
 pub(super) struct Wire<T> {
     pub(super) transport: T,
@@ -164,7 +165,7 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
     pub(super) fn close_timeout(&self) -> Duration {
         self.timeouts
             .as_ref()
-            .map_or(DEFAULT_CLOSE_TIMEOUT, |timeouts| timeouts.close_timeout)
+            .map_or(CLOSE_TIMEOUT, |timeouts| timeouts.close_timeout)
     }
 }
 

@@ -8,7 +8,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 use hyper::rt::{Read, ReadBuf, ReadBufCursor, Write};
 use pin_project_lite::pin_project;
 
-use crate::interop::scratch;
+use crate::net::scratch;
 use crate::net::{Channel, ChannelInfo};
 
 pin_project! {

@@ -4,22 +4,19 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::Buf;
 use futures_io::{AsyncRead, AsyncWrite};
 use hyper::rt::{Read, ReadBufCursor, Write};
 
 use super::activity::{Activity, Hold};
-use crate::interop::scratch;
 use crate::net::Channel;
-use crate::pipeline::linger::linger;
+use crate::net::linger::{CLOSE_TIMEOUT, linger};
+use crate::net::scratch;
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// As much as hyper's own first read, so that a usual request still takes one system call.
 const FIRST_READ: usize = 8 * 1024;
-/// How long a closing connection waits for a peer that takes nothing of its last response.
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) enum Opening {
     Http1,

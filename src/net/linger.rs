@@ -9,9 +9,9 @@ use std::pin::Pin;
 use std::task::Poll;
 use std::time::Duration;
 
-use futures_io::AsyncRead;
+use futures_io::{AsyncRead, AsyncWrite};
 
-use super::pool;
+use super::{Channel, scratch};
 use crate::event_loop::budget;
 use crate::time;
 
@@ -19,6 +19,39 @@ use crate::time;
 const QUIET: Duration = Duration::from_millis(250);
 /// How long a peer that has every reply may keep sending.
 const PATIENCE: Duration = Duration::from_secs(2);
+
+/// How long a closing channel waits for a peer that takes none of its output.
+pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Closes a channel so that its peer gets everything that was written, even if it is still sending.
+///
+/// This sends EOF and discards input until the peer has closed too, or has acknowledged every byte
+/// and has stopped sending. An idle channel closes at once. Pipelines do this by themselves.
+///
+/// ```
+/// use futures::AsyncWriteExt;
+/// use loopgroup::net::{TcpChannel, close_gracefully};
+///
+/// async fn refuse(mut channel: TcpChannel) -> std::io::Result<()> {
+///     channel.write_all(b"busy, try later\n").await?;
+///     close_gracefully(channel).await
+/// }
+/// ```
+///
+/// # Errors
+///
+/// Fails if EOF cannot be sent, or if the peer takes nothing of what it is owed for 30 s.
+///
+/// # Panics
+///
+/// Panics if it has to wait on a thread that runs no loop.
+pub async fn close_gracefully<C>(mut channel: C) -> io::Result<()>
+where
+    C: Channel + AsyncRead + AsyncWrite + Unpin,
+{
+    poll_fn(|cx| Pin::new(&mut channel).poll_close(cx)).await?;
+    linger(&mut channel, C::unacknowledged_bytes, CLOSE_TIMEOUT).await
+}
 
 /// Returns when the peer has sent EOF, or has acknowledged everything and is not sending.
 ///
@@ -37,7 +70,7 @@ pub(crate) async fn linger<T: AsyncRead + Unpin>(
     loop {
         let read = poll_fn(|cx| {
             std::task::ready!(budget::poll_spend(cx));
-            match pool::with_scratch(|scratch| Pin::new(&mut *transport).poll_read(cx, scratch)) {
+            match scratch::poll_discard(transport, cx) {
                 Poll::Pending if pause.is_zero() && !budget::is_spent() => Poll::Ready(None),
                 read => read.map(Some),
             }

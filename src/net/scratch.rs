@@ -1,0 +1,49 @@
+//! Reading on behalf of a caller whose buffer is not initialised.
+//!
+//! `AsyncRead` reads into initialised bytes only. Zeroing the caller's buffer would cost its whole
+//! size on every poll, even on one that finds nothing. Reading into the thread's own buffer and
+//! copying from there costs only the bytes that arrived.
+
+use std::cell::RefCell;
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures_io::AsyncRead;
+
+/// The most that one read takes.
+pub(crate) const SIZE: usize = 64 * 1024;
+const PAGE: usize = 4096;
+
+thread_local! {
+    /// There is more than one only where readers are nested, as for TLS inside an HTTP tunnel.
+    static SPARE: RefCell<Vec<Box<[u8]>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Reads at most `room` bytes and passes them to `deliver`. It gets none at EOF.
+#[inline]
+pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
+    reader: Pin<&mut R>,
+    cx: &mut Context<'_>,
+    room: usize,
+    deliver: impl FnOnce(&[u8]) -> T,
+) -> Poll<io::Result<T>> {
+    let spare = SPARE.with_borrow_mut(Vec::pop);
+    let mut scratch = spare.unwrap_or_else(|| vec![0; SIZE + PAGE].into());
+    // On some processors the kernel's copy is several times slower just past the start of a page.
+    let mid_page = (PAGE + PAGE / 2 - scratch.as_ptr().addr() % PAGE) % PAGE;
+    let window = &mut scratch[mid_page..][..room.min(SIZE)];
+    let read = reader
+        .poll_read(cx, window)
+        .map_ok(|len| deliver(&window[..len]));
+    SPARE.with_borrow_mut(|spare| spare.push(scratch));
+    read
+}
+
+/// Reads once, throws the bytes away and counts them.
+pub(crate) fn poll_discard(
+    reader: &mut (impl AsyncRead + Unpin),
+    cx: &mut Context<'_>,
+) -> Poll<io::Result<usize>> {
+    poll_read(Pin::new(reader), cx, SIZE, <[u8]>::len)
+}
