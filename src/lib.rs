@@ -38,7 +38,7 @@
 //! | How a loop shares its time | [Fairness](EventLoop#fairness) |
 //! | Servers, clients and sockets | [`ServerBootstrap`], [`Bootstrap`], [`net`] |
 //! | Protocols | [`pipeline`], [`codec`] |
-//! | Stopping | [`signal`], [`EventLoopGroup::shutdown_gracefully`], [`shutting_down`] |
+//! | Stopping | [`signal`], [`EventLoopGroup::shutdown_gracefully`], [`until_shutdown`] |
 //! | Seeing what goes on | [`Metrics`], [`Stall`], [`EventLoopGroup::dump`] |
 //! | Testing | [`pipeline::TestChannel`], [`time::pause`] |
 //! | The Cargo features: hyper, rustls, quinn and tokio's traits | [`interop`] |
