@@ -83,6 +83,9 @@ impl ServerBootstrap {
     /// Serves each connection with a clone of `handler`, which is called on the connection's
     /// worker. Its future need not be `Send`.
     ///
+    /// Name the argument's type, as in `|channel: TcpChannel|`, since it decides which `bind` is
+    /// meant. Without it the compiler finds "multiple applicable items".
+    ///
     /// An error or a panic ends that connection alone, and is logged through `tracing`: a reset or
     /// a timeout at the debug level, other errors as warnings, and panics as errors.
     #[track_caller]

@@ -10,6 +10,10 @@ use crate::event_loop::{EventLoop, Readiness, Ready, local};
 
 /// Something with a channel's identity. Implement it for a wrapper around a channel, by passing
 /// on the inner one's, so that a pipeline can run over the wrapper.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a `Channel`",
+    note = "implement `Channel` for a wrapper around one; `Pipeline::with_info` takes any stream"
+)]
 pub trait Channel {
     /// The channel's id, peer, loop and attributes.
     fn info(&self) -> &ChannelInfo;

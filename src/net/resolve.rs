@@ -24,6 +24,10 @@ mod sealed {
         Text(String),
     }
 
+    #[diagnostic::on_unimplemented(
+        message = "`{Self}` is not an address",
+        label = "expected \"host:port\", a `(host, port)` pair, or one or more `SocketAddr`s"
+    )]
     pub trait Sealed {
         fn target(&self) -> Target;
     }

@@ -26,6 +26,9 @@ use crate::net::{Channel, ChannelInfo};
 /// takes what the last stage passes on. Settings may come at any point. The [module](super) has an
 /// example.
 ///
+/// A pipeline is not `Send`. Run it in a child handler, or in a task from
+/// [`spawn_with`](crate::EventLoop::spawn_with) or [`spawn_local`](crate::task::spawn_local).
+///
 /// # Stages must fit
 ///
 /// Each takes what the one before it passes on, and writes what that one accepts:
