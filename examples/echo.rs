@@ -5,7 +5,7 @@
 use std::{env, io};
 
 use futures::{AsyncReadExt, AsyncWriteExt};
-use loopgroup::net::TcpChannel;
+use loopgroup::net::{TcpChannel, close_gracefully};
 use loopgroup::{EventLoopGroup, ServerBootstrap};
 
 fn main() -> io::Result<()> {
@@ -38,5 +38,5 @@ async fn echo(mut channel: TcpChannel) -> io::Result<()> {
             len => channel.write_all(&buf[..len]).await?,
         }
     }
-    Ok(())
+    close_gracefully(channel).await
 }

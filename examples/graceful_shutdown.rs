@@ -8,7 +8,7 @@ use std::{env, io};
 
 use futures::io::BufReader;
 use futures::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
-use loopgroup::net::TcpChannel;
+use loopgroup::net::{TcpChannel, close_gracefully};
 use loopgroup::{EventLoopGroup, ServerBootstrap, task, time, until_shutdown};
 
 fn main() -> io::Result<()> {
@@ -63,11 +63,5 @@ async fn serve(channel: TcpChannel) -> io::Result<()> {
     }
     writer.write_all(b"goodbye\n").await?;
     // Dropping a socket with unread input resets it, which could take the last answer with it.
-    writer.close().await?;
-    let _ = time::timeout(
-        Duration::from_secs(1),
-        futures::io::copy(reader, &mut futures::io::sink()),
-    )
-    .await;
-    Ok(())
+    close_gracefully(&channel).await
 }

@@ -61,8 +61,8 @@ pub mod time;
 pub use bootstrap::{Bootstrap, Server, ServerBootstrap, ServerMetrics};
 pub use event_loop::{EventLoop, LoopThread, Metrics, SpawnError, State};
 pub use group::{
-    ChannelGroup, EventLoopGroup, GroupBuilder, LoopReport, Reservation, Shutdown, ShutdownReport,
-    Stall, TaskDump, ThreadPerChannelGroup, chooser,
+    EventLoopGroup, GroupBuilder, LoopReport, Reservation, Shutdown, ShutdownReport, Stall,
+    TaskDump, ThreadPerChannelGroup, WorkerGroup, chooser,
 };
 pub use task::entry::{block_on, shutting_down, until_shutdown};
 

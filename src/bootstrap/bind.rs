@@ -80,74 +80,6 @@ impl ServerBootstrap<TcpChannel> {
     }
 }
 
-#[cfg(unix)]
-mod unix {
-    use std::os::unix::net::{SocketAddr, UnixListener};
-    use std::path::Path;
-
-    use super::{Any, Server, ServerBootstrap, SockRef, io, start};
-    use crate::net::UnixChannel;
-    use crate::net::unix_listener::listen_unix;
-
-    impl ServerBootstrap<UnixChannel> {
-        /// Starts a server on a Unix socket at `path`. Closing it removes the socket file.
-        ///
-        /// # Errors
-        ///
-        /// Fails as [`UnixListener::bind`](crate::net::UnixListener::bind) does, and if a setting is
-        /// invalid or either group is shutting down.
-        pub fn bind<P: AsRef<Path>>(
-            &self,
-            path: P,
-        ) -> impl Future<Output = io::Result<Server<SocketAddr>>> + Send + use<P> {
-            let (bootstrap, path) = (self.clone(), path.as_ref().to_owned());
-            async move {
-                let settings = &bootstrap.settings;
-                settings.forbid_reuse_port("a Unix socket")?;
-                let (listener, file) =
-                    listen_unix(&path, settings.backlog, &settings.listener_options)?;
-                bootstrap.start_unix(listener, Some(Box::new(file))).await
-            }
-        }
-
-        /// Starts a server on a Unix socket that is already listening. Its file is left in place.
-        ///
-        /// # Errors
-        ///
-        /// Fails if the socket is not listening, a setting is invalid, or a group is shutting down.
-        pub fn listen(
-            &self,
-            listener: UnixListener,
-        ) -> impl Future<Output = io::Result<Server<SocketAddr>>> + Send + use<> {
-            let bootstrap = self.clone();
-            async move {
-                bootstrap.settings.adopt(SockRef::from(&listener))?;
-                bootstrap.start_unix(listener, None).await
-            }
-        }
-
-        async fn start_unix(
-            self,
-            listener: UnixListener,
-            file: Option<Box<dyn Any + Send>>,
-        ) -> io::Result<Server<SocketAddr>> {
-            let local_addr = listener.local_addr()?;
-            let name = local_addr.as_pathname().map_or_else(
-                || format!("{local_addr:?}"),
-                |path| path.display().to_string(),
-            );
-            let listeners = vec![(
-                mio::net::UnixListener::from_std(listener),
-                self.settings.boss.reserve(),
-            )];
-            Ok(Server {
-                state: start(self, name, listeners, file).await?,
-                local_addr,
-            })
-        }
-    }
-}
-
 impl Settings {
     /// One listener for a boss loop, or with `SO_REUSEPORT` one for each worker.
     fn listen_on_each_loop(
@@ -177,7 +109,7 @@ impl Settings {
     }
 
     /// Prepares a listener that the caller made.
-    fn adopt(&self, listener: SockRef<'_>) -> io::Result<()> {
+    pub(super) fn adopt(&self, listener: SockRef<'_>) -> io::Result<()> {
         self.forbid_reuse_port("a listener that is already bound")?;
         #[cfg(any(target_os = "linux", target_os = "freebsd"))]
         if !listener.is_listener()? {
@@ -189,7 +121,7 @@ impl Settings {
         self.listener_options.apply(&listener)
     }
 
-    fn forbid_reuse_port(&self, what: &str) -> io::Result<()> {
+    pub(super) fn forbid_reuse_port(&self, what: &str) -> io::Result<()> {
         if self.reuse_port {
             Err(invalid(&format!("reuse_port does not work with {what}")))
         } else {
@@ -232,7 +164,7 @@ fn invalid(problem: &str) -> io::Error {
 }
 
 /// Registers every listener on its loop, and only then starts the acceptors.
-async fn start<C: Transport>(
+pub(super) async fn start<C: Transport>(
     bootstrap: ServerBootstrap<C>,
     address: String,
     listeners: Vec<(C::Listener, Reservation)>,

@@ -7,7 +7,7 @@ use socket2::Socket;
 
 use super::connection::{ChildHandler, ChildSetup};
 use crate::event_loop::TaskInfo;
-use crate::group::{AnyGroup, ChannelGroup, EventLoopGroup};
+use crate::group::{AnyGroup, EventLoopGroup, WorkerGroup};
 use crate::net::Channel;
 use crate::net::socket::{LARGEST_BACKLOG, Options};
 
@@ -60,7 +60,7 @@ pub(super) struct Settings {
 
 impl ServerBootstrap {
     /// A bootstrap that accepts on `boss` and serves on `workers`. They may be the same group.
-    pub fn new(boss: &EventLoopGroup, workers: &impl ChannelGroup) -> Self {
+    pub fn new(boss: &EventLoopGroup, workers: &impl WorkerGroup) -> Self {
         let settings = Settings {
             boss: boss.clone(),
             workers: AnyGroup::of(workers),

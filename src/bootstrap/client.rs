@@ -8,7 +8,7 @@ use std::{fmt, io};
 use socket2::Socket;
 
 use crate::event_loop::{EventLoop, TaskInfo};
-use crate::group::{AnyGroup, ChannelGroup, Reservation};
+use crate::group::{AnyGroup, Reservation, WorkerGroup};
 use crate::net::connect::Connector;
 use crate::net::resolve::Target;
 use crate::net::{Attribute, Channel, TcpChannel, ToAddrs};
@@ -64,7 +64,7 @@ impl Bootstrap {
     ///
     /// The bootstrap holds a handle to the group. While it is in scope, dropping your own handles
     /// does not shut the group down.
-    pub fn group(mut self, group: &impl ChannelGroup) -> Self {
+    pub fn group(mut self, group: &impl WorkerGroup) -> Self {
         self.home = Home::Group(AnyGroup::of(group));
         self
     }

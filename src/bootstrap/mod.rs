@@ -5,6 +5,8 @@
 
 mod acceptor;
 mod bind;
+#[cfg(unix)]
+mod bind_unix;
 mod builder;
 mod client;
 mod connection;

@@ -23,6 +23,7 @@ mod readiness;
 pub(crate) mod runnable;
 mod selector;
 mod sources;
+mod standalone;
 pub(crate) mod sync;
 mod task_info;
 mod teardown;

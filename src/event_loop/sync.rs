@@ -1,6 +1,6 @@
-//! The synchronisation types of [`super::inbox`] and [`super::readiness`].
+//! The crate's synchronisation types.
 //!
-//! The loom models compile those two files against a `sync` module of their own.
+//! The loom models compile [`super::inbox`] and [`super::readiness`] against a `sync` module of their own.
 
 pub(crate) use std::sync::Mutex;
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};

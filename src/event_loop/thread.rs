@@ -7,11 +7,11 @@ use super::error::Cause;
 use super::handle::Message;
 use super::selector::Selector;
 use super::sync::{AtomicBool, Mutex, Ordering, lock};
-use super::{Config, Driver, EventLoop, Family, SpawnError, local, panic, runnable};
+use super::{Driver, EventLoop, SpawnError, local, panic, runnable};
 
 /// What a loop keeps until its thread has started.
 pub(super) struct Launch {
-    started: AtomicBool,
+    pub(super) started: AtomicBool,
     /// Held while the thread is being started, and while a loop without one is being ended.
     deciding: Mutex<()>,
     selector: Mutex<Option<Selector>>,
@@ -205,30 +205,8 @@ impl EventLoop {
         self.end(outcome);
     }
 
-    fn take_driver(&self) -> Option<Driver> {
+    pub(super) fn take_driver(&self) -> Option<Driver> {
         let selector = lock(&self.shared.launch.selector).take()?;
         Some(Driver::new(self.clone(), selector))
-    }
-}
-
-impl Driver {
-    /// A loop outside any group, for the calling thread to run.
-    pub(crate) fn standalone(name: &str) -> io::Result<Self> {
-        let family = Family::new(Config::named(name.to_owned()));
-        let event_loop = EventLoop::open(&family, name.to_owned(), 0)?;
-        event_loop
-            .shared
-            .launch
-            .started
-            .store(true, Ordering::Relaxed);
-        Ok(event_loop
-            .take_driver()
-            .expect("a new loop has its selector"))
-    }
-
-    /// Ends a standalone loop. It must be entered.
-    pub(crate) fn shut_down(self) {
-        self.local.shared().family.shutting_down.set();
-        self.tear_down(Ok(()));
     }
 }

@@ -1,7 +1,6 @@
 //! Many loops: how they are built, chosen, watched and shut down together.
 
 mod builder;
-mod channel_group;
 pub mod chooser;
 mod dump;
 mod event_loop_group;
@@ -10,10 +9,9 @@ mod per_channel;
 mod report;
 pub(crate) mod supervisor;
 mod watchdog;
+mod worker_group;
 
 pub use builder::GroupBuilder;
-pub(crate) use channel_group::AnyGroup;
-pub use channel_group::{ChannelGroup, Reservation};
 pub use dump::TaskDump;
 pub use event_loop_group::EventLoopGroup;
 pub(crate) use lifecycle::{Feeder, Lifecycle};
@@ -21,3 +19,5 @@ pub use per_channel::ThreadPerChannelGroup;
 pub use report::{LoopReport, ShutdownReport};
 pub use supervisor::Shutdown;
 pub use watchdog::Stall;
+pub(crate) use worker_group::AnyGroup;
+pub use worker_group::{Reservation, WorkerGroup};

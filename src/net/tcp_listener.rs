@@ -47,7 +47,7 @@ impl TcpListener {
         })
     }
 
-    /// Waits for a connection, and registers it with the current loop.
+    /// Waits for a connection, and registers it with the current loop, with `TCP_NODELAY` on.
     ///
     /// # Errors
     ///
@@ -59,6 +59,7 @@ impl TcpListener {
     /// No connection is lost if this future is dropped.
     pub async fn accept(&self) -> io::Result<(TcpChannel, SocketAddr)> {
         let (stream, peer) = self.io.accept(mio::net::TcpListener::accept).await?;
+        stream.set_nodelay(true)?;
         Ok((TcpChannel::register(stream, peer)?, peer))
     }
 

@@ -1,15 +1,13 @@
 //! Putting a pipeline together.
 
 use std::cell::RefCell;
-use std::future::poll_fn;
-use std::ops::ControlFlow::Break;
 use std::rc::Rc;
 use std::time::Duration;
 use std::{fmt, io};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::driver::{Cause, Chain, Driver, Handlers};
+use super::driver::{Chain, Driver, Handlers};
 use super::input::{DEFAULT_LIMIT, Input};
 use super::outbound::{Before, Position};
 use super::outbox::Outbox;
@@ -190,8 +188,8 @@ impl<T, S> Pipeline<T, S> {
         self
     }
 
-    /// Writers wait from when more than `high` bytes are queued until only `low` are. The defaults
-    /// are 32 KiB and 64 KiB. The queue can pass `high` by one message for each writer, since
+    /// Writers wait from when more than `high` bytes are queued until only `low` are. By default `low`
+    /// is 32 KiB and `high` 64 KiB. The queue can pass `high` by one message for each writer, since
     /// all that have waited get their turn.
     ///
     /// # Panics
@@ -373,7 +371,6 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
         self.drive(closure, Ok)
     }
 
-    /// Not an `async fn`, whose future would hold both the builder and the driver made from it.
     fn drive<F, R, E>(
         self,
         closure: F,
@@ -392,7 +389,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
         } = self.base;
         let (outbox, shutdown) = (unstarted.outbox.clone(), crate::shutting_down().into_wait());
         unstarted.handed_over = true;
-        let mut driver = Driver {
+        let driver = Driver {
             handlers: Handlers {
                 input: Input::new(max_unread),
                 chain: Chain {
@@ -409,26 +406,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
                 shutdown,
             },
         };
-        async move {
-            let mut cause = Cause::Start;
-            loop {
-                if let Break(result) = Box::pin(driver.step(cause)).await {
-                    break result?;
-                }
-                cause = poll_fn(|cx| driver.poll_cause(cx)).await;
-            }
-            let Driver { wire, mut handlers } = driver;
-            let unread = handlers.input.take_unread().freeze();
-            drop(handlers);
-            end(wire.outbox.is_switching().then(|| {
-                Switched::new(
-                    wire.transport,
-                    unread,
-                    wire.outbox.info.clone(),
-                    wire.unacknowledged,
-                )
-            }))
-        }
+        driver.run(end)
     }
 }
 

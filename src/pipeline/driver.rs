@@ -15,7 +15,7 @@ use super::outbox::{Outbox, Phase};
 use super::stages::{Event, ToClosure};
 use super::wind_down::WindDown;
 use super::wire::Wire;
-use super::{Context, Idle, Stages};
+use super::{Context, Idle, Stages, Switched};
 use crate::event_loop::budget;
 use crate::net::linger::linger;
 
@@ -40,7 +40,7 @@ pub(super) struct Chain<S: Stages> {
 }
 
 /// Why the handlers have something to do.
-pub(super) enum Cause {
+enum Cause {
     Start,
     Input,
     Idle(Idle),
@@ -54,9 +54,43 @@ where
     S: Stages,
     F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
 {
+    /// `end` is given the transport if the protocol is to be switched, and makes the result.
+    #[expect(
+        clippy::manual_async_fn,
+        reason = "an `async fn` would hold the driver twice"
+    )]
+    pub(super) fn run<R, E>(
+        mut self,
+        end: E,
+    ) -> impl Future<Output = io::Result<R>> + use<T, S, F, R, E>
+    where
+        E: FnOnce(Option<Switched<T>>) -> io::Result<R>,
+    {
+        async move {
+            let mut cause = Cause::Start;
+            loop {
+                if let Break(result) = Box::pin(self.step(cause)).await {
+                    break result?;
+                }
+                cause = poll_fn(|cx| self.poll_cause(cx)).await;
+            }
+            end(self.into_switched())
+        }
+    }
+
+    fn into_switched(self) -> Option<Switched<T>> {
+        let Self { wire, mut handlers } = self;
+        let unread = handlers.input.take_unread().freeze();
+        drop(handlers);
+        let info = wire.outbox.info.clone();
+        wire.outbox
+            .is_switching()
+            .then(|| Switched::new(wire.transport, unread, info, wire.unacknowledged))
+    }
+
     /// One step of the pipeline's life. Its future holds the handlers' futures, so the caller boxes
     /// it: an idle connection then pays for none of them.
-    pub(super) async fn step(&mut self, cause: Cause) -> ControlFlow<io::Result<()>> {
+    async fn step(&mut self, cause: Cause) -> ControlFlow<io::Result<()>> {
         let handled = match cause {
             Cause::Timeout(timeout) => Err(timeout),
             cause => self.wire.alongside(pin!(self.handlers.handle(cause))).await,
@@ -69,7 +103,7 @@ where
     }
 
     #[inline]
-    pub(super) fn poll_cause(&mut self, cx: &mut task::Context<'_>) -> Poll<Cause> {
+    fn poll_cause(&mut self, cx: &mut task::Context<'_>) -> Poll<Cause> {
         let wire = &mut self.wire;
         wire.pump(cx);
         if wire.outbox.phase() > Phase::Open {

@@ -41,7 +41,7 @@ pub struct ChannelSet<M> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SlowMember {
-    /// Closes it at once, so that no member ever sees a gap.
+    /// Closes it at once, and drops its queued output. Those who stay never see a gap.
     #[default]
     Disconnect,
     /// Leaves it out of this broadcast.

@@ -1,3 +1,5 @@
+//! Going to the back of the queue.
+
 use std::future::poll_fn;
 use std::task::Poll;
 

@@ -13,6 +13,7 @@ mod logs;
 
 mod channels;
 mod clients;
+mod closing;
 mod conformance;
 mod cost;
 mod draining;

@@ -34,10 +34,10 @@ impl Drop for Reservation {
 
 /// A group that a bootstrap can put channels on: an [`EventLoopGroup`] or a
 /// [`ThreadPerChannelGroup`]. This trait is sealed.
-pub trait ChannelGroup: sealed::Sealed {}
+pub trait WorkerGroup: sealed::Sealed {}
 
-impl ChannelGroup for EventLoopGroup {}
-impl ChannelGroup for ThreadPerChannelGroup {}
+impl WorkerGroup for EventLoopGroup {}
+impl WorkerGroup for ThreadPerChannelGroup {}
 
 pub(crate) use sealed::AnyGroup;
 
@@ -68,7 +68,7 @@ mod sealed {
 }
 
 impl AnyGroup {
-    pub(crate) fn of(group: &impl ChannelGroup) -> Self {
+    pub(crate) fn of(group: &impl WorkerGroup) -> Self {
         group.any()
     }
 
