@@ -1,5 +1,6 @@
 //! Frames that end at LF or CRLF.
 
+use std::cell::Cell;
 use std::io;
 use std::str::Utf8Error;
 
@@ -75,7 +76,7 @@ impl Decoder for LinesCodec {
             return Ok(None);
         };
         let size = ending.start;
-        let line = text(&src[..size]).map(str::to_owned);
+        let line = text(&src[..size]).map(reuse_for);
         src.advance(ending.end);
         line.map(Some).map_err(|error| {
             let offset = error.valid_up_to();
@@ -108,8 +109,30 @@ impl Encoder for LinesCodec {
 
     #[inline]
     fn encode(&mut self, line: String, dst: &mut WriteBuf) -> io::Result<()> {
-        self.0.put_line(line, dst)
+        if line.capacity() > SPARE_CAPACITY {
+            return self.0.put_line(line, dst);
+        }
+        let ending = self.0.ending(line.as_bytes())?;
+        dst.put_slice(line.as_bytes());
+        dst.put_slice(ending);
+        SPARE.set(line);
+        Ok(())
     }
+}
+
+const SPARE_CAPACITY: usize = 128;
+
+thread_local! {
+    /// The last short line that was encoded. Its memory serves for the next one to be decoded, which
+    /// saves a server that answers each line an allocation.
+    static SPARE: Cell<String> = const { Cell::new(String::new()) };
+}
+
+#[inline]
+fn reuse_for(text: &str) -> String {
+    let mut line = SPARE.take();
+    text.clone_into(&mut line);
+    line
 }
 
 /// Lines of any bytes, without their endings.
@@ -151,7 +174,15 @@ impl ByteLinesCodec {
 
     #[inline]
     fn put_line(&self, line: impl AsRef<[u8]> + Into<Bytes>, dst: &mut WriteBuf) -> io::Result<()> {
-        let bytes = line.as_ref();
+        let ending = self.ending(line.as_ref())?;
+        dst.put_owned(line);
+        dst.put_slice(ending);
+        Ok(())
+    }
+
+    /// What must follow this line, if it may be sent.
+    #[inline(always)]
+    fn ending(&self, bytes: &[u8]) -> io::Result<&'static [u8]> {
         let forbidden = if self.crlf {
             memchr2(b'\r', b'\n', bytes)
         } else {
@@ -161,13 +192,7 @@ impl ByteLinesCodec {
             return Err(FrameError::ContainsDelimiter { offset }.refused());
         }
         let crlf = self.crlf || bytes.ends_with(b"\r");
-        dst.put_owned(line);
-        if crlf {
-            dst.put_slice(b"\r\n");
-        } else {
-            dst.put_slice(b"\n");
-        }
-        Ok(())
+        Ok(if crlf { b"\r\n" } else { b"\n" })
     }
 }
 

@@ -156,8 +156,8 @@ macro_rules! stream_channel {
                 bufs: &[std::io::IoSlice<'_>],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                $channel.io.poll_io(cx, $crate::event_loop::Ready::WRITE, |mut socket| {
-                    std::io::Write::write_vectored(&mut socket, bufs)
+                $channel.io.poll_io(cx, $crate::event_loop::Ready::WRITE, |socket| {
+                    $crate::net::syscall::write_vectored(socket, bufs)
                 })
             }
 
