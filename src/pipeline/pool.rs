@@ -31,7 +31,7 @@ pub(super) fn give_back(mut buffer: BytesMut) {
     });
 }
 
-/// Has `encode` add to a write queue: all that it wants to, or on an error nothing.
+/// Has `encode` add to a write queue: all that it wants to, or on an error or a panic nothing.
 #[inline]
 pub(super) fn append(
     queue: &mut WriteBuf,
@@ -41,7 +41,28 @@ pub(super) fn append(
     if before == 0 && queue.tail().capacity() == 0 {
         queue.lend(take());
     }
-    encode(queue).inspect_err(|_| queue.truncate(before))
+    let mut undo = Undo {
+        queue,
+        keep: Some(before),
+    };
+    encode(undo.queue)?;
+    undo.keep = None;
+    Ok(())
+}
+
+/// A panic may end only the writer's task, while the channel goes on.
+struct Undo<'a> {
+    queue: &'a mut WriteBuf,
+    keep: Option<usize>,
+}
+
+impl Drop for Undo<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(len) = self.keep {
+            self.queue.truncate(len);
+        }
+    }
 }
 
 /// Gives an empty queue's buffer back to the loop.

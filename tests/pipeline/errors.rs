@@ -8,7 +8,7 @@ use bytes::BytesMut;
 use futures::{AsyncRead, AsyncWrite};
 use loopgroup::codec::{Decoder, FrameError, LinesCodec};
 use loopgroup::net::ChannelInfo;
-use loopgroup::pipeline::{Context, Emitter, Handler, Next, Outbound, Pipeline};
+use loopgroup::pipeline::{Context, Emitter, Handler, Next, Outbound, Pipeline, TestChannel};
 use tokio_test::io::{Builder, Mock};
 
 use crate::fixtures::*;
@@ -315,4 +315,36 @@ fn a_failure_of_the_transport_closes_even_if_it_is_taken() {
         log.take(),
         ["a active", "a error ConnectionReset", "a inactive"]
     );
+}
+
+#[test]
+fn an_encoder_that_panics_in_another_task_leaves_no_half_frame() {
+    use loopgroup::codec::{Encoder, WriteBuf};
+
+    struct Fragile;
+
+    impl Encoder for Fragile {
+        type Item = String;
+
+        fn encode(&mut self, line: String, dst: &mut WriteBuf) -> std::io::Result<()> {
+            dst.put_slice(line.as_bytes());
+            assert_ne!(line, "bad");
+            dst.put_slice(b"\n");
+            Ok(())
+        }
+    }
+
+    let mut channel = TestChannel::new(async |stream| {
+        Pipeline::new(stream)
+            .codec((LinesCodec::new(80), Fragile))
+            .run(async |line, ctx| {
+                let ctx = ctx.clone();
+                loopgroup::task::spawn_local(async move { ctx.write(line).await });
+                Ok(())
+            })
+            .await
+    })
+    .unwrap();
+    channel.push("one\nbad\ntwo\n");
+    assert_eq!(channel.take(), "one\ntwo\n");
 }
