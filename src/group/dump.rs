@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::supervisor::Subject;
 use super::{Lifecycle, LoopReport};
-use crate::event_loop::{State, TaskInfo, clock};
+use crate::event_loop::{EventLoop, State, TaskInfo, clock};
 use crate::task::{Spec, yield_now};
 use crate::time;
 
@@ -45,6 +45,7 @@ impl Lifecycle {
         // queue has ended, that is true of all that were spawned before.
         let info = TaskInfo::here().with(Some("task dump".to_owned()), true);
         let loops = self.loops();
+        let polls_before: Vec<_> = loops.iter().map(latest_poll).collect();
         let roll_calls: Vec<_> = loops
             .iter()
             .map(|event_loop| {
@@ -55,7 +56,7 @@ impl Lifecycle {
             .collect();
 
         let mut reports = Vec::new();
-        for (event_loop, roll_call) in loops.iter().zip(roll_calls) {
+        for ((event_loop, roll_call), before) in loops.iter().zip(roll_calls).zip(polls_before) {
             let answered = match roll_call {
                 Some(roll_call) => time::timeout_at(deadline, roll_call)
                     .await
@@ -70,7 +71,12 @@ impl Lifecycle {
                 // The count of background tasks includes every roll call that the loop has missed.
                 let background = listed.iter().filter(|task| task.is_background()).count();
                 let live = event_loop.shared.counters.foreground.live() + background as u64;
-                LoopReport::new(event_loop, Vec::new()).stuck(listed, live)
+                let mut report = LoopReport::new(event_loop, Vec::new()).stuck(listed, live);
+                // A loop that is only far behind is in some innocent task at any moment.
+                report
+                    .stuck_in
+                    .take_if(|_| latest_poll(event_loop) != before);
+                report
             });
         }
         TaskDump {
@@ -78,4 +84,12 @@ impl Lifecycle {
             loops: reports,
         }
     }
+}
+
+fn latest_poll(event_loop: &EventLoop) -> Option<u64> {
+    event_loop
+        .shared
+        .probe
+        .as_ref()
+        .map(|probe| probe.sample().0)
 }

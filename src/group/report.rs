@@ -88,7 +88,7 @@ pub struct LoopReport {
     event_loop: EventLoop,
     tasks: Vec<TaskInfo>,
     stuck: bool,
-    stuck_in: Option<TaskInfo>,
+    pub(super) stuck_in: Option<TaskInfo>,
     /// Live tasks of a stuck loop that only its own thread could name.
     unlisted: u64,
 }
@@ -134,7 +134,8 @@ impl LoopReport {
     }
 
     /// The task that the loop is stuck in. Only a group with a
-    /// [watchdog](crate::GroupBuilder::stall_threshold) keeps track of that.
+    /// [watchdog](crate::GroupBuilder::stall_threshold) keeps track of that. A dump names it only
+    /// if one poll lasted for the whole of its wait.
     pub fn stuck_in(&self) -> Option<&TaskInfo> {
         self.stuck_in.as_ref()
     }

@@ -83,3 +83,25 @@ fn without_a_watchdog_a_stuck_loop_is_marked_too() {
     let _release = block(&group.next());
     assert_says(run(group.dump()), "event loop test-0 is stuck:");
 }
+
+#[test]
+fn a_task_that_began_during_the_dump_is_not_blamed() {
+    let threshold = std::time::Duration::from_millis(1);
+    let group = builder(1).stall_threshold(threshold).build().unwrap();
+    let (entered, entries) = std::sync::mpsc::channel();
+    let gates = [(); 2].map(|()| {
+        let (entered, (gate, wait)) = (entered.clone(), std::sync::mpsc::channel::<()>());
+        group.submit(move || entered.send(()).map(|()| wait.recv()));
+        gate
+    });
+    entries.recv().unwrap();
+    let dump = run(async {
+        let mut dump = std::pin::pin!(group.dump());
+        assert!(futures::poll!(&mut dump).is_pending());
+        gates[0].send(()).unwrap();
+        entries.recv().unwrap();
+        dump.await
+    });
+    assert!(dump.loops()[0].is_stuck());
+    assert!(dump.loops()[0].stuck_in().is_none(), "{dump}");
+}
