@@ -16,10 +16,14 @@ const MAX_REQUEST_TIME: Duration = Duration::from_secs(10);
 fn main() -> io::Result<()> {
     let addr = env::args().nth(1).unwrap_or("127.0.0.1:9100".into());
     let boss = EventLoopGroup::builder().name("boss").size(1).build()?;
-    let workers = EventLoopGroup::builder().name("worker").build()?;
+    let workers = EventLoopGroup::builder()
+        .name("worker")
+        .stall_threshold(Duration::from_millis(100))
+        .build()?;
     let loops = [boss.loops(), workers.loops()].concat();
     loopgroup::block_on(async {
-        let server = ServerBootstrap::new(&boss, &workers)
+        // Scrapes stay on the boss, so that a stuck worker cannot hold them up.
+        let server = ServerBootstrap::new(&boss, &boss)
             .child_handler(async move |channel: TcpChannel| answer(channel, &loops).await)
             .bind(addr)
             .await?;

@@ -46,7 +46,8 @@ fn metrics_serves_prometheus_text() {
     assert_says(head, "HTTP/1.1 200 OK");
     assert_says(head, &format!("Content-Length: {}\r", body.len()));
     assert_says(body, "# TYPE loopgroup_polls_total counter\n");
-    assert_says(body, "loopgroup_channels{loop=\"worker-0\"} 1\n");
+    assert_says(body, "loopgroup_channels{loop=\"boss-0\"} 2\n");
+    assert_says(body, "loopgroup_stalls_total{loop=\"worker-0\"} 0\n");
     for sample in body.lines().filter(|line| !line.starts_with('#')) {
         sample.split_once("} ").unwrap().1.parse::<f64>().unwrap();
     }

@@ -10,7 +10,7 @@ use crate::server::WORKERS;
 
 /// A loop keeps up to 16 spare buffers, and how many it has and how far they have grown varies.
 const SPARE_BLOCKS: u64 = 64 * WORKERS as u64;
-const SPARE_BYTES: u64 = 512 * 1024 * WORKERS as u64;
+const SPARE_BYTES: u64 = 1024 * 1024 * WORKERS as u64;
 
 /// Every kind of event has happened, and both sides have counted the same.
 pub fn on_events(fleet: &Fleet, server: &Reading) -> io::Result<()> {
@@ -77,11 +77,10 @@ pub fn on_resources([cold, warm, full, end]: [&Reading; 4]) -> io::Result<()> {
         let [cold, warm, full, end] = [cold, warm, full, end].map(|reading| reading[name]);
         println!("{name:<16}{cold:>12}{warm:>12}{full:>12}{end:>12}");
     }
-    let tables = warm["heap bytes"].saturating_sub(cold["heap bytes"]);
     let limits = exact.map(|name| (name, cold[name])).into_iter().chain([
         ("timerfds", 1 + WORKERS as u64),
         ("heap blocks", warm["heap blocks"] + SPARE_BLOCKS),
-        ("heap bytes", warm["heap bytes"] + tables + SPARE_BYTES),
+        ("heap bytes", warm["heap bytes"] + SPARE_BYTES),
     ]);
     for (name, limit) in limits {
         let left = end[name];
