@@ -189,8 +189,10 @@ fn proxy_carries_a_gibibyte_each_way_intact_with_flat_memory() {
         let uploaded = scope.spawn(|| check(&server, &up, pid));
         [check(&client, &down, pid), uploaded.join().unwrap()].concat()
     });
+    // A sanitizer's own stacks and shadow memory would be counted too.
+    let sanitized = std::env::var_os("LOOPGROUP_SANITIZER").is_some();
     assert!(
-        sizes.iter().all(|size| *size < before + (4 << 20)),
+        sanitized || sizes.iter().all(|size| *size < before + (4 << 20)),
         "from {before} to {sizes:?}"
     );
     assert!(proxy.stop().contains("nothing was cut"));
