@@ -1,5 +1,8 @@
 //! The timer store: a binary heap that knows where each timer sits, so that any can be removed.
 //!
+//! Most timers are timeouts, which are cancelled soon after they are armed. So a new timer first
+//! waits in an unsorted list, and enters the heap only when that list is full or one in it may be due.
+//!
 //! It is handed the time and calls no waker. Wakers that it lets go of are returned, because
 //! dropping one may run code that comes back to the store.
 
@@ -7,6 +10,9 @@ use std::task::Waker;
 use std::time::Instant;
 
 use slab::Slab;
+
+/// Sorting this many into the heap takes some tens of microseconds.
+const MOST_UNSORTED: usize = 1024;
 
 /// Names one arming of a timer. Once that has fired or been cancelled, the key matches nothing.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +23,10 @@ pub(crate) struct TimerKey {
 
 pub(crate) struct Timers {
     heap: Vec<Node>,
+    /// The slots of the timers that are not in the heap yet.
+    unsorted: Vec<usize>,
+    /// None of those is due before this. The timer that set it may have been cancelled.
+    unsorted_from: Instant,
     entries: Slab<Entry>,
     generations: u64,
     origin: Instant,
@@ -30,7 +40,7 @@ struct Node {
     slot: usize,
 }
 
-const ORDER_MASK: u128 = (1 << 58) - 1;
+const ORDER_MASK: u64 = (1 << 58) - 1;
 
 impl Node {
     #[inline]
@@ -42,8 +52,15 @@ impl Node {
 struct Entry {
     waker: Waker,
     deadline: Instant,
+    order: u64,
     generation: u64,
-    position: usize,
+    place: Place,
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    Heap(usize),
+    Unsorted(usize),
 }
 
 impl Timers {
@@ -51,6 +68,8 @@ impl Timers {
     pub(crate) fn new(origin: Instant) -> Self {
         Self {
             heap: Vec::new(),
+            unsorted: Vec::new(),
+            unsorted_from: origin,
             entries: Slab::new(),
             generations: 0,
             origin,
@@ -58,40 +77,41 @@ impl Timers {
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.heap.len()
+        self.entries.len()
     }
 
-    pub(crate) fn next_deadline(&self) -> Option<Instant> {
-        self.heap
-            .first()
-            .map(|node| self.entries[node.slot].deadline)
+    /// When the next timer is due.
+    pub(crate) fn next_deadline(&mut self) -> Option<Instant> {
+        self.sort();
+        self.first_in_heap()
+    }
+
+    /// When to ask again for due timers. It may be before the next deadline, and is never after it.
+    pub(crate) fn next_look(&self) -> Option<Instant> {
+        let unsorted = (!self.unsorted.is_empty()).then_some(self.unsorted_from);
+        self.first_in_heap().into_iter().chain(unsorted).min()
     }
 
     /// `order` breaks ties between equal deadlines.
     #[inline]
     pub(crate) fn arm(&mut self, deadline: Instant, order: u64, waker: Waker) -> TimerKey {
+        if self.unsorted.len() == MOST_UNSORTED {
+            self.sort();
+        }
+        if self.unsorted.is_empty() || deadline < self.unsorted_from {
+            self.unsorted_from = deadline;
+        }
         self.generations += 1;
-        let (generation, position) = (self.generations, self.heap.len());
+        let generation = self.generations;
         let slot = self.entries.insert(Entry {
             waker,
             deadline,
+            order,
             generation,
-            position,
+            place: Place::Unsorted(self.unsorted.len()),
         });
-        let node = Node {
-            rank: self.rank(deadline, order.into()),
-            slot,
-        };
-        self.heap.push(node);
-        self.sift_up(node, position);
+        self.unsorted.push(slot);
         TimerKey { slot, generation }
-    }
-
-    #[inline]
-    fn rank(&self, deadline: Instant, order: u128) -> u128 {
-        let delay = deadline.saturating_duration_since(self.origin);
-        let seconds = delay.as_secs().min((1 << 40) - 1);
-        u128::from(seconds) << 88 | u128::from(delay.subsec_nanos()) << 58 | order & ORDER_MASK
     }
 
     /// The waker of a timer that has not fired yet.
@@ -104,31 +124,35 @@ impl Timers {
     pub(crate) fn bring_forward(&mut self, key: TimerKey, deadline: Instant) {
         if let Some(entry) = self.entry(key).filter(|entry| deadline < entry.deadline) {
             entry.deadline = deadline;
-            let position = entry.position;
-            let rank = self.rank(deadline, self.heap[position].rank);
-            self.sift_up(
-                Node {
-                    rank,
-                    slot: key.slot,
-                },
-                position,
-            );
+            match entry.place {
+                Place::Heap(position) => self.sift_up(self.node(key.slot), position),
+                Place::Unsorted(_) => self.unsorted_from = self.unsorted_from.min(deadline),
+            }
         }
     }
 
     #[inline]
     pub(crate) fn cancel(&mut self, key: TimerKey) -> Option<Waker> {
-        let position = self.entry(key)?.position;
-        Some(self.remove(position))
+        match self.entry(key)?.place {
+            Place::Heap(position) => self.take_from_heap(position),
+            Place::Unsorted(position) => self.take_from_unsorted(position),
+        }
+        Some(self.entries.remove(key.slot).waker)
     }
 
     /// Removes the earliest timer, if it is due.
     pub(crate) fn pop_due(&mut self, now: Instant) -> Option<Waker> {
-        (self.next_deadline()? <= now).then(|| self.remove(0))
+        if self.next_look()? > now || self.next_deadline()? > now {
+            return None;
+        }
+        let slot = self.heap[0].slot;
+        self.take_from_heap(0);
+        Some(self.entries.remove(slot).waker)
     }
 
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = Waker> {
         self.heap.clear();
+        self.unsorted.clear();
         self.entries.drain().map(|entry| entry.waker)
     }
 
@@ -140,7 +164,40 @@ impl Timers {
     }
 
     #[inline]
-    fn remove(&mut self, position: usize) -> Waker {
+    fn take_from_unsorted(&mut self, position: usize) {
+        self.unsorted.swap_remove(position);
+        if let Some(&moved) = self.unsorted.get(position) {
+            self.entries[moved].place = Place::Unsorted(position);
+        }
+    }
+
+    // The heap.
+
+    fn first_in_heap(&self) -> Option<Instant> {
+        Some(self.entries[self.heap.first()?.slot].deadline)
+    }
+
+    /// Moves every unsorted timer into the heap.
+    fn sort(&mut self) {
+        // Oldest first: those tend to be due first, and then none has to rise.
+        for index in 0..self.unsorted.len() {
+            let node = self.node(self.unsorted[index]);
+            self.heap.push(node);
+            self.sift_up(node, self.heap.len() - 1);
+        }
+        self.unsorted.clear();
+    }
+
+    fn node(&self, slot: usize) -> Node {
+        let entry = &self.entries[slot];
+        let delay = entry.deadline.saturating_duration_since(self.origin);
+        let rank = u128::from(delay.as_secs().min((1 << 40) - 1)) << 88
+            | u128::from(delay.subsec_nanos()) << 58
+            | u128::from(entry.order & ORDER_MASK);
+        Node { rank, slot }
+    }
+
+    fn take_from_heap(&mut self, position: usize) {
         let removed = self.heap[position];
         if let Some(last) = self.heap.pop().filter(|last| last.slot != removed.slot) {
             if last.fires_before(&removed) {
@@ -149,11 +206,9 @@ impl Timers {
                 self.sift_down(last, position);
             }
         }
-        self.entries.remove(removed.slot).waker
     }
 
     /// Places `node` at the vacant `position`, or as far above it as it belongs.
-    #[inline(always)]
     fn sift_up(&mut self, node: Node, mut position: usize) {
         while position > 0 {
             let parent = (position - 1) / 2;
@@ -166,7 +221,6 @@ impl Timers {
         self.place(node, position);
     }
 
-    #[inline]
     fn sift_down(&mut self, node: Node, mut position: usize) {
         loop {
             let (left, right) = (2 * position + 1, 2 * position + 2);
@@ -190,95 +244,9 @@ impl Timers {
     #[inline]
     fn place(&mut self, node: Node, position: usize) {
         self.heap[position] = node;
-        self.entries[node.slot].position = position;
+        self.entries[node.slot].place = Place::Heap(position);
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-    use std::task::Wake;
-    use std::time::Duration;
-
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
-    use super::*;
-
-    struct Task;
-
-    impl Wake for Task {
-        fn wake(self: Arc<Self>) {
-            drop(self);
-        }
-    }
-
-    #[derive(Clone, Debug)]
-    enum Step {
-        Arm(u64),
-        Cancel(usize),
-        BringForward(usize, u64),
-        Fire(u64),
-    }
-
-    fn step() -> impl Strategy<Value = Step> {
-        prop_oneof![
-            6 => (0..40u64).prop_map(Step::Arm),
-            2 => any::<usize>().prop_map(Step::Cancel),
-            2 => (any::<usize>(), 0..40u64).prop_map(|(n, at)| Step::BringForward(n, at)),
-            1 => (0..25u64).prop_map(Step::Fire),
-        ]
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
-        #[test]
-        fn behaves_like_a_sorted_list(steps in prop::collection::vec(step(), 0..300)) {
-            let origin = Instant::now();
-            let at = |millis| origin + Duration::from_millis(millis);
-            let mut timers = Timers::new(origin);
-            // Every timer ever armed, so that stale keys are tried too.
-            let mut armed: Vec<(TimerKey, Waker)> = Vec::new();
-            let mut list: Vec<(u64, usize)> = Vec::new();
-
-            for step in steps {
-                match step {
-                    Step::Arm(millis) => {
-                        let waker = Waker::from(Arc::new(Task));
-                        list.push((millis, armed.len()));
-                        armed.push((timers.arm(at(millis), armed.len() as u64, waker.clone()), waker));
-                    }
-                    Step::Cancel(n) if !armed.is_empty() => {
-                        let n = n % armed.len();
-                        let listed = list.extract_if(.., |timer| timer.1 == n).count() == 1;
-                        let cancelled = timers.cancel(armed[n].0).map(|waker| waker.data());
-                        prop_assert_eq!(cancelled, listed.then(|| armed[n].1.data()));
-                    }
-                    Step::BringForward(n, millis) if !armed.is_empty() => {
-                        let n = n % armed.len();
-                        timers.bring_forward(armed[n].0, at(millis));
-                        if let Some(timer) = list.iter_mut().find(|timer| timer.1 == n) {
-                            timer.0 = timer.0.min(millis);
-                        }
-                    }
-                    Step::Fire(millis) => {
-                        for (_, n) in list.extract_if(.., |timer| timer.0 <= millis) {
-                            let fired = timers.pop_due(at(millis)).map(|waker| waker.data());
-                            prop_assert_eq!(fired, Some(armed[n].1.data()));
-                        }
-                        prop_assert!(timers.pop_due(at(millis)).is_none());
-                    }
-                    Step::Cancel(_) | Step::BringForward(..) => {}
-                }
-                list.sort_unstable();
-                prop_assert_eq!(timers.len(), list.len());
-                prop_assert_eq!(timers.next_deadline(), list.first().map(|timer| at(timer.0)));
-            }
-        }
-    }
-}
+mod tests;

@@ -114,7 +114,7 @@ impl Driver {
         if local.queued() > 0 || self.now < self.busy_poll_until {
             return Wait::No;
         }
-        match local.timers.borrow().next_deadline() {
+        match local.timers.borrow().next_look() {
             None => Wait::Forever,
             Some(next) if next <= local.clock.turn_start() || local.clock.may_skip_to(next) => {
                 Wait::No
@@ -232,7 +232,8 @@ impl Driver {
     /// When every task waits, a paused clock jumps to the next timer.
     fn skip_idle_time(&self) {
         let clock = &self.local.clock;
-        if let Some(next) = self.local.timers.borrow().next_deadline()
+        if clock.is_paused()
+            && let Some(next) = self.local.timers.borrow_mut().next_deadline()
             && clock.may_skip_to(next)
         {
             clock.jump_to(next.max(clock.turn_start()));

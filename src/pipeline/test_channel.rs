@@ -132,7 +132,7 @@ impl TestChannel {
         let local = self.driver().local.clone();
         let end = after(local.clock.now(), duration);
         while local.clock.now() < end {
-            let next = local.timers.borrow().next_deadline();
+            let next = local.timers.borrow_mut().next_deadline();
             local
                 .clock
                 .jump_to(next.map_or(end, |next| next.clamp(local.clock.now(), end)));
