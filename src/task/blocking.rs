@@ -2,16 +2,17 @@
 
 use std::panic::resume_unwind;
 
+use super::spawn::{launch, refuse};
 use super::supervised::Contained;
 use super::{JoinHandle, Spec};
 use crate::event_loop::{LoopId, TaskInfo, local, panic};
 
 /// Runs a closure that blocks or computes for long on a thread outside the loops.
 ///
-/// The threads are the `blocking` crate's: up to 500, or as `BLOCKING_MAX_THREADS` says. A task on
-/// the current loop waits for the job, so a graceful shutdown does too, and reports it if it is
-/// still running at the timeout. A job that has begun cannot be aborted: it runs to its end, and
-/// its result is dropped.
+/// The job goes at once to the `blocking` crate's threads: up to 500, or as `BLOCKING_MAX_THREADS`
+/// says. A task on the current loop waits for it, so a graceful shutdown does too, and reports it
+/// if it is still running at the timeout. If that task is aborted or dropped, a job that has not
+/// begun never does. One that has runs to its end, and its result is dropped.
 ///
 /// ```
 /// # loopgroup::block_on(async {
@@ -33,16 +34,19 @@ where
 {
     let spec = Spec::user(TaskInfo::here().named("blocking job"));
     let local = local::require("`spawn_blocking`");
-    spec.spawn(&local.handle, unblock(job))
+    match spec.admit(&local.handle) {
+        Ok(ticket) => launch(&local.handle, ticket, unblock(job), Ok),
+        Err(error) => refuse(job, error),
+    }
 }
 
-/// Runs `job` on the pool, and passes its panic on to the awaiting task.
-pub(crate) async fn unblock<F, T>(job: F) -> T
+/// Hands `job` to the pool now. The future passes its panic on to the awaiting task.
+pub(crate) fn unblock<F, T>(job: F) -> impl Future<Output = T> + use<F, T>
 where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    let _hold = ClockHold::new();
+    let hold = ClockHold::new();
     let cpus = local::with(|local| local.shared().family.cpu_mask);
     let job = Contained::new(job);
     let outcome = blocking::unblock(move || {
@@ -52,10 +56,11 @@ where
         }
         Contained::new(panic::catch(job.into_inner()))
     });
-    outcome
-        .await
-        .into_inner()
-        .unwrap_or_else(|payload| resume_unwind(payload))
+    async move {
+        let outcome = outcome.await.into_inner();
+        drop(hold);
+        outcome.unwrap_or_else(|payload| resume_unwind(payload))
+    }
 }
 
 /// Keeps a paused clock from jumping ahead of a job that takes real time.

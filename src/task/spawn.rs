@@ -4,7 +4,7 @@ use super::resident::Resident;
 use super::supervised::Supervised;
 use super::{JoinError, JoinHandle};
 use crate::event_loop::runnable::schedule;
-use crate::event_loop::{EventLoop, SpawnError, TaskInfo, TaskMeta, local, panic};
+use crate::event_loop::{EventLoop, SpawnError, TaskInfo, TaskMeta, Ticket, local, panic};
 
 /// A task that is about to be spawned.
 pub(crate) struct Spec {
@@ -47,14 +47,15 @@ impl Spec {
         T: Send + 'static,
         M: Fn(F::Output) -> Result<T, JoinError> + Send + 'static,
     {
-        let background = self.info.is_background();
-        match on.admit(self.info, self.limited) {
-            Ok(ticket) => {
-                let supervised = |_: &_| Supervised::new(future, finish, ticket);
-                JoinHandle::launch(on, background, builder(on).spawn(supervised, schedule))
-            }
+        match self.admit(on) {
+            Ok(ticket) => launch(on, ticket, future, finish),
             Err(error) => refuse(future, error),
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn admit(self, on: &EventLoop) -> Result<Ticket, SpawnError> {
+        on.admit(self.info, self.limited)
     }
 
     /// `on` must be the calling thread's loop.
@@ -65,9 +66,9 @@ impl Spec {
         future: F,
     ) -> JoinHandle<F::Output> {
         debug_assert!(on.in_event_loop());
-        let background = self.info.is_background();
-        match on.admit(self.info, self.limited) {
+        match self.admit(on) {
             Ok(ticket) => {
+                let background = ticket.info.is_background();
                 let supervised = |_: &_| Supervised::new(future, Ok, ticket);
                 JoinHandle::launch(
                     on,
@@ -93,12 +94,24 @@ impl Spec {
 }
 
 #[inline]
+pub(super) fn launch<F, T, M>(on: &EventLoop, ticket: Ticket, future: F, finish: M) -> JoinHandle<T>
+where
+    F: Future + Send + 'static,
+    T: Send + 'static,
+    M: Fn(F::Output) -> Result<T, JoinError> + Send + 'static,
+{
+    let background = ticket.info.is_background();
+    let supervised = |_: &_| Supervised::new(future, finish, ticket);
+    JoinHandle::launch(on, background, builder(on).spawn(supervised, schedule))
+}
+
+#[inline]
 fn builder(on: &EventLoop) -> async_task::Builder<TaskMeta> {
     async_task::Builder::new().metadata(TaskMeta::new(on.id()))
 }
 
 #[cold]
-fn refuse<F, T>(future: F, error: SpawnError) -> JoinHandle<T> {
+pub(super) fn refuse<F, T>(future: F, error: SpawnError) -> JoinHandle<T> {
     panic::contain("the destructor of a refused task", || drop(future));
     JoinHandle::rejected(error)
 }

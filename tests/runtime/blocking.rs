@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::channel::oneshot;
 use loopgroup::task::spawn_blocking;
-use loopgroup::{EventLoop, time};
+use loopgroup::{EventLoop, EventLoopGroup, time};
 
 use crate::fixtures::*;
 use crate::support::{PATIENCE, run};
@@ -67,4 +67,32 @@ fn a_long_job_does_not_hold_up_a_short_timeout_and_is_reported() {
     assert!((ms(100)..Duration::from_secs(10)).contains(&report.elapsed()));
     let place = format!("{}:{}", file!(), line + 1);
     assert_says(report, &format!("\"blocking job\" spawned at {place}"));
+}
+
+#[test]
+fn a_job_begins_before_its_caller_waits() {
+    run(async {
+        let (begin, begun) = mpsc::channel();
+        let job = spawn_blocking(move || begin.send(()));
+        // This holds the loop, so the job's task cannot have been polled.
+        begun.recv_timeout(PATIENCE).unwrap();
+        job.await.unwrap().unwrap();
+    });
+}
+
+#[test]
+fn a_refused_job_is_dropped_and_never_runs() {
+    let group = EventLoopGroup::builder()
+        .size(1)
+        .max_pending_tasks(1)
+        .build()
+        .unwrap();
+    let refusal = group.spawn(async {
+        loopgroup::task::spawn_local(async {});
+        let (ran, heard) = mpsc::channel();
+        let job = spawn_blocking(move || ran.send(()));
+        assert_eq!(heard.try_recv(), Err(mpsc::TryRecvError::Disconnected));
+        job.await.unwrap_err()
+    });
+    assert_says(run(refusal).unwrap(), "full");
 }
