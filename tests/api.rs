@@ -56,7 +56,7 @@ has!([Send + Sync + Unpin + Debug]
     loopgroup::LoopThread, loopgroup::Reservation, loopgroup::Shutdown,
     GenericChooser, LeastLoadedChooser, PowerOfTwoChooser,
     codec::WriteBuf,
-    net::Attributes, net::ReadHalf<TcpChannel>, net::WriteHalf<TcpChannel>,
+    net::Attributes, net::Closed, net::Closed<io::Result<()>>, net::ReadHalf<TcpChannel>, net::WriteHalf<TcpChannel>,
     net::SourceChannel<net::mio::net::UdpSocket>, net::TcpChannel, net::TcpListener, net::UdpChannel,
     pipeline::Framed<TcpChannel, codec::LinesCodec>, pipeline::Switched<TcpChannel>,
     signal::ShutdownSignal,

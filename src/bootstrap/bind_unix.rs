@@ -7,7 +7,7 @@ use std::path::Path;
 
 use socket2::SockRef;
 
-use super::bind::start;
+use super::start::start;
 use super::{Server, ServerBootstrap};
 use crate::net::UnixChannel;
 use crate::net::unix_listener::listen_unix;
@@ -19,6 +19,10 @@ impl ServerBootstrap<UnixChannel> {
     ///
     /// Fails as [`UnixListener::bind`](crate::net::UnixListener::bind) does, and if a setting is
     /// invalid or either group is shutting down.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future leaves no server behind.
     pub fn bind<P: AsRef<Path>>(
         &self,
         path: P,
@@ -38,6 +42,10 @@ impl ServerBootstrap<UnixChannel> {
     /// # Errors
     ///
     /// Fails if the socket is not listening, a setting is invalid, or a group is shutting down.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future leaves no server behind.
     pub fn listen(
         &self,
         listener: UnixListener,

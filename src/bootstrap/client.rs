@@ -112,8 +112,8 @@ impl Bootstrap {
     ///
     /// # Errors
     ///
-    /// Fails if there is no loop for the channel, or if no address can be reached in time. The
-    /// error then lists what was tried.
+    /// Fails if there is no loop for the channel or that loop refuses the task, or if no address can
+    /// be reached in time. The error then lists what was tried.
     ///
     /// # Cancel safety
     ///
@@ -134,15 +134,19 @@ impl Bootstrap {
     ///
     /// # Errors
     ///
-    /// Fails if there is no loop for the channel, if nothing listens at `path`, or if the
-    /// listener's backlog stays full for the whole timeout.
+    /// Fails if there is no loop for the channel or that loop refuses the task, if nothing listens
+    /// at `path`, or if the listener's backlog stays full for the whole timeout.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the socket.
     #[cfg(unix)]
     #[track_caller]
     pub fn connect_unix<P: AsRef<std::path::Path>>(
         &self,
         path: P,
     ) -> impl Future<Output = io::Result<crate::net::UnixChannel>> + Send + use<P> {
-        use crate::event_loop::context::Context as _;
+        use crate::event_loop::io_error::Doing;
 
         let (
             Connector {
@@ -158,8 +162,8 @@ impl Bootstrap {
             )
             .await;
             connected.unwrap_or_else(|_| {
-                Err(crate::net::connect::timed_out(limit))
-                    .context(|| format!("cannot connect to {}", path.display()))
+                Err(crate::net::connect::out_of_time(limit))
+                    .doing(|| format!("cannot connect to {}", path.display()))
             })
         })
     }

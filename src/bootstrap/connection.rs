@@ -3,13 +3,13 @@
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use pin_project_lite::pin_project;
 
 use super::state::Permit;
 use super::transport::Transport;
-use crate::event_loop::Latch;
+use crate::event_loop::{Latch, panic};
 use crate::group::Reservation;
 use crate::net::socket::Options;
 use crate::net::{Attribute, Channel, ChannelInfo};
@@ -121,11 +121,16 @@ impl<F: Future<Output = io::Result<()>>> Future for Connection<F> {
         if this.permit.is_revoked() {
             return Poll::Ready(());
         }
-        let outcome = ready!(with_scope(this.scope, || this.handler.poll(cx)));
-        this.permit.finish();
-        if let Err(error) = outcome {
-            log_failure(this.info, &error);
+        match with_scope(this.scope, || panic::catch(|| this.handler.poll(cx))) {
+            Ok(Poll::Pending) => return Poll::Pending,
+            Ok(Poll::Ready(Ok(()))) => {}
+            Ok(Poll::Ready(Err(error))) => log_failure(this.info, &error),
+            Err(payload) => {
+                let (channel, task) = (this.info, &this.permit.server.task_info);
+                panic::dismiss(&format_args!("the handler of {channel}, {task},"), payload);
+            }
         }
+        this.permit.finish();
         Poll::Ready(())
     }
 }

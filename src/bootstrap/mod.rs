@@ -4,13 +4,14 @@
 //! sends the bare socket to a worker, where [`connection`] registers it and runs its handler.
 
 mod acceptor;
-mod bind;
+mod bind_tcp;
 #[cfg(unix)]
 mod bind_unix;
 mod builder;
 mod client;
 mod connection;
 mod server;
+mod start;
 mod state;
 mod transport;
 

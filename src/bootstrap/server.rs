@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::state::ServerState;
 use crate::group::Shutdown;
+use crate::net::Closed;
 
 /// A handle to a server that a [`ServerBootstrap`](crate::ServerBootstrap) has started.
 ///
@@ -27,16 +28,14 @@ impl<A: Clone> Server<A> {
 
 impl<A> Server<A> {
     /// Stops listening, now, and returns [`closed`](Self::closed). Open connections go on.
-    ///
-    /// The future may be dropped.
-    pub fn close(&self) -> impl Future<Output = ()> + Send + Sync + Unpin + use<A> {
+    pub fn close(&self) -> Closed {
         self.state.closing.set();
         self.closed()
     }
 
     /// Resolves when the server has stopped listening, and its address can be bound again.
-    pub fn closed(&self) -> impl Future<Output = ()> + Send + Sync + Unpin + use<A> {
-        self.state.closed.wait()
+    pub fn closed(&self) -> Closed {
+        Closed::when(self.state.closed.wait())
     }
 
     /// Drains this server alone, starting now, while its groups go on.

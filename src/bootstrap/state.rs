@@ -185,7 +185,7 @@ impl Subject for ServerState {
         self.on(worker).open == 0
     }
 
-    fn is_listening(&self) -> bool {
+    fn is_fed(&self) -> bool {
         !self.closed.is_set()
     }
 

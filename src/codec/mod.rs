@@ -61,6 +61,9 @@ pub use lines::{ByteLinesCodec, LinesCodec};
 pub use pass_through::BytesCodec;
 pub use write_buf::WriteBuf;
 
+#[doc(no_inline)]
+pub use bytes;
+
 /// Cuts frames from a stream of bytes.
 ///
 /// The caller appends what it reads to a buffer and calls [`decode`](Self::decode) until it

@@ -10,7 +10,7 @@ use super::inbox::{Inbox, Pushed};
 use super::probe::Probe;
 use super::selector::{Remote, Selector};
 use super::sync::{AtomicBool, Mutex, Ordering, lock};
-use super::thread::Launch;
+use super::thread::Startup;
 use super::ticket::Roster;
 use super::{Family, Local, LoopId, Runnable, SpawnError, local};
 
@@ -82,7 +82,7 @@ pub(crate) struct Shared {
     pub(super) remote: Remote,
     pub(super) roster: Mutex<Roster>,
     pub(super) shutdown_hooks: Mutex<Vec<Hook>>,
-    pub(super) launch: Launch,
+    pub(super) startup: Startup,
     /// Once set, submissions are refused and the loop's current turn is its last.
     pub(super) stopping: AtomicBool,
     /// Set when the loop has ended: to the cause, if it died.
@@ -105,7 +105,7 @@ impl EventLoop {
             remote,
             roster: Mutex::default(),
             shutdown_hooks: Mutex::default(),
-            launch: Launch::new(selector),
+            startup: Startup::new(selector),
             stopping: AtomicBool::new(false),
             ended: OnceLock::new(),
         };
@@ -180,7 +180,7 @@ impl EventLoop {
     }
 
     pub(crate) fn has_started(&self) -> bool {
-        self.shared.launch.has_started()
+        self.shared.startup.has_started()
     }
 
     /// Whether the loop sleeps in its selector, or has no thread yet.

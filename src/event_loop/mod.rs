@@ -6,7 +6,6 @@
 mod alarm;
 pub(crate) mod budget;
 pub(crate) mod clock;
-pub(crate) mod context;
 mod counters;
 mod cpu;
 mod directory;
@@ -14,6 +13,7 @@ mod error;
 mod family;
 mod handle;
 mod inbox;
+pub(crate) mod io_error;
 mod latch;
 pub(crate) mod local;
 mod metrics;

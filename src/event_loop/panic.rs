@@ -22,8 +22,9 @@ pub(crate) fn contain(culprit: impl std::fmt::Display, code: impl FnOnce()) {
     }
 }
 
+/// Reports a panic that has been caught, and drops it.
 #[cold]
-fn dismiss(culprit: &dyn std::fmt::Display, payload: Payload) {
+pub(crate) fn dismiss(culprit: &dyn std::fmt::Display, payload: Payload) {
     report(culprit, &payload);
     // The payload's own destructor may panic, and so may that panic's.
     if let Err(second) = catch(|| drop(payload)) {

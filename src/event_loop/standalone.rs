@@ -12,7 +12,7 @@ impl Driver {
         let event_loop = EventLoop::open(&family, name.to_owned(), 0)?;
         event_loop
             .shared
-            .launch
+            .startup
             .started
             .store(true, Ordering::Relaxed);
         Ok(event_loop

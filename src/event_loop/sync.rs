@@ -1,4 +1,4 @@
-//! The crate's synchronisation types.
+//! The types that the loom models replace, and a lock that ignores poison.
 //!
 //! The loom models compile [`super::inbox`] and [`super::readiness`] against a `sync` module of their own.
 

@@ -12,7 +12,7 @@ pub struct TaskInfo {
     options: Option<Arc<Options>>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
 struct Options {
     name: Option<String>,
     background: bool,
@@ -29,15 +29,17 @@ impl TaskInfo {
         }
     }
 
-    pub(crate) fn with(self, name: Option<String>, background: bool) -> Self {
-        Self {
-            options: Some(Arc::new(Options { name, background })),
-            ..self
-        }
+    pub(crate) fn named(self, name: impl Into<String>) -> Self {
+        self.with(|options| options.name = Some(name.into()))
     }
 
-    pub(crate) fn named(self, name: impl Into<String>) -> Self {
-        self.with(Some(name.into()), false)
+    pub(crate) fn in_background(self) -> Self {
+        self.with(|options| options.background = true)
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
+        change(Arc::make_mut(self.options.get_or_insert_default()));
+        self
     }
 
     /// The place in the source code that spawned the task.

@@ -10,14 +10,14 @@ use super::sync::{AtomicBool, Mutex, Ordering, lock};
 use super::{Driver, EventLoop, SpawnError, local, panic, runnable};
 
 /// What a loop keeps until its thread has started.
-pub(super) struct Launch {
+pub(super) struct Startup {
     pub(super) started: AtomicBool,
     /// Held while the thread is being started, and while a loop without one is being ended.
     deciding: Mutex<()>,
     selector: Mutex<Option<Selector>>,
 }
 
-impl Launch {
+impl Startup {
     pub(super) fn new(selector: Selector) -> Self {
         Self {
             started: AtomicBool::new(false),
@@ -136,7 +136,7 @@ impl EventLoop {
     /// If this fails the loop stays as it was, and the next submission tries again.
     #[inline]
     pub(crate) fn ensure_started(&self) -> Result<(), SpawnError> {
-        if self.shared.launch.has_started() {
+        if self.shared.startup.has_started() {
             Ok(())
         } else {
             self.start()
@@ -145,15 +145,15 @@ impl EventLoop {
 
     #[cold]
     fn start(&self) -> Result<(), SpawnError> {
-        let launch = &self.shared.launch;
-        let _deciding = lock(&launch.deciding);
+        let startup = &self.shared.startup;
+        let _deciding = lock(&startup.deciding);
         if self.is_stopping() {
             return Err(self.refusal(Cause::ShutDown));
         }
-        if !launch.has_started() {
+        if !startup.has_started() {
             self.spawn_thread()
                 .map_err(|error| self.refusal(Cause::NoThread(error)))?;
-            launch.started.store(true, Ordering::Relaxed);
+            startup.started.store(true, Ordering::Relaxed);
         }
         Ok(())
     }
@@ -183,8 +183,8 @@ impl EventLoop {
     }
 
     pub(super) fn stop_if_never_started(&self) -> bool {
-        let deciding = lock(&self.shared.launch.deciding);
-        if self.shared.launch.has_started() {
+        let deciding = lock(&self.shared.startup.deciding);
+        if self.shared.startup.has_started() {
             return false;
         }
         self.shared.stopping.store(true, Ordering::Relaxed);
@@ -201,12 +201,12 @@ impl EventLoop {
         for counts in [&counters.foreground, &counters.background] {
             counts.ended.set(counts.spawned());
         }
-        lock(&self.shared.launch.selector).take();
+        lock(&self.shared.startup.selector).take();
         self.end(outcome);
     }
 
     pub(super) fn take_driver(&self) -> Option<Driver> {
-        let selector = lock(&self.shared.launch.selector).take()?;
+        let selector = lock(&self.shared.startup.selector).take()?;
         Some(Driver::new(self.clone(), selector))
     }
 }

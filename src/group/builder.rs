@@ -8,6 +8,7 @@ use super::chooser::{self, Chooser};
 use super::lifecycle::{Lifecycle, Owner};
 use super::watchdog::{self, StallHandler};
 use super::{EventLoopGroup, Stall, ThreadPerChannelGroup};
+use crate::event_loop::io_error::invalid;
 use crate::event_loop::{Config, EventLoop, LoopThread};
 
 const THREADS_VARIABLE: &str = "LOOPGROUP_THREADS";
@@ -294,10 +295,6 @@ fn default_size() -> io::Result<usize> {
     } else {
         2 * thread::available_parallelism().map_or(1, usize::from)
     })
-}
-
-fn invalid(problem: String) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, problem)
 }
 
 impl fmt::Debug for GroupBuilder {

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::supervisor::Subject;
 use super::{Lifecycle, LoopReport};
 use crate::event_loop::{EventLoop, State, TaskInfo, clock};
 use crate::task::{Spec, yield_now};
@@ -43,7 +42,7 @@ impl Lifecycle {
         );
         // A task is listed once it has been polled. When a task that went to the back of a loop's
         // queue has ended, that is true of all that were spawned before.
-        let info = TaskInfo::here().with(Some("task dump".to_owned()), true);
+        let info = TaskInfo::here().named("task dump").in_background();
         let loops = self.loops();
         let polls_before: Vec<_> = loops.iter().map(latest_poll).collect();
         let roll_calls: Vec<_> = loops

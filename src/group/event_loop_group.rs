@@ -8,7 +8,6 @@ use futures_task::{FutureObj, Spawn};
 
 use super::chooser::Chooser;
 use super::lifecycle::Owner;
-use super::supervisor::Subject;
 use super::{GroupBuilder, Lifecycle, Reservation, Shutdown, TaskDump};
 use crate::event_loop::{EventLoop, Metrics, SpawnError, State};
 use crate::task::JoinHandle;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::supervisor::{self, Progress, Subject};
 use super::{LoopReport, Shutdown};
-use crate::event_loop::context::Context as _;
+use crate::event_loop::io_error::Doing;
 use crate::event_loop::sync::{AtomicBool, AtomicUsize, Mutex, Ordering, lock};
 use crate::event_loop::{Config, EventLoop, Family, State, TaskInfo};
 use crate::task::Spec;
@@ -51,6 +51,14 @@ impl Lifecycle {
             stopped: AtomicBool::new(false),
             progress: Progress::default(),
         }))
+    }
+
+    pub(crate) fn name(&self) -> String {
+        format!("group {}", self.family.config.name)
+    }
+
+    pub(crate) fn loops(&self) -> Vec<EventLoop> {
+        lock(&self.loops).clone()
     }
 
     /// Declares that no loop will be added, so that the end of the last one ends the group.
@@ -100,7 +108,7 @@ impl Lifecycle {
     /// A loop that stops first runs its hooks all the same, so their task must not be reported as
     /// cut. It is a background task, and its feeder has it waited for.
     fn queue_shutdown_hooks(self: &Arc<Self>, event_loop: &EventLoop) {
-        let info = TaskInfo::here().with(Some("shutdown hooks".to_owned()), true);
+        let info = TaskInfo::here().named("shutdown hooks").in_background();
         let (hooked, feeder) = (event_loop.clone(), self.feeder());
         let hooks = async move {
             hooked.run_shutdown_hooks();
@@ -116,7 +124,7 @@ impl Lifecycle {
     ) -> impl Future<Output = io::Result<()>> + Send + Sync + use<> {
         let lifecycle = self.clone();
         async move {
-            supervisor::refuse_to_wait_for_self(&*lifecycle);
+            super::shutdown::refuse_to_wait_for_self(&*lifecycle);
             lifecycle.family.terminated.wait().await;
             for event_loop in lifecycle.loops() {
                 if let Some(cause) = event_loop.cause_of_death() {
@@ -135,17 +143,13 @@ impl Lifecycle {
         self.feeders.fetch_add(1, Ordering::Relaxed);
         Feeder(self.clone())
     }
-
-    fn is_fed(&self) -> bool {
-        self.feeders.load(Ordering::Acquire) > 0 // Pairs with the drop of a `Feeder`.
-    }
 }
 
 /// `size` is how many loops the group is to have, which the error names.
 pub(super) fn open_loop(family: &Arc<Family>, index: usize, size: usize) -> io::Result<EventLoop> {
     let name = format!("{}-{index}", family.config.name);
     EventLoop::open(family, name.clone(), index)
-        .context(|| format!("cannot open a selector for event loop {name}, in a group of {size}"))
+        .doing(|| format!("cannot open a selector for event loop {name}, in a group of {size}"))
 }
 
 impl Subject for Lifecycle {
@@ -154,11 +158,11 @@ impl Subject for Lifecycle {
     }
 
     fn name(&self) -> String {
-        format!("group {}", self.family.config.name)
+        Lifecycle::name(self)
     }
 
     fn loops(&self) -> Vec<EventLoop> {
-        lock(&self.loops).clone()
+        Lifecycle::loops(self)
     }
 
     fn includes_caller(&self) -> bool {
@@ -207,8 +211,8 @@ impl Subject for Lifecycle {
         event_loop.state() == State::Terminated
     }
 
-    fn is_listening(&self) -> bool {
-        self.is_fed()
+    fn is_fed(&self) -> bool {
+        self.feeders.load(Ordering::Acquire) > 0 // Pairs with the drop of a `Feeder`.
     }
 
     fn leftovers(&self, event_loop: &EventLoop) -> LoopReport {

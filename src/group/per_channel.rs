@@ -6,7 +6,6 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::lifecycle::{Owner, open_loop};
-use super::supervisor::Subject;
 use super::{EventLoopGroup, Lifecycle, Reservation, Shutdown, TaskDump};
 use crate::event_loop::sync::lock;
 use crate::event_loop::{EventLoop, Metrics, State};
@@ -112,7 +111,7 @@ impl ThreadPerChannelGroup {
         self.loops().iter().map(EventLoop::metrics).sum()
     }
 
-    /// As [`EventLoopGroup::dump`].
+    /// As [`EventLoopGroup::dump`], and it panics as that does.
     pub async fn dump(&self) -> TaskDump {
         self.owner.dump().await
     }
@@ -132,7 +131,7 @@ impl ThreadPerChannelGroup {
         self.shutdown_within(Duration::ZERO)
     }
 
-    /// As [`EventLoopGroup::terminated`].
+    /// As [`EventLoopGroup::terminated`], with the same errors and panics.
     pub fn terminated(&self) -> impl Future<Output = io::Result<()>> + Send + Sync + use<> {
         self.owner.terminated()
     }

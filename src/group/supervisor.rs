@@ -3,17 +3,14 @@
 //! It is a thread of its own because every loop may be stuck. It waits until its subject has
 //! drained or the deadline has come, has the rest cut, waits for that, and publishes the report.
 
-use std::fmt;
-use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, ready};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::{LoopReport, ShutdownReport};
+use super::{LoopReport, Shutdown, ShutdownReport};
 use crate::event_loop::clock::after;
 use crate::event_loop::sync::{Mutex, lock};
-use crate::event_loop::{EventLoop, Latch, LatchWait};
+use crate::event_loop::{EventLoop, Latch};
 
 /// How often the loops' pulses are taken. The end of the work is signalled, not polled for.
 const TICK: Duration = Duration::from_millis(25);
@@ -37,15 +34,16 @@ pub(crate) trait Subject: Send + Sync + 'static {
     /// Has the loops drop what is left. May be called again.
     fn cut(&self);
     fn is_finished_on(&self, event_loop: &EventLoop) -> bool;
-    fn is_listening(&self) -> bool;
+    /// Whether something, such as a listener, may yet bring work.
+    fn is_fed(&self) -> bool;
     fn leftovers(&self, event_loop: &EventLoop) -> LoopReport;
 }
 
 #[derive(Default)]
 pub(crate) struct Progress {
     plan: Mutex<Option<Plan>>,
-    report: OnceLock<ShutdownReport>,
-    reported: Arc<Latch>,
+    pub(super) report: OnceLock<ShutdownReport>,
+    pub(super) reported: Arc<Latch>,
 }
 
 impl Progress {
@@ -93,10 +91,7 @@ pub(crate) fn begin<S: Subject>(subject: &Arc<S>, timeout: Duration) -> Shutdown
             finish(&**subject, began, &mut Vec::new());
         }
     }
-    Shutdown {
-        reported: subject.progress().reported.wait(),
-        subject: subject.clone(),
-    }
+    Shutdown::of(subject.clone())
 }
 
 fn supervise(subject: &dyn Subject, began: Instant) {
@@ -136,7 +131,7 @@ fn finish(subject: &dyn Subject, began: Instant, pulses: &mut Vec<Pulse>) {
             !subject.is_finished_on(&pulse.event_loop)
                 && (in_time || now - pulse.changed < STUCK_AFTER)
         };
-        let closing = subject.is_listening() && now - cut_at < STUCK_AFTER;
+        let closing = subject.is_fed() && now - cut_at < STUCK_AFTER;
         let out_of_patience = !in_time && now - cut_at >= CUT_PATIENCE;
         if out_of_patience || !(closing || pulses.iter().any(at_work)) {
             break;
@@ -176,49 +171,4 @@ fn take_pulses(subject: &dyn Subject, pulses: &mut Vec<Pulse>) -> Instant {
         }
     }
     now
-}
-
-pub(super) fn refuse_to_wait_for_self(subject: &dyn Subject) {
-    assert!(
-        !subject.includes_caller(),
-        "a task of {} awaits the end of its shutdown, which waits for that task: \
-         start the shutdown without `.await`, or await it elsewhere",
-        subject.name()
-    );
-}
-
-/// A shutdown that is under way. It resolves to the report, and goes on if it is dropped.
-///
-/// # Panics
-///
-/// Panics if it is awaited by a task that the shutdown itself waits for.
-pub struct Shutdown {
-    subject: Arc<dyn Subject>,
-    reported: LatchWait,
-}
-
-impl Future for Shutdown {
-    type Output = ShutdownReport;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<ShutdownReport> {
-        refuse_to_wait_for_self(&*self.subject);
-        ready!(self.reported.poll_set(cx.waker()));
-        Poll::Ready(
-            self.subject
-                .progress()
-                .report
-                .get()
-                .expect("it is set before the latch")
-                .clone(),
-        )
-    }
-}
-
-impl fmt::Debug for Shutdown {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Shutdown")
-            .field("of", &self.subject.name())
-            .field("over", &self.reported.is_set())
-            .finish()
-    }
 }

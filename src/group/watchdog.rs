@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use super::Lifecycle;
-use super::supervisor::Subject;
-use crate::event_loop::context::Context as _;
+use crate::event_loop::io_error::Doing;
 use crate::event_loop::{EventLoop, TaskInfo, panic};
 
 pub(super) const LEAST_THRESHOLD: Duration = Duration::from_millis(1);
@@ -71,7 +70,7 @@ pub(super) fn start(group: &Arc<Lifecycle>, on_stall: Option<StallHandler>) -> i
     let started = thread::Builder::new()
         .name("loopgroup-watch".to_owned())
         .spawn(|| watchdog.run());
-    let started = started.context(|| "cannot start the watchdog's thread".to_owned())?;
+    let started = started.doing(|| "cannot start the watchdog's thread".to_owned())?;
     let _ = group.watchdog.set(started.thread().clone());
     Ok(())
 }

@@ -58,7 +58,7 @@ impl Runtime for OnLoop {
 
     fn spawn(&self, driver: Pin<Box<dyn Future<Output = ()> + Send>>) {
         // quinn could not be told of a refusal, so a limit on pending tasks must not apply.
-        Spec::runtime(TaskInfo::here().with(None, true)).spawn(&self.0, driver);
+        Spec::runtime(TaskInfo::here().in_background()).spawn(&self.0, driver);
     }
 
     fn wrap_udp_socket(&self, socket: std::net::UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {

@@ -47,6 +47,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 #[doc(no_inline)]
 pub use futures_rustls::{self, rustls};
 
+use crate::event_loop::io_error::{invalid, timed_out};
 use crate::net::{Channel, ChannelInfo};
 use crate::pipeline::Switched;
 use crate::time;
@@ -175,6 +176,14 @@ impl Acceptor {
     ///
     /// Fails as `accept` does, and with `InvalidData` if anything came after the command without
     /// waiting for the answer. Anyone on the path could have put that there.
+    ///
+    /// # Panics
+    ///
+    /// Panics if it has to wait on a thread that runs no loop.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the stream.
     pub async fn starttls<S>(
         &self,
         stream: Switched<S>,
@@ -270,7 +279,7 @@ impl Connector {
     {
         let name = ServerName::try_from(name).map_err(|_| {
             let problem = format!("{name:?} is neither a host name nor an IP address");
-            io::Error::new(ErrorKind::InvalidInput, problem)
+            invalid(problem)
         })?;
         let connector = TlsConnector::from(self.config.clone());
         within(self.timeout, connector.connect(name.to_owned(), stream)).await
@@ -282,6 +291,14 @@ impl Connector {
     /// # Errors
     ///
     /// Fails as `connect` does, and with `InvalidData` if anything came after that consent.
+    ///
+    /// # Panics
+    ///
+    /// Panics if it has to wait on a thread that runs no loop.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the stream.
     pub async fn starttls<S>(
         &self,
         name: &str,
@@ -342,7 +359,7 @@ async fn within<T>(
 ) -> io::Result<T> {
     time::timeout(limit, handshake).await.unwrap_or_else(|_| {
         let problem = format!("the TLS handshake did not finish within {limit:?}");
-        Err(io::Error::new(ErrorKind::TimedOut, problem))
+        Err(timed_out(problem))
     })
 }
 
@@ -385,8 +402,5 @@ fn unreadable(what: &str, file: &Path, error: pem::Error) -> io::Error {
 }
 
 fn unusable_provider(error: rustls::Error) -> io::Error {
-    io::Error::new(
-        ErrorKind::InvalidInput,
-        format!("cannot use this crypto provider: {error}"),
-    )
+    invalid(format!("cannot use this crypto provider: {error}"))
 }

@@ -14,7 +14,7 @@ use super::TcpChannel;
 use super::resolve::Target;
 use super::socket::{Options, stream_socket};
 use crate::event_loop::clock::after;
-use crate::event_loop::context::Context as _;
+use crate::event_loop::io_error::{Doing, timed_out};
 use crate::event_loop::{Ready, local};
 use crate::time::{self, Sleep};
 
@@ -45,7 +45,7 @@ impl Connector {
         let limit = self.timeout.unwrap_or(Duration::MAX);
         let deadline = after(time::now(), limit);
         let Ok(addrs) = time::timeout_at(deadline, target.resolve()).await else {
-            return Err(timed_out(limit)).context(|| format!("cannot resolve {target}"));
+            return Err(out_of_time(limit)).doing(|| format!("cannot resolve {target}"));
         };
         let mut race = Race::new(self, addrs?);
         if let Ok(Some(channel)) = time::timeout_at(deadline, poll_fn(|cx| race.poll(cx))).await {
@@ -54,7 +54,7 @@ impl Connector {
         let unfinished = race
             .running
             .into_iter()
-            .map(|(addr, _)| (addr, timed_out(limit)));
+            .map(|(addr, _)| (addr, out_of_time(limit)));
         target.all_failed("connect to", unfinished.chain(race.failures).collect())
     }
 
@@ -65,7 +65,7 @@ impl Connector {
         if let Some(local) = self.local_addr {
             socket
                 .bind(&local.into())
-                .context(|| format!("cannot bind {local}"))?;
+                .doing(|| format!("cannot bind {local}"))?;
         }
         match socket.connect(&addr.into()) {
             Err(error) if !is_in_progress(&error) => Err(error),
@@ -74,11 +74,8 @@ impl Connector {
     }
 }
 
-pub(crate) fn timed_out(limit: Duration) -> io::Error {
-    io::Error::new(
-        io::ErrorKind::TimedOut,
-        format!("timed out after {limit:?}"),
-    )
+pub(crate) fn out_of_time(limit: Duration) -> io::Error {
+    timed_out(format!("timed out after {limit:?}"))
 }
 
 fn is_in_progress(error: &io::Error) -> bool {

@@ -13,6 +13,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 
 use super::{Channel, scratch};
 use crate::event_loop::budget;
+use crate::event_loop::io_error::timed_out;
 use crate::time;
 
 /// A peer that has sent nothing for this long has stopped sending.
@@ -26,7 +27,8 @@ pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Closes a channel so that its peer gets everything that was written, even if it is still sending.
 ///
 /// This sends EOF and discards input until the peer has closed too, or has acknowledged every byte
-/// and has stopped sending. An idle channel closes at once. Pipelines do this by themselves.
+/// and has stopped sending. One that has every byte and goes on sending gets 2 s. An idle channel
+/// closes at once. Pipelines do this by themselves.
 ///
 /// ```
 /// use futures::AsyncWriteExt;
@@ -45,6 +47,10 @@ pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 /// # Panics
 ///
 /// Panics if it has to wait on a thread that runs no loop.
+///
+/// # Cancel safety
+///
+/// Dropping the future drops the channel, which resets the connection if input is unread.
 pub async fn close_gracefully<C>(mut channel: C) -> io::Result<()>
 where
     C: Channel + AsyncRead + AsyncWrite + Unpin,
@@ -95,7 +101,7 @@ pub(crate) async fn linger<T: AsyncRead + Unpin>(
         if owed_now > 1 && now - owed_since >= timeout {
             let problem =
                 format!("the peer has not taken the last {owed_now} bytes in {timeout:?}");
-            return Err(io::Error::new(io::ErrorKind::TimedOut, problem));
+            return Err(timed_out(problem));
         }
     }
 }

@@ -24,6 +24,7 @@
 mod macros;
 
 mod attributes;
+mod closed;
 pub(crate) mod connect;
 mod copy;
 mod halves;
@@ -46,6 +47,7 @@ pub(crate) mod unix_listener;
 
 pub use attributes::Attributes;
 pub(crate) use attributes::Value as Attribute;
+pub use closed::Closed;
 pub use copy::copy_bidirectional;
 pub use halves::{ReadHalf, WriteHalf};
 pub use info::{Channel, ChannelId, ChannelInfo};

@@ -13,7 +13,7 @@ use mio::Interest;
 use mio::event::Source;
 
 use super::ChannelInfo;
-use crate::event_loop::context::Context as _;
+use crate::event_loop::io_error::Doing;
 use crate::event_loop::{EDGE_TRIGGERED, Readiness, Ready, Snapshot, budget, local};
 
 /// What it proves when a read returns less than was asked for.
@@ -52,7 +52,7 @@ impl<S: Source> Registered<S> {
         let local = local::require("a channel");
         let token = local
             .register(&mut source, interest, info.0.clone())
-            .context(|| {
+            .doing(|| {
                 format!(
                     "cannot register a channel with event loop {}",
                     info.event_loop().name()

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
 use std::{fmt, io};
 
-use crate::event_loop::context::Context as _;
+use crate::event_loop::io_error::{Doing, invalid};
 use crate::task::unblock;
 
 /// An address to bind or connect to: `"host:port"`, a `(host, port)` pair, or one or more socket
@@ -98,24 +98,23 @@ impl Target {
 
     /// Never gives an empty list.
     pub(crate) async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
-        let invalid = |problem: String| Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         let addrs = match self {
             Self::Known(addrs) => addrs.clone(),
             Self::Text(text) if !is_host_and_port(text) => {
-                return invalid(format!(
+                return Err(invalid(format!(
                     "invalid address {text:?}: expected HOST:PORT, with a port from 0 to 65535"
-                ));
+                )));
             }
             Self::Text(text) => {
                 let name = text.clone();
                 let found = unblock(move || name.to_socket_addrs()).await;
                 found
-                    .context(|| format!("cannot resolve {text:?}"))?
+                    .doing(|| format!("cannot resolve {text:?}"))?
                     .collect()
             }
         };
         if addrs.is_empty() {
-            invalid(format!("{self} stands for no address"))
+            Err(invalid(format!("{self} stands for no address")))
         } else {
             Ok(addrs)
         }
@@ -144,7 +143,7 @@ impl Target {
         mut failures: Vec<(SocketAddr, io::Error)>,
     ) -> io::Result<T> {
         if let (Self::Known(_), [_]) = (self, &failures[..]) {
-            return Err(failures.remove(0).1).context(|| format!("cannot {verb} {self}"));
+            return Err(failures.remove(0).1).doing(|| format!("cannot {verb} {self}"));
         }
         let kind = failures
             .first()

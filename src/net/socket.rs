@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use socket2::{Domain, Socket, Type};
 
-use crate::event_loop::context::Context as _;
+use crate::event_loop::io_error::{Doing, invalid};
 
 /// Systems cut a backlog down to their own maximum.
 pub(crate) const LARGEST_BACKLOG: u32 = i32::MAX as u32;
@@ -26,7 +26,7 @@ impl Options {
         self.0
             .iter()
             .try_for_each(|set| set(socket))
-            .context(|| "cannot set a socket option".to_owned())
+            .doing(|| "cannot set a socket option".to_owned())
     }
 }
 
@@ -44,7 +44,7 @@ pub(crate) fn unix_addr(path: &std::path::Path) -> io::Result<socket2::SockAddr>
         [1..=u8::MAX, rest @ ..] if rest.contains(&0) => "the path has a NUL byte in it",
         _ => return socket2::SockAddr::unix(path),
     };
-    Err(io::Error::new(io::ErrorKind::InvalidInput, problem))
+    Err(invalid(problem))
 }
 
 pub(crate) fn listen(socket: &Socket, backlog: u32) -> io::Result<()> {

@@ -9,6 +9,7 @@ use mio::event::Source;
 
 use super::{ChannelInfo, Registered};
 use crate::event_loop::Ready;
+use crate::event_loop::io_error::invalid;
 
 /// Any nonblocking [`mio::event::Source`], registered with one loop: a pipe, a serial port, a
 /// netlink socket.
@@ -119,7 +120,7 @@ impl<S: Source> SourceChannel<S> {
                 "cannot wait for {wanted:?} on a source registered for {:?}",
                 self.interest
             );
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+            return Err(invalid(problem));
         }
         let when = |wanted, flag| if wanted { flag } else { Ready::NONE };
         Ok(when(wanted.is_readable(), Ready::READ) | when(wanted.is_writable(), Ready::WRITE))

@@ -11,7 +11,7 @@ use socket2::Domain;
 use super::Registered;
 use super::registered::ShortRead;
 use super::socket::{Options, stream_socket, unix_addr};
-use crate::event_loop::context::Context as _;
+use crate::event_loop::io_error::Doing;
 use crate::event_loop::local;
 use crate::time;
 
@@ -44,6 +44,10 @@ impl UnixChannel {
     /// # Errors
     ///
     /// Fails if the calling thread runs no loop, or if nothing listens at `path`.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the socket.
     pub async fn connect(path: impl AsRef<Path>) -> io::Result<Self> {
         Self::connect_with(path.as_ref(), &Options::default()).await
     }
@@ -65,7 +69,7 @@ impl UnixChannel {
                     time::sleep(RETRY_PERIOD).await
                 }
                 result => {
-                    return result.context(|| format!("cannot connect to {}", path.display()));
+                    return result.doing(|| format!("cannot connect to {}", path.display()));
                 }
             }
         }

@@ -10,7 +10,7 @@ use socket2::{Domain, SockAddr};
 
 use super::socket::{LARGEST_BACKLOG, Options, listen, stream_socket, unix_addr};
 use super::{Registered, UnixChannel};
-use crate::event_loop::context::Context as _;
+use crate::event_loop::io_error::Doing;
 
 /// A listening Unix stream socket whose connections stay on the loop that accepts them.
 ///
@@ -94,7 +94,7 @@ pub(crate) fn listen_unix(
         listen(&socket, backlog)?;
         Ok((socket.into(), file))
     };
-    bind().context(|| format!("cannot bind {}", path.display()))
+    bind().doing(|| format!("cannot bind {}", path.display()))
 }
 
 /// The system says "address in use" whatever is in the way.

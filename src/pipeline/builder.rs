@@ -358,9 +358,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     /// # std::io::Result::Ok(())
     /// ```
     ///
-    /// # Errors
-    ///
-    /// As [`run`](Self::run).
+    /// Its errors, panics and cancel safety are those of [`run`](Self::run).
     pub fn run_until_switch<F>(
         self,
         closure: F,

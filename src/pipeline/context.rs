@@ -129,6 +129,10 @@ impl<Reply> Context<Reply> {
     /// # Errors
     ///
     /// Fails if the channel closes with its output undelivered.
+    ///
+    /// # Cancel safety
+    ///
+    /// This future only waits. The output goes out even if it is dropped.
     pub async fn flush(&self) -> io::Result<()> {
         self.outbox.flush().await
     }
@@ -148,6 +152,10 @@ impl<Reply> Context<Reply> {
 
     /// Resolves when the pipeline handles no more input: at EOF, a shutdown, a close or a failure.
     /// A task that holds a clone and would go on for ever should end then.
+    ///
+    /// # Cancel safety
+    ///
+    /// This future changes nothing, and may be dropped at any time.
     pub async fn closing(&self) {
         self.outbox
             .until(|| self.outbox.phase() > Phase::Open)

@@ -10,17 +10,17 @@ use futures_io::{AsyncRead, AsyncWrite};
 use futures_sink::Sink;
 
 use super::builder::byte_limit;
-use super::input::{DEFAULT_LIMIT, Input};
+use super::input::{self, DEFAULT_LIMIT, Input};
 use super::outbox::HIGH_WATERMARK;
-use super::pool;
-use super::wire::poll_write_some;
+use super::output;
 use crate::codec::{Decoder, Encoder, WriteBuf};
 
 /// A stream and a codec as a [`Stream`] of decoded messages and a [`Sink`] of messages to encode.
 ///
 /// It suits clients, which ask and then wait. Unlike a pipeline it is `Send`, and it writes only
 /// when it is flushed or has more than 64 KiB. After a bad frame the stream yields the error and
-/// goes on. After a failure of the transport it ends.
+/// goes on. It ends after a failure of the transport, at [`max_unread`](Self::max_unread), or when
+/// the decoder cannot get past an error.
 ///
 /// ```
 /// use futures::{SinkExt, TryStreamExt};
@@ -126,13 +126,7 @@ impl<T: AsyncRead + Unpin, C: Decoder> Stream for Framed<T, C> {
                     Reading::Frames
                 }
                 Reading::Frames => {
-                    let decode = |bytes: &mut _, at_eof| {
-                        if at_eof {
-                            codec.decode_eof(bytes)
-                        } else {
-                            codec.decode(bytes)
-                        }
-                    };
+                    let decode = |bytes: &mut _, at_eof| input::decode(codec, bytes, at_eof);
                     if let Some(frame) = input.next_frame(decode)? {
                         return Poll::Ready(Some(Ok(frame)));
                     }
@@ -158,13 +152,13 @@ impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::Item> for Framed<T, C> {
 
     fn start_send(self: Pin<&mut Self>, item: C::Item) -> io::Result<()> {
         let Self { codec, output, .. } = self.get_mut();
-        pool::append(output, |output| codec.encode(item, output))
+        output::append(output, |output| codec.encode(item, output))
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         ready!(this.poll_write_down_to(cx, 0))?;
-        pool::release(&mut this.output);
+        output::release(&mut this.output);
         Pin::new(&mut this.transport).poll_flush(cx)
     }
 
@@ -177,7 +171,7 @@ impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::Item> for Framed<T, C> {
 impl<T: AsyncWrite + Unpin, C> Framed<T, C> {
     fn poll_write_down_to(&mut self, cx: &mut Context<'_>, bytes: usize) -> Poll<io::Result<()>> {
         while self.output.len() > bytes {
-            ready!(poll_write_some(
+            ready!(output::poll_write_some(
                 cx,
                 Pin::new(&mut self.transport),
                 &mut self.output

@@ -7,7 +7,8 @@ use futures_channel::oneshot;
 
 use super::TryWriteError;
 use super::mailbox::{Letter, Mailbox, Refusal, Request};
-use crate::net::ChannelInfo;
+use super::outbox::copy_of;
+use crate::net::{ChannelInfo, Closed};
 
 /// Writes to a pipeline's channel, and closes it, from any thread.
 ///
@@ -103,23 +104,23 @@ impl<M> ChannelHandle<M> {
     }
 
     /// Closes the channel, starting now, once everything written so far is sent. Returns
-    /// [`closed`](Self::closed), which may be dropped.
-    pub fn close(&self) -> impl Future<Output = io::Result<()>> + use<M> {
+    /// [`closed`](Self::closed).
+    pub fn close(&self) -> Closed<io::Result<()>> {
         self.mailbox.request(Request::Close);
         self.closed()
     }
 
-    /// Resolves when the pipeline will send nothing more. The future is `Send` if `M` is.
+    /// Resolves when the pipeline will send nothing more.
     ///
     /// # Errors
     ///
     /// Gives the reason if it failed or was dropped, so that some output may not have been sent.
-    pub fn closed(&self) -> impl Future<Output = io::Result<()>> + use<M> {
-        let mailbox = self.mailbox.clone();
-        async move {
-            mailbox.closed.wait().await;
-            mailbox.failure().map_or(Ok(()), Err)
-        }
+    pub fn closed(&self) -> Closed<io::Result<()>> {
+        let (closed, failure) = (self.mailbox.closed.wait(), self.mailbox.failure.clone());
+        Closed::when(async move {
+            closed.await;
+            failure.get().map(copy_of).map_or(Ok(()), Err)
+        })
     }
 
     /// Whether [`closed`](Self::closed) has resolved.

@@ -103,6 +103,11 @@ pub trait Next<M>: super::stages::Sealed {
     /// # Errors
     ///
     /// Returns their error, which has not been offered to any `on_error` yet.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future stops the following stages where they wait. What they have written stays
+    /// queued, and the message is not delivered again.
     async fn send(&mut self, message: M) -> io::Result<()>;
 }
 

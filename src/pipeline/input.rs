@@ -8,6 +8,7 @@ use bytes::BytesMut;
 use futures_io::AsyncRead;
 
 use super::pool;
+use crate::codec::Decoder;
 use crate::event_loop::budget;
 use crate::net::scratch;
 
@@ -137,5 +138,18 @@ impl Input {
             }
         }
         Ok(())
+    }
+}
+
+#[inline]
+pub(super) fn decode<D: Decoder>(
+    decoder: &mut D,
+    bytes: &mut BytesMut,
+    at_eof: bool,
+) -> io::Result<Option<D::Item>> {
+    if at_eof {
+        decoder.decode_eof(bytes)
+    } else {
+        decoder.decode(bytes)
     }
 }

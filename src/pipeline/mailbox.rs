@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Waker;
 
 use futures_channel::oneshot;
@@ -38,6 +38,8 @@ pub(super) enum Refusal<M> {
 pub(super) struct Mailbox<M> {
     pub(super) info: ChannelInfo,
     pub(super) closed: Arc<Latch>,
+    /// Set before `closed`, if output was lost.
+    pub(super) failure: Arc<OnceLock<io::Error>>,
     state: Mutex<State<M>>,
 }
 
@@ -49,7 +51,6 @@ struct State<M> {
     sealed: bool,
     request: Option<Request>,
     peer_is_slow: bool,
-    failure: Option<io::Error>,
 }
 
 pub(super) enum Request {
@@ -66,11 +67,11 @@ impl<M: 'static> Mailbox<M> {
             sealed: false,
             request: None,
             peer_is_slow: false,
-            failure: None,
         };
         let mailbox = Arc::new(Self {
             info: outbox.info.clone(),
             closed: Arc::default(),
+            failure: Arc::default(),
             state: Mutex::new(state),
         });
         outbox.add_outlet(Rc::new(Route {
@@ -119,12 +120,10 @@ impl<M> Mailbox<M> {
         !state.sealed && state.letters.len() < CAPACITY
     }
 
-    pub(super) fn failure(&self) -> Option<io::Error> {
-        lock(&self.state).failure.as_ref().map(copy_of)
-    }
-
     pub(super) fn closed_error(&self) -> io::Error {
-        self.failure().unwrap_or_else(|| closed_error(&self.info))
+        self.failure
+            .get()
+            .map_or_else(|| closed_error(&self.info), copy_of)
     }
 
     /// Makes a change that writers who found the mailbox full must hear of.
@@ -219,8 +218,11 @@ impl<M> Outlet for Route<M> {
         if outbox.phase() == Phase::Closing {
             self.mailbox.change(|state| state.sealed = true);
         } else if outbox.phase() == Phase::Closed {
+            if let Some(failure) = outbox.failure() {
+                let _ = self.mailbox.failure.set(failure);
+            }
             let _undelivered = self.mailbox.change(|state| {
-                (state.sealed, state.failure) = (true, outbox.failure());
+                state.sealed = true;
                 (std::mem::take(&mut state.letters), state.driver.take())
             });
             self.mailbox.closed.set();

@@ -47,6 +47,7 @@ mod mailbox;
 mod misfits;
 mod outbound;
 mod outbox;
+mod output;
 mod pool;
 mod set;
 mod stages;

@@ -10,7 +10,7 @@ use std::task::Waker;
 
 use super::mailbox::Outlet;
 use super::outbound::Put;
-use super::pool;
+use super::output;
 use crate::codec::WriteBuf;
 use crate::event_loop::Latch;
 use crate::net::ChannelInfo;
@@ -101,7 +101,7 @@ impl Outbox {
                 "an outbound stage cannot write through a context: use its `Emitter`",
             ));
         };
-        let result = pool::append(&mut queue, |queue| stages.put(message, &self.info, queue));
+        let result = output::append(&mut queue, |queue| stages.put(message, &self.info, queue));
         if queue.len() > self.watermarks.get().1 as usize {
             self.writable.set(false);
         }

@@ -10,7 +10,7 @@ use super::ChannelHandle;
 use super::mailbox::{CAPACITY, Letter, Refusal, Request};
 use crate::event_loop::sync::lock;
 use crate::event_loop::{LatchWait, budget};
-use crate::net::{ChannelId, ChannelInfo};
+use crate::net::{ChannelId, ChannelInfo, Closed};
 
 /// A set of channels on any loops, for broadcasts. Members leave by themselves when they close.
 ///
@@ -140,6 +140,10 @@ impl<M: Send + 'static> ChannelSet<M> {
     }
 
     /// A [`broadcast`](Self::broadcast) to the members that `chosen` accepts.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for `broadcast`.
     pub async fn broadcast_to(
         &self,
         mut chosen: impl FnMut(&ChannelInfo) -> bool,
@@ -205,14 +209,14 @@ impl<M: Send + 'static> ChannelSet<M> {
 
     /// [Closes](ChannelHandle::close) every member, starting now. The future resolves when they all
     /// have closed.
-    pub fn close_all(&self) -> impl Future<Output = ()> + Send + use<M> {
+    pub fn close_all(&self) -> Closed {
         let closing: Vec<_> = self.snapshot().iter().map(ChannelHandle::close).collect();
-        async {
+        Closed::when(async {
             for closed in closing {
                 // A member's failure is its own pipeline's to report.
                 let _ = closed.await;
             }
-        }
+        })
     }
 
     fn snapshot(&self) -> Arc<[ChannelHandle<M>]> {

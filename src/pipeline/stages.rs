@@ -72,12 +72,7 @@ impl<C: Decoder + Encoder + 'static> Stages for Head<C> {
 
     #[inline]
     fn decode(&mut self, input: &mut BytesMut, at_eof: bool) -> io::Result<Option<Self::Frame>> {
-        let mut codec = self.0.stages.borrow_mut();
-        if at_eof {
-            codec.decode_eof(input)
-        } else {
-            codec.decode(input)
-        }
+        super::input::decode(&mut *self.0.stages.borrow_mut(), input, at_eof)
     }
 
     #[inline]

@@ -9,8 +9,9 @@ use futures_io::{AsyncRead, AsyncWrite};
 use super::Idle;
 use super::input::Input;
 use super::outbox::Phase;
-use super::wire::{Wire, timed_out};
+use super::wire::Wire;
 use crate::event_loop::clock::after;
+use crate::event_loop::io_error::timed_out;
 use crate::time::{self, Sleep};
 
 pub(super) struct WindDown {

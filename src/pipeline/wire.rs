@@ -2,19 +2,18 @@
 //! watching for a shutdown.
 
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
+use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::Buf;
 use futures_io::AsyncWrite;
 
 use super::outbox::{Outbox, Phase};
 use super::timeouts::{Alarm, Timeouts};
-use super::{Idle, pool};
-use crate::codec::WriteBuf;
+use super::{Idle, output};
+use crate::event_loop::io_error::timed_out;
 use crate::event_loop::{LatchWait, budget};
 use crate::net::linger::CLOSE_TIMEOUT;
 
@@ -64,7 +63,7 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
         outbox.collect_letters(cx.waker(), false);
         if !outbox.is_flushed() {
             while !outbox.queue.borrow().is_empty() {
-                ready!(poll_write_some(
+                ready!(output::poll_write_some(
                     cx,
                     transport.as_mut(),
                     &mut outbox.queue.borrow_mut()
@@ -75,7 +74,7 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
                     outbox.collect_letters(cx.waker(), true);
                 }
             }
-            pool::release(&mut outbox.queue.borrow_mut());
+            output::release(&mut outbox.queue.borrow_mut());
             if outbox.phase() == Phase::Closed {
                 return Poll::Ready(Ok(()));
             }
@@ -167,30 +166,4 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
             .as_ref()
             .map_or(CLOSE_TIMEOUT, |timeouts| timeouts.close_timeout)
     }
-}
-
-pub(super) fn timed_out(problem: String) -> io::Error {
-    io::Error::new(io::ErrorKind::TimedOut, problem)
-}
-
-/// One write, of as much of the queue as the transport takes.
-#[inline]
-pub(super) fn poll_write_some(
-    cx: &mut Context<'_>,
-    transport: Pin<&mut impl AsyncWrite>,
-    queue: &mut WriteBuf,
-) -> Poll<io::Result<()>> {
-    let count = if queue.chunk().len() == queue.len() {
-        ready!(transport.poll_write(cx, queue.chunk()))?
-    } else {
-        let mut slices = [IoSlice::new(&[]); 64];
-        let filled = queue.chunks_vectored(&mut slices);
-        ready!(transport.poll_write_vectored(cx, &slices[..filled]))?
-    };
-    queue.advance(count);
-    Poll::Ready(if count == 0 {
-        Err(io::ErrorKind::WriteZero.into())
-    } else {
-        Ok(())
-    })
 }

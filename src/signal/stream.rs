@@ -14,7 +14,7 @@ use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
 
 use crate::event_loop::Ready;
-use crate::event_loop::context::Context as _;
+use crate::event_loop::io_error::{Doing, invalid};
 use crate::net::Registered;
 
 /// A Unix signal.
@@ -61,7 +61,8 @@ impl fmt::Debug for Signal {
 ///
 /// Every stream gets every signal that it asked for, though repeats that come before it is polled
 /// may count as one. A signal that has been caught once never gets its default action back: with
-/// no stream left, it is ignored.
+/// no stream left, it is ignored. The exceptions are `SIGINT` and `SIGTERM` after a call of
+/// [`shutdown`](super::shutdown): once its future has resolved or been dropped, they end the process.
 ///
 /// ```no_run
 /// use loopgroup::signal::{Signal, Signals};
@@ -96,10 +97,7 @@ impl Signals {
             consts::FORBIDDEN.contains(&signal.0) || !(1..128).contains(&signal.0)
         };
         if let Some(signal) = signals.iter().find(uncatchable) {
-            return Err(io::Error::new(
-                io::ErrorKind::InvalidInput,
-                format!("{signal:?} cannot be caught"),
-            ));
+            return Err(invalid(format!("{signal:?} cannot be caught")));
         }
         let (reader, writer) = UnixStream::pair()?;
         reader.set_nonblocking(true)?;
@@ -114,7 +112,7 @@ impl Signals {
             SignalOnly,
             signals.iter().map(|signal| signal.0),
         )
-        .context(|| format!("cannot catch {signals:?}"))?;
+        .doing(|| format!("cannot catch {signals:?}"))?;
         Ok(Self {
             io,
             delivery,

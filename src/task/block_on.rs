@@ -30,7 +30,7 @@ use crate::event_loop::{Driver, TaskInfo, local, panic, runnable};
 #[track_caller]
 pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
     local::forbid("`block_on`", "`.await` the future instead");
-    let info = TaskInfo::here().with(Some("block_on".to_owned()), true);
+    let info = TaskInfo::here().named("block_on").in_background();
     let mut driver = match Driver::standalone("block_on") {
         Ok(driver) => driver,
         Err(error) => panic!("`block_on` cannot open a selector: {error}"),

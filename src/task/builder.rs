@@ -77,6 +77,13 @@ impl Builder {
 
     #[track_caller]
     fn spec(self) -> Spec {
-        Spec::user(TaskInfo::here().with(self.name, self.background))
+        let mut info = TaskInfo::here();
+        if let Some(name) = self.name {
+            info = info.named(name);
+        }
+        if self.background {
+            info = info.in_background();
+        }
+        Spec::user(info)
     }
 }

@@ -81,6 +81,8 @@ impl ShuttingDown {
     ///     Ok(())
     /// }
     /// ```
+    ///
+    /// Its panics and cancel safety are those of [`until_shutdown`].
     pub async fn race<F: IntoFuture>(&mut self, future: F) -> Option<F::Output> {
         let mut future = pin!(future.into_future());
         poll_fn(|cx| self.poll_race(cx, future.as_mut())).await

@@ -104,7 +104,7 @@ impl EventLoop {
         &self,
         future: impl Future<Output = Result<T, JoinError>> + Send + 'static,
     ) -> JoinHandle<T> {
-        let info = TaskInfo::here().with(Some("scheduled closure".to_owned()), true);
+        let info = TaskInfo::here().named("scheduled closure").in_background();
         Spec::user(info).spawn_then(self, future, std::convert::identity)
     }
 

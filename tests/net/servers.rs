@@ -174,11 +174,7 @@ fn a_failing_handler_ends_its_own_connection_and_is_logged() {
             client.write_all(order).await.unwrap();
             assert_eq!(rest(&client).await, b"");
             let (logged_at, line) = log.find(words).await;
-            let named = if order == b"p" {
-                server.local_addr()
-            } else {
-                client.local_addr().unwrap()
-            };
+            let named = client.local_addr().unwrap();
             assert!(
                 logged_at == level && line.contains(&named.to_string()),
                 "{logged_at} {line}"
@@ -231,7 +227,7 @@ fn closing_leaves_open_connections_alone() {
         let (mut client, _) = visit(server.local_addr()).await;
         let mut closed = task::spawn(server.closed());
         assert_pending!(closed.poll());
-        drop(server.clone().close());
+        server.clone().close();
         until(|| closed.is_woken()).await;
         assert_ready!(closed.poll());
         assert_echoes(&mut client).await;

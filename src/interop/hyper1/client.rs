@@ -13,6 +13,7 @@ use hyper_util::client::legacy::{Builder, Client};
 
 use super::{Executor, Io, Timer};
 use crate::Bootstrap;
+use crate::event_loop::io_error::invalid;
 #[cfg(feature = "rustls")]
 use crate::interop::rustls023;
 use crate::net::{Channel, ChannelInfo, TcpChannel};
@@ -116,10 +117,7 @@ fn host(uri: &Uri) -> io::Result<&str> {
 fn refusal(uri: &Uri, reason: &str) -> io::Error {
     // The rest of a URL may hold a password or a token.
     let (scheme, host) = (uri.scheme_str().unwrap_or(""), uri.host().unwrap_or(""));
-    io::Error::new(
-        io::ErrorKind::InvalidInput,
-        format!("cannot connect to {scheme}://{host}: {reason}"),
-    )
+    invalid(format!("cannot connect to {scheme}://{host}: {reason}"))
 }
 
 impl tower_service::Service<Uri> for Connector {

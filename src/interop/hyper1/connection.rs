@@ -17,6 +17,7 @@ use super::service::sealed::Servable;
 use super::service::{Informed, Tracked};
 use super::transport::{Opening, Transport};
 use crate::event_loop::clock;
+use crate::event_loop::io_error::timed_out;
 use crate::net::Channel;
 use crate::task::ShuttingDown;
 use crate::time::{self, Sleep};
@@ -76,7 +77,7 @@ impl Connection {
         ready!(Pin::new(&mut self.deadline).poll(cx));
         let timeout = self.settings.header_timeout;
         let problem = format!("the client sent no complete request head within {timeout:?}");
-        Poll::Ready(Err(io::Error::new(ErrorKind::TimedOut, problem)))
+        Poll::Ready(Err(timed_out(problem)))
     }
 
     #[inline]

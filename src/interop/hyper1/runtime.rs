@@ -31,7 +31,7 @@ impl Executor {
 
 impl<F: Future + 'static> rt::Executor<F> for Executor {
     fn execute(&self, future: F) {
-        let spec = Spec::runtime(TaskInfo::here().with(None, true));
+        let spec = Spec::runtime(TaskInfo::here().in_background());
         let local = local::require("hyper's executor");
         spec.spawn_local(&local.handle, future);
     }

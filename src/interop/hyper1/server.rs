@@ -152,11 +152,7 @@ impl Http {
         self
     }
 
-    /// [`serve`], with these settings.
-    ///
-    /// # Errors
-    ///
-    /// Fails as [`serve`] does.
+    /// [`serve`] with these settings, and with the same errors, panics and cancel safety.
     pub fn serve<C, S, Kind>(
         &self,
         channel: C,

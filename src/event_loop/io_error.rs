@@ -1,15 +1,23 @@
-//! Saying what was being done when an I/O error happened.
+//! Making I/O errors that name their cause.
 
 use std::error::Error;
 use std::{fmt, io};
 
-pub(crate) trait Context<T> {
-    /// Puts `doing` before the error's message, and keeps its kind and the error itself as source.
-    fn context(self, doing: impl FnOnce() -> String) -> io::Result<T>;
+pub(crate) fn invalid(problem: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, problem.into())
 }
 
-impl<T> Context<T> for io::Result<T> {
-    fn context(self, doing: impl FnOnce() -> String) -> io::Result<T> {
+pub(crate) fn timed_out(problem: String) -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, problem)
+}
+
+pub(crate) trait Doing<T> {
+    /// Puts `doing` before the error's message, and keeps its kind and the error itself as source.
+    fn doing(self, doing: impl FnOnce() -> String) -> io::Result<T>;
+}
+
+impl<T> Doing<T> for io::Result<T> {
+    fn doing(self, doing: impl FnOnce() -> String) -> io::Result<T> {
         self.map_err(|cause| {
             io::Error::new(
                 cause.kind(),
