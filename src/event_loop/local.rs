@@ -5,6 +5,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,7 +19,8 @@ use super::timers::Timers;
 use super::{EventLoop, LoopId, Readiness, Runnable, budget};
 
 thread_local! {
-    static CURRENT: RefCell<Option<Rc<Local>>> = const { RefCell::new(None) };
+    /// Empty by the time that the thread ends, so it needs no destructor, and is the quicker to reach.
+    static CURRENT: Cell<ManuallyDrop<Option<Rc<Local>>>> = const { Cell::new(ManuallyDrop::new(None)) };
     /// The id of the loop in `CURRENT`. Every I/O operation asks for it.
     static CURRENT_ID: Cell<LoopId> = const { Cell::new(LoopId::NONE) };
 }
@@ -75,7 +77,7 @@ impl Local {
     pub(super) fn enter(self: &Rc<Self>) -> Entered {
         CURRENT_ID.set(self.handle.id());
         Entered {
-            outer: CURRENT.replace(Some(self.clone())),
+            outer: replace_current(Some(self.clone())),
         }
     }
 }
@@ -92,7 +94,7 @@ impl Drop for Entered {
                 .as_ref()
                 .map_or(LoopId::NONE, |outer| outer.handle.id()),
         );
-        CURRENT.set(self.outer.take());
+        replace_current(self.outer.take());
         budget::lift();
     }
 }
@@ -102,22 +104,32 @@ pub(super) fn current_id() -> LoopId {
     CURRENT_ID.get()
 }
 
+#[inline(always)]
+fn replace_current(local: Option<Rc<Local>>) -> Option<Rc<Local>> {
+    ManuallyDrop::into_inner(CURRENT.replace(ManuallyDrop::new(local)))
+}
+
+#[inline(always)]
+fn current() -> Option<Rc<Local>> {
+    let current = replace_current(None);
+    replace_current(current.clone());
+    current
+}
+
 /// Calls `code` with the calling thread's loop, if it runs one.
 #[inline(always)]
 pub(crate) fn with<T>(code: impl FnOnce(&Local) -> T) -> Option<T> {
-    CURRENT
-        .try_with(|current| current.borrow().as_deref().map(code))
-        .ok()
-        .flatten()
+    let local = current()?;
+    Some(code(&local))
 }
 
 /// The calling thread's loop, for `what` that cannot do without one.
 #[inline(always)]
 #[track_caller]
 pub(crate) fn require(what: &str) -> Rc<Local> {
-    match CURRENT.try_with(|current| current.borrow().clone()) {
-        Ok(Some(local)) => local,
-        _ => refuse(what),
+    match current() {
+        Some(local) => local,
+        None => refuse(what),
     }
 }
 

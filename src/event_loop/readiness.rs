@@ -74,7 +74,7 @@ impl Readiness {
     }
 
     /// Records an event, and moves the wakers that waited for it to `woken`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set(&self, ready: Ready, woken: &mut Vec<Waker>) {
         // Release pairs with the Acquire in `snapshot`.
         let _ = self
@@ -91,7 +91,7 @@ impl Readiness {
     }
 
     /// Resolves when the one flag `wanted` is set, or the loop has stopped.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&self, wanted: Ready, waker: &Waker) -> Poll<Snapshot> {
         let seen = self.snapshot();
         if seen.has(wanted | Ready::STOPPED) {
@@ -101,7 +101,7 @@ impl Readiness {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn wait(&self, wanted: Ready, waker: &Waker) -> Poll<Snapshot> {
         let mut waiters = lock(&self.waiters);
         // `set` writes the word before it takes the lock, so either this look sees its flag
@@ -138,7 +138,7 @@ struct Waiters {
 
 impl Waiters {
     /// Returns `false` if another task has the place.
-    #[inline]
+    #[inline(always)]
     fn add_inline(&mut self, wanted: Ready, waker: &Waker) -> bool {
         let place = match wanted {
             Ready::READ => &mut self.reader,
@@ -168,7 +168,7 @@ impl Waiters {
             .for_each(|(_, waker)| waker.wake());
     }
 
-    #[inline]
+    #[inline(always)]
     fn take(&mut self, ready: Ready, woken: &mut Vec<Waker>) {
         if let Some(reader) = self.reader.take_if(|_| ready.ends_wait_for(Ready::READ)) {
             woken.push(reader);

@@ -82,7 +82,7 @@ impl<S: Source> Registered<S> {
     }
 
     /// Resolves when an operation is worth trying and the task has the budget for it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_ready(&self, cx: &Context<'_>, wanted: Ready) -> Poll<io::Result<Snapshot>> {
         let event_loop = self.info.event_loop();
         if !event_loop.in_event_loop() {
@@ -103,7 +103,7 @@ impl<S: Source> Registered<S> {
     }
 
     /// Repeats a nonblocking operation until it does not block.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_io<T>(
         &self,
         cx: &Context<'_>,
@@ -113,7 +113,7 @@ impl<S: Source> Registered<S> {
         self.poll_seeing(cx, wanted, |_| operation(&self.source))
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_seeing<T>(
         &self,
         cx: &Context<'_>,
@@ -183,7 +183,7 @@ impl<S: Source> Registered<S> {
     }
 
     /// Reads into `room` bytes, and spares the next call a read that could only block.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_read(
         &self,
         cx: &Context<'_>,

@@ -1,5 +1,6 @@
 //! The bounded queue between a channel's handles, on any thread, and its pipeline.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
@@ -77,6 +78,7 @@ impl<M: 'static> Mailbox<M> {
         outbox.add_outlet(Rc::new(Route {
             mailbox: mailbox.clone(),
             position: position.clone(),
+            peer_is_slow: Cell::new(false),
         }));
         mailbox
     }
@@ -168,6 +170,8 @@ pub(super) trait Outlet {
 struct Route<M> {
     mailbox: Arc<Mailbox<M>>,
     position: Rc<Position<M>>,
+    /// What the mailbox was last told, which spares every poll its lock.
+    peer_is_slow: Cell<bool>,
 }
 
 impl<M> Outlet for Route<M> {
@@ -209,7 +213,7 @@ impl<M> Outlet for Route<M> {
     }
 
     fn set_peer_is_slow(&self, slow: bool) {
-        if lock(&self.mailbox.state).peer_is_slow != slow {
+        if self.peer_is_slow.replace(slow) != slow {
             self.mailbox.change(|state| state.peer_is_slow = slow);
         }
     }
