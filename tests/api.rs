@@ -46,7 +46,7 @@ has!([Send + Sync + Unpin + Debug + Clone]
     codec::LengthFieldCodec, codec::LinesCodec,
     net::ChannelId, net::ChannelInfo,
     pipeline::Broadcast, pipeline::ChannelHandle<String>, pipeline::ChannelSet<String>,
-    pipeline::Idle, pipeline::Logging, pipeline::SlowMember,
+    pipeline::Ending, pipeline::Idle, pipeline::Logging, pipeline::SlowMember,
     task::AbortHandle, task::Builder, task::TaskInfo,
     time::MissedTicks,
 );
@@ -96,6 +96,12 @@ lacks!([Send] task::JoinHandle<Rc<str>>);
 has!([Send + Sync + Unpin + Debug + net::Channel] pipeline::TestStream);
 lacks!([Unpin] task::UntilShutdown<PhantomPinned>, time::Timeout<PhantomPinned>);
 
+// What is picked at run time can be boxed.
+has!([net::Channel] Box<dyn net::Channel>, std::pin::Pin<Box<dyn net::Channel>>);
+has!([loopgroup::chooser::Chooser] Box<dyn loopgroup::chooser::Chooser>);
+has!([codec::Decoder + codec::Encoder] Box<codec::LinesCodec>, &'static mut codec::LinesCodec);
+has!([pipeline::Outbound<String>] Box<dyn pipeline::Outbound<String, In = u32>>);
+
 has!([FusedFuture] signal::ShutdownSignal, task::ShuttingDown);
 
 has!([Error + Send + Sync + Unpin + Into<io::Error> + 'static]
@@ -111,6 +117,11 @@ mod hyper1 {
 
     has!([Send + Sync + Unpin + Debug + Clone] Connector, Executor, Http, Timer);
     has!([Send + Sync + Unpin + Debug + net::Channel] ClientStream, Io<TcpChannel>);
+
+    const _: fn(TcpChannel, axum::Router) = |channel, app| {
+        fn send(_: impl Future + Send) {}
+        send(serve(channel, app));
+    };
 }
 
 #[cfg(feature = "rustls")]
@@ -158,6 +169,7 @@ mod futures_are_send {
         send(listener.accept());
         send(channel.peek(&mut []));
         send(channel.closed());
+        send(net::close_gracefully(channel));
         send(net::copy_bidirectional(channel, channel));
     };
 

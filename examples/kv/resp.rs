@@ -103,7 +103,7 @@ fn invalid(problem: String) -> io::Error {
 }
 
 impl Encoder for Resp {
-    type Item = Reply;
+    type In = Reply;
 
     fn encode(&mut self, reply: Reply, dst: &mut WriteBuf) -> io::Result<()> {
         match reply {
@@ -112,7 +112,7 @@ impl Encoder for Resp {
             Reply::Integer(number) => write!(dst.tail(), ":{number}"),
             Reply::Bulk(None) => write!(dst.tail(), "$-1"),
             Reply::Bulk(Some(value)) => {
-                write!(dst.tail(), "${}\r\n", value.len()).map(|()| dst.put_bytes(value))
+                write!(dst.tail(), "${}\r\n", value.len()).map(|()| dst.put_shared(value))
             }
         }
         .map_err(io::Error::other)?;

@@ -53,7 +53,12 @@ impl Handler<Bytes, Bytes> for Envelope {
         next.send(Message { id, body: frame }).await
     }
 
-    async fn on_idle(&mut self, idle: Idle, ctx: &Context<Bytes>) -> io::Result<()> {
+    async fn on_idle(
+        &mut self,
+        idle: Idle,
+        ctx: &Context<Bytes>,
+        _: &mut impl Next<Self::Out>,
+    ) -> io::Result<()> {
         match idle {
             Idle::Writer => ctx.write(Bytes::new()).await,
             _ => Err(io::Error::new(

@@ -131,7 +131,7 @@ impl<C> ServerBootstrap<C> {
     }
 
     /// Whether accepted TCP sockets have `TCP_NODELAY` on. By default they do.
-    pub fn nodelay(mut self, nodelay: bool) -> Self {
+    pub fn child_nodelay(mut self, nodelay: bool) -> Self {
         self.settings.child.nodelay = nodelay;
         self
     }

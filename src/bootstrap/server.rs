@@ -69,7 +69,7 @@ impl<A: fmt::Debug> fmt::Debug for Server<A> {
 }
 
 /// What a [`Server`] has done so far and holds now.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct ServerMetrics {
     /// Connections accepted so far.

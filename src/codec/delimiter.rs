@@ -97,14 +97,14 @@ impl Decoder for DelimiterCodec {
 }
 
 impl Encoder for DelimiterCodec {
-    type Item = Bytes;
+    type In = Bytes;
 
     fn encode(&mut self, frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
         let offset = self.decoded_len(&frame);
         if offset < frame.len() {
             return Err(FrameError::ContainsDelimiter { offset }.refused());
         }
-        dst.put_bytes(frame);
+        dst.put_shared(frame);
         dst.put_slice(&self.delimiter);
         Ok(())
     }

@@ -53,14 +53,14 @@ impl Decoder for FixedLengthCodec {
 }
 
 impl Encoder for FixedLengthCodec {
-    type Item = Bytes;
+    type In = Bytes;
 
     fn encode(&mut self, frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
         let (size, expected) = (frame.len(), self.size);
         if size != expected {
             return Err(FrameError::WrongSize { size, expected }.refused());
         }
-        dst.put_bytes(frame);
+        dst.put_shared(frame);
         Ok(())
     }
 }

@@ -226,7 +226,7 @@ impl Decoder for LengthFieldCodec {
 }
 
 impl Encoder for LengthFieldCodec {
-    type Item = Bytes;
+    type In = Bytes;
 
     fn encode(&mut self, mut frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
         let (size, offset) = (frame.len(), usize::from(self.offset));
@@ -249,7 +249,7 @@ impl Encoder for LengthFieldCodec {
             dst.tail().put_uint(length, self.width.into());
         }
         frame.advance(offset);
-        dst.put_bytes(frame);
+        dst.put_shared(frame);
         Ok(())
     }
 }

@@ -105,7 +105,7 @@ fn text(line: &[u8]) -> Result<&str, Utf8Error> {
 }
 
 impl Encoder for LinesCodec {
-    type Item = String;
+    type In = String;
 
     #[inline]
     fn encode(&mut self, line: String, dst: &mut WriteBuf) -> io::Result<()> {
@@ -217,7 +217,7 @@ impl Decoder for ByteLinesCodec {
 }
 
 impl Encoder for ByteLinesCodec {
-    type Item = Bytes;
+    type In = Bytes;
 
     #[inline]
     fn encode(&mut self, line: Bytes, dst: &mut WriteBuf) -> io::Result<()> {

@@ -138,7 +138,7 @@ pub trait Decoder {
 /// struct Samples;
 ///
 /// impl Encoder for Samples {
-///     type Item = i16;
+///     type In = i16;
 ///
 ///     fn encode(&mut self, sample: i16, dst: &mut WriteBuf) -> io::Result<()> {
 ///         dst.tail().put_i16(sample);
@@ -153,7 +153,7 @@ pub trait Decoder {
 /// ```
 pub trait Encoder {
     /// A frame to encode.
-    type Item;
+    type In;
 
     /// Appends `item` to `dst`.
     ///
@@ -161,7 +161,7 @@ pub trait Encoder {
     ///
     /// Fails if the protocol cannot carry `item`. Check before writing, so that an error leaves
     /// `dst` as it was.
-    fn encode(&mut self, item: Self::Item, dst: &mut WriteBuf) -> io::Result<()>;
+    fn encode(&mut self, item: Self::In, dst: &mut WriteBuf) -> io::Result<()>;
 }
 
 /// A decoder and an encoder make a codec.
@@ -179,12 +179,38 @@ impl<D: Decoder, E> Decoder for (D, E) {
 
 /// A decoder and an encoder make a codec.
 impl<D, E: Encoder> Encoder for (D, E) {
-    type Item = E::Item;
+    type In = E::In;
 
-    fn encode(&mut self, item: E::Item, dst: &mut WriteBuf) -> io::Result<()> {
+    fn encode(&mut self, item: E::In, dst: &mut WriteBuf) -> io::Result<()> {
         self.1.encode(item, dst)
     }
 }
+
+macro_rules! through_pointer {
+    ($($pointer:ty),+) => {$(
+        impl<C: Decoder + ?Sized> Decoder for $pointer {
+            type Item = C::Item;
+
+            fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<C::Item>> {
+                (**self).decode(src)
+            }
+
+            fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<C::Item>> {
+                (**self).decode_eof(src)
+            }
+        }
+
+        impl<C: Encoder + ?Sized> Encoder for $pointer {
+            type In = C::In;
+
+            fn encode(&mut self, item: C::In, dst: &mut WriteBuf) -> io::Result<()> {
+                (**self).encode(item, dst)
+            }
+        }
+    )+};
+}
+
+through_pointer!(Box<C>, &mut C);
 
 /// Reports and drops the unfinished frame, if any: `discarded` bytes, followed by those in `src`.
 fn end_input<T>(src: &mut BytesMut, discarded: u64) -> io::Result<Option<T>> {

@@ -66,11 +66,11 @@ impl Decoder for BytesCodec {
 }
 
 impl Encoder for BytesCodec {
-    type Item = Bytes;
+    type In = Bytes;
 
     #[inline]
     fn encode(&mut self, bytes: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
-        dst.put_bytes(bytes);
+        dst.put_shared(bytes);
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ const COPY_LIMIT: usize = 4096;
 /// Outbound bytes, gathered for one vectored write.
 ///
 /// ```text
-/// Buf::advance <- | chunk | chunk | chunk | tail | <- put_slice, put_bytes
+/// Buf::advance <- | chunk | chunk | chunk | tail | <- put_slice, put_shared
 /// ```
 ///
 /// Small writes are copied together into the tail. A large [`Bytes`] becomes a chunk of its own,
@@ -27,7 +27,7 @@ const COPY_LIMIT: usize = 4096;
 /// let mut output = WriteBuf::new();
 /// output.put_slice(b"$100000");
 /// output.put_slice(b"\r\n");
-/// output.put_bytes(Bytes::from(vec![0; 100_000]));
+/// output.put_shared(Bytes::from(vec![0; 100_000]));
 ///
 /// let mut slices = [IoSlice::new(&[]); 8];
 /// assert_eq!(output.chunks_vectored(&mut slices), 2);
@@ -63,7 +63,7 @@ impl WriteBuf {
 
     /// Appends `bytes`, without a copy if it is large (at present, 4 KiB or more).
     #[inline]
-    pub fn put_bytes(&mut self, bytes: Bytes) {
+    pub fn put_shared(&mut self, bytes: Bytes) {
         self.put_owned(bytes);
     }
 
@@ -87,7 +87,7 @@ impl WriteBuf {
         self.len() == 0
     }
 
-    /// Like `put_bytes`, but spares a small value the conversion, which may allocate.
+    /// Like `put_shared`, but spares a small value the conversion, which may allocate.
     #[inline]
     pub(super) fn put_owned(&mut self, bytes: impl AsRef<[u8]> + Into<Bytes>) {
         if bytes.as_ref().len() < COPY_LIMIT {

@@ -16,7 +16,7 @@ use super::EventLoop;
 /// assert_eq!(group.metrics().tasks_spawned, 1);
 /// # std::io::Result::Ok(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Metrics {
     /// Tasks and closures that have been accepted and have not ended.

@@ -30,6 +30,12 @@ pub trait Chooser: Send + Sync + 'static {
     fn choose(&self) -> &EventLoop;
 }
 
+impl<C: Chooser + ?Sized> Chooser for Box<C> {
+    fn choose(&self) -> &EventLoop {
+        (**self).choose()
+    }
+}
+
 /// The default: round robin, by a mask if the size allows it.
 pub(super) fn round_robin(loops: &[EventLoop]) -> Box<dyn Chooser> {
     if loops.len().is_power_of_two() {

@@ -16,6 +16,9 @@ use crate::event_loop::{EventLoop, Metrics, State};
 /// maximum a channel is refused: a server closes the connection and logs why. To have clients wait
 /// instead, give the server the same [`max_connections`](crate::ServerBootstrap::max_connections).
 ///
+/// A handler may block on anything but its own loop. So `.await` channels and timers: under another
+/// executor's `block_on` they never get their events, and hang.
+///
 /// Like an [`EventLoopGroup`], it is a handle, and dropping the last one starts a shutdown.
 ///
 /// ```

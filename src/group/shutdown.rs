@@ -12,7 +12,7 @@ use crate::event_loop::LatchWait;
 pub(super) fn refuse_to_wait_for_self(subject: &dyn Subject) {
     assert!(
         !subject.includes_caller(),
-        "a task of {} awaits the end of its shutdown, which waits for that task: \
+        "a task of {} awaits the end of its shutdown, which cannot come before that task's own: \
          start the shutdown without `.await`, or await it elsewhere",
         subject.name()
     );
@@ -22,7 +22,8 @@ pub(super) fn refuse_to_wait_for_self(subject: &dyn Subject) {
 ///
 /// # Panics
 ///
-/// Panics if it is awaited by a task that the shutdown itself waits for.
+/// Panics if it would wait for itself: when a group's shutdown is awaited on one of that group's
+/// loops, or a server's by one of its handlers.
 pub struct Shutdown {
     subject: Arc<dyn Subject>,
     reported: LatchWait,

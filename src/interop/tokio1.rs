@@ -3,6 +3,9 @@
 //! With this feature the stream channels, references to them and their halves implement tokio's
 //! `AsyncRead` and `AsyncWrite` themselves. [`Io`] does the same for any other stream.
 //!
+//! A channel then has both families of traits, so import only one `AsyncReadExt` or `AsyncWriteExt`
+//! where you call its methods. Any crate in your build can turn the feature on.
+//!
 //! ```
 //! use loopgroup::net::{TcpChannel, TcpListener};
 //! use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -74,7 +74,7 @@ impl<C: tokio_util::codec::Decoder<Error: Into<BoxError>>, Out> Decoder for Code
 }
 
 impl<C: tokio_util::codec::Encoder<Out, Error: Into<BoxError>>, Out> Encoder for Codec<C, Out> {
-    type Item = Out;
+    type In = Out;
 
     fn encode(&mut self, item: Out, dst: &mut WriteBuf) -> io::Result<()> {
         let tail = dst.tail();

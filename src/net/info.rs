@@ -1,6 +1,7 @@
 //! A channel's identity, apart from its socket.
 
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, io};
@@ -27,25 +28,21 @@ pub trait Channel {
     }
 }
 
-impl<C: Channel + ?Sized> Channel for &C {
-    fn info(&self) -> &ChannelInfo {
-        (**self).info()
-    }
+macro_rules! through_pointer {
+    ($($pointer:ty),+) => {$(
+        impl<C: Channel + ?Sized> Channel for $pointer {
+            fn info(&self) -> &ChannelInfo {
+                (**self).info()
+            }
 
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        (**self).unacknowledged_bytes()
-    }
+            fn unacknowledged_bytes(&self) -> Option<usize> {
+                (**self).unacknowledged_bytes()
+            }
+        }
+    )+};
 }
 
-impl<C: Channel + ?Sized> Channel for &mut C {
-    fn info(&self) -> &ChannelInfo {
-        (**self).info()
-    }
-
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        (**self).unacknowledged_bytes()
-    }
-}
+through_pointer!(&C, &mut C, Box<C>, Pin<&mut C>, Pin<Box<C>>);
 
 /// A number that no other channel in the process has. Later channels have greater ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

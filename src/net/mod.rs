@@ -5,6 +5,9 @@
 //! makes its system calls there, but still gets its events from its own loop, and fails once that
 //! loop has stopped. Any number of tasks may wait on one channel.
 //!
+//! The error of a failed bind or connect names the address and keeps the `kind`. The system's own
+//! error, with its `raw_os_error`, is the `source` if you gave one numeric address or a path.
+//!
 //! The options that have no method here are reached through [`socket2`]:
 //!
 //! ```

@@ -155,7 +155,7 @@ impl UnixChannel {
 }
 
 /// Who is at the other end of a [`UnixChannel`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PeerCredentials {
     /// The effective user id.

@@ -2,12 +2,14 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::driver::{Chain, Driver, Handlers};
+use super::dispatch::{Chain, Handlers};
+use super::driver::Driver;
 use super::input::{DEFAULT_LIMIT, Input};
 use super::outbound::{Before, Position};
 use super::outbox::Outbox;
@@ -16,6 +18,7 @@ use super::timeouts::{Alarm, Timeouts};
 use super::wire::Wire;
 use super::{ChannelHandle, Context, Handler, Idle, Outbound, Stages, Switched};
 use crate::codec::{Decoder, Encoder};
+use crate::event_loop::Latch;
 use crate::net::{Channel, ChannelInfo};
 
 /// A transport, and the stages that its messages pass through.
@@ -73,6 +76,7 @@ struct Base<T> {
     outbox: Unstarted,
     timeouts: Option<Box<Timeouts>>,
     max_unread: u32,
+    close_on_shutdown: bool,
 }
 
 /// A pipeline that is dropped before it is run must still close its handles.
@@ -119,6 +123,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
                 outbox,
                 timeouts: None,
                 max_unread: DEFAULT_LIMIT,
+                close_on_shutdown: true,
             },
             stages: (),
         }
@@ -129,10 +134,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
     pub fn codec<C>(
         self,
         codec: C,
-    ) -> Pipeline<
-        T,
-        impl Stages<Message = <C as Decoder>::Item, Reply = <C as Encoder>::Item> + use<T, C>,
-    >
+    ) -> Pipeline<T, impl Stages<Message = C::Item, Reply = C::In> + use<T, C>>
     where
         C: Decoder + Encoder + 'static,
     {
@@ -185,6 +187,17 @@ impl<T, S> Pipeline<T, S> {
     /// message in hand. The default is 30 s.
     pub fn close_timeout(mut self, limit: Duration) -> Self {
         self.timeouts().close_timeout = limit;
+        self
+    }
+
+    /// Whether the pipeline closes, after the message in hand, when a [shutdown](crate::shutting_down)
+    /// begins. By default it does.
+    ///
+    /// Turn this off for a connection to a backend, whose answers your own handlers need in order
+    /// to finish. A shutdown then waits for the pipeline's task like any other, so close it yourself,
+    /// or run it as a [background](crate::task::Builder::background) task.
+    pub fn close_on_shutdown(mut self, close: bool) -> Self {
+        self.base.close_on_shutdown = close;
         self
     }
 
@@ -384,8 +397,14 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
             outbox: mut unstarted,
             timeouts,
             max_unread,
+            close_on_shutdown,
         } = self.base;
-        let (outbox, shutdown) = (unstarted.outbox.clone(), crate::shutting_down().into_wait());
+        let shutdown = if close_on_shutdown {
+            crate::shutting_down().into_wait()
+        } else {
+            Arc::<Latch>::default().wait()
+        };
+        let outbox = unstarted.outbox.clone();
         unstarted.handed_over = true;
         let driver = Driver {
             handlers: Handlers {

@@ -1,13 +1,12 @@
 //! A stage's access to its channel.
 
-use std::error::Error;
 use std::rc::Rc;
 use std::{fmt, io};
 
-use super::ChannelHandle;
 use super::mailbox::Mailbox;
 use super::outbound::Position;
 use super::outbox::{Outbox, Phase};
+use super::{ChannelHandle, TryWriteError};
 use crate::net::ChannelInfo;
 
 /// A stage's access to its channel. It writes messages of type `Reply`, through the outbound
@@ -101,17 +100,27 @@ impl<Reply> Context<Reply> {
     ///
     /// # Errors
     ///
-    /// Gives the message back if it is not. Otherwise fails as [`write`](Self::write) does.
+    /// Gives the message back if the queue is full or the channel is closed. Also fails if an
+    /// outbound stage or the encoder refuses it.
     pub fn try_write(&self, message: impl Into<Reply>) -> Result<(), TryWriteError<Reply>> {
-        if !self.outbox.is_writable() && self.outbox.phase() < Phase::Closing {
-            return Err(TryWriteError::Full(message.into()));
+        let message = message.into();
+        if self.is_closed() {
+            Err(TryWriteError::Closed(message, self.outbox.closed_error()))
+        } else if self.outbox.is_writable() {
+            self.put(message).map_err(TryWriteError::Refused)
+        } else {
+            Err(TryWriteError::Full(message))
         }
-        self.put(message.into()).map_err(TryWriteError::Failed)
+    }
+
+    #[inline]
+    pub(super) fn is_closed(&self) -> bool {
+        self.outbox.phase() >= Phase::Closing
     }
 
     #[inline]
     fn put(&self, message: Reply) -> io::Result<()> {
-        if self.outbox.phase() >= Phase::Closing {
+        if self.is_closed() {
             return Err(self.outbox.closed_error());
         }
         self.outbox.put(&self.position.stages, message)
@@ -120,7 +129,7 @@ impl<Reply> Context<Reply> {
     /// Whether a write would be taken at once. It turns false when the queue passes the high
     /// [watermark](super::Pipeline::watermarks), and true again when it is down to the low one.
     pub fn is_writable(&self) -> bool {
-        self.outbox.is_writable() && self.outbox.phase() < Phase::Closing
+        self.outbox.is_writable() && !self.is_closed()
     }
 
     /// Waits until nothing is queued and the transport has been flushed. That happens without this
@@ -188,44 +197,5 @@ impl<Reply> fmt::Debug for Context<Reply> {
             .field("channel", self.info())
             .field("phase", &self.outbox.phase())
             .finish()
-    }
-}
-
-/// Why a `try_write` did not queue its message.
-#[non_exhaustive]
-pub enum TryWriteError<M> {
-    /// It would have had to wait. This is the message.
-    Full(M),
-    /// The channel is closed, or the message was refused.
-    Failed(io::Error),
-}
-
-impl<M> fmt::Display for TryWriteError<M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Full(_) => f.write_str("the channel's write queue is full"),
-            Self::Failed(error) => error.fmt(f),
-        }
-    }
-}
-
-impl<M> fmt::Debug for TryWriteError<M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Full(_) => f.write_str("Full(..)"),
-            Self::Failed(error) => f.debug_tuple("Failed").field(error).finish(),
-        }
-    }
-}
-
-impl<M> Error for TryWriteError<M> {}
-
-/// A full queue becomes an error of kind `WouldBlock`.
-impl<M> From<TryWriteError<M>> for io::Error {
-    fn from(error: TryWriteError<M>) -> Self {
-        match error {
-            TryWriteError::Full(_) => io::Error::new(io::ErrorKind::WouldBlock, error.to_string()),
-            TryWriteError::Failed(error) => error,
-        }
     }
 }

@@ -5,47 +5,22 @@ use std::future::poll_fn;
 use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::pin::pin;
-use std::rc::Rc;
 use std::task::{self, Poll};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::input::Input;
-use super::outbox::{Outbox, Phase};
-use super::stages::{Event, ToClosure};
+use super::dispatch::{Cause, Handlers};
+use super::outbox::Phase;
+use super::stages::{Cue, Event};
 use super::wind_down::WindDown;
 use super::wire::Wire;
-use super::{Context, Idle, Stages, Switched};
+use super::{Context, Ending, Stages, Switched};
 use crate::event_loop::budget;
 use crate::net::linger::linger;
-
-/// How many messages cost as much of the task's budget as one I/O operation.
-const MESSAGES_PER_OPERATION: u32 = 8;
 
 pub(super) struct Driver<T, S: Stages, F> {
     pub(super) wire: Wire<T>,
     pub(super) handlers: Handlers<S, F>,
-}
-
-pub(super) struct Handlers<S: Stages, F> {
-    pub(super) input: Input,
-    pub(super) chain: Chain<S>,
-    pub(super) closure: F,
-}
-
-/// The stages. However the pipeline ends, dropping them closes the outbox and then tells them.
-pub(super) struct Chain<S: Stages> {
-    pub(super) stages: S,
-    pub(super) outbox: Rc<Outbox>,
-}
-
-/// Why the handlers have something to do.
-enum Cause {
-    Start,
-    Input,
-    Idle(Idle),
-    Timeout(io::Error),
-    End,
 }
 
 impl<T, S, F> Driver<T, S, F>
@@ -139,24 +114,18 @@ where
     }
 
     async fn finish(&mut self, mut result: io::Result<()>) -> io::Result<()> {
-        let Self { wire, handlers } = self;
         if result.is_err() {
-            wire.outbox.close();
+            self.wire.outbox.close();
+        } else if self.wire.outbox.phase() == Phase::Draining {
+            result = self.cue_while_closing(Cue::End(self.ending())).await;
         }
-        let mut wind_down = WindDown::new(wire);
-        while let Some(idle) = poll_fn(|cx| wind_down.poll(cx, wire, &mut handlers.input)).await {
-            match wire
-                .alongside(pin!(handlers.chain.announce(Event::Idle(idle))))
-                .await
-            {
-                Ok(Ok(())) => {}
-                Ok(untaken) => {
-                    result = untaken;
-                    wire.outbox.close();
-                }
-                Err(timeout) => wire.outbox.fail(timeout),
-            }
+        let mut wind_down = WindDown::new(&self.wire);
+        while let Some(idle) =
+            poll_fn(|cx| wind_down.poll(cx, &mut self.wire, &mut self.handlers.input)).await
+        {
+            result = result.and(self.cue_while_closing(Cue::Idle(idle)).await);
         }
+        let Self { wire, handlers } = self;
         let failure = match wire.outbox.take_failure() {
             Some(failure) => Err(failure),
             None if wire.outbox.is_switching() || handlers.input.is_at_eof() => Ok(()),
@@ -173,87 +142,29 @@ where
             _ => result,
         }
     }
-}
 
-impl<S, F> Handlers<S, F>
-where
-    S: Stages,
-    F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
-{
-    /// Returns an error that no handler has taken.
-    async fn handle(&mut self, cause: Cause) -> io::Result<()> {
-        let event = match cause {
-            Cause::Input => return self.deliver_frames().await,
-            Cause::Start => Event::Active,
-            Cause::Idle(idle) => Event::Idle(idle),
-            Cause::Timeout(_) | Cause::End => return Ok(()),
-        };
-        Box::pin(self.chain.announce(event)).await
+    fn ending(&self) -> Ending {
+        let input = &self.handlers.input;
+        if self.wire.outbox.is_switching() {
+            Ending::Switch
+        } else if input.is_at_eof() {
+            Ending::Eof
+        } else if input.has_ended() {
+            Ending::BadInput
+        } else {
+            Ending::Shutdown
+        }
     }
 
-    async fn deliver_frames(&mut self) -> io::Result<()> {
-        let Self {
-            input,
-            chain,
-            closure,
-        } = self;
-        let mut tail = ToClosure {
-            closure,
-            ctx: Context::new(&chain.outbox, chain.stages.position()),
-        };
-        let mut delivered = 0u32;
-        while chain.outbox.phase() == Phase::Open {
-            let result = match input.next_frame(|bytes, at_eof| chain.stages.decode(bytes, at_eof))
-            {
-                Ok(Some(frame)) => chain.stages.deliver(frame, &mut tail).await,
-                Ok(None) => break,
-                Err(error) => Err(error),
-            };
-            if let Err(error) = result {
-                chain.offer(error).await?;
-            }
-            delivered = delivered.wrapping_add(1);
-            if delivered.is_multiple_of(MESSAGES_PER_OPERATION) {
-                poll_fn(|cx| budget::poll_spend(cx)).await;
-            }
-            // Input that never lets up must not hold back a heartbeat.
-            if chain.outbox.take_writer_idle() && chain.outbox.phase() == Phase::Open {
-                Box::pin(chain.announce(Event::Idle(Idle::Writer))).await?;
+    /// Returns an error that no handler has taken. A timeout becomes the channel's failure.
+    async fn cue_while_closing(&mut self, cue: Cue) -> io::Result<()> {
+        let Self { wire, handlers } = self;
+        match wire.alongside(pin!(handlers.cue(cue))).await {
+            Ok(result) => result.inspect_err(|_| wire.outbox.close()),
+            Err(timeout) => {
+                wire.outbox.fail(timeout);
+                Ok(())
             }
         }
-        if input.has_ended() {
-            chain.outbox.enter(Phase::Draining);
-        }
-        Ok(())
-    }
-}
-
-impl<S: Stages> Chain<S> {
-    /// Tells the handlers of an event. Returns an error of theirs that none has taken.
-    async fn announce(&mut self, event: Event) -> io::Result<()> {
-        match self.stages.notify(event).await {
-            Ok(()) => Ok(()),
-            Err(error) => self.offer(error).await,
-        }
-    }
-
-    /// Sends an error down the handlers.
-    async fn offer(&mut self, error: io::Error) -> io::Result<()> {
-        // A write has only repeated the channel's failure, which the handlers get at the end.
-        if self
-            .outbox
-            .failure()
-            .is_some_and(|failure| failure.kind() == error.kind())
-        {
-            return Ok(());
-        }
-        Box::pin(self.stages.notify(Event::Error(error))).await
-    }
-}
-
-impl<S: Stages> Drop for Chain<S> {
-    fn drop(&mut self) {
-        self.outbox.abandon();
-        self.stages.deactivate();
     }
 }

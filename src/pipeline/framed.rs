@@ -142,7 +142,7 @@ impl<T: AsyncRead + Unpin, C: Decoder> Stream for Framed<T, C> {
     }
 }
 
-impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::Item> for Framed<T, C> {
+impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::In> for Framed<T, C> {
     type Error = io::Error;
 
     fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -150,7 +150,7 @@ impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::Item> for Framed<T, C> {
             .poll_write_down_to(cx, HIGH_WATERMARK as usize)
     }
 
-    fn start_send(self: Pin<&mut Self>, item: C::Item) -> io::Result<()> {
+    fn start_send(self: Pin<&mut Self>, item: C::In) -> io::Result<()> {
         let Self { codec, output, .. } = self.get_mut();
         output::append(output, |output| codec.encode(item, output))
     }

@@ -71,7 +71,7 @@ impl<M> ChannelHandle<M> {
                         .await
                         .unwrap_or_else(|_| Err(self.mailbox.closed_error()));
                 }
-                Err(Refusal::Closed(error)) => return Err(error),
+                Err(Refusal::Closed(_)) => return Err(self.mailbox.closed_error()),
                 Err(Refusal::Full { letter, change, .. }) => {
                     waiting = letter;
                     change.await;
@@ -85,7 +85,7 @@ impl<M> ChannelHandle<M> {
     ///
     /// # Errors
     ///
-    /// Gives the message back if the mailbox is full. Fails if the channel is closed.
+    /// Gives the message back if the mailbox is full or the channel is closed.
     pub fn try_write(&self, message: impl Into<M>) -> Result<(), TryWriteError<M>> {
         self.mailbox
             .post(Letter {
@@ -93,7 +93,9 @@ impl<M> ChannelHandle<M> {
                 receipt: None,
             })
             .map_err(|refusal| match refusal {
-                Refusal::Closed(error) => TryWriteError::Failed(error),
+                Refusal::Closed(message) => {
+                    TryWriteError::Closed(message, self.mailbox.closed_error())
+                }
                 Refusal::Full { letter, .. } => TryWriteError::Full(letter.message),
             })
     }

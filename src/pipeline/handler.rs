@@ -69,8 +69,28 @@ pub trait Handler<In, Reply> {
     ///
     /// So a handler that awaits for long holds these back. While a channel that is closing waits
     /// for [late replies](Context#replying-later), only [`Idle::Writer`] goes on.
-    async fn on_idle(&mut self, idle: Idle, ctx: &Context<Reply>) -> io::Result<()> {
-        let _ = (idle, ctx);
+    async fn on_idle(
+        &mut self,
+        idle: Idle,
+        ctx: &Context<Reply>,
+        next: &mut impl Next<Self::Out>,
+    ) -> io::Result<()> {
+        let _ = (idle, ctx, next);
+        Ok(())
+    }
+
+    /// Called once when no more input will be handled, while replies can still be written. This is
+    /// the place to pass on messages that were held back, or to say goodbye.
+    ///
+    /// It is not called once the channel is [closing](Context::close) for another reason, such as
+    /// a timeout, a reset or an error that no handler has taken.
+    async fn on_end(
+        &mut self,
+        ending: Ending,
+        ctx: &Context<Reply>,
+        next: &mut impl Next<Self::Out>,
+    ) -> io::Result<()> {
+        let _ = (ending, ctx, next);
         Ok(())
     }
 
@@ -121,4 +141,18 @@ pub enum Idle {
     Writer,
     /// Neither.
     All,
+}
+
+/// Why a pipeline handles no more input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Ending {
+    /// The peer has sent EOF.
+    Eof,
+    /// The group or the server is [shutting down](crate::shutting_down).
+    Shutdown,
+    /// A stage has asked to [switch protocol](Context::switch_protocol).
+    Switch,
+    /// The decoder cannot get past an error, which a handler has taken.
+    BadInput,
 }

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::io;
 
-use super::{Context, Emitter, Handler, Idle, Next, Outbound};
+use super::{Context, Emitter, Ending, Handler, Idle, Next, Outbound};
 
 /// A stage that logs every event and message at its place in the pipeline, and changes nothing.
 ///
@@ -52,8 +52,23 @@ impl<M: Debug, Reply> Handler<M, Reply> for Logging {
         Ok(())
     }
 
-    async fn on_idle(&mut self, idle: Idle, ctx: &Context<Reply>) -> io::Result<()> {
+    async fn on_idle(
+        &mut self,
+        idle: Idle,
+        ctx: &Context<Reply>,
+        _: &mut impl Next<M>,
+    ) -> io::Result<()> {
         tracing::debug!(stage = self.stage, channel = %ctx.info().id(), "idle: {idle:?}");
+        Ok(())
+    }
+
+    async fn on_end(
+        &mut self,
+        ending: Ending,
+        ctx: &Context<Reply>,
+        _: &mut impl Next<M>,
+    ) -> io::Result<()> {
+        tracing::debug!(stage = self.stage, channel = %ctx.info().id(), "end of input: {ending:?}");
         Ok(())
     }
 

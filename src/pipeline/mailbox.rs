@@ -26,7 +26,7 @@ pub(super) struct Letter<M> {
 
 /// Why a letter was not taken.
 pub(super) enum Refusal<M> {
-    Closed(io::Error),
+    Closed(M),
     Full {
         letter: Letter<M>,
         /// Whether the peer is the cause, rather than a loop that has not got round to it.
@@ -88,8 +88,9 @@ impl<M> Mailbox<M> {
     pub(super) fn post(&self, letter: Letter<M>) -> Result<(), Refusal<M>> {
         let mut state = lock(&self.state);
         if state.sealed {
+            // The receipt is dropped without the lock.
             drop(state);
-            return Err(Refusal::Closed(self.closed_error()));
+            return Err(Refusal::Closed(letter.message));
         }
         if state.letters.len() >= CAPACITY {
             let change = state.change.get_or_insert_default().wait();

@@ -36,6 +36,7 @@
 
 mod builder;
 mod context;
+mod dispatch;
 mod driver;
 mod framed;
 mod handle;
@@ -55,14 +56,15 @@ mod switched;
 mod test_channel;
 mod test_stream;
 mod timeouts;
+mod try_write_error;
 mod wind_down;
 mod wire;
 
 pub use builder::Pipeline;
-pub use context::{Context, TryWriteError};
+pub use context::Context;
 pub use framed::Framed;
 pub use handle::ChannelHandle;
-pub use handler::{Handler, Idle, Next};
+pub use handler::{Ending, Handler, Idle, Next};
 pub use logging::Logging;
 pub use outbound::{Emitter, Outbound};
 pub use set::{Broadcast, ChannelSet, SlowMember};
@@ -70,3 +72,4 @@ pub use stages::Stages;
 pub use switched::Switched;
 pub use test_channel::TestChannel;
 pub use test_stream::TestStream;
+pub use try_write_error::TryWriteError;

@@ -44,6 +44,14 @@ pub trait Outbound<Out> {
     fn on_write(&mut self, message: Self::In, next: &mut Emitter<'_, Out>) -> io::Result<()>;
 }
 
+impl<Out, O: Outbound<Out> + ?Sized> Outbound<Out> for Box<O> {
+    type In = O::In;
+
+    fn on_write(&mut self, message: O::In, next: &mut Emitter<'_, Out>) -> io::Result<()> {
+        (**self).on_write(message, next)
+    }
+}
+
 /// The stages between an [`Outbound`] one and the wire.
 pub struct Emitter<'a, M> {
     next: &'a dyn Put<M>,
@@ -99,9 +107,9 @@ impl<M, P: Put<M>> Position<M, P> {
 }
 
 /// The head. The cell is shared with decoding, and neither call can lead to the other.
-impl<E: Encoder> Put<E::Item> for RefCell<E> {
+impl<E: Encoder> Put<E::In> for RefCell<E> {
     #[inline]
-    fn put(&self, item: E::Item, _: &ChannelInfo, queue: &mut WriteBuf) -> io::Result<()> {
+    fn put(&self, item: E::In, _: &ChannelInfo, queue: &mut WriteBuf) -> io::Result<()> {
         self.borrow_mut().encode(item, queue)
     }
 }

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use bytes::BytesMut;
 
 use super::outbound::Position;
-use super::{Context, Handler, Idle, Next};
+use super::{Context, Ending, Handler, Idle, Next};
 use crate::codec::{Decoder, Encoder};
 use crate::event_loop::panic;
 
@@ -45,6 +45,8 @@ pub trait Stages: Sealed {
     #[doc(hidden)]
     async fn notify(&mut self, event: Event) -> io::Result<()>;
     #[doc(hidden)]
+    async fn cue(&mut self, cue: Cue, next: &mut impl Next<Self::Message>) -> io::Result<()>;
+    #[doc(hidden)]
     fn deactivate(&mut self);
 }
 
@@ -52,18 +54,24 @@ pub trait Stages: Sealed {
 #[derive(Debug)]
 pub enum Event {
     Active,
-    Idle(Idle),
     /// This one travels as long as it is an error.
     Error(io::Error),
 }
 
-pub(super) struct Head<C: Encoder>(pub(super) Rc<Position<C::Item, RefCell<C>>>);
+/// An event at which the handlers may also pass messages on.
+#[derive(Clone, Copy, Debug)]
+pub enum Cue {
+    Idle(Idle),
+    End(Ending),
+}
+
+pub(super) struct Head<C: Encoder>(pub(super) Rc<Position<C::In, RefCell<C>>>);
 
 impl<C: Encoder> Sealed for Head<C> {}
 
 impl<C: Decoder + Encoder + 'static> Stages for Head<C> {
-    type Message = <C as Decoder>::Item;
-    type Reply = <C as Encoder>::Item;
+    type Message = C::Item;
+    type Reply = C::In;
     type Frame = Self::Message;
 
     fn position(&self) -> Rc<Position<Self::Reply>> {
@@ -90,6 +98,10 @@ impl<C: Decoder + Encoder + 'static> Stages for Head<C> {
         } else {
             Ok(())
         }
+    }
+
+    async fn cue(&mut self, _: Cue, _: &mut impl Next<Self::Message>) -> io::Result<()> {
+        Ok(())
     }
 
     fn deactivate(&mut self) {}
@@ -140,14 +152,31 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
                 self.active = true;
                 earlier.and(self.handler.on_active(&self.ctx).await)
             }
-            Event::Idle(idle) => {
-                self.earlier.notify(event).await?;
-                self.handler.on_idle(idle, &self.ctx).await
-            }
             Event::Error(_) => match self.earlier.notify(event).await {
                 Err(error) => self.handler.on_error(error, &self.ctx).await,
                 taken => taken,
             },
+        }
+    }
+
+    async fn cue(&mut self, cue: Cue, next: &mut impl Next<H::Out>) -> io::Result<()> {
+        let Self {
+            earlier,
+            handler,
+            ctx,
+            ..
+        } = self;
+        let earlier = earlier
+            .cue(cue, &mut ToHandler { handler, ctx, next })
+            .await;
+        match cue {
+            Cue::Idle(idle) => {
+                earlier?;
+                handler.on_idle(idle, ctx, next).await
+            }
+            Cue::End(_) if ctx.is_closed() => earlier,
+            // What this handler holds back is not lost to an earlier one's error.
+            Cue::End(ending) => earlier.and(handler.on_end(ending, ctx, next).await),
         }
     }
 
@@ -193,6 +222,14 @@ impl<S: Stages, Reply: 'static> Stages for WithOutbound<S, Reply> {
 
     fn notify(&mut self, event: Event) -> impl Future<Output = io::Result<()>> {
         self.earlier.notify(event)
+    }
+
+    fn cue(
+        &mut self,
+        cue: Cue,
+        next: &mut impl Next<S::Message>,
+    ) -> impl Future<Output = io::Result<()>> {
+        self.earlier.cue(cue, next)
     }
 
     fn deactivate(&mut self) {

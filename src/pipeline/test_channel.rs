@@ -141,7 +141,7 @@ impl TestChannel {
     }
 
     /// Begins a graceful shutdown, so that [`shutting_down`](crate::shutting_down) resolves.
-    pub fn shut_down(&mut self) {
+    pub fn shutdown_gracefully(&mut self) {
         self.info.event_loop().shared.family.shutting_down.set();
         self.settle();
     }

@@ -26,7 +26,7 @@ fn truncated(received: u64) -> Event {
 }
 
 /// Encodes one frame, and checks that a refusal writes nothing.
-fn encode<E: Encoder>(encoder: &mut E, item: impl Into<E::Item>) -> Event {
+fn encode<E: Encoder>(encoder: &mut E, item: impl Into<E::In>) -> Event {
     let mut dst = WriteBuf::new();
     match encoder.encode(item.into(), &mut dst) {
         Ok(()) => Ok(dst.copy_to_bytes(dst.len())),

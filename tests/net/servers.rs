@@ -103,7 +103,7 @@ fn children_get_their_options_and_share_their_attributes() {
         let plain = bootstrap(2).child_handler(describe);
         let tuned = plain
             .clone()
-            .nodelay(false)
+            .child_nodelay(false)
             .child_option(|socket| socket.set_keepalive(true))
             .child_attribute(AtomicU8::new(7));
         for (bootstrap, expected) in [

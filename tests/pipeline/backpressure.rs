@@ -58,7 +58,9 @@ fn try_write_gives_the_message_back_while_the_channel_is_not_writable() {
                 ctx.try_write("f")?;
                 ctx.close();
                 assert!(!ctx.is_writable());
-                assert!(matches!(ctx.try_write("g"), Err(TryWriteError::Failed(_))));
+                assert!(
+                    matches!(ctx.try_write("g"), Err(TryWriteError::Closed(line, _)) if line == "g")
+                );
                 Ok(())
             })
             .await

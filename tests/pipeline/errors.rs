@@ -324,7 +324,7 @@ fn an_encoder_that_panics_in_another_task_leaves_no_half_frame() {
     struct Fragile;
 
     impl Encoder for Fragile {
-        type Item = String;
+        type In = String;
 
         fn encode(&mut self, line: String, dst: &mut WriteBuf) -> std::io::Result<()> {
             dst.put_slice(line.as_bytes());

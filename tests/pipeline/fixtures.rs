@@ -131,7 +131,12 @@ impl<Reply> Handler<String, Reply> for Recorder {
         Ok(())
     }
 
-    async fn on_idle(&mut self, idle: Idle, _: &Context<Reply>) -> io::Result<()> {
+    async fn on_idle(
+        &mut self,
+        idle: Idle,
+        _: &Context<Reply>,
+        _: &mut impl Next<Self::Out>,
+    ) -> io::Result<()> {
         self.log.push(format!("{} idle {idle:?}", self.name));
         Ok(())
     }

@@ -149,7 +149,7 @@ fn a_write_after_the_loop_has_stopped_is_an_error() {
         );
         assert!(matches!(
             handle.try_write("late"),
-            Err(TryWriteError::Failed(_))
+            Err(TryWriteError::Closed(line, _)) if line == "late"
         ));
         assert!(handle.is_closed() && !handle.is_writable());
         // An idle channel may close cleanly even before a forced stop reaches it.

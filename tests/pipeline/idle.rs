@@ -24,7 +24,12 @@ impl Handler<String, String> for Announcer {
         next.send(line).await
     }
 
-    async fn on_idle(&mut self, idle: Idle, ctx: &Context<String>) -> io::Result<()> {
+    async fn on_idle(
+        &mut self,
+        idle: Idle,
+        ctx: &Context<String>,
+        _: &mut impl Next<Self::Out>,
+    ) -> io::Result<()> {
         ctx.write(format!("{idle:?}")).await
     }
 
@@ -172,7 +177,7 @@ fn heartbeats_go_on_while_a_shutdown_waits_for_a_late_reply() {
         pipeline.handler(Announcer).run(echo_later).await
     });
     channel.push("5\n");
-    channel.shut_down();
+    channel.shutdown_gracefully();
     channel.advance(secs(5));
     assert_eq!(channel.take(), "Writer\nWriter\n5\n");
     assert_ended_well(&mut channel);

@@ -11,6 +11,7 @@ mod spy;
 
 mod backpressure;
 mod closing;
+mod ending;
 mod errors;
 mod examples;
 mod flushing;

@@ -31,7 +31,7 @@ fn the_message_in_hand_is_finished_and_no_other_begun() {
             .await
     });
     channel.push("1\n2\n");
-    channel.shut_down();
+    channel.shutdown_gracefully();
     assert!(!channel.is_closed());
     channel.advance(secs(5));
     assert_eq!(channel.take(), "1\n");
@@ -43,7 +43,7 @@ fn the_message_in_hand_is_finished_and_no_other_begun() {
 fn an_idle_channel_closes_with_no_time_passing() {
     let (mut channel, _) = start(async |stream, _| lines(stream).run(echo).await);
     channel.push("half a li");
-    channel.shut_down();
+    channel.shutdown_gracefully();
     assert_ended_well(&mut channel);
 }
 
@@ -255,4 +255,15 @@ fn a_server_is_drained_alone_while_its_group_serves_on() {
     assert!(run(drained).is_clean());
     assert_eq!(other.ask("after"), "after");
     stop(&group);
+}
+
+#[test]
+fn a_pipeline_can_go_on_through_a_shutdown() {
+    let (mut channel, _) =
+        start(async |stream, _| lines(stream).close_on_shutdown(false).run(echo).await);
+    channel.shutdown_gracefully();
+    channel.push("still here\n");
+    assert_eq!(channel.take(), "still here\n");
+    channel.push_eof();
+    assert_ended_well(&mut channel);
 }

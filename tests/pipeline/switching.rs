@@ -81,7 +81,7 @@ fn a_switch_that_comes_after_a_shutdown_has_discarded_input_closes_instead() {
         Ok(())
     });
     channel.push("RAW\n");
-    channel.shut_down();
+    channel.shutdown_gracefully();
     channel.push("discarded");
     channel.advance(secs(1));
     assert_ended_well(&mut channel);

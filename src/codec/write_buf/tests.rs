@@ -68,7 +68,7 @@ proptest! {
         for step in steps {
             match step {
                 Step::PutSlice(size) => buf.put_slice(&append(&mut model, size)),
-                Step::PutBytes(size) => buf.put_bytes(append(&mut model, size)),
+                Step::PutBytes(size) => buf.put_shared(append(&mut model, size)),
                 Step::PutInTail(size) => buf.tail().extend_from_slice(&append(&mut model, size)),
                 Step::Advance(count) => buf.advance(model.drain(..count.min(model.len())).len()),
                 Step::AdvanceOneChunk => buf.advance(model.drain(..buf.chunk().len()).len()),
@@ -98,9 +98,9 @@ fn small_writes_are_gathered_and_large_ones_are_not_copied() {
     let large = Bytes::from(vec![7; COPY_LIMIT]);
     let mut buf = WriteBuf::new();
     buf.put_slice(b"a");
-    buf.put_bytes(large.slice(1..));
+    buf.put_shared(large.slice(1..));
     assert!(buf.queue.is_none());
-    buf.put_bytes(large.clone());
+    buf.put_shared(large.clone());
 
     assert_eq!(slices(&buf, 8).len(), 2);
     buf.advance(COPY_LIMIT);
@@ -113,7 +113,7 @@ fn lent_storage_comes_back_whole_and_leaves_no_heap_memory() {
         let mut buf = WriteBuf::new();
         buf.lend(BytesMut::with_capacity(1024));
         buf.put_slice(b"header");
-        buf.put_bytes(vec![0; large].into());
+        buf.put_shared(vec![0; large].into());
         buf.put_slice(b"trailer");
         buf.advance(buf.len() - 1);
         assert_eq!(buf.take_storage().capacity(), 0);

@@ -1,0 +1,132 @@
+//! The side of a pipeline that calls its handlers, with frames, events and errors.
+
+use std::future::poll_fn;
+use std::io;
+use std::rc::Rc;
+
+use super::input::Input;
+use super::outbox::{Outbox, Phase};
+use super::stages::{Cue, Event, ToClosure};
+use super::{Context, Idle, Next, Stages};
+use crate::event_loop::budget;
+
+/// How many messages cost as much of the task's budget as one I/O operation.
+const MESSAGES_PER_OPERATION: u32 = 8;
+
+pub(super) struct Handlers<S: Stages, F> {
+    pub(super) input: Input,
+    pub(super) chain: Chain<S>,
+    pub(super) closure: F,
+}
+
+/// The stages. However the pipeline ends, dropping them closes the outbox and then tells them.
+pub(super) struct Chain<S: Stages> {
+    pub(super) stages: S,
+    pub(super) outbox: Rc<Outbox>,
+}
+
+/// Why the handlers have something to do.
+pub(super) enum Cause {
+    Start,
+    Input,
+    Idle(Idle),
+    Timeout(io::Error),
+    End,
+}
+
+impl<S, F> Handlers<S, F>
+where
+    S: Stages,
+    F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
+{
+    /// Returns an error that no handler has taken.
+    pub(super) async fn handle(&mut self, cause: Cause) -> io::Result<()> {
+        match cause {
+            Cause::Input => self.deliver_frames().await,
+            Cause::Start => Box::pin(self.chain.activate()).await,
+            Cause::Idle(idle) => Box::pin(self.cue(Cue::Idle(idle))).await,
+            Cause::Timeout(_) | Cause::End => Ok(()),
+        }
+    }
+
+    pub(super) async fn cue(&mut self, cue: Cue) -> io::Result<()> {
+        let mut tail = self.chain.tail(&mut self.closure);
+        self.chain.cue(cue, &mut tail).await
+    }
+
+    async fn deliver_frames(&mut self) -> io::Result<()> {
+        let Self {
+            input,
+            chain,
+            closure,
+        } = self;
+        let mut tail = chain.tail(closure);
+        let mut delivered = 0u32;
+        while chain.outbox.phase() == Phase::Open {
+            let result = match input.next_frame(|bytes, at_eof| chain.stages.decode(bytes, at_eof))
+            {
+                Ok(Some(frame)) => chain.stages.deliver(frame, &mut tail).await,
+                Ok(None) => break,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = result {
+                chain.offer(error).await?;
+            }
+            delivered = delivered.wrapping_add(1);
+            if delivered.is_multiple_of(MESSAGES_PER_OPERATION) {
+                poll_fn(|cx| budget::poll_spend(cx)).await;
+            }
+            // Input that never lets up must not hold back a heartbeat.
+            if chain.outbox.take_writer_idle() && chain.outbox.phase() == Phase::Open {
+                Box::pin(chain.cue(Cue::Idle(Idle::Writer), &mut tail)).await?;
+            }
+        }
+        if input.has_ended() {
+            chain.outbox.enter(Phase::Draining);
+        }
+        Ok(())
+    }
+}
+
+impl<S: Stages> Chain<S> {
+    #[inline]
+    fn tail<'a, F>(&self, closure: &'a mut F) -> ToClosure<'a, F, S::Reply> {
+        let ctx = Context::new(&self.outbox, self.stages.position());
+        ToClosure { closure, ctx }
+    }
+
+    /// This and `cue` return an error of the handlers' that none has taken.
+    async fn activate(&mut self) -> io::Result<()> {
+        match self.stages.notify(Event::Active).await {
+            Ok(()) => Ok(()),
+            Err(error) => self.offer(error).await,
+        }
+    }
+
+    async fn cue(&mut self, cue: Cue, tail: &mut impl Next<S::Message>) -> io::Result<()> {
+        match self.stages.cue(cue, tail).await {
+            Ok(()) => Ok(()),
+            Err(error) => self.offer(error).await,
+        }
+    }
+
+    /// Sends an error down the handlers.
+    pub(super) async fn offer(&mut self, error: io::Error) -> io::Result<()> {
+        // A write has only repeated the channel's failure, which the handlers get at the end.
+        if self
+            .outbox
+            .failure()
+            .is_some_and(|failure| failure.kind() == error.kind())
+        {
+            return Ok(());
+        }
+        Box::pin(self.stages.notify(Event::Error(error))).await
+    }
+}
+
+impl<S: Stages> Drop for Chain<S> {
+    fn drop(&mut self) {
+        self.outbox.abandon();
+        self.stages.deactivate();
+    }
+}

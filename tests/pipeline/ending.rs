@@ -1,0 +1,176 @@
+//! Handlers that hold messages back, and pass them on when the channel is idle or its input ends.
+
+use std::io::{self, ErrorKind};
+
+use loopgroup::codec::{Decoder, LinesCodec, bytes::BytesMut};
+use loopgroup::pipeline::{Context, Ending, Handler, Idle, Next, Pipeline, TestChannel};
+
+use crate::fixtures::*;
+
+/// Joins lines in twos.
+struct Pairs {
+    held: Option<String>,
+    log: Log,
+}
+
+fn pairs(log: &Log) -> Pairs {
+    Pairs {
+        held: None,
+        log: log.clone(),
+    }
+}
+
+impl Pairs {
+    async fn release(&mut self, next: &mut impl Next<String>) -> io::Result<()> {
+        match self.held.take() {
+            Some(line) => next.send(line).await,
+            None => Ok(()),
+        }
+    }
+}
+
+impl Handler<String, String> for Pairs {
+    type Out = String;
+
+    async fn on_message(
+        &mut self,
+        line: String,
+        ctx: &Context<String>,
+        next: &mut impl Next<String>,
+    ) -> io::Result<()> {
+        match (line.as_str(), self.held.take()) {
+            ("switch", held) => {
+                self.held = held;
+                ctx.switch_protocol();
+            }
+            ("close", _) => ctx.close(),
+            (_, Some(first)) => next.send(first + &line).await?,
+            (_, None) => self.held = Some(line),
+        }
+        Ok(())
+    }
+
+    async fn on_idle(
+        &mut self,
+        _: Idle,
+        _: &Context<String>,
+        next: &mut impl Next<String>,
+    ) -> io::Result<()> {
+        self.release(next).await
+    }
+
+    async fn on_end(
+        &mut self,
+        ending: Ending,
+        _: &Context<String>,
+        next: &mut impl Next<String>,
+    ) -> io::Result<()> {
+        self.log.push(format!("{ending:?}"));
+        self.release(next).await
+    }
+}
+
+fn in_fours() -> (TestChannel, Log) {
+    start(async |stream, log| {
+        let pipeline = lines(stream)
+            .idle_event(Idle::Reader, secs(1))
+            .handler(pairs(&log))
+            .handler(pairs(&log));
+        pipeline.run_until_switch(echo).await.map(drop)
+    })
+}
+
+#[test]
+fn an_idle_event_can_pass_messages_on() {
+    let (mut channel, _) = in_fours();
+    channel.push("a\nb\nc\n");
+    assert_eq!(channel.take(), "");
+    channel.advance(secs(1));
+    assert_eq!(channel.take(), "abc\n");
+}
+
+#[test]
+fn what_is_held_back_is_answered_however_the_input_ends() {
+    let endings: [(_, fn(&mut TestChannel)); 3] = [
+        ("Eof", TestChannel::push_eof),
+        ("Shutdown", TestChannel::shutdown_gracefully),
+        ("Switch", |channel| channel.push("switch\n")),
+    ];
+    for (name, end) in endings {
+        let (mut channel, log) = in_fours();
+        channel.push("a\nb\nc\nd\ne\n");
+        end(&mut channel);
+        assert_eq!(channel.take(), "abcd\ne\n");
+        assert_eq!(log.take(), [name, name]);
+        assert_ended_well(&mut channel);
+    }
+}
+
+#[test]
+fn input_that_cannot_be_decoded_is_an_ending_if_its_error_is_taken() {
+    struct Stuck;
+
+    impl Decoder for Stuck {
+        type Item = String;
+
+        fn decode(&mut self, _: &mut BytesMut) -> io::Result<Option<String>> {
+            Err(ErrorKind::InvalidData.into())
+        }
+    }
+
+    let (mut channel, log) = start(async |stream, log| {
+        let boxed: Box<dyn Decoder<Item = String>> = Box::new(Stuck);
+        Pipeline::new(Box::new(stream))
+            .codec((boxed, LinesCodec::new(80)))
+            .handler(Log::default().recorder("lenient").taking_errors())
+            .handler(pairs(&log))
+            .run(echo)
+            .await
+    });
+    channel.push("?");
+    assert_ended_well(&mut channel);
+    assert_eq!(log.take(), ["BadInput"]);
+}
+
+#[test]
+fn a_channel_that_takes_no_more_replies_has_no_ending() {
+    let endings: [fn(&mut TestChannel); 3] = [
+        |channel| channel.push("close\n"),
+        |channel| channel.push("x".repeat(KIB)),
+        TestChannel::reset,
+    ];
+    for end in endings {
+        let (mut channel, log) = in_fours();
+        channel.push("a\n");
+        end(&mut channel);
+        assert!(channel.is_closed());
+        assert!(log.take().is_empty());
+    }
+}
+
+#[test]
+fn an_error_at_the_end_is_returned_and_later_handlers_still_get_their_turn() {
+    let (mut channel, log) = start(async |stream, log| {
+        let pipeline = lines(stream).handler(pairs(&log)).handler(pairs(&log));
+        pipeline.run(async |_, _| Err(io::Error::other("no"))).await
+    });
+    channel.push("a\nb\nc\n");
+    channel.push_eof();
+    assert_eq!(failure(&mut channel).to_string(), "no");
+    assert_eq!(log.take(), ["Eof", "Eof"]);
+}
+
+#[test]
+fn an_ending_that_never_returns_meets_the_idle_timeout() {
+    let (mut channel, _) = start(async |stream, log| {
+        let pipeline = lines(stream).idle_timeout(secs(5)).handler(pairs(&log));
+        pipeline
+            .run(async |_, _| std::future::pending().await)
+            .await
+    });
+    channel.push("a\n");
+    channel.push_eof();
+    assert!(!channel.is_closed());
+    channel.advance(secs(5));
+    assert_eq!(failure(&mut channel).kind(), ErrorKind::TimedOut);
+}
