@@ -182,9 +182,9 @@ impl<T, S> Pipeline<T, S> {
         self.watch(Alarm::WriteStall, limit)
     }
 
-    /// How long a channel that is closing waits, with no byte going out, for replies that are under
-    /// way and for its peer to take them. It counts from when the handlers are done with the
-    /// message in hand. The default is 30 s.
+    /// How long a channel that is closing waits, with no byte going out, for [`Handler::on_end`],
+    /// for replies that are under way and for its peer to take them. It counts from when the
+    /// handlers are done with the message in hand. The default is 30 s.
     pub fn close_timeout(mut self, limit: Duration) -> Self {
         self.timeouts().close_timeout = limit;
         self
@@ -261,6 +261,9 @@ pub(super) fn byte_limit(what: &str, bytes: usize) -> u32 {
 
 impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     /// Adds an inbound stage.
+    ///
+    /// The stages form one nested type. With more than about ten handlers, the compiler asks for
+    /// `#![recursion_limit = "256"]` in your crate, which is enough for twenty.
     pub fn handler<H>(
         self,
         handler: H,

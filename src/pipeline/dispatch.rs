@@ -7,7 +7,7 @@ use std::rc::Rc;
 use super::input::Input;
 use super::outbox::{Outbox, Phase};
 use super::stages::{Cue, Event, ToClosure};
-use super::{Context, Idle, Next, Stages};
+use super::{Context, Idle, Stages};
 use crate::event_loop::budget;
 
 /// How many messages cost as much of the task's budget as one I/O operation.
@@ -44,14 +44,9 @@ where
         match cause {
             Cause::Input => self.deliver_frames().await,
             Cause::Start => Box::pin(self.chain.activate()).await,
-            Cause::Idle(idle) => Box::pin(self.cue(Cue::Idle(idle))).await,
+            Cause::Idle(idle) => Box::pin(self.chain.cue(Cue::Idle(idle), &mut self.closure)).await,
             Cause::Timeout(_) | Cause::End => Ok(()),
         }
-    }
-
-    pub(super) async fn cue(&mut self, cue: Cue) -> io::Result<()> {
-        let mut tail = self.chain.tail(&mut self.closure);
-        self.chain.cue(cue, &mut tail).await
     }
 
     async fn deliver_frames(&mut self) -> io::Result<()> {
@@ -78,7 +73,7 @@ where
             }
             // Input that never lets up must not hold back a heartbeat.
             if chain.outbox.take_writer_idle() && chain.outbox.phase() == Phase::Open {
-                Box::pin(chain.cue(Cue::Idle(Idle::Writer), &mut tail)).await?;
+                Box::pin(chain.cue(Cue::Idle(Idle::Writer), tail.closure)).await?;
             }
         }
         if input.has_ended() {
@@ -103,8 +98,12 @@ impl<S: Stages> Chain<S> {
         }
     }
 
-    async fn cue(&mut self, cue: Cue, tail: &mut impl Next<S::Message>) -> io::Result<()> {
-        match self.stages.cue(cue, tail).await {
+    pub(super) async fn cue<F>(&mut self, cue: Cue, closure: &mut F) -> io::Result<()>
+    where
+        F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
+    {
+        let mut tail = self.tail(closure);
+        match self.stages.cue(cue, &mut tail).await {
             Ok(()) => Ok(()),
             Err(error) => self.offer(error).await,
         }

@@ -114,16 +114,20 @@ where
     }
 
     async fn finish(&mut self, mut result: io::Result<()>) -> io::Result<()> {
+        let mut wind_down = WindDown::new(&self.wire);
         if result.is_err() {
             self.wire.outbox.close();
         } else if self.wire.outbox.phase() == Phase::Draining {
-            result = self.cue_while_closing(Cue::End(self.ending())).await;
+            let end = Cue::End(self.ending());
+            result = self.cue_while_closing(end, &mut wind_down).await;
         }
-        let mut wind_down = WindDown::new(&self.wire);
         while let Some(idle) =
             poll_fn(|cx| wind_down.poll(cx, &mut self.wire, &mut self.handlers.input)).await
         {
-            result = result.and(self.cue_while_closing(Cue::Idle(idle)).await);
+            result = result.and(
+                self.cue_while_closing(Cue::Idle(idle), &mut wind_down)
+                    .await,
+            );
         }
         let Self { wire, handlers } = self;
         let failure = match wire.outbox.take_failure() {
@@ -157,10 +161,13 @@ where
     }
 
     /// Returns an error that no handler has taken. A timeout becomes the channel's failure.
-    async fn cue_while_closing(&mut self, cue: Cue) -> io::Result<()> {
+    async fn cue_while_closing(&mut self, cue: Cue, wind_down: &mut WindDown) -> io::Result<()> {
         let Self { wire, handlers } = self;
-        match wire.alongside(pin!(handlers.cue(cue))).await {
+        let work = pin!(handlers.chain.cue(cue, &mut handlers.closure));
+        match wind_down.alongside(work, wire, &mut handlers.input).await {
             Ok(result) => result.inspect_err(|_| wire.outbox.close()),
+            // The handler had closed the channel itself, which can then fail no more.
+            Err(timeout) if wire.outbox.has_closed_well() => Err(timeout),
             Err(timeout) => {
                 wire.outbox.fail(timeout);
                 Ok(())

@@ -8,7 +8,8 @@ use super::Context;
 /// any number of messages on.
 ///
 /// Its methods run on the channel's loop, one at a time, so nothing need be `Send`. Any error that
-/// a handler, the codec or the final closure returns goes to [`on_error`](Self::on_error).
+/// a handler, the codec or the final closure returns goes to [`on_error`](Self::on_error). If
+/// several handlers fail at one event, the first error goes there and the others are logged.
 ///
 /// ```
 /// use loopgroup::pipeline::{Context, Handler, Next};
@@ -68,7 +69,8 @@ pub trait Handler<In, Reply> {
     /// Called for each [idle event](super::Pipeline::idle_event), between messages.
     ///
     /// So a handler that awaits for long holds these back. While a channel that is closing waits
-    /// for [late replies](Context#replying-later), only [`Idle::Writer`] goes on.
+    /// for [late replies](Context#replying-later), only [`Idle::Writer`] goes on. That comes after
+    /// [`on_end`](Self::on_end), so a handler should then hold no message back.
     async fn on_idle(
         &mut self,
         idle: Idle,
@@ -82,8 +84,11 @@ pub trait Handler<In, Reply> {
     /// Called once when no more input will be handled, while replies can still be written. This is
     /// the place to pass on messages that were held back, or to say goodbye.
     ///
-    /// It is not called once the channel is [closing](Context::close) for another reason, such as
-    /// a timeout, a reset or an error that no handler has taken.
+    /// It runs within the [close timeout](super::Pipeline::close_timeout). It is not called once
+    /// the channel is closing for another reason: a `close` through a [context](Context::close), a
+    /// [handle](super::ChannelHandle::close) or a [set](super::ChannelSet::close_all), a timeout,
+    /// a reset, or an error that no handler has taken. For work that must follow every end, use
+    /// [`on_inactive`](Self::on_inactive).
     async fn on_end(
         &mut self,
         ending: Ending,

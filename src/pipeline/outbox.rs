@@ -313,6 +313,10 @@ impl Outbox {
         self.rare.get().is_some_and(|rare| rare.aborted.get())
     }
 
+    pub(super) fn has_closed_well(&self) -> bool {
+        self.phase() == Phase::Closed && self.failure().is_none()
+    }
+
     /// A copy of the error that closed the channel, if one did.
     pub(super) fn failure(&self) -> Option<io::Error> {
         self.rare.get()?.failure.borrow().as_ref().map(copy_of)

@@ -150,7 +150,7 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
                 // If an earlier handler's error is taken, messages will follow.
                 let earlier = self.earlier.notify(event).await;
                 self.active = true;
-                earlier.and(self.handler.on_active(&self.ctx).await)
+                first_error(earlier, self.handler.on_active(&self.ctx).await, &self.ctx)
             }
             Event::Error(_) => match self.earlier.notify(event).await {
                 Err(error) => self.handler.on_error(error, &self.ctx).await,
@@ -169,15 +169,13 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
         let earlier = earlier
             .cue(cue, &mut ToHandler { handler, ctx, next })
             .await;
-        match cue {
-            Cue::Idle(idle) => {
-                earlier?;
-                handler.on_idle(idle, ctx, next).await
-            }
-            Cue::End(_) if ctx.is_closed() => earlier,
-            // What this handler holds back is not lost to an earlier one's error.
-            Cue::End(ending) => earlier.and(handler.on_end(ending, ctx, next).await),
-        }
+        // What this handler holds back is not lost to an earlier one's error.
+        let own = match cue {
+            _ if ctx.is_closed() => Ok(()),
+            Cue::Idle(idle) => handler.on_idle(idle, ctx, next).await,
+            Cue::End(ending) => handler.on_end(ending, ctx, next).await,
+        };
+        first_error(earlier, own, ctx)
     }
 
     fn deactivate(&mut self) {
@@ -188,6 +186,18 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
             });
         }
     }
+}
+
+/// Only one error can travel. If there are two, the later is logged.
+fn first_error<Reply>(
+    earlier: io::Result<()>,
+    later: io::Result<()>,
+    ctx: &Context<Reply>,
+) -> io::Result<()> {
+    if let (Err(_), Err(error)) = (&earlier, &later) {
+        tracing::warn!("another handler of {} failed too: {error}", ctx.info());
+    }
+    earlier.and(later)
 }
 
 /// Inbound, an outbound stage is not there.

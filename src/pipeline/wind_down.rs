@@ -1,6 +1,7 @@
 //! The time between a pipeline's last message and its EOF: waiting for the replies that are under
 //! way, and sending them.
 
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -53,29 +54,64 @@ impl WindDown {
             return Poll::Ready(None);
         }
 
+        self.note_progress(wire, wrote);
+        if !wire.outbox.is_switching()
+            && wire.outbox.phase() == Phase::Draining
+            && wire.outbox.take_writer_idle()
+        {
+            return Poll::Ready(Some(Idle::Writer));
+        }
+        wire.outbox.driver_waits(cx.waker());
+        let awaited = wire.outbox.is_held().then_some("a clone of a context");
+        let timeout = ready!(self.poll_patience(cx, wire, input, awaited));
+        wire.outbox.fail(timeout);
+        Poll::Ready(None)
+    }
+
+    /// Runs the handlers' `work` within the close timeout. A timeout drops it, and is the error.
+    pub(super) async fn alongside<R>(
+        &mut self,
+        work: Pin<&mut impl Future<Output = R>>,
+        wire: &mut Wire<impl AsyncRead + AsyncWrite + Unpin>,
+        input: &mut Input,
+    ) -> io::Result<R> {
+        wire.alongside_within(work, |cx, wire, wrote| {
+            self.note_progress(wire, wrote);
+            self.poll_patience(cx, wire, input, Some("a handler"))
+        })
+        .await
+    }
+
+    fn note_progress(&mut self, wire: &Wire<impl AsyncWrite + Unpin>, wrote: bool) {
         let unacknowledged = (wire.unacknowledged)(&wire.transport);
         if std::mem::replace(&mut self.unacknowledged, unacknowledged) != unacknowledged || wrote {
             self.patience
                 .reset(after(time::now(), wire.close_timeout()));
         }
+    }
+
+    /// Resolves to the error of the close timeout, which blames `awaited` unless the peer is slow.
+    fn poll_patience(
+        &mut self,
+        cx: &mut Context<'_>,
+        wire: &mut Wire<impl AsyncRead + AsyncWrite + Unpin>,
+        input: &mut Input,
+        awaited: Option<&str>,
+    ) -> Poll<io::Error> {
         if !wire.outbox.is_switching() {
-            if wire.outbox.phase() == Phase::Draining && wire.outbox.take_writer_idle() {
-                return Poll::Ready(Some(Idle::Writer));
-            }
             // A peer may not begin to read until it has sent all that it meant to.
             self.discards = true;
             input.discard(cx, &mut wire.transport);
         }
-        wire.outbox.driver_waits(cx.waker());
-
         ready!(Pin::new(&mut self.patience).poll(cx));
         let limit = wire.close_timeout();
-        let problem = if wire.outbox.is_flushed() && wire.outbox.is_held() {
-            format!("a clone of a context has kept the channel from closing for {limit:?}")
-        } else {
-            format!("the peer has taken no output for {limit:?} while the channel was closing")
-        };
-        wire.outbox.fail(timed_out(problem));
-        Poll::Ready(None)
+        Poll::Ready(timed_out(match awaited {
+            Some(awaited) if wire.outbox.is_flushed() => {
+                format!("{awaited} has kept the channel from closing for {limit:?}")
+            }
+            _ => {
+                format!("the peer has taken no output for {limit:?} while the channel was closing")
+            }
+        }))
     }
 }

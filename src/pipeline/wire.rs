@@ -134,21 +134,28 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
     /// Runs the handlers' `work`, and keeps the output flowing whenever that waits.
     ///
     /// A timeout or an abort drops the work, and is the error.
-    pub(super) async fn alongside<R>(
+    pub(super) fn alongside<R>(
+        &mut self,
+        work: Pin<&mut impl Future<Output = R>>,
+    ) -> impl Future<Output = io::Result<R>> {
+        self.alongside_within(work, |_, _, _| Poll::Pending)
+    }
+
+    /// The same with one more timeout, whose `limit` is told whether any byte has gone out.
+    pub(super) async fn alongside_within<R>(
         &mut self,
         mut work: Pin<&mut impl Future<Output = R>>,
+        mut limit: impl FnMut(&mut Context<'_>, &mut Self, bool) -> Poll<io::Error>,
     ) -> io::Result<R> {
         let mut resumed = false;
         poll_fn(|cx| {
             self.outbox.driver_runs();
             // First, in case the work uses up the task's budget every time.
-            if std::mem::replace(&mut resumed, true) {
-                self.pump(cx);
-            }
+            let mut wrote = std::mem::replace(&mut resumed, true) && self.pump(cx);
             if let Poll::Ready(result) = work.as_mut().poll(cx) {
                 return Poll::Ready(Ok(result));
             }
-            self.pump(cx);
+            wrote |= self.pump(cx);
             if self.outbox.is_aborted() {
                 return Poll::Ready(Err(self.outbox.closed_error()));
             }
@@ -156,7 +163,7 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
                 return Poll::Ready(Err(timeout));
             }
             self.outbox.driver_waits(cx.waker());
-            Poll::Pending
+            limit(cx, self, wrote).map(Err)
         })
         .await
     }

@@ -11,8 +11,9 @@ use crate::event_loop::{LoopId, TaskInfo, local, panic};
 ///
 /// The job goes at once to the `blocking` crate's threads: up to 500, or as `BLOCKING_MAX_THREADS`
 /// says. A task on the current loop waits for it, so a graceful shutdown does too, and reports it
-/// if it is still running at the timeout. If that task is aborted or dropped, a job that has not
-/// begun never does. One that has runs to its end, and its result is dropped.
+/// if it is still running at the timeout. Dropping the handle only detaches that task. Once the
+/// loop has dropped it, after an abort or at the timeout, a job that has not begun never does. One
+/// that has runs to its end, and its result is dropped.
 ///
 /// ```
 /// # loopgroup::block_on(async {

@@ -174,3 +174,131 @@ fn an_ending_that_never_returns_meets_the_idle_timeout() {
     channel.advance(secs(5));
     assert_eq!(failure(&mut channel).kind(), ErrorKind::TimedOut);
 }
+
+/// Runs a closure at the end, and fails at every other event.
+struct AtTheEnd<F>(F);
+
+impl<F: AsyncFnMut(&Context<String>) -> io::Result<()>> Handler<String, String> for AtTheEnd<F> {
+    type Out = String;
+
+    async fn on_message(
+        &mut self,
+        line: String,
+        _: &Context<String>,
+        next: &mut impl Next<String>,
+    ) -> io::Result<()> {
+        next.send(line).await
+    }
+
+    async fn on_idle(
+        &mut self,
+        _: Idle,
+        _: &Context<String>,
+        _: &mut impl Next<String>,
+    ) -> io::Result<()> {
+        Err(io::Error::other("too idle"))
+    }
+
+    async fn on_end(
+        &mut self,
+        _: Ending,
+        ctx: &Context<String>,
+        _: &mut impl Next<String>,
+    ) -> io::Result<()> {
+        (self.0)(ctx).await
+    }
+}
+
+fn ending_with(end: impl AsyncFnMut(&Context<String>) -> io::Result<()> + 'static) -> TestChannel {
+    let (channel, _) = start(async |stream, _| {
+        let pipeline = lines(stream).close_timeout(secs(5));
+        pipeline.handler(AtTheEnd(end)).run(echo).await
+    });
+    channel
+}
+
+#[track_caller]
+fn assert_times_out_blaming(channel: &mut TestChannel, culprit: &str) {
+    channel.advance(secs(4));
+    assert!(channel.result().is_none());
+    channel.advance(secs(1));
+    let error = failure(channel);
+    assert_eq!(error.kind(), ErrorKind::TimedOut);
+    assert!(error.to_string().contains(culprit), "{error}");
+}
+
+#[test]
+fn a_goodbye_that_the_peer_never_takes_meets_the_close_timeout() {
+    let mut channel = ending_with(async |ctx| {
+        ctx.write("bye").await?;
+        ctx.flush().await
+    });
+    channel.stall();
+    channel.push_eof();
+    assert_times_out_blaming(&mut channel, "the peer");
+}
+
+#[test]
+fn an_ending_that_never_returns_meets_the_close_timeout() {
+    for closes_first in [false, true] {
+        let mut channel = ending_with(async move |ctx| {
+            if closes_first {
+                ctx.close();
+            }
+            std::future::pending().await
+        });
+        channel.push_eof();
+        assert_times_out_blaming(&mut channel, "a handler");
+    }
+}
+
+#[test]
+fn an_ending_may_take_long_while_its_bytes_go_out() {
+    let mut channel = ending_with(async |ctx| {
+        for _ in 0..3 {
+            loopgroup::time::sleep(secs(4)).await;
+            ctx.write("bye").await?;
+        }
+        Ok(())
+    });
+    channel.push_eof();
+    channel.advance(secs(12));
+    assert_eq!(channel.take(), "bye\nbye\nbye\n");
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn a_long_goodbye_reaches_a_peer_that_sends_everything_before_it_reads() {
+    const SIZE: usize = 32 * MIB;
+    let (group, server) = serve(1, async |channel| {
+        let goodbye = AtTheEnd(async |ctx: &Context<String>| {
+            ctx.write("x".repeat(SIZE)).await?;
+            ctx.flush().await
+        });
+        lines(channel).handler(goodbye).run(echo).await
+    });
+    let mut client = Client::connect(server.local_addr());
+    assert_eq!(client.ask("here"), "here");
+    let _stopping = group.shutdown_gracefully();
+    assert_eq!(client.bytes(1), b"x");
+    client.send(vec![b'\n'; SIZE]);
+    assert_eq!(client.rest().len(), SIZE);
+    drop(client);
+    stop(&group);
+}
+
+#[test]
+fn an_error_at_an_idle_event_does_not_keep_it_from_later_handlers() {
+    let (mut channel, _) = start(async |stream, log| {
+        lines(stream)
+            .idle_event(Idle::Reader, secs(1))
+            .handler(AtTheEnd(async |_: &Context<String>| Ok(())))
+            .handler(log.recorder("lenient").taking_errors())
+            .handler(pairs(&log))
+            .run(echo)
+            .await
+    });
+    channel.push("a\n");
+    channel.advance(secs(1));
+    assert_eq!(channel.take(), "a\n");
+}

@@ -1,8 +1,9 @@
-//! The logging stage.
+//! The logging stage, and what a pipeline logs by itself.
 
 use std::fmt::Debug;
+use std::io;
 
-use loopgroup::pipeline::{Idle, Logging};
+use loopgroup::pipeline::{Context, Handler, Idle, Logging, Next};
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
@@ -10,16 +11,15 @@ use tracing::{Event, Level, Metadata, Subscriber};
 use crate::fixtures::*;
 use crate::support::isolated;
 
-/// Logs the fields of each event that names a stage.
-struct Capture(Log);
+/// Logs the fields of each event that has this level and comes from a pipeline.
+struct Capture(Log, Level);
 
 impl Subscriber for Capture {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.fields().field("stage").is_some()
+        *metadata.level() == self.1 && metadata.target().starts_with("loopgroup::pipeline")
     }
 
     fn event(&self, event: &Event<'_>) {
-        assert_eq!(*event.metadata().level(), Level::DEBUG);
         let mut fields = Vec::new();
         event.record(&mut |field: &Field, value: &dyn Debug| {
             fields.push(format!("{field}={value:?}"))
@@ -41,7 +41,7 @@ impl Subscriber for Capture {
 fn every_event_and_message_is_logged_and_none_is_changed() {
     isolated(&[], || {
         let log = Log::default();
-        tracing::subscriber::set_global_default(Capture(log.clone())).unwrap();
+        tracing::subscriber::set_global_default(Capture(log.clone(), Level::DEBUG)).unwrap();
         let (mut channel, _) = start(async |stream, _| {
             lines(stream)
                 .idle_event(Idle::All, secs(1))
@@ -53,10 +53,7 @@ fn every_event_and_message_is_logged_and_none_is_changed() {
         assert_eq!(channel.take(), "HI\n");
         channel.advance(secs(1));
         channel.reset();
-        assert_eq!(
-            failure(&mut channel).kind(),
-            std::io::ErrorKind::ConnectionReset
-        );
+        assert_eq!(failure(&mut channel).kind(), io::ErrorKind::ConnectionReset);
 
         let (info, id) = (channel.info(), channel.info().id());
         let active = format!("active: {info:?}");
@@ -71,6 +68,45 @@ fn every_event_and_message_is_logged_and_none_is_changed() {
         assert_eq!(
             log.take(),
             messages.map(|message| format!(r#"message={message} stage="wire" channel={id}"#))
+        );
+    });
+}
+
+#[test]
+fn of_two_errors_at_one_event_the_first_is_returned_and_the_second_logged() {
+    struct Unwilling(&'static str);
+
+    impl Handler<String, String> for Unwilling {
+        type Out = String;
+
+        async fn on_active(&mut self, _: &Context<String>) -> io::Result<()> {
+            Err(io::Error::other(self.0))
+        }
+
+        async fn on_message(
+            &mut self,
+            line: String,
+            _: &Context<String>,
+            next: &mut impl Next<String>,
+        ) -> io::Result<()> {
+            next.send(line).await
+        }
+    }
+
+    isolated(&[], || {
+        let log = Log::default();
+        tracing::subscriber::set_global_default(Capture(log.clone(), Level::WARN)).unwrap();
+        let (mut channel, _) = start(async |stream, _| {
+            let pipeline = lines(stream).handler(Unwilling("first"));
+            pipeline.handler(Unwilling("second")).run(echo).await
+        });
+        assert_eq!(failure(&mut channel).to_string(), "first");
+        let info = channel.info();
+        assert_eq!(
+            log.take(),
+            [format!(
+                "message=another handler of {info} failed too: second"
+            )]
         );
     });
 }
