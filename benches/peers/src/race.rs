@@ -75,7 +75,7 @@ impl<'a> Race<'a> {
                     Some(server) => server,
                     None => kept.insert(self.start_warm(who, traffic)?),
                 };
-                Ok(self.load(server, traffic, duration)?)
+                Ok(self.load(server, traffic, duration * traffic.lengthening())?)
             }
             Method::Workload => Ok(self.start(who, &[])?.figures(duration)?),
             Method::IdleMemory => Ok(traffic::idle_memory(

@@ -16,7 +16,7 @@ pub struct Row {
     /// One for each figure that the method gives. The first is the row's headline.
     pub metrics: &'static [Metric],
     pub contestants: Vec<Contestant>,
-    /// The peers that the summary compares loopgroup with.
+    /// The peers that the summary compares loopgroup with, besides the best other runtime.
     pub rivals: Vec<Contestant>,
     pub note: &'static str,
     /// Whether the server runs on the load's core, so that the two take turns.
@@ -77,7 +77,7 @@ fn echo() -> Vec<Row> {
     vec![
         Row::ping_pong("echo", "Echo, 64 B, 256 connections", Job::Echo, 256, 64)
             .between(&EVERYONE)
-            .against(&[FLOOR, TOKIO, NETTY]),
+            .against(&[FLOOR, TOKIO, NETTY]).note("The Rust servers read and write their socket. Netty has no way round its pipeline."),
         Row::ping_pong(
             "one-core",
             "Echo with the load on the same core",
@@ -142,7 +142,9 @@ fn tasks() -> Vec<Row> {
     let local = [LOOPGROUP, TOKIO, TOKIO_MT, SMOL, MONOIO, GLOMMIO, COMPIO];
     vec![
         Row::timed("spawn", "Local spawn and join", Job::Spawn).between(&local),
-        Row::timed("wake", "Wake and poll", Job::Wake).between(&local),
+        Row::timed("wake", "Wake and poll", Job::Wake)
+            .between(&local)
+            .note("Each task wakes itself."),
         Row::timed(
             "remote-spawn",
             "Spawn from another thread",
@@ -153,21 +155,38 @@ fn tasks() -> Vec<Row> {
 }
 
 fn timers() -> Vec<Row> {
-    let among = |name, title, pending| {
-        Row::timed(name, title, Job::Timers)
+    let among = |job, name, title, pending| {
+        Row::timed(name, title, job)
             .size(pending)
             .between(&[LOOPGROUP, TOKIO, SMOL])
     };
+    let new = |name, title, pending| {
+        among(Job::Timers, name, title, pending)
+            .note("The timer is cancelled before loopgroup has sorted it, which is its best case.")
+    };
+    let old = |name, title, pending| among(Job::OldTimers, name, title, pending);
     vec![
-        among("timers-1k", "Arm and cancel a timer among 1,000", 1000),
-        among(
+        new("timers-1k", "Arm and cancel a timer among 1,000", 1000),
+        new(
             "timers-100k",
             "Arm and cancel a timer among 100,000",
             100_000,
         ),
-        among(
+        new(
             "timers-1m",
             "Arm and cancel a timer among 1,000,000",
+            1_000_000,
+        )
+        .slow(),
+        old("oldest-10k", "Replace the oldest of 10,000 timers", 10_000),
+        old(
+            "oldest-100k",
+            "Replace the oldest of 100,000 timers",
+            100_000,
+        ),
+        old(
+            "oldest-1m",
+            "Replace the oldest of 1,000,000 timers",
             1_000_000,
         )
         .slow(),
@@ -193,7 +212,8 @@ fn protocols() -> Vec<Row> {
             16 * LINE,
         )
         .between(&[LOOPGROUP, TOKIO, TOKIO_SEND, NETTY, FLOOR])
-        .note("Lines are 32 B. tokio uses `Framed`, batched by `forward` unless labelled."),
+        .note("Lines are 32 B. tokio forwards a `FramedRead` to a `FramedWrite`, which batches, unless \
+             labelled. The floor finds and copies each line, and makes no `String` of it."),
         Row::new(
             "http",
             "hyper hello-world under wrk, 64 connections",
@@ -201,7 +221,6 @@ fn protocols() -> Vec<Row> {
             Method::Load(Traffic::Wrk),
             const { &[more("requests/s"), CPU, RESIDENT] },
         )
-        .slow()
         .between(&[LOOPGROUP, TOKIO, TOKIO_MT]),
         Row::new(
             "broadcast",
@@ -255,7 +274,8 @@ fn scale() -> Vec<Row> {
         .note(
             "Growth in resident memory; for Netty, in the heap that survives a full collection, \
              which is a lower bound. The estimate extends that slope. The kernel's memory for \
-             sockets is in neither.",
+             sockets is in neither. Most of tokio's is the buffers that its framing keeps for each \
+             connection, where a pipeline borrows the loop's.",
         ),
         connections("connections-1k", "Echo, 64 B, 1,000 connections", 1000),
         connections("connections-15k", "Echo, 64 B, 15,000 connections", 15_000).slow(),

@@ -1,7 +1,7 @@
 //! The figures of a finished row, and their summaries.
 
 use crate::process::Absence;
-use crate::roster::Contestant;
+use crate::roster::{Contestant, FLOOR};
 use crate::rows::{Metric, Row};
 
 pub struct Standings<'a> {
@@ -25,7 +25,7 @@ impl Standings<'_> {
     /// How many times better `ours` did than `theirs`, if the row has `metric` and neither is zero.
     ///
     /// Rounds are compared in pairs, so that a slow spell of the machine cancels.
-    pub fn lead(&self, metric: Metric, ours: &Entry, theirs: &Entry) -> Option<f64> {
+    pub fn lead(&self, metric: Metric, ours: &Entry, theirs: &Entry) -> Option<Spread> {
         let column = self.row.metrics.iter().position(|&other| other == metric)?;
         let leads = ours
             .rounds
@@ -40,7 +40,18 @@ impl Standings<'_> {
                 };
                 (ours.min(theirs) >= SMALLEST_SHOWN).then_some(lead)
             });
-        Some(Spread::of(leads.collect::<Option<_>>()?).median)
+        Some(Spread::of(leads.collect::<Option<_>>()?))
+    }
+
+    /// The runtime against which `ours` did worst. The floor is no runtime.
+    pub fn best_peer(&self, ours: &Entry) -> Option<&Entry> {
+        self.finishers()
+            .filter(|entry| {
+                !entry.contestant.is_ours() && entry.contestant.runtime != FLOOR.runtime
+            })
+            .filter_map(|entry| Some((entry, self.lead(self.row.metrics[0], ours, entry)?)))
+            .min_by(|(_, one), (_, other)| one.median.total_cmp(&other.median))
+            .map(|(entry, _)| entry)
     }
 }
 
@@ -127,8 +138,8 @@ mod tests {
             rounds: vec![vec![100.0, 8.0]],
             ..Entry::new(TOKIO)
         };
-        assert_eq!(standings.lead(row.metrics[0], &ours, &theirs), Some(3.0));
-        assert_eq!(standings.lead(CPU, &ours, &theirs), Some(4.0));
+        let lead = |metric| standings.lead(metric, &ours, &theirs).unwrap().median;
+        assert_eq!([lead(row.metrics[0]), lead(CPU)], [3.0, 4.0]);
     }
 
     #[test]

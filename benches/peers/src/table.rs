@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use crate::rows::CPU;
-use crate::standings::{Entry, Standings, figure};
+use crate::standings::{Entry, Spread, Standings, figure};
 
 pub struct Table<'a> {
     /// Named facts about the run, such as the hardware.
@@ -20,7 +20,8 @@ impl Display for Table<'_> {
             out,
             "\nEach figure is the median of the rounds, with the least and the most in brackets. \
              A lead is how many times better loopgroup did in the same round, again as a median: \
-             under 1 is a loss."
+             under 1 is a loss. The summary sets loopgroup against its usual rivals and against \
+             the runtime that did best."
         )?;
         let summary: Vec<_> = self.results.iter().flat_map(summary_lines).collect();
         if !summary.is_empty() {
@@ -42,7 +43,8 @@ impl Display for Table<'_> {
     }
 }
 
-/// A line for each pairing of a loopgroup contestant with one of the row's rivals.
+/// A line for each pairing of a loopgroup contestant with one of the row's rivals, or with the
+/// best other runtime.
 fn summary_lines(standings: &Standings<'_>) -> Vec<Vec<String>> {
     let row = standings.row;
     let mut lines = Vec::new();
@@ -54,10 +56,10 @@ fn summary_lines(standings: &Standings<'_>) -> Vec<Vec<String>> {
             .contestant
             .label
             .trim_start_matches(ours.contestant.runtime);
-        for rival in standings
-            .finishers()
-            .filter(|entry| row.rivals.contains(&entry.contestant))
-        {
+        let best = standings.best_peer(ours).map(|entry| entry.contestant);
+        for rival in standings.finishers().filter(|entry| {
+            row.rivals.contains(&entry.contestant) || Some(entry.contestant) == best
+        }) {
             lines.push(vec![
                 format!("{}{set_up}", row.title),
                 row.metrics[0].unit.to_owned(),
@@ -111,8 +113,20 @@ fn cell(entry: &Entry, column: usize) -> String {
     }
 }
 
-fn times(lead: Option<f64>) -> String {
-    lead.map(|lead| format!("{lead:.2}×")).unwrap_or_default()
+fn times(lead: Option<Spread>) -> String {
+    match lead {
+        None => String::new(),
+        Some(Spread {
+            least,
+            median,
+            most,
+        }) if least == most => format!("{median:.2}×"),
+        Some(Spread {
+            least,
+            median,
+            most,
+        }) => format!("{median:.2}× ({least:.2}–{most:.2})"),
+    }
 }
 
 /// Columns are padded so that the table also reads well in a terminal.
@@ -136,7 +150,7 @@ fn grid(out: &mut Formatter<'_>, heads: Vec<String>, mut lines: Vec<Vec<String>>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::roster::{LOOPGROUP, LOOPGROUP_BUSY, TOKIO};
+    use crate::roster::{FLOOR, LOOPGROUP, LOOPGROUP_BUSY, SMOL, TOKIO};
 
     #[test]
     fn the_summary_shows_losses_as_well_as_wins() {
@@ -150,6 +164,8 @@ mod tests {
             entry(LOOPGROUP, 300.0, 5.0),
             entry(LOOPGROUP_BUSY, 800.0, 20.0),
             entry(TOKIO, 400.0, 10.0),
+            entry(SMOL, 600.0, 5.0),
+            entry(FLOOR, 900.0, 5.0),
         ];
         let table = Table {
             conditions: &[],
@@ -160,6 +176,7 @@ mod tests {
         for line in [
             "64 B | messages/s | 300 | tokio | 400 | 0.75× | 2.00× |",
             "64 B, busy polling | messages/s | 800 | tokio | 400 | 2.00× | 0.50× |",
+            "64 B | messages/s | 300 | smol | 600 | 0.50× | 1.00× |",
             "| tokio | 400 | 10.0 | 50.0 | 3.00 | 0.75× |",
         ] {
             assert!(table.contains(line), "no `{line}` in {table}");

@@ -24,6 +24,16 @@ pub enum Traffic {
     Wrk,
 }
 
+impl Traffic {
+    /// How many times longer than usual a round is, so that a tail has enough samples.
+    pub fn lengthening(self) -> u32 {
+        match self {
+            Self::Paced | Self::Flood => 4,
+            _ => 1,
+        }
+    }
+}
+
 pub struct Round<'a> {
     pub server: &'a Process,
     pub duration: Duration,

@@ -23,11 +23,13 @@ pub enum Job {
     RemoteSpawn,
     /// Run [`arm_and_cancel`](crate::workload::arm_and_cancel).
     Timers,
+    /// Run [`replace_oldest`](crate::workload::replace_oldest).
+    OldTimers,
     /// Run [`lateness`](crate::workload::lateness).
     Lateness,
 }
 
-const JOBS: [(Job, &str); 10] = [
+const JOBS: [(Job, &str); 11] = [
     (Job::Echo, "echo"),
     (Job::Compute, "compute"),
     (Job::Lines, "lines"),
@@ -37,6 +39,7 @@ const JOBS: [(Job, &str); 10] = [
     (Job::Wake, "wake"),
     (Job::RemoteSpawn, "remote-spawn"),
     (Job::Timers, "timers"),
+    (Job::OldTimers, "old-timers"),
     (Job::Lateness, "lateness"),
 ];
 

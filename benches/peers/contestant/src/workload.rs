@@ -87,21 +87,8 @@ pub async fn arm_and_cancel<S: Future>(
     order: &Order,
     sleep: impl Fn(Duration) -> S,
 ) -> io::Result<()> {
-    const TIMERS: u64 = 1000;
-    // A large odd stride scatters deadlines over the second hour from now.
-    let mut micros = 0;
-    let mut delay = move || {
-        micros = (micros + 2_224_922_359) % 3_600_000_000;
-        Duration::from_secs(3600) + Duration::from_micros(micros)
-    };
-    let mut pending: Vec<_> = (0..order.size).map(|_| Box::pin(sleep(delay()))).collect();
-    poll_fn(|cx| {
-        pending.iter_mut().for_each(|timer| arm(timer.as_mut(), cx));
-        Poll::Ready(())
-    })
-    .await;
-    yield_now().await;
-
+    let mut delay = scattered_delays();
+    let _pending = arm_all(order, || sleep(delay())).await;
     let mut watch = Stopwatch::start(order);
     loop {
         poll_fn(|cx| {
@@ -115,6 +102,55 @@ pub async fn arm_and_cancel<S: Future>(
             return Ok(());
         }
     }
+}
+
+/// Among [`Order::size`] pending timers, drops the oldest and polls a new one in its place,
+/// repeatedly. Prints nanoseconds per timer.
+pub async fn replace_oldest<S: Future>(
+    order: &Order,
+    sleep: impl Fn(Duration) -> S,
+) -> io::Result<()> {
+    let mut delay = scattered_delays();
+    let mut pending = arm_all(order, || sleep(delay())).await;
+    let mut oldest = (0..pending.len()).cycle();
+    let mut watch = Stopwatch::start(order);
+    loop {
+        poll_fn(|cx| {
+            for index in oldest.by_ref().take(TIMERS as usize) {
+                pending[index].set(sleep(delay()));
+                arm(pending[index].as_mut(), cx);
+            }
+            Poll::Ready(())
+        })
+        .await;
+        yield_now().await;
+        if watch.lap(TIMERS).is_break() {
+            return Ok(());
+        }
+    }
+}
+
+/// How many timers are armed between two turns of the runtime.
+const TIMERS: u64 = 1000;
+
+/// A large odd stride scatters deadlines over the second hour from now.
+fn scattered_delays() -> impl FnMut() -> Duration {
+    let mut micros = 0;
+    move || {
+        micros = (micros + 2_224_922_359) % 3_600_000_000;
+        Duration::from_secs(3600) + Duration::from_micros(micros)
+    }
+}
+
+async fn arm_all<S: Future>(order: &Order, mut sleep: impl FnMut() -> S) -> Vec<Pin<Box<S>>> {
+    let mut pending: Vec<_> = (0..order.size).map(|_| Box::pin(sleep())).collect();
+    poll_fn(|cx| {
+        pending.iter_mut().for_each(|timer| arm(timer.as_mut(), cx));
+        Poll::Ready(())
+    })
+    .await;
+    yield_now().await;
+    pending
 }
 
 fn arm(timer: Pin<&mut impl Future>, cx: &mut Context<'_>) {

@@ -57,6 +57,7 @@ async fn work(order: &Order, group: &EventLoopGroup) -> io::Result<()> {
         Job::Spawn => workload::spawn_and_join(order, spawn).await,
         Job::Wake => workload::wake_and_poll(order, spawn).await,
         Job::Timers => workload::arm_and_cancel(order, time::sleep).await,
+        Job::OldTimers => workload::replace_oldest(order, time::sleep).await,
         Job::Lateness => workload::lateness(order, time::sleep).await,
         Job::RemoteSpawn => unreachable!("this job runs outside the runtime"),
     }

@@ -15,7 +15,6 @@ fn main() {
         let mut ring = ProactorBuilder::new();
         // Completions are processed when the loop asks for them, instead of interrupting it.
         ring.coop_taskrun(true)
-            .taskrun_flag(true)
             .single_issuer(true)
             .defer_taskrun(true);
         let runtime = Runtime::builder().with_proactor(ring).build()?;

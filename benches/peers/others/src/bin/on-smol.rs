@@ -24,6 +24,7 @@ async fn work(order: Order) -> io::Result<()> {
         Job::Spawn => workload::spawn_and_join(&order, spawn).await,
         Job::Wake => workload::wake_and_poll(&order, spawn).await,
         Job::Timers => workload::arm_and_cancel(&order, Timer::after).await,
+        Job::OldTimers => workload::replace_oldest(&order, Timer::after).await,
         Job::Lateness => workload::lateness(&order, Timer::after).await,
         _ => order.unsupported(),
     }

@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Builder;
 use tokio::sync::broadcast;
-use tokio_util::codec::{Framed, FramedRead, LinesCodec, LinesCodecError};
+use tokio_util::codec::{Framed, FramedRead, FramedWrite, LinesCodec, LinesCodecError};
 
 fn main() {
     contestant::run(|order| {
@@ -47,6 +47,7 @@ async fn work(order: Order) -> io::Result<()> {
         Job::Spawn => workload::spawn_and_join(&order, spawn).await,
         Job::Wake => workload::wake_and_poll(&order, spawn).await,
         Job::Timers => workload::arm_and_cancel(&order, tokio::time::sleep).await,
+        Job::OldTimers => workload::replace_oldest(&order, tokio::time::sleep).await,
         Job::Lateness => workload::lateness(&order, tokio::time::sleep).await,
         Job::RemoteSpawn => unreachable!("this job runs outside the runtime"),
     }
@@ -92,9 +93,10 @@ async fn send_each_line(stream: TcpStream) -> Result<(), LinesCodecError> {
 }
 
 /// `forward` flushes only when the input would wait.
-async fn forward_lines(stream: TcpStream) -> Result<(), LinesCodecError> {
-    let (sink, lines) = Framed::new(stream, codec()).split::<String>();
-    lines.forward(sink).await
+async fn forward_lines(mut stream: TcpStream) -> Result<(), LinesCodecError> {
+    let (reader, writer) = stream.split();
+    let sink = FramedWrite::new(writer, codec());
+    FramedRead::new(reader, codec()).forward(sink).await
 }
 
 async fn chat(mut stream: TcpStream, room: broadcast::Sender<Bytes>) -> io::Result<()> {
