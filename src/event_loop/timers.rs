@@ -1,4 +1,4 @@
-//! The timer store: a binary heap that knows where each timer sits, so that any can be removed.
+//! The timer store: a heap that knows where each timer sits, so that any can be removed.
 //!
 //! Most timers are timeouts, which are cancelled soon after they are armed. So a new timer first
 //! waits in an unsorted list, and enters the heap only when that list is full or one in it may be due.
@@ -10,6 +10,9 @@ use std::task::Waker;
 use std::time::Instant;
 
 use slab::Slab;
+
+/// A wide heap is shallow, and most of its timers are leaves, which are cheap to remove.
+const CHILDREN: usize = 8;
 
 /// Sorting this many into the heap takes some tens of microseconds.
 const MOST_UNSORTED: usize = 1024;
@@ -211,7 +214,7 @@ impl Timers {
     /// Places `node` at the vacant `position`, or as far above it as it belongs.
     fn sift_up(&mut self, node: Node, mut position: usize) {
         while position > 0 {
-            let parent = (position - 1) / 2;
+            let parent = (position - 1) / CHILDREN;
             if !node.fires_before(&self.heap[parent]) {
                 break;
             }
@@ -223,18 +226,12 @@ impl Timers {
 
     fn sift_down(&mut self, node: Node, mut position: usize) {
         loop {
-            let (left, right) = (2 * position + 1, 2 * position + 2);
-            let child = match self.heap.get(right) {
-                Some(sibling) if sibling.fires_before(&self.heap[left]) => right,
-                _ => left,
-            };
-            if !self
-                .heap
-                .get(child)
-                .is_some_and(|child| child.fires_before(&node))
-            {
+            let first = CHILDREN * position + 1;
+            let children = first..self.heap.len().min(first + CHILDREN);
+            let earliest = children.min_by_key(|&child| self.heap[child].rank);
+            let Some(child) = earliest.filter(|&child| self.heap[child].fires_before(&node)) else {
                 break;
-            }
+            };
             self.place(self.heap[child], position);
             position = child;
         }

@@ -164,7 +164,10 @@ fn timers() -> Vec<Row> {
         among(Job::Timers, name, title, pending)
             .note("The timer is cancelled before loopgroup has sorted it, which is its best case.")
     };
-    let old = |name, title, pending| among(Job::OldTimers, name, title, pending);
+    let old = |name, title, pending| {
+        among(Job::OldTimers, name, title, pending)
+            .note("All have one length, so the oldest is at the top of loopgroup's heap, which is its worst case.")
+    };
     vec![
         new("timers-1k", "Arm and cancel a timer among 1,000", 1000),
         new(

@@ -87,7 +87,12 @@ pub async fn arm_and_cancel<S: Future>(
     order: &Order,
     sleep: impl Fn(Duration) -> S,
 ) -> io::Result<()> {
-    let mut delay = scattered_delays();
+    // A large odd stride scatters deadlines over the second hour from now.
+    let mut micros = 0;
+    let mut delay = move || {
+        micros = (micros + 2_224_922_359) % 3_600_000_000;
+        Duration::from_secs(3600) + Duration::from_micros(micros)
+    };
     let _pending = arm_all(order, || sleep(delay())).await;
     let mut watch = Stopwatch::start(order);
     loop {
@@ -104,20 +109,20 @@ pub async fn arm_and_cancel<S: Future>(
     }
 }
 
-/// Among [`Order::size`] pending timers, drops the oldest and polls a new one in its place,
-/// repeatedly. Prints nanoseconds per timer.
+/// Among [`Order::size`] pending timers of one length, drops the oldest and polls a new one in its
+/// place, repeatedly. Prints nanoseconds per timer.
 pub async fn replace_oldest<S: Future>(
     order: &Order,
     sleep: impl Fn(Duration) -> S,
 ) -> io::Result<()> {
-    let mut delay = scattered_delays();
-    let mut pending = arm_all(order, || sleep(delay())).await;
+    const DELAY: Duration = Duration::from_secs(3600);
+    let mut pending = arm_all(order, || sleep(DELAY)).await;
     let mut oldest = (0..pending.len()).cycle();
     let mut watch = Stopwatch::start(order);
     loop {
         poll_fn(|cx| {
             for index in oldest.by_ref().take(TIMERS as usize) {
-                pending[index].set(sleep(delay()));
+                pending[index].set(sleep(DELAY));
                 arm(pending[index].as_mut(), cx);
             }
             Poll::Ready(())
@@ -132,15 +137,6 @@ pub async fn replace_oldest<S: Future>(
 
 /// How many timers are armed between two turns of the runtime.
 const TIMERS: u64 = 1000;
-
-/// A large odd stride scatters deadlines over the second hour from now.
-fn scattered_delays() -> impl FnMut() -> Duration {
-    let mut micros = 0;
-    move || {
-        micros = (micros + 2_224_922_359) % 3_600_000_000;
-        Duration::from_secs(3600) + Duration::from_micros(micros)
-    }
-}
 
 async fn arm_all<S: Future>(order: &Order, mut sleep: impl FnMut() -> S) -> Vec<Pin<Box<S>>> {
     let mut pending: Vec<_> = (0..order.size).map(|_| Box::pin(sleep())).collect();
