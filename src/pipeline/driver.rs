@@ -163,11 +163,18 @@ where
     /// Returns an error that no handler has taken. A timeout becomes the channel's failure.
     async fn cue_while_closing(&mut self, cue: Cue, wind_down: &mut WindDown) -> io::Result<()> {
         let Self { wire, handlers } = self;
-        let work = pin!(handlers.chain.cue(cue, &mut handlers.closure));
-        match wind_down.alongside(work, wire, &mut handlers.input).await {
+        let Handlers {
+            input,
+            chain,
+            closure,
+        } = handlers;
+        let handled = wind_down
+            .alongside(pin!(chain.cue(cue, closure)), wire, input)
+            .await;
+        match handled {
             Ok(result) => result.inspect_err(|_| wire.outbox.close()),
             // The handler had closed the channel itself, which can then fail no more.
-            Err(timeout) if wire.outbox.has_closed_well() => Err(timeout),
+            Err(timeout) if wire.outbox.has_closed_well() => chain.offer(timeout).await,
             Err(timeout) => {
                 wire.outbox.fail(timeout);
                 Ok(())

@@ -84,11 +84,14 @@ pub trait Handler<In, Reply> {
     /// Called once when no more input will be handled, while replies can still be written. This is
     /// the place to pass on messages that were held back, or to say goodbye.
     ///
-    /// It runs within the [close timeout](super::Pipeline::close_timeout). It is not called once
-    /// the channel is closing for another reason: a `close` through a [context](Context::close), a
-    /// [handle](super::ChannelHandle::close) or a [set](super::ChannelSet::close_all), a timeout,
-    /// a reset, or an error that no handler has taken. For work that must follow every end, use
-    /// [`on_inactive`](Self::on_inactive).
+    /// It runs within the [close timeout](super::Pipeline::close_timeout). If it waits for a peer
+    /// that takes no output, input is thrown away meanwhile, and it is then too late to ask for a
+    /// [switch of protocol](Context::switch_protocol).
+    ///
+    /// It is not called once the channel is closing for another reason: a `close` through a
+    /// [context](Context::close), a [handle](super::ChannelHandle::close) or a
+    /// [set](super::ChannelSet::close_all), a timeout, a reset, or an error that no handler has
+    /// taken. For work that must follow every end, use [`on_inactive`](Self::on_inactive).
     async fn on_end(
         &mut self,
         ending: Ending,

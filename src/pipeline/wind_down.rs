@@ -61,9 +61,10 @@ impl WindDown {
         {
             return Poll::Ready(Some(Idle::Writer));
         }
+        self.discard(cx, wire, input);
         wire.outbox.driver_waits(cx.waker());
         let awaited = wire.outbox.is_held().then_some("a clone of a context");
-        let timeout = ready!(self.poll_patience(cx, wire, input, awaited));
+        let timeout = ready!(self.poll_patience(cx, wire, awaited));
         wire.outbox.fail(timeout);
         Poll::Ready(None)
     }
@@ -77,9 +78,26 @@ impl WindDown {
     ) -> io::Result<R> {
         wire.alongside_within(work, |cx, wire, wrote| {
             self.note_progress(wire, wrote);
-            self.poll_patience(cx, wire, input, Some("a handler"))
+            // Unless output is stuck, the input is kept: the handlers may yet switch protocol.
+            if !wire.outbox.is_flushed() {
+                self.discard(cx, wire, input);
+            }
+            self.poll_patience(cx, wire, Some("a handler"))
         })
         .await
+    }
+
+    /// A peer may not begin to read until it has sent all that it meant to.
+    fn discard(
+        &mut self,
+        cx: &mut Context<'_>,
+        wire: &mut Wire<impl AsyncRead + Unpin>,
+        input: &mut Input,
+    ) {
+        if !wire.outbox.is_switching() {
+            self.discards = true;
+            input.discard(cx, &mut wire.transport);
+        }
     }
 
     fn note_progress(&mut self, wire: &Wire<impl AsyncWrite + Unpin>, wrote: bool) {
@@ -94,15 +112,9 @@ impl WindDown {
     fn poll_patience(
         &mut self,
         cx: &mut Context<'_>,
-        wire: &mut Wire<impl AsyncRead + AsyncWrite + Unpin>,
-        input: &mut Input,
+        wire: &Wire<impl AsyncWrite + Unpin>,
         awaited: Option<&str>,
     ) -> Poll<io::Error> {
-        if !wire.outbox.is_switching() {
-            // A peer may not begin to read until it has sent all that it meant to.
-            self.discards = true;
-            input.discard(cx, &mut wire.transport);
-        }
         ready!(Pin::new(&mut self.patience).poll(cx));
         let limit = wire.close_timeout();
         Poll::Ready(timed_out(match awaited {

@@ -153,6 +153,10 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
             // First, in case the work uses up the task's budget every time.
             let mut wrote = std::mem::replace(&mut resumed, true) && self.pump(cx);
             if let Poll::Ready(result) = work.as_mut().poll(cx) {
+                if wrote {
+                    // It cannot run out now, but has to start afresh.
+                    let _ = limit(cx, self, true);
+                }
                 return Poll::Ready(Ok(result));
             }
             wrote |= self.pump(cx);

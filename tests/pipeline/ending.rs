@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 
+use futures::AsyncReadExt;
 use loopgroup::codec::{Decoder, LinesCodec, bytes::BytesMut};
 use loopgroup::pipeline::{Context, Ending, Handler, Idle, Next, Pipeline, TestChannel};
 
@@ -209,12 +210,15 @@ impl<F: AsyncFnMut(&Context<String>) -> io::Result<()>> Handler<String, String> 
     }
 }
 
-fn ending_with(end: impl AsyncFnMut(&Context<String>) -> io::Result<()> + 'static) -> TestChannel {
-    let (channel, _) = start(async |stream, _| {
-        let pipeline = lines(stream).close_timeout(secs(5));
-        pipeline.handler(AtTheEnd(end)).run(echo).await
-    });
-    channel
+fn ending_with(
+    end: impl AsyncFnMut(&Context<String>) -> io::Result<()> + 'static,
+) -> (TestChannel, Log) {
+    start(async |stream, log| {
+        let pipeline = lines(stream)
+            .close_timeout(secs(5))
+            .handler(log.recorder("first"));
+        pipeline.handler(AtTheEnd(end)).run(echo_later).await
+    })
 }
 
 #[track_caller]
@@ -229,7 +233,7 @@ fn assert_times_out_blaming(channel: &mut TestChannel, culprit: &str) {
 
 #[test]
 fn a_goodbye_that_the_peer_never_takes_meets_the_close_timeout() {
-    let mut channel = ending_with(async |ctx| {
+    let (mut channel, _) = ending_with(async |ctx| {
         ctx.write("bye").await?;
         ctx.flush().await
     });
@@ -241,7 +245,7 @@ fn a_goodbye_that_the_peer_never_takes_meets_the_close_timeout() {
 #[test]
 fn an_ending_that_never_returns_meets_the_close_timeout() {
     for closes_first in [false, true] {
-        let mut channel = ending_with(async move |ctx| {
+        let (mut channel, log) = ending_with(async move |ctx| {
             if closes_first {
                 ctx.close();
             }
@@ -249,12 +253,13 @@ fn an_ending_that_never_returns_meets_the_close_timeout() {
         });
         channel.push_eof();
         assert_times_out_blaming(&mut channel, "a handler");
+        assert!(log.take().contains(&"first error TimedOut".to_owned()));
     }
 }
 
 #[test]
 fn an_ending_may_take_long_while_its_bytes_go_out() {
-    let mut channel = ending_with(async |ctx| {
+    let (mut channel, _) = ending_with(async |ctx| {
         for _ in 0..3 {
             loopgroup::time::sleep(secs(4)).await;
             ctx.write("bye").await?;
@@ -265,6 +270,52 @@ fn an_ending_may_take_long_while_its_bytes_go_out() {
     channel.advance(secs(12));
     assert_eq!(channel.take(), "bye\nbye\nbye\n");
     assert_ended_well(&mut channel);
+}
+
+#[test]
+fn the_last_bytes_of_an_ending_restart_the_close_timeout() {
+    let (mut channel, _) = ending_with(async |ctx| {
+        ctx.write("bye").await?;
+        ctx.flush().await
+    });
+    channel.stall();
+    channel.push("6\n");
+    channel.push_eof();
+    channel.advance(secs(4));
+    channel.resume();
+    channel.advance(secs(2));
+    assert_eq!(channel.take(), "bye\n6\n");
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn an_ending_can_wait_and_then_switch_protocol_with_no_input_lost() {
+    let (mut channel, log) = start(async |stream, log| {
+        let switcher = AtTheEnd(async |ctx: &Context<String>| {
+            ctx.write("over").await?;
+            ctx.flush().await?;
+            loopgroup::time::sleep(secs(1)).await;
+            ctx.switch_protocol();
+            Ok(())
+        });
+        let switched = lines(stream)
+            .handler(switcher)
+            .run_until_switch(echo)
+            .await?;
+        let mut rest = String::new();
+        switched
+            .expect("no switch")
+            .read_to_string(&mut rest)
+            .await?;
+        log.push(rest);
+        Ok(())
+    });
+    channel.push("a");
+    channel.shutdown_gracefully();
+    channel.push("b");
+    channel.advance(secs(1));
+    channel.push_eof();
+    assert_eq!(log.take(), ["ab"]);
 }
 
 #[test]
