@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use socket2::{Domain, Socket, Type};
 
-use crate::event_loop::io_error::{Doing, invalid};
+use crate::event_loop::io_error::Doing;
 
 /// Systems cut a backlog down to their own maximum.
 pub(crate) const LARGEST_BACKLOG: u32 = i32::MAX as u32;
@@ -44,7 +44,7 @@ pub(crate) fn unix_addr(path: &std::path::Path) -> io::Result<socket2::SockAddr>
         [1..=u8::MAX, rest @ ..] if rest.contains(&0) => "the path has a NUL byte in it",
         _ => return socket2::SockAddr::unix(path),
     };
-    Err(invalid(problem))
+    Err(crate::event_loop::io_error::invalid(problem))
 }
 
 pub(crate) fn listen(socket: &Socket, backlog: u32) -> io::Result<()> {
