@@ -44,6 +44,8 @@ pub(super) struct Outbox {
     parked: Cell<bool>,
     /// Whether an [`Idle::Writer`](super::Idle::Writer) event waits for the handlers to be free.
     writer_idle: Cell<bool>,
+    /// Whether any byte has gone out since the close timeout last asked.
+    written: Cell<bool>,
     /// Clones of a context, each of which may still reply.
     holds: Cell<u32>,
     driver: Cell<Option<Waker>>,
@@ -76,6 +78,7 @@ impl Outbox {
             switching: Cell::new(false),
             parked: Cell::new(false),
             writer_idle: Cell::new(false),
+            written: Cell::new(false),
             holds: Cell::new(0),
             driver: Cell::new(None),
             rare: OnceCell::new(),
@@ -134,8 +137,17 @@ impl Outbox {
     }
 
     #[inline]
-    pub(super) fn set_writer_idle(&self, idle: bool) {
-        self.writer_idle.set(idle);
+    pub(super) fn note_written(&self) {
+        self.written.set(true);
+        self.writer_idle.set(false);
+    }
+
+    pub(super) fn take_written(&self) -> bool {
+        self.written.take()
+    }
+
+    pub(super) fn note_writer_idle(&self) {
+        self.writer_idle.set(true);
     }
 
     /// Whether the handlers are owed that event. They are not if they have written since.

@@ -46,7 +46,7 @@ impl WindDown {
         if !wire.outbox.is_held() {
             wire.outbox.enter(Phase::Closing);
         }
-        let wrote = wire.pump(cx);
+        wire.pump(cx);
         if let Poll::Ready(timeout) = wire.poll_timeout(cx) {
             wire.outbox.fail(timeout);
         }
@@ -54,7 +54,7 @@ impl WindDown {
             return Poll::Ready(None);
         }
 
-        self.note_progress(wire, wrote);
+        self.note_progress(wire);
         if !wire.outbox.is_switching()
             && wire.outbox.phase() == Phase::Draining
             && wire.outbox.take_writer_idle()
@@ -76,8 +76,8 @@ impl WindDown {
         wire: &mut Wire<impl AsyncRead + AsyncWrite + Unpin>,
         input: &mut Input,
     ) -> io::Result<R> {
-        wire.alongside_within(work, |cx, wire, wrote| {
-            self.note_progress(wire, wrote);
+        wire.alongside_within(work, |cx, wire| {
+            self.note_progress(wire);
             // Unless output is stuck, the input is kept: the handlers may yet switch protocol.
             if !wire.outbox.is_flushed() {
                 self.discard(cx, wire, input);
@@ -100,7 +100,8 @@ impl WindDown {
         }
     }
 
-    fn note_progress(&mut self, wire: &Wire<impl AsyncWrite + Unpin>, wrote: bool) {
+    fn note_progress(&mut self, wire: &Wire<impl AsyncWrite + Unpin>) {
+        let wrote = wire.outbox.take_written();
         let unacknowledged = (wire.unacknowledged)(&wire.transport);
         if std::mem::replace(&mut self.unacknowledged, unacknowledged) != unacknowledged || wrote {
             self.patience

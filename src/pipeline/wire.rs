@@ -26,25 +26,27 @@ pub(super) struct Wire<T> {
 }
 
 impl<T: AsyncWrite + Unpin> Wire<T> {
-    /// Writes what it can without waiting. Returns whether any byte went out.
+    /// Writes what it can without waiting.
     #[inline]
-    pub(super) fn pump(&mut self, cx: &mut Context<'_>) -> bool {
+    pub(super) fn pump(&mut self, cx: &mut Context<'_>) {
         self.outbox.driver_runs();
         if self.shutdown.poll_set(cx.waker()).is_ready() {
             self.outbox.enter(Phase::Draining);
         }
-        let mut wrote = false;
         if self.outbox.phase() < Phase::Closed {
+            let mut wrote = false;
             let output = self.poll_output(cx, &mut wrote);
             // A task that has used up its budget is told to wait too, through no fault of the peer's.
             let blocked = output.is_pending() && !budget::is_spent();
             if let Poll::Ready(Err(error)) = output {
                 self.outbox.fail(error);
             }
+            if wrote {
+                self.outbox.note_written();
+            }
             if let Some(timeouts) = &mut self.timeouts {
                 if wrote {
                     timeouts.note_written();
-                    self.outbox.set_writer_idle(false);
                 }
                 if blocked {
                     timeouts.note_blocked(|| (self.unacknowledged)(&self.transport));
@@ -54,7 +56,6 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
                 outlet.set_peer_is_slow(blocked && !self.outbox.is_writable())
             });
         }
-        wrote
     }
 
     #[inline]
@@ -125,7 +126,7 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
     pub(super) fn poll_timeout(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
         loop {
             match ready!(self.poll_alarm(cx, false)) {
-                Ok(_) => self.outbox.set_writer_idle(true),
+                Ok(_) => self.outbox.note_writer_idle(),
                 Err(timeout) => return Poll::Ready(timeout),
             }
         }
@@ -138,28 +139,26 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
         &mut self,
         work: Pin<&mut impl Future<Output = R>>,
     ) -> impl Future<Output = io::Result<R>> {
-        self.alongside_within(work, |_, _, _| Poll::Pending)
+        self.alongside_within(work, |_, _| Poll::Pending)
     }
 
-    /// The same with one more timeout, whose `limit` is told whether any byte has gone out.
+    /// The same with one more timeout, `limit`, which is polled whenever the work waits.
     pub(super) async fn alongside_within<R>(
         &mut self,
         mut work: Pin<&mut impl Future<Output = R>>,
-        mut limit: impl FnMut(&mut Context<'_>, &mut Self, bool) -> Poll<io::Error>,
+        mut limit: impl FnMut(&mut Context<'_>, &mut Self) -> Poll<io::Error>,
     ) -> io::Result<R> {
         let mut resumed = false;
         poll_fn(|cx| {
             self.outbox.driver_runs();
             // First, in case the work uses up the task's budget every time.
-            let mut wrote = std::mem::replace(&mut resumed, true) && self.pump(cx);
+            if std::mem::replace(&mut resumed, true) {
+                self.pump(cx);
+            }
             if let Poll::Ready(result) = work.as_mut().poll(cx) {
-                if wrote {
-                    // It cannot run out now, but has to start afresh.
-                    let _ = limit(cx, self, true);
-                }
                 return Poll::Ready(Ok(result));
             }
-            wrote |= self.pump(cx);
+            self.pump(cx);
             if self.outbox.is_aborted() {
                 return Poll::Ready(Err(self.outbox.closed_error()));
             }
@@ -167,7 +166,7 @@ impl<T: AsyncWrite + Unpin> Wire<T> {
                 return Poll::Ready(Err(timeout));
             }
             self.outbox.driver_waits(cx.waker());
-            limit(cx, self, wrote).map(Err)
+            limit(cx, self).map(Err)
         })
         .await
     }
