@@ -77,7 +77,11 @@ fn echo() -> Vec<Row> {
     vec![
         Row::ping_pong("echo", "Echo, 64 B, 256 connections", Job::Echo, 256, 64)
             .between(&EVERYONE)
-            .against(&[FLOOR, TOKIO, NETTY]).note("The Rust servers read and write their socket. Netty has no way round its pipeline."),
+            .against(&[FLOOR, TOKIO, NETTY])
+            .note(
+                "The Rust servers read and write their socket. \
+                 Netty has no way round its pipeline.",
+            ),
         Row::ping_pong(
             "one-core",
             "Echo with the load on the same core",
@@ -165,8 +169,10 @@ fn timers() -> Vec<Row> {
             .note("The timer is cancelled before loopgroup has sorted it, which is its best case.")
     };
     let old = |name, title, pending| {
-        among(Job::OldTimers, name, title, pending)
-            .note("All have one length, so the oldest is at the top of loopgroup's heap, which is its worst case.")
+        among(Job::OldTimers, name, title, pending).note(
+            "All have one length, so the oldest is at the top of loopgroup's heap, \
+             which is its worst case.",
+        )
     };
     vec![
         new("timers-1k", "Arm and cancel a timer among 1,000", 1000),
@@ -215,8 +221,10 @@ fn protocols() -> Vec<Row> {
             16 * LINE,
         )
         .between(&[LOOPGROUP, TOKIO, TOKIO_SEND, NETTY, FLOOR])
-        .note("Lines are 32 B. tokio forwards a `FramedRead` to a `FramedWrite`, which batches, unless \
-             labelled. The floor finds and copies each line, and makes no `String` of it."),
+        .note(
+            "Lines are 32 B. tokio forwards a `FramedRead` to a `FramedWrite`, which batches, \
+             unless labelled. The floor finds and copies each line, and makes no `String` of it.",
+        ),
         Row::new(
             "http",
             "hyper hello-world under wrk, 64 connections",

@@ -114,19 +114,13 @@ fn cell(entry: &Entry, column: usize) -> String {
 }
 
 fn times(lead: Option<Spread>) -> String {
-    match lead {
-        None => String::new(),
-        Some(Spread {
-            least,
-            median,
-            most,
-        }) if least == most => format!("{median:.2}×"),
-        Some(Spread {
-            least,
-            median,
-            most,
-        }) => format!("{median:.2}× ({least:.2}–{most:.2})"),
-    }
+    lead.map_or_else(String::new, |lead| {
+        if lead.least == lead.most {
+            format!("{:.2}×", lead.median)
+        } else {
+            format!("{:.2}× ({:.2}–{:.2})", lead.median, lead.least, lead.most)
+        }
+    })
 }
 
 /// Columns are padded so that the table also reads well in a terminal.

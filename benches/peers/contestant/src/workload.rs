@@ -94,19 +94,7 @@ pub async fn arm_and_cancel<S: Future>(
         Duration::from_secs(3600) + Duration::from_micros(micros)
     };
     let _pending = arm_all(order, || sleep(delay())).await;
-    let mut watch = Stopwatch::start(order);
-    loop {
-        poll_fn(|cx| {
-            (0..TIMERS).for_each(|_| arm(pin!(sleep(delay())), cx));
-            Poll::Ready(())
-        })
-        .await;
-        // A runtime that leaves the bookkeeping to its next turn pays for it here.
-        yield_now().await;
-        if watch.lap(TIMERS).is_break() {
-            return Ok(());
-        }
-    }
+    time_arming(order, |cx| arm(pin!(sleep(delay())), cx)).await
 }
 
 /// Among [`Order::size`] pending timers of one length, drops the oldest and polls a new one in its
@@ -118,25 +106,30 @@ pub async fn replace_oldest<S: Future>(
     const DELAY: Duration = Duration::from_secs(3600);
     let mut pending = arm_all(order, || sleep(DELAY)).await;
     let mut oldest = (0..pending.len()).cycle();
+    time_arming(order, |cx| {
+        let timer = &mut pending[oldest.next().expect("a size is at least 1")];
+        timer.set(sleep(DELAY));
+        arm(timer.as_mut(), cx);
+    })
+    .await
+}
+
+async fn time_arming(order: &Order, mut arm_one: impl FnMut(&mut Context<'_>)) -> io::Result<()> {
+    const TIMERS: u64 = 1000;
     let mut watch = Stopwatch::start(order);
     loop {
         poll_fn(|cx| {
-            for index in oldest.by_ref().take(TIMERS as usize) {
-                pending[index].set(sleep(DELAY));
-                arm(pending[index].as_mut(), cx);
-            }
+            (0..TIMERS).for_each(|_| arm_one(cx));
             Poll::Ready(())
         })
         .await;
+        // A runtime that leaves the bookkeeping to its next turn pays for it here.
         yield_now().await;
         if watch.lap(TIMERS).is_break() {
             return Ok(());
         }
     }
 }
-
-/// How many timers are armed between two turns of the runtime.
-const TIMERS: u64 = 1000;
 
 async fn arm_all<S: Future>(order: &Order, mut sleep: impl FnMut() -> S) -> Vec<Pin<Box<S>>> {
     let mut pending: Vec<_> = (0..order.size).map(|_| Box::pin(sleep())).collect();
