@@ -8,7 +8,7 @@ use bytes::BytesMut;
 use futures::{AsyncRead, AsyncWrite};
 use loopgroup::codec::{Decoder, FrameError, LinesCodec};
 use loopgroup::net::ChannelInfo;
-use loopgroup::pipeline::{Context, Emitter, Handler, Next, Outbound, Pipeline, TestChannel};
+use loopgroup::pipeline::{Context, Emitter, Outbound, Pipeline, TestChannel};
 use tokio_test::io::{Builder, Mock};
 
 use crate::fixtures::*;
@@ -59,28 +59,9 @@ fn an_error_that_none_takes_is_returned_after_earlier_replies_are_sent() {
 
 #[test]
 fn an_error_of_the_active_hook_is_offered_like_any_other() {
-    struct Refuse;
-
-    impl Handler<String, String> for Refuse {
-        type Out = String;
-
-        async fn on_active(&mut self, _: &Context<String>) -> io::Result<()> {
-            Err(ErrorKind::PermissionDenied.into())
-        }
-
-        async fn on_message(
-            &mut self,
-            _: String,
-            _: &Context<String>,
-            _: &mut impl Next<String>,
-        ) -> io::Result<()> {
-            Ok(())
-        }
-    }
-
     let (mut channel, log) = start(async |stream, log| {
         lines(stream)
-            .handler(Refuse)
+            .handler(Refuse("no"))
             .handler(log.recorder("a"))
             .run(echo)
             .await

@@ -156,6 +156,26 @@ impl<Reply> Handler<String, Reply> for Recorder {
     }
 }
 
+/// Fails in `on_active`, for this reason.
+pub(crate) struct Refuse(pub(crate) &'static str);
+
+impl Handler<String, String> for Refuse {
+    type Out = String;
+
+    async fn on_active(&mut self, _: &Context<String>) -> io::Result<()> {
+        Err(io::Error::new(io::ErrorKind::PermissionDenied, self.0))
+    }
+
+    async fn on_message(
+        &mut self,
+        _: String,
+        _: &Context<String>,
+        _: &mut impl Next<String>,
+    ) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 /// A server on loopback, with a group of its own.
 pub(crate) fn serve(
     loops: usize,

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::io;
 
-use loopgroup::pipeline::{Context, Handler, Idle, Logging, Next};
+use loopgroup::pipeline::{Idle, Logging};
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Level, Metadata, Subscriber};
@@ -11,15 +11,16 @@ use tracing::{Event, Level, Metadata, Subscriber};
 use crate::fixtures::*;
 use crate::support::isolated;
 
-/// Logs the fields of each event that has this level and comes from a pipeline.
+/// Logs the fields of each event that comes from a pipeline, and expects it at this level.
 struct Capture(Log, Level);
 
 impl Subscriber for Capture {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        *metadata.level() == self.1 && metadata.target().starts_with("loopgroup::pipeline")
+        metadata.target().starts_with("loopgroup::pipeline")
     }
 
     fn event(&self, event: &Event<'_>) {
+        assert_eq!(*event.metadata().level(), self.1);
         let mut fields = Vec::new();
         event.record(&mut |field: &Field, value: &dyn Debug| {
             fields.push(format!("{field}={value:?}"))
@@ -74,31 +75,12 @@ fn every_event_and_message_is_logged_and_none_is_changed() {
 
 #[test]
 fn of_two_errors_at_one_event_the_first_is_returned_and_the_second_logged() {
-    struct Unwilling(&'static str);
-
-    impl Handler<String, String> for Unwilling {
-        type Out = String;
-
-        async fn on_active(&mut self, _: &Context<String>) -> io::Result<()> {
-            Err(io::Error::other(self.0))
-        }
-
-        async fn on_message(
-            &mut self,
-            line: String,
-            _: &Context<String>,
-            next: &mut impl Next<String>,
-        ) -> io::Result<()> {
-            next.send(line).await
-        }
-    }
-
     isolated(&[], || {
         let log = Log::default();
         tracing::subscriber::set_global_default(Capture(log.clone(), Level::WARN)).unwrap();
         let (mut channel, _) = start(async |stream, _| {
-            let pipeline = lines(stream).handler(Unwilling("first"));
-            pipeline.handler(Unwilling("second")).run(echo).await
+            let pipeline = lines(stream).handler(Refuse("first"));
+            pipeline.handler(Refuse("second")).run(echo).await
         });
         assert_eq!(failure(&mut channel).to_string(), "first");
         let info = channel.info();
