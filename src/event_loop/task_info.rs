@@ -55,7 +55,7 @@ impl TaskInfo {
 
     /// Whether a graceful shutdown goes ahead without waiting for the task.
     #[inline]
-    pub fn is_background(&self) -> bool {
+    pub(crate) fn is_background(&self) -> bool {
         self.options
             .as_ref()
             .is_some_and(|options| options.background)
