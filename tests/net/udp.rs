@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::io::ErrorKind;
-use std::net::{self, Ipv4Addr};
+use std::net::{self, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use futures::future::join_all;
@@ -163,6 +163,28 @@ fn multicast_reaches_a_member_until_it_leaves() {
         sender.send_to(b"members", group).await.unwrap();
         next_turn().await;
         assert_pending!(task::spawn(receive(&member)).poll());
+    });
+}
+
+/// The loopback interface carries no IPv6 multicast, so only the membership can be seen.
+#[test]
+fn an_ipv6_group_is_joined_once_and_left_once() {
+    const GROUP: Ipv6Addr = Ipv6Addr::new(0xff01, 0, 0, 0, 0, 0, 0x76, 0x71);
+    const LOOPBACK: u32 = 1;
+    run(async {
+        let member = UdpChannel::bind((Ipv6Addr::LOCALHOST, 0)).await.unwrap();
+        member.join_multicast_v6(GROUP, LOOPBACK).unwrap();
+        assert_fails(
+            member.join_multicast_v6(GROUP, LOOPBACK),
+            ErrorKind::AddrInUse,
+            &[],
+        );
+        member.leave_multicast_v6(GROUP, LOOPBACK).unwrap();
+        assert_fails(
+            member.leave_multicast_v6(GROUP, LOOPBACK),
+            ErrorKind::AddrNotAvailable,
+            &[],
+        );
     });
 }
 

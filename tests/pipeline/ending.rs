@@ -319,6 +319,28 @@ fn an_ending_can_wait_and_then_switch_protocol_with_no_input_lost() {
 }
 
 #[test]
+fn an_ending_that_has_waited_for_the_peer_is_too_late_to_switch() {
+    let (mut channel, _) = start(async |stream, _| {
+        let switcher = AtTheEnd(async |ctx: &Context<String>| {
+            ctx.write("over").await?;
+            ctx.flush().await?;
+            ctx.switch_protocol();
+            Ok(())
+        });
+        let pipeline = lines(stream).handler(switcher);
+        assert!(pipeline.run_until_switch(echo).await?.is_none());
+        Ok(())
+    });
+    channel.stall();
+    channel.shutdown_gracefully();
+    channel.push("discarded");
+    channel.resume();
+    channel.push_eof();
+    assert_eq!(channel.take(), "over\n");
+    assert_ended_well(&mut channel);
+}
+
+#[test]
 fn a_long_goodbye_reaches_a_peer_that_sends_everything_before_it_reads() {
     const SIZE: usize = 32 * MIB;
     let (group, server) = serve(1, async |channel| {

@@ -74,6 +74,22 @@ fn every_event_and_message_is_logged_and_none_is_changed() {
 }
 
 #[test]
+fn the_end_of_input_is_logged_with_its_cause() {
+    isolated(&[], || {
+        let log = Log::default();
+        tracing::subscriber::set_global_default(Capture(log.clone(), Level::DEBUG)).unwrap();
+        let (mut channel, _) =
+            start(async |stream, _| lines(stream).handler(Logging::new("wire")).run(echo).await);
+        channel.push_eof();
+        let id = channel.info().id();
+        assert_eq!(
+            log.take()[1],
+            format!(r#"message=end of input: Eof stage="wire" channel={id}"#)
+        );
+    });
+}
+
+#[test]
 fn of_two_errors_at_one_event_the_first_is_returned_and_the_second_logged() {
     isolated(&[], || {
         let log = Log::default();
