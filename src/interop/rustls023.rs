@@ -12,10 +12,9 @@
 //! use loopgroup::interop::rustls023::Acceptor;
 //! use loopgroup::net::TcpChannel;
 //!
-//! # use futures_rustls::rustls;
 //! # let group = loopgroup::EventLoopGroup::new(1)?;
-//! # #[allow(deprecated)]
-//! let provider = rustls::crypto::ring::default_provider();
+//! # let provider: futures_rustls::rustls::crypto::CryptoProvider = (|| unimplemented!())();
+//! // `provider` is one such as `rustls::crypto::ring::default_provider()`.
 //! let tls = Acceptor::from_pem_files(provider, "cert.pem", "key.pem")?;
 //! let bootstrap = loopgroup::ServerBootstrap::new(&group, &group)
 //!     .child_handler(async move |channel: TcpChannel| {

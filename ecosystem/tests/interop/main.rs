@@ -1,6 +1,6 @@
 //! Other crates on our loops: the adapters, the examples that use them, and those that need none.
 
-#[path = "../support/mod.rs"]
+#[path = "../../../tests/support/mod.rs"]
 mod support;
 
 mod examples;
