@@ -13,7 +13,7 @@ use loopgroup::pipeline::{
 };
 use loopgroup::{EventLoopGroup, Server, ServerBootstrap, task, time};
 
-use crate::support::{PATIENCE, run};
+use crate::support::{NEVER, PATIENCE, run};
 
 pub(crate) const KIB: usize = 1024;
 pub(crate) const MIB: usize = 1024 * KIB;
@@ -183,7 +183,7 @@ pub(crate) fn serve(
 ) -> (EventLoopGroup, Server) {
     let group = EventLoopGroup::builder()
         .size(loops)
-        .shutdown_timeout(PATIENCE)
+        .shutdown_timeout(NEVER)
         .build()
         .unwrap();
     let server = serve_on(&group, handler);

@@ -6,7 +6,12 @@
 mod example;
 mod process;
 
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
 use std::time::{Duration, Instant};
+
+use loopgroup::time::timeout_at;
 
 pub use example::Example;
 pub use process::{descriptors, isolated, resident_bytes, set_descriptor_limit, thread_names};
@@ -14,10 +19,31 @@ pub use process::{descriptors, isolated, resident_bytes, set_descriptor_limit, t
 /// Long enough that reaching it means a hang, even on a loaded machine under a sanitizer.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
+/// For a timeout of the library's that a test must not reach. One within [`PATIENCE`] would end a
+/// hang, and the test could go on to pass.
+pub const NEVER: Duration = Duration::from_secs(3600);
+
 /// `block_on`, but a hang fails the test. Not for a paused clock, which would jump to the limit.
 #[track_caller]
 pub fn run<T>(future: impl Future<Output = T>) -> T {
-    loopgroup::block_on(loopgroup::time::timeout(PATIENCE, future)).expect("the test hangs")
+    run_within(PATIENCE, future)
+}
+
+/// [`run`] with another limit.
+#[track_caller]
+pub fn run_within<T>(limit: Duration, future: impl Future<Output = T>) -> T {
+    let deadline = Instant::now() + limit;
+    let mut future = pin!(future);
+    // `timeout_at` polls its future once more when the time is up, which would make up for a lost
+    // wake-up.
+    let until_deadline = poll_fn(|cx| {
+        if Instant::now() < deadline {
+            future.as_mut().poll(cx)
+        } else {
+            Poll::Pending
+        }
+    });
+    loopgroup::block_on(timeout_at(deadline, until_deadline)).expect("the test hangs")
 }
 
 /// Blocks until a condition holds that no event announces.

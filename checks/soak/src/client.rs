@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join;
 use futures_util::{AsyncReadExt, AsyncWriteExt};
@@ -147,7 +147,7 @@ impl Client {
 
     async fn send(&self, end: u64) -> io::Result<()> {
         let text: Vec<u8> = (self.sent..end).map(|at| byte_at(self.id, at)).collect();
-        time::timeout(PATIENCE, (&self.channel).write_all(&text)).await?
+        in_time((&self.channel).write_all(&text)).await
     }
 
     async fn send_and_close(&self, end: u64) -> io::Result<()> {
@@ -186,6 +186,15 @@ impl Client {
     }
 
     async fn read(&self, buf: &mut [u8]) -> io::Result<usize> {
-        time::timeout(PATIENCE, (&self.channel).read(buf)).await?
+        in_time((&self.channel).read(buf)).await
     }
+}
+
+/// Fails an operation that takes until the time limit, even if it then succeeds: the limit's timer
+/// has the operation polled again, which would make up for a lost wake-up.
+async fn in_time<T>(operation: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    let deadline = Instant::now() + PATIENCE;
+    let output = time::timeout_at(deadline, operation).await??;
+    ensure(Instant::now() < deadline, "a wake-up was lost")?;
+    Ok(output)
 }

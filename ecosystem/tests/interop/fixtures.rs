@@ -23,8 +23,8 @@ use loopgroup::{EventLoopGroup, Server, ServerBootstrap};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{Endpoint, EndpointConfig};
 
-/// Beyond the tests' patience, so that whatever waits for it fails.
-pub(crate) const NEVER: Duration = Duration::from_secs(3600);
+pub(crate) use crate::support::NEVER;
+
 /// For a timeout that a test waits out, with nothing that has to happen before it.
 pub(crate) const SOON: Duration = Duration::from_millis(20);
 
