@@ -3,8 +3,12 @@
 use std::io::{BufRead, BufReader, Read};
 use std::net::SocketAddr;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
+
+/// Just under a group's default shutdown timeout, which ends an example whose drain hangs.
+const EXIT_LIMIT: Duration = Duration::from_secs(14);
 
 /// A server example that is running. It is killed if the test ends first.
 pub struct Example {
@@ -77,9 +81,11 @@ impl Example {
 
     /// Waits for its exit, and returns that with the rest of what it printed.
     pub fn wait(mut self) -> (ExitStatus, String) {
+        let began = Instant::now();
         super::eventually("the example exits", || {
             self.child.try_wait().unwrap().is_some()
         });
+        assert!(began.elapsed() < EXIT_LIMIT, "its shutdown timed out");
         let mut rest = String::new();
         self.stdout.read_to_string(&mut rest).unwrap();
         (self.child.wait().unwrap(), rest)
