@@ -1,4 +1,4 @@
-//! What a message costs, counted and not timed.
+//! What a message and a connection cost, counted and not timed.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -92,5 +92,75 @@ fn only_epoll_spares_the_read_after_a_short_one() {
         let spared = task::spawn(near.read(&mut [0])).poll().is_pending();
         assert_eq!(spared, cfg!(not(mio_unsupported_force_poll_poll)));
         assert!(near.read(&mut buf).await.unwrap() >= 5);
+    });
+}
+
+/// The README's figure, measured as `benches/peers` measures it: the growth in resident memory of
+/// a server with one loop, which also accepts.
+#[test]
+#[cfg(not(mio_unsupported_force_poll_poll))]
+fn an_idle_line_connection_takes_no_more_than_the_readme_says() {
+    use std::io::{Read, Write};
+    use std::net::{SocketAddr, TcpStream};
+    use std::time::Duration;
+
+    use loopgroup::{codec::LinesCodec, pipeline::Pipeline};
+
+    use crate::child::Child;
+    use crate::support::{PATIENCE, isolated, resident_bytes, set_descriptor_limit};
+
+    const CONNECTIONS: usize = 15_000;
+    /// With debug assertions mio keeps a selector's id in each socket, which adds this much.
+    const DEBUG_BYTES: usize = if cfg!(debug_assertions) { 32 } else { 0 };
+
+    async fn echo_lines(channel: TcpChannel) -> std::io::Result<()> {
+        Pipeline::new(channel)
+            .codec(LinesCodec::new(8 * 1024))
+            .run(async |line, ctx| ctx.write(line).await)
+            .await
+    }
+
+    fn serve() {
+        let group = group("worker", 1);
+        let bootstrap = loopgroup::ServerBootstrap::new(&group, &group).child_handler(echo_lines);
+        let server = run(bootstrap.bind(ANY_PORT)).unwrap();
+        println!("listening on {}", server.local_addr());
+        println!("process {}", std::process::id());
+        std::thread::sleep(PATIENCE);
+    }
+
+    fn claimed_bytes() -> usize {
+        let readme = include_str!("../../README.md");
+        let row = readme.split_once("| Memory per idle line connection");
+        let figure = row.unwrap().1.split('|').nth(1).unwrap();
+        figure.trim().trim_end_matches(" B").parse().unwrap()
+    }
+
+    if std::env::var_os("LOOPGROUP_SANITIZER").is_some() {
+        return;
+    }
+    isolated(&[], || {
+        set_descriptor_limit(CONNECTIONS as u64 + 100);
+        let mut server = Child::start(serve);
+        let addr: SocketAddr = server.expect("listening on ").parse().unwrap();
+        let pid = server.expect("process ").parse().unwrap();
+        let connect = |_| {
+            let mut client = TcpStream::connect(addr).unwrap();
+            // A reset at the end leaves no port in TIME_WAIT.
+            let no_linger = SockRef::from(&client).set_linger(Some(Duration::ZERO));
+            no_linger.unwrap();
+            client.set_read_timeout(Some(PATIENCE)).unwrap();
+            client.write_all(b"hello\n").unwrap();
+            client.read_exact(&mut [0; 6]).unwrap();
+            client
+        };
+        // The first few connections pay for what is set up once.
+        let _first = Vec::from_iter((0..16).map(connect));
+        let before = resident_bytes(pid);
+        let _idle = Vec::from_iter((0..CONNECTIONS).map(connect));
+        let each = (resident_bytes(pid) - before) / CONNECTIONS;
+        println!("{each} bytes for each idle connection");
+        let limit = claimed_bytes() + DEBUG_BYTES;
+        assert!(each <= limit, "{each} bytes is more than {limit}");
     });
 }

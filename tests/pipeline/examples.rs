@@ -20,9 +20,10 @@ fn line_echo_takes_lines_of_8_kib_and_closes_on_a_longer_one() {
     assert_eq!(other.rest(), b"");
 }
 
+/// A boss and a second worker add next to nothing to the figure that `tests/net/cost.rs` holds.
 #[test]
 #[cfg(all(target_os = "linux", not(mio_unsupported_force_poll_poll)))]
-fn an_idle_line_echo_connection_takes_under_1000_bytes() {
+fn an_idle_line_echo_connection_takes_under_760_bytes() {
     use crate::support::{isolated, resident_bytes, set_descriptor_limit};
 
     const CONNECTIONS: usize = 15_000;
@@ -46,7 +47,7 @@ fn an_idle_line_echo_connection_takes_under_1000_bytes() {
         let idle = Vec::from_iter((0..CONNECTIONS).map(connect));
         let each = (resident_bytes(server.pid()) - before) / CONNECTIONS;
         println!("{each} bytes for each idle connection");
-        assert!(each < 1000, "{each} bytes for each idle connection");
+        assert!(each < 760, "{each} bytes for each idle connection");
         drop(idle);
         server.stop();
     });

@@ -55,11 +55,12 @@ pub fn thread_names(pid: u32) -> Vec<String> {
     names.map(|name| name.trim().to_owned()).collect()
 }
 
+/// Resident heap and stacks. Code is left out, since it is paged in by chance, 64 KiB at a time.
 pub fn resident_bytes(pid: u32) -> usize {
     let memory = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap();
     let line = memory
         .lines()
-        .find(|line| line.starts_with("Rss:"))
+        .find(|line| line.starts_with("Anonymous:"))
         .unwrap();
     line.split_whitespace()
         .nth(1)
