@@ -55,6 +55,7 @@ pub mod interop;
 pub mod net;
 pub mod pipeline;
 pub mod signal;
+mod sys;
 pub mod task;
 pub mod time;
 

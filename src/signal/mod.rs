@@ -2,26 +2,31 @@
 
 #[cfg(unix)]
 mod stream;
-#[cfg(unix)]
-mod unix;
-#[cfg(windows)]
-mod windows;
 
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use futures_core::Stream;
+
+use crate::sys::signal::StopGuard;
+#[cfg(windows)]
+use crate::sys::signal::{StopRequests, stop_requests};
 #[cfg(unix)]
 pub use stream::{Signal, Signals};
 #[cfg(unix)]
-use unix::Listener;
-#[cfg(windows)]
-use windows::Listener;
+use stream::{Signals as StopRequests, stop_requests};
 
 /// Catches Ctrl-C and SIGTERM from this call on, and returns a future that resolves at the first.
 ///
-/// A second signal ends the process at once, so that a drain can be cut short. So does the first,
-/// if the future has been dropped. On Windows it catches Ctrl-C, Ctrl-Break and the console's close.
+/// One request to stop often arrives twice, as it does from timeout(1), so for a second after the
+/// first signal no other ends the process. A later one does, even if every loop is stuck, so that a
+/// drain can be cut short. So does the first, if the future has been dropped. The process dies of
+/// the signal, or as PID 1, which cannot, exits with 128 plus the signal's number.
+///
+/// Each call waits for the next signal, which may be a copy of one that came before the call.
+///
+/// On Windows it catches Ctrl-C and Ctrl-Break. Closing the console ends the process with no drain.
 ///
 /// ```no_run
 /// # loopgroup::block_on(async {
@@ -37,7 +42,19 @@ use windows::Listener;
 /// Fails if the calling thread runs no loop, or if the handlers cannot be installed.
 pub fn shutdown() -> io::Result<ShutdownSignal> {
     crate::event_loop::local::check("`signal::shutdown`")?;
-    Ok(ShutdownSignal(Some(Listener::new()?)))
+    Ok(ShutdownSignal(Some(Listener {
+        requests: stop_requests()?,
+        _guard: StopGuard::new()?,
+    })))
+}
+
+/// The order of the fields matters. On Unix a signal can wake the task while another thread is
+/// still in the handler, and has yet to see that the signal is awaited. Dropping `requests` waits
+/// for that thread, so the guard goes second, or the first signal would end the process.
+#[derive(Debug)]
+struct Listener {
+    requests: StopRequests,
+    _guard: StopGuard,
 }
 
 /// The future of [`shutdown`]. On Unix it also resolves if the loop that it was made on stops.
@@ -50,7 +67,7 @@ impl Future for ShutdownSignal {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         if let Some(listener) = &mut self.0 {
-            std::task::ready!(listener.poll(cx));
+            std::task::ready!(Pin::new(&mut listener.requests).poll_next(cx));
             self.0 = None;
         }
         Poll::Ready(())

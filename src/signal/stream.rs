@@ -2,20 +2,17 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::os::unix::net::UnixStream;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
 use futures_core::Stream;
 use mio::Interest;
-use signal_hook::consts;
-use signal_hook::iterator::backend::SignalDelivery;
-use signal_hook::iterator::exfiltrator::SignalOnly;
 
 use crate::event_loop::Ready;
 use crate::event_loop::io_error::{Doing, invalid};
 use crate::net::Registered;
+use crate::sys::signal::{SignalPipe, consts, is_catchable, signal_name};
 
 /// A Unix signal.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,7 +47,7 @@ impl Signal {
 
 impl fmt::Debug for Signal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match signal_hook::low_level::signal_name(self.0) {
+        match signal_name(self.0) {
             Some(name) => f.write_str(name),
             None => write!(f, "signal {}", self.0),
         }
@@ -62,7 +59,8 @@ impl fmt::Debug for Signal {
 /// Every stream gets every signal that it asked for, though repeats that come before it is polled
 /// may count as one. A signal that has been caught once never gets its default action back: with
 /// no stream left, it is ignored. The exceptions are `SIGINT` and `SIGTERM` after a call of
-/// [`shutdown`](super::shutdown): once its future has resolved or been dropped, they end the process.
+/// [`shutdown`](super::shutdown): once its future has resolved or been dropped, they end the process
+/// as described there.
 ///
 /// ```no_run
 /// use loopgroup::signal::{Signal, Signals};
@@ -76,10 +74,10 @@ impl fmt::Debug for Signal {
 /// # std::io::Result::Ok(())
 /// ```
 pub struct Signals {
-    /// The handlers write a byte to a socket pair. This is a second descriptor for its reading end,
-    /// whose `WouldBlock` mio sees: the poll(2) selector needs that to watch it again.
+    /// A descriptor for the reading end of `pipe`, whose `WouldBlock` mio sees: the poll(2)
+    /// selector needs that to watch it again.
     io: Registered<mio::net::UnixStream>,
-    delivery: SignalDelivery<UnixStream, SignalOnly>,
+    pipe: SignalPipe,
     received: VecDeque<Signal>,
 }
 
@@ -92,30 +90,23 @@ impl Signals {
     /// survived, such as `SIGKILL` or `SIGSEGV`.
     pub fn new(signals: impl IntoIterator<Item = Signal>) -> io::Result<Self> {
         let signals: Vec<_> = signals.into_iter().collect();
-        // signal-hook would panic on these.
-        let uncatchable = |signal: &&Signal| {
-            consts::FORBIDDEN.contains(&signal.0) || !(1..128).contains(&signal.0)
-        };
-        if let Some(signal) = signals.iter().find(uncatchable) {
+        if let Some(signal) = signals.iter().find(|signal| !is_catchable(signal.0)) {
             return Err(invalid(format!("{signal:?} cannot be caught")));
         }
-        let (reader, writer) = UnixStream::pair()?;
-        reader.set_nonblocking(true)?;
+        let pipe = SignalPipe::new()?;
         let io = Registered::socket(
-            mio::net::UnixStream::from_std(reader.try_clone()?),
+            mio::net::UnixStream::from_std(pipe.reader()?),
             Interest::READABLE,
             None,
         )?;
-        let delivery = SignalDelivery::with_pipe(
-            reader,
-            writer,
-            SignalOnly,
-            signals.iter().map(|signal| signal.0),
-        )
-        .doing(|| format!("cannot catch {signals:?}"))?;
+        // Catching comes last, because a signal never gets its default action back.
+        for signal in signals {
+            pipe.catch(signal.0)
+                .doing(|| format!("cannot catch {signal:?}"))?;
+        }
         Ok(Self {
             io,
-            delivery,
+            pipe,
             received: VecDeque::new(),
         })
     }
@@ -134,16 +125,12 @@ impl Stream for Signals {
     type Item = Signal;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Signal>> {
-        let Self {
-            io,
-            delivery,
-            received,
-        } = &mut *self;
-        let next = |pipe: &mio::net::UnixStream| {
+        let Self { io, pipe, received } = &mut *self;
+        let next = |reader: &mio::net::UnixStream| {
             if received.is_empty() {
-                received.extend(delivery.pending().map(Signal));
+                received.extend(pipe.pending().map(Signal));
             }
-            pipe.try_io(|| received.pop_front().ok_or(io::ErrorKind::WouldBlock.into()))
+            reader.try_io(|| received.pop_front().ok_or(io::ErrorKind::WouldBlock.into()))
         };
         Poll::Ready(ready!(io.poll_io(cx, Ready::READ, next)).ok())
     }
@@ -153,4 +140,8 @@ impl fmt::Debug for Signals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Signals").field(self.io.info()).finish()
     }
+}
+
+pub(super) fn stop_requests() -> io::Result<Signals> {
+    Signals::new([Signal::INTERRUPT, Signal::TERMINATE])
 }

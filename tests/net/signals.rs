@@ -3,7 +3,10 @@
 use std::future::pending;
 use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
-use std::process;
+use std::process::{self, Command};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+use std::{env, thread};
 
 use futures::{FutureExt, StreamExt};
 use loopgroup::signal::{self, Signal, Signals};
@@ -15,6 +18,9 @@ use tokio_test::{assert_pending, assert_ready_eq, task};
 use crate::child::Child;
 use crate::fixtures::*;
 use crate::support::{isolated, run, thread_names};
+
+/// How long after a request to stop another one ends the process.
+const GRACE: Duration = Duration::from_secs(1);
 
 #[test]
 fn shutdown_catches_from_the_call_on_and_tells_every_listener() {
@@ -32,8 +38,24 @@ fn shutdown_catches_from_the_call_on_and_tells_every_listener() {
     });
 }
 
+/// timeout(1) signals its child, and then its process group.
 #[test]
-fn a_second_signal_ends_the_process() {
+fn a_request_that_arrives_twice_does_not_end_the_process() {
+    isolated(&[], || {
+        run(async {
+            let stop = signal::shutdown().unwrap();
+            raise(Signal::TERMINATE.as_raw()).unwrap();
+            raise(Signal::TERMINATE.as_raw()).unwrap();
+            stop.await;
+            raise(Signal::INTERRUPT.as_raw()).unwrap();
+            drop(signal::shutdown().unwrap());
+            raise(Signal::TERMINATE.as_raw()).unwrap();
+        });
+    });
+}
+
+#[test]
+fn a_signal_a_second_later_ends_the_process() {
     for (first, second) in [
         (Sent::INT, Sent::INT),
         (Sent::TERM, Sent::TERM),
@@ -51,21 +73,47 @@ fn a_second_signal_ends_the_process() {
         program.expect("ready");
         program.signal(first);
         program.expect("draining");
+        thread::sleep(GRACE);
         program.signal(second);
         assert_eq!(program.wait().signal(), Some(second.as_raw()));
     }
 }
 
+fn signal_twice_on_a_stuck_loop() {
+    run(async {
+        let _unpolled = signal::shutdown().unwrap();
+        raise(Signal::INTERRUPT.as_raw()).unwrap();
+        thread::sleep(GRACE);
+        raise(Signal::TERMINATE.as_raw()).unwrap();
+    })
+}
+
 #[test]
-fn a_second_signal_ends_a_process_whose_loop_is_stuck() {
-    let program = Child::start(|| {
-        run(async {
-            let _unpolled = signal::shutdown().unwrap();
-            raise(Signal::INTERRUPT.as_raw()).unwrap();
-            raise(Signal::TERMINATE.as_raw()).unwrap();
-        })
-    });
+fn a_signal_a_second_later_ends_a_process_whose_loop_is_stuck() {
+    let program = Child::start(signal_twice_on_a_stuck_loop);
     assert_eq!(program.wait().signal(), Some(Sent::TERM.as_raw()));
+}
+
+#[test]
+fn a_forced_exit_as_pid_1_is_not_a_crash() {
+    if process::id() == 1 {
+        return signal_twice_on_a_stuck_loop();
+    }
+    let as_pid_1 = || {
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--user", "--pid", "--fork"]);
+        unshare
+    };
+    let trial = as_pid_1().arg("true").output();
+    if !trial.as_ref().is_ok_and(|trial| trial.status.success()) {
+        return eprintln!("skipped, since no PID namespace can be made: {trial:?}");
+    }
+    let output = as_pid_1()
+        .arg(env::current_exe().unwrap())
+        .args([thread::current().name().unwrap(), "--exact"])
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(143), "{output:?}");
 }
 
 #[test]
@@ -139,6 +187,31 @@ fn a_flood_of_one_signal_hides_no_other() {
                 [signals.recv().await, signals.recv().await],
                 [Some(Signal::USER_1), Some(Signal::USER_2)]
             );
+        });
+    });
+}
+
+/// No event marks the middle of a drop, so signals come without pause during many drops.
+#[test]
+fn dropping_a_stream_raises_no_sigpipe() {
+    static DONE: AtomicBool = AtomicBool::new(false);
+    isolated(&[], || {
+        run(async {
+            let mut broken_pipes = Signals::new([Signal::from_raw(Sent::PIPE.as_raw())]).unwrap();
+            drop(Signals::new([Signal::USER_1]).unwrap());
+            let sender = thread::spawn(|| {
+                while !DONE.load(Ordering::Relaxed) {
+                    raise(Signal::USER_1.as_raw()).unwrap();
+                    thread::yield_now();
+                }
+            });
+            for _ in 0..2000 {
+                drop(Signals::new([Signal::USER_1]).unwrap());
+            }
+            DONE.store(true, Ordering::Relaxed);
+            sender.join().unwrap();
+            next_turn().await;
+            assert_eq!(broken_pipes.recv().now_or_never(), None);
         });
     });
 }

@@ -1,0 +1,3 @@
+//! Calls to the operating system. Nothing here knows of loops or tasks.
+
+pub(crate) mod signal;
