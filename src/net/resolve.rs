@@ -1,13 +1,28 @@
 //! From what a user calls an address to socket addresses, without blocking a loop.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::{fmt, io};
 
 use crate::event_loop::io_error::{Doing, invalid};
+use crate::sys::lookup;
 use crate::task::unblock;
 
 /// An address to bind or connect to: `"host:port"`, a `(host, port)` pair, or one or more socket
 /// addresses. A host name is looked up on a [blocking thread](crate::task::spawn_blocking).
+///
+/// | Host | In a string | In a pair |
+/// | --- | --- | --- |
+/// | A name | `"localhost:80"` | `("localhost", 80)` |
+/// | IPv4 | `"127.0.0.1:80"` | `("127.0.0.1", 80)` |
+/// | IPv6 | `"[::1]:80"` | `("::1", 80)` |
+/// | IPv6 with a zone | `"[fe80::1%eth0]:80"`, `"[fe80::1%2]:80"` | `("fe80::1%eth0", 80)` |
+///
+/// On Windows a zone must be a number. Text that cannot be an address, such as a URL or a host
+/// without a port, is never looked up: it gives an `InvalidInput` error that names the cause.
+///
+/// If every address fails, the error lists the attempts, and has the kind of the one that got
+/// furthest. So a refusal or a port in use outranks an address that this host cannot use at all.
 ///
 /// This trait is sealed.
 pub trait ToAddrs: sealed::Sealed {}
@@ -58,6 +73,7 @@ targets! {
     (String, u16) => |pair| (pair.0.as_str(), pair.1).target(),
     (&str, u16) => |pair| match pair.0.parse::<IpAddr>() {
         Ok(ip) => (ip, pair.1).target(),
+        Err(_) if parse_ipv6(pair.0).is_some() => format!("[{}]:{}", pair.0, pair.1).target(),
         Err(_) => format!("{}:{}", pair.0, pair.1).target(),
     },
 }
@@ -100,17 +116,14 @@ impl Target {
     pub(crate) async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
         let addrs = match self {
             Self::Known(addrs) => addrs.clone(),
-            Self::Text(text) if !is_host_and_port(text) => {
-                return Err(invalid(format!(
-                    "invalid address {text:?}: expected HOST:PORT, with a port from 0 to 65535"
-                )));
-            }
             Self::Text(text) => {
-                let name = text.clone();
-                let found = unblock(move || name.to_socket_addrs()).await;
-                found
-                    .doing(|| format!("cannot resolve {text:?}"))?
-                    .collect()
+                let (host, port) = parse(text).map_err(|cause| {
+                    invalid(format!(
+                        "invalid address {text:?}: {cause}; expected HOST:PORT"
+                    ))
+                })?;
+                let found = host.resolve(port).await;
+                found.doing(|| format!("cannot resolve {text:?}"))?
             }
         };
         if addrs.is_empty() {
@@ -136,32 +149,28 @@ impl Target {
         self.all_failed(verb, failures)
     }
 
-    /// An error that lists what was tried, and has the kind of the first failure.
+    /// An error that lists what was tried, and has the kind of the first of the failures that got
+    /// furthest.
     pub(crate) fn all_failed<T>(
         &self,
         verb: &str,
         mut failures: Vec<(SocketAddr, io::Error)>,
     ) -> io::Result<T> {
-        if let (Self::Known(_), [_]) = (self, &failures[..]) {
-            return Err(failures.remove(0).1).doing(|| format!("cannot {verb} {self}"));
+        if let (Self::Known(_), [(addr, error)]) = (self, &failures[..]) {
+            let doing = format!("cannot {verb} {self}{}", hint(addr, error));
+            return Err(failures.remove(0).1).doing(|| doing);
         }
-        let kind = failures
-            .first()
-            .map_or(io::ErrorKind::Other, |(_, error)| error.kind());
+        let kinds = failures.iter().map(|(_, error)| error.kind());
+        let kind = kinds.min_by_key(rank).unwrap_or(ErrorKind::Other);
         let tried: Vec<_> = failures
             .iter()
-            .map(|(addr, error)| format!("{addr}: {error}"))
+            .map(|(addr, error)| format!("{addr}{}: {error}", hint(addr, error)))
             .collect();
         Err(io::Error::new(
             kind,
             format!("cannot {verb} {self}: tried {}", tried.join("; ")),
         ))
     }
-}
-
-fn is_host_and_port(text: &str) -> bool {
-    text.rsplit_once(':')
-        .is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
 }
 
 impl fmt::Display for Target {
@@ -172,4 +181,141 @@ impl fmt::Display for Target {
             Self::Text(text) => f.write_str(text),
         }
     }
+}
+
+/// Lower for an attempt that got further. A name often has addresses of a family that this host
+/// cannot use, and their errors say nothing about the service.
+fn rank(kind: &ErrorKind) -> u8 {
+    match kind {
+        ErrorKind::ConnectionRefused
+        | ErrorKind::ConnectionReset
+        | ErrorKind::ConnectionAborted
+        | ErrorKind::TimedOut => 0,
+        // `Other` never comes from the system, so it is the program's own, as from a socket option.
+        ErrorKind::AddrInUse | ErrorKind::PermissionDenied | ErrorKind::Other => 1,
+        ErrorKind::HostUnreachable => 2,
+        ErrorKind::NetworkUnreachable | ErrorKind::NetworkDown => 3,
+        ErrorKind::AddrNotAvailable => 4,
+        _ => 5,
+    }
+}
+
+/// Explains a missing zone, which the system reports only as an invalid argument.
+fn hint(addr: &SocketAddr, error: &io::Error) -> &'static str {
+    let lacks_zone = matches!(addr, SocketAddr::V6(addr)
+        if addr.ip().is_unicast_link_local() && addr.scope_id() == 0);
+    if lacks_zone && error.kind() == ErrorKind::InvalidInput {
+        " (a link-local address needs a zone, as in [fe80::1%eth0])"
+    } else {
+        ""
+    }
+}
+
+enum Host {
+    /// For the system's resolver, which also reads short forms of IPv4 addresses, such as `127.1`.
+    Name(String),
+    Ipv6 {
+        ip: Ipv6Addr,
+        zone: Option<String>,
+    },
+}
+
+impl Host {
+    async fn resolve(self, port: u16) -> io::Result<Vec<SocketAddr>> {
+        let (ip, scope_id) = match self {
+            Self::Name(name) => return unblock(move || lookup::host_addrs(&name, port)).await,
+            Self::Ipv6 { ip, zone: None } => (ip, 0),
+            Self::Ipv6 {
+                ip,
+                zone: Some(zone),
+            } => match zone.parse() {
+                Ok(index) => (ip, index),
+                Err(_) => (ip, unblock(move || zone_index(&zone)).await?),
+            },
+        };
+        Ok(vec![SocketAddrV6::new(ip, port, 0, scope_id).into()])
+    }
+}
+
+fn zone_index(zone: &str) -> io::Result<u32> {
+    lookup::interface_index(zone)?
+        .ok_or_else(|| invalid(format!("there is no network interface {zone:?}")))
+}
+
+/// Splits `host:port`, or says what is wrong with it.
+fn parse(text: &str) -> Result<(Host, u16), String> {
+    if text.contains(char::is_whitespace) {
+        return Err("it contains white space".into());
+    }
+    if text.contains("://") {
+        return Err("it is a URL".into());
+    }
+    let (host, port) = text.rsplit_once(':').unwrap_or((text, ""));
+    // `2001:db8::1:2` is a whole address, so to take a port from it would dial another host.
+    // `::1:8080` is one too, but of a deprecated kind: whoever writes it means the loopback address.
+    if host != "::1" && parse_ipv6(text).is_some() {
+        return Err("it has no port, which follows an IPv6 address in brackets: [::1]:80".into());
+    }
+    if port.is_empty() || text.ends_with(']') {
+        return Err("it has no port".into());
+    }
+    let port = port
+        .parse()
+        .or(Err("the port is not a number from 0 to 65535"))?;
+    Ok((parse_host(host)?, port))
+}
+
+fn parse_host(host: &str) -> Result<Host, String> {
+    let bracketed = host
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'));
+    match (parse_ipv6(bracketed.unwrap_or(host)), bracketed) {
+        (Some((_, Some(""))), _) => Err("the zone is empty".into()),
+        (Some((ip, zone)), _) => Ok(Host::Ipv6 {
+            ip,
+            zone: zone.map(str::to_owned),
+        }),
+        (None, Some(inner)) => Err(format!("{inner:?} is not an IPv6 address")),
+        (None, None) => check_name(host).map(|()| Host::Name(host.to_owned())),
+    }
+}
+
+/// Reads `ip` or `ip%zone`.
+fn parse_ipv6(text: &str) -> Option<(Ipv6Addr, Option<&str>)> {
+    match text.split_once('%') {
+        None => Some((text.parse().ok()?, None)),
+        Some((_, zone)) if zone.contains(':') => None,
+        Some((ip, zone)) => Some((ip.parse().ok()?, Some(zone))),
+    }
+}
+
+/// Refuses only what is surely a mistake, since a hosts file allows more names than DNS does.
+fn check_name(name: &str) -> Result<(), String> {
+    if matches!(name, "" | "*") {
+        return Err("it has no host, which for every interface is 0.0.0.0 or [::]".into());
+    }
+    let is_stray = |c: &char| c.is_control() || r#"/\:@?#%[]{}<>$=,;"'"#.contains(*c);
+    if let Some(stray) = name.chars().find(is_stray) {
+        return Err(format!("a host name cannot contain {stray:?}"));
+    }
+    if name.starts_with('.') || name.contains("..") {
+        return Err("the host has an empty label".into());
+    }
+    // A name without a dot may be all digits, as a container's ID sometimes is.
+    let is_dotted_number = name.contains('.') && name.chars().all(|c| matches!(c, '0'..='9' | '.'));
+    if is_dotted_number && !is_ipv4(name) {
+        return Err(format!("{name:?} is not an IPv4 address"));
+    }
+    Ok(())
+}
+
+/// Follows inet_aton(3): a leading zero means octal, and the last part fills the remaining bytes.
+fn is_ipv4(text: &str) -> bool {
+    let count = text.split('.').count();
+    count <= 4
+        && text.split('.').enumerate().all(|(index, part)| {
+            let radix = if part.starts_with('0') { 8 } else { 10 };
+            let bytes = if index + 1 == count { 4 - index } else { 1 };
+            u64::from_str_radix(part, radix).is_ok_and(|value| value < 1 << (8 * bytes))
+        })
 }

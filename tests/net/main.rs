@@ -11,6 +11,7 @@ mod child;
 mod fixtures;
 mod logs;
 
+mod addresses;
 mod channels;
 mod clients;
 mod closing;
