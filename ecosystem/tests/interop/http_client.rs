@@ -1,5 +1,7 @@
 //! hyper-util's pooled client.
 
+use std::io;
+
 use hyper::Version;
 use loopgroup::Bootstrap;
 use loopgroup::interop::hyper1::{Connector, client, client_builder, serve};
@@ -120,5 +122,82 @@ fn a_url_that_cannot_be_honoured_is_refused_without_its_secrets() {
             );
         }
         assert!(futures::poll!(std::pin::pin!(listener.accept())).is_pending());
+    });
+}
+
+/// Why a request fails when a socket option stops every attempt before it dials.
+async fn failure_without_dialling(url: &str) -> String {
+    let bootstrap = Bootstrap::new().option(|_| Err(io::Error::other("would dial")));
+    let connector = Connector::new()
+        .bootstrap(bootstrap)
+        .rustls023(Identity::new().connector());
+    let client = client_builder().build::<_, String>(connector);
+    causes(&client.get(url.parse().unwrap()).await.unwrap_err())
+}
+
+#[test]
+fn a_url_with_a_bad_port_is_refused() {
+    for url in [
+        "http://127.0.0.1:80800/",
+        "http://127.0.0.1:808O/",
+        "http://127.0.0.1:-1/",
+        "http://127.0.0.1:secret/",
+        "http://[::1]8080/",
+        "https://user:secret@[::1]:80800/",
+    ] {
+        let error = run(failure_without_dialling(url));
+        assert!(
+            error.contains("0 to 65535") && !error.contains("secret"),
+            "{url}: {error}"
+        );
+    }
+}
+
+#[test]
+fn a_url_without_a_port_has_the_default_of_its_scheme() {
+    for (url, addr) in [
+        ("http://127.0.0.1/", "127.0.0.1:80"),
+        ("http://127.0.0.1:/", "127.0.0.1:80"),
+        ("http://user:1@[::1]/", "[::1]:80"),
+        ("https://[::1]:/", "[::1]:443"),
+    ] {
+        let error = run(failure_without_dialling(url));
+        assert!(error.contains(&format!("{addr}: cannot set")), "{error}");
+    }
+}
+
+#[test]
+fn a_url_gives_a_zone_by_name_or_number() {
+    // Linux gives `lo` the index 1.
+    for (zone, index) in [
+        ("%25lo", 1),
+        ("%251", 1),
+        ("%lo", 1),
+        ("%1", 1),
+        ("%25", 25),
+    ] {
+        let error = run(failure_without_dialling(&format!(
+            "http://[fe80::1{zone}]/"
+        )));
+        let dialled = format!("[fe80::1%{index}]:80: cannot set");
+        assert!(error.contains(&dialled), "{zone}: {error}");
+    }
+}
+
+#[test]
+fn a_zone_is_no_part_of_the_name_that_tls_checks() {
+    run(async {
+        let (listener, identity) = (TcpListener::bind("[::1]:0").await.unwrap(), Identity::new());
+        let port = listener.local_addr().unwrap().port();
+        let url = format!("https://[::1%251]:{port}/").parse().unwrap();
+        let connector = Connector::new().rustls023(identity.connector());
+        let request = client_builder().build::<_, String>(connector).get(url);
+        let handshake = async {
+            let channel = listener.accept().await.unwrap().0;
+            identity.acceptor().accept(channel).await
+        };
+        // The certificate is for other names, so the error shows which name was checked.
+        let error = causes(&futures::join!(request, handshake).0.unwrap_err());
+        assert!(error.contains("not valid for name \"::1\""), "{error}");
     });
 }

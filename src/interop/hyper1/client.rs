@@ -43,6 +43,9 @@ pub fn client_builder() -> Builder {
 ///
 /// It refuses `https` URLs until it is given a TLS connector, which needs the `rustls` feature.
 ///
+/// An IPv6 address may have a zone, as in `http://[fe80::1%25eth0]/`. hyper-util copies the zone
+/// into the `Host` header, so set that header yourself for a server that objects.
+///
 /// ```
 /// use loopgroup::Bootstrap;
 /// use loopgroup::interop::hyper1::{Connector, client_builder};
@@ -92,7 +95,9 @@ impl Connector {
     async fn connect_tls(&self, uri: &Uri) -> io::Result<ClientStream> {
         #[cfg(feature = "rustls")]
         if let Some(tls) = &self.tls {
-            let stream = tls.connect(host(uri)?, self.dial(uri, 443).await?).await?;
+            // A zone has a meaning only on this host, so no certificate names it.
+            let (name, _zone) = host(uri)?;
+            let stream = tls.connect(name, self.dial(uri, 443).await?).await?;
             let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
             return Ok(ClientStream::new(stream, is_http2));
         }
@@ -103,15 +108,38 @@ impl Connector {
     }
 
     async fn dial(&self, uri: &Uri, default_port: u16) -> io::Result<TcpChannel> {
-        let port = uri.port_u16().unwrap_or(default_port);
-        self.bootstrap.connect((host(uri)?, port)).await
+        let port = port(uri)?.unwrap_or(default_port);
+        let host = match host(uri)? {
+            (ip, Some(zone)) => format!("{ip}%{zone}"),
+            (host, None) => host.to_owned(),
+        };
+        self.bootstrap.connect((host, port)).await
     }
 }
 
-/// Without the brackets of an IPv6 address.
-fn host(uri: &Uri) -> io::Result<&str> {
+/// The host without the brackets of an IPv6 address, and that address's zone.
+fn host(uri: &Uri) -> io::Result<(&str, Option<&str>)> {
     let host = uri.host().ok_or_else(|| refusal(uri, "it names no host"))?;
-    Ok(host.trim_matches(['[', ']']))
+    let host = host.trim_matches(['[', ']']);
+    let Some((ip, zone)) = host.split_once('%') else {
+        return Ok((host, None));
+    };
+    // A URL spells the `%` as `%25`, but people also paste an address with its bare `%`.
+    let decoded = zone.strip_prefix("25").filter(|zone| !zone.is_empty());
+    Ok((ip, decoded.or(Some(zone))))
+}
+
+/// `Uri` accepts a malformed port, and then answers as if there were none.
+fn port(uri: &Uri) -> io::Result<Option<u16>> {
+    let authority = uri.authority().map_or("", |authority| authority.as_str());
+    let host_and_port = authority.rsplit('@').next().unwrap_or(authority);
+    let after_host = host_and_port.strip_prefix(uri.host().unwrap_or(""));
+    match (uri.port_u16(), after_host) {
+        (Some(port), _) => Ok(Some(port)),
+        (None, Some("" | ":")) => Ok(None),
+        // The text is left out: it is a password if the URL lacks its `@host`.
+        (None, _) => Err(refusal(uri, "the port is not a number from 0 to 65535")),
+    }
 }
 
 fn refusal(uri: &Uri, reason: &str) -> io::Error {
