@@ -47,23 +47,33 @@
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+// These two come first, for their macros.
+#[macro_use]
+mod panic;
+#[macro_use]
+pub mod task;
+
 mod bootstrap;
 pub mod codec;
+mod drain;
 mod event_loop;
 mod group;
 pub mod interop;
+mod io_error;
 pub mod net;
 pub mod pipeline;
 pub mod signal;
+mod sync;
 mod sys;
-pub mod task;
+mod table;
 pub mod time;
 
 pub use bootstrap::{Bootstrap, Server, ServerBootstrap, ServerMetrics};
-pub use event_loop::{EventLoop, LoopThread, Metrics, SpawnError, State};
+pub use drain::{LoopReport, Shutdown, ShutdownReport};
+pub use event_loop::{EventLoop, Metrics, SpawnError, State};
 pub use group::{
-    EventLoopGroup, GroupBuilder, LoopReport, Reservation, Shutdown, ShutdownReport, Stall,
-    TaskDump, ThreadPerChannelGroup, WorkerGroup, chooser,
+    EventLoopGroup, GroupBuilder, LoopThread, Reservation, Stall, TaskDump, ThreadPerChannelGroup,
+    WorkerGroup, chooser,
 };
 pub use task::entry::{block_on, shutting_down, until_shutdown};
 

@@ -4,7 +4,7 @@ use std::{env, fs, io};
 
 struct Weakening {
     name: &'static str,
-    /// A module of `src/event_loop`.
+    /// A module's path under `src`.
     subject: &'static str,
     /// Must occur exactly once, so that a change to the library cannot leave a copy unweakened.
     from: &'static str,
@@ -14,25 +14,25 @@ struct Weakening {
 const WEAKENINGS: &[Weakening] = &[
     Weakening {
         name: "weak_fence_in_push",
-        subject: "inbox",
+        subject: "event_loop/inbox",
         from: "fence(Ordering::SeqCst); // Pairs with the fence in `fall_asleep`.",
         to: "fence(Ordering::AcqRel);",
     },
     Weakening {
         name: "weak_fence_in_fall_asleep",
-        subject: "inbox",
+        subject: "event_loop/inbox",
         from: "fence(Ordering::SeqCst); // Pairs with the fence in `push`.",
         to: "fence(Ordering::AcqRel);",
     },
     Weakening {
         name: "split_swap_in_push",
-        subject: "inbox",
+        subject: "event_loop/inbox",
         from: "self.asleep.swap(false, Ordering::Relaxed)",
         to: "{ self.asleep.store(false, Ordering::Relaxed); true }",
     },
     Weakening {
         name: "drain_before_close",
-        subject: "inbox",
+        subject: "event_loop/inbox",
         from: "self.queue.close();
         self.queue.try_iter()",
         to: "let drained: Vec<T> = self.queue.try_iter().collect();
@@ -41,13 +41,13 @@ const WEAKENINGS: &[Weakening] = &[
     },
     Weakening {
         name: "clear_ignores_tick",
-        subject: "readiness",
+        subject: "sys/readiness",
         from: "(word / TICK == seen.0 / TICK)",
         to: "true",
     },
     Weakening {
         name: "split_update_in_clear",
-        subject: "readiness",
+        subject: "sys/readiness",
         from: "(word / TICK == seen.0 / TICK).then_some(word & !stale.0)",
         to: "if word / TICK == seen.0 / TICK {
             self.word.fetch_and(!stale.0, Ordering::AcqRel);
@@ -56,13 +56,13 @@ const WEAKENINGS: &[Weakening] = &[
     },
     Weakening {
         name: "relaxed_snapshot",
-        subject: "readiness",
+        subject: "sys/readiness",
         from: "Snapshot(self.word.load(Ordering::Acquire))",
         to: "Snapshot(self.word.load(Ordering::Relaxed))",
     },
     Weakening {
         name: "look_before_lock",
-        subject: "readiness",
+        subject: "sys/readiness",
         from: "let mut waiters = lock(&self.waiters);
         // `set` writes the word before it takes the lock, so either this look sees its flag
         // or it sees our waker.
@@ -83,7 +83,8 @@ fn main() -> io::Result<()> {
             from,
             to,
         } = weakening;
-        let original = format!("{here}/../../src/event_loop/{subject}.rs");
+        let original = format!("{here}/../../src/{subject}.rs");
+        let (_, subject) = subject.split_once('/').expect("it is in a folder");
         println!("cargo::rerun-if-changed={original}");
         let source = fs::read_to_string(&original)?;
         let found = source.matches(from).count();
@@ -97,7 +98,6 @@ fn main() -> io::Result<()> {
         let models = format!("{here}/src/{subject}_models.rs");
         modules += &format!(
             "pub mod {name} {{
-                use crate::sync;
                 #[allow(unused)] #[path = {copy:?}] mod {subject};
                 #[path = {models:?}] mod models;
                 pub use models::*;

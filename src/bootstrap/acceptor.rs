@@ -8,12 +8,15 @@ use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::connection::{ChildHandler, ChildSetup, Handoff};
+use super::connection::{BoxedHandler, ChildSetup, Handoff};
 use super::state::{Permit, ServerState};
 use super::transport::Transport;
-use crate::event_loop::{LatchWait, Ready};
-use crate::group::{AnyGroup, EventLoopGroup, Feeder, Reservation};
+use crate::drain::PendingWork;
+use crate::event_loop::LatchWait;
+use crate::group::{AnyGroup, EventLoopGroup, Reservation};
 use crate::net::Registered;
+use crate::panic;
+use crate::sys::Socket;
 use crate::time::{self, Sleep};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(1);
@@ -28,13 +31,12 @@ pub(super) struct Listening {
     pub(super) setup: Arc<ChildSetup>,
     /// Whether each listener serves its connections on its own loop.
     pub(super) keeps_connections: bool,
-    pub(super) _feeder: Feeder,
+    pub(super) _pending: PendingWork,
 }
 
 impl Drop for Listening {
     fn drop(&mut self) {
         self.server.closed.set();
-        self.server.tell_supervisor();
     }
 }
 
@@ -42,9 +44,9 @@ impl Drop for Listening {
 pub(super) struct Acceptor<C: Transport> {
     /// Such as a socket file, to be cleaned up with the listener.
     _attached: Option<Box<dyn Any + Send>>,
-    listener: Registered<C::Listener>,
-    handler: Box<dyn ChildHandler<C>>,
-    /// The server's closing and the two groups' shutdowns.
+    listener: Registered<Socket<C::Listener>>,
+    handler: BoxedHandler<C>,
+    /// The server's closing, its drain and the boss's.
     stops: [LatchWait; 3],
     backoff: Option<Sleep>,
     next_backoff: Duration,
@@ -55,15 +57,15 @@ impl<C: Transport> Unpin for Acceptor<C> {}
 
 impl<C: Transport> Acceptor<C> {
     pub(super) fn new(
-        listener: Registered<C::Listener>,
+        listener: Registered<Socket<C::Listener>>,
         attached: Option<Box<dyn Any + Send>>,
-        handler: Box<dyn ChildHandler<C>>,
+        handler: BoxedHandler<C>,
         listening: Arc<Listening>,
     ) -> Self {
         let stops = [
             listening.server.closing.wait(),
-            listening.boss.lifecycle().family.shutting_down.wait(),
-            listening.workers.lifecycle().family.shutting_down.wait(),
+            listening.boss.core().drain.begun.wait(),
+            listening.server.drain.begun.wait(),
         ];
         Self {
             _attached: attached,
@@ -77,42 +79,39 @@ impl<C: Transport> Acceptor<C> {
     }
 
     /// A pause leaves the listener's readiness set, so accepting resumes with no new event.
-    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<(Permit, io::Result<C::Accepted>)> {
+    fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<(C::Accepted, Permit)>> {
         if let Some(backoff) = &mut self.backoff {
             ready!(Pin::new(backoff).poll(cx));
             self.backoff = None;
         }
-        let permit = ready!(self.listening.server.poll_permit(cx.waker()));
-        Poll::Ready((
-            permit,
-            ready!(self.listener.poll_io(cx, Ready::READ, C::accept)),
-        ))
+        let accept = || self.listener.poll(cx, Socket::poll_accept);
+        self.listening.server.poll_admit(cx.waker(), accept)
     }
 
     fn hand_off(&mut self, accepted: C::Accepted, permit: Permit) {
-        let Listening {
-            server,
-            workers,
-            setup,
-            keeps_connections,
-            ..
-        } = &*self.listening;
         self.next_backoff = FIRST_BACKOFF;
-        server.count_accepted();
-        let own_loop = self.listener.info().event_loop();
-        match if *keeps_connections {
-            Ok(Reservation::on(own_loop))
-        } else {
-            workers.reserve()
-        } {
-            Ok(place) => Handoff::<C> {
+        let listening = &*self.listening;
+        let choose = || match listening.keeps_connections {
+            true => Ok(Reservation::on(self.listener.info().event_loop())),
+            false => listening.workers.reserve(),
+        };
+        // The socket outlives a failure, so that its peer hears of it after the server has.
+        let prepared = panic::to_error("the chooser", choose).and_then(|place| {
+            let handler = panic::to_error("the handler's `clone`", || Ok(self.handler.duplicate()));
+            Ok((place, handler?))
+        });
+        let sent = match prepared {
+            Ok((place, handler)) => Handoff::<C> {
                 accepted,
-                setup: setup.clone(),
-                handler: self.handler.duplicate(),
+                setup: listening.setup.clone(),
+                handler,
                 permit,
             }
             .send(place),
-            Err(error) => server.refuse(&error),
+            Err(error) => Err(error),
+        };
+        if let Err(error) = sent {
+            listening.server.refuse(&error);
         }
     }
 
@@ -127,7 +126,8 @@ impl<C: Transport> Acceptor<C> {
             return;
         }
         if self.next_backoff == FIRST_BACKOFF {
-            tracing::warn!(
+            log!(
+                warn,
                 "the server on {} cannot accept, and keeps trying: {error}",
                 server.address
             );
@@ -147,8 +147,8 @@ impl<C: Transport> Future for Acceptor<C> {
             .all(|stop| stop.poll_set(cx.waker()).is_pending())
         {
             match ready!(self.poll_accept(cx)) {
-                (permit, Ok(accepted)) => self.hand_off(accepted, permit),
-                (_, Err(error)) => self.recover(&error),
+                Ok((accepted, permit)) => self.hand_off(accepted, permit),
+                Err(error) => self.recover(&error),
             }
         }
         Poll::Ready(())

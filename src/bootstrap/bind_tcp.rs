@@ -5,14 +5,14 @@ use std::net::SocketAddr;
 
 use socket2::SockRef;
 
-use super::builder::Settings;
+use super::builder::{ServerBootstrap, ServerSettings};
+use super::server::Server;
 use super::start::start;
-use super::{Server, ServerBootstrap};
-use crate::event_loop::io_error::invalid;
 use crate::group::{AnyGroup, Reservation};
+use crate::io_error::invalid;
 use crate::net::resolve::Target;
-use crate::net::socket::listen_tcp;
 use crate::net::{TcpChannel, ToAddrs};
+use crate::sys::tcp;
 
 impl ServerBootstrap<TcpChannel> {
     /// Starts a server on the first address of `addr` that can be bound. When the future resolves,
@@ -70,23 +70,21 @@ impl ServerBootstrap<TcpChannel> {
         listeners: Vec<(std::net::TcpListener, Reservation)>,
     ) -> io::Result<Server> {
         let local_addr = listeners[0].0.local_addr()?;
-        let listeners = listeners
-            .into_iter()
-            .map(|(listener, place)| (mio::net::TcpListener::from_std(listener), place));
-        let state = start(self, local_addr.to_string(), listeners.collect(), None).await?;
+        let state = start(self, local_addr.to_string(), listeners, None).await?;
         Ok(Server { state, local_addr })
     }
 }
 
-impl Settings {
+impl ServerSettings {
     /// One listener for a boss loop, or with `SO_REUSEPORT` one for each worker.
     fn listen_on_each_loop(
         &self,
         mut addr: SocketAddr,
     ) -> io::Result<Vec<(std::net::TcpListener, Reservation)>> {
+        let options = &self.listener_options;
         if !self.reuse_port {
             return Ok(vec![(
-                listen_tcp(addr, self.backlog, &self.listener_options)?,
+                tcp::listen_at(addr, self.backlog, |socket| options.apply(socket))?,
                 self.boss.reserve(),
             )]);
         }
@@ -95,28 +93,20 @@ impl Settings {
                 "reuse_port does not work with a thread-per-channel group",
             ));
         };
-        let mut options = self.listener_options.clone();
-        options.push(share_port);
+        let mut options = options.clone();
+        options.push(tcp::share_port);
         let listen = |worker| {
-            let listener = listen_tcp(addr, self.backlog, &options)?;
+            let listener = tcp::listen_at(addr, self.backlog, |socket| options.apply(socket))?;
             // The others must join the port that the system chose for the first.
             addr = listener.local_addr()?;
             Ok((listener, Reservation::on(worker)))
         };
-        workers.loops().iter().map(listen).collect()
+        let loops = workers.loops().iter();
+        let mut living: Vec<_> = loops.filter(|it| it.cause_of_death().is_none()).collect();
+        if living.is_empty() {
+            // It refuses the listener, and says why.
+            living.push(&workers.loops()[0]);
+        }
+        living.into_iter().map(listen).collect()
     }
-}
-
-#[cfg(target_os = "linux")]
-fn share_port(socket: &socket2::Socket) -> io::Result<()> {
-    socket.set_reuse_port(true)
-}
-
-/// Other systems let the port be shared, but give every connection to one listener.
-#[cfg(not(target_os = "linux"))]
-fn share_port(_: &socket2::Socket) -> io::Result<()> {
-    Err(io::Error::new(
-        io::ErrorKind::Unsupported,
-        "reuse_port needs Linux",
-    ))
 }

@@ -7,10 +7,11 @@ use std::path::Path;
 
 use socket2::SockRef;
 
+use super::builder::ServerBootstrap;
+use super::server::Server;
 use super::start::start;
-use super::{Server, ServerBootstrap};
 use crate::net::UnixChannel;
-use crate::net::unix_listener::listen_unix;
+use crate::sys::unix;
 
 impl ServerBootstrap<UnixChannel> {
     /// Starts a server on a Unix socket at `path`. Closing it removes the socket file.
@@ -31,8 +32,9 @@ impl ServerBootstrap<UnixChannel> {
         async move {
             let settings = &bootstrap.settings;
             settings.forbid_reuse_port("a Unix socket")?;
-            let (listener, file) =
-                listen_unix(&path, settings.backlog, &settings.listener_options)?;
+            let (listener, file) = unix::listen_at(&path, settings.backlog, |socket| {
+                settings.listener_options.apply(socket)
+            })?;
             bootstrap.start_unix(listener, Some(Box::new(file))).await
         }
     }
@@ -67,10 +69,7 @@ impl ServerBootstrap<UnixChannel> {
             || format!("{local_addr:?}"),
             |path| path.display().to_string(),
         );
-        let listeners = vec![(
-            mio::net::UnixListener::from_std(listener),
-            self.settings.boss.reserve(),
-        )];
+        let listeners = vec![(listener, self.settings.boss.reserve())];
         Ok(Server {
             state: start(self, name, listeners, file).await?,
             local_addr,

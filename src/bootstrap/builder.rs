@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
-use socket2::Socket;
+use socket2::{SockRef, Socket};
 
-use super::connection::{ChildHandler, ChildSetup};
-use crate::event_loop::TaskInfo;
+use super::connection::{BoxedHandler, ChildSetup};
+use crate::event_loop::{State, TaskInfo};
 use crate::group::{AnyGroup, EventLoopGroup, WorkerGroup};
-use crate::net::Channel;
-use crate::net::socket::{LARGEST_BACKLOG, Options};
+use crate::io_error::invalid;
+use crate::net::{Channel, SocketOptions};
+use crate::panic::Contained;
+use crate::sys::tcp;
 
 /// Sets up servers that accept on a boss group and serve on a worker group.
 ///
@@ -41,36 +43,73 @@ use crate::net::socket::{LARGEST_BACKLOG, Options};
 /// ```
 #[must_use = "a bootstrap does nothing until it binds"]
 pub struct ServerBootstrap<C = ()> {
-    pub(super) settings: Settings,
+    pub(super) settings: ServerSettings,
     /// With the place where it was given, which names the connections' tasks. Only a
     /// `ServerBootstrap<()>` has none.
-    pub(super) handler: Option<(Box<dyn ChildHandler<C>>, TaskInfo)>,
+    pub(super) handler: Option<(BoxedHandler<C>, TaskInfo)>,
 }
 
 #[derive(Clone)]
-pub(super) struct Settings {
+pub(super) struct ServerSettings {
     pub(super) boss: EventLoopGroup,
     pub(super) workers: AnyGroup,
     pub(super) backlog: u32,
-    pub(super) listener_options: Options,
+    pub(super) listener_options: SocketOptions,
     pub(super) max_connections: usize,
     pub(super) reuse_port: bool,
     pub(super) child: ChildSetup,
 }
 
+impl ServerSettings {
+    /// Prepares a listener that the caller made.
+    pub(super) fn adopt(&self, listener: SockRef<'_>) -> io::Result<()> {
+        self.forbid_reuse_port("a listener that is already bound")?;
+        if !tcp::is_listening(&listener)? {
+            return Err(invalid(
+                "the socket is not listening: call `listen` on it first",
+            ));
+        }
+        listener.set_nonblocking(true)?;
+        self.listener_options.apply(&listener)
+    }
+
+    pub(super) fn forbid_reuse_port(&self, what: &str) -> io::Result<()> {
+        if self.reuse_port {
+            Err(invalid(format!("reuse_port does not work with {what}")))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn check(&self) -> io::Result<()> {
+        if self.max_connections == 0 {
+            return Err(invalid("max_connections is 0: it must be at least 1"));
+        }
+        for group in [self.boss.core(), self.workers.core()] {
+            if group.state() >= State::ShuttingDown {
+                return Err(io::Error::other(format!(
+                    "{} is shutting down",
+                    group.drain.name
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
 impl ServerBootstrap {
     /// A bootstrap that accepts on `boss` and serves on `workers`. They may be the same group.
     pub fn new(boss: &EventLoopGroup, workers: &impl WorkerGroup) -> Self {
-        let settings = Settings {
+        let settings = ServerSettings {
             boss: boss.clone(),
             workers: AnyGroup::of(workers),
-            backlog: LARGEST_BACKLOG,
-            listener_options: Options::default(),
+            backlog: tcp::LARGEST_BACKLOG,
+            listener_options: SocketOptions::default(),
             max_connections: usize::MAX,
             reuse_port: false,
             child: ChildSetup {
                 nodelay: true,
-                options: Options::default(),
+                options: SocketOptions::default(),
                 attributes: Vec::new(),
             },
         };
@@ -96,7 +135,7 @@ impl ServerBootstrap {
     {
         ServerBootstrap {
             settings: self.settings,
-            handler: Some((Box::new(handler), TaskInfo::here())),
+            handler: Some((Contained::new(Box::new(handler)), TaskInfo::here())),
         }
     }
 }
@@ -138,7 +177,10 @@ impl<C> ServerBootstrap<C> {
 
     /// Starts each channel's [attributes](crate::net::Attributes) with `value`, which they share.
     pub fn child_attribute<T: Send + Sync + 'static>(mut self, value: T) -> Self {
-        self.settings.child.attributes.push(Arc::new(value));
+        self.settings
+            .child
+            .attributes
+            .push(Contained::new(Arc::new(value)));
         self
     }
 

@@ -124,10 +124,11 @@ impl Bootstrap {
         addr: A,
     ) -> impl Future<Output = io::Result<TcpChannel>> + Send + use<A> {
         let (connector, target) = (self.connector.clone(), Target::of(addr));
-        self.clone().at_home(
-            TaskInfo::here(),
-            async move { connector.connect(target).await },
-        )
+        self.clone().at_home(TaskInfo::here(), async move {
+            Ok(TcpChannel {
+                io: connector.connect(target).await?,
+            })
+        })
     }
 
     /// Connects to the Unix socket at `path`.
@@ -146,7 +147,7 @@ impl Bootstrap {
         &self,
         path: P,
     ) -> impl Future<Output = io::Result<crate::net::UnixChannel>> + Send + use<P> {
-        use crate::event_loop::io_error::Doing;
+        use crate::io_error::Doing;
 
         let (
             Connector {

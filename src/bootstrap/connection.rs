@@ -9,25 +9,26 @@ use pin_project_lite::pin_project;
 
 use super::state::Permit;
 use super::transport::Transport;
-use crate::event_loop::{Latch, panic};
 use crate::group::Reservation;
-use crate::net::socket::Options;
-use crate::net::{Attribute, Channel, ChannelInfo};
-use crate::task::{Spec, with_scope};
+use crate::net::{Attribute, Channel, ChannelInfo, SocketOptions};
+use crate::panic::{self, Contained};
+use crate::task::{Membership, Spec, makes_large};
 
 /// What is done to each accepted socket before its handler sees it.
 #[derive(Clone)]
 pub(super) struct ChildSetup {
     pub(super) nodelay: bool,
-    pub(super) options: Options,
-    pub(super) attributes: Vec<Attribute>,
+    pub(super) options: SocketOptions,
+    pub(super) attributes: Vec<Contained<Attribute>>,
 }
 
 /// A child handler, with its type erased so that a bootstrap's type need not name it.
+pub(super) type BoxedHandler<C> = Contained<Box<dyn ChildHandler<C>>>;
+
 pub(super) trait ChildHandler<C>: Send {
-    fn duplicate(&self) -> Box<dyn ChildHandler<C>>;
+    fn duplicate(&self) -> BoxedHandler<C>;
     /// Calls the handler, and spawns its future on the current loop.
-    fn start(self: Box<Self>, channel: C, permit: Permit);
+    fn start(self: Box<Self>, channel: C, permit: Permit, membership: Membership);
 }
 
 impl<C, H> ChildHandler<C> for H
@@ -35,102 +36,103 @@ where
     C: Channel + 'static,
     H: AsyncFnOnce(C) -> io::Result<()> + Clone + Send + 'static,
 {
-    fn duplicate(&self) -> Box<dyn ChildHandler<C>> {
-        Box::new(self.clone())
+    fn duplicate(&self) -> BoxedHandler<C> {
+        Contained::new(Box::new(self.clone()))
     }
 
-    fn start(self: Box<Self>, channel: C, permit: Permit) {
+    fn start(self: Box<Self>, channel: C, permit: Permit, membership: Membership) {
         let info = channel.info().clone();
-        let mut scope = Some(permit.server.draining.clone());
-        let handler = with_scope(&mut scope, || (*self)(channel));
-        let (spec, worker) = (
-            Spec::runtime(permit.server.task_info.clone()),
-            info.event_loop().clone(),
-        );
-        // A worker refuses this only when it is dropping all its tasks anyway.
-        spec.spawn_local(
-            &worker,
-            Connection {
-                handler,
-                scope,
-                info,
-                permit,
-            },
-        );
+        if makes_large(|(handler, channel): (H, C)| handler(channel)) {
+            spawn(info, permit, membership, || Box::pin((*self)(channel)));
+        } else {
+            spawn(info, permit, membership, || (*self)(channel));
+        }
     }
+}
+
+fn spawn<F: Future<Output = io::Result<()>> + 'static>(
+    info: ChannelInfo,
+    permit: Permit,
+    mut membership: Membership,
+    call_handler: impl FnOnce() -> F,
+) {
+    let (spec, worker) = (
+        Spec::runtime(permit.0.task_info.clone()),
+        info.event_loop().clone(),
+    );
+    let connection = ConnectionTask {
+        handler: membership.enter(call_handler),
+        info,
+        permit,
+    };
+    // A worker refuses this only when it is dropping all its tasks anyway.
+    spec.spawn_in_scope(&worker, membership, connection);
 }
 
 /// An accepted socket on its way to a worker.
 pub(super) struct Handoff<C: Transport> {
     pub(super) accepted: C::Accepted,
     pub(super) setup: Arc<ChildSetup>,
-    pub(super) handler: Box<dyn ChildHandler<C>>,
+    pub(super) handler: BoxedHandler<C>,
     pub(super) permit: Permit,
 }
 
 impl<C: Transport> Handoff<C> {
-    pub(super) fn send(mut self, place: Reservation) {
-        let (worker, server) = (place.event_loop().clone(), self.permit.server.clone());
-        self.permit.assign(&worker);
-        let arrival = async move { self.arrive(place) };
-        if let Err(error) = Spec::runtime(server.task_info.clone())
-            .spawn(&worker, arrival)
-            .detach()
-        {
-            server.refuse(&error);
-        }
+    pub(super) fn send(self, place: Reservation) -> io::Result<()> {
+        let (worker, server) = (place.event_loop().clone(), &self.permit.0);
+        let spec = Spec::runtime(server.task_info.clone());
+        let membership = server.scope.clone().join(&worker);
+        let arrival = async move { self.arrive(place, membership) };
+        Ok(spec.spawn(&worker, arrival).detach()?)
     }
 
-    fn arrive(self, place: Reservation) {
-        let channel = C::adopt(self.accepted, self.setup.nodelay);
-        drop(place);
-        match channel.and_then(|channel| {
-            self.setup
-                .options
-                .apply(&channel.socket())
-                .map(|()| channel)
-        }) {
+    fn arrive(self, place: Reservation, membership: Membership) {
+        let setup = &self.setup;
+        let channel = panic::to_error("a child option", || {
+            let channel = C::adopt(self.accepted, setup.nodelay);
+            drop(place);
+            let channel = channel?;
+            setup.options.apply(&channel.socket())?;
+            Ok(channel)
+        });
+        match channel {
             Ok(channel) => {
-                for value in &self.setup.attributes {
-                    channel.info().attributes().insert_shared(value.clone());
+                for value in &setup.attributes {
+                    channel.info().attributes().insert_shared(Arc::clone(value));
                 }
-                self.handler.start(channel, self.permit);
+                let handler = self.handler.into_inner();
+                handler.start(channel, self.permit, membership);
             }
-            Err(error) => self.permit.server.refuse(&error),
+            Err(error) => self.permit.0.refuse(&error),
         }
     }
 }
 
 pin_project! {
-    /// A connection's task. The handler, and with it the socket, is dropped before the permit.
-    struct Connection<F> {
+    /// The handler, and with it the socket, is dropped before the permit.
+    struct ConnectionTask<F> {
         #[pin]
         handler: F,
-        scope: Option<Arc<Latch>>,
         info: ChannelInfo,
         permit: Permit,
     }
 }
 
-impl<F: Future<Output = io::Result<()>>> Future for Connection<F> {
+impl<F: Future<Output = io::Result<()>>> Future for ConnectionTask<F> {
     type Output = ();
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.project();
-        if this.permit.is_revoked() {
-            return Poll::Ready(());
-        }
-        match with_scope(this.scope, || panic::catch(|| this.handler.poll(cx))) {
+        match panic::catch(|| this.handler.poll(cx)) {
             Ok(Poll::Pending) => return Poll::Pending,
             Ok(Poll::Ready(Ok(()))) => {}
             Ok(Poll::Ready(Err(error))) => log_failure(this.info, &error),
             Err(payload) => {
-                let (channel, task) = (this.info, &this.permit.server.task_info);
+                let (channel, task) = (this.info, &this.permit.0.task_info);
                 panic::dismiss(&format_args!("the handler of {channel}, {task},"), payload);
             }
         }
-        this.permit.finish();
         Poll::Ready(())
     }
 }
@@ -143,8 +145,8 @@ fn log_failure(channel: &ChannelInfo, error: &io::Error) {
         error.kind(),
         BrokenPipe | ConnectionAborted | ConnectionReset | TimedOut
     ) {
-        tracing::debug!("the handler of {channel} failed: {error}");
+        log!(debug, "the handler of {channel} failed: {error}");
     } else {
-        tracing::warn!("the handler of {channel} failed: {error}");
+        log!(warn, "the handler of {channel} failed: {error}");
     }
 }

@@ -17,4 +17,5 @@ mod transport;
 
 pub use builder::ServerBootstrap;
 pub use client::Bootstrap;
-pub use server::{Server, ServerMetrics};
+pub use server::Server;
+pub use state::ServerMetrics;

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::state::ServerState;
-use crate::group::Shutdown;
+use super::state::{ServerMetrics, ServerState};
+use crate::drain::{self, Shutdown};
 use crate::net::Closed;
 
 /// A handle to a server that a [`ServerBootstrap`](crate::ServerBootstrap) has started.
@@ -45,12 +45,12 @@ impl<A> Server<A> {
     /// Those that are left at the workers' [timeout](crate::GroupBuilder::shutdown_timeout) are
     /// dropped and reported. Tasks that handlers have spawned are neither waited for nor dropped.
     pub fn shutdown_gracefully(&self) -> Shutdown {
-        self.shutdown_within(self.state.workers.shutdown_timeout)
+        self.shutdown_within(self.state.drain.timeout)
     }
 
     /// [`shutdown_gracefully`](Self::shutdown_gracefully) with another timeout.
     pub fn shutdown_within(&self, timeout: Duration) -> Shutdown {
-        self.state.shut_down(timeout)
+        drain::shut_down(self.state.clone(), timeout)
     }
 
     /// Reads the server's counters.
@@ -66,19 +66,4 @@ impl<A: fmt::Debug> fmt::Debug for Server<A> {
             .field("closed", &self.state.closed)
             .finish()
     }
-}
-
-/// What a [`Server`] has done so far and holds now.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct ServerMetrics {
-    /// Connections accepted so far.
-    pub accepted: u64,
-    /// Accepted connections whose handler has not returned.
-    pub open: u64,
-    /// Accepted connections that were closed unserved, because no worker would take them or a
-    /// child option failed.
-    pub refused: u64,
-    /// Failed attempts to accept so far.
-    pub accept_errors: u64,
 }

@@ -4,16 +4,10 @@ use std::any::Any;
 use std::io;
 use std::sync::Arc;
 
-use mio::Interest;
-use socket2::SockRef;
-
-use super::ServerBootstrap;
 use super::acceptor::{Acceptor, Listening};
-use super::builder::Settings;
+use super::builder::ServerBootstrap;
 use super::state::ServerState;
 use super::transport::Transport;
-use crate::event_loop::State;
-use crate::event_loop::io_error::invalid;
 use crate::group::Reservation;
 use crate::net::Registered;
 use crate::task::Spec;
@@ -34,11 +28,11 @@ pub(super) async fn start<C: Transport>(
         .clone()
         .named(format!("listener on {address}"))
         .in_background();
-    let workers = settings.workers.lifecycle();
+    let workers = settings.workers.core();
     let server = ServerState::new(address, origin, workers, settings.max_connections);
     let listening = Arc::new(Listening {
         server: server.clone(),
-        _feeder: workers.feeder(),
+        _pending: server.drain.pending_work(),
         boss: settings.boss,
         workers: settings.workers,
         setup: Arc::new(settings.child),
@@ -47,7 +41,7 @@ pub(super) async fn start<C: Transport>(
 
     let mut registered = Vec::new();
     for (listener, place) in listeners {
-        let register = async move { Registered::socket(listener, Interest::READABLE, None) };
+        let register = async move { Registered::socket(listener, None) };
         registered.push(
             Spec::runtime(info.clone())
                 .spawn(place.event_loop(), register)
@@ -70,42 +64,4 @@ pub(super) async fn start<C: Transport>(
             })?;
     }
     Ok(server)
-}
-
-impl Settings {
-    /// Prepares a listener that the caller made.
-    pub(super) fn adopt(&self, listener: SockRef<'_>) -> io::Result<()> {
-        self.forbid_reuse_port("a listener that is already bound")?;
-        #[cfg(any(target_os = "linux", target_os = "freebsd"))]
-        if !listener.is_listener()? {
-            return Err(invalid(
-                "the socket is not listening: call `listen` on it first",
-            ));
-        }
-        listener.set_nonblocking(true)?;
-        self.listener_options.apply(&listener)
-    }
-
-    pub(super) fn forbid_reuse_port(&self, what: &str) -> io::Result<()> {
-        if self.reuse_port {
-            Err(invalid(format!("reuse_port does not work with {what}")))
-        } else {
-            Ok(())
-        }
-    }
-
-    fn check(&self) -> io::Result<()> {
-        if self.max_connections == 0 {
-            return Err(invalid("max_connections is 0: it must be at least 1"));
-        }
-        for group in [self.boss.lifecycle(), self.workers.lifecycle()] {
-            if group.state() >= State::ShuttingDown {
-                return Err(io::Error::other(format!(
-                    "{} is shutting down",
-                    group.name()
-                )));
-            }
-        }
-        Ok(())
-    }
 }

@@ -2,29 +2,24 @@
 
 use std::io;
 
-use mio::event::Source;
 use socket2::SockRef;
 
 use crate::net::{Channel, TcpChannel};
+use crate::sys::ListenerKind;
 
 pub(super) trait Transport: Channel + Sized + 'static {
-    type Listener: Source + Send + Sync + 'static;
+    type Listener: ListenerKind<Accepted = Self::Accepted>;
     /// A connection that is not registered anywhere.
     type Accepted: Send + 'static;
 
-    fn accept(listener: &Self::Listener) -> io::Result<Self::Accepted>;
     /// Makes it a channel of the current loop.
     fn adopt(accepted: Self::Accepted, nodelay: bool) -> io::Result<Self>;
     fn socket(&self) -> SockRef<'_>;
 }
 
 impl Transport for TcpChannel {
-    type Listener = mio::net::TcpListener;
-    type Accepted = (mio::net::TcpStream, std::net::SocketAddr);
-
-    fn accept(listener: &Self::Listener) -> io::Result<Self::Accepted> {
-        listener.accept()
-    }
+    type Listener = std::net::TcpListener;
+    type Accepted = (std::net::TcpStream, std::net::SocketAddr);
 
     fn adopt((stream, peer): Self::Accepted, nodelay: bool) -> io::Result<Self> {
         stream.set_nodelay(nodelay)?;
@@ -38,12 +33,8 @@ impl Transport for TcpChannel {
 
 #[cfg(unix)]
 impl Transport for crate::net::UnixChannel {
-    type Listener = mio::net::UnixListener;
-    type Accepted = mio::net::UnixStream;
-
-    fn accept(listener: &Self::Listener) -> io::Result<Self::Accepted> {
-        Ok(listener.accept()?.0)
-    }
+    type Listener = std::os::unix::net::UnixListener;
+    type Accepted = std::os::unix::net::UnixStream;
 
     fn adopt(stream: Self::Accepted, _: bool) -> io::Result<Self> {
         Self::register(stream)

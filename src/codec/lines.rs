@@ -115,7 +115,7 @@ impl Encoder for LinesCodec {
         let ending = self.0.ending(line.as_bytes())?;
         dst.put_slice(line.as_bytes());
         dst.put_slice(ending);
-        SPARE.set(line);
+        let _ = SPARE.try_with(|spare| spare.set(line));
         Ok(())
     }
 }
@@ -130,7 +130,8 @@ thread_local! {
 
 #[inline]
 fn reuse_for(text: &str) -> String {
-    let mut line = SPARE.take();
+    // A codec that is used in the destructor of another thread-local may find this one gone.
+    let mut line = SPARE.try_with(Cell::take).unwrap_or_default();
     text.clone_into(&mut line);
     line
 }

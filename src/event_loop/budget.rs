@@ -1,48 +1,83 @@
 //! The budget that makes a task yield even though everything it awaits is ready.
 
 use std::cell::Cell;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 /// Operations that one poll of one task may complete.
-const PER_POLL: u32 = 64;
+const PER_POLL: i64 = 64;
 /// Threads that run no loop have nobody to be fair to.
-const UNLIMITED: u32 = u32::MAX;
+const UNLIMITED: i64 = i64::MAX;
+/// A poll that is refused this often, and for a waker other than its task's, holds an executor of
+/// its own. That executor polls again at once, and no refusal will ever reach the loop.
+const MOST_REFUSALS: i64 = 10_000;
 
 thread_local! {
-    static LEFT: Cell<u32> = const { Cell::new(UNLIMITED) };
+    /// Below zero, it counts refusals.
+    static LEFT: Cell<i64> = const { Cell::new(UNLIMITED) };
+    /// What the waker of the task that was polled last points to.
+    static TASK: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
 }
 
 #[inline]
-pub(crate) fn refill() {
+pub(super) fn refill(task: &Waker) {
     LEFT.set(PER_POLL);
+    TASK.set(task.data());
 }
 
-pub(super) fn lift() {
-    LEFT.set(UNLIMITED);
+/// Whether `waker` is the running task's own, and not that of a combinator or another executor.
+#[inline]
+pub(crate) fn is_running_task(waker: &Waker) -> bool {
+    std::ptr::eq(TASK.get(), waker.data())
+}
+
+/// What was left of a budget when its thread entered a loop. Dropping it puts that back.
+pub(super) struct SavedBudget(i64);
+
+impl SavedBudget {
+    pub(super) fn lift() -> Self {
+        Self(LEFT.replace(UNLIMITED))
+    }
+}
+
+impl Drop for SavedBudget {
+    fn drop(&mut self) {
+        LEFT.set(self.0);
+        TASK.set(std::ptr::null());
+    }
 }
 
 #[inline]
 pub(crate) fn is_spent() -> bool {
-    LEFT.get() == 0
+    LEFT.get() <= 0
 }
 
-/// Pays for one operation, if the running task still can.
+/// Pays for one operation. Ask [`is_spent`] or [`poll_proceed`] first.
 #[inline]
-pub(crate) fn spend() -> bool {
-    match LEFT.get() {
-        0 => return false,
-        UNLIMITED => {}
-        left => LEFT.set(left - 1),
+pub(crate) fn spend() {
+    LEFT.set(LEFT.get().wrapping_sub(1));
+}
+
+/// Sends the task to the back of the queue if it cannot pay for another operation.
+#[inline]
+pub(crate) fn poll_proceed(cx: &Context<'_>) -> Poll<()> {
+    if is_spent() {
+        refuse(cx.waker());
+        return Poll::Pending;
     }
-    true
+    Poll::Ready(())
 }
 
 /// Pays for one operation, or sends the task to the back of the queue.
 #[inline]
 pub(crate) fn poll_spend(cx: &Context<'_>) -> Poll<()> {
-    if spend() {
-        return Poll::Ready(());
+    poll_proceed(cx).map(|()| spend())
+}
+
+#[cold]
+fn refuse(waker: &Waker) {
+    if LEFT.get() <= -MOST_REFUSALS && !is_running_task(waker) {
+        LEFT.set(UNLIMITED);
     }
-    cx.waker().wake_by_ref();
-    Poll::Pending
+    spend();
+    waker.wake_by_ref();
 }

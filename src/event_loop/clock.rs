@@ -3,11 +3,11 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use crate::sys;
+
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 /// Longer delays are cut to this, which every platform's `Instant` can hold.
 const FOREVER: Duration = YEAR.saturating_mul(10_000);
-/// A paused clock does not jump this far by itself: such a timer means "never".
-const NEVER: Duration = YEAR.saturating_mul(1_000);
 
 /// `start + delay`, for any delay.
 #[inline]
@@ -31,20 +31,24 @@ pub(crate) struct Clock {
     turn_start: Cell<Instant>,
     /// Jobs on other threads that a paused clock waits for.
     holds: Cell<usize>,
+    /// A delay that was cut to `FOREVER` ends after this, and means "never".
+    horizon: Instant,
 }
 
 impl Clock {
     pub(super) fn new() -> Self {
+        let now = sys::now();
         Self {
             mode: Cell::new(Mode::System),
-            turn_start: Cell::new(Instant::now()),
+            turn_start: Cell::new(now),
             holds: Cell::new(0),
+            horizon: after(now, FOREVER - YEAR),
         }
     }
 
     #[inline]
     pub(crate) fn now(&self) -> Instant {
-        self.shows_at(Instant::now())
+        self.shows_at(sys::now())
     }
 
     /// The time at which timers were last looked at. Cheaper than `now`, and never ahead of it.
@@ -88,7 +92,7 @@ impl Clock {
         if let Mode::Paused(shown) = self.mode.get() {
             self.mode.set(Mode::Resumed {
                 shown,
-                system: Instant::now(),
+                system: sys::now(),
             });
         }
     }
@@ -101,7 +105,10 @@ impl Clock {
 
     /// Whether a loop with nothing to do skips ahead to `deadline` instead of waiting for it.
     pub(super) fn may_skip_to(&self, deadline: Instant) -> bool {
-        self.is_paused() && !self.is_held() && deadline - self.turn_start() < NEVER
+        let now = self.turn_start();
+        // Short delays go on working on a clock that has been advanced past the horizon.
+        let is_never = || deadline >= self.horizon && (now < self.horizon || deadline - now > YEAR);
+        self.is_paused() && !self.is_held() && !is_never()
     }
 
     pub(crate) fn is_held(&self) -> bool {

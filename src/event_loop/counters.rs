@@ -1,5 +1,6 @@
 //! What a loop counts. Metrics read these, and so does a graceful shutdown.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// A number that only the loop's thread writes, so that counting is a plain load and store.
@@ -80,13 +81,15 @@ pub(crate) struct Counters {
     pub(super) timers: Counter,
     pub(super) wake_ups: Counter,
     pub(super) busy_nanos: Counter,
-    pub(super) panics: Counter,
+    pub(super) panics: Arc<AtomicU64>,
     /// Tasks that wait for their first poll. Kept only under a limit.
     pub(super) pending: SharedCounter,
     /// Open channels, and those promised to the loop.
     pub(crate) channels: SharedCounter,
     pub(crate) stalls: SharedCounter,
     pub(crate) off_loop_polls: SharedCounter,
+    pub(crate) blocking_queued: SharedCounter,
+    pub(crate) blocking_running: SharedCounter,
 }
 
 impl Counters {

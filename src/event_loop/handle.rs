@@ -2,17 +2,21 @@
 
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::{fmt, io};
 
+use super::cancel::{self, Cancellation, Runnable};
 use super::counters::Counters;
-use super::error::Cause;
+use super::error::{Cause, SpawnError};
+use super::id::LoopId;
 use super::inbox::{Inbox, Pushed};
-use super::probe::Probe;
-use super::selector::{Remote, Selector};
-use super::sync::{AtomicBool, Mutex, Ordering, lock};
-use super::thread::Startup;
-use super::ticket::Roster;
-use super::{Family, Local, LoopId, Runnable, SpawnError, local};
+use super::latch::Latch;
+use super::metrics::Metrics;
+use super::task_list::{PollTracker, TaskList};
+use crate::panic;
+use crate::sync::{AtomicBool, Mutex, Ordering, lock};
+use crate::sys::thread::CpuMask;
+use crate::sys::{Selector, SelectorHandle};
 
 /// A handle to one event loop: a thread with its own selector, task queues and timers.
 ///
@@ -63,60 +67,103 @@ pub enum State {
     Terminated,
 }
 
-pub(super) enum Message {
-    Run(Runnable),
-    /// Bookkeeping that only the loop may do, such as cancelling a timer.
-    Chore(Box<dyn FnOnce(&Local) + Send>),
+/// A loop's settings. `GroupBuilder` explains most of them.
+#[derive(Clone)]
+pub(crate) struct LoopConfig {
+    pub(crate) name: String,
+    pub(crate) index: usize,
+    pub(crate) io_ratio: u32,
+    pub(crate) max_pending_tasks: Option<usize>,
+    pub(crate) busy_poll: Duration,
+    pub(crate) track_polls: bool,
+    /// Where the threads that work for this loop may run.
+    pub(crate) cpu_mask: CpuMask,
+    /// Set when the loop's tasks should finish.
+    pub(crate) shutting_down: Arc<Latch>,
 }
 
-pub(super) type Hook = Box<dyn FnOnce() + Send>;
+impl LoopConfig {
+    pub(crate) fn named(name: String) -> Self {
+        Self {
+            name,
+            index: 0,
+            io_ratio: 50,
+            max_pending_tasks: None,
+            busy_poll: Duration::ZERO,
+            track_polls: false,
+            cpu_mask: CpuMask::of_this_thread(),
+            shutting_down: Arc::default(),
+        }
+    }
+}
+
+/// Whoever made a loop, as the loop sees them.
+pub(crate) trait LoopObserver: Send + Sync {
+    /// The loop has its first work. Some thread must now run a `Driver` for it.
+    fn needs_thread(self: Arc<Self>, event_loop: &EventLoop) -> io::Result<()>;
+    /// The loop is shutting down, and has just run out of foreground tasks.
+    fn has_drained(&self) {}
+    fn has_terminated(&self) {}
+}
+
+pub(super) enum Message {
+    Run(Runnable),
+    /// Bookkeeping that only the loop's thread may do, such as cancelling a timer.
+    Call(Box<dyn FnOnce() + Send>),
+}
+
+impl Message {
+    /// Disposes of a message that will never reach its loop.
+    pub(super) fn abandon(self) {
+        if let Self::Run(task) = self {
+            cancel::cancel(task, Cancellation::NeverArrived);
+        }
+    }
+}
 
 pub(crate) struct Shared {
     id: LoopId,
-    pub(super) name: String,
-    pub(super) index: usize,
-    pub(crate) family: Arc<Family>,
+    pub(crate) config: LoopConfig,
+    pub(super) observer: Arc<dyn LoopObserver>,
     pub(crate) counters: Counters,
-    pub(crate) probe: Option<Probe>,
+    pub(crate) tasks: TaskList,
+    pub(crate) poll_tracker: Option<PollTracker>,
+    pub(crate) selector: SelectorHandle,
     pub(super) inbox: Inbox<Message>,
-    pub(super) remote: Remote,
-    pub(super) roster: Mutex<Roster>,
-    pub(super) shutdown_hooks: Mutex<Vec<Hook>>,
-    pub(super) startup: Startup,
+    shutdown_hooks: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
+    /// The selector's own side, until a driver takes it.
+    pub(super) undriven: Mutex<Option<Selector>>,
+    /// Held while the thread is being started, and while a loop without one is being stopped.
+    starting: Mutex<()>,
+    started: AtomicBool,
     /// Once set, submissions are refused and the loop's current turn is its last.
-    pub(super) stopping: AtomicBool,
-    /// Set when the loop has ended: to the cause, if it died.
-    pub(super) ended: OnceLock<Result<(), String>>,
+    stopping: AtomicBool,
+    terminated: AtomicBool,
+    cause_of_death: OnceLock<String>,
 }
 
 impl EventLoop {
     /// Opens the selector. The thread starts on first use.
-    pub(crate) fn open(family: &Arc<Family>, name: String, index: usize) -> io::Result<Self> {
-        let (selector, remote) = Selector::open()?;
-        family.join();
-        let shared = Shared {
+    pub(crate) fn open(config: LoopConfig, observer: Arc<dyn LoopObserver>) -> io::Result<Self> {
+        let (undriven, selector) = Selector::open()?;
+        let shared = Arc::new(Shared {
             id: LoopId::next(),
-            name,
-            index,
-            family: family.clone(),
+            poll_tracker: config.track_polls.then(PollTracker::default),
+            config,
+            observer,
             counters: Counters::default(),
-            probe: family.config.stall_threshold.map(|_| Probe::default()),
+            tasks: TaskList::default(),
+            selector,
             inbox: Inbox::new(),
-            remote,
-            roster: Mutex::default(),
             shutdown_hooks: Mutex::default(),
-            startup: Startup::new(selector),
+            undriven: Mutex::new(Some(undriven)),
+            starting: Mutex::new(()),
+            started: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
-            ended: OnceLock::new(),
-        };
-        Ok(Self {
-            shared: Arc::new(shared),
-        })
-    }
-
-    /// The loop that the calling thread runs, if it runs one.
-    pub fn current() -> Option<Self> {
-        local::with(|local| local.handle.clone())
+            terminated: AtomicBool::new(false),
+            cause_of_death: OnceLock::new(),
+        });
+        Ok(Self { shared })
     }
 
     /// Whether the calling thread is this loop's.
@@ -127,27 +174,36 @@ impl EventLoop {
 
     /// The loop's name, which is also its thread's: the group's name, a dash and the index.
     pub fn name(&self) -> &str {
-        &self.shared.name
+        &self.shared.config.name
     }
 
     /// The loop's position in its group's [`loops`](crate::EventLoopGroup::loops).
     pub fn index(&self) -> usize {
-        self.shared.index
+        self.shared.config.index
     }
 
     /// Where the loop is in its life.
     pub fn state(&self) -> State {
-        if self.shared.ended.get().is_some() {
+        // Acquire pairs with `terminate`.
+        if self.shared.terminated.load(Ordering::Acquire) {
             State::Terminated
         } else if self.is_stopping() {
             State::ShutDown
-        } else if self.shared.family.shutting_down.is_set() {
+        } else if self.shutting_down().is_set() {
             State::ShuttingDown
         } else if self.has_started() {
             State::Running
         } else {
             State::NotStarted
         }
+    }
+
+    /// Reads this loop's counters.
+    pub fn metrics(&self) -> Metrics {
+        let mut metrics = Metrics::read(&self.shared.counters);
+        metrics.queue_depth += self.shared.inbox.len() as u64;
+        metrics.dead_loops = self.cause_of_death().is_some().into();
+        metrics
     }
 
     /// Has `hook` run on this loop when its group begins to shut down, gracefully or not.
@@ -174,13 +230,8 @@ impl EventLoop {
     }
 
     #[inline]
-    pub(crate) fn is_stopping(&self) -> bool {
-        // Only a request: the inbox, not this flag, decides whether a message is accepted.
-        self.shared.stopping.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn has_started(&self) -> bool {
-        self.shared.startup.has_started()
+    pub(crate) fn shutting_down(&self) -> &Arc<Latch> {
+        &self.shared.config.shutting_down
     }
 
     /// Whether the loop sleeps in its selector, or has no thread yet.
@@ -188,9 +239,19 @@ impl EventLoop {
         self.shared.inbox.is_asleep() || !self.has_started()
     }
 
-    /// Why the loop ended, if nobody asked it to.
-    pub(crate) fn cause_of_death(&self) -> Option<&str> {
-        self.shared.ended.get()?.as_ref().err().map(String::as_str)
+    /// Hands a message to the loop, or gives it back if the loop has ended.
+    #[inline]
+    pub(super) fn send(&self, message: Message) -> Result<(), Message> {
+        if self.shared.inbox.push(message)? == Pushed::MustWake {
+            self.wake();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn wake(&self) {
+        if let Err(error) = self.shared.selector.wake() {
+            log!(error, "cannot wake event loop {}: {error}", self.name());
+        }
     }
 
     #[cold]
@@ -199,15 +260,114 @@ impl EventLoop {
         SpawnError::new(self.name(), death.unwrap_or(cause))
     }
 
-    /// Hands a message to the loop, or gives it back if the loop has ended.
+    /// The error of an operation on one of this loop's channels, once the loop has stopped.
+    #[cold]
+    pub(crate) fn stopped_error(&self) -> io::Error {
+        io::Error::other(format!(
+            "this channel belongs to event loop {}, which has stopped; a channel never moves to another",
+            self.name()
+        ))
+    }
+
+    // Starting.
+
     #[inline]
-    pub(super) fn send(&self, message: Message) -> Result<(), Message> {
-        if self.shared.inbox.push(message)? == Pushed::MustWake
-            && let Err(error) = self.shared.remote.wake()
-        {
-            tracing::error!("cannot wake event loop {}: {error}", self.name());
+    pub(crate) fn has_started(&self) -> bool {
+        // Relaxed: the flag guards no data, and a stale `false` leads to the lock.
+        self.shared.started.load(Ordering::Relaxed)
+    }
+
+    /// If this fails the loop stays as it was, and the next submission tries again.
+    #[inline]
+    pub(crate) fn ensure_started(&self) -> Result<(), SpawnError> {
+        if self.has_started() {
+            Ok(())
+        } else {
+            self.start()
+        }
+    }
+
+    #[cold]
+    fn start(&self) -> Result<(), SpawnError> {
+        let _starting = lock(&self.shared.starting);
+        if self.is_stopping() {
+            return Err(self.refusal(Cause::ShutDown));
+        }
+        if !self.has_started() {
+            let started = self.shared.observer.clone().needs_thread(self);
+            started.map_err(|error| self.refusal(Cause::NoThread(error)))?;
+            self.shared.started.store(true, Ordering::Relaxed);
         }
         Ok(())
+    }
+
+    // Ending.
+
+    pub(crate) fn has_shutdown_hooks(&self) -> bool {
+        !lock(&self.shared.shutdown_hooks).is_empty()
+    }
+
+    pub(crate) fn run_shutdown_hooks(&self) {
+        let hooks = std::mem::take(&mut *lock(&self.shared.shutdown_hooks));
+        for hook in hooks {
+            panic::contain("a shutdown hook", hook);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_stopping(&self) -> bool {
+        // Only a request: the inbox, not this flag, decides whether a message is accepted.
+        self.shared.stopping.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn refuse_work(&self) {
+        self.shared.stopping.store(true, Ordering::Relaxed);
+    }
+
+    /// Makes the loop's current turn its last. A loop that has no thread ends at once.
+    pub(crate) fn stop(&self) {
+        let starting = lock(&self.shared.starting);
+        self.refuse_work();
+        drop(starting);
+        if self.has_started() {
+            // The message publishes the flag, and gets the loop out of its selector.
+            let _ = self.send(Message::Call(Box::new(|| {})));
+        } else {
+            self.terminate_undriven();
+        }
+    }
+
+    /// Why the loop ended, if nobody asked it to.
+    pub(crate) fn cause_of_death(&self) -> Option<&str> {
+        self.shared.cause_of_death.get().map(String::as_str)
+    }
+
+    /// Has the loop refuse all work, and give `cause` as the reason.
+    pub(crate) fn declare_dead(&self, cause: String) {
+        let cause = self.shared.cause_of_death.get_or_init(|| cause);
+        self.refuse_work();
+        log!(error, "event loop {} died: {cause}", self.name());
+    }
+
+    /// Ends a stopping loop that no driver will run. No task has ever been polled, so all that is
+    /// queued is `Send` and may be dropped here.
+    pub(crate) fn terminate_undriven(&self) {
+        self.shared.inbox.close().for_each(Message::abandon);
+        let counters = &self.shared.counters;
+        for counts in [&counters.foreground, &counters.background] {
+            counts.ended.set(counts.spawned());
+        }
+        lock(&self.shared.undriven).take();
+        self.terminate();
+    }
+
+    /// The last step of every loop, whether or not it ever ran. A second call does nothing.
+    pub(crate) fn terminate(&self) {
+        self.shared.selector.close();
+        // Release pairs with `state`.
+        if !self.shared.terminated.swap(true, Ordering::Release) {
+            self.shared.observer.has_terminated();
+        }
     }
 }
 

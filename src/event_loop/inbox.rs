@@ -7,7 +7,7 @@
 
 use concurrent_queue::ConcurrentQueue;
 
-use super::sync::{AtomicBool, Ordering, fence};
+use crate::sync::{AtomicBool, Ordering, fence};
 
 pub(crate) struct Inbox<T> {
     queue: ConcurrentQueue<T>,

@@ -5,16 +5,15 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
-use slab::Slab;
-
-use super::panic;
-use super::sync::{AtomicBool, Mutex, Ordering, lock};
+use crate::panic;
+use crate::sync::{AtomicBool, Mutex, Ordering, lock};
+use crate::table::Table;
 
 #[derive(Default)]
 pub(crate) struct Latch {
     is_set: AtomicBool,
     /// Emptied for good when the flag is set, which happens under this lock.
-    waiters: Mutex<Slab<Waker>>,
+    waiters: Mutex<Table<Waker>>,
 }
 
 impl Latch {
@@ -24,7 +23,7 @@ impl Latch {
         let first = !self.is_set.swap(true, Ordering::Release); // Pairs with `is_set`.
         let woken = std::mem::take(&mut *waiters);
         drop(waiters);
-        woken.into_iter().for_each(|(_, waker)| panic::wake(waker));
+        woken.into_values().for_each(panic::wake);
         first
     }
 
@@ -86,18 +85,19 @@ impl LatchWait {
 
     fn register(&mut self, waker: &Waker) -> Poll<()> {
         self.deregister();
+        let (stored, copy) = (waker.clone(), waker.clone());
         let mut waiters = lock(&self.latch.waiters);
         if self.latch.is_set() {
             return Poll::Ready(());
         }
-        self.registered = Some((waiters.insert(waker.clone()), waker.clone()));
+        self.registered = Some((waiters.insert(stored), copy));
         Poll::Pending
     }
 
     fn deregister(&mut self) {
         // The copy outlives the lock, so no waker's last reference is dropped under it.
         if let Some((slot, _copy)) = self.registered.take() {
-            lock(&self.latch.waiters).try_remove(slot);
+            lock(&self.latch.waiters).remove(slot);
         }
     }
 }

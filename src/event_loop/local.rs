@@ -2,6 +2,7 @@
 //!
 //! No cell here stays borrowed while user code runs: polls, wakes and drops all come back.
 
+use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
@@ -9,32 +10,44 @@ use std::mem::ManuallyDrop;
 use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::AtomicU64;
+use std::task::Waker;
+use std::time::{Duration, Instant};
 
-use slab::Slab;
-
+use super::budget::SavedBudget;
+use super::cancel::Runnable;
 use super::clock::Clock;
-use super::handle::Shared;
+use super::directory;
+use super::handle::{EventLoop, Message, Shared};
+use super::id::LoopId;
 use super::timers::Timers;
-use super::{EventLoop, LoopId, Readiness, Runnable, budget};
+use crate::panic;
+use crate::sys::{self, Readiness};
+use crate::table::Table;
+
+/// The longest that [`retry_later`] waits.
+const RETRY_PERIOD: Duration = Duration::from_millis(25);
 
 thread_local! {
     /// Empty by the time that the thread ends, so it needs no destructor, and is the quicker to reach.
     static CURRENT: Cell<ManuallyDrop<Option<Rc<Local>>>> = const { Cell::new(ManuallyDrop::new(None)) };
-    /// The id of the loop in `CURRENT`. Every I/O operation asks for it.
-    static CURRENT_ID: Cell<LoopId> = const { Cell::new(LoopId::NONE) };
 }
 
 pub(crate) struct Local {
     pub(crate) handle: EventLoop,
     pub(crate) clock: Clock,
     pub(crate) timers: RefCell<Timers>,
-    /// Registered sources, by token.
-    pub(super) sources: RefCell<Slab<Arc<dyn AsRef<Readiness>>>>,
+    /// Futures that are not `Send`, kept here for tasks that are.
+    pub(crate) futures: RefCell<Table<Rc<dyn Any>>>,
+    /// Where each source's events are recorded, by token.
+    pub(super) sources: RefCell<Table<Arc<dyn AsRef<Readiness>>>>,
     /// Tasks woken by I/O or by a timer.
     pub(super) event_queue: RefCell<VecDeque<Runnable>>,
     /// Tasks spawned or woken by other tasks.
     pub(super) task_queue: RefCell<VecDeque<Runnable>>,
+    /// The callers of [`retry_later`], and the system time at which they are all woken.
+    pub(super) retries: RefCell<Vec<Waker>>,
+    pub(super) retry_at: Cell<Option<Instant>>,
     /// Whether a task that is woken now belongs in `event_queue`.
     pub(super) delivering_events: Cell<bool>,
     pub(super) tearing_down: Cell<bool>,
@@ -45,10 +58,13 @@ impl Local {
         Self {
             handle,
             clock: Clock::new(),
-            timers: RefCell::new(Timers::new(Instant::now())),
+            timers: RefCell::new(Timers::new(sys::now())),
+            futures: RefCell::default(),
             sources: RefCell::default(),
             event_queue: RefCell::default(),
             task_queue: RefCell::default(),
+            retries: RefCell::default(),
+            retry_at: Cell::new(None),
             delivering_events: Cell::new(false),
             tearing_down: Cell::new(false),
         }
@@ -59,49 +75,72 @@ impl Local {
         &self.handle.shared
     }
 
-    #[inline(always)]
-    pub(super) fn enqueue(&self, runnable: Runnable) {
-        let queue = if self.delivering_events.get() {
-            &self.event_queue
-        } else {
-            &self.task_queue
-        };
-        queue.borrow_mut().push_back(runnable);
+    /// Makes this the calling thread's loop until the guard is dropped.
+    pub(super) fn enter(self: &Rc<Self>) -> Entered {
+        Entered {
+            id: self.handle.id().make_current(),
+            local: replace_current(Some(self.clone())),
+            panics: panic::count_in(Some(self.shared().counters.panics.clone())),
+            _budget: SavedBudget::lift(),
+        }
+    }
+
+    /// Has the loop record in `readiness` the events that its selector reports under the returned
+    /// token.
+    pub(crate) fn add_source(&self, readiness: Arc<dyn AsRef<Readiness>>) -> io::Result<usize> {
+        if self.tearing_down.get() {
+            return Err(self.handle.stopped_error());
+        }
+        Ok(self.sources.borrow_mut().insert(readiness))
+    }
+
+    /// This never runs between the loop's selecting events and its recording them. So a new source
+    /// that gets the token hears nothing of the old one.
+    pub(crate) fn remove_source(&self, token: usize) {
+        let _dropped_after_the_borrow = self.sources.borrow_mut().remove(token);
     }
 
     pub(super) fn queued(&self) -> usize {
         self.event_queue.borrow().len() + self.task_queue.borrow().len()
     }
 
-    /// Makes this the calling thread's loop until the guard is dropped.
-    pub(super) fn enter(self: &Rc<Self>) -> Entered {
-        CURRENT_ID.set(self.handle.id());
-        Entered {
-            outer: replace_current(Some(self.clone())),
-        }
+    #[inline]
+    pub(super) fn next_woken_by_event(&self) -> Option<Message> {
+        self.event_queue.borrow_mut().pop_front().map(Message::Run)
+    }
+
+    #[inline]
+    pub(super) fn next_from_inbox(&self) -> Option<Message> {
+        self.shared().inbox.pop()
+    }
+
+    #[inline]
+    pub(super) fn next_woken_by_task(&self) -> Option<Message> {
+        self.task_queue.borrow_mut().pop_front().map(Message::Run)
     }
 }
 
+/// What the thread had before it entered a loop. A test channel's may be entered within another.
 pub(crate) struct Entered {
-    /// A test channel's loop may be entered from within another.
-    outer: Option<Rc<Local>>,
+    id: LoopId,
+    local: Option<Rc<Local>>,
+    panics: Option<Arc<AtomicU64>>,
+    _budget: SavedBudget,
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        CURRENT_ID.set(
-            self.outer
-                .as_ref()
-                .map_or(LoopId::NONE, |outer| outer.handle.id()),
-        );
-        replace_current(self.outer.take());
-        budget::lift();
+        self.id.make_current();
+        panic::count_in(self.panics.take());
+        replace_current(self.local.take());
     }
 }
 
-#[inline]
-pub(super) fn current_id() -> LoopId {
-    CURRENT_ID.get()
+impl EventLoop {
+    /// The loop that the calling thread runs, if it runs one.
+    pub fn current() -> Option<Self> {
+        with(|local| local.handle.clone())
+    }
 }
 
 #[inline(always)]
@@ -112,7 +151,7 @@ fn replace_current(local: Option<Rc<Local>>) -> Option<Rc<Local>> {
 #[inline(always)]
 fn current() -> Option<Rc<Local>> {
     let current = replace_current(None);
-    replace_current(current.clone());
+    std::mem::forget(replace_current(current.clone())); // The place was empty.
     current
 }
 
@@ -121,6 +160,47 @@ fn current() -> Option<Rc<Local>> {
 pub(crate) fn with<T>(code: impl FnOnce(&Local) -> T) -> Option<T> {
     let local = current()?;
     Some(code(&local))
+}
+
+/// Queues a task that was woken on its own loop. No user code runs meanwhile, so the loop is taken
+/// out of its place, which is cheaper than counting a reference to it.
+#[inline(always)]
+pub(super) fn enqueue(runnable: Runnable) {
+    let current = replace_current(None);
+    if let Some(local) = &current {
+        let queue = match local.delivering_events.get() {
+            true => &local.event_queue,
+            false => &local.task_queue,
+        };
+        queue.borrow_mut().push_back(runnable);
+    }
+    // The place is still empty, and this spares the check.
+    std::mem::forget(replace_current(current));
+}
+
+/// Calls `code` on a loop: at once if this is its thread, and never if it is not running.
+#[inline]
+pub(crate) fn run_on(event_loop: LoopId, code: impl FnOnce(&Local) + Send + 'static) {
+    if event_loop.is_current() {
+        with(code);
+    } else {
+        let _ = directory::send(event_loop, Message::Call(Box::new(|| _ = with(code))));
+    }
+}
+
+/// Wakes `waker` in a moment of the system's time, even under a paused clock. This is for what no
+/// event tells of, such as whether a thread can be started again.
+#[cold]
+pub(crate) fn retry_later(waker: &Waker) {
+    let Some(local) = current() else {
+        // Nothing else on this thread keeps time, and an immediate wake-up would spin.
+        std::thread::sleep(Duration::from_millis(1));
+        return waker.wake_by_ref();
+    };
+    let waker = waker.clone();
+    local.retries.borrow_mut().push(waker);
+    let soon = || Some(sys::now() + RETRY_PERIOD);
+    local.retry_at.update(|at| at.or_else(soon));
 }
 
 /// The calling thread's loop, for `what` that cannot do without one.

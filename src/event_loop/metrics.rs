@@ -1,9 +1,10 @@
 //! A reading of a loop's counters.
 
 use std::iter::Sum;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::EventLoop;
+use super::counters::Counters;
 
 /// What a loop, or all the loops of a group, have done so far and hold now.
 ///
@@ -44,25 +45,32 @@ pub struct Metrics {
     /// Polls so far of the loop's channels from another thread. These work, but cost a wake-up
     /// across threads for each event.
     pub off_loop_polls: u64,
+    /// [Blocking jobs](crate::task::spawn_blocking) and name lookups that wait for a thread.
+    pub blocking_queued: u64,
+    /// Blocking jobs and name lookups that have a thread now.
+    pub blocking_running: u64,
+    /// Loops that ended unasked, because a start hook panicked or the selector failed.
+    pub dead_loops: u64,
 }
 
-impl EventLoop {
-    /// Reads this loop's counters.
-    pub fn metrics(&self) -> Metrics {
-        let counters = &self.shared.counters;
-        Metrics {
+impl Metrics {
+    pub(super) fn read(counters: &Counters) -> Self {
+        Self {
             tasks_live: counters.foreground.live() + counters.background.live(),
             tasks_spawned: counters.foreground.spawned() + counters.background.spawned(),
             polls: counters.polls.get(),
             turns: counters.turns.get(),
-            queue_depth: counters.queued.get() + self.shared.inbox.len() as u64,
+            queue_depth: counters.queued.get(),
             channels: counters.channels.get(),
             timers: counters.timers.get(),
             wake_ups: counters.wake_ups.get(),
             busy_time: Duration::from_nanos(counters.busy_nanos.get()),
-            panics: counters.panics.get(),
+            panics: counters.panics.load(Ordering::Relaxed),
             stalls: counters.stalls.get(),
             off_loop_polls: counters.off_loop_polls.get(),
+            blocking_queued: counters.blocking_queued.get(),
+            blocking_running: counters.blocking_running.get(),
+            dead_loops: 0,
         }
     }
 }
@@ -82,6 +90,9 @@ impl Sum for Metrics {
             panics: a.panics + b.panics,
             stalls: a.stalls + b.stalls,
             off_loop_polls: a.off_loop_polls + b.off_loop_polls,
+            blocking_queued: a.blocking_queued + b.blocking_queued,
+            blocking_running: a.blocking_running + b.blocking_running,
+            dead_loops: a.dead_loops + b.dead_loops,
         })
     }
 }

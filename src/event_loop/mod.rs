@@ -1,50 +1,37 @@
 //! One thread's turn, and everything that the turn is made of.
 //!
-//! A loop's state has two owners. [`handle::Shared`] is what any thread may touch, and
-//! [`Local`] is what only the loop's thread touches. Start reading at [`turn`].
+//! A loop's state has two owners. [`handle::Shared`] is what any thread may touch, and [`Local`] is
+//! what only the loop's thread touches. A loop is given a [`LoopConfig`] and a [`LoopObserver`], and
+//! knows nothing else of the world. Start reading at [`driver`].
 
-mod alarm;
 pub(crate) mod budget;
+pub(crate) mod cancel;
 pub(crate) mod clock;
 mod counters;
-mod cpu;
 mod directory;
+mod driver;
 mod error;
-mod family;
 mod handle;
+mod id;
 mod inbox;
-pub(crate) mod io_error;
 mod latch;
 pub(crate) mod local;
 mod metrics;
-pub(crate) mod panic;
-mod probe;
-mod readiness;
-pub(crate) mod runnable;
-mod selector;
-mod sources;
-mod standalone;
-pub(crate) mod sync;
+pub(crate) mod task;
 mod task_info;
+mod task_list;
 mod teardown;
-mod thread;
-mod ticket;
 mod timers;
-mod turn;
 
-pub(crate) use cpu::CpuMask;
-pub(crate) use directory::LoopId;
+pub(crate) use cancel::{Runnable, TaskMeta};
+pub(crate) use driver::Driver;
 pub use error::SpawnError;
-pub(crate) use family::{Config, Family};
 pub use handle::{EventLoop, State};
+pub(crate) use handle::{LoopConfig, LoopObserver};
+pub(crate) use id::LoopId;
 pub(crate) use latch::{Latch, LatchWait};
 pub(crate) use local::Local;
 pub use metrics::Metrics;
-pub(crate) use readiness::{Readiness, Ready, Snapshot};
-pub(crate) use runnable::{Runnable, TaskMeta};
-pub(crate) use selector::EDGE_TRIGGERED;
+pub(crate) use task::TaskRecord;
 pub use task_info::TaskInfo;
-pub use thread::LoopThread;
-pub(crate) use ticket::Ticket;
 pub(crate) use timers::TimerKey;
-pub(crate) use turn::Driver;

@@ -153,10 +153,17 @@ impl Timers {
         Some(self.entries.remove(slot).waker)
     }
 
-    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Waker> {
-        self.heap.clear();
+    /// How many timers the store has room for.
+    pub(crate) fn capacity(&self) -> usize {
+        self.entries.capacity()
+    }
+
+    /// Removes every timer, and frees the room that they took.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Waker> + use<> {
+        self.heap = Vec::new();
         self.unsorted.clear();
-        self.entries.drain().map(|entry| entry.waker)
+        let entries = std::mem::take(&mut self.entries);
+        entries.into_iter().map(|(_, entry)| entry.waker)
     }
 
     #[inline]

@@ -1,15 +1,22 @@
 //! A group's settings.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{env, fmt, io, thread};
 
 use super::chooser::{self, Chooser};
-use super::lifecycle::{Lifecycle, Owner};
-use super::watchdog::{self, StallHandler};
-use super::{EventLoopGroup, Stall, ThreadPerChannelGroup};
-use crate::event_loop::io_error::invalid;
-use crate::event_loop::{Config, EventLoop, LoopThread};
+use super::event_loop_group::EventLoopGroup;
+use super::loops::{Loops, OwnedLoops};
+use super::per_channel::ThreadPerChannelGroup;
+use super::thread::{LoopThread, ThreadConfig};
+use super::watchdog::{self, Stall, StallHandler};
+use crate::drain::Drain;
+use crate::event_loop::{EventLoop, LoopConfig};
+use crate::io_error::invalid;
+use crate::panic::Contained;
+use crate::sync::lock;
+use crate::sys::thread::{CpuMask, available_cpus};
 
 const THREADS_VARIABLE: &str = "LOOPGROUP_THREADS";
 
@@ -32,19 +39,51 @@ type ChooserFactory = Box<dyn Fn(&[EventLoop]) -> Box<dyn Chooser> + Send>;
 #[must_use = "a builder does nothing until it builds"]
 pub struct GroupBuilder {
     size: usize,
-    config: Config,
+    config: LoopConfig,
+    threads: ThreadConfig,
+    stall_threshold: Option<Duration>,
     chooser: ChooserFactory,
     on_stall: Option<StallHandler>,
     shutdown_timeout: Duration,
     quiet_period: Duration,
 }
 
+impl EventLoopGroup {
+    /// A group of `size` loops. Zero asks for the [default size](GroupBuilder::size).
+    ///
+    /// # Errors
+    ///
+    /// As [`GroupBuilder::build`].
+    pub fn new(size: usize) -> io::Result<Self> {
+        Self::builder().size(size).build()
+    }
+
+    /// A builder, for a group with other settings.
+    pub fn builder() -> GroupBuilder {
+        GroupBuilder::new()
+    }
+}
+
+impl ThreadPerChannelGroup {
+    /// A group with no loop yet, that will grow to `max_channels`. For other settings there is
+    /// [`GroupBuilder::build_thread_per_channel`].
+    ///
+    /// # Errors
+    ///
+    /// Fails if `max_channels` is zero.
+    pub fn new(max_channels: usize) -> io::Result<Self> {
+        EventLoopGroup::builder().build_thread_per_channel(max_channels)
+    }
+}
+
 impl GroupBuilder {
-    pub(super) fn new() -> Self {
+    fn new() -> Self {
         static GROUPS: AtomicUsize = AtomicUsize::new(1);
         Self {
             size: 0,
-            config: Config::named(format!(
+            threads: ThreadConfig::default(),
+            stall_threshold: None,
+            config: LoopConfig::named(format!(
                 "loopgroup-{}",
                 GROUPS.fetch_add(1, Ordering::Relaxed)
             )),
@@ -56,7 +95,7 @@ impl GroupBuilder {
     }
 
     /// The number of loops. Zero, the default, means the environment variable
-    /// `LOOPGROUP_THREADS`, or if that is unset or zero, twice the available cores.
+    /// `LOOPGROUP_THREADS`, or if that is unset, empty or zero, twice the available cores.
     pub fn size(mut self, size: usize) -> Self {
         self.size = size;
         self
@@ -71,7 +110,7 @@ impl GroupBuilder {
 
     /// The stack size of each loop's thread, in bytes. The default is the standard library's.
     pub fn stack_size(mut self, bytes: usize) -> Self {
-        self.config.stack_size = Some(bytes);
+        self.threads.stack_size = Some(bytes);
         self
     }
 
@@ -96,20 +135,21 @@ impl GroupBuilder {
         mut self,
         factory: impl Fn(LoopThread) -> io::Result<()> + Send + Sync + 'static,
     ) -> Self {
-        self.config.thread_factory = Some(Box::new(factory));
+        self.threads.factory = Some(Contained::new(Box::new(factory)));
         self
     }
 
     /// Adds a hook that each loop runs on its thread before its first task. If it panics, that
-    /// loop dies, and [`terminated`](EventLoopGroup::terminated) tells of it.
+    /// loop dies with the work that it had been sent. The group gives it no more, and
+    /// [`terminated`](EventLoopGroup::terminated) tells of it.
     pub fn on_thread_start(mut self, hook: impl Fn(&EventLoop) + Send + Sync + 'static) -> Self {
-        self.config.on_thread_start.push(Box::new(hook));
+        self.threads.on_start.push(Contained::new(Box::new(hook)));
         self
     }
 
     /// Adds a hook that each loop runs on its thread after its last task has been dropped.
     pub fn on_thread_stop(mut self, hook: impl Fn(&EventLoop) + Send + Sync + 'static) -> Self {
-        self.config.on_thread_stop.push(Box::new(hook));
+        self.threads.on_stop.push(Contained::new(Box::new(hook)));
         self
     }
 
@@ -128,7 +168,7 @@ impl GroupBuilder {
     /// Unpinned loops may run wherever the thread that builds the group may. macOS treats pinning
     /// as a hint at most.
     pub fn pin_to_cpus(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
-        self.config.cpus = cpus.into_iter().collect();
+        self.threads.cpus = cpus.into_iter().collect();
         self
     }
 
@@ -165,7 +205,7 @@ impl GroupBuilder {
     /// duration has doubled. Reports are `tracing` warnings, unless there is an
     /// [`on_stall`](Self::on_stall) callback. The watchdog sleeps while the loops do.
     pub fn stall_threshold(mut self, threshold: Duration) -> Self {
-        self.config.stall_threshold = Some(threshold);
+        self.stall_threshold = Some(threshold);
         self
     }
 
@@ -227,23 +267,32 @@ impl GroupBuilder {
         ))
     }
 
-    fn start(self, size: usize) -> io::Result<Owner> {
+    fn start(mut self, size: usize) -> io::Result<OwnedLoops> {
         self.check()?;
-        let lifecycle =
-            Lifecycle::open(self.config, size, self.shutdown_timeout, self.quiet_period)?;
-        watchdog::start(&lifecycle, self.on_stall)?;
-        Ok(Owner(lifecycle))
+        self.config.cpu_mask = CpuMask::of_this_thread();
+        let name = format!("group {}", self.config.name);
+        let drain = Drain::new(name, self.shutdown_timeout, self.quiet_period);
+        let loops = Arc::new(Loops::new(
+            self.config,
+            self.threads,
+            drain,
+            self.stall_threshold,
+        ));
+        for _ in 0..size {
+            loops.add(&mut lock(&loops.list), size)?;
+        }
+        watchdog::start(&loops, self.on_stall)?;
+        Ok(OwnedLoops(loops))
     }
 
     fn check(&self) -> io::Result<()> {
-        let Config {
+        let LoopConfig {
             name,
             io_ratio,
-            cpus,
             max_pending_tasks,
-            stall_threshold,
             ..
         } = &self.config;
+        let stall_threshold = self.stall_threshold;
         let problem = if name.contains('\0') {
             format!("the name {name:?} contains a NUL, which a thread's name cannot")
         } else if !(1..=99).contains(io_ratio) {
@@ -260,7 +309,7 @@ impl GroupBuilder {
         } else if self.on_stall.is_some() && stall_threshold.is_none() {
             "on_stall needs a stall_threshold".to_owned()
         } else {
-            return check_cpus(cpus);
+            return check_cpus(&self.threads.cpus);
         };
         Err(invalid(problem))
     }
@@ -270,11 +319,7 @@ fn check_cpus(wanted: &[usize]) -> io::Result<()> {
     if wanted.is_empty() {
         return Ok(());
     }
-    let available: Vec<usize> = core_affinity::get_core_ids()
-        .into_iter()
-        .flatten()
-        .map(|core| core.id)
-        .collect();
+    let available: Vec<usize> = available_cpus();
     match wanted.iter().find(|cpu| !available.contains(cpu)) {
         Some(cpu) => Err(invalid(format!(
             "cannot pin to CPU {cpu}: the available ones are {available:?}"
@@ -284,7 +329,7 @@ fn check_cpus(wanted: &[usize]) -> io::Result<()> {
 }
 
 fn default_size() -> io::Result<usize> {
-    let configured = match env::var_os(THREADS_VARIABLE) {
+    let configured = match env::var_os(THREADS_VARIABLE).filter(|value| !value.as_encoded_bytes().trim_ascii().is_empty()) {
         None => 0,
         Some(value) => value.to_str().and_then(|text| text.trim().parse().ok()).ok_or_else(|| {
             invalid(format!("{THREADS_VARIABLE} is {value:?}: it must be a number of threads, or 0 for the default"))

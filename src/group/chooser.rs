@@ -3,12 +3,13 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::event_loop::EventLoop;
+use crate::panic::Contained;
 
 /// Picks one of a group's loops.
 ///
 /// A group builds [two](crate::GroupBuilder::chooser), one for tasks and one for channels. With a
 /// single round robin, a handler that spawns once per connection could send every connection to
-/// the same loop.
+/// the same loop. If a chooser picks a loop that has died, the group takes a living one instead.
 ///
 /// ```
 /// use loopgroup::{EventLoop, EventLoopGroup, chooser::Chooser};
@@ -33,6 +34,41 @@ pub trait Chooser: Send + Sync + 'static {
 impl<C: Chooser + ?Sized> Chooser for Box<C> {
     fn choose(&self) -> &EventLoop {
         (**self).choose()
+    }
+}
+
+/// Any chooser, made to pass over loops that have died.
+pub(super) struct LivingChooser {
+    chooser: Contained<Box<dyn Chooser>>,
+    /// Spreads a dead loop's share over the others.
+    substitutes: GenericChooser,
+}
+
+impl LivingChooser {
+    pub(super) fn new(chooser: Box<dyn Chooser>, loops: &[EventLoop]) -> Self {
+        Self {
+            chooser: Contained::new(chooser),
+            substitutes: GenericChooser::new(loops),
+        }
+    }
+
+    /// If every loop has stopped, the one that is returned refuses the work and says why.
+    #[inline]
+    pub(super) fn choose(&self) -> &EventLoop {
+        let chosen = self.chooser.choose();
+        if chosen.is_stopping() {
+            self.substitute().unwrap_or(chosen)
+        } else {
+            chosen
+        }
+    }
+
+    #[cold]
+    fn substitute(&self) -> Option<&EventLoop> {
+        let loops = &self.substitutes.loops;
+        let in_turn = (0..loops.len()).map(|_| self.substitutes.choose());
+        // Other threads take turns too, and might get every living loop's.
+        in_turn.chain(loops).find(|it| !it.is_stopping())
     }
 }
 
@@ -159,7 +195,8 @@ impl Chooser for LeastLoadedChooser {
             .split_at(self.starting_point.next_index());
         let load = |event_loop: &&EventLoop| {
             let counters = &event_loop.shared.counters;
-            counters.channels.get() + counters.foreground.live()
+            let load = counters.channels.get() + counters.foreground.live();
+            (event_loop.is_stopping(), load)
         };
         from.iter()
             .chain(before)

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Lifecycle, LoopReport};
+use super::loops::Loops;
+use crate::drain::{LoopReport, Workload};
 use crate::event_loop::{EventLoop, State, TaskInfo, clock};
 use crate::task::{Spec, yield_now};
 use crate::time;
@@ -34,61 +35,56 @@ impl fmt::Display for TaskDump {
     }
 }
 
-impl Lifecycle {
-    pub(super) async fn dump(&self) -> TaskDump {
-        let deadline = clock::after(
-            time::now(),
-            self.family.config.stall_threshold.unwrap_or(PATIENCE),
-        );
-        // A task is listed once it has been polled. When a task that went to the back of a loop's
-        // queue has ended, that is true of all that were spawned before.
-        let info = TaskInfo::here().named("task dump").in_background();
-        let loops = self.loops();
-        let polls_before: Vec<_> = loops.iter().map(latest_poll).collect();
-        let roll_calls: Vec<_> = loops
-            .iter()
-            .map(|event_loop| {
-                event_loop
-                    .has_started()
-                    .then(|| Spec::runtime(info.clone()).spawn(event_loop, yield_now()))
-            })
-            .collect();
+pub(super) async fn dump(group: &Loops) -> TaskDump {
+    let deadline = clock::after(time::now(), group.stall_threshold.unwrap_or(PATIENCE));
+    // A task is listed once it has been polled. When a task that went to the back of a loop's
+    // queue has ended, that is true of all that were spawned before.
+    let info = TaskInfo::here().named("task dump").in_background();
+    let loops = group.loops();
+    let polls_before: Vec<_> = loops.iter().map(latest_poll).collect();
+    let roll_calls: Vec<_> = loops
+        .iter()
+        .map(|event_loop| {
+            event_loop
+                .has_started()
+                .then(|| Spec::runtime(info.clone()).spawn(event_loop, yield_now()))
+        })
+        .collect();
 
-        let mut reports = Vec::new();
-        for ((event_loop, roll_call), before) in loops.iter().zip(roll_calls).zip(polls_before) {
-            let answered = match roll_call {
-                Some(roll_call) => time::timeout_at(deadline, roll_call)
-                    .await
-                    .is_ok_and(|ended| ended.is_ok()),
-                None => true,
-            };
-            let mut listed = event_loop.listed_tasks();
-            listed.retain(|task| task.location() != info.location());
-            reports.push(if answered || event_loop.state() == State::Terminated {
-                LoopReport::new(event_loop, listed)
-            } else {
-                // The count of background tasks includes every roll call that the loop has missed.
-                let background = listed.iter().filter(|task| task.is_background()).count();
-                let live = event_loop.shared.counters.foreground.live() + background as u64;
-                let mut report = LoopReport::new(event_loop, Vec::new()).stuck(listed, live);
-                // A loop that is only far behind is in some innocent task at any moment.
-                report
-                    .stuck_in
-                    .take_if(|_| latest_poll(event_loop) != before);
-                report
-            });
-        }
-        TaskDump {
-            group: self.name(),
-            loops: reports,
-        }
+    let mut reports = Vec::new();
+    for ((event_loop, roll_call), before) in loops.iter().zip(roll_calls).zip(polls_before) {
+        let answered = match roll_call {
+            Some(roll_call) => time::timeout_at(deadline, roll_call)
+                .await
+                .is_ok_and(|ended| ended.is_ok()),
+            None => true,
+        };
+        let mut listed = event_loop.shared.tasks.listed();
+        listed.retain(|task| task.location() != info.location());
+        reports.push(if answered || event_loop.state() == State::Terminated {
+            LoopReport::new(event_loop, listed)
+        } else {
+            // The count of background tasks includes every roll call that the loop has missed.
+            let background = listed.iter().filter(|task| task.is_background()).count();
+            let live = event_loop.shared.counters.foreground.live() + background as u64;
+            let mut report = LoopReport::new(event_loop, Vec::new()).stuck(listed, live);
+            // A loop that is only far behind is in some innocent task at any moment.
+            report
+                .stuck_in
+                .take_if(|_| latest_poll(event_loop) != before);
+            report
+        });
+    }
+    TaskDump {
+        group: group.drain.name.clone(),
+        loops: reports,
     }
 }
 
 fn latest_poll(event_loop: &EventLoop) -> Option<u64> {
     event_loop
         .shared
-        .probe
+        .poll_tracker
         .as_ref()
-        .map(|probe| probe.sample().0)
+        .map(|poll_tracker| poll_tracker.sample().0)
 }

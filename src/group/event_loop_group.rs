@@ -6,9 +6,11 @@ use std::{fmt, io};
 
 use futures_task::{FutureObj, Spawn};
 
-use super::chooser::Chooser;
-use super::lifecycle::Owner;
-use super::{GroupBuilder, Lifecycle, Reservation, Shutdown, TaskDump};
+use super::chooser::{Chooser, LivingChooser};
+use super::dump::{self, TaskDump};
+use super::loops::{Loops, OwnedLoops};
+use super::reservation::Reservation;
+use crate::drain::{Shutdown, Workload};
 use crate::event_loop::{EventLoop, Metrics, SpawnError, State};
 use crate::task::JoinHandle;
 
@@ -32,45 +34,31 @@ use crate::task::JoinHandle;
 /// # std::io::Result::Ok(())
 /// ```
 #[derive(Clone)]
-pub struct EventLoopGroup(Arc<Inner>);
+pub struct EventLoopGroup(Arc<FixedGroup>);
 
-struct Inner {
-    owner: Owner,
+struct FixedGroup {
+    owner: OwnedLoops,
     loops: Box<[EventLoop]>,
-    for_tasks: Box<dyn Chooser>,
-    for_channels: Box<dyn Chooser>,
+    for_tasks: LivingChooser,
+    for_channels: LivingChooser,
 }
 
 impl EventLoopGroup {
-    /// A group of `size` loops. Zero asks for the [default size](GroupBuilder::size).
-    ///
-    /// # Errors
-    ///
-    /// As [`GroupBuilder::build`].
-    pub fn new(size: usize) -> io::Result<Self> {
-        Self::builder().size(size).build()
-    }
-
-    /// A builder, for a group with other settings.
-    pub fn builder() -> GroupBuilder {
-        GroupBuilder::new()
-    }
-
     pub(super) fn assemble(
-        owner: Owner,
+        owner: OwnedLoops,
         make_chooser: impl Fn(&[EventLoop]) -> Box<dyn Chooser>,
     ) -> Self {
         owner.seal();
         let loops = owner.loops().into_boxed_slice();
-        Self(Arc::new(Inner {
-            for_tasks: make_chooser(&loops),
-            for_channels: make_chooser(&loops),
+        Self(Arc::new(FixedGroup {
+            for_tasks: LivingChooser::new(make_chooser(&loops), &loops),
+            for_channels: LivingChooser::new(make_chooser(&loops), &loops),
             loops,
             owner,
         }))
     }
 
-    pub(crate) fn lifecycle(&self) -> &Arc<Lifecycle> {
+    pub(crate) fn core(&self) -> &Arc<Loops> {
         &self.0.owner
     }
 
@@ -95,7 +83,7 @@ impl EventLoopGroup {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        self.0.for_tasks.choose().spawn(future)
+        boxed_if_large!(future: F => self.0.for_tasks.choose().spawn(future))
     }
 
     /// [`EventLoop::spawn_with`] on the [`next`](Self::next) loop.
@@ -182,7 +170,7 @@ impl EventLoopGroup {
 
     /// Where the group is in its life. It is running once any of its loops is.
     pub fn state(&self) -> State {
-        self.lifecycle().state()
+        self.core().state()
     }
 
     /// The sum of its loops' [metrics](EventLoop::metrics).
@@ -192,7 +180,7 @@ impl EventLoopGroup {
 
     /// Lists every live task, with its loop, name and spawn location.
     ///
-    /// A loop that does not answer within the [stall threshold](GroupBuilder::stall_threshold), or
+    /// A loop that does not answer within the [stall threshold](crate::GroupBuilder::stall_threshold), or
     /// within a second if there is none, is marked as stuck. That time counts on the caller's
     /// clock, so a [paused](crate::time::pause) one gives the loops none.
     ///
@@ -209,7 +197,7 @@ impl EventLoopGroup {
     ///
     /// Panics if it has to wait on a thread that runs no loop.
     pub async fn dump(&self) -> TaskDump {
-        self.lifecycle().dump().await
+        dump::dump(self.core()).await
     }
 
     /// Begins a graceful shutdown now, whether or not the result is awaited.
@@ -219,20 +207,20 @@ impl EventLoopGroup {
     ///    [shutdown hooks](EventLoop::on_shutdown) run. Sleeps, I/O and spawning go on working.
     /// 2. Pipelines finish the message in hand, flush and close.
     /// 3. As soon as no loop has a task left, [background tasks](crate::task::Builder::background)
-    ///    aside, and the [quiet period](GroupBuilder::quiet_period) has passed, all loops stop.
-    /// 4. At the [timeout](GroupBuilder::shutdown_timeout) they stop anyway. Each drops what it has
+    ///    aside, and the [quiet period](crate::GroupBuilder::quiet_period) has passed, all loops stop.
+    /// 4. At the [timeout](crate::GroupBuilder::shutdown_timeout) they stop anyway. Each drops what it has
     ///    left, and the report names it.
     ///
     /// Past the timeout, a loop that has got nothing done for a quarter of a second is reported as
     /// stuck and no longer waited for, and one that is still dropping its tasks has two seconds.
     /// A later call gives the same report, and can only bring the timeout forward.
     pub fn shutdown_gracefully(&self) -> Shutdown {
-        self.shutdown_within(self.lifecycle().shutdown_timeout)
+        self.shutdown_within(self.core().drain.timeout)
     }
 
     /// [`shutdown_gracefully`](Self::shutdown_gracefully) with another timeout.
     pub fn shutdown_within(&self, timeout: Duration) -> Shutdown {
-        self.lifecycle().shut_down(timeout)
+        self.core().shut_down(timeout)
     }
 
     /// Refuses all further work, and has each loop drop its tasks at the end of its current turn.
@@ -240,19 +228,20 @@ impl EventLoopGroup {
         self.shutdown_within(Duration::ZERO)
     }
 
-    /// Resolves when every loop has ended, stuck ones included. It does not start a shutdown, and
-    /// does not keep the group alive.
+    /// Resolves when every loop has ended, stuck ones included, and has dropped its thread-locals.
+    /// It does not start a shutdown, and does not keep the group alive.
     ///
     /// # Errors
     ///
     /// Tells of a loop that died: its selector failed, or its start hook panicked. The other loops
-    /// go on until the shutdown, and the dead one refuses the work that the chooser gives it.
+    /// go on until the shutdown, and take its share of the work. The death is logged at once, and
+    /// counted in the [metrics](Metrics::dead_loops).
     ///
     /// # Panics
     ///
     /// The future panics if one of the group's own tasks awaits it.
     pub fn terminated(&self) -> impl Future<Output = io::Result<()>> + Send + Sync + use<> {
-        self.lifecycle().terminated()
+        self.core().terminated()
     }
 }
 
@@ -264,14 +253,15 @@ impl Spawn for EventLoopGroup {
     }
 
     fn status(&self) -> Result<(), futures_task::SpawnError> {
-        self.loops().iter().try_for_each(Spawn::status)
+        let living = self.loops().iter().find(|it| it.cause_of_death().is_none());
+        living.map_or(Err(futures_task::SpawnError::shutdown()), Spawn::status)
     }
 }
 
 impl fmt::Debug for EventLoopGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("EventLoopGroup")
-            .field("name", &self.lifecycle().family.config.name)
+            .field("name", &self.core().config.name)
             .field("size", &self.loops().len())
             .field("state", &self.state())
             .finish()

@@ -1,14 +1,15 @@
 //! A group that grows by a loop for each channel.
 
 use std::sync::Arc;
-use std::thread::Thread;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::lifecycle::{Owner, open_loop};
-use super::{EventLoopGroup, Lifecycle, Reservation, Shutdown, TaskDump};
-use crate::event_loop::sync::lock;
+use super::dump::{self, TaskDump};
+use super::loops::{Loops, OwnedLoops};
+use super::reservation::Reservation;
+use crate::drain::{Shutdown, Workload};
 use crate::event_loop::{EventLoop, Metrics, State};
+use crate::sync::lock;
 
 /// A group in which each channel has a loop to itself, so that its handler may block.
 ///
@@ -19,7 +20,7 @@ use crate::event_loop::{EventLoop, Metrics, State};
 /// A handler may block on anything but its own loop. So `.await` channels and timers: under another
 /// executor's `block_on` they never get their events, and hang.
 ///
-/// Like an [`EventLoopGroup`], it is a handle, and dropping the last one starts a shutdown.
+/// Like an [`EventLoopGroup`](crate::EventLoopGroup), it is a handle, and dropping the last one starts a shutdown.
 ///
 /// ```
 /// let group = loopgroup::ThreadPerChannelGroup::new(2)?;
@@ -32,29 +33,19 @@ use crate::event_loop::{EventLoop, Metrics, State};
 /// ```
 #[derive(Clone)]
 pub struct ThreadPerChannelGroup {
-    owner: Arc<Owner>,
+    owner: Arc<OwnedLoops>,
     max_channels: usize,
 }
 
 impl ThreadPerChannelGroup {
-    /// A group with no loop yet, that will grow to `max_channels`. For other settings there is
-    /// [`GroupBuilder::build_thread_per_channel`](crate::GroupBuilder::build_thread_per_channel).
-    ///
-    /// # Errors
-    ///
-    /// Fails if `max_channels` is zero.
-    pub fn new(max_channels: usize) -> io::Result<Self> {
-        EventLoopGroup::builder().build_thread_per_channel(max_channels)
-    }
-
-    pub(super) fn assemble(owner: Owner, max_channels: usize) -> Self {
+    pub(super) fn assemble(owner: OwnedLoops, max_channels: usize) -> Self {
         Self {
             owner: Arc::new(owner),
             max_channels,
         }
     }
 
-    pub(crate) fn lifecycle(&self) -> &Arc<Lifecycle> {
+    pub(crate) fn core(&self) -> &Arc<Loops> {
         &self.owner
     }
 
@@ -65,10 +56,9 @@ impl ThreadPerChannelGroup {
     /// Fails with [`QuotaExceeded`](io::ErrorKind::QuotaExceeded) if the group has all the
     /// channels that it may. Also fails if it is shutting down, or cannot open another selector.
     pub fn reserve(&self) -> io::Result<Reservation> {
-        let (family, max) = (&self.owner.family, self.max_channels);
-        let name = &family.config.name;
-        let mut loops = lock(&self.owner.loops);
-        if family.shutting_down.is_set() {
+        let (name, max) = (&self.owner.config.name, self.max_channels);
+        let mut loops = lock(&self.owner.list);
+        if self.owner.drain.begun.is_set() {
             return Err(io::Error::other(format!("group {name} is shutting down")));
         }
         // A handler may go on after its channel has closed. Its loop is the last resort.
@@ -83,19 +73,17 @@ impl ThreadPerChannelGroup {
         {
             Some(vacant) if tasks(vacant) == 0 || loops.len() == max => Ok(Reservation::on(vacant)),
             _ if loops.len() < max => {
-                let event_loop = open_loop(family, loops.len(), loops.len() + 1)?;
-                loops.push(event_loop.clone());
-                self.owner
-                    .watchdog
-                    .get()
-                    .into_iter()
-                    .for_each(Thread::unpark);
-                Ok(Reservation::on(&event_loop))
+                let size = loops.len() + 1;
+                Ok(Reservation::on(&self.owner.add(&mut loops, size)?))
             }
-            _ => Err(io::Error::new(
-                io::ErrorKind::QuotaExceeded,
-                format!("group {name} is full: it has a thread for each of its {max} channels"),
-            )),
+            _ => {
+                let mut problem =
+                    format!("group {name} is full: it has a thread for each of its {max} channels");
+                if let Some(cause) = loops.iter().find_map(EventLoop::cause_of_death) {
+                    problem += &format!(", and at least one of those has died: {cause}");
+                }
+                Err(io::Error::new(io::ErrorKind::QuotaExceeded, problem))
+            }
         }
     }
 
@@ -104,37 +92,37 @@ impl ThreadPerChannelGroup {
         self.owner.loops()
     }
 
-    /// As [`EventLoopGroup::state`].
+    /// As [`EventLoopGroup::state`](crate::EventLoopGroup::state).
     pub fn state(&self) -> State {
         self.owner.state()
     }
 
-    /// As [`EventLoopGroup::metrics`].
+    /// As [`EventLoopGroup::metrics`](crate::EventLoopGroup::metrics).
     pub fn metrics(&self) -> Metrics {
         self.loops().iter().map(EventLoop::metrics).sum()
     }
 
-    /// As [`EventLoopGroup::dump`], and it panics as that does.
+    /// As [`EventLoopGroup::dump`](crate::EventLoopGroup::dump), and it panics as that does.
     pub async fn dump(&self) -> TaskDump {
-        self.owner.dump().await
+        dump::dump(&self.owner).await
     }
 
-    /// As [`EventLoopGroup::shutdown_gracefully`].
+    /// As [`EventLoopGroup::shutdown_gracefully`](crate::EventLoopGroup::shutdown_gracefully).
     pub fn shutdown_gracefully(&self) -> Shutdown {
-        self.shutdown_within(self.owner.shutdown_timeout)
+        self.shutdown_within(self.owner.drain.timeout)
     }
 
-    /// As [`EventLoopGroup::shutdown_within`].
+    /// As [`EventLoopGroup::shutdown_within`](crate::EventLoopGroup::shutdown_within).
     pub fn shutdown_within(&self, timeout: Duration) -> Shutdown {
         self.owner.shut_down(timeout)
     }
 
-    /// As [`EventLoopGroup::shutdown_now`].
+    /// As [`EventLoopGroup::shutdown_now`](crate::EventLoopGroup::shutdown_now).
     pub fn shutdown_now(&self) -> Shutdown {
         self.shutdown_within(Duration::ZERO)
     }
 
-    /// As [`EventLoopGroup::terminated`], with the same errors and panics.
+    /// As [`EventLoopGroup::terminated`](crate::EventLoopGroup::terminated), with the same errors and panics.
     pub fn terminated(&self) -> impl Future<Output = io::Result<()>> + Send + Sync + use<> {
         self.owner.terminated()
     }
@@ -143,7 +131,7 @@ impl ThreadPerChannelGroup {
 impl fmt::Debug for ThreadPerChannelGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ThreadPerChannelGroup")
-            .field("name", &self.owner.family.config.name)
+            .field("name", &self.owner.config.name)
             .field("max_channels", &self.max_channels)
             .field("state", &self.state())
             .finish()

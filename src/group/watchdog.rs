@@ -1,6 +1,6 @@
 //! The thread that says which task is blocking a loop.
 //!
-//! It samples each loop's probe. A poll that shows in two samples has lasted at least the time
+//! It samples each loop's poll tracker. A poll that shows in two samples has lasted at least the time
 //! between them, so the loops need not read the clock for it.
 
 use std::sync::Arc;
@@ -9,9 +9,11 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use super::Lifecycle;
-use crate::event_loop::io_error::Doing;
-use crate::event_loop::{EventLoop, TaskInfo, panic};
+use super::loops::Loops;
+use crate::drain::Workload;
+use crate::event_loop::{EventLoop, TaskInfo};
+use crate::io_error::Doing;
+use crate::{panic, sys};
 
 pub(super) const LEAST_THRESHOLD: Duration = Duration::from_millis(1);
 
@@ -56,34 +58,32 @@ impl fmt::Display for Stall {
 }
 
 /// Starts the watchdog if the group has asked for one. It ends when the group has terminated.
-pub(super) fn start(group: &Arc<Lifecycle>, on_stall: Option<StallHandler>) -> io::Result<()> {
-    let Some(threshold) = group.family.config.stall_threshold else {
+pub(super) fn start(group: &Arc<Loops>, on_stall: Option<StallHandler>) -> io::Result<()> {
+    let Some(threshold) = group.stall_threshold else {
         return Ok(());
     };
-    let on_stall = on_stall.unwrap_or_else(|| Box::new(|stall| tracing::warn!("{stall}")));
+    let on_stall = on_stall.unwrap_or_else(|| Box::new(|stall| log!(warn, "{stall}")));
     let watchdog = Watchdog {
         group: group.clone(),
         threshold,
         on_stall,
         watched: Vec::new(),
     };
-    let started = thread::Builder::new()
-        .name("loopgroup-watch".to_owned())
-        .spawn(|| watchdog.run());
+    let started = sys::thread::spawn("loopgroup-watch", || watchdog.run());
     let started = started.doing(|| "cannot start the watchdog's thread".to_owned())?;
-    let _ = group.watchdog.set(started.thread().clone());
+    let _ = group.watchdog.set(Arc::new(Unpark(started)).into());
     Ok(())
 }
 
 struct Watchdog {
-    group: Arc<Lifecycle>,
+    group: Arc<Loops>,
     threshold: Duration,
     on_stall: StallHandler,
-    watched: Vec<Watched>,
+    watched: Vec<WatchedLoop>,
 }
 
 /// A loop, and the poll that it was last seen in or after.
-struct Watched {
+struct WatchedLoop {
     event_loop: EventLoop,
     poll: u64,
     first_seen: Instant,
@@ -93,12 +93,12 @@ struct Watched {
 impl Watchdog {
     fn run(mut self) {
         let waker = Waker::from(Arc::new(Unpark(thread::current())));
-        let mut terminated = self.group.family.terminated.wait();
+        let mut terminated = self.group.all_ended();
         while terminated.poll_set(&waker).is_pending() {
             if self.look() {
                 thread::park_timeout(self.threshold / 4);
             } else {
-                self.sleep_until_a_poll();
+                self.sleep_until_a_poll(&waker);
             }
         }
     }
@@ -106,24 +106,24 @@ impl Watchdog {
     /// Samples every loop. Returns whether any has been at work since the last look.
     fn look(&mut self) -> bool {
         let new = self.group.loops().into_iter().skip(self.watched.len());
-        self.watched.extend(new.map(|event_loop| Watched {
+        self.watched.extend(new.map(|event_loop| WatchedLoop {
             event_loop,
             poll: 0,
-            first_seen: Instant::now(),
+            first_seen: sys::now(),
             reported: None,
         }));
 
         let mut active = false;
         for watched in &mut self.watched {
-            let Some(probe) = &watched.event_loop.shared.probe else {
+            let Some(tracker) = &watched.event_loop.shared.poll_tracker else {
                 continue;
             };
             // Read before the sample, and `first_seen` after one, so that it never overstates.
-            let elapsed = watched.first_seen.elapsed();
-            let (poll, running) = probe.sample();
+            let elapsed = sys::now() - watched.first_seen;
+            let (poll, running) = tracker.sample();
             active |= poll != watched.poll || running.is_some();
             if poll != watched.poll {
-                (watched.poll, watched.first_seen, watched.reported) = (poll, Instant::now(), None);
+                (watched.poll, watched.first_seen, watched.reported) = (poll, sys::now(), None);
             } else if let Some(task) = running
                 && elapsed
                     >= watched
@@ -144,14 +144,11 @@ impl Watchdog {
         active
     }
 
-    fn sleep_until_a_poll(&self) {
+    fn sleep_until_a_poll(&self, waker: &Waker) {
         for watched in &self.watched {
-            watched
-                .event_loop
-                .shared
-                .probe
-                .iter()
-                .for_each(|probe| probe.unpark_after(watched.poll));
+            if let Some(tracker) = &watched.event_loop.shared.poll_tracker {
+                tracker.wake_after(watched.poll, waker);
+            }
         }
         thread::park();
     }

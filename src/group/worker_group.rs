@@ -3,7 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use super::{EventLoopGroup, Lifecycle, Reservation, ThreadPerChannelGroup};
+use super::event_loop_group::EventLoopGroup;
+use super::loops::Loops;
+use super::per_channel::ThreadPerChannelGroup;
+use super::reservation::Reservation;
 
 /// A group that a bootstrap can put channels on: an [`EventLoopGroup`] or a
 /// [`ThreadPerChannelGroup`]. This trait is sealed.
@@ -52,10 +55,10 @@ impl AnyGroup {
         }
     }
 
-    pub(crate) fn lifecycle(&self) -> &Arc<Lifecycle> {
+    pub(crate) fn core(&self) -> &Arc<Loops> {
         match self {
-            Self::Fixed(group) => group.lifecycle(),
-            Self::PerChannel(group) => group.lifecycle(),
+            Self::Fixed(group) => group.core(),
+            Self::PerChannel(group) => group.core(),
         }
     }
 }

@@ -25,8 +25,9 @@ use std::time::Instant;
 use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
 use quinn::{AsyncTimer, AsyncUdpSocket, Runtime, UdpPoller};
 
-use crate::event_loop::{EventLoop, Ready, TaskInfo, local};
+use crate::event_loop::{EventLoop, TaskInfo, local};
 use crate::net::UdpChannel;
+use crate::sys::Ready;
 use crate::task::Spec;
 use crate::time::{self, Sleep};
 
@@ -69,7 +70,7 @@ impl Runtime for OnLoop {
             )));
         }
         let state = UdpSocketState::new((&socket).into())?;
-        Ok(Arc::new(Socket {
+        Ok(Arc::new(QuicSocket {
             channel: UdpChannel::from_std(socket)?,
             state,
         }))
@@ -96,19 +97,21 @@ impl AsyncTimer for Timer {
 /// quinn-udp makes the system calls, for ECN and segmentation offload. They go through mio's
 /// `try_io`, which re-arms the selectors that are not edge-triggered.
 #[derive(Debug)]
-struct Socket {
+struct QuicSocket {
     channel: UdpChannel,
     state: UdpSocketState,
 }
 
-impl AsyncUdpSocket for Socket {
+impl AsyncUdpSocket for QuicSocket {
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
         Box::pin(Writable(self))
     }
 
     fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        self.channel.io.try_io(Ready::WRITE, |socket| {
-            socket.try_io(|| self.state.send(socket.into(), transmit))
+        self.channel.io.attempt(|socket, cx| {
+            socket.as_mio().try_io(cx.mio(), Ready::WRITE, |socket| {
+                socket.try_io(|| self.state.send(socket.into(), transmit))
+            })
         })
     }
 
@@ -118,10 +121,14 @@ impl AsyncUdpSocket for Socket {
         bufs: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        self.channel.io.poll_io(cx, Ready::READ, |socket| {
+        self.channel.io.poll(cx, |socket, cx| {
             socket
-                .try_io(|| self.state.recv(socket.into(), bufs, meta))
-                .map_err(retry)
+                .as_mio()
+                .poll_datagram(cx.mio(), Ready::READ, |socket| {
+                    socket
+                        .try_io(|| self.state.recv(socket.into(), bufs, meta))
+                        .map_err(retry)
+                })
         })
     }
 
@@ -148,16 +155,20 @@ fn retry(error: io::Error) -> io::Error {
     if error.kind() == io::ErrorKind::WouldBlock {
         return error;
     }
-    tracing::debug!("a QUIC socket failed to receive, and goes on: {error}");
+    log!(
+        debug,
+        "a QUIC socket failed to receive, and goes on: {error}"
+    );
     io::ErrorKind::Interrupted.into()
 }
 
 /// A channel keeps a waker for each task that waits on it, so a poller needs no state of its own.
 #[derive(Debug)]
-struct Writable(Arc<Socket>);
+struct Writable(Arc<QuicSocket>);
 
 impl UdpPoller for Writable {
     fn poll_writable(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.channel.io.poll_ready(cx, Ready::WRITE).map_ok(drop)
+        let io = &self.0.channel.io;
+        io.poll(cx, |_, cx| cx.mio().poll_ready(Ready::WRITE).map_ok(drop))
     }
 }

@@ -46,7 +46,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 #[doc(no_inline)]
 pub use futures_rustls::{self, rustls};
 
-use crate::event_loop::io_error::{invalid, timed_out};
+use crate::io_error::{invalid, timed_out};
 use crate::net::{Channel, ChannelInfo};
 use crate::pipeline::Switched;
 use crate::time;

@@ -4,7 +4,8 @@ use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use crate::event_loop::sync::lock;
+use crate::panic;
+use crate::sync::lock;
 
 pub(crate) type Value = Arc<dyn Any + Send + Sync>;
 
@@ -64,6 +65,20 @@ impl Attributes {
                 values.push(new);
                 None
             }
+        }
+    }
+}
+
+impl Drop for Attributes {
+    fn drop(&mut self) {
+        // A channel may be dropped while its handler unwinds, and a second panic would abort.
+        for value in self
+            .0
+            .take()
+            .iter()
+            .flat_map(|values| std::mem::take(&mut *lock(values)))
+        {
+            panic::contain("the destructor of an attribute", || drop(value));
         }
     }
 }

@@ -3,20 +3,23 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use socket2::Domain;
 
-use super::TcpChannel;
+use super::options::SocketOptions;
+use super::registered::Registered;
 use super::resolve::Target;
-use super::socket::{Options, stream_socket};
 use crate::event_loop::clock::after;
-use crate::event_loop::io_error::{Doing, timed_out};
-use crate::event_loop::{Ready, local};
+use crate::event_loop::local;
+use crate::io_error::{Doing, timed_out};
+use crate::sys::{Socket, tcp};
 use crate::time::{self, Sleep};
+
+type Stream = Registered<Socket<TcpStream>>;
 
 /// How long an attempt runs alone before the next one starts beside it.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
@@ -24,7 +27,7 @@ const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 #[derive(Clone)]
 pub(crate) struct Connector {
     pub(crate) nodelay: bool,
-    pub(crate) options: Options,
+    pub(crate) options: SocketOptions,
     pub(crate) local_addr: Option<SocketAddr>,
     /// Covers the lookup and all the attempts.
     pub(crate) timeout: Option<Duration>,
@@ -34,13 +37,13 @@ impl Connector {
     pub(crate) fn new() -> Self {
         Self {
             nodelay: true,
-            options: Options::default(),
+            options: SocketOptions::default(),
             local_addr: None,
             timeout: None,
         }
     }
 
-    pub(crate) async fn connect(&self, target: Target) -> io::Result<TcpChannel> {
+    pub(crate) async fn connect(&self, target: Target) -> io::Result<Stream> {
         local::check("making a channel")?;
         let limit = self.timeout.unwrap_or(Duration::MAX);
         let deadline = after(time::now(), limit);
@@ -58,8 +61,9 @@ impl Connector {
         target.all_failed("connect to", unfinished.chain(race.failures).collect())
     }
 
-    fn start(&self, addr: SocketAddr) -> io::Result<TcpChannel> {
-        let socket = stream_socket(Domain::for_address(addr))?;
+    /// Returns the attempt, and whether it has succeeded already.
+    fn start(&self, addr: SocketAddr) -> io::Result<(Stream, bool)> {
+        let socket = tcp::stream_socket(Domain::for_address(addr))?;
         socket.set_tcp_nodelay(self.nodelay)?;
         self.options.apply(&socket)?;
         if let Some(local) = self.local_addr {
@@ -67,10 +71,10 @@ impl Connector {
                 .bind(&local.into())
                 .doing(|| format!("cannot bind {local}"))?;
         }
-        match socket.connect(&addr.into()) {
-            Err(error) if !is_in_progress(&error) => Err(error),
-            _ => TcpChannel::register(mio::net::TcpStream::from_std(socket.into()), addr),
-        }
+        let connected = tcp::connect(&socket, addr)?;
+        let ready = tcp::ASSUMED_WHILE_CONNECTING;
+        let stream = Registered::socket_assuming(socket.into(), ready, Some(addr))?;
+        Ok((stream, connected))
     }
 }
 
@@ -78,17 +82,10 @@ pub(crate) fn out_of_time(limit: Duration) -> io::Error {
     timed_out(format!("timed out after {limit:?}"))
 }
 
-fn is_in_progress(error: &io::Error) -> bool {
-    #[cfg(unix)]
-    return error.raw_os_error() == Some(rustix::io::Errno::INPROGRESS.raw_os_error());
-    #[cfg(windows)]
-    return error.kind() == io::ErrorKind::WouldBlock;
-}
-
 struct Race<'a> {
     connector: &'a Connector,
     waiting: VecDeque<SocketAddr>,
-    running: Vec<(SocketAddr, TcpChannel)>,
+    running: Vec<(SocketAddr, Stream)>,
     failures: Vec<(SocketAddr, io::Error)>,
     /// The head start of the latest attempt. None when the next may start now.
     head_start: Option<Sleep>,
@@ -106,12 +103,12 @@ impl<'a> Race<'a> {
     }
 
     /// Resolves to `None` when every attempt has failed.
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<TcpChannel>> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Stream>> {
         loop {
             let mut outcomes = self
                 .running
                 .iter()
-                .map(|(_, channel)| poll_connected(channel, cx))
+                .map(|(_, channel)| channel.poll(cx, Socket::poll_connect))
                 .enumerate();
             if let Some((index, Poll::Ready(outcome))) =
                 outcomes.find(|(_, outcome)| outcome.is_ready())
@@ -140,7 +137,8 @@ impl<'a> Race<'a> {
             self.waiting.pop_front();
             self.head_start = Some(time::sleep(ATTEMPT_DELAY));
             match self.connector.start(addr) {
-                Ok(channel) => self.running.push((addr, channel)),
+                Ok((channel, true)) => return Poll::Ready(Some(channel)),
+                Ok((channel, false)) => self.running.push((addr, channel)),
                 Err(error) => self.fail(addr, error),
             }
         }
@@ -150,22 +148,6 @@ impl<'a> Race<'a> {
         self.failures.push((addr, error));
         self.head_start = None;
     }
-}
-
-fn poll_connected(channel: &TcpChannel, cx: &Context<'_>) -> Poll<io::Result<()>> {
-    channel.io.poll_io(cx, Ready::WRITE, |stream| {
-        // Only a connected socket has a peer. One that has neither peer nor error is still trying.
-        let Err(unconnected) = stream.peer_addr() else {
-            return Ok(());
-        };
-        match stream.take_error()? {
-            Some(error) => Err(error),
-            None if unconnected.kind() == io::ErrorKind::NotConnected => {
-                stream.try_io(|| Err(io::ErrorKind::WouldBlock.into()))
-            }
-            None => Err(unconnected),
-        }
-    })
 }
 
 /// Keeps the order within each family, and starts with the family that came first.

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, io};
 
-use super::Attributes;
-use crate::event_loop::{EventLoop, Readiness, Ready, local};
+use super::attributes::Attributes;
+use crate::event_loop::{EventLoop, local};
+use crate::sys::{Readiness, Ready};
 
 /// Something with a channel's identity. Implement it for a wrapper around a channel, by passing
 /// on the inner one's, so that a pipeline can run over the wrapper.
@@ -56,10 +57,10 @@ impl fmt::Display for ChannelId {
 
 /// A channel's id, peer, loop and attributes. Clones share them, and do not keep the channel open.
 #[derive(Clone)]
-pub struct ChannelInfo(pub(super) Arc<Core>);
+pub struct ChannelInfo(pub(super) Arc<ChannelShared>);
 
 /// One allocation holds all that a channel shares, with its loop as with its clones.
-pub(super) struct Core {
+pub(super) struct ChannelShared {
     pub(super) readiness: Readiness,
     id: ChannelId,
     event_loop: EventLoop,
@@ -67,7 +68,7 @@ pub(super) struct Core {
     attributes: Attributes,
 }
 
-impl AsRef<Readiness> for Core {
+impl AsRef<Readiness> for ChannelShared {
     fn as_ref(&self) -> &Readiness {
         &self.readiness
     }
@@ -87,7 +88,7 @@ impl ChannelInfo {
         static CHANNELS: AtomicU64 = AtomicU64::new(1);
         let event_loop = local::check("making a channel")?;
         let id = ChannelId(CHANNELS.fetch_add(1, Ordering::Relaxed));
-        Ok(Self(Arc::new(Core {
+        Ok(Self(Arc::new(ChannelShared {
             readiness: Readiness::new(ready),
             id,
             event_loop,

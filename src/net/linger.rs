@@ -13,7 +13,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 
 use super::{Channel, scratch};
 use crate::event_loop::budget;
-use crate::event_loop::io_error::timed_out;
+use crate::io_error::timed_out;
 use crate::time;
 
 /// A peer that has sent nothing for this long has stopped sending.

@@ -27,7 +27,7 @@ macro_rules! channel {
             }
 
             $(fn unacknowledged_bytes(&self) -> Option<usize> {
-                $unacknowledged(self.io.source())
+                $unacknowledged(self.io.source().get_ref())
             })?
         }
 
@@ -47,29 +47,29 @@ macro_rules! socket_channel {
         #[cfg(unix)]
         impl std::os::fd::AsFd for $name {
             fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
-                self.io.source().as_fd()
+                self.io.source().get_ref().as_fd()
             }
         }
 
         #[cfg(unix)]
         impl std::os::fd::AsRawFd for $name {
             fn as_raw_fd(&self) -> std::os::fd::RawFd {
-                self.io.source().as_raw_fd()
+                self.io.source().get_ref().as_raw_fd()
             }
         }
 
         #[cfg(windows)]
         impl std::os::windows::io::AsSocket for $name {
             fn as_socket(&self) -> std::os::windows::io::BorrowedSocket<'_> {
-                self.io.source().as_socket()
+                self.io.source().get_ref().as_socket()
             }
         }
     };
 }
 
-/// A socket that carries a stream of bytes. `$reads` says what a short read proves on it.
+/// A socket that carries a stream of bytes.
 macro_rules! stream_channel {
-    ($name:ident, $reads:expr, $unacknowledged:expr) => {
+    ($name:ident, $unacknowledged:expr) => {
         socket_channel!($name, $unacknowledged);
 
         impl $name {
@@ -89,27 +89,30 @@ macro_rules! stream_channel {
             ///
             /// This future changes nothing, and may be dropped at any time.
             pub async fn closed(&self) {
-                let rearm = || self.io.source().try_io(|| Err(std::io::ErrorKind::WouldBlock.into()));
-                self.io.peer_closed(rearm).await;
+                let closed = std::future::poll_fn(|cx| {
+                    let closed = self.io.poll(cx, $crate::sys::Socket::poll_peer_closed);
+                    if closed.is_pending() && !$crate::sys::EDGE_TRIGGERED {
+                        $crate::event_loop::local::retry_later(cx.waker());
+                    }
+                    closed
+                });
+                let _ = closed.await;
             }
 
             fn send_eof(&self) -> std::io::Result<()> {
-                match self.io.source().shutdown(std::net::Shutdown::Write) {
-                    Err(error) if error.kind() == std::io::ErrorKind::NotConnected => Ok(()),
-                    result => result,
-                }
+                self.io.source().shut_down_writing()
             }
         }
 
-        stream_channel!(@read $name, $reads, this => this);
-        stream_channel!(@read &$name, $reads, this => this);
-        stream_channel!(@read $crate::net::ReadHalf<$name>, $reads, this => this.channel());
+        stream_channel!(@read $name, this => this);
+        stream_channel!(@read &$name, this => this);
+        stream_channel!(@read $crate::net::ReadHalf<$name>, this => this.channel());
         stream_channel!(@write $name, this => this);
         stream_channel!(@write &$name, this => this);
         stream_channel!(@write $crate::net::WriteHalf<$name>, this => this.channel());
     };
 
-    (@read $reader:ty, $reads:expr, $this:ident => $channel:expr) => {
+    (@read $reader:ty, $this:ident => $channel:expr) => {
         impl futures_io::AsyncRead for $reader {
             #[inline]
             fn poll_read(
@@ -118,7 +121,7 @@ macro_rules! stream_channel {
                 buf: &mut [u8],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                $channel.io.poll_read(cx, $reads, buf.len(), |socket| $crate::net::syscall::read(socket, buf))
+                $channel.io.poll(cx, |socket, cx| socket.poll_read(cx, buf))
             }
 
             fn poll_read_vectored(
@@ -127,10 +130,7 @@ macro_rules! stream_channel {
                 bufs: &mut [std::io::IoSliceMut<'_>],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                // The system takes only so many buffers, so a short count proves nothing here.
-                $channel.io.poll_io(cx, $crate::event_loop::Ready::READ, |mut socket| {
-                    std::io::Read::read_vectored(&mut socket, bufs)
-                })
+                $channel.io.poll(cx, |socket, cx| socket.poll_read_vectored(cx, bufs))
             }
         }
     };
@@ -145,9 +145,7 @@ macro_rules! stream_channel {
                 buf: &[u8],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                $channel.io.poll_io(cx, $crate::event_loop::Ready::WRITE, |socket| {
-                    $crate::net::syscall::write(socket, buf)
-                })
+                $channel.io.poll(cx, |socket, cx| socket.poll_write(cx, buf))
             }
 
             fn poll_write_vectored(
@@ -156,17 +154,16 @@ macro_rules! stream_channel {
                 bufs: &[std::io::IoSlice<'_>],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                $channel.io.poll_io(cx, $crate::event_loop::Ready::WRITE, |socket| {
-                    $crate::net::syscall::write_vectored(socket, bufs)
-                })
+                $channel.io.poll(cx, |socket, cx| socket.poll_write_vectored(cx, bufs))
             }
 
             #[inline]
             fn poll_flush(
                 self: std::pin::Pin<&mut Self>,
-                _: &mut std::task::Context<'_>,
+                cx: &mut std::task::Context<'_>,
             ) -> std::task::Poll<std::io::Result<()>> {
-                std::task::Poll::Ready(Ok(()))
+                let $this = &*self;
+                $channel.io.lend(cx.waker(), $crate::sys::Socket::poll_flush)
             }
 
             fn poll_close(

@@ -33,20 +33,18 @@ mod copy;
 mod halves;
 mod info;
 pub(crate) mod linger;
+mod options;
 mod registered;
 pub(crate) mod resolve;
 pub(crate) mod scratch;
-pub(crate) mod socket;
 mod source;
-mod syscall;
 mod tcp;
 mod tcp_listener;
 mod udp;
-mod unacknowledged;
 #[cfg(unix)]
 mod unix;
 #[cfg(unix)]
-pub(crate) mod unix_listener;
+mod unix_listener;
 
 pub use attributes::Attributes;
 pub(crate) use attributes::Value as Attribute;
@@ -55,6 +53,7 @@ pub use copy::copy_bidirectional;
 pub use halves::{ReadHalf, WriteHalf};
 pub use info::{Channel, ChannelId, ChannelInfo};
 pub use linger::close_gracefully;
+pub(crate) use options::SocketOptions;
 pub(crate) use registered::Registered;
 pub use resolve::{ToAddrs, resolve};
 pub use source::SourceChannel;

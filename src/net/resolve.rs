@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::{fmt, io};
 
-use crate::event_loop::io_error::{Doing, invalid};
+use crate::io_error::{Doing, invalid};
 use crate::sys::lookup;
 use crate::task::unblock;
 

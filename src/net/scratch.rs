@@ -28,7 +28,11 @@ pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
     room: usize,
     deliver: impl FnOnce(&[u8]) -> T,
 ) -> Poll<io::Result<T>> {
-    let spare = SPARE.with_borrow_mut(Vec::pop);
+    // A `block_on` in the destructor of another thread-local may find this one gone.
+    let spare = SPARE
+        .try_with(|spare| spare.borrow_mut().pop())
+        .ok()
+        .flatten();
     let mut scratch = spare.unwrap_or_else(|| vec![0; SIZE + PAGE].into());
     // On some processors the kernel's copy is several times slower just past the start of a page.
     let mid_page = (PAGE + PAGE / 2 - scratch.as_ptr().addr() % PAGE) % PAGE;
@@ -36,7 +40,7 @@ pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
     let read = reader
         .poll_read(cx, window)
         .map_ok(|len| deliver(&window[..len]));
-    SPARE.with_borrow_mut(|spare| spare.push(scratch));
+    let _ = SPARE.try_with(|spare| spare.borrow_mut().push(scratch));
     read
 }
 

@@ -2,20 +2,26 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::task::{Context, Poll};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
 
 use mio::Interest;
 use mio::event::Source;
 
-use super::{ChannelInfo, Registered};
-use crate::event_loop::Ready;
-use crate::event_loop::io_error::invalid;
+use super::info::ChannelInfo;
+use super::registered::Registered;
+use crate::event_loop::local;
+use crate::io_error::invalid;
+use crate::panic;
+use crate::sys::{EDGE_TRIGGERED, IoContext, MioSource, Ready, SelectorHandle};
 
 /// Any nonblocking [`mio::event::Source`], registered with one loop: a pipe, a serial port, a
 /// netlink socket.
 ///
 /// Readiness is a hint, and stays set until an operation made through this type returns
 /// `WouldBlock`. [`read_with`](Self::read_with) and [`write_with`](Self::write_with) see to that.
+/// mio's poll(2) and Windows selectors report some sources only once, so with those a waiting task
+/// is also told every 25 ms that its source is ready.
 ///
 /// ```
 /// # #[cfg(unix)]
@@ -45,7 +51,7 @@ use crate::event_loop::io_error::invalid;
 ///
 /// Any of these futures may be dropped: an operation has either run and been returned, or not run.
 pub struct SourceChannel<S: Source> {
-    io: Registered<S>,
+    io: Registered<MioSource<S>>,
     interest: Interest,
 }
 
@@ -59,15 +65,16 @@ impl<S: Source> SourceChannel<S> {
     /// Fails if the calling thread runs no loop, or if the selector refuses the source, as epoll
     /// does a regular file.
     pub fn new(source: S, interest: Interest) -> io::Result<Self> {
-        Ok(Self {
-            io: Registered::new(source, interest, ChannelInfo::new(None)?)?,
-            interest,
-        })
+        let attach = |selector: &SelectorHandle, token| {
+            MioSource::register(source, interest, selector.mio(), token)
+        };
+        let io = Registered::new(ChannelInfo::new(None)?, attach)?;
+        Ok(Self { io, interest })
     }
 
     /// The source.
     pub fn get_ref(&self) -> &S {
-        self.io.source()
+        self.io.source().get_ref()
     }
 
     /// Waits until a read is worth [trying](Self::try_io).
@@ -82,16 +89,12 @@ impl<S: Source> SourceChannel<S> {
 
     /// [`readable`](Self::readable), for a hand-written future or an `AsyncRead`.
     pub fn poll_readable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.io
-            .poll_ready(cx, self.flags(Interest::READABLE)?)
-            .map_ok(drop)
+        self.poll_with(cx, Interest::READABLE, |_| Ok(()))
     }
 
     /// [`writable`](Self::writable), for a hand-written future or an `AsyncWrite`.
     pub fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.io
-            .poll_ready(cx, self.flags(Interest::WRITABLE)?)
-            .map_ok(drop)
+        self.poll_with(cx, Interest::WRITABLE, |_| Ok(()))
     }
 
     /// Runs a nonblocking operation once. If it returns `WouldBlock`, the source counts as not
@@ -101,17 +104,53 @@ impl<S: Source> SourceChannel<S> {
         interest: Interest,
         operation: impl FnOnce(&S) -> io::Result<T>,
     ) -> io::Result<T> {
-        self.io.try_io(self.flags(interest)?, operation)
+        let wanted = self.flags(interest)?;
+        (self.io).attempt(|source, cx| source.try_io(cx.mio(), wanted, operation))
     }
 
     /// Repeats a nonblocking read, each time the source is readable, until it does not block.
-    pub async fn read_with<T>(&self, read: impl FnMut(&S) -> io::Result<T>) -> io::Result<T> {
-        self.io.io(self.flags(Interest::READABLE)?, read).await
+    pub async fn read_with<T>(&self, mut read: impl FnMut(&S) -> io::Result<T>) -> io::Result<T> {
+        poll_fn(|cx| self.poll_with(cx, Interest::READABLE, &mut read)).await
     }
 
     /// Repeats a nonblocking write, each time the source is writable, until it does not block.
-    pub async fn write_with<T>(&self, write: impl FnMut(&S) -> io::Result<T>) -> io::Result<T> {
-        self.io.io(self.flags(Interest::WRITABLE)?, write).await
+    pub async fn write_with<T>(&self, mut write: impl FnMut(&S) -> io::Result<T>) -> io::Result<T> {
+        poll_fn(|cx| self.poll_with(cx, Interest::WRITABLE, &mut write)).await
+    }
+
+    fn poll_with<T>(
+        &self,
+        cx: &Context<'_>,
+        interest: Interest,
+        operation: impl FnMut(&S) -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        let wanted = self.flags(interest)?;
+        let poll =
+            |source: &MioSource<S>, cx: IoContext<'_>| source.poll_io(cx.mio(), wanted, operation);
+        let polled = self.io.poll(cx, poll);
+        if !EDGE_TRIGGERED && polled.is_pending() {
+            self.assume_ready_later(wanted);
+        }
+        polled
+    }
+
+    /// The poll(2) selector reports a source once, until mio sees an operation on it block. mio
+    /// sees none on a `SourceFd`, and rearming takes a `&mut S`. So readiness is assumed now and then.
+    #[cold]
+    fn assume_ready_later(&self, wanted: Ready) {
+        struct AssumeReady(ChannelInfo, Ready);
+
+        impl Wake for AssumeReady {
+            fn wake(self: Arc<Self>) {
+                let mut woken = Vec::new();
+                self.0.0.readiness.set(self.1, &mut woken);
+                woken.into_iter().for_each(panic::wake);
+            }
+        }
+
+        let info = self.io.info();
+        let waker = Waker::from(Arc::new(AssumeReady(info.clone(), wanted)));
+        local::run_on(info.event_loop().id(), move |_| local::retry_later(&waker));
     }
 
     fn flags(&self, wanted: Interest) -> io::Result<Ready> {

@@ -1,15 +1,12 @@
 //! A TCP connection.
 
 use std::io;
-use std::net::SocketAddr;
-
-use mio::Interest;
+use std::net::{SocketAddr, TcpStream};
 
 use super::connect::Connector;
-use super::registered::ShortRead;
-use super::resolve::Target;
-use super::{Registered, ToAddrs};
-use crate::event_loop::{EDGE_TRIGGERED, Ready};
+use super::registered::Registered;
+use super::resolve::{Target, ToAddrs};
+use crate::sys::{self, Socket};
 
 /// A TCP connection on one loop.
 ///
@@ -35,24 +32,10 @@ use crate::event_loop::{EDGE_TRIGGERED, Ready};
 /// # std::io::Result::Ok(())
 /// ```
 pub struct TcpChannel {
-    pub(crate) io: Registered<mio::net::TcpStream>,
+    pub(crate) io: Registered<Socket<TcpStream>>,
 }
 
-/// epoll(7) promises this for stream sockets. The exception is urgent data, at which a read stops
-/// early, and which the priority interest makes known.
-const SHORT_READ: ShortRead = if EDGE_TRIGGERED && cfg!(target_os = "linux") {
-    ShortRead::Drained
-} else {
-    ShortRead::Nothing
-};
-#[cfg(target_os = "linux")]
-const INTEREST: Interest = Interest::READABLE
-    .add(Interest::WRITABLE)
-    .add(Interest::PRIORITY);
-#[cfg(not(target_os = "linux"))]
-const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE);
-
-stream_channel!(TcpChannel, SHORT_READ, super::unacknowledged::of);
+stream_channel!(TcpChannel, sys::tcp::unacknowledged);
 
 impl TcpChannel {
     /// Connects from the current loop, with `TCP_NODELAY` on.
@@ -70,7 +53,8 @@ impl TcpChannel {
     ///
     /// Dropping the future closes the attempts that are under way.
     pub async fn connect(addr: impl ToAddrs) -> io::Result<Self> {
-        Connector::new().connect(Target::of(addr)).await
+        let io = Connector::new().connect(Target::of(addr)).await?;
+        Ok(Self { io })
     }
 
     /// Registers a connected socket with the current loop, and makes it nonblocking.
@@ -78,15 +62,15 @@ impl TcpChannel {
     /// # Errors
     ///
     /// Fails if the calling thread runs no loop, or if the socket is not connected.
-    pub fn from_std(stream: std::net::TcpStream) -> io::Result<Self> {
+    pub fn from_std(stream: TcpStream) -> io::Result<Self> {
         let peer = stream.peer_addr()?;
         stream.set_nonblocking(true)?;
-        Self::register(mio::net::TcpStream::from_std(stream), peer)
+        Self::register(stream, peer)
     }
 
-    pub(crate) fn register(stream: mio::net::TcpStream, peer: SocketAddr) -> io::Result<Self> {
+    pub(crate) fn register(stream: TcpStream, peer: SocketAddr) -> io::Result<Self> {
         Ok(Self {
-            io: Registered::socket(stream, INTEREST, Some(peer))?,
+            io: Registered::socket(stream, Some(peer))?,
         })
     }
 
@@ -96,7 +80,7 @@ impl TcpChannel {
     ///
     /// Fails if the system cannot tell.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().local_addr()
+        self.io.source().get_ref().local_addr()
     }
 
     /// The address at the other end. It stays known after the peer has gone.
@@ -117,7 +101,9 @@ impl TcpChannel {
     ///
     /// Nothing is consumed, so nothing is lost if this future is dropped.
     pub async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
-        self.io.io(Ready::READ, |stream| stream.peek(buf)).await
+        self.io
+            .complete(|socket, cx| socket.poll_peek(cx, buf))
+            .await
     }
 
     /// Whether `TCP_NODELAY` is on.
@@ -126,7 +112,7 @@ impl TcpChannel {
     ///
     /// Fails if the system cannot tell.
     pub fn nodelay(&self) -> io::Result<bool> {
-        self.io.source().nodelay()
+        self.io.source().get_ref().nodelay()
     }
 
     /// Sets `TCP_NODELAY`, which sends small writes at once instead of gathering them.
@@ -135,6 +121,6 @@ impl TcpChannel {
     ///
     /// Fails if the system refuses.
     pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
-        self.io.source().set_nodelay(nodelay)
+        self.io.source().get_ref().set_nodelay(nodelay)
     }
 }

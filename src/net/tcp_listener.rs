@@ -3,18 +3,17 @@
 use std::io;
 use std::net::SocketAddr;
 
-use mio::Interest;
-
-use super::resolve::Target;
-use super::socket::{LARGEST_BACKLOG, Options, listen_tcp};
-use super::{Registered, TcpChannel, ToAddrs};
+use super::registered::Registered;
+use super::resolve::{Target, ToAddrs};
+use super::tcp::TcpChannel;
+use crate::sys::{Socket, tcp};
 
 /// A listening TCP socket whose connections stay on the loop that accepts them.
 ///
 /// Most servers want a [`ServerBootstrap`](crate::ServerBootstrap), which spreads connections over
 /// a group and survives accept errors. [`TcpChannel`] has an example of this type.
 pub struct TcpListener {
-    io: Registered<mio::net::TcpListener>,
+    io: Registered<Socket<std::net::TcpListener>>,
 }
 
 socket_channel!(TcpListener);
@@ -27,7 +26,7 @@ impl TcpListener {
     ///
     /// Fails if the calling thread runs no loop, or if no address can be bound.
     pub async fn bind(addr: impl ToAddrs) -> io::Result<Self> {
-        let bind = |addr| listen_tcp(addr, LARGEST_BACKLOG, &Options::default());
+        let bind = |addr| tcp::listen_at(addr, tcp::LARGEST_BACKLOG, |_| Ok(()));
         Self::from_std(Target::of(addr).first_that_works("bind", bind).await?)
     }
 
@@ -39,11 +38,7 @@ impl TcpListener {
     pub fn from_std(listener: std::net::TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         Ok(Self {
-            io: Registered::socket(
-                mio::net::TcpListener::from_std(listener),
-                Interest::READABLE,
-                None,
-            )?,
+            io: Registered::socket(listener, None)?,
         })
     }
 
@@ -58,7 +53,7 @@ impl TcpListener {
     ///
     /// No connection is lost if this future is dropped.
     pub async fn accept(&self) -> io::Result<(TcpChannel, SocketAddr)> {
-        let (stream, peer) = self.io.accept(mio::net::TcpListener::accept).await?;
+        let (stream, peer) = self.io.accept().await?;
         stream.set_nodelay(true)?;
         Ok((TcpChannel::register(stream, peer)?, peer))
     }
@@ -69,6 +64,6 @@ impl TcpListener {
     ///
     /// Fails if the system cannot tell.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().local_addr()
+        self.io.source().get_ref().local_addr()
     }
 }

@@ -1,13 +1,11 @@
 //! A UDP socket.
 
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
-use mio::Interest;
-
-use super::resolve::Target;
-use super::{Registered, ToAddrs};
-use crate::event_loop::Ready;
+use super::registered::Registered;
+use super::resolve::{Target, ToAddrs};
+use crate::sys::Socket;
 
 /// A UDP socket on one loop. Any number of tasks may send and receive on it at once.
 ///
@@ -33,10 +31,8 @@ use crate::event_loop::Ready;
 ///
 /// A datagram is sent or received whole or not at all, so any of these futures may be dropped.
 pub struct UdpChannel {
-    pub(crate) io: Registered<mio::net::UdpSocket>,
+    pub(crate) io: Registered<Socket<UdpSocket>>,
 }
-
-const INTEREST: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 socket_channel!(UdpChannel);
 
@@ -49,7 +45,7 @@ impl UdpChannel {
     pub async fn bind(addr: impl ToAddrs) -> io::Result<Self> {
         Self::from_std(
             Target::of(addr)
-                .first_that_works("bind", std::net::UdpSocket::bind)
+                .first_that_works("bind", UdpSocket::bind)
                 .await?,
         )
     }
@@ -60,11 +56,10 @@ impl UdpChannel {
     /// # Errors
     ///
     /// Fails if the calling thread runs no loop.
-    pub fn from_std(socket: std::net::UdpSocket) -> io::Result<Self> {
+    pub fn from_std(socket: UdpSocket) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        let socket = mio::net::UdpSocket::from_std(socket);
         Ok(Self {
-            io: Registered::socket(socket, INTEREST, None)?,
+            io: Registered::socket(socket, None)?,
         })
     }
 
@@ -72,87 +67,91 @@ impl UdpChannel {
     /// If nothing listens there, a later call fails with `ConnectionRefused`.
     pub async fn connect(&self, addr: impl ToAddrs) -> io::Result<()> {
         Target::of(addr)
-            .first_that_works("connect to", |addr| self.io.source().connect(addr))
+            .first_that_works("connect to", |addr| {
+                self.io.source().get_ref().connect(addr)
+            })
             .await
     }
 
     /// Sends one datagram to the connected peer.
     pub async fn send(&self, datagram: &[u8]) -> io::Result<usize> {
-        self.transfer(Ready::WRITE, |socket| socket.send(datagram))
+        self.io
+            .complete(|socket, cx| socket.poll_send(cx, datagram, None))
             .await
     }
 
     /// Sends one datagram to `target`. For a host name, [`resolve`](super::resolve) gives the address.
     pub async fn send_to(&self, datagram: &[u8], target: SocketAddr) -> io::Result<usize> {
-        self.transfer(Ready::WRITE, |socket| socket.send_to(datagram, target))
+        self.io
+            .complete(|socket, cx| socket.poll_send(cx, datagram, Some(target)))
             .await
     }
 
     /// Receives one datagram from the connected peer, and returns its length.
     pub async fn recv(&self, buf: &mut [u8]) -> io::Result<usize> {
-        self.transfer(Ready::READ, |socket| socket.recv(buf)).await
+        Ok(self.recv_from(buf).await?.0)
     }
 
     /// Receives one datagram, and returns its length and its sender.
     pub async fn recv_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.transfer(Ready::READ, |socket| socket.recv_from(buf))
+        self.io
+            .complete(|socket, cx| socket.poll_recv(cx, buf, false))
             .await
     }
 
     /// Like [`recv_from`](Self::recv_from), but leaves the datagram to be received.
     pub async fn peek_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.transfer(Ready::READ, |socket| socket.peek_from(buf))
+        self.io
+            .complete(|socket, cx| socket.poll_recv(cx, buf, true))
             .await
     }
 
     /// The bound address, with the port that the system chose for port 0.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().local_addr()
+        self.io.source().get_ref().local_addr()
     }
 
     /// The connected peer.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().peer_addr()
+        self.io.source().get_ref().peer_addr()
     }
 
     /// Allows or forbids sending to a broadcast address.
     pub fn set_broadcast(&self, allowed: bool) -> io::Result<()> {
-        self.io.source().set_broadcast(allowed)
+        self.io.source().get_ref().set_broadcast(allowed)
     }
 
     /// Joins a multicast group on the interface with the given address, or on the system's choice
     /// if that is unspecified.
     pub fn join_multicast_v4(&self, group: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
-        self.io.source().join_multicast_v4(&group, &interface)
+        self.io
+            .source()
+            .get_ref()
+            .join_multicast_v4(&group, &interface)
     }
 
     /// Undoes [`join_multicast_v4`](Self::join_multicast_v4).
     pub fn leave_multicast_v4(&self, group: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
-        self.io.source().leave_multicast_v4(&group, &interface)
+        self.io
+            .source()
+            .get_ref()
+            .leave_multicast_v4(&group, &interface)
     }
 
     /// Joins a multicast group on the interface with the given index, or on the system's choice if
     /// that is zero.
     pub fn join_multicast_v6(&self, group: Ipv6Addr, interface: u32) -> io::Result<()> {
-        self.io.source().join_multicast_v6(&group, interface)
+        self.io
+            .source()
+            .get_ref()
+            .join_multicast_v6(&group, interface)
     }
 
     /// Undoes [`join_multicast_v6`](Self::join_multicast_v6).
     pub fn leave_multicast_v6(&self, group: Ipv6Addr, interface: u32) -> io::Result<()> {
-        self.io.source().leave_multicast_v6(&group, interface)
-    }
-
-    async fn transfer<T>(
-        &self,
-        wanted: Ready,
-        mut operation: impl FnMut(&mio::net::UdpSocket) -> io::Result<T>,
-    ) -> io::Result<T> {
-        let operation = |socket: &_| {
-            let result = operation(socket);
-            #[cfg(unix)]
-            let result = result.map_err(|error| self.io.revive(error, INTEREST));
-            result
-        };
-        self.io.io(wanted, operation).await
+        self.io
+            .source()
+            .get_ref()
+            .leave_multicast_v6(&group, interface)
     }
 }

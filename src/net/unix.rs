@@ -1,18 +1,15 @@
 //! A connection over a Unix stream socket.
 
 use std::io;
-use std::os::unix::net::SocketAddr;
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 
-use mio::Interest;
-use socket2::Domain;
-
-use super::Registered;
-use super::registered::ShortRead;
-use super::socket::{Options, stream_socket, unix_addr};
-use crate::event_loop::io_error::Doing;
+use super::options::SocketOptions;
+use super::registered::Registered;
 use crate::event_loop::local;
+use crate::io_error::Doing;
+use crate::sys::{Socket, unix};
 use crate::time;
 
 /// A connection over a Unix stream socket, on one loop. It reads, writes and closes as a
@@ -31,12 +28,11 @@ use crate::time;
 /// # std::io::Result::Ok(())
 /// ```
 pub struct UnixChannel {
-    pub(crate) io: Registered<mio::net::UnixStream>,
+    pub(crate) io: Registered<Socket<UnixStream>>,
 }
 
-// A read also stops short at a message that carries descriptors, and no event tells of that.
 // What has been written is already in the peer's queue.
-stream_channel!(UnixChannel, ShortRead::Nothing, |_| Some(0));
+stream_channel!(UnixChannel, |_| Some(0));
 
 impl UnixChannel {
     /// Connects from the current loop. While the listener's backlog is full, it waits.
@@ -49,20 +45,15 @@ impl UnixChannel {
     ///
     /// Dropping the future closes the socket.
     pub async fn connect(path: impl AsRef<Path>) -> io::Result<Self> {
-        Self::connect_with(path.as_ref(), &Options::default()).await
+        Self::connect_with(path.as_ref(), &SocketOptions::default()).await
     }
 
-    pub(crate) async fn connect_with(path: &Path, options: &Options) -> io::Result<Self> {
+    pub(crate) async fn connect_with(path: &Path, options: &SocketOptions) -> io::Result<Self> {
         /// No event tells when a full backlog has room again.
         const RETRY_PERIOD: Duration = Duration::from_millis(5);
 
         local::check("making a channel")?;
-        let attempt = || {
-            let socket = stream_socket(Domain::UNIX)?;
-            options.apply(&socket)?;
-            socket.connect(&unix_addr(path)?)?;
-            Self::register(mio::net::UnixStream::from_std(socket.into()))
-        };
+        let attempt = || Self::register(unix::connect(path, |socket| options.apply(socket))?);
         loop {
             match attempt() {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -81,8 +72,8 @@ impl UnixChannel {
     ///
     /// Fails if the calling thread runs no loop, or if descriptors have run out.
     pub fn pair() -> io::Result<(Self, Self)> {
-        let (left, right) = mio::net::UnixStream::pair()?;
-        Ok((Self::register(left)?, Self::register(right)?))
+        let (left, right) = UnixStream::pair()?;
+        Ok((Self::from_std(left)?, Self::from_std(right)?))
     }
 
     /// Registers a connected socket with the current loop, and makes it nonblocking.
@@ -90,14 +81,14 @@ impl UnixChannel {
     /// # Errors
     ///
     /// Fails if the calling thread runs no loop.
-    pub fn from_std(stream: std::os::unix::net::UnixStream) -> io::Result<Self> {
+    pub fn from_std(stream: UnixStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        Self::register(mio::net::UnixStream::from_std(stream))
+        Self::register(stream)
     }
 
-    pub(crate) fn register(stream: mio::net::UnixStream) -> io::Result<Self> {
+    pub(crate) fn register(stream: UnixStream) -> io::Result<Self> {
         Ok(Self {
-            io: Registered::socket(stream, Interest::READABLE | Interest::WRITABLE, None)?,
+            io: Registered::socket(stream, None)?,
         })
     }
 
@@ -107,7 +98,7 @@ impl UnixChannel {
     ///
     /// Fails if the system cannot tell.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().local_addr()
+        self.io.source().get_ref().local_addr()
     }
 
     /// The address at the other end.
@@ -116,7 +107,7 @@ impl UnixChannel {
     ///
     /// Fails if the system cannot tell.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().peer_addr()
+        self.io.source().get_ref().peer_addr()
     }
 
     /// Who the peer was when the connection was made, as the kernel recorded it.
@@ -125,32 +116,8 @@ impl UnixChannel {
     ///
     /// Fails if the system cannot tell. Linux, macOS and FreeBSD can.
     pub fn peer_credentials(&self) -> io::Result<PeerCredentials> {
-        #[cfg(target_os = "linux")]
-        {
-            let peer =
-                nix::sys::socket::getsockopt(self, nix::sys::socket::sockopt::PeerCredentials)?;
-            // A process in another PID namespace shows as zero.
-            let pid = u32::try_from(peer.pid()).ok().filter(|pid| *pid != 0);
-            Ok(PeerCredentials {
-                uid: peer.uid(),
-                gid: peer.gid(),
-                pid,
-            })
-        }
-        #[cfg(any(target_vendor = "apple", target_os = "freebsd"))]
-        {
-            let (uid, gid) = nix::unistd::getpeereid(self)?;
-            Ok(PeerCredentials {
-                uid: uid.as_raw(),
-                gid: gid.as_raw(),
-                pid: None,
-            })
-        }
-        #[cfg(not(any(target_os = "linux", target_vendor = "apple", target_os = "freebsd")))]
-        Err(io::Error::new(
-            io::ErrorKind::Unsupported,
-            "peer credentials are not supported on this system",
-        ))
+        let (uid, gid, pid) = unix::peer_credentials(self)?;
+        Ok(PeerCredentials { uid, gid, pid })
     }
 }
 

@@ -43,12 +43,12 @@ impl<M: Debug, Reply> Handler<M, Reply> for Logging {
         ctx: &Context<Reply>,
         next: &mut impl Next<M>,
     ) -> io::Result<()> {
-        tracing::debug!(stage = self.stage, channel = %ctx.info().id(), "read {message:?}");
+        log!(debug, stage = self.stage, channel = %ctx.info().id(), "read {message:?}");
         next.send(message).await
     }
 
     async fn on_active(&mut self, ctx: &Context<Reply>) -> io::Result<()> {
-        tracing::debug!(stage = self.stage, channel = %ctx.info().id(), "active: {:?}", ctx.info());
+        log!(debug, stage = self.stage, channel = %ctx.info().id(), "active: {:?}", ctx.info());
         Ok(())
     }
 
@@ -58,7 +58,7 @@ impl<M: Debug, Reply> Handler<M, Reply> for Logging {
         ctx: &Context<Reply>,
         _: &mut impl Next<M>,
     ) -> io::Result<()> {
-        tracing::debug!(stage = self.stage, channel = %ctx.info().id(), "idle: {idle:?}");
+        log!(debug, stage = self.stage, channel = %ctx.info().id(), "idle: {idle:?}");
         Ok(())
     }
 
@@ -68,17 +68,17 @@ impl<M: Debug, Reply> Handler<M, Reply> for Logging {
         ctx: &Context<Reply>,
         _: &mut impl Next<M>,
     ) -> io::Result<()> {
-        tracing::debug!(stage = self.stage, channel = %ctx.info().id(), "end of input: {ending:?}");
+        log!(debug, stage = self.stage, channel = %ctx.info().id(), "end of input: {ending:?}");
         Ok(())
     }
 
     async fn on_error(&mut self, error: io::Error, ctx: &Context<Reply>) -> io::Result<()> {
-        tracing::debug!(stage = self.stage, channel = %ctx.info().id(), "error: {error}");
+        log!(debug, stage = self.stage, channel = %ctx.info().id(), "error: {error}");
         Err(error)
     }
 
     fn on_inactive(&mut self, ctx: &Context<Reply>) {
-        tracing::debug!(stage = self.stage, channel = %ctx.info().id(), "inactive");
+        log!(debug, stage = self.stage, channel = %ctx.info().id(), "inactive");
     }
 }
 
@@ -86,7 +86,7 @@ impl<M: Debug> Outbound<M> for Logging {
     type In = M;
 
     fn on_write(&mut self, message: M, next: &mut Emitter<'_, M>) -> io::Result<()> {
-        tracing::debug!(stage = self.stage, channel = %next.info().id(), "write {message:?}");
+        log!(debug, stage = self.stage, channel = %next.info().id(), "write {message:?}");
         next.write(message)
     }
 }

@@ -11,9 +11,9 @@ use futures_channel::oneshot;
 
 use super::outbound::Position;
 use super::outbox::{Outbox, Phase, closed_error, copy_of};
-use crate::event_loop::sync::lock;
 use crate::event_loop::{Latch, LatchWait};
 use crate::net::ChannelInfo;
+use crate::sync::lock;
 
 /// Counted in messages: their size is unknown until the loop has encoded them.
 pub(super) const CAPACITY: usize = 1024;
@@ -206,7 +206,7 @@ impl<M> Outlet for Route<M> {
             ) {
                 (result, Some(receipt)) => drop(receipt.send(result)),
                 (Err(error), None) => {
-                    tracing::warn!("a message for {} was refused: {error}", outbox.info)
+                    log!(warn, "a message for {} was refused: {error}", outbox.info)
                 }
                 (Ok(()), None) => {}
             }

@@ -16,13 +16,16 @@ thread_local! {
 
 #[inline]
 pub(super) fn take() -> BytesMut {
-    SPARE.with_borrow_mut(Vec::pop).unwrap_or_default()
+    // A `block_on` in the destructor of another thread-local may find this one gone.
+    let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
+    spare.ok().flatten().unwrap_or_default()
 }
 
 #[inline]
 pub(super) fn give_back(mut buffer: BytesMut) {
     buffer.clear();
-    SPARE.with_borrow_mut(|spare| {
+    let _ = SPARE.try_with(|spare| {
+        let mut spare = spare.borrow_mut();
         if spare.len() < MOST_KEPT && buffer.capacity() <= LARGEST_KEPT {
             spare.push(buffer);
         }

@@ -8,9 +8,9 @@ use std::{fmt, io};
 
 use super::ChannelHandle;
 use super::mailbox::{CAPACITY, Letter, Refusal, Request};
-use crate::event_loop::sync::lock;
 use crate::event_loop::{LatchWait, budget};
 use crate::net::{ChannelId, ChannelInfo, Closed};
+use crate::sync::lock;
 
 /// A set of channels on any loops, for broadcasts. Members leave by themselves when they close.
 ///

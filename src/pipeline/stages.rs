@@ -12,7 +12,18 @@ use bytes::BytesMut;
 use super::outbound::Position;
 use super::{Context, Ending, Handler, Idle, Next};
 use crate::codec::{Decoder, Encoder};
-use crate::event_loop::panic;
+use crate::panic;
+
+/// A user's future, on the heap in a debug build. There every enclosing future copies it twice on
+/// the stack, which a large one overflows. A branch on its size would not make those any smaller.
+macro_rules! boxed_in_debug {
+    ($future:expr) => {
+        cfg_select! {
+            debug_assertions => Box::pin($future),
+            _ => $future,
+        }
+    };
+}
 
 pub trait Sealed {}
 
@@ -150,10 +161,14 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
                 // If an earlier handler's error is taken, messages will follow.
                 let earlier = self.earlier.notify(event).await;
                 self.active = true;
-                first_error(earlier, self.handler.on_active(&self.ctx).await, &self.ctx)
+                first_error(
+                    earlier,
+                    boxed_in_debug!(self.handler.on_active(&self.ctx)).await,
+                    &self.ctx,
+                )
             }
             Event::Error(_) => match self.earlier.notify(event).await {
-                Err(error) => self.handler.on_error(error, &self.ctx).await,
+                Err(error) => boxed_in_debug!(self.handler.on_error(error, &self.ctx)).await,
                 taken => taken,
             },
         }
@@ -172,8 +187,8 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
         // What this handler holds back is not lost to an earlier one's error.
         let own = match cue {
             _ if ctx.is_closed() => Ok(()),
-            Cue::Idle(idle) => handler.on_idle(idle, ctx, next).await,
-            Cue::End(ending) => handler.on_end(ending, ctx, next).await,
+            Cue::Idle(idle) => boxed_in_debug!(handler.on_idle(idle, ctx, next)).await,
+            Cue::End(ending) => boxed_in_debug!(handler.on_end(ending, ctx, next)).await,
         };
         first_error(earlier, own, ctx)
     }
@@ -195,7 +210,11 @@ fn first_error<Reply>(
     ctx: &Context<Reply>,
 ) -> io::Result<()> {
     if let (Err(_), Err(error)) = (&earlier, &later) {
-        tracing::warn!("another handler of {} failed too: {error}", ctx.info());
+        log!(
+            warn,
+            "another handler of {} failed too: {error}",
+            ctx.info()
+        );
     }
     earlier.and(later)
 }
@@ -258,7 +277,7 @@ impl<H, Reply, N> Sealed for ToHandler<'_, H, Reply, N> {}
 impl<M, H: Handler<M, Reply>, Reply, N: Next<H::Out>> Next<M> for ToHandler<'_, H, Reply, N> {
     #[inline]
     fn send(&mut self, message: M) -> impl Future<Output = io::Result<()>> {
-        self.handler.on_message(message, self.ctx, self.next)
+        boxed_in_debug!(self.handler.on_message(message, self.ctx, self.next))
     }
 }
 
@@ -275,6 +294,6 @@ impl<M, F: AsyncFnMut(M, &Context<Reply>) -> io::Result<()>, Reply> Next<M>
 {
     #[inline]
     fn send(&mut self, message: M) -> impl Future<Output = io::Result<()>> {
-        (self.closure)(message, &self.ctx)
+        boxed_in_debug!((self.closure)(message, &self.ctx))
     }
 }

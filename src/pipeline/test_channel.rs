@@ -12,9 +12,10 @@ use bytes::Bytes;
 use super::TestStream;
 use super::test_stream::Peer;
 use crate::event_loop::clock::after;
-use crate::event_loop::sync::lock;
-use crate::event_loop::{Driver, runnable};
+use crate::event_loop::{Driver, cancel};
 use crate::net::ChannelInfo;
+use crate::sync::lock;
+use crate::sys::Wait;
 use crate::task::{JoinHandle, spawn_local};
 
 /// A handler that is still busy after this many polls is taken never to wait.
@@ -142,7 +143,7 @@ impl TestChannel {
 
     /// Begins a graceful shutdown, so that [`shutting_down`](crate::shutting_down) resolves.
     pub fn shutdown_gracefully(&mut self) {
-        self.info.event_loop().shared.family.shutting_down.set();
+        self.info.event_loop().shutting_down().set();
         self.settle();
     }
 
@@ -178,9 +179,9 @@ impl TestChannel {
         let polls = |driver: &Driver| driver.local.handle.metrics().polls;
         let (before, mut busy) = (polls(driver), true);
         while busy && polls(driver) - before < MOST_POLLS {
-            busy = match driver.turn_without_waiting() {
+            busy = match driver.wait(Wait::No).map(|()| driver.turn(cancel::run)) {
                 Ok(false) if driver.local.clock.is_held() => {
-                    driver.turn(runnable::run).map(|()| true)
+                    driver.wait_and_turn(cancel::run).map(|()| true)
                 }
                 turned => turned,
             }

@@ -9,8 +9,8 @@ use bytes::{Buf, BytesMut};
 use futures_io::{AsyncRead, AsyncWrite};
 
 use crate::event_loop::budget;
-use crate::event_loop::sync::lock;
 use crate::net::{Channel, ChannelInfo};
+use crate::sync::lock;
 
 /// The end of a [`TestChannel`](super::TestChannel) that the code under test reads and writes.
 #[derive(Debug)]

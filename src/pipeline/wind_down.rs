@@ -12,7 +12,7 @@ use super::input::Input;
 use super::outbox::Phase;
 use super::wire::Wire;
 use crate::event_loop::clock::after;
-use crate::event_loop::io_error::timed_out;
+use crate::io_error::timed_out;
 use crate::time::{self, Sleep};
 
 pub(super) struct WindDown {

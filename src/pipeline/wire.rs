@@ -13,8 +13,8 @@ use futures_io::AsyncWrite;
 use super::outbox::{Outbox, Phase};
 use super::timeouts::{Alarm, Timeouts};
 use super::{Idle, output};
-use crate::event_loop::io_error::timed_out;
 use crate::event_loop::{LatchWait, budget};
+use crate::io_error::timed_out;
 use crate::net::linger::CLOSE_TIMEOUT;
 
 pub(super) struct Wire<T> {

@@ -42,7 +42,7 @@ use stream::{Signals as StopRequests, stop_requests};
 /// Fails if the calling thread runs no loop, or if the handlers cannot be installed.
 pub fn shutdown() -> io::Result<ShutdownSignal> {
     crate::event_loop::local::check("`signal::shutdown`")?;
-    Ok(ShutdownSignal(Some(Listener {
+    Ok(ShutdownSignal(Some(StopListener {
         requests: stop_requests()?,
         _guard: StopGuard::new()?,
     })))
@@ -52,7 +52,7 @@ pub fn shutdown() -> io::Result<ShutdownSignal> {
 /// still in the handler, and has yet to see that the signal is awaited. Dropping `requests` waits
 /// for that thread, so the guard goes second, or the first signal would end the process.
 #[derive(Debug)]
-struct Listener {
+struct StopListener {
     requests: StopRequests,
     _guard: StopGuard,
 }
@@ -60,7 +60,7 @@ struct Listener {
 /// The future of [`shutdown`]. On Unix it also resolves if the loop that it was made on stops.
 #[derive(Debug)]
 #[must_use = "dropping it lets the next signal end the process"]
-pub struct ShutdownSignal(Option<Listener>);
+pub struct ShutdownSignal(Option<StopListener>);
 
 impl Future for ShutdownSignal {
     type Output = ();

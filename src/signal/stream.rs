@@ -2,16 +2,16 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::os::unix::net::UnixStream;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
 use futures_core::Stream;
-use mio::Interest;
 
-use crate::event_loop::Ready;
-use crate::event_loop::io_error::{Doing, invalid};
+use crate::io_error::{Doing, invalid};
 use crate::net::Registered;
+use crate::sys::Socket;
 use crate::sys::signal::{SignalPipe, consts, is_catchable, signal_name};
 
 /// A Unix signal.
@@ -74,9 +74,8 @@ impl fmt::Debug for Signal {
 /// # std::io::Result::Ok(())
 /// ```
 pub struct Signals {
-    /// A descriptor for the reading end of `pipe`, whose `WouldBlock` mio sees: the poll(2)
-    /// selector needs that to watch it again.
-    io: Registered<mio::net::UnixStream>,
+    /// The reading end of `pipe`. A byte there says that signals may be pending.
+    io: Registered<Socket<UnixStream>>,
     pipe: SignalPipe,
     received: VecDeque<Signal>,
 }
@@ -94,11 +93,7 @@ impl Signals {
             return Err(invalid(format!("{signal:?} cannot be caught")));
         }
         let pipe = SignalPipe::new()?;
-        let io = Registered::socket(
-            mio::net::UnixStream::from_std(pipe.reader()?),
-            Interest::READABLE,
-            None,
-        )?;
+        let io = Registered::socket(pipe.reader()?, None)?;
         // Catching comes last, because a signal never gets its default action back.
         for signal in signals {
             pipe.catch(signal.0)
@@ -126,13 +121,14 @@ impl Stream for Signals {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Signal>> {
         let Self { io, pipe, received } = &mut *self;
-        let next = |reader: &mio::net::UnixStream| {
-            if received.is_empty() {
-                received.extend(pipe.pending().map(Signal));
+        while received.is_empty() {
+            let read = io.poll(cx, |reader, cx| reader.poll_read(cx, &mut [0]));
+            if !matches!(ready!(read), Ok(1)) {
+                break;
             }
-            reader.try_io(|| received.pop_front().ok_or(io::ErrorKind::WouldBlock.into()))
-        };
-        Poll::Ready(ready!(io.poll_io(cx, Ready::READ, next)).ok())
+            received.extend(pipe.pending().map(Signal));
+        }
+        Poll::Ready(received.pop_front())
     }
 }
 

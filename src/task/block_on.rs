@@ -7,8 +7,10 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
-use super::Spec;
-use crate::event_loop::{Driver, TaskInfo, local, panic, runnable};
+use super::spawn::Spec;
+use crate::event_loop::cancel::{self, Cancellation};
+use crate::event_loop::{Driver, TaskInfo, local};
+use crate::panic;
 
 /// Turns the calling thread into an event loop until `future` ends, and returns its output.
 ///
@@ -36,7 +38,11 @@ pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
         Err(error) => panic!("`block_on` cannot open a selector: {error}"),
     };
     let entered = driver.enter();
-    let outcome = panic::catch(|| drive(&mut driver, info, future.into_future()));
+    let mut future = Some(future);
+    let outcome = panic::catch(|| {
+        let future = future.take().expect("it is taken once").into_future();
+        boxed_if_large!(future: F::IntoFuture => drive(&mut driver, info, future))
+    });
     driver.shut_down();
     drop(entered);
     outcome.unwrap_or_else(|payload| resume_unwind(payload))
@@ -56,11 +62,11 @@ fn drive<F: Future>(driver: &mut Driver, info: TaskInfo, future: F) -> F::Output
     let mut future = pin!(future);
     let mut output = Poll::Pending;
     loop {
-        let turned = driver.turn(|task| {
+        let turned = driver.wait_and_turn(|task| {
             if output.is_ready() {
-                return runnable::cancel(task);
+                return cancel::cancel(task, Cancellation::LoopStopped);
             }
-            runnable::run(task);
+            cancel::run(task);
             if due.take() {
                 output = future.as_mut().poll(&mut cx);
             }

@@ -1,18 +1,26 @@
 //! Work that would stall a loop.
 
+use std::future::poll_fn;
 use std::panic::resume_unwind;
+use std::pin::Pin;
 
-use super::spawn::{launch, refuse};
-use super::supervised::Contained;
-use super::{JoinHandle, Spec};
-use crate::event_loop::{LoopId, TaskInfo, local, panic};
+use futures_channel::oneshot;
+
+use super::join::JoinHandle;
+use super::pool::POOL;
+use super::spawn::{Spec, launch, refuse};
+use crate::event_loop::{EventLoop, LoopId, TaskInfo, local};
+use crate::panic::{self, Contained};
 
 /// Runs a closure that blocks or computes for long on a thread outside the loops.
 ///
-/// The job goes at once to the `blocking` crate's threads: up to 500, or as `BLOCKING_MAX_THREADS`
-/// says. A task on the current loop waits for it, so a graceful shutdown does too, and reports it
-/// if it is still running at the timeout. Dropping the handle only detaches that task. Once the
-/// loop has dropped it, after an abort or at the timeout, a job that has not begun never does. One
+/// The job goes at once to a pool that the whole process shares. Its threads start on demand, up to
+/// 500 or as `BLOCKING_MAX_THREADS` says (1 to 10,000), and leave after 10 idle seconds. If the
+/// system gives no thread, the job waits until one is free or can be started.
+///
+/// A task on the current loop waits for the job, so a graceful shutdown does too, and reports it if
+/// it is still running at the timeout. Dropping the handle only detaches that task. Once the loop
+/// has dropped the task, after an abort or at the timeout, a job that has not begun never does. One
 /// that has runs to its end, and its result is dropped.
 ///
 /// ```
@@ -36,7 +44,7 @@ where
     let spec = Spec::user(TaskInfo::here().named("blocking job"));
     let local = local::require("`spawn_blocking`");
     match spec.admit(&local.handle) {
-        Ok(ticket) => launch(&local.handle, ticket, unblock(job), Ok),
+        Ok(record) => launch(&local.handle, record, unblock(job), Ok),
         Err(error) => refuse(job, error),
     }
 }
@@ -48,19 +56,48 @@ where
     T: Send + 'static,
 {
     let hold = ClockHold::new();
-    let cpus = local::with(|local| local.shared().family.cpu_mask);
-    let job = Contained::new(job);
-    let outcome = blocking::unblock(move || {
-        // The pool is shared, and its threads inherit the mask of whoever started them.
-        if let Some(cpus) = cpus {
-            cpus.apply_to_this_thread();
-        }
-        Contained::new(panic::catch(job.into_inner()))
-    });
+    let (done, mut outcome) = oneshot::channel();
+    let (job, origin) = (Contained::new(job), EventLoop::current());
+    if let Some(origin) = &origin {
+        origin.shared.counters.blocking_queued.increment();
+    }
+    POOL.submit(Box::new(move || {
+        let running = origin.map(RunningJob::begin);
+        let wanted = Some(job).filter(|_| !done.is_canceled());
+        let result = wanted.map(|job| Contained::new(panic::catch(job.into_inner())));
+        drop(running);
+        panic::contain("a waker", || _ = result.map(|result| done.send(result)));
+    }));
     async move {
-        let outcome = outcome.await.into_inner();
+        let outcome = poll_fn(|cx| {
+            let polled = Pin::new(&mut outcome).poll(cx);
+            if polled.is_pending() && POOL.retry() {
+                local::retry_later(cx.waker());
+            }
+            polled
+        });
+        let outcome = outcome.await.expect("the pool runs every job").into_inner();
         drop(hold);
         outcome.unwrap_or_else(|payload| resume_unwind(payload))
+    }
+}
+
+/// Counts a job as running, for the loop that it came from.
+struct RunningJob(EventLoop);
+
+impl RunningJob {
+    fn begin(origin: EventLoop) -> Self {
+        // The pool is shared, and its threads inherit the mask of whoever started them.
+        origin.shared.config.cpu_mask.apply_to_this_thread();
+        origin.shared.counters.blocking_running.increment();
+        origin.shared.counters.blocking_queued.decrement();
+        Self(origin)
+    }
+}
+
+impl Drop for RunningJob {
+    fn drop(&mut self) {
+        self.0.shared.counters.blocking_running.decrement();
     }
 }
 
@@ -78,8 +115,8 @@ impl ClockHold {
 
 impl Drop for ClockHold {
     fn drop(&mut self) {
-        if let Some(event_loop) = &self.0 {
-            event_loop.with_local(|local| local.clock.release());
+        if let Some(event_loop) = self.0 {
+            local::run_on(event_loop, |local| local.clock.release());
         }
     }
 }

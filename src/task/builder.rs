@@ -1,6 +1,7 @@
 //! Tasks with a name, or that a shutdown does not wait for.
 
-use super::{JoinHandle, Spec};
+use super::join::JoinHandle;
+use super::spawn::Spec;
 use crate::event_loop::{EventLoop, TaskInfo, local};
 
 /// Starts a task with options.
@@ -50,7 +51,7 @@ impl Builder {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        self.spec().spawn(event_loop, future)
+        boxed_if_large!(future: F => self.spec().spawn(event_loop, future))
     }
 
     /// As [`EventLoop::spawn_with`].
@@ -72,7 +73,7 @@ impl Builder {
     pub fn spawn_local<F: Future + 'static>(self, future: F) -> JoinHandle<F::Output> {
         let spec = self.spec();
         let local = local::require("`spawn_local`");
-        spec.spawn_local(&local.handle, future)
+        boxed_if_large!(future: F => spec.spawn_local(&local.handle, future))
     }
 
     #[track_caller]

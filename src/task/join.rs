@@ -3,19 +3,21 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Waker};
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, Wake, Waker};
 
-use super::JoinError;
-use super::supervised::Contained;
-use crate::event_loop::{Runnable, SpawnError, TaskMeta, budget};
+use super::join_error::JoinError;
+use crate::event_loop::cancel::AbortFlag;
+use crate::event_loop::{EventLoop, Runnable, SpawnError, TaskMeta, budget, task};
+use crate::panic::{self, Contained};
 
 type Task<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
 
 /// A future that resolves to a task's output, or to the reason why there is none.
 ///
 /// It always resolves: also when the task panics, is aborted, is refused, or is dropped by a
-/// shutdown. By then the task's future has been dropped. Dropping the handle lets the task go on.
+/// shutdown. By then the task's future has been dropped, and a panic in its destructor counts as
+/// the task's. Dropping the handle lets the task go on.
 ///
 /// ```
 /// # loopgroup::block_on(async {
@@ -27,8 +29,7 @@ type Task<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
 ///
 /// # Panics
 ///
-/// Panics if it is polled again after it has given the task's result. If another executor polls
-/// it with a waker that panics when woken, the process aborts.
+/// Panics if it is polled again after it has given the task's result.
 ///
 /// # Cancel safety
 ///
@@ -50,12 +51,12 @@ impl<T> JoinHandle<T> {
     /// Queues a new task on its loop.
     #[inline]
     pub(super) fn launch(
-        event_loop: &crate::EventLoop,
+        event_loop: &EventLoop,
         background: bool,
         (runnable, task): (Runnable, Task<T>),
     ) -> Self {
         let waker = runnable.waker();
-        match event_loop.launch(runnable, background) {
+        match task::launch(event_loop, runnable, background) {
             Ok(()) => Self(Link::Spawned {
                 task: Some(task),
                 waker,
@@ -122,9 +123,15 @@ impl<T> Future for JoinHandle<T> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match &mut self.0 {
-            Link::Spawned { task, .. } => Pin::new(task.as_mut().expect("only the drop takes it"))
-                .poll(cx)
-                .map(Contained::into_inner),
+            Link::Spawned { task, .. } => {
+                let task = Pin::new(task.as_mut().expect("only the drop takes it"));
+                let polled = if budget::is_running_task(cx.waker()) || task.is_finished() {
+                    task.poll(cx)
+                } else {
+                    task.poll(&mut Context::from_waker(&ForeignWaker::wrap(cx.waker())))
+                };
+                polled.map(Contained::into_inner)
+            }
             // A task that retries refused spawns must still let its loop get on.
             Link::Rejected(error) => budget::poll_spend(cx).map(|()| Err(error.clone().into())),
         }
@@ -150,9 +157,24 @@ impl<T> fmt::Debug for JoinHandle<T> {
     }
 }
 
+/// Stands between async-task, which aborts the process if a waker panics, and a waker that may.
+struct ForeignWaker(Contained<Waker>);
+
+impl ForeignWaker {
+    fn wrap(waker: &Waker) -> Waker {
+        Arc::new(Self(Contained::new(waker.clone()))).into()
+    }
+}
+
+impl Wake for ForeignWaker {
+    fn wake(self: Arc<Self>) {
+        panic::contain("a waker", || self.0.wake_by_ref());
+    }
+}
+
 /// Aborts a task from any thread. Made by [`JoinHandle::abort_handle`].
 #[derive(Clone, Debug)]
-pub struct AbortHandle(Option<(Arc<AtomicBool>, Waker)>);
+pub struct AbortHandle(Option<(AbortFlag, Waker)>);
 
 impl AbortHandle {
     /// Has the task's loop drop its future instead of polling it again.

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use std::{fmt, io};
 
 use crate::event_loop::SpawnError;
-use crate::event_loop::panic::{self, Payload};
+use crate::panic::{self, Payload};
 
 /// Why a task gave no output: it panicked, it was cancelled, or its loop refused it.
 pub struct JoinError(

@@ -12,14 +12,18 @@
 //! A panic ends only its own task. It is logged through `tracing`, counted in the
 //! [metrics](crate::Metrics::panics), and returned by the task's [`JoinHandle`].
 
+#[macro_use]
+mod spawn;
+
 mod block_on;
 mod blocking;
 mod builder;
 mod join;
 mod join_error;
-mod resident;
+mod loop_bound;
+mod pool;
+mod scope;
 mod shutting_down;
-mod spawn;
 mod spawner;
 mod supervised;
 mod until_shutdown;
@@ -30,10 +34,10 @@ pub(crate) use blocking::unblock;
 pub use builder::Builder;
 pub use join::{AbortHandle, JoinHandle};
 pub use join_error::JoinError;
+pub(crate) use scope::{Membership, Scope};
 pub use shutting_down::ShuttingDown;
-pub(crate) use shutting_down::{current_scope, with_scope};
-pub(crate) use spawn::Spec;
 pub use spawn::spawn_local;
+pub(crate) use spawn::{LARGE_FUTURE, Spec, makes_large};
 pub use spawner::LocalSpawner;
 pub use until_shutdown::UntilShutdown;
 pub use yield_now::yield_now;

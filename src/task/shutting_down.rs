@@ -1,14 +1,12 @@
 //! How a task learns that it should finish.
 
-use std::cell::Cell;
-use std::mem::ManuallyDrop;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_core::FusedFuture;
 
-use crate::event_loop::{Latch, LatchWait, budget, local};
+use super::scope::Scope;
+use crate::event_loop::{LatchWait, budget, local};
 
 /// Resolves when the group of the loop that polls it begins to shut down.
 ///
@@ -32,7 +30,7 @@ use crate::event_loop::{Latch, LatchWait, budget, local};
 ///
 /// The future panics if it is first polled on a thread that runs no loop.
 pub fn shutting_down() -> ShuttingDown {
-    let wait = current_scope().as_ref().map(Latch::wait);
+    let wait = Scope::current().map(|scope| scope.shutting_down.wait());
     ShuttingDown {
         wait,
         put_off: false,
@@ -71,7 +69,7 @@ impl ShuttingDown {
 
 fn of_current_group() -> LatchWait {
     let local = local::require("`shutting_down`");
-    local.shared().family.shutting_down.wait()
+    local.handle.shutting_down().wait()
 }
 
 impl Future for ShuttingDown {
@@ -95,41 +93,4 @@ impl FusedFuture for ShuttingDown {
     fn is_terminated(&self) -> bool {
         false
     }
-}
-
-/// Has [`shutting_down`] use the latch in `scope` while `code` runs.
-#[inline]
-pub(crate) fn with_scope<T>(scope: &mut Option<Arc<Latch>>, code: impl FnOnce() -> T) -> T {
-    struct Lent<'a>(&'a mut Option<Arc<Latch>>);
-
-    impl Drop for Lent<'_> {
-        #[inline]
-        fn drop(&mut self) {
-            swap_scope(self.0);
-        }
-    }
-
-    swap_scope(scope);
-    let _lent = Lent(scope);
-    code()
-}
-
-/// The latch that tells the handler which is being polled to finish.
-pub(crate) fn current_scope() -> Option<Arc<Latch>> {
-    let mut scope = None;
-    swap_scope(&mut scope);
-    let current = scope.clone();
-    swap_scope(&mut scope);
-    current
-}
-
-/// Swapping spares the latch, which all workers share, a reference count on every poll.
-#[inline]
-fn swap_scope(scope: &mut Option<Arc<Latch>>) {
-    thread_local! {
-        /// Empty between polls, so it needs no destructor, and is the quicker to reach for that.
-        static SCOPE: Cell<ManuallyDrop<Option<Arc<Latch>>>> = const { Cell::new(ManuallyDrop::new(None)) };
-    }
-    let earlier = SCOPE.replace(ManuallyDrop::new(scope.take()));
-    *scope = ManuallyDrop::into_inner(earlier);
 }

@@ -1,10 +1,36 @@
 //! Starting tasks and closures on a loop.
 
-use super::resident::Resident;
+use super::join::JoinHandle;
+use super::join_error::JoinError;
+use super::loop_bound::LoopBound;
+use super::scope::{Membership, Scoped};
 use super::supervised::Supervised;
-use super::{JoinError, JoinHandle};
-use crate::event_loop::runnable::schedule;
-use crate::event_loop::{EventLoop, SpawnError, TaskInfo, TaskMeta, Ticket, local, panic};
+use crate::event_loop::cancel::AbortFlag;
+use crate::event_loop::task::schedule;
+use crate::event_loop::{EventLoop, SpawnError, TaskInfo, TaskMeta, TaskRecord, local};
+use crate::panic;
+
+/// Evaluates `$spawn` with `$future` on the heap if it is large, where async-task would put it anyway.
+///
+/// A debug build copies a future in every frame that passes it on, and a dozen copies of a large
+/// one overflow the stack. So this belongs in the first frame that is given the future.
+macro_rules! boxed_if_large {
+    ($future:ident: $type:ty => $spawn:expr) => {
+        if const { size_of::<$type>() >= $crate::task::LARGE_FUTURE } {
+            let $future = Box::pin($future);
+            $spawn
+        } else {
+            $spawn
+        }
+    };
+}
+
+pub(crate) const LARGE_FUTURE: usize = 2048;
+
+/// Whether the future that `call` returns is large. An async closure's has no name to ask by.
+pub(crate) fn makes_large<A, F>(_call: impl FnOnce(A) -> F) -> bool {
+    size_of::<F>() >= LARGE_FUTURE
+}
 
 /// A task that is about to be spawned.
 pub(crate) struct Spec {
@@ -48,14 +74,14 @@ impl Spec {
         M: Fn(F::Output) -> Result<T, JoinError> + Send + 'static,
     {
         match self.admit(on) {
-            Ok(ticket) => launch(on, ticket, future, finish),
+            Ok(record) => launch(on, record, future, finish),
             Err(error) => refuse(future, error),
         }
     }
 
     #[inline(always)]
-    pub(super) fn admit(self, on: &EventLoop) -> Result<Ticket, SpawnError> {
-        on.admit(self.info, self.limited)
+    pub(super) fn admit(self, on: &EventLoop) -> Result<TaskRecord, SpawnError> {
+        TaskRecord::admit(on, self.info, self.limited)
     }
 
     /// `on` must be the calling thread's loop.
@@ -65,15 +91,36 @@ impl Spec {
         on: &EventLoop,
         future: F,
     ) -> JoinHandle<F::Output> {
+        self.spawn_abortable(on, future, None)
+    }
+
+    /// Like `spawn_local`, for a task that belongs to a scope and is aborted with it.
+    pub(crate) fn spawn_in_scope<F: Future<Output = ()> + 'static>(
+        self,
+        on: &EventLoop,
+        membership: Membership,
+        future: F,
+    ) {
+        let aborted = membership.scope().aborted.clone();
+        self.spawn_abortable(on, Scoped { future, membership }, Some(aborted));
+    }
+
+    #[inline]
+    fn spawn_abortable<F: Future + 'static>(
+        self,
+        on: &EventLoop,
+        future: F,
+        aborted: Option<AbortFlag>,
+    ) -> JoinHandle<F::Output> {
         debug_assert!(on.in_event_loop());
         match self.admit(on) {
-            Ok(ticket) => {
-                let background = ticket.info.is_background();
-                let supervised = |_: &_| Supervised::new(future, Ok, ticket);
+            Ok(record) => {
+                let background = record.info.is_background();
+                let supervised = |_: &_| Supervised::new(future, Ok, record);
                 JoinHandle::launch(
                     on,
                     background,
-                    builder(on).spawn_local(supervised, schedule),
+                    builder(on, aborted).spawn_local(supervised, schedule),
                 )
             }
             Err(error) => refuse(future, error),
@@ -85,29 +132,47 @@ impl Spec {
         F: AsyncFnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        if on.in_event_loop() {
-            self.spawn_local(on, async move { make().await })
+        if on.in_event_loop() && !makes_large(|make: F| make()) {
+            self.spawn_call(on, make)
         } else {
-            self.spawn(on, async move { Resident::new(make()).await })
+            self.spawn(on, async move { LoopBound::new(Box::pin(make())).await })
         }
+    }
+
+    /// A function of its own, so that the future takes no room on the stack unless this is called.
+    fn spawn_call<T: 'static>(
+        self,
+        on: &EventLoop,
+        make: impl AsyncFnOnce() -> T + 'static,
+    ) -> JoinHandle<T> {
+        self.spawn_local(on, async move { make().await })
     }
 }
 
 #[inline]
-pub(super) fn launch<F, T, M>(on: &EventLoop, ticket: Ticket, future: F, finish: M) -> JoinHandle<T>
+pub(super) fn launch<F, T, M>(
+    on: &EventLoop,
+    record: TaskRecord,
+    future: F,
+    finish: M,
+) -> JoinHandle<T>
 where
     F: Future + Send + 'static,
     T: Send + 'static,
     M: Fn(F::Output) -> Result<T, JoinError> + Send + 'static,
 {
-    let background = ticket.info.is_background();
-    let supervised = |_: &_| Supervised::new(future, finish, ticket);
-    JoinHandle::launch(on, background, builder(on).spawn(supervised, schedule))
+    let background = record.info.is_background();
+    let supervised = |_: &_| Supervised::new(future, finish, record);
+    JoinHandle::launch(
+        on,
+        background,
+        builder(on, None).spawn(supervised, schedule),
+    )
 }
 
 #[inline]
-fn builder(on: &EventLoop) -> async_task::Builder<TaskMeta> {
-    async_task::Builder::new().metadata(TaskMeta::new(on.id()))
+fn builder(on: &EventLoop, aborted: Option<AbortFlag>) -> async_task::Builder<TaskMeta> {
+    async_task::Builder::new().metadata(TaskMeta::new(on.id(), aborted))
 }
 
 #[cold]
@@ -138,7 +203,7 @@ pub(super) fn refuse<F, T>(future: F, error: SpawnError) -> JoinHandle<T> {
 pub fn spawn_local<F: Future + 'static>(future: F) -> JoinHandle<F::Output> {
     let spec = Spec::user(TaskInfo::here());
     let local = local::require("`spawn_local`");
-    spec.spawn_local(&local.handle, future)
+    boxed_if_large!(future: F => spec.spawn_local(&local.handle, future))
 }
 
 impl EventLoop {
@@ -151,7 +216,7 @@ impl EventLoop {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        Spec::user(TaskInfo::here()).spawn(self, future)
+        boxed_if_large!(future: F => Spec::user(TaskInfo::here()).spawn(self, future))
     }
 
     /// Calls an async closure on this loop, as a task. What it holds across an `await` need not

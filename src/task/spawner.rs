@@ -48,7 +48,7 @@ impl LocalSpawn for LocalSpawner {
         if !self.event_loop.in_event_loop() {
             return Err(SpawnError::shutdown());
         }
-        super::spawn_local(future)
+        super::spawn::spawn_local(future)
             .detach()
             .map_err(|_| SpawnError::shutdown())
     }

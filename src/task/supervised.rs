@@ -8,8 +8,9 @@ use std::task::{Context, Poll};
 
 use pin_project_lite::pin_project;
 
-use super::JoinError;
-use crate::event_loop::{Ticket, panic};
+use super::join_error::JoinError;
+use crate::event_loop::{TaskInfo, TaskRecord};
+use crate::panic::{self, Contained, Payload};
 
 pin_project! {
     pub(super) struct Supervised<F, M> {
@@ -17,17 +18,17 @@ pin_project! {
         future: Option<F>,
         // Turns the future's output into the handle's.
         finish: M,
-        ticket: Ticket,
+        record: TaskRecord,
     }
 }
 
 impl<F, M> Supervised<F, M> {
     #[inline]
-    pub(super) fn new(future: F, finish: M, ticket: Ticket) -> Self {
+    pub(super) fn new(future: F, finish: M, record: TaskRecord) -> Self {
         Self {
             future: Some(future),
             finish,
-            ticket,
+            record,
         }
     }
 }
@@ -46,47 +47,39 @@ where
             .future
             .as_mut()
             .as_pin_mut()
-            .filter(|_| this.ticket.start_poll());
-        let outcome = match future.map(|future| panic::catch(|| future.poll(cx))) {
+            .filter(|_| this.record.begin_poll(cx.waker()));
+        let mut outcome = match future.map(|future| panic::catch(|| future.poll(cx))) {
             Some(Ok(Poll::Pending)) => {
-                this.ticket.park(cx.waker());
+                this.record.wait(cx.waker());
                 return Poll::Pending;
             }
             Some(Ok(Poll::Ready(output))) => (this.finish)(output),
             Some(Err(payload)) => {
-                panic::report(&this.ticket.info, &payload);
+                panic::report(&this.record.info, &payload);
                 Err(JoinError::panicked(payload))
             }
             None => Err(JoinError::cancelled()),
         };
-        panic::contain(&this.ticket.info, || this.future.set(None));
-        this.ticket.end();
+        if let Err(payload) = panic::catch(|| this.future.set(None)) {
+            outcome = after_failed_drop(outcome, payload, &this.record.info);
+        }
+        this.record.end();
         Poll::Ready(Contained::new(outcome))
     }
 }
 
-/// A value whose destructor may panic without harm.
-pub(super) struct Contained<T>(Option<T>);
-
-impl<T> Contained<T> {
-    #[inline]
-    pub(super) fn new(value: T) -> Self {
-        Self(Some(value))
+/// The handle gets the task's first panic, even if that came from the future's destructor.
+#[cold]
+fn after_failed_drop<T>(
+    outcome: Result<T, JoinError>,
+    payload: Payload,
+    task: &TaskInfo,
+) -> Result<T, JoinError> {
+    if outcome.as_ref().is_err_and(JoinError::is_panic) {
+        panic::dismiss(task, payload);
+        return outcome;
     }
-
-    #[inline]
-    pub(super) fn into_inner(mut self) -> T {
-        let value = self.0.take().expect("only this call and the drop empty it");
-        std::mem::forget(self); // Empty, so this only saves the call of its destructor.
-        value
-    }
-}
-
-impl<T> Drop for Contained<T> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(value) = self.0.take() {
-            panic::contain("the destructor of a task's unread output", || drop(value));
-        }
-    }
+    panic::report(task, &payload);
+    drop(Contained::new(outcome));
+    Err(JoinError::panicked(payload))
 }

@@ -72,6 +72,9 @@ pub enum MissedTicks {
     /// Drops the missed ticks, and keeps to the original schedule.
     Skip,
     /// Drops the missed ticks, and starts a new schedule from now.
+    ///
+    /// A tick that is late by less than a period misses none, and the schedule stays. tokio's
+    /// `Delay` differs: it counts the next period from any tick that is over 5 ms late.
     Delay,
 }
 

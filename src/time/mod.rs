@@ -11,15 +11,7 @@ mod sleep;
 mod timeout;
 mod virtual_time;
 
-use std::time::Instant;
-
 pub use interval::{Interval, MissedTicks, interval, interval_at};
-pub use sleep::{Sleep, sleep, sleep_until};
+pub use sleep::{Sleep, now, sleep, sleep_until};
 pub use timeout::{Elapsed, Timeout, timeout, timeout_at};
 pub use virtual_time::{advance, pause, resume};
-
-/// The time on the current loop's clock, which is the system's unless it has been [`pause`]d.
-#[inline]
-pub fn now() -> Instant {
-    crate::event_loop::local::with(|local| local.clock.now()).unwrap_or_else(Instant::now)
-}

@@ -29,7 +29,7 @@ impl EventLoop {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        let (called, mut shutdown) = (self.moment(), self.shared.family.shutting_down.wait());
+        let (called, mut shutdown) = (self.moment(), self.shutting_down().wait());
         self.spawn_scheduled(async move {
             wait(after(called.on_this_loop(), delay), &mut shutdown).await?;
             Ok(closure())
@@ -86,7 +86,7 @@ impl EventLoop {
         period_start: fn(Instant) -> Instant,
     ) -> JoinHandle<()> {
         check_period(period);
-        let (called, mut shutdown) = (self.moment(), self.shared.family.shutting_down.wait());
+        let (called, mut shutdown) = (self.moment(), self.shutting_down().wait());
         self.spawn_scheduled(async move {
             let mut due = after(called.on_this_loop(), delay);
             loop {
@@ -112,7 +112,7 @@ impl EventLoop {
         if self.in_event_loop() {
             Moment::Own(now())
         } else {
-            Moment::System(Instant::now())
+            Moment::System(crate::sys::now())
         }
     }
 }

@@ -12,6 +12,13 @@ thread_local! {
     static CREATED: Cell<u64> = const { Cell::new(0) };
 }
 
+/// The time on the current loop's clock, which is the system's unless it has been
+/// [`pause`](super::pause)d.
+#[inline]
+pub fn now() -> Instant {
+    local::with(|local| local.clock.now()).unwrap_or_else(crate::sys::now)
+}
+
 /// Waits until `duration` has passed since this call.
 ///
 /// ```
@@ -26,7 +33,7 @@ thread_local! {
 /// ```
 #[inline]
 pub fn sleep(duration: Duration) -> Sleep {
-    sleep_until(clock::after(super::now(), duration))
+    sleep_until(clock::after(now(), duration))
 }
 
 /// Waits until `deadline`.
@@ -72,8 +79,9 @@ impl Sleep {
         if deadline < self.deadline
             && let Some((event_loop, key)) = self.timer
         {
-            event_loop
-                .with_local(move |local| local.timers.borrow_mut().bring_forward(key, deadline));
+            local::run_on(event_loop, move |local| {
+                local.timers.borrow_mut().bring_forward(key, deadline);
+            });
         }
         self.deadline = deadline;
     }
@@ -82,7 +90,12 @@ impl Sleep {
     fn poll_on(&mut self, local: &Local, waker: &Waker) -> Poll<()> {
         // A sleep that has waited is exempt from the budget, so that a timeout fires even around
         // a future that uses all of it.
-        if self.deadline <= local.clock.turn_start() && (self.timer.is_some() || budget::spend()) {
+        if self.deadline <= local.clock.turn_start()
+            && (self.timer.is_some() || !budget::is_spent())
+        {
+            if self.timer.is_none() {
+                budget::spend();
+            }
             self.disarm();
             return Poll::Ready(());
         }
@@ -114,7 +127,7 @@ impl Sleep {
     #[inline(always)]
     fn disarm(&mut self) {
         if let Some((event_loop, key)) = self.timer.take() {
-            event_loop.with_local(move |local| {
+            local::run_on(event_loop, move |local| {
                 let _dropped_after_the_borrow = local.timers.borrow_mut().cancel(key);
             });
         }

@@ -11,7 +11,8 @@ use crate::event_loop::local;
 /// From now on it moves only by [`advance`], and by jumping to the next timer whenever all the
 /// loop's tasks wait. It does not jump while a [blocking job](crate::task::spawn_blocking) runs,
 /// but it cannot know that a task waits for a socket or for another loop. Other loops keep their
-/// own time.
+/// own time. A timer that is due 10,000 years or more after the loop's start, as one of
+/// `Duration::MAX` is, means "never" and is not jumped to.
 ///
 /// ```
 /// use loopgroup::time;

@@ -1,10 +1,13 @@
 //! Connecting: names, the race between addresses, and the bootstrap.
 
+use std::ffi::c_int;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use loopgroup::net::socket2::SockRef;
+use futures::AsyncWriteExt;
+use loopgroup::net::socket2::{SockRef, Socket};
 use loopgroup::net::{TcpChannel, TcpListener, resolve};
 use loopgroup::{Bootstrap, task, time};
 use tokio_test::assert_pending;
@@ -235,5 +238,36 @@ fn dropping_a_connect_closes_its_attempt_on_the_other_loop() {
         assert!(home.metrics().channels > 0);
         drop(connecting);
         until(|| home.metrics().channels == 0 && home.metrics().tasks_live == 0).await;
+    });
+}
+
+/// Has `connect` return at once and leave the SYN to the first write, as it does for a server whose
+/// cookie is known. A system that has Fast Open turned off refuses, and connects as usual.
+#[allow(unsafe_code)]
+fn use_fast_open(socket: &Socket) -> io::Result<()> {
+    const IPPROTO_TCP: c_int = 6;
+    const TCP_FASTOPEN_CONNECT: c_int = 30;
+    const TCP_FASTOPEN_NO_COOKIE: c_int = 34;
+    unsafe extern "C" {
+        fn setsockopt(fd: c_int, level: c_int, name: c_int, value: &c_int, len: u32) -> c_int;
+    }
+    for option in [TCP_FASTOPEN_CONNECT, TCP_FASTOPEN_NO_COOKIE] {
+        // SAFETY: the socket is open, and the value has the four bytes that the call is told of.
+        unsafe { setsockopt(socket.as_raw_fd(), IPPROTO_TCP, option, &1, 4) };
+    }
+    Ok(())
+}
+
+#[test]
+fn a_fast_open_connect_returns_and_its_first_write_opens_the_connection() {
+    run(async {
+        let (listener, addr) = open_port().await;
+        let bootstrap = Bootstrap::new().option(use_fast_open);
+        let mut client = bootstrap.connect(addr).await.unwrap();
+        client.write_all(b"early").await.unwrap();
+        let mut accepted = listener.accept().await.unwrap().0;
+        assert_reads(&mut accepted, b"early").await;
+        task::spawn_local(echo(accepted));
+        assert_echoes(&mut client).await;
     });
 }

@@ -1,13 +1,16 @@
-//! `close_gracefully`, and what a plain listener's channels start with.
+//! `close_gracefully`, writing to a peer that has closed, and what a plain listener's channels start with.
 
-use std::io::{Read, Write};
+use std::ffi::c_int;
+use std::io::{ErrorKind, IoSlice, Read, Write};
 use std::net::TcpStream;
 use std::thread;
 
-use futures::AsyncWriteExt;
-use loopgroup::net::{TcpListener, close_gracefully};
+use futures::{AsyncWrite, AsyncWriteExt};
+use loopgroup::net::{TcpListener, UnixChannel, close_gracefully};
+use rustix::process::Signal;
 
-use crate::support::run;
+use crate::fixtures::*;
+use crate::support::{isolated, run};
 
 #[test]
 fn a_peer_with_unread_requests_gets_the_whole_reply_and_then_eof() {
@@ -23,6 +26,39 @@ fn a_peer_with_unread_requests_gets_the_whole_reply_and_then_eof() {
         channel.write_all(&vec![7; REPLY]).await.unwrap();
         close_gracefully(channel).await.unwrap();
         assert_eq!(reader.join().unwrap().unwrap(), REPLY);
+    });
+}
+
+/// A Rust program ignores `SIGPIPE`, but one that embeds Rust code need not.
+#[allow(unsafe_code)]
+fn let_sigpipe_kill() {
+    const SIG_DFL: usize = 0;
+    unsafe extern "C" {
+        fn signal(number: c_int, action: usize) -> usize;
+    }
+    // SAFETY: the default action runs no code of this process.
+    unsafe { signal(Signal::PIPE.as_raw(), SIG_DFL) };
+}
+
+#[test]
+fn a_write_to_a_closed_peer_raises_no_sigpipe() {
+    async fn assert_breaks<C: AsyncWrite + Unpin>((mut near, far): (C, C)) {
+        drop(far);
+        // TCP takes writes until the reset comes, and reports that reset once.
+        while near.write(b"x").await.is_ok() {}
+        assert_fails(near.write(b"x").await, ErrorKind::BrokenPipe, &[]);
+        for part in [&[0; 8][..], &[0; 4096]] {
+            let written = near.write_vectored(&[IoSlice::new(part); 2]).await;
+            assert_fails(written, ErrorKind::BrokenPipe, &[]);
+        }
+    }
+
+    isolated(&[], || {
+        let_sigpipe_kill();
+        run(async {
+            assert_breaks(UnixChannel::pair().unwrap()).await;
+            assert_breaks(tcp_pair(ANY_PORT).await).await;
+        });
     });
 }
 

@@ -1,19 +1,27 @@
 //! Cases in which an edge-triggered selector loses events, or gives them to the wrong source.
 
+mod waiters;
+
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
+use std::net::UdpSocket;
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use futures::{AsyncReadExt, AsyncWriteExt};
 use loopgroup::net::mio::Interest;
 use loopgroup::net::mio::unix::pipe;
 use loopgroup::net::socket2::SockRef;
-use loopgroup::net::{SourceChannel, UnixChannel};
+use loopgroup::net::{SourceChannel, UdpChannel, UnixChannel};
+use loopgroup::time;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::process::Signal;
 use tokio_test::{assert_pending, task};
 
+use crate::child::Child;
 use crate::fixtures::*;
-use crate::support::run;
+use crate::support::{eventually, run};
 
 #[test]
 fn data_behind_a_tcp_urgent_byte_is_read() {
@@ -90,4 +98,49 @@ fn a_loop_still_wakes_while_other_threads_drop_its_channels() {
         }
         assert_eq!(home.metrics().channels, 0);
     });
+}
+
+/// Is sent a number of seconds, waits that long for another datagram, and says which came first.
+async fn race_datagrams_against_timeouts() {
+    let channel = UdpChannel::bind(ANY_PORT).await.unwrap();
+    println!("address {}", channel.local_addr().unwrap());
+    loop {
+        let mut buf = [0];
+        channel.recv(&mut buf).await.unwrap();
+        let limit = Duration::from_secs(buf[0].into());
+        let race = time::timeout(limit, channel.recv(&mut buf));
+        println!("waiting on thread {}", rustix::thread::gettid());
+        if race.await.is_ok() {
+            println!("winner: the datagram");
+        } else {
+            channel.recv(&mut buf).await.unwrap();
+            println!("winner: the timeout");
+        }
+    }
+}
+
+#[test]
+fn after_an_interrupted_wait_a_timeout_does_not_beat_data_that_came_in_time() {
+    let mut child = Child::start(|| run(race_datagrams_against_timeouts()));
+    let socket = UdpSocket::bind(ANY_PORT).unwrap();
+    socket.connect(child.expect("address ")).unwrap();
+    // A round counts only if this process was quick enough to send before the deadline.
+    for seconds in [1, 4, 16, 64] {
+        let (start, limit) = (Instant::now(), Duration::from_secs(seconds.into()));
+        socket.send(&[seconds]).unwrap();
+        let status = format!("/proc/{}/status", child.expect("waiting on thread "));
+        let is = |state| fs::read_to_string(&status).unwrap().contains(state);
+        eventually("it waits", || is("(sleeping)"));
+        child.signal(Signal::STOP);
+        eventually("it stops", || is("(stopped)"));
+        socket.send(b"x").unwrap();
+        let in_time = start.elapsed() < limit;
+        thread::sleep(limit);
+        child.signal(Signal::CONT);
+        let winner = child.expect("winner: ");
+        if in_time {
+            return assert_eq!(winner, "the datagram");
+        }
+    }
+    panic!("no datagram was sent in time");
 }

@@ -1,5 +1,7 @@
 //! A server's settings, its handle and its failures.
 
+mod panics;
+
 use std::io::{self, ErrorKind};
 use std::net::{self, Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::{AtomicU8, Ordering};

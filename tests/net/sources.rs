@@ -1,10 +1,14 @@
 //! Any mio source as a channel.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::pin::pin;
 
-use futures::join;
+use futures::{join, poll};
 use loopgroup::net::SourceChannel;
 use loopgroup::net::mio::event::Source;
+use loopgroup::net::mio::unix::SourceFd;
 use loopgroup::net::mio::unix::pipe::{self, Receiver, Sender};
 use loopgroup::net::mio::{Interest, Registry, Token};
 use tokio_test::{assert_pending, assert_ready_ok, task};
@@ -59,6 +63,22 @@ fn readiness_lasts_until_an_operation_would_block() {
             assert_eq!(read().unwrap(), 1);
             assert_ready_ok!(task::spawn(receiver.readable()).poll());
             assert_fails(read(), ErrorKind::WouldBlock, &[]);
+        }
+    });
+}
+
+#[test]
+fn a_bare_descriptor_gets_one_event_after_another() {
+    run(async {
+        let (near, mut far) = UnixStream::pair().unwrap();
+        near.set_nonblocking(true).unwrap();
+        let descriptor = near.as_raw_fd();
+        let channel = SourceChannel::new(SourceFd(&descriptor), Interest::READABLE).unwrap();
+        for _ in 0..3 {
+            let mut read = pin!(channel.read_with(|_| (&near).read(&mut [0; 8])));
+            assert!(poll!(&mut read).is_pending());
+            far.write_all(b"x").unwrap();
+            assert_eq!(read.await.unwrap(), 1);
         }
     });
 }

@@ -6,9 +6,10 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, process};
 
-use loopgroup::Bootstrap;
 use loopgroup::net::socket2::{Domain, SockAddr, Socket, Type};
 use loopgroup::net::{UnixChannel, UnixListener};
+use loopgroup::{Bootstrap, task};
+use rustix::net::SocketAddrUnix;
 use rustix::process::{getegid, geteuid};
 
 use crate::fixtures::*;
@@ -149,6 +150,51 @@ fn a_leading_nul_makes_an_abstract_address() {
             None
         );
     });
+}
+
+/// A listener and a server each serve a client that is bound to the address which `name` gives.
+fn assert_accepts_a_peer_at(name: impl Fn(&Path) -> SocketAddrUnix) {
+    run(async {
+        let scratch = Scratch::new();
+        let client = |own: &str, server: &str| {
+            let socket = Socket::new(Domain::UNIX, Type::STREAM, None).unwrap();
+            rustix::net::bind(&socket, &name(&scratch.file(own))).unwrap();
+            let server = SockAddr::unix(scratch.file(server)).unwrap();
+            socket.connect(&server).unwrap();
+            UnixChannel::from_std(socket.into()).unwrap()
+        };
+
+        let listener = UnixListener::bind(scratch.file("listener")).unwrap();
+        let mut first = client("first", "listener");
+        let (accepted, peer) = listener.accept().await.unwrap();
+        assert_ne!(peer.as_pathname(), Some(&*scratch.file("listener")));
+        task::spawn_local(echo(accepted));
+        assert_echoes(&mut first).await;
+
+        let bootstrap = bootstrap(1).child_handler(echo::<UnixChannel>);
+        let server = bootstrap.bind(scratch.file("server")).await.unwrap();
+        assert_echoes(&mut client("second", "server")).await;
+        assert_eq!(server.metrics().accept_errors, 0);
+        server.close().await;
+    });
+}
+
+fn padded(path: &Path, len: usize) -> String {
+    format!("{:x<len$}", path.to_str().unwrap())
+}
+
+#[test]
+fn a_peer_with_an_abstract_address_is_accepted() {
+    for len in [0, 107] {
+        assert_accepts_a_peer_at(|path| {
+            SocketAddrUnix::new_abstract_name(padded(path, len).as_bytes()).unwrap()
+        });
+    }
+}
+
+#[test]
+fn a_peer_whose_path_leaves_no_room_for_a_nul_is_accepted() {
+    assert_accepts_a_peer_at(|path| SocketAddrUnix::new(padded(path, 108)).unwrap());
 }
 
 #[test]

@@ -8,7 +8,7 @@ use loopgroup::task::spawn_blocking;
 use loopgroup::{EventLoop, EventLoopGroup, time};
 
 use crate::fixtures::*;
-use crate::support::{PATIENCE, run};
+use crate::support::{PATIENCE, isolated, run};
 
 #[test]
 fn the_loop_goes_on_during_a_job_and_gets_its_result() {
@@ -95,4 +95,25 @@ fn a_refused_job_is_dropped_and_never_runs() {
         job.await.unwrap_err()
     });
     assert_says(run(refusal).unwrap(), "full");
+}
+
+#[test]
+fn the_variable_limits_the_jobs_that_run_at_once() {
+    isolated(&[("BLOCKING_MAX_THREADS", "2")], || {
+        run(async {
+            let (releases, begun) = held_jobs(3);
+            let first = begun.recv_timeout(PATIENCE).unwrap();
+            begun.recv_timeout(PATIENCE).unwrap();
+            assert!(begun.recv_timeout(ms(100)).is_err());
+            releases[first].send(()).unwrap();
+            begun.recv_timeout(PATIENCE).unwrap();
+        });
+    });
+}
+
+#[test]
+fn an_empty_variable_is_as_good_as_none() {
+    isolated(&[("BLOCKING_MAX_THREADS", "")], || {
+        assert_jobs_run_at_once(20);
+    });
 }

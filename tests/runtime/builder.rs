@@ -36,6 +36,14 @@ fn the_default_size_is_twice_the_cores() {
 }
 
 #[test]
+fn an_empty_variable_is_as_good_as_none() {
+    isolated(&[("LOOPGROUP_THREADS", "")], || {
+        let cores = thread::available_parallelism().unwrap().get();
+        assert_eq!(EventLoopGroup::new(0).unwrap().loops().len(), 2 * cores);
+    });
+}
+
+#[test]
 fn the_variable_sets_the_default_size_only() {
     isolated(&[("LOOPGROUP_THREADS", "7")], || {
         assert_eq!(EventLoopGroup::new(0).unwrap().loops().len(), 7);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{fmt, fs, io};
 
 use loopgroup::net::TcpChannel;
-use loopgroup::task::yield_now;
+use loopgroup::task::{spawn_blocking, yield_now};
 use loopgroup::{EventLoop, EventLoopGroup, GroupBuilder, Server, ServerBootstrap, time};
 use tracing::{Event, Metadata, field::Field, span};
 
@@ -61,6 +61,27 @@ pub(crate) fn block(event_loop: &EventLoop) -> mpsc::Sender<()> {
     });
     has_entered.recv_timeout(PATIENCE).unwrap();
     release
+}
+
+/// Starts blocking jobs. Each sends its index when it begins, and lasts until it is released.
+pub(crate) fn held_jobs(count: usize) -> (Vec<mpsc::Sender<()>>, mpsc::Receiver<usize>) {
+    let (begin, begun) = mpsc::channel();
+    let start = |index| {
+        let (begin, (release, released)) = (begin.clone(), mpsc::channel());
+        spawn_blocking(move || (begin.send(index), released.recv()));
+        release
+    };
+    ((0..count).map(start).collect(), begun)
+}
+
+pub(crate) fn assert_jobs_run_at_once(count: usize) {
+    run(async {
+        let (_releases, begun) = held_jobs(count);
+        for running in 0..count {
+            let next = begun.recv_timeout(PATIENCE);
+            assert!(next.is_ok(), "only {running} of {count} run at once");
+        }
+    });
 }
 
 /// Runs a future under a paused clock.
@@ -193,7 +214,7 @@ pub(crate) fn echo_server(boss: &EventLoopGroup, workers: &EventLoopGroup) -> Se
     run(bootstrap.bind("127.0.0.1:0")).unwrap()
 }
 
-async fn echo(channel: TcpChannel) -> io::Result<()> {
+pub(crate) async fn echo(channel: TcpChannel) -> io::Result<()> {
     futures::io::copy(&channel, &mut &channel).await.map(drop)
 }
 
@@ -206,4 +227,15 @@ pub(crate) fn greet(addr: SocketAddr) -> TcpStream {
     client.read_exact(&mut reply).unwrap();
     assert_eq!(&reply, b"hello");
     client
+}
+
+/// Connects to an echo server, and tells whether it answers or closes the connection.
+pub(crate) fn is_served(addr: SocketAddr) -> bool {
+    let mut client = TcpStream::connect(addr).unwrap();
+    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    let reply = client.write_all(b"?").and_then(|()| client.read(&mut [0]));
+    if let Err(error) = &reply {
+        assert_ne!(error.kind(), io::ErrorKind::WouldBlock, "it does neither");
+    }
+    matches!(reply, Ok(1))
 }

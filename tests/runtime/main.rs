@@ -5,13 +5,17 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod big_futures;
 mod block_on;
 mod blocking;
 mod builder;
 mod choosers;
+mod dead_loops;
 mod dump;
 mod examples;
+mod faulty_log;
 mod fixtures;
+mod foreign_executors;
 mod metrics;
 mod panics;
 mod random_lives;
@@ -20,6 +24,8 @@ mod scheduling;
 mod shutdown;
 mod tasks;
 mod teardown;
+mod thread_locals;
+mod thread_shortage;
 mod threads;
 mod timers;
 mod turn;

@@ -139,6 +139,9 @@ fn check(group: &EventLoopGroup, script: Script, life: &Life, result: Result<(),
             assert!(life.polled_on.is_empty());
             return assert_eq!(life.dropped_on, [None], "dropped by its spawner");
         }
+        result if script.panics_when_dropped && !script.not_send => {
+            assert!(result.unwrap_err().is_panic());
+        }
         Err(error) if error.is_cancelled() => assert!(life.polled_on.len() <= script.waits),
         result => assert!(reached_the_end && result.is_err() == script.panics_at_the_end),
     }

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use std::{hint, thread};
 
 use futures::channel::oneshot;
-use futures::future::{BoxFuture, try_join_all};
-use futures::{AsyncReadExt, FutureExt};
+use futures::future::{BoxFuture, select_all, try_join_all};
+use futures::stream::FuturesUnordered;
+use futures::{AsyncReadExt, FutureExt, StreamExt};
 use loopgroup::net::UnixChannel;
 use loopgroup::task::{spawn_local, yield_now};
 use loopgroup::{EventLoop, time};
@@ -140,6 +141,56 @@ fn a_socket_that_is_always_ready_starves_nothing() {
             let (mut at_eof, _) = pair();
             while at_eof.read(&mut [0]).await.is_ok() {}
         })
+    });
+}
+
+/// Resolves at once, to a channel at its end, which is always ready.
+async fn read_eof(mut at_eof: UnixChannel) -> UnixChannel {
+    assert_eq!(at_eof.read(&mut [0]).await.unwrap(), 0);
+    at_eof
+}
+
+#[test]
+fn a_socket_of_another_loop_that_is_always_ready_starves_nothing() {
+    let home = group(1);
+    assert_starves_nothing(|| {
+        let made = home.submit(|| pair().0);
+        Box::pin(async {
+            let mut at_eof = made.await.unwrap();
+            loop {
+                at_eof = read_eof(at_eof).await;
+            }
+        })
+    });
+}
+
+#[test]
+fn selecting_among_many_sockets_that_are_always_ready_starves_nothing() {
+    isolated(&[], || {
+        assert_starves_nothing(|| {
+            Box::pin(async {
+                let mut reads = Vec::from_iter((0..300).map(|_| read_eof(pair().0).boxed()));
+                loop {
+                    let (at_eof, _, others) = select_all(reads).await;
+                    reads = others;
+                    reads.push(read_eof(at_eof).boxed());
+                }
+            })
+        });
+    });
+}
+
+#[test]
+fn an_unordered_set_of_many_sockets_that_are_always_ready_starves_nothing() {
+    isolated(&[], || {
+        assert_starves_nothing(|| {
+            Box::pin(async {
+                let mut reads = FuturesUnordered::from_iter((0..300).map(|_| read_eof(pair().0)));
+                while let Some(at_eof) = reads.next().await {
+                    reads.push(read_eof(at_eof));
+                }
+            })
+        });
     });
 }
 

@@ -10,6 +10,8 @@ use loopgroup::time::{self, advance, now, sleep, timeout};
 use crate::fixtures::*;
 use crate::support::run;
 
+const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+
 #[test]
 fn it_stands_still_while_a_task_is_ready_and_jumps_when_all_wait() {
     paused(async {
@@ -82,6 +84,35 @@ fn it_does_not_jump_to_a_timer_that_means_never() {
     let group = group(1);
     let answer = paused(async { timeout(Duration::MAX, group.schedule(ms(5), || 7)).await });
     assert_eq!(answer.unwrap().unwrap(), 7);
+}
+
+#[test]
+fn it_jumps_over_thousands_of_years() {
+    let group = group(1);
+    for years in [1000, 5000] {
+        let slept = group.spawn(async move {
+            time::pause();
+            let start = now();
+            sleep(years * YEAR).await;
+            now() - start
+        });
+        assert_eq!(run(slept).unwrap(), years * YEAR);
+    }
+}
+
+#[test]
+fn never_is_no_nearer_after_thousands_of_years() {
+    let (group, other) = (group(1), group(1));
+    let answer = group.spawn(async move {
+        time::pause();
+        let slow = async {
+            sleep(5000 * YEAR).await;
+            sleep(4500 * YEAR).await;
+            other.schedule(ms(5), || 7).await
+        };
+        timeout(Duration::MAX, slow).await
+    });
+    assert_eq!(run(answer).unwrap().unwrap().unwrap(), 7);
 }
 
 #[test]

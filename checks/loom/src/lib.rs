@@ -14,7 +14,7 @@
 #[path = "../../../src/event_loop/inbox.rs"]
 mod inbox;
 #[expect(dead_code, reason = "the models use a part of it")]
-#[path = "../../../src/event_loop/readiness.rs"]
+#[path = "../../../src/sys/readiness.rs"]
 mod readiness;
 
 mod inbox_models;
@@ -31,7 +31,14 @@ pub mod real {
 
 include!(concat!(env!("OUT_DIR"), "/weakened.rs"));
 
-/// Stands in for `src/event_loop/sync.rs`.
+/// Stands in for `src/panic.rs`.
+mod panic {
+    pub(crate) fn wake(waker: std::task::Waker) {
+        waker.wake();
+    }
+}
+
+/// Stands in for `src/sync.rs`.
 mod sync {
     pub(crate) use loom::sync::Mutex;
     pub(crate) use loom::sync::atomic::{AtomicBool, AtomicUsize, Ordering, fence};

@@ -13,9 +13,9 @@ use hyper_util::client::legacy::{Builder, Client};
 
 use super::{Executor, Io, Timer};
 use crate::Bootstrap;
-use crate::event_loop::io_error::invalid;
 #[cfg(feature = "rustls")]
 use crate::interop::rustls023;
+use crate::io_error::invalid;
 use crate::net::{Channel, ChannelInfo, TcpChannel};
 
 /// A pooled client for `http` URLs. For `https` or other settings, see [`Connector`].

@@ -17,7 +17,7 @@ use super::service::sealed::Servable;
 use super::service::{Informed, Tracked};
 use super::transport::{Opening, Transport};
 use crate::event_loop::clock;
-use crate::event_loop::io_error::timed_out;
+use crate::io_error::timed_out;
 use crate::net::Channel;
 use crate::task::ShuttingDown;
 use crate::time::{self, Sleep};

@@ -1,0 +1,15 @@
+//! Graceful shutdown, for a group and a server alike.
+//!
+//! [`machine`] decides what happens when, and does nothing itself. A [`Drain`] holds one machine
+//! and the count of work that is still to come. [`supervisor`] feeds the machine with readings of a
+//! [`Workload`], and carries out its answers.
+
+mod machine;
+mod report;
+mod shared;
+mod supervisor;
+
+pub use report::{LoopReport, ShutdownReport};
+pub(crate) use shared::{Drain, PendingWork};
+pub use supervisor::Shutdown;
+pub(crate) use supervisor::{Workload, refuse_to_wait_for_self, shut_down};

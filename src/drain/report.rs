@@ -1,0 +1,171 @@
+//! What a shutdown had to leave behind.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use crate::event_loop::{EventLoop, TaskInfo};
+
+/// How a shutdown went. Its `Display` is written for a log:
+///
+/// ```text
+/// group worker shut down in 15.0s, and left work undone:
+///   event loop worker-0:
+///     2 × task "connection on 127.0.0.1:7000" spawned at src/main.rs:21:14
+///   event loop worker-1 is stuck:
+///     1 × task that has not waited yet, and cannot be named
+/// ```
+#[derive(Clone, Debug)]
+pub struct ShutdownReport {
+    name: String,
+    elapsed: Duration,
+    loops: Vec<LoopReport>,
+}
+
+impl ShutdownReport {
+    pub(super) fn new(
+        name: String,
+        elapsed: Duration,
+        loops: impl Iterator<Item = LoopReport>,
+    ) -> Self {
+        let notable = |report: &LoopReport| {
+            report.stuck || !report.tasks.is_empty() || report.event_loop.cause_of_death().is_some()
+        };
+        Self {
+            name,
+            elapsed,
+            loops: loops.filter(notable).collect(),
+        }
+    }
+
+    /// Whether every task that was waited for ended by itself, and no loop was stuck or had died.
+    pub fn is_clean(&self) -> bool {
+        self.loops.is_empty()
+    }
+
+    /// The time from the call that began the shutdown to this report.
+    pub fn elapsed(&self) -> Duration {
+        self.elapsed
+    }
+
+    /// The tasks that were dropped unfinished, or will be when their stuck loop comes back.
+    /// Background tasks are not listed.
+    pub fn cut_tasks(&self) -> impl Iterator<Item = &TaskInfo> {
+        self.loops.iter().flat_map(LoopReport::tasks)
+    }
+
+    /// The loops that were caught in blocking code. Each ends when that code returns.
+    pub fn stuck_loops(&self) -> impl Iterator<Item = &EventLoop> {
+        self.loops
+            .iter()
+            .filter(|report| report.stuck)
+            .map(LoopReport::event_loop)
+    }
+
+    /// The loops that had tasks cut, were stuck or had died.
+    pub fn loops(&self) -> &[LoopReport] {
+        &self.loops
+    }
+}
+
+impl fmt::Display for ShutdownReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} shut down in {:.1?}", self.name, self.elapsed)?;
+        f.write_str(if self.is_clean() {
+            ", and nothing was cut"
+        } else {
+            ", and left work undone:"
+        })?;
+        self.loops
+            .iter()
+            .try_for_each(|report| write!(f, "\n{report}"))
+    }
+}
+
+/// One loop's part of a [`ShutdownReport`] or a [`TaskDump`](crate::TaskDump).
+#[derive(Clone, Debug)]
+pub struct LoopReport {
+    event_loop: EventLoop,
+    tasks: Vec<TaskInfo>,
+    stuck: bool,
+    pub(crate) stuck_in: Option<TaskInfo>,
+    /// Live tasks of a stuck loop that only its own thread could name.
+    unlisted: u64,
+}
+
+impl LoopReport {
+    pub(crate) fn new(event_loop: &EventLoop, tasks: Vec<TaskInfo>) -> Self {
+        Self {
+            event_loop: event_loop.clone(),
+            tasks,
+            stuck: false,
+            stuck_in: None,
+            unlisted: 0,
+        }
+    }
+
+    /// Marks the loop as stuck with `live` tasks, of which `listed` are known.
+    pub(crate) fn stuck(mut self, listed: Vec<TaskInfo>, live: u64) -> Self {
+        let tracker = self.event_loop.shared.poll_tracker.as_ref();
+        self.stuck = true;
+        self.stuck_in = tracker.and_then(|tracker| tracker.sample().1);
+        self.unlisted = live.saturating_sub(listed.len() as u64);
+        self.tasks.extend(listed);
+        self
+    }
+
+    /// The loop.
+    pub fn event_loop(&self) -> &EventLoop {
+        &self.event_loop
+    }
+
+    /// Its tasks. Of a stuck loop's, only those that have waited at least once can be listed.
+    pub fn tasks(&self) -> &[TaskInfo] {
+        &self.tasks
+    }
+
+    /// Whether the loop failed to answer in time.
+    pub fn is_stuck(&self) -> bool {
+        self.stuck
+    }
+
+    /// The task that the loop is stuck in. Only a group with a
+    /// [watchdog](crate::GroupBuilder::stall_threshold) keeps track of that. A dump names it only
+    /// if one poll lasted for the whole of its wait.
+    pub fn stuck_in(&self) -> Option<&TaskInfo> {
+        self.stuck_in.as_ref()
+    }
+}
+
+impl fmt::Display for LoopReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "  event loop {}", self.event_loop.name())?;
+        match (self.event_loop.cause_of_death(), &self.stuck_in) {
+            (Some(cause), _) => write!(f, " died: {cause}")?,
+            (None, Some(task)) => write!(f, " is stuck in {task}")?,
+            (None, None) if self.stuck => write!(f, " is stuck")?,
+            (None, None) => {}
+        }
+        f.write_str(if self.tasks.is_empty() && self.unlisted == 0 {
+            ""
+        } else {
+            ":"
+        })?;
+
+        let mut alike = BTreeMap::<String, usize>::new();
+        for task in &self.tasks {
+            *alike.entry(task.to_string()).or_default() += 1;
+        }
+        for (task, count) in alike {
+            write!(f, "\n    {count} × {task}")?;
+        }
+        if self.unlisted > 0 {
+            write!(
+                f,
+                "\n    {} × task that has not waited yet, and cannot be named",
+                self.unlisted
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,93 @@
+//! The part of a drain that the work itself holds on to.
+
+use std::sync::{Arc, OnceLock};
+use std::task::Wake;
+use std::thread::Thread;
+use std::time::Duration;
+
+use super::machine::DrainMachine;
+use super::report::ShutdownReport;
+use crate::event_loop::{Latch, LatchWait};
+use crate::sync::{AtomicUsize, Mutex, Ordering, lock};
+
+/// One group's or one server's graceful shutdown, from before it begins.
+///
+/// Waking it says that the work may be over.
+pub(crate) struct Drain {
+    /// Such as `group worker`, for messages.
+    pub(crate) name: String,
+    /// The timeout of a caller who names none.
+    pub(crate) timeout: Duration,
+    /// Set when the work should finish.
+    pub(crate) begun: Arc<Latch>,
+    /// With the link by which this drain begins when its parent does.
+    parent: Option<(Arc<Drain>, LatchWait)>,
+    pending: AtomicUsize,
+    pub(super) machine: Mutex<DrainMachine>,
+    pub(super) supervisor: Mutex<Option<Thread>>,
+    pub(super) report: OnceLock<ShutdownReport>,
+    pub(super) reported: Arc<Latch>,
+}
+
+impl Drain {
+    pub(crate) fn new(name: String, timeout: Duration, quiet_period: Duration) -> Self {
+        Self {
+            name,
+            timeout,
+            begun: Arc::default(),
+            parent: None,
+            pending: AtomicUsize::new(0),
+            machine: Mutex::new(DrainMachine::new(quiet_period)),
+            supervisor: Mutex::default(),
+            report: OnceLock::new(),
+            reported: Arc::default(),
+        }
+    }
+
+    /// A drain for a part of this one's work. It may begin alone, and begins at the latest when
+    /// this one does. Its pending work is pending for this one too.
+    pub(crate) fn child(self: &Arc<Self>, name: String) -> Arc<Self> {
+        let mut child = Self::new(name, self.timeout, Duration::ZERO);
+        child.parent = Some((self.clone(), child.begun.follow(&self.begun)));
+        Arc::new(child)
+    }
+
+    /// The drain is not over while the returned value lives.
+    pub(crate) fn pending_work(self: &Arc<Self>) -> PendingWork {
+        for drain in self.with_ancestors() {
+            drain.pending.fetch_add(1, Ordering::Relaxed);
+        }
+        PendingWork(self.clone())
+    }
+
+    pub(super) fn has_pending_work(&self) -> bool {
+        self.pending.load(Ordering::Acquire) > 0 // Pairs with the drop of a `PendingWork`.
+    }
+
+    /// Has the supervisor take another reading, if there is a supervisor.
+    pub(crate) fn look_again(&self) {
+        lock(&self.supervisor).iter().for_each(Thread::unpark);
+    }
+
+    fn with_ancestors(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |drain| Some(&drain.parent.as_ref()?.0))
+    }
+}
+
+impl Wake for Drain {
+    fn wake(self: Arc<Self>) {
+        self.look_again();
+    }
+}
+
+/// Stands for what may yet bring work: an open listener, or a shutdown hook that has not run.
+pub(crate) struct PendingWork(Arc<Drain>);
+
+impl Drop for PendingWork {
+    fn drop(&mut self) {
+        for drain in self.0.with_ancestors() {
+            drain.pending.fetch_sub(1, Ordering::Release); // Pairs with `has_pending_work`.
+            drain.look_again();
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! How a task ends unfinished. Every abort, drain and teardown comes through here.
+//!
+//! A task is never just dropped. It is polled one last time, and told to drop its future. So every
+//! task ends in the same place, where panics are caught and its handle gets an answer.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::id::LoopId;
+
+/// The right to poll a task once. Pass it to [`run`] or to [`cancel`].
+pub(crate) type Runnable = async_task::Runnable<TaskMeta>;
+
+/// Raise it and wake the task, and the task is cancelled. Many tasks may share one.
+pub(crate) type AbortFlag = Arc<AtomicBool>;
+
+/// What a task's waker, its handle and its loop all need to know.
+pub(crate) struct TaskMeta {
+    pub(super) event_loop: LoopId,
+    /// Allocated when somebody first asks for the power to abort.
+    aborted: OnceLock<AbortFlag>,
+}
+
+impl TaskMeta {
+    #[inline]
+    pub(crate) fn new(event_loop: LoopId, aborted: Option<AbortFlag>) -> Self {
+        Self {
+            event_loop,
+            aborted: aborted.map_or_else(OnceLock::new, OnceLock::from),
+        }
+    }
+
+    pub(crate) fn abort_flag(&self) -> AbortFlag {
+        self.aborted.get_or_init(Arc::default).clone()
+    }
+
+    #[inline]
+    fn is_aborted(&self) -> bool {
+        // Relaxed: whoever raises the flag wakes the task afterwards, and a wake-up synchronises.
+        let flag = self.aborted.get();
+        flag.is_some_and(|flag| flag.load(Ordering::Relaxed))
+    }
+}
+
+/// Why a task is cancelled.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Cancellation {
+    Aborted,
+    LoopStopped,
+    /// The task never reached its loop. It has not run, and may be dropped on any thread.
+    NeverArrived,
+}
+
+thread_local! {
+    /// async-task does not show a future its metadata, so the answer goes into the poll this way.
+    static REASON: Cell<Option<Cancellation>> = const { Cell::new(None) };
+}
+
+/// Polls a task, or cancels it if it has been aborted.
+#[inline]
+pub(crate) fn run(runnable: Runnable) {
+    if runnable.metadata().is_aborted() {
+        cancel(runnable, Cancellation::Aborted);
+    } else {
+        runnable.run();
+    }
+}
+
+pub(crate) fn cancel(runnable: Runnable, reason: Cancellation) {
+    REASON.set(Some(reason));
+    runnable.run();
+}
+
+/// Why the task whose poll has just begun must drop its future, if it must.
+#[inline]
+pub(super) fn take_reason() -> Option<Cancellation> {
+    REASON.get().inspect(|_| REASON.set(None))
+}

@@ -1,0 +1,309 @@
+//! What a loop does, over and over: it waits, and then it takes a turn.
+//!
+//! The two are separate steps, so that a caller can take turns and do the waiting in its own way.
+//!
+//! Ready tasks wait in three lanes: those woken by I/O or timers, those that came from other
+//! threads, and those woken by other tasks. Every turn fires timers and serves every lane, each for
+//! a bounded number of polls and a bounded time. So none can starve another.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use super::cancel::Runnable;
+use super::directory::DirectoryEntry;
+use super::handle::{EventLoop, LoopConfig, LoopObserver, Message};
+use super::local::{Entered, Local};
+use super::{budget, clock, teardown};
+use crate::panic;
+use crate::sync::lock;
+use crate::sys::{self, Selector, Wait};
+
+/// A queue or timer store that has grown beyond this many entries is shrunk when the burst is over.
+const ROOM_KEPT: usize = 4096;
+const TIMERS_PER_TURN: usize = 1024;
+/// The most polls between two readings of the clock, and so the most that a lane can overrun by.
+const POLLS_PER_LOOK: u32 = 32;
+/// After this many messages from other threads in one turn, more are likely. The loop then stays
+/// awake for about as long as it would take a sender to wake it.
+const BURST: u32 = 4;
+const BURST_GRACE: Duration = Duration::from_micros(5);
+
+/// What one lane may use of a turn.
+#[derive(Clone, Copy)]
+struct Share {
+    polls: u32,
+    time: Duration,
+}
+
+impl Share {
+    /// A whole turn is 2,000 polls or one millisecond, whichever is over first.
+    fn permille(part: u32) -> Self {
+        Self {
+            polls: 2 * part,
+            time: Duration::from_micros(part.into()),
+        }
+    }
+}
+
+/// Runs a loop on the calling thread.
+pub(crate) struct Driver {
+    pub(crate) local: Rc<Local>,
+    selector: Selector,
+    _entry: DirectoryEntry,
+    /// The wakers of this turn's events, held until all of those have been recorded.
+    woken: Vec<Waker>,
+    event_share: Share,
+    /// For each of the other two lanes.
+    task_share: Share,
+    /// The system time, as last read.
+    now: Instant,
+    busy_poll_until: Instant,
+    /// How many of this turn's messages were calls, which the metrics do not count as polls.
+    calls: u32,
+}
+
+/// The observer of a loop that runs on the thread that made it.
+struct Standalone;
+
+impl LoopObserver for Standalone {
+    fn needs_thread(self: Arc<Self>, _: &EventLoop) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Driver {
+    /// A loop has one driver, so only the first call gets it.
+    pub(crate) fn take(event_loop: &EventLoop) -> Option<Self> {
+        let selector = lock(&event_loop.shared.undriven).take()?;
+        let (io_ratio, now) = (event_loop.shared.config.io_ratio, sys::now());
+        Some(Self {
+            _entry: DirectoryEntry::new(event_loop),
+            local: Rc::new(Local::new(event_loop.clone())),
+            selector,
+            woken: Vec::new(),
+            event_share: Share::permille(io_ratio * 10),
+            task_share: Share::permille((100 - io_ratio) * 5),
+            now,
+            busy_poll_until: now,
+            calls: 0,
+        })
+    }
+
+    /// A new loop for the calling thread to run, as `block_on` and the test channel use.
+    pub(crate) fn standalone(name: &str) -> io::Result<Self> {
+        let config = LoopConfig::named(name.to_owned());
+        let event_loop = EventLoop::open(config, Arc::new(Standalone))?;
+        event_loop.ensure_started()?;
+        Ok(Self::take(&event_loop).expect("a new loop has no driver yet"))
+    }
+
+    pub(crate) fn enter(&self) -> Entered {
+        self.local.enter()
+    }
+
+    /// Drops every task and fails every channel. The loop must be entered.
+    pub(crate) fn tear_down(self) {
+        teardown::tear_down(&self.local);
+    }
+
+    /// Ends a standalone loop. It must be entered.
+    pub(crate) fn shut_down(self) {
+        let event_loop = self.local.handle.clone();
+        event_loop.shutting_down().set();
+        self.tear_down();
+        event_loop.terminate();
+    }
+
+    /// Sleeps until there is something to do, and takes a turn.
+    pub(crate) fn wait_and_turn(&mut self, poll: impl FnMut(Runnable)) -> io::Result<()> {
+        self.wait(self.patience())?;
+        if !self.turn(poll) {
+            self.skip_idle_time();
+        }
+        Ok(())
+    }
+
+    // Waiting.
+
+    /// How long the loop may wait before its next turn.
+    fn patience(&self) -> Wait {
+        let local = &self.local;
+        if local.queued() > 0 || self.now < self.busy_poll_until {
+            return Wait::No;
+        }
+        let timer = match local.timers.borrow().next_look() {
+            None => None,
+            Some(next) if next <= local.clock.turn_start() || local.clock.may_skip_to(next) => {
+                return Wait::No;
+            }
+            Some(next) => local.clock.system_time_of(next),
+        };
+        match (timer, local.retry_at.get()) {
+            (None, None) => Wait::Forever,
+            (Some(at), None) | (None, Some(at)) => Wait::Until(at),
+            (Some(timer), Some(retry)) => Wait::Until(timer.min(retry)),
+        }
+    }
+
+    /// Asks the selector, and records the readiness that it reports. No task runs.
+    pub(crate) fn wait(&mut self, wait: Wait) -> io::Result<()> {
+        let shared = self.local.shared();
+        let sleeps = wait != Wait::No && shared.inbox.fall_asleep();
+        let wait = if sleeps { wait } else { Wait::No };
+        let sources = self.local.sources.borrow();
+        let waited = self.selector.wait(wait, sources.len(), |token, ready| {
+            if let Some(source) = sources.get(token) {
+                (**source).as_ref().set(ready, &mut self.woken);
+            }
+        });
+        if sleeps {
+            shared.inbox.wake_up();
+            shared.counters.wake_ups.add(1);
+        }
+        waited
+    }
+
+    /// When every task waits, a paused clock jumps to the next timer.
+    fn skip_idle_time(&self) {
+        let clock = &self.local.clock;
+        if clock.is_paused()
+            && let Some(next) = self.local.timers.borrow_mut().next_deadline()
+            && clock.may_skip_to(next)
+        {
+            clock.jump_to(next.max(clock.turn_start()));
+        }
+    }
+
+    // The turn.
+
+    /// Fires timers and runs tasks, and never blocks. Returns whether anything ran.
+    ///
+    /// `poll` runs one task. It is a parameter so that `block_on` can slip its future in.
+    pub(crate) fn turn(&mut self, mut poll: impl FnMut(Runnable)) -> bool {
+        self.now = sys::now();
+        let started = self.now;
+        self.collect_due_timers();
+        self.deliver_events();
+        let for_events = self.serve(self.event_share, Local::next_woken_by_event, &mut poll);
+        let for_inbox = self.serve(self.task_share, Local::next_from_inbox, &mut poll);
+        let for_tasks = self.serve(self.task_share, Local::next_woken_by_task, &mut poll);
+        let polls = for_events + for_inbox + for_tasks;
+        self.keep_books(polls, started);
+        self.put_off_sleep(polls, for_inbox);
+        if polls > 0 {
+            self.free_spare_room();
+        }
+        polls > 0
+    }
+
+    fn collect_due_timers(&mut self) {
+        let local = &self.local;
+        let now = local.clock.start_turn(self.now);
+        let mut timers = local.timers.borrow_mut();
+        self.woken
+            .extend(std::iter::from_fn(|| timers.pop_due(now)).take(TIMERS_PER_TURN));
+        if local.retry_at.get().is_some_and(|at| at <= self.now) {
+            local.retry_at.set(None);
+            self.woken.extend(local.retries.take());
+        }
+    }
+
+    fn deliver_events(&mut self) {
+        self.local.delivering_events.set(true);
+        self.woken.drain(..).for_each(panic::wake);
+        self.local.delivering_events.set(false);
+    }
+
+    /// Serves one lane until it is empty or has had its share. Returns the number of polls.
+    #[inline]
+    fn serve(
+        &mut self,
+        share: Share,
+        next: impl Fn(&Local) -> Option<Message>,
+        poll: &mut impl FnMut(Runnable),
+    ) -> u32 {
+        let local = &*self.local;
+        let tracker = local.shared().poll_tracker.as_ref();
+        let (mut polls, mut next_look) = (0, 2);
+        while polls < share.polls {
+            let Some(message) = next(local) else { break };
+            match message {
+                Message::Run(runnable) => poll(runnable),
+                Message::Call(call) => {
+                    self.calls += 1;
+                    panic::contain("a destructor", call);
+                }
+            }
+            if let Some(tracker) = tracker {
+                tracker.end();
+            }
+            polls += 1;
+            // Reading the clock costs more than a cheap poll, so it is read ever more rarely.
+            let look = polls == next_look || budget::is_spent();
+            if polls == next_look {
+                next_look += polls.min(POLLS_PER_LOOK);
+            }
+            if look && sys::now() - self.now >= share.time {
+                break;
+            }
+        }
+        if polls > 0 {
+            self.now = sys::now();
+        }
+        polls
+    }
+
+    fn keep_books(&mut self, polls: u32, started: Instant) {
+        let shared = self.local.shared();
+        let counters = &shared.counters;
+        counters.turns.add(1);
+        counters.timers.set(self.local.timers.borrow().len() as u64);
+        if polls == 0 {
+            return;
+        }
+        let calls = std::mem::take(&mut self.calls);
+        counters.polls.add((polls - calls).into());
+        counters
+            .busy_nanos
+            .add((self.now - started).as_nanos() as u64);
+        counters.queued.set(self.local.queued() as u64);
+        if shared.config.shutting_down.is_set() && counters.foreground.live() == 0 {
+            shared.observer.has_drained();
+        }
+    }
+
+    fn put_off_sleep(&mut self, polls: u32, for_inbox: u32) {
+        let grace = if for_inbox >= BURST {
+            BURST_GRACE
+        } else {
+            Duration::ZERO
+        };
+        let delay = grace.max(self.local.shared().config.busy_poll);
+        if polls > 0 && !delay.is_zero() {
+            self.busy_poll_until = clock::after(self.now, delay);
+        }
+    }
+
+    fn free_spare_room(&mut self) {
+        let is_oversized = |len, capacity| capacity > ROOM_KEPT && len < capacity / 8;
+        for queue in [&self.local.event_queue, &self.local.task_queue] {
+            let mut queue = queue.borrow_mut();
+            if is_oversized(queue.len(), queue.capacity()) {
+                let room = ROOM_KEPT.max(2 * queue.len());
+                queue.shrink_to(room);
+            }
+        }
+        let mut timers = self.local.timers.borrow_mut();
+        if is_oversized(timers.len(), timers.capacity()) {
+            // A timer cannot move, since its sleep holds its key. But a sleep that is woken early
+            // arms a new one.
+            self.woken.extend(timers.drain());
+            drop(timers);
+            self.deliver_events();
+        }
+        self.woken.shrink_to(ROOM_KEPT);
+    }
+}

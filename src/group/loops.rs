@@ -1,0 +1,208 @@
+//! The loops of a group of either kind, from the first one's opening to the last one's end.
+
+use std::io;
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+use std::time::Duration;
+
+use super::thread::{GroupObserver, ThreadConfig};
+use crate::drain::{self, Drain, LoopReport, Shutdown, Workload};
+use crate::event_loop::{EventLoop, LatchWait, LoopConfig, State, TaskInfo};
+use crate::io_error::Doing;
+use crate::sync::{AtomicBool, Mutex, Ordering, lock};
+use crate::task::Spec;
+
+pub(crate) struct Loops {
+    /// What each loop's settings are made from. Its name is the group's.
+    pub(super) config: LoopConfig,
+    pub(crate) drain: Arc<Drain>,
+    observer: Arc<GroupObserver>,
+    /// Grows only while this lock shows that no shutdown has begun.
+    pub(super) list: Mutex<Vec<EventLoop>>,
+    /// Woken when a loop is added.
+    pub(super) watchdog: OnceLock<Waker>,
+    pub(super) stall_threshold: Option<Duration>,
+    sealed: AtomicBool,
+    stopped: AtomicBool,
+}
+
+impl Loops {
+    pub(super) fn new(
+        mut config: LoopConfig,
+        threads: ThreadConfig,
+        drain: Drain,
+        stall_threshold: Option<Duration>,
+    ) -> Self {
+        let drain = Arc::new(drain);
+        config.shutting_down = drain.begun.clone();
+        config.track_polls = stall_threshold.is_some();
+        Self {
+            config,
+            observer: GroupObserver::new(threads, drain.clone()),
+            drain,
+            list: Mutex::default(),
+            watchdog: OnceLock::new(),
+            stall_threshold,
+            sealed: AtomicBool::new(false),
+            stopped: AtomicBool::new(false),
+        }
+    }
+
+    /// Adds a loop to the locked `list`. `size` is how many the group is to have, for the error.
+    pub(super) fn add(&self, list: &mut Vec<EventLoop>, size: usize) -> io::Result<EventLoop> {
+        let (index, mut config) = (list.len(), self.config.clone());
+        let name = format!("{}-{index}", config.name);
+        (config.name, config.index) = (name.clone(), index);
+        let event_loop = EventLoop::open(config, self.observer.clone()).doing(|| {
+            format!("cannot open a selector for event loop {name}, in a group of {size}")
+        })?;
+        self.observer.add_member();
+        list.push(event_loop.clone());
+        self.watchdog.get().into_iter().for_each(Waker::wake_by_ref);
+        Ok(event_loop)
+    }
+
+    /// Declares that no loop will be added, so that the end of the last one ends the group.
+    pub(super) fn seal(&self) {
+        if !self.sealed.swap(true, Ordering::Relaxed) {
+            self.observer.remove_member();
+        }
+    }
+
+    pub(crate) fn state(&self) -> State {
+        let states = || self.loops().into_iter().map(|it| it.state());
+        if self.observer.terminated.is_set() {
+            State::Terminated
+        } else if self.stopped.load(Ordering::Acquire) {
+            let slowest = states().min().unwrap_or(State::Terminated);
+            slowest.max(State::ShutDown)
+        } else if self.drain.begun.is_set() {
+            State::ShuttingDown
+        } else {
+            let furthest = states().max().unwrap_or(State::NotStarted);
+            furthest.min(State::Running)
+        }
+    }
+
+    /// Begins the shutdown, or brings its deadline forward.
+    pub(super) fn shut_down(self: &Arc<Self>, timeout: Duration) -> Shutdown {
+        // Another caller may start the supervisor, which must not find the group drained yet.
+        let hooks_may_follow = self.drain.pending_work();
+        if self.drain.begun.set() {
+            let hooked = self
+                .loops()
+                .into_iter()
+                .filter(EventLoop::has_shutdown_hooks);
+            hooked.for_each(|event_loop| self.queue_shutdown_hooks(&event_loop));
+        }
+        drop(hooks_may_follow);
+        drain::shut_down(self.clone(), timeout)
+    }
+
+    /// A loop that stops first runs its hooks all the same, so their task must not be reported as
+    /// cut. It is a background task, and is waited for as pending work.
+    fn queue_shutdown_hooks(&self, event_loop: &EventLoop) {
+        let info = TaskInfo::here().named("shutdown hooks").in_background();
+        let (hooked, pending) = (event_loop.clone(), self.drain.pending_work());
+        let hooks = async move {
+            hooked.run_shutdown_hooks();
+            drop(pending);
+        };
+        if let Err(error) = Spec::runtime(info).spawn(event_loop, hooks).detach() {
+            log!(error, "cannot run shutdown hooks: {error}");
+        }
+    }
+
+    pub(super) fn all_ended(&self) -> LatchWait {
+        self.observer.terminated.wait()
+    }
+
+    pub(super) fn terminated(
+        self: &Arc<Self>,
+    ) -> impl Future<Output = io::Result<()>> + Send + Sync + use<> {
+        let group = self.clone();
+        async move {
+            drain::refuse_to_wait_for_self(&*group);
+            group.all_ended().await;
+            group.loops().iter().try_for_each(|event_loop| {
+                let Some(cause) = event_loop.cause_of_death() else {
+                    return Ok(());
+                };
+                let name = event_loop.name();
+                Err(io::Error::other(format!("event loop {name} died: {cause}")))
+            })
+        }
+    }
+}
+
+impl Workload for Loops {
+    fn drain(&self) -> &Drain {
+        &self.drain
+    }
+
+    fn loops(&self) -> Vec<EventLoop> {
+        lock(&self.list).clone()
+    }
+
+    fn includes_caller(&self) -> bool {
+        EventLoop::current().is_some_and(|it| Arc::ptr_eq(it.shutting_down(), &self.drain.begun))
+    }
+
+    /// All the ends are read before all the spawns. If the sums agree, there was a moment between
+    /// the two at which no loop had a task, even one on its way from another loop.
+    fn idle(&self) -> Option<u64> {
+        let loops = self.loops();
+        let counts = || loops.iter().map(|it| &it.shared.counters.foreground);
+        let ended: u64 = counts().map(|counts| counts.ended()).sum();
+        let spawned: u64 = counts().map(|counts| counts.spawned()).sum();
+        (spawned <= ended).then_some(spawned)
+    }
+
+    fn cut(&self) {
+        for event_loop in self.loops() {
+            // Another caller may be just about to start the loop for its hooks.
+            if event_loop.has_shutdown_hooks() {
+                let _ = event_loop.ensure_started();
+            }
+            event_loop.stop();
+        }
+        self.stopped.store(true, Ordering::Release); // Pairs with `state`.
+        self.seal();
+    }
+
+    fn is_finished_on(&self, event_loop: &EventLoop) -> bool {
+        event_loop.state() == State::Terminated
+    }
+
+    fn leftovers(&self, event_loop: &EventLoop) -> LoopReport {
+        let shared = &event_loop.shared;
+        let report = LoopReport::new(event_loop, shared.tasks.take_cut());
+        if self.is_finished_on(event_loop) {
+            return report;
+        }
+        let mut waiting = shared.tasks.listed();
+        waiting.retain(|task| !task.is_background());
+        report.stuck(waiting, shared.counters.foreground.live())
+    }
+}
+
+/// What a group's handles share. When the last of them goes, the group shuts down.
+pub(super) struct OwnedLoops(pub(super) Arc<Loops>);
+
+impl Deref for OwnedLoops {
+    type Target = Arc<Loops>;
+
+    fn deref(&self) -> &Arc<Loops> {
+        &self.0
+    }
+}
+
+impl Drop for OwnedLoops {
+    fn drop(&mut self) {
+        // A shutdown that is under way keeps the timeout that it was given.
+        if !self.drain.begun.is_set() {
+            self.shut_down(self.drain.timeout);
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! The threads of a group's loops, from their lazy start to their exit.
+
+use std::cell::Cell;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{fmt, io, thread};
+
+use crate::drain::Drain;
+use crate::event_loop::{Driver, EventLoop, Latch, LoopObserver, cancel, local};
+use crate::panic::{self, Contained};
+use crate::sync::{AtomicBool, AtomicUsize, Ordering};
+use crate::sys;
+
+/// A factory's thread that has not begun to exit this long after its loop is taken to live on.
+const EXIT_PATIENCE: Duration = Duration::from_millis(200);
+const NEVER_RUN: &str = "the thread factory dropped the loop without running it";
+
+type ThreadFactory = Box<dyn Fn(LoopThread) -> io::Result<()> + Send + Sync>;
+type ThreadHook = Box<dyn Fn(&EventLoop) + Send + Sync>;
+
+/// `GroupBuilder` explains these settings.
+#[derive(Default)]
+pub(super) struct ThreadConfig {
+    pub(super) stack_size: Option<usize>,
+    pub(super) factory: Option<Contained<ThreadFactory>>,
+    pub(super) on_start: Vec<Contained<ThreadHook>>,
+    pub(super) on_stop: Vec<Contained<ThreadHook>>,
+    /// Loop `i` is pinned to `cpus[i % cpus.len()]`. Empty for no pinning.
+    pub(super) cpus: Vec<usize>,
+}
+
+/// A group as its loops see it: it gives them threads, and counts them out.
+pub(super) struct GroupObserver {
+    threads: ThreadConfig,
+    drain: Arc<Drain>,
+    /// Loops that have not ended, plus one for as long as the group may add another.
+    members: AtomicUsize,
+    pub(super) terminated: Arc<Latch>,
+}
+
+impl GroupObserver {
+    pub(super) fn new(threads: ThreadConfig, drain: Arc<Drain>) -> Arc<Self> {
+        Arc::new(Self {
+            threads,
+            drain,
+            members: AtomicUsize::new(1),
+            terminated: Arc::default(),
+        })
+    }
+
+    pub(super) fn add_member(&self) {
+        self.members.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(super) fn remove_member(&self) {
+        // AcqRel: the last to leave publishes what all the others did before they left.
+        if self.members.fetch_sub(1, Ordering::AcqRel) == 1 {
+            self.terminated.set();
+        }
+        self.drain.look_again();
+    }
+}
+
+impl LoopObserver for GroupObserver {
+    fn needs_thread(self: Arc<Self>, event_loop: &EventLoop) -> io::Result<()> {
+        let abandoned = Arc::new(AtomicBool::new(false));
+        let thread = LoopThread {
+            event_loop: event_loop.clone(),
+            group: self.clone(),
+            abandoned: Some(abandoned.clone()),
+        };
+        let start = || match &self.threads.factory {
+            Some(factory) => panic::to_error("the thread factory", || factory(thread)),
+            None => thread.builder().spawn(|| thread.run()).map(drop),
+        };
+        event_loop
+            .shared
+            .config
+            .cpu_mask
+            .lend_to_this_thread(start)?;
+        if abandoned.swap(true, Ordering::Relaxed) {
+            return Err(io::Error::other(NEVER_RUN));
+        }
+        Ok(())
+    }
+
+    fn has_drained(&self) {
+        self.drain.look_again();
+    }
+
+    fn has_terminated(&self) {
+        self.remove_member();
+    }
+}
+
+/// An event loop that needs a thread. It is what a
+/// [thread factory](crate::GroupBuilder::thread_factory) is given.
+pub struct LoopThread {
+    event_loop: EventLoop,
+    group: Arc<GroupObserver>,
+    /// Raised by this value's drop and by the factory's successful return. Whichever comes second
+    /// learns that the loop will never be run.
+    abandoned: Option<Arc<AtomicBool>>,
+}
+
+// Thread-locals are dropped in the reverse order of their first use.
+thread_local! {
+    /// First used before the loop's code runs, and so dropped after all that this code has used.
+    static DROPPED_LAST: Cell<Option<TerminateOnDrop>> = const { Cell::new(None) };
+    /// First used after the loop has stopped, so its drop tells that the thread has begun to exit.
+    static DROPPED_FIRST: Cell<Option<mpsc::Sender<()>>> = const { Cell::new(None) };
+}
+
+struct TerminateOnDrop(EventLoop);
+
+impl Drop for TerminateOnDrop {
+    fn drop(&mut self) {
+        self.0.terminate();
+    }
+}
+
+impl LoopThread {
+    /// The loop that is to be run.
+    pub fn event_loop(&self) -> &EventLoop {
+        &self.event_loop
+    }
+
+    /// A thread builder with the loop's name and the group's stack size.
+    pub fn builder(&self) -> thread::Builder {
+        let builder = thread::Builder::new().name(self.event_loop.name().to_owned());
+        match self.group.threads.stack_size {
+            Some(bytes) => builder.stack_size(bytes),
+            None => builder,
+        }
+    }
+
+    /// Runs the loop on the calling thread until it has stopped and dropped its tasks.
+    ///
+    /// The loop has terminated once the thread has dropped its thread-locals too. If the thread
+    /// goes on to other work instead, that is a fifth of a second after this call returns.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the calling thread already runs a loop.
+    #[track_caller]
+    pub fn run(mut self) {
+        local::forbid("`LoopThread::run`", "give each loop a thread of its own");
+        self.abandoned = None;
+        let Some(mut driver) = Driver::take(&self.event_loop) else {
+            return;
+        };
+        DROPPED_LAST.set(Some(TerminateOnDrop(self.event_loop.clone())));
+        let entered = driver.enter();
+        if let Err(cause) = panic::to_error("it", || self.serve(&mut driver)) {
+            self.event_loop.declare_dead(cause.to_string());
+        }
+        driver.tear_down();
+        for hook in &self.group.threads.on_stop {
+            panic::contain("a thread stop hook", || hook(&self.event_loop));
+        }
+        drop(entered);
+        if self.group.threads.factory.is_some() {
+            self.terminate_unless_exiting();
+        }
+    }
+
+    fn serve(&self, driver: &mut Driver) -> io::Result<()> {
+        let (event_loop, threads) = (&self.event_loop, &self.group.threads);
+        if let Some(&cpu) = threads.cpus.iter().cycle().nth(event_loop.index())
+            && !sys::thread::pin_to(cpu)
+        {
+            log!(
+                warn,
+                "cannot pin event loop {} to CPU {cpu}",
+                event_loop.name()
+            );
+        }
+        threads.on_start.iter().for_each(|hook| hook(event_loop));
+        while !event_loop.is_stopping() {
+            let turned = driver.wait_and_turn(cancel::run);
+            turned.map_err(|error| io::Error::other(format!("its selector failed: {error}")))?;
+        }
+        Ok(())
+    }
+
+    /// Only another thread can tell that this one does not exit.
+    fn terminate_unless_exiting(&self) {
+        let ((exiting, heard), event_loop) = (mpsc::channel(), self.event_loop.clone());
+        DROPPED_FIRST.set(Some(exiting));
+        let waiting = sys::thread::spawn("loopgroup-stop", move || {
+            if heard.recv_timeout(EXIT_PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+                event_loop.terminate();
+            }
+        });
+        if waiting.is_err() {
+            self.event_loop.terminate();
+        }
+    }
+}
+
+impl Drop for LoopThread {
+    fn drop(&mut self) {
+        if let Some(abandoned) = &self.abandoned
+            && abandoned.swap(true, Ordering::Relaxed)
+        {
+            self.event_loop.declare_dead(NEVER_RUN.to_owned());
+            self.event_loop.terminate_undriven();
+        }
+    }
+}
+
+impl fmt::Debug for LoopThread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LoopThread").field(&self.event_loop).finish()
+    }
+}

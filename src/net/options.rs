@@ -1,0 +1,26 @@
+//! The socket options that a user has asked a bootstrap for.
+
+use std::io;
+use std::sync::Arc;
+
+use socket2::Socket;
+
+use crate::io_error::Doing;
+use crate::panic::Contained;
+
+type SetOption = Arc<dyn Fn(&Socket) -> io::Result<()> + Send + Sync>;
+
+/// They are set in the order in which they were added.
+#[derive(Clone, Default)]
+pub(crate) struct SocketOptions(Vec<Contained<SetOption>>);
+
+impl SocketOptions {
+    pub(crate) fn push(&mut self, set: impl Fn(&Socket) -> io::Result<()> + Send + Sync + 'static) {
+        self.0.push(Contained::new(Arc::new(set)));
+    }
+
+    pub(crate) fn apply(&self, socket: &Socket) -> io::Result<()> {
+        let applied = self.0.iter().try_for_each(|set| set(socket));
+        applied.doing(|| "cannot set a socket option".to_owned())
+    }
+}

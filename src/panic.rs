@@ -1,0 +1,138 @@
+//! Keeps a panic in user code from reaching the loop. A log subscriber is user code too.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::fmt::Display;
+use std::io;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Waker;
+
+/// `tracing::$level!`, which survives a subscriber that panics. The crate logs in no other way.
+macro_rules! log {
+    ($level:ident, $($event:tt)+) => {
+        if let Err(payload) = $crate::panic::catch(|| tracing::$level!($($event)+)) {
+            $crate::panic::discard(payload);
+        }
+    };
+}
+
+pub(crate) type Payload = Box<dyn Any + Send>;
+
+#[inline]
+pub(crate) fn catch<T>(code: impl FnOnce() -> T) -> Result<T, Payload> {
+    // Whatever the code was working on is dropped or left alone afterwards, as with a thread.
+    catch_unwind(AssertUnwindSafe(code))
+}
+
+/// Runs code whose panic nobody waits to hear of.
+#[inline]
+pub(crate) fn contain(culprit: impl Display, code: impl FnOnce()) {
+    if let Err(payload) = catch(code) {
+        dismiss(&culprit, payload);
+    }
+}
+
+/// Runs code that may fail, and turns its panic into one more way to fail.
+pub(crate) fn to_error<T>(culprit: &str, code: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    catch(code).unwrap_or_else(|payload| {
+        count();
+        let error = io::Error::other(format!("{culprit} panicked: {}", message(&payload)));
+        discard(payload);
+        Err(error)
+    })
+}
+
+/// Any executor's waker may be handed to a channel or a timer.
+#[inline]
+pub(crate) fn wake(waker: Waker) {
+    contain("a waker", || waker.wake());
+}
+
+/// Reports a panic that has been caught, and drops it.
+#[cold]
+pub(crate) fn dismiss(culprit: &dyn Display, payload: Payload) {
+    report(culprit, &payload);
+    discard(payload);
+}
+
+/// Logs and counts a panic.
+#[cold]
+pub(crate) fn report(culprit: &dyn Display, payload: &Payload) {
+    count();
+    log!(error, "{culprit} panicked: {}", message(payload));
+}
+
+/// Drops a payload. Its destructor may panic, and so may the destructor of that panic's payload.
+#[cold]
+pub(crate) fn discard(payload: Payload) {
+    if let Err(second) = catch(|| drop(payload)) {
+        std::mem::forget(second);
+    }
+}
+
+pub(crate) fn message(payload: &Payload) -> &str {
+    let text = payload.downcast_ref::<&str>().copied();
+    text.or_else(|| payload.downcast_ref::<String>().map(String::as_str))
+        .unwrap_or("(no message)")
+}
+
+/// Has this thread's panics counted in `counter` from now on. Returns the counter in use before.
+pub(crate) fn count_in(counter: Option<Arc<AtomicU64>>) -> Option<Arc<AtomicU64>> {
+    thread_local! {
+        /// Has no destructor, so that it still works in the destructors of other thread-locals.
+        static COUNTER: Cell<ManuallyDrop<Option<Arc<AtomicU64>>>> = const { Cell::new(ManuallyDrop::new(None)) };
+    }
+    ManuallyDrop::into_inner(COUNTER.replace(ManuallyDrop::new(counter)))
+}
+
+fn count() {
+    if let Some(counter) = count_in(None) {
+        counter.fetch_add(1, Ordering::Relaxed);
+        count_in(Some(counter));
+    }
+}
+
+/// A value whose destructor may panic without harm.
+///
+/// async-task aborts the process if a destructor panics, and so does Rust if a second field's does.
+#[derive(Clone)]
+pub(crate) struct Contained<T>(Option<T>);
+
+impl<T> Contained<T> {
+    #[inline]
+    pub(crate) fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+
+    #[inline]
+    pub(crate) fn into_inner(mut self) -> T {
+        let value = self.0.take().expect("only this call and the drop empty it");
+        std::mem::forget(self); // Empty, so this only saves the call of its destructor.
+        value
+    }
+}
+
+impl<T> Deref for Contained<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0
+            .as_ref()
+            .expect("only `into_inner` and the drop empty it")
+    }
+}
+
+impl<T> Drop for Contained<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(value) = self.0.take() {
+            contain("the destructor of an unread output or other value", || {
+                drop(value)
+            });
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Any mio source, and the rule for operating on it.
+//!
+//! A source is registered once, for all the events that it will ever want. An operation is tried
+//! while the cached readiness allows it, and `WouldBlock` is what clears that readiness.
+
+use std::io;
+use std::task::{Poll, Waker, ready};
+
+use mio::event::Source;
+use mio::{Interest, Token};
+
+use super::selector::MioHandle;
+use crate::sys::readiness::{Readiness, Ready, Snapshot};
+
+/// What an operation is lent.
+#[derive(Clone, Copy)]
+pub(crate) struct MioContext<'a> {
+    pub(in crate::sys) waker: &'a Waker,
+    pub(in crate::sys) readiness: &'a Readiness,
+    pub(in crate::sys) handle: &'a MioHandle,
+}
+
+impl MioContext<'_> {
+    /// Resolves when an operation is worth trying.
+    #[inline(always)]
+    pub(crate) fn poll_ready(self, wanted: Ready) -> Poll<io::Result<Snapshot>> {
+        self.readiness.poll(wanted, self.waker).map(unless_stopped)
+    }
+}
+
+#[inline]
+fn unless_stopped(seen: Snapshot) -> io::Result<Snapshot> {
+    if seen.has(Ready::STOPPED) {
+        Err(io::ErrorKind::Other.into())
+    } else {
+        Ok(seen)
+    }
+}
+
+pub(crate) struct MioSource<S> {
+    source: S,
+    token: u32,
+}
+
+impl<S: Source> MioSource<S> {
+    pub(crate) fn register(
+        mut source: S,
+        interest: Interest,
+        handle: &MioHandle,
+        token: usize,
+    ) -> io::Result<Self> {
+        handle.with_registry(|registry| registry.register(&mut source, Token(token), interest))?;
+        let token = token as u32;
+        Ok(Self { source, token })
+    }
+
+    /// Returns the token that the source had.
+    pub(in crate::sys) fn deregister(&mut self, handle: &MioHandle) -> usize {
+        // This fails only for a source that the selector has already let go of.
+        let _ = handle.with_registry(|registry| registry.deregister(&mut self.source));
+        self.token as usize
+    }
+
+    #[inline]
+    pub(crate) fn get_ref(&self) -> &S {
+        &self.source
+    }
+
+    /// Repeats a nonblocking operation until it does not block.
+    #[inline(always)]
+    pub(crate) fn poll_io<T>(
+        &self,
+        cx: MioContext<'_>,
+        wanted: Ready,
+        mut operation: impl FnMut(&S) -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        self.poll_seeing(cx, wanted, |_| operation(&self.source))
+    }
+
+    /// As `poll_io`, and the operation is told what readiness it is tried on.
+    #[inline(always)]
+    pub(super) fn poll_seeing<T>(
+        &self,
+        cx: MioContext<'_>,
+        wanted: Ready,
+        mut operation: impl FnMut(Snapshot) -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        loop {
+            let seen = ready!(cx.poll_ready(wanted))?;
+            match operation(seen) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    cx.readiness.clear(wanted, seen);
+                }
+                // A user's operation may say so for ever, and must not keep the thread.
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {
+                    cx.waker.wake_by_ref();
+                    return Poll::Pending;
+                }
+                result => return Poll::Ready(result),
+            }
+        }
+    }
+
+    /// Tries an operation once, and notes it if it would block.
+    pub(crate) fn try_io<T>(
+        &self,
+        cx: MioContext<'_>,
+        wanted: Ready,
+        operation: impl FnOnce(&S) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let seen = unless_stopped(cx.readiness.snapshot())?;
+        operation(&self.source).inspect_err(|error| {
+            if error.kind() == io::ErrorKind::WouldBlock {
+                cx.readiness.clear(wanted, seen);
+            }
+        })
+    }
+
+    /// Has the poll(2) selector watch the source again, even if it let go of it at an error.
+    #[cfg(unix)]
+    pub(super) fn rearm(&self, handle: &MioHandle, interest: Interest) -> io::Result<()>
+    where
+        S: std::os::fd::AsRawFd,
+    {
+        let source = &mut mio::unix::SourceFd(&self.source.as_raw_fd());
+        let token = Token(self.token as usize);
+        handle.with_registry(|registry| {
+            let rearmed = registry.reregister(source, token, interest);
+            match rearmed.or_else(|_| registry.register(source, token, interest)) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+                result => result,
+            }
+        })
+    }
+}

@@ -1,0 +1,308 @@
+//! What the selector last said about one source, and who waits to hear more.
+//!
+//! The selector reports edges, so a flag stays set until an operation finds it to be stale. Every
+//! event also advances a tick in the same word, and a flag is cleared only under the tick at which
+//! it was seen. An operation on another thread therefore cannot erase an event newer than itself.
+
+use std::collections::HashSet;
+use std::ops::{BitOr, DerefMut};
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use crate::sync::{AtomicUsize, Mutex, Ordering, lock};
+
+/// A set of readiness flags.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Ready(usize);
+
+impl Ready {
+    pub(crate) const NONE: Self = Self(0);
+    pub(crate) const READ: Self = Self(1);
+    pub(crate) const WRITE: Self = Self(1 << 1);
+    /// The peer will send no more. Never cleared.
+    pub(crate) const PEER_CLOSED: Self = Self(1 << 2);
+    /// A read may stop short of what has arrived, as it does at urgent data. Never cleared.
+    pub(crate) const STOPS_SHORT: Self = Self(1 << 3);
+    /// The selector has stopped, so no event will follow. Never cleared.
+    pub(crate) const STOPPED: Self = Self(1 << 4);
+
+    pub(crate) const fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    #[inline]
+    fn meets(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    #[inline]
+    fn ends_wait_for(self, wanted: Self) -> bool {
+        self.meets(wanted | Self::STOPPED)
+    }
+}
+
+impl BitOr for Ready {
+    type Output = Self;
+
+    #[inline]
+    fn bitor(self, other: Self) -> Self {
+        self.and(other)
+    }
+}
+
+/// The bits from this one up count events.
+const TICK: usize = 1 << 5;
+
+/// The flags and the tick at one moment.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Snapshot(usize);
+
+impl Snapshot {
+    /// Whether any of `flags` was set.
+    #[inline]
+    pub(crate) fn has(self, flags: Ready) -> bool {
+        Ready(self.0).meets(flags)
+    }
+}
+
+pub(crate) struct Readiness {
+    word: AtomicUsize,
+    waiters: Mutex<Waiters>,
+}
+
+impl Readiness {
+    pub(crate) fn new(assumed: Ready) -> Self {
+        Self {
+            word: AtomicUsize::new(assumed.0),
+            waiters: Mutex::new(Waiters::default()),
+        }
+    }
+
+    /// Records an event, and moves the wakers that waited for it to `woken`.
+    #[inline(always)]
+    pub(crate) fn set(&self, ready: Ready, woken: &mut Vec<Waker>) {
+        // Release pairs with the Acquire in `snapshot`.
+        let _ = self
+            .word
+            .fetch_update(Ordering::AcqRel, Ordering::Acquire, |word| {
+                Some(word.wrapping_add(TICK) | ready.0)
+            });
+        lock(&self.waiters).take(ready, woken);
+    }
+
+    #[inline]
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        Snapshot(self.word.load(Ordering::Acquire))
+    }
+
+    /// Resolves when the one flag `wanted` is set, or the selector has stopped.
+    #[inline(always)]
+    pub(crate) fn poll(&self, wanted: Ready, waker: &Waker) -> Poll<Snapshot> {
+        let seen = self.snapshot();
+        if seen.has(wanted | Ready::STOPPED) {
+            Poll::Ready(seen)
+        } else {
+            self.wait(wanted, waker)
+        }
+    }
+
+    #[inline(always)]
+    fn wait(&self, wanted: Ready, waker: &Waker) -> Poll<Snapshot> {
+        let mut waiters = lock(&self.waiters);
+        // `set` writes the word before it takes the lock, so either this look sees its flag
+        // or it sees our waker.
+        let seen = self.snapshot();
+        if seen.has(wanted | Ready::STOPPED) {
+            return Poll::Ready(seen);
+        }
+        if !waiters.add_inline(wanted, waker) {
+            Waiters::spill(waiters, wanted, waker);
+        }
+        Poll::Pending
+    }
+
+    /// Clears `stale`, unless an event has come since `seen`.
+    #[inline]
+    pub(crate) fn clear(&self, stale: Ready, seen: Snapshot) {
+        // The comparison and the write are one atomic step against the update in `set`.
+        let _ = self
+            .word
+            .fetch_update(Ordering::AcqRel, Ordering::Acquire, |word| {
+                (word / TICK == seen.0 / TICK).then_some(word & !stale.0)
+            });
+    }
+}
+
+/// One reader and one writer wait without an allocation. Further tasks spill.
+#[derive(Default)]
+struct Waiters {
+    reader: Option<Waker>,
+    writer: Option<Waker>,
+    spill: Option<Box<Spill>>,
+}
+
+impl Waiters {
+    /// Returns `false` if another task has the place.
+    #[inline(always)]
+    fn add_inline(&mut self, wanted: Ready, waker: &Waker) -> bool {
+        let place = match wanted {
+            Ready::READ => &mut self.reader,
+            Ready::WRITE => &mut self.writer,
+            _ => return false,
+        };
+        match place {
+            Some(known) => known.will_wake(waker),
+            None => place.replace(waker.clone()).is_none(),
+        }
+    }
+
+    /// Takes the lock's guard, since swept wakers must be woken without it.
+    #[cold]
+    fn spill(mut locked: impl DerefMut<Target = Self>, wanted: Ready, waker: &Waker) {
+        let now = Instant::now();
+        let spill = locked.spill.get_or_insert_with(|| Spill::new(now).into());
+        let swept = spill.add(wanted, waker, now);
+        drop(locked);
+        swept
+            .into_iter()
+            .for_each(|(_, waker)| crate::panic::wake(waker));
+    }
+
+    #[inline(always)]
+    fn take(&mut self, ready: Ready, woken: &mut Vec<Waker>) {
+        if let Some(reader) = self.reader.take_if(|_| ready.ends_wait_for(Ready::READ)) {
+            woken.push(reader);
+        }
+        if let Some(writer) = self.writer.take_if(|_| ready.ends_wait_for(Ready::WRITE)) {
+            woken.push(writer);
+        }
+        if self.spill.is_some() {
+            Spill::take(&mut self.spill, ready, woken);
+        }
+    }
+}
+
+struct Spill {
+    wakers: Vec<(Ready, Waker)>,
+    /// The identity of each entry of `wakers`, so that a repeated poll is known at once.
+    known: HashSet<[usize; 3]>,
+    /// Every flag that any of `wakers` waits for.
+    wanted: Ready,
+    swept_at: Instant,
+    swept_length: usize,
+}
+
+impl Spill {
+    const SWEEP_LENGTH: usize = 64;
+    const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
+    const LONGEST_PERIOD: Duration = Duration::from_secs(15);
+
+    fn new(now: Instant) -> Self {
+        Self {
+            wakers: Vec::new(),
+            known: HashSet::new(),
+            wanted: Ready::NONE,
+            swept_at: now,
+            swept_length: 0,
+        }
+    }
+
+    /// Moves the wakers that waited for `ready` to `woken`, and frees a spill that is left empty.
+    #[cold]
+    fn take(place: &mut Option<Box<Self>>, ready: Ready, woken: &mut Vec<Waker>) {
+        let Some(spill) = place.take_if(|spill| ready.ends_wait_for(spill.wanted)) else {
+            return;
+        };
+        for (wanted, waker) in spill.wakers {
+            if ready.ends_wait_for(wanted) {
+                woken.push(waker);
+            } else {
+                let rest = place.get_or_insert_with(|| Self::new(spill.swept_at).into());
+                rest.push(wanted, waker);
+            }
+        }
+    }
+
+    /// Returns the wakers that a sweep took.
+    ///
+    /// `poll_read` is not told when its caller gives up, so on a silent channel the wakers of ended
+    /// tasks would pile up. A sweep wakes a long list, and only the living come back. Their return
+    /// alone does not double the list, and so starts no further sweep.
+    fn add(&mut self, wanted: Ready, waker: &Waker, now: Instant) -> Vec<(Ready, Waker)> {
+        if self.known.contains(&identity(wanted, waker)) {
+            return Vec::new();
+        }
+        let length = self.wakers.len();
+        let period = if length >= 2 * self.swept_length {
+            Self::SHORTEST_PERIOD
+        } else {
+            Self::LONGEST_PERIOD
+        };
+        let mut swept = Vec::new();
+        if length >= Self::SWEEP_LENGTH && now - self.swept_at >= period {
+            swept = std::mem::replace(self, Self::new(now)).wakers;
+            self.swept_length = length;
+        }
+        self.push(wanted, waker.clone());
+        swept
+    }
+
+    fn push(&mut self, wanted: Ready, waker: Waker) {
+        self.known.insert(identity(wanted, &waker));
+        self.wanted = self.wanted | wanted;
+        self.wakers.push((wanted, waker));
+    }
+}
+
+/// Equal for two wakers exactly when `Waker::will_wake` says so.
+fn identity(wanted: Ready, waker: &Waker) -> [usize; 3] {
+    let vtable = std::ptr::from_ref(waker.vtable());
+    [wanted.0, waker.data().addr(), vtable.addr()]
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::task::Wake;
+
+    use super::*;
+
+    struct Task;
+
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            drop(self);
+        }
+    }
+
+    #[test]
+    fn clearing_keeps_a_newer_event() {
+        let readiness = Readiness::new(Ready::READ);
+        let seen = readiness.snapshot();
+        readiness.set(Ready::READ, &mut Vec::new());
+        readiness.clear(Ready::READ, seen);
+        assert!(readiness.snapshot().has(Ready::READ));
+
+        readiness.clear(Ready::READ, readiness.snapshot());
+        assert!(!readiness.snapshot().has(Ready::READ));
+    }
+
+    #[test]
+    fn a_sweep_waits_until_the_list_has_doubled_or_a_long_time_has_passed() {
+        let mut now = Instant::now();
+        let mut spill = Spill::new(now);
+        let mut add_after = |pause| {
+            now += pause;
+            spill.add(Ready::READ, &Arc::new(Task).into(), now).len()
+        };
+        let mut swept = Vec::new();
+        for _ in 0..=3 * Spill::SWEEP_LENGTH {
+            swept.push(add_after(Spill::SHORTEST_PERIOD / 50));
+        }
+        swept.retain(|length| *length > 0);
+        assert_eq!(swept, [Spill::SWEEP_LENGTH, 2 * Spill::SWEEP_LENGTH]);
+
+        (1..Spill::SWEEP_LENGTH).for_each(|_| assert_eq!(add_after(Duration::ZERO), 0));
+        assert_eq!(add_after(Spill::LONGEST_PERIOD), Spill::SWEEP_LENGTH);
+    }
+}

@@ -1,0 +1,187 @@
+//! The seam, for a channel: every operation on a socket.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::{SocketAddr, UdpSocket};
+use std::task::Poll;
+
+use mio::event::Source;
+
+use super::mio_backend::{MioListener, MioSocket, MioSource, MioStream};
+use super::readiness::Ready;
+use super::selector::{IoContext, SelectorHandle};
+
+/// One of the standard library's socket types. Sockets cross the seam as these, in nonblocking mode.
+pub(crate) trait SocketKind: MioSocket {}
+
+impl<K: MioSocket> SocketKind for K {}
+
+/// A listening socket's type. Its `Accepted` is a connection that is attached to no selector yet.
+pub(crate) trait ListenerKind: MioListener {}
+
+impl<K: MioListener> ListenerKind for K {}
+
+/// What is attached to a selector, and must be detached before it is dropped.
+pub(crate) trait Attached {
+    /// Returns the token that it had.
+    fn detach(&mut self, selector: &SelectorHandle) -> usize;
+}
+
+impl<S: Source> Attached for MioSource<S> {
+    fn detach(&mut self, selector: &SelectorHandle) -> usize {
+        self.deregister(selector.mio())
+    }
+}
+
+/// A socket in the hands of a back end.
+pub(crate) enum Socket<K: SocketKind> {
+    Mio(MioSource<K::Source>),
+}
+
+impl<K: SocketKind> Attached for Socket<K> {
+    fn detach(&mut self, selector: &SelectorHandle) -> usize {
+        match self {
+            Self::Mio(source) => source.detach(selector),
+        }
+    }
+}
+
+impl<K: SocketKind> Socket<K> {
+    /// What a new socket's readiness starts as.
+    pub(crate) const ASSUMED: Ready = K::ASSUMED;
+
+    /// Has `selector` report the socket's events under `token`.
+    pub(crate) fn attach(socket: K, selector: &SelectorHandle, token: usize) -> io::Result<Self> {
+        match selector {
+            SelectorHandle::Mio(handle) => {
+                MioSource::register(socket.into_source(), K::INTEREST, handle, token).map(Self::Mio)
+            }
+        }
+    }
+
+    /// The system's socket, for its addresses, its options and its descriptor.
+    #[inline]
+    pub(crate) fn get_ref(&self) -> &K::Source {
+        match self {
+            Self::Mio(source) => source.get_ref(),
+        }
+    }
+}
+
+/// Streams.
+impl<K: MioStream> Socket<K> {
+    #[inline(always)]
+    pub(crate) fn poll_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
+        match self {
+            Self::Mio(source) => K::poll_read(source, cx.mio(), buf),
+        }
+    }
+
+    pub(crate) fn poll_read_vectored(
+        &self,
+        cx: IoContext<'_>,
+        bufs: &mut [IoSliceMut<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match self {
+            Self::Mio(source) => K::poll_read_vectored(source, cx.mio(), bufs),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn poll_write(&self, cx: IoContext<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        match self {
+            Self::Mio(source) => K::poll_write(source, cx.mio(), buf),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn poll_write_vectored(
+        &self,
+        cx: IoContext<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match self {
+            Self::Mio(source) => K::poll_write_vectored(source, cx.mio(), bufs),
+        }
+    }
+
+    /// Resolves when all that was written has been handed to the system.
+    #[inline]
+    pub(crate) fn poll_flush(&self, _: IoContext<'_>) -> Poll<io::Result<()>> {
+        match self {
+            Self::Mio(_) => Poll::Ready(Ok(())),
+        }
+    }
+
+    /// Sends EOF behind all that was written.
+    pub(crate) fn shut_down_writing(&self) -> io::Result<()> {
+        match self {
+            Self::Mio(source) => K::shut_down_writing(source),
+        }
+    }
+
+    /// Resolves when the peer will send no more. Unless the selector is
+    /// [edge-triggered](super::EDGE_TRIGGERED), poll it again now and then.
+    pub(crate) fn poll_peer_closed(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
+        match self {
+            Self::Mio(source) => K::poll_peer_closed(source, cx.mio()),
+        }
+    }
+}
+
+impl Socket<std::net::TcpStream> {
+    /// Resolves when a connect that was in progress has succeeded or failed.
+    pub(crate) fn poll_connect(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
+        match self {
+            Self::Mio(source) => source.poll_connect(cx.mio()),
+        }
+    }
+
+    pub(crate) fn poll_peek(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
+        match self {
+            Self::Mio(source) => source.poll_io(cx.mio(), Ready::READ, |stream| stream.peek(buf)),
+        }
+    }
+}
+
+impl<K: ListenerKind> Socket<K> {
+    pub(crate) fn poll_accept(&self, cx: IoContext<'_>) -> Poll<io::Result<K::Accepted>> {
+        match self {
+            Self::Mio(source) => K::poll_accept(source, cx.mio()),
+        }
+    }
+}
+
+/// Datagrams.
+impl Socket<UdpSocket> {
+    /// With no `target`, the datagram goes to the connected peer.
+    pub(crate) fn poll_send(
+        &self,
+        cx: IoContext<'_>,
+        datagram: &[u8],
+        target: Option<SocketAddr>,
+    ) -> Poll<io::Result<usize>> {
+        match self {
+            Self::Mio(source) => source.poll_send(cx.mio(), datagram, target),
+        }
+    }
+
+    /// A datagram longer than `buf` loses its tail. With `peek` it is left to be received again.
+    pub(crate) fn poll_recv(
+        &self,
+        cx: IoContext<'_>,
+        buf: &mut [u8],
+        peek: bool,
+    ) -> Poll<io::Result<(usize, SocketAddr)>> {
+        match self {
+            Self::Mio(source) => source.poll_recv(cx.mio(), buf, peek),
+        }
+    }
+
+    /// For a caller that makes its own system calls, and so needs readiness.
+    #[cfg(feature = "quinn")]
+    pub(crate) fn as_mio(&self) -> &MioSource<mio::net::UdpSocket> {
+        match self {
+            Self::Mio(source) => source,
+        }
+    }
+}

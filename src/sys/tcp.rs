@@ -1,0 +1,101 @@
+//! Setting stream sockets up, before they are attached to a selector.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+
+use socket2::{Domain, SockRef, Socket, Type};
+
+use super::readiness::Ready;
+
+/// Systems cut a backlog down to their own maximum.
+pub(crate) const LARGEST_BACKLOG: u32 = i32::MAX as u32;
+
+/// What the readiness of a socket that is still connecting starts as. Windows names the peer of
+/// such a socket already, so there only an event shows that the attempt is over.
+pub(crate) const ASSUMED_WHILE_CONNECTING: Ready = if cfg!(windows) {
+    Ready::NONE
+} else {
+    Ready::READ.and(Ready::WRITE)
+};
+
+pub(crate) fn stream_socket(domain: Domain) -> io::Result<Socket> {
+    let socket = Socket::new(domain, Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
+/// Begins to connect, and returns whether that is all there is to it. With TCP Fast Open it is:
+/// the handshake then waits for the first write.
+pub(crate) fn connect(socket: &Socket, addr: SocketAddr) -> io::Result<bool> {
+    let in_progress = |error: &io::Error| {
+        #[cfg(unix)]
+        return error.raw_os_error() == Some(rustix::io::Errno::INPROGRESS.raw_os_error());
+        #[cfg(windows)]
+        return error.kind() == io::ErrorKind::WouldBlock;
+    };
+    match socket.connect(&addr.into()) {
+        Err(error) if in_progress(&error) => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
+pub(crate) fn listen(socket: &Socket, backlog: u32) -> io::Result<()> {
+    socket.listen(backlog.min(LARGEST_BACKLOG) as i32)
+}
+
+/// `configure` is called just before the socket is bound.
+pub(crate) fn listen_at(
+    addr: SocketAddr,
+    backlog: u32,
+    configure: impl FnOnce(&Socket) -> io::Result<()>,
+) -> io::Result<TcpListener> {
+    let socket = stream_socket(Domain::for_address(addr))?;
+    // This lets a restarted server bind while old connections linger. On Windows it would let
+    // another process take the port over.
+    #[cfg(unix)]
+    socket.set_reuse_address(true)?;
+    if addr.is_ipv6() {
+        // Systems differ in their default, and one that has no dual stack refuses.
+        let _ = socket.set_only_v6(false);
+    }
+    configure(&socket)?;
+    socket.bind(&addr.into())?;
+    listen(&socket, backlog)?;
+    Ok(socket.into())
+}
+
+/// Whether `socket` listens. A system that cannot tell says that it does.
+pub(crate) fn is_listening(socket: &SockRef<'_>) -> io::Result<bool> {
+    cfg_select! {
+        any(target_os = "linux", target_os = "freebsd") => socket.is_listener(),
+        _ => socket.r#type().map(|_| true),
+    }
+}
+
+/// Has the system spread a port's connections over all its listeners.
+pub(crate) fn share_port(_socket: &Socket) -> io::Result<()> {
+    cfg_select! {
+        target_os = "linux" => _socket.set_reuse_port(true),
+        // Other systems let the port be shared, but give every connection to one listener.
+        _ => Err(io::Error::new(io::ErrorKind::Unsupported, "reuse_port needs Linux")),
+    }
+}
+
+/// How much of what was written to a TCP socket its peer has yet to acknowledge.
+#[cfg(target_os = "linux")]
+#[expect(unsafe_code, reason = "no crate has a safe wrapper for SIOCOUTQ")]
+pub(crate) fn unacknowledged(socket: &mio::net::TcpStream) -> Option<usize> {
+    use rustix::ioctl::{Getter, Opcode, ioctl};
+
+    /// tcp(7) gives `TIOCOUTQ` as its synonym.
+    const SIOCOUTQ: Opcode = nix::libc::TIOCOUTQ as Opcode;
+    // SAFETY: on a TCP socket this request writes one `int` and has no other effect, as tcp(7)
+    // says, and the getter gives it room for one. The borrow keeps the descriptor open.
+    let bytes = unsafe { ioctl(socket, Getter::<SIOCOUTQ, std::ffi::c_int>::new()) };
+    bytes.ok()?.try_into().ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn unacknowledged(_: &mio::net::TcpStream) -> Option<usize> {
+    None
+}

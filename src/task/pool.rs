@@ -1,0 +1,205 @@
+//! The threads that run blocking jobs, for the whole process.
+
+use std::collections::VecDeque;
+use std::sync::LazyLock;
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+use std::{env, io};
+
+use crate::sync::{AtomicBool, Mutex, Ordering, lock};
+use crate::sys;
+
+const LIMIT_VARIABLE: &str = "BLOCKING_MAX_THREADS";
+const DEFAULT_LIMIT: usize = 500;
+const HIGHEST_LIMIT: usize = 10_000;
+/// After a thread has failed to start, no other is tried for this long.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(10);
+
+pub(super) static POOL: LazyLock<Pool> = LazyLock::new(|| Pool {
+    limit: configured_limit(),
+    keep_idle_for: Duration::from_secs(10),
+    start_thread: |pool| sys::thread::spawn("loopgroup-block", || pool.work()).map(drop),
+    state: Mutex::default(),
+    short_of_threads: AtomicBool::new(false),
+});
+
+/// It must not panic.
+type Job = Box<dyn FnOnce() + Send>;
+
+pub(super) struct Pool {
+    limit: usize,
+    keep_idle_for: Duration,
+    start_thread: fn(&'static Self) -> io::Result<()>,
+    state: Mutex<PoolState>,
+    /// Whether a job lacks a thread because one failed to start. Written under the lock.
+    short_of_threads: AtomicBool,
+}
+
+#[derive(Default)]
+struct PoolState {
+    queue: VecDeque<Job>,
+    threads: usize,
+    /// Threads that have been started or unparked, and have not looked at the queue yet.
+    called: usize,
+    /// The latest is called first, so that threads which a burst left over stay idle, and leave.
+    idle: Vec<Thread>,
+    failed_at: Option<Instant>,
+}
+
+impl Pool {
+    /// Queues a job, and never waits. Call [`retry`](Self::retry) for as long as it has not run.
+    pub(super) fn submit(&'static self, job: Job) {
+        let mut state = lock(&self.state);
+        state.queue.push_back(job);
+        let failure = self.call_threads(&mut state);
+        drop(state);
+        if let Some(error) = failure {
+            log!(
+                warn,
+                "blocking jobs wait, since no thread can be started: {error}"
+            );
+        }
+    }
+
+    /// Tries again to start the threads that failed to. Returns whether to try again later.
+    pub(super) fn retry(&'static self) -> bool {
+        // Relaxed: a job's own `submit` has set the flag before its future asks.
+        if self.short_of_threads.load(Ordering::Relaxed) {
+            self.call_threads(&mut lock(&self.state));
+        }
+        self.short_of_threads.load(Ordering::Relaxed)
+    }
+
+    /// Calls a thread for each queued job. Returns the error with which a shortage begins.
+    fn call_threads(&'static self, state: &mut PoolState) -> Option<io::Error> {
+        while state.called < state.queue.len() {
+            if let Some(thread) = state.idle.pop() {
+                thread.unpark();
+            } else if state.threads == self.limit {
+                break;
+            } else if (state.failed_at).is_some_and(|at| sys::now() - at < PAUSE_AFTER_FAILURE) {
+                return None;
+            } else if let Err(error) = (self.start_thread)(self) {
+                self.short_of_threads.store(true, Ordering::Relaxed);
+                return (state.failed_at.replace(sys::now()).is_none()).then_some(error);
+            } else {
+                state.threads += 1;
+            }
+            state.called += 1;
+        }
+        state.failed_at = None;
+        self.short_of_threads.store(false, Ordering::Relaxed);
+        None
+    }
+
+    fn work(&self) {
+        let (me, mut state) = (thread::current(), lock(&self.state));
+        loop {
+            state.called -= 1;
+            while let Some(job) = state.queue.pop_front() {
+                drop(state);
+                job();
+                state = lock(&self.state);
+            }
+            state.queue.shrink_to(self.limit);
+            state.idle.push(me.clone());
+            let leave_at = sys::now() + self.keep_idle_for;
+            // Whoever calls this thread takes it off the list.
+            while let Some(place) = state.idle.iter().rposition(|idle| idle.id() == me.id()) {
+                let Some(left) = leave_at.checked_duration_since(sys::now()) else {
+                    state.idle.remove(place);
+                    state.threads -= 1;
+                    return;
+                };
+                drop(state);
+                thread::park_timeout(left);
+                state = lock(&self.state);
+            }
+        }
+    }
+}
+
+fn configured_limit() -> usize {
+    let value = env::var(LIMIT_VARIABLE).unwrap_or_default();
+    match value.trim().parse::<usize>() {
+        Ok(limit) => limit.clamp(1, HIGHEST_LIMIT),
+        Err(_) if value.trim().is_empty() => DEFAULT_LIMIT,
+        Err(_) => {
+            log!(
+                warn,
+                "{LIMIT_VARIABLE} is {value:?}, which is no number: using {DEFAULT_LIMIT}"
+            );
+            DEFAULT_LIMIT
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Barrier, mpsc};
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(60);
+
+    fn pool(start_thread: fn(&'static Pool) -> io::Result<()>) -> &'static Pool {
+        Box::leak(Box::new(Pool {
+            limit: 8,
+            keep_idle_for: Duration::from_millis(200),
+            start_thread,
+            state: Mutex::default(),
+            short_of_threads: AtomicBool::new(false),
+        }))
+    }
+
+    fn start(pool: &'static Pool) -> io::Result<()> {
+        sys::thread::spawn("test", || pool.work()).map(drop)
+    }
+
+    fn run_a_job(pool: &'static Pool) {
+        let (done, heard) = mpsc::channel();
+        pool.submit(Box::new(move || done.send(()).unwrap()));
+        heard.recv_timeout(PATIENCE).unwrap();
+    }
+
+    fn repeat_until(mut done: impl FnMut() -> bool) {
+        let began = Instant::now();
+        while !done() {
+            assert!(began.elapsed() < PATIENCE);
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    #[test]
+    fn the_threads_of_a_burst_leave_while_a_trickle_goes_on_and_come_back_on_demand() {
+        let (pool, all_running) = (pool(start), Arc::new(Barrier::new(9)));
+        for _ in 0..8 {
+            let all_running = all_running.clone();
+            pool.submit(Box::new(move || _ = all_running.wait()));
+        }
+        assert_eq!(lock(&pool.state).threads, 8);
+        all_running.wait();
+        repeat_until(|| {
+            run_a_job(pool);
+            lock(&pool.state).threads <= 2
+        });
+        repeat_until(|| lock(&pool.state).threads == 0);
+        run_a_job(pool);
+    }
+
+    #[test]
+    fn a_job_waits_for_a_thread_that_exists_if_no_other_can_be_started() {
+        static STARTED: AtomicBool = AtomicBool::new(false);
+        let pool = pool(|pool| match STARTED.swap(true, Ordering::Relaxed) {
+            false => start(pool),
+            true => Err(io::ErrorKind::OutOfMemory.into()),
+        });
+        let ((release, released), (done, heard)) = (mpsc::channel::<()>(), mpsc::channel());
+        pool.submit(Box::new(move || _ = released.recv()));
+        pool.submit(Box::new(move || done.send(()).unwrap()));
+        assert!(pool.retry());
+        drop(release);
+        heard.recv_timeout(PATIENCE).unwrap();
+        assert!(!pool.retry());
+    }
+}

@@ -1,0 +1,172 @@
+//! Tasks that finish together, such as all those of one server's connections.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use pin_project_lite::pin_project;
+
+use crate::event_loop::cancel::AbortFlag;
+use crate::event_loop::{EventLoop, Latch, local};
+use crate::sync::{Mutex, Ordering, lock};
+
+/// Counts its tasks on each loop, tells them when to finish, and can abort them all.
+pub(crate) struct Scope {
+    /// What `shutting_down()` awaits in the scope's tasks.
+    pub(super) shutting_down: Arc<Latch>,
+    /// The abort flag that the scope's tasks share.
+    pub(super) aborted: AbortFlag,
+    tally: Mutex<ScopeTally>,
+    when_empty: Waker,
+}
+
+#[derive(Default)]
+struct ScopeTally {
+    live: usize,
+    /// By the index of the loop.
+    loops: Vec<ScopeCounts>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ScopeCounts {
+    pub(crate) live: usize,
+    /// Tasks that a shutdown dropped unfinished.
+    pub(crate) cut: usize,
+}
+
+impl Scope {
+    /// `when_empty` is woken whenever the last task ends while `shutting_down` is set.
+    pub(crate) fn new(shutting_down: Arc<Latch>, when_empty: Waker) -> Arc<Self> {
+        Arc::new(Self {
+            shutting_down,
+            aborted: AbortFlag::default(),
+            tally: Mutex::default(),
+            when_empty,
+        })
+    }
+
+    /// The scope of the task that is being polled.
+    pub(crate) fn current() -> Option<Arc<Self>> {
+        let mut scope = None;
+        swap_current(&mut scope);
+        let current = scope.clone();
+        swap_current(&mut scope);
+        current
+    }
+
+    /// Counts a task on `event_loop`, from before it is spawned.
+    pub(crate) fn join(self: Arc<Self>, event_loop: &EventLoop) -> Membership {
+        let (index, mut tally) = (event_loop.index(), lock(&self.tally));
+        if tally.loops.len() <= index {
+            tally.loops.resize(index + 1, ScopeCounts::default());
+        }
+        tally.loops[index].live += 1;
+        tally.live += 1;
+        drop(tally);
+        Membership {
+            scope: Some(self),
+            loop_index: index as u32,
+            finished: false,
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        lock(&self.tally).live == 0
+    }
+
+    pub(crate) fn counts_on(&self, event_loop: &EventLoop) -> ScopeCounts {
+        let counts = lock(&self.tally).loops.get(event_loop.index()).copied();
+        counts.unwrap_or_default()
+    }
+
+    /// Aborts every task of the scope, and every later one.
+    pub(crate) fn abort(&self, loops: &[EventLoop]) {
+        self.aborted.store(true, Ordering::Relaxed); // The wake-ups publish it.
+        // Waking a loop's other tasks too does them no harm, and spares the scope a list of its own.
+        for event_loop in loops.iter().filter(|it| self.counts_on(it).live > 0) {
+            local::run_on(event_loop.id(), |local| local.shared().tasks.wake_all());
+        }
+    }
+}
+
+/// One task's place in a [`Scope`].
+pub(crate) struct Membership {
+    /// Lent to the thread during [`enter`](Self::enter).
+    scope: Option<Arc<Scope>>,
+    loop_index: u32,
+    finished: bool,
+}
+
+impl Membership {
+    pub(super) fn scope(&self) -> &Scope {
+        self.scope.as_ref().expect("only `enter` takes the scope")
+    }
+
+    /// Makes the scope the current one while `code` runs.
+    #[inline]
+    pub(crate) fn enter<T>(&mut self, code: impl FnOnce() -> T) -> T {
+        struct Lent<'a>(&'a mut Option<Arc<Scope>>);
+
+        impl Drop for Lent<'_> {
+            #[inline]
+            fn drop(&mut self) {
+                swap_current(self.0);
+            }
+        }
+
+        swap_current(&mut self.scope);
+        let _lent = Lent(&mut self.scope);
+        code()
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let scope = self.scope();
+        let loop_stops = || local::with(|local| local.handle.is_stopping()) == Some(true);
+        let cut = !self.finished && (scope.aborted.load(Ordering::Relaxed) || loop_stops());
+        let mut tally = lock(&scope.tally);
+        let counts = &mut tally.loops[self.loop_index as usize];
+        counts.live -= 1;
+        counts.cut += usize::from(cut);
+        tally.live -= 1;
+        let was_last = tally.live == 0;
+        drop(tally);
+        if was_last && scope.shutting_down.is_set() {
+            scope.when_empty.wake_by_ref();
+        }
+    }
+}
+
+/// Swapping spares the scope, which all loops share, a reference count on every poll.
+#[inline]
+fn swap_current(scope: &mut Option<Arc<Scope>>) {
+    thread_local! {
+        /// Empty between polls, so it needs no destructor, and is the quicker to reach for that.
+        static CURRENT: Cell<ManuallyDrop<Option<Arc<Scope>>>> = const { Cell::new(ManuallyDrop::new(None)) };
+    }
+    *scope = ManuallyDrop::into_inner(CURRENT.replace(ManuallyDrop::new(scope.take())));
+}
+
+pin_project! {
+    /// A future in a scope. It is dropped before it leaves the scope.
+    pub(super) struct Scoped<F> {
+        #[pin]
+        pub(super) future: F,
+        pub(super) membership: Membership,
+    }
+}
+
+impl<F: Future> Future for Scoped<F> {
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        let polled = this.membership.enter(|| this.future.poll(cx));
+        this.membership.finished = polled.is_ready();
+        polled
+    }
+}
