@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::connection::{BoxedHandler, ChildSetup, Handoff};
 use super::state::{Permit, ServerState};
-use super::transport::Transport;
+use super::transport::ServerChannel;
 use crate::drain::PendingWork;
 use crate::event_loop::LatchWait;
 use crate::group::{AnyGroup, EventLoopGroup, Reservation};
@@ -41,7 +41,7 @@ impl Drop for Listening {
 }
 
 /// Its fields are dropped in order, so the listener is closed before the server says so.
-pub(super) struct Acceptor<C: Transport> {
+pub(super) struct AcceptTask<C: ServerChannel> {
     /// Such as a socket file, to be cleaned up with the listener.
     _attached: Option<Box<dyn Any + Send>>,
     listener: Registered<Socket<C::Listener>>,
@@ -53,9 +53,9 @@ pub(super) struct Acceptor<C: Transport> {
     listening: Arc<Listening>,
 }
 
-impl<C: Transport> Unpin for Acceptor<C> {}
+impl<C: ServerChannel> Unpin for AcceptTask<C> {}
 
-impl<C: Transport> Acceptor<C> {
+impl<C: ServerChannel> AcceptTask<C> {
     pub(super) fn new(
         listener: Registered<Socket<C::Listener>>,
         attached: Option<Box<dyn Any + Send>>,
@@ -137,7 +137,7 @@ impl<C: Transport> Acceptor<C> {
     }
 }
 
-impl<C: Transport> Future for Acceptor<C> {
+impl<C: ServerChannel> Future for AcceptTask<C> {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {

@@ -9,7 +9,7 @@ use socket2::Socket;
 
 use crate::event_loop::{EventLoop, TaskInfo};
 use crate::group::{AnyGroup, Reservation, WorkerGroup};
-use crate::net::connect::Connector;
+use crate::net::connect::TcpConnector;
 use crate::net::resolve::Target;
 use crate::net::{Attribute, Channel, TcpChannel, ToAddrs};
 use crate::task::{AbortHandle, Spec};
@@ -38,7 +38,7 @@ use crate::task::{AbortHandle, Spec};
 #[must_use = "a bootstrap does nothing until it connects"]
 pub struct Bootstrap {
     home: Home,
-    connector: Connector,
+    connector: TcpConnector,
     attributes: Vec<Attribute>,
 }
 
@@ -54,7 +54,7 @@ impl Bootstrap {
     pub fn new() -> Self {
         Self {
             home: Home::Caller,
-            connector: Connector::new(),
+            connector: TcpConnector::new(),
             attributes: Vec::new(),
         }
     }
@@ -150,7 +150,7 @@ impl Bootstrap {
         use crate::io_error::Doing;
 
         let (
-            Connector {
+            TcpConnector {
                 options, timeout, ..
             },
             path,

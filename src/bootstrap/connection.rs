@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use pin_project_lite::pin_project;
 
 use super::state::Permit;
-use super::transport::Transport;
+use super::transport::ServerChannel;
 use crate::group::Reservation;
 use crate::net::{Attribute, Channel, ChannelInfo, SocketOptions};
 use crate::panic::{self, Contained};
@@ -70,14 +70,14 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
 }
 
 /// An accepted socket on its way to a worker.
-pub(super) struct Handoff<C: Transport> {
+pub(super) struct Handoff<C: ServerChannel> {
     pub(super) accepted: C::Accepted,
     pub(super) setup: Arc<ChildSetup>,
     pub(super) handler: BoxedHandler<C>,
     pub(super) permit: Permit,
 }
 
-impl<C: Transport> Handoff<C> {
+impl<C: ServerChannel> Handoff<C> {
     pub(super) fn send(self, place: Reservation) -> io::Result<()> {
         let (worker, server) = (place.event_loop().clone(), &self.permit.0);
         let spec = Spec::runtime(server.task_info.clone());

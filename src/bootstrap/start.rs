@@ -4,16 +4,16 @@ use std::any::Any;
 use std::io;
 use std::sync::Arc;
 
-use super::acceptor::{Acceptor, Listening};
+use super::acceptor::{AcceptTask, Listening};
 use super::builder::ServerBootstrap;
 use super::state::ServerState;
-use super::transport::Transport;
+use super::transport::ServerChannel;
 use crate::group::Reservation;
 use crate::net::Registered;
 use crate::task::Spec;
 
 /// Registers every listener on its loop, and only then starts the acceptors.
-pub(super) async fn start<C: Transport>(
+pub(super) async fn start<C: ServerChannel>(
     bootstrap: ServerBootstrap<C>,
     address: String,
     listeners: Vec<(C::Listener, Reservation)>,
@@ -50,7 +50,7 @@ pub(super) async fn start<C: Transport>(
     }
     for listener in registered {
         let event_loop = listener.info().event_loop().clone();
-        let acceptor = Acceptor::<C>::new(
+        let acceptor = AcceptTask::<C>::new(
             listener,
             attached.take(),
             handler.duplicate(),

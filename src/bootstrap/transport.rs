@@ -7,7 +7,7 @@ use socket2::SockRef;
 use crate::net::{Channel, TcpChannel};
 use crate::sys::ListenerKind;
 
-pub(super) trait Transport: Channel + Sized + 'static {
+pub(super) trait ServerChannel: Channel + Sized + 'static {
     type Listener: ListenerKind<Accepted = Self::Accepted>;
     /// A connection that is not registered anywhere.
     type Accepted: Send + 'static;
@@ -17,7 +17,7 @@ pub(super) trait Transport: Channel + Sized + 'static {
     fn socket(&self) -> SockRef<'_>;
 }
 
-impl Transport for TcpChannel {
+impl ServerChannel for TcpChannel {
     type Listener = std::net::TcpListener;
     type Accepted = (std::net::TcpStream, std::net::SocketAddr);
 
@@ -32,7 +32,7 @@ impl Transport for TcpChannel {
 }
 
 #[cfg(unix)]
-impl Transport for crate::net::UnixChannel {
+impl ServerChannel for crate::net::UnixChannel {
     type Listener = std::os::unix::net::UnixListener;
     type Accepted = std::os::unix::net::UnixStream;
 

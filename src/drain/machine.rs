@@ -36,7 +36,7 @@ enum DrainPhase {
 }
 
 /// The state of the work at one moment.
-pub(super) struct Reading {
+pub(super) struct WorkReading {
     /// Whether something, such as a listener, may yet bring work.
     pub(super) more_to_come: bool,
     /// If no work is left, a number that changes whenever new work arrives.
@@ -91,7 +91,7 @@ impl DrainMachine {
         }
     }
 
-    pub(super) fn step(&mut self, now: Instant, reading: &Reading) -> DrainAction {
+    pub(super) fn step(&mut self, now: Instant, reading: &WorkReading) -> DrainAction {
         self.note_progress(now, &reading.loops);
         match self.phase {
             DrainPhase::Running | DrainPhase::Done => DrainAction::Nothing,
@@ -138,7 +138,7 @@ impl DrainMachine {
     fn is_worth_waiting(
         &self,
         now: Instant,
-        reading: &Reading,
+        reading: &WorkReading,
         in_time: bool,
         since_cut: Duration,
     ) -> bool {

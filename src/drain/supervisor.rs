@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use super::machine::{DrainAction, LoopReading, Reading};
+use super::machine::{DrainAction, LoopReading, WorkReading};
 use super::report::{LoopReport, ShutdownReport};
 use super::shared::Drain;
 use crate::event_loop::{EventLoop, LatchWait, TaskInfo, local};
@@ -110,14 +110,14 @@ fn step(work: &dyn Workload) -> Option<Instant> {
     }
 }
 
-fn read(work: &dyn Workload) -> Reading {
+fn read(work: &dyn Workload) -> WorkReading {
     let read_loop = |event_loop: &EventLoop| LoopReading {
         finished: work.is_finished_on(event_loop),
         asleep: event_loop.is_idle(),
         progress: event_loop.shared.counters.progress(),
     };
     // In this order: pending work ends only after it has spawned what it brings.
-    Reading {
+    WorkReading {
         more_to_come: work.drain().has_pending_work(),
         idle: work.idle(),
         loops: work.loops().iter().map(read_loop).collect(),

@@ -54,7 +54,7 @@ struct OnLoop(EventLoop);
 
 impl Runtime for OnLoop {
     fn new_timer(&self, deadline: Instant) -> Pin<Box<dyn AsyncTimer>> {
-        Box::pin(Timer(time::sleep_until(deadline)))
+        Box::pin(QuicTimer(time::sleep_until(deadline)))
     }
 
     fn spawn(&self, driver: Pin<Box<dyn Future<Output = ()> + Send>>) {
@@ -82,9 +82,9 @@ impl Runtime for OnLoop {
 }
 
 #[derive(Debug)]
-struct Timer(Sleep);
+struct QuicTimer(Sleep);
 
-impl AsyncTimer for Timer {
+impl AsyncTimer for QuicTimer {
     fn reset(mut self: Pin<&mut Self>, deadline: Instant) {
         self.0.reset(deadline);
     }

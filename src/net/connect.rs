@@ -25,7 +25,7 @@ type Stream = Registered<Socket<TcpStream>>;
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
-pub(crate) struct Connector {
+pub(crate) struct TcpConnector {
     pub(crate) nodelay: bool,
     pub(crate) options: SocketOptions,
     pub(crate) local_addr: Option<SocketAddr>,
@@ -33,7 +33,7 @@ pub(crate) struct Connector {
     pub(crate) timeout: Option<Duration>,
 }
 
-impl Connector {
+impl TcpConnector {
     pub(crate) fn new() -> Self {
         Self {
             nodelay: true,
@@ -83,7 +83,7 @@ pub(crate) fn out_of_time(limit: Duration) -> io::Error {
 }
 
 struct Race<'a> {
-    connector: &'a Connector,
+    connector: &'a TcpConnector,
     waiting: VecDeque<SocketAddr>,
     running: Vec<(SocketAddr, Stream)>,
     failures: Vec<(SocketAddr, io::Error)>,
@@ -92,7 +92,7 @@ struct Race<'a> {
 }
 
 impl<'a> Race<'a> {
-    fn new(connector: &'a Connector, addrs: Vec<SocketAddr>) -> Self {
+    fn new(connector: &'a TcpConnector, addrs: Vec<SocketAddr>) -> Self {
         Self {
             connector,
             waiting: alternate_families(addrs),

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 
-use super::connect::Connector;
+use super::connect::TcpConnector;
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
 use crate::sys::{self, Socket};
@@ -53,7 +53,7 @@ impl TcpChannel {
     ///
     /// Dropping the future closes the attempts that are under way.
     pub async fn connect(addr: impl ToAddrs) -> io::Result<Self> {
-        let io = Connector::new().connect(Target::of(addr)).await?;
+        let io = TcpConnector::new().connect(Target::of(addr)).await?;
         Ok(Self { io })
     }
 

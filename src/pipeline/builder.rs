@@ -9,13 +9,13 @@ use std::{fmt, io};
 use futures_io::{AsyncRead, AsyncWrite};
 
 use super::dispatch::{Chain, Handlers};
-use super::driver::Driver;
+use super::driver::PipelineDriver;
 use super::input::{DEFAULT_LIMIT, Input};
 use super::outbound::{Before, Position};
 use super::outbox::Outbox;
 use super::stages::{Head, WithHandler, WithOutbound};
 use super::timeouts::{Alarm, Timeouts};
-use super::wire::Wire;
+use super::writer::Writer;
 use super::{ChannelHandle, Context, Handler, Idle, Outbound, Stages, Switched};
 use crate::codec::{Decoder, Encoder};
 use crate::event_loop::Latch;
@@ -307,7 +307,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     /// Adds a stage that does both. Its own writes do not pass through its outbound side.
     ///
     /// Later stages write while it is in the middle of passing a message on, so each side gets a
-    /// clone. State that they share goes in an `Rc`.
+    /// clone. MailboxState that they share goes in an `Rc`.
     pub fn duplex<D>(
         self,
         stage: D,
@@ -409,7 +409,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
         };
         let outbox = unstarted.outbox.clone();
         unstarted.handed_over = true;
-        let driver = Driver {
+        let driver = PipelineDriver {
             handlers: Handlers {
                 input: Input::new(max_unread),
                 chain: Chain {
@@ -418,7 +418,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
                 },
                 closure,
             },
-            wire: Wire {
+            wire: Writer {
                 transport,
                 unacknowledged,
                 outbox,

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::input::Input;
 use super::outbox::{Outbox, Phase};
-use super::stages::{Cue, Event, ToClosure};
+use super::stages::{Event, StageEvent, ToClosure};
 use super::{Context, Idle, Stages};
 use crate::event_loop::budget;
 
@@ -26,7 +26,7 @@ pub(super) struct Chain<S: Stages> {
 }
 
 /// Why the handlers have something to do.
-pub(super) enum Cause {
+pub(super) enum Trigger {
     Start,
     Input,
     Idle(Idle),
@@ -40,12 +40,14 @@ where
     F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
 {
     /// Returns an error that no handler has taken.
-    pub(super) async fn handle(&mut self, cause: Cause) -> io::Result<()> {
+    pub(super) async fn handle(&mut self, cause: Trigger) -> io::Result<()> {
         match cause {
-            Cause::Input => self.deliver_frames().await,
-            Cause::Start => Box::pin(self.chain.activate()).await,
-            Cause::Idle(idle) => Box::pin(self.chain.cue(Cue::Idle(idle), &mut self.closure)).await,
-            Cause::Timeout(_) | Cause::End => Ok(()),
+            Trigger::Input => self.deliver_frames().await,
+            Trigger::Start => Box::pin(self.chain.activate()).await,
+            Trigger::Idle(idle) => {
+                Box::pin(self.chain.cue(StageEvent::Idle(idle), &mut self.closure)).await
+            }
+            Trigger::Timeout(_) | Trigger::End => Ok(()),
         }
     }
 
@@ -73,7 +75,7 @@ where
             }
             // Input that never lets up must not hold back a heartbeat.
             if chain.outbox.take_writer_idle() && chain.outbox.phase() == Phase::Open {
-                Box::pin(chain.cue(Cue::Idle(Idle::Writer), tail.closure)).await?;
+                Box::pin(chain.cue(StageEvent::Idle(Idle::Writer), tail.closure)).await?;
             }
         }
         if input.has_ended() {
@@ -98,7 +100,7 @@ impl<S: Stages> Chain<S> {
         }
     }
 
-    pub(super) async fn cue<F>(&mut self, cue: Cue, closure: &mut F) -> io::Result<()>
+    pub(super) async fn cue<F>(&mut self, cue: StageEvent, closure: &mut F) -> io::Result<()>
     where
         F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
     {

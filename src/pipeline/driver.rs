@@ -9,21 +9,21 @@ use std::task::{self, Poll};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::dispatch::{Cause, Handlers};
+use super::dispatch::{Handlers, Trigger};
 use super::outbox::Phase;
-use super::stages::{Cue, Event};
+use super::stages::{Event, StageEvent};
 use super::wind_down::WindDown;
-use super::wire::Wire;
+use super::writer::Writer;
 use super::{Context, Ending, Stages, Switched};
 use crate::event_loop::budget;
 use crate::net::linger::linger;
 
-pub(super) struct Driver<T, S: Stages, F> {
-    pub(super) wire: Wire<T>,
+pub(super) struct PipelineDriver<T, S: Stages, F> {
+    pub(super) wire: Writer<T>,
     pub(super) handlers: Handlers<S, F>,
 }
 
-impl<T, S, F> Driver<T, S, F>
+impl<T, S, F> PipelineDriver<T, S, F>
 where
     T: AsyncRead + AsyncWrite + Unpin,
     S: Stages,
@@ -42,7 +42,7 @@ where
         E: FnOnce(Option<Switched<T>>) -> io::Result<R>,
     {
         async move {
-            let mut cause = Cause::Start;
+            let mut cause = Trigger::Start;
             loop {
                 if let Break(result) = Box::pin(self.step(cause)).await {
                     break result?;
@@ -65,9 +65,9 @@ where
 
     /// One step of the pipeline's life. Its future holds the handlers' futures, so the caller boxes
     /// it: an idle connection then pays for none of them.
-    async fn step(&mut self, cause: Cause) -> ControlFlow<io::Result<()>> {
+    async fn step(&mut self, cause: Trigger) -> ControlFlow<io::Result<()>> {
         let handled = match cause {
-            Cause::Timeout(timeout) => Err(timeout),
+            Trigger::Timeout(timeout) => Err(timeout),
             cause => self.wire.alongside(pin!(self.handlers.handle(cause))).await,
         };
         match handled {
@@ -78,11 +78,11 @@ where
     }
 
     #[inline]
-    fn poll_cause(&mut self, cx: &mut task::Context<'_>) -> Poll<Cause> {
+    fn poll_cause(&mut self, cx: &mut task::Context<'_>) -> Poll<Trigger> {
         let wire = &mut self.wire;
         wire.pump(cx);
         if wire.outbox.phase() > Phase::Open {
-            return Poll::Ready(Cause::End);
+            return Poll::Ready(Trigger::End);
         }
         // Input comes before alarms: a peer is not idle just because the handlers were slow.
         match self.handlers.input.poll_fill(cx, &mut wire.transport) {
@@ -90,17 +90,17 @@ where
                 wire.timeouts
                     .iter_mut()
                     .for_each(|timeouts| timeouts.note_read());
-                return Poll::Ready(Cause::Input);
+                return Poll::Ready(Trigger::Input);
             }
             Poll::Ready(Err(error)) => {
                 wire.outbox.fail(error);
-                return Poll::Ready(Cause::End);
+                return Poll::Ready(Trigger::End);
             }
             Poll::Pending => {}
         }
         let alarm = wire.poll_alarm(cx, !budget::is_spent());
         wire.outbox.driver_waits(cx.waker());
-        alarm.map(|alarm| alarm.map_or_else(Cause::Timeout, Cause::Idle))
+        alarm.map(|alarm| alarm.map_or_else(Trigger::Timeout, Trigger::Idle))
     }
 
     /// The handlers hear of a timeout while they can still say goodbye.
@@ -118,14 +118,14 @@ where
         if result.is_err() {
             self.wire.outbox.close();
         } else if self.wire.outbox.phase() == Phase::Draining {
-            let end = Cue::End(self.ending());
+            let end = StageEvent::End(self.ending());
             result = self.cue_while_closing(end, &mut wind_down).await;
         }
         while let Some(idle) =
             poll_fn(|cx| wind_down.poll(cx, &mut self.wire, &mut self.handlers.input)).await
         {
             result = result.and(
-                self.cue_while_closing(Cue::Idle(idle), &mut wind_down)
+                self.cue_while_closing(StageEvent::Idle(idle), &mut wind_down)
                     .await,
             );
         }
@@ -161,7 +161,11 @@ where
     }
 
     /// Returns an error that no handler has taken. A timeout becomes the channel's failure.
-    async fn cue_while_closing(&mut self, cue: Cue, wind_down: &mut WindDown) -> io::Result<()> {
+    async fn cue_while_closing(
+        &mut self,
+        cue: StageEvent,
+        wind_down: &mut WindDown,
+    ) -> io::Result<()> {
         let Self { wire, handlers } = self;
         let Handlers {
             input,

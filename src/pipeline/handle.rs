@@ -6,7 +6,7 @@ use std::{fmt, io};
 use futures_channel::oneshot;
 
 use super::TryWriteError;
-use super::mailbox::{Letter, Mailbox, Refusal, Request};
+use super::mailbox::{Mailbox, NotPosted, QueuedWrite, Request};
 use super::outbox::copy_of;
 use crate::net::{ChannelInfo, Closed};
 
@@ -60,7 +60,7 @@ impl<M> ChannelHandle<M> {
     /// If this future is dropped, the message is sent whole or not at all.
     pub async fn write(&self, message: impl Into<M>) -> io::Result<()> {
         let (receipt, result) = oneshot::channel();
-        let mut waiting = Letter {
+        let mut waiting = QueuedWrite {
             message: message.into(),
             receipt: Some(receipt),
         };
@@ -71,8 +71,8 @@ impl<M> ChannelHandle<M> {
                         .await
                         .unwrap_or_else(|_| Err(self.mailbox.closed_error()));
                 }
-                Err(Refusal::Closed(_)) => return Err(self.mailbox.closed_error()),
-                Err(Refusal::Full { letter, change, .. }) => {
+                Err(NotPosted::Closed(_)) => return Err(self.mailbox.closed_error()),
+                Err(NotPosted::Full { letter, change, .. }) => {
                     waiting = letter;
                     change.await;
                 }
@@ -88,15 +88,15 @@ impl<M> ChannelHandle<M> {
     /// Gives the message back if the mailbox is full or the channel is closed.
     pub fn try_write(&self, message: impl Into<M>) -> Result<(), TryWriteError<M>> {
         self.mailbox
-            .post(Letter {
+            .post(QueuedWrite {
                 message: message.into(),
                 receipt: None,
             })
             .map_err(|refusal| match refusal {
-                Refusal::Closed(message) => {
+                NotPosted::Closed(message) => {
                     TryWriteError::Closed(message, self.mailbox.closed_error())
                 }
-                Refusal::Full { letter, .. } => TryWriteError::Full(letter.message),
+                NotPosted::Full { letter, .. } => TryWriteError::Full(letter.message),
             })
     }
 

@@ -18,17 +18,17 @@ use crate::sync::lock;
 /// Counted in messages: their size is unknown until the loop has encoded them.
 pub(super) const CAPACITY: usize = 1024;
 
-pub(super) struct Letter<M> {
+pub(super) struct QueuedWrite<M> {
     pub(super) message: M,
     /// Told whether the message got into the write queue.
     pub(super) receipt: Option<oneshot::Sender<io::Result<()>>>,
 }
 
 /// Why a letter was not taken.
-pub(super) enum Refusal<M> {
+pub(super) enum NotPosted<M> {
     Closed(M),
     Full {
-        letter: Letter<M>,
+        letter: QueuedWrite<M>,
         /// Whether the peer is the cause, rather than a loop that has not got round to it.
         peer_is_slow: bool,
         /// Resolves when it is worth trying again.
@@ -41,11 +41,11 @@ pub(super) struct Mailbox<M> {
     pub(super) closed: Arc<Latch>,
     /// Set before `closed`, if output was lost.
     pub(super) failure: Arc<OnceLock<io::Error>>,
-    state: Mutex<State<M>>,
+    state: Mutex<MailboxState<M>>,
 }
 
-struct State<M> {
-    letters: VecDeque<Letter<M>>,
+struct MailboxState<M> {
+    letters: VecDeque<QueuedWrite<M>>,
     driver: Option<Waker>,
     change: Option<Arc<Latch>>,
     /// Takes no more letters.
@@ -61,7 +61,7 @@ pub(super) enum Request {
 
 impl<M: 'static> Mailbox<M> {
     pub(super) fn open(outbox: &Outbox, position: &Rc<Position<M>>) -> Arc<Self> {
-        let state = State {
+        let state = MailboxState {
             letters: VecDeque::new(),
             driver: None,
             change: None,
@@ -75,7 +75,7 @@ impl<M: 'static> Mailbox<M> {
             failure: Arc::default(),
             state: Mutex::new(state),
         });
-        outbox.add_outlet(Rc::new(Route {
+        outbox.add_outlet(Rc::new(MailboxReader {
             mailbox: mailbox.clone(),
             position: position.clone(),
             peer_is_slow: Cell::new(false),
@@ -85,16 +85,16 @@ impl<M: 'static> Mailbox<M> {
 }
 
 impl<M> Mailbox<M> {
-    pub(super) fn post(&self, letter: Letter<M>) -> Result<(), Refusal<M>> {
+    pub(super) fn post(&self, letter: QueuedWrite<M>) -> Result<(), NotPosted<M>> {
         let mut state = lock(&self.state);
         if state.sealed {
             // The receipt is dropped without the lock.
             drop(state);
-            return Err(Refusal::Closed(letter.message));
+            return Err(NotPosted::Closed(letter.message));
         }
         if state.letters.len() >= CAPACITY {
             let change = state.change.get_or_insert_default().wait();
-            return Err(Refusal::Full {
+            return Err(NotPosted::Full {
                 letter,
                 peer_is_slow: state.peer_is_slow,
                 change,
@@ -130,7 +130,7 @@ impl<M> Mailbox<M> {
     }
 
     /// Makes a change that writers who found the mailbox full must hear of.
-    fn change<T>(&self, apply: impl FnOnce(&mut State<M>) -> T) -> T {
+    fn change<T>(&self, apply: impl FnOnce(&mut MailboxState<M>) -> T) -> T {
         let mut state = lock(&self.state);
         let (result, change) = (apply(&mut state), state.change.take());
         drop(state);
@@ -140,7 +140,7 @@ impl<M> Mailbox<M> {
         result
     }
 
-    fn take(&self) -> Option<Letter<M>> {
+    fn take(&self) -> Option<QueuedWrite<M>> {
         let mut state = lock(&self.state);
         let letter = state.letters.pop_front();
         if state.letters.is_empty() {
@@ -158,7 +158,7 @@ impl<M> Mailbox<M> {
 }
 
 /// A mailbox as the driver sees it, whatever the type of its messages.
-pub(super) trait Outlet {
+pub(super) trait AnyMailbox {
     /// Carries out requests, and encodes letters while the channel is writable. If writers have
     /// just been `resumed`, the first letter goes in anyway.
     fn collect(&self, outbox: &Outbox, driver: &Waker, resumed: bool);
@@ -168,14 +168,14 @@ pub(super) trait Outlet {
     fn follow(&self, outbox: &Outbox);
 }
 
-struct Route<M> {
+struct MailboxReader<M> {
     mailbox: Arc<Mailbox<M>>,
     position: Rc<Position<M>>,
     /// What the mailbox was last told, which spares every poll its lock.
     peer_is_slow: Cell<bool>,
 }
 
-impl<M> Outlet for Route<M> {
+impl<M> AnyMailbox for MailboxReader<M> {
     fn collect(&self, outbox: &Outbox, driver: &Waker, resumed: bool) {
         // A handle that outlives the pipeline must not be left with its task's waker.
         if outbox.phase() == Phase::Closed {

@@ -35,6 +35,8 @@
 //!   reset the connection. An idle connection closes at once.
 
 mod builder;
+#[cfg(doctest)]
+mod compile_fail;
 mod context;
 mod dispatch;
 mod driver;
@@ -44,8 +46,6 @@ mod handler;
 mod input;
 mod logging;
 mod mailbox;
-#[cfg(doctest)]
-mod misfits;
 mod outbound;
 mod outbox;
 mod output;
@@ -58,7 +58,7 @@ mod test_stream;
 mod timeouts;
 mod try_write_error;
 mod wind_down;
-mod wire;
+mod writer;
 
 pub use builder::Pipeline;
 pub use context::Context;

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::mailbox::Outlet;
+use super::mailbox::AnyMailbox;
 use super::outbound::Put;
 use super::output;
 use crate::codec::WriteBuf;
@@ -49,18 +49,18 @@ pub(super) struct Outbox {
     /// Clones of a context, each of which may still reply.
     holds: Cell<u32>,
     driver: Cell<Option<Waker>>,
-    rare: OnceCell<Box<Rare>>,
+    rare: OnceCell<Box<Seldom>>,
 }
 
 /// What most connections never need.
 #[derive(Default)]
-struct Rare {
+struct Seldom {
     /// Set and replaced whenever something happens that a writer may be waiting for.
     change: RefCell<Option<Arc<Latch>>>,
     flushes: Cell<u64>,
     /// How often the queue has come down to the low watermark.
     resumptions: Cell<u64>,
-    outlets: RefCell<Vec<Rc<dyn Outlet>>>,
+    outlets: RefCell<Vec<Rc<dyn AnyMailbox>>>,
     failure: RefCell<Option<io::Error>>,
     /// Whether the failure is one that the handlers should not be left to finish after.
     aborted: Cell<bool>,
@@ -85,7 +85,7 @@ impl Outbox {
         })
     }
 
-    fn rare(&self) -> &Rare {
+    fn rare(&self) -> &Seldom {
         self.rare.get_or_init(Box::default)
     }
 
@@ -227,7 +227,7 @@ impl Outbox {
 
     // Other threads' writes.
 
-    pub(super) fn add_outlet(&self, outlet: Rc<dyn Outlet>) {
+    pub(super) fn add_outlet(&self, outlet: Rc<dyn AnyMailbox>) {
         self.rare().outlets.borrow_mut().push(outlet.clone());
         outlet.follow(self);
         self.wake_driver();
@@ -245,7 +245,7 @@ impl Outbox {
     }
 
     #[inline]
-    pub(super) fn for_each_outlet(&self, mut visit: impl FnMut(&dyn Outlet)) {
+    pub(super) fn for_each_outlet(&self, mut visit: impl FnMut(&dyn AnyMailbox)) {
         let Some(rare) = self.rare.get() else { return };
         // An outbound stage that runs meanwhile may add one.
         let nth = |index| rare.outlets.borrow().get(index).cloned();

@@ -7,7 +7,7 @@ use std::task::Wake;
 use std::{fmt, io};
 
 use super::ChannelHandle;
-use super::mailbox::{CAPACITY, Letter, Refusal, Request};
+use super::mailbox::{CAPACITY, NotPosted, QueuedWrite, Request};
 use crate::event_loop::{LatchWait, budget};
 use crate::net::{ChannelId, ChannelInfo, Closed};
 use crate::sync::lock;
@@ -159,7 +159,7 @@ impl<M: Send + 'static> ChannelSet<M> {
         // Those that have room get the message before any is waited for.
         let mut behind = Vec::new();
         for member in members.iter().filter(|member| chosen(member.info())) {
-            let letter = Letter {
+            let letter = QueuedWrite {
                 message: message.clone(),
                 receipt: None,
             };
@@ -182,13 +182,13 @@ impl<M: Send + 'static> ChannelSet<M> {
     fn offer(
         &self,
         member: &ChannelHandle<M>,
-        letter: Letter<M>,
+        letter: QueuedWrite<M>,
         outcome: &mut Broadcast,
-    ) -> Option<(Letter<M>, LatchWait)> {
+    ) -> Option<(QueuedWrite<M>, LatchWait)> {
         match member.mailbox.post(letter) {
             Ok(()) => outcome.queued += 1,
-            Err(Refusal::Closed(_)) => {}
-            Err(Refusal::Full {
+            Err(NotPosted::Closed(_)) => {}
+            Err(NotPosted::Full {
                 peer_is_slow: true, ..
             }) if self.slow_member != SlowMember::Wait => {
                 outcome.slow += 1;
@@ -202,7 +202,7 @@ impl<M: Send + 'static> ChannelSet<M> {
                         .request(Request::Abort(io::Error::other(reason)));
                 }
             }
-            Err(Refusal::Full { letter, change, .. }) => return Some((letter, change)),
+            Err(NotPosted::Full { letter, change, .. }) => return Some((letter, change)),
         }
         None
     }

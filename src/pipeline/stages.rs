@@ -56,7 +56,8 @@ pub trait Stages: Sealed {
     #[doc(hidden)]
     async fn notify(&mut self, event: Event) -> io::Result<()>;
     #[doc(hidden)]
-    async fn cue(&mut self, cue: Cue, next: &mut impl Next<Self::Message>) -> io::Result<()>;
+    async fn cue(&mut self, cue: StageEvent, next: &mut impl Next<Self::Message>)
+    -> io::Result<()>;
     #[doc(hidden)]
     fn deactivate(&mut self);
 }
@@ -71,7 +72,7 @@ pub enum Event {
 
 /// An event at which the handlers may also pass messages on.
 #[derive(Clone, Copy, Debug)]
-pub enum Cue {
+pub enum StageEvent {
     Idle(Idle),
     End(Ending),
 }
@@ -111,7 +112,7 @@ impl<C: Decoder + Encoder + 'static> Stages for Head<C> {
         }
     }
 
-    async fn cue(&mut self, _: Cue, _: &mut impl Next<Self::Message>) -> io::Result<()> {
+    async fn cue(&mut self, _: StageEvent, _: &mut impl Next<Self::Message>) -> io::Result<()> {
         Ok(())
     }
 
@@ -174,7 +175,7 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
         }
     }
 
-    async fn cue(&mut self, cue: Cue, next: &mut impl Next<H::Out>) -> io::Result<()> {
+    async fn cue(&mut self, cue: StageEvent, next: &mut impl Next<H::Out>) -> io::Result<()> {
         let Self {
             earlier,
             handler,
@@ -187,8 +188,8 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
         // What this handler holds back is not lost to an earlier one's error.
         let own = match cue {
             _ if ctx.is_closed() => Ok(()),
-            Cue::Idle(idle) => boxed_in_debug!(handler.on_idle(idle, ctx, next)).await,
-            Cue::End(ending) => boxed_in_debug!(handler.on_end(ending, ctx, next)).await,
+            StageEvent::Idle(idle) => boxed_in_debug!(handler.on_idle(idle, ctx, next)).await,
+            StageEvent::End(ending) => boxed_in_debug!(handler.on_end(ending, ctx, next)).await,
         };
         first_error(earlier, own, ctx)
     }
@@ -255,7 +256,7 @@ impl<S: Stages, Reply: 'static> Stages for WithOutbound<S, Reply> {
 
     fn cue(
         &mut self,
-        cue: Cue,
+        cue: StageEvent,
         next: &mut impl Next<S::Message>,
     ) -> impl Future<Output = io::Result<()>> {
         self.earlier.cue(cue, next)

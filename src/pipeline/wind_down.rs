@@ -10,7 +10,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 use super::Idle;
 use super::input::Input;
 use super::outbox::Phase;
-use super::wire::Wire;
+use super::writer::Writer;
 use crate::event_loop::clock::after;
 use crate::io_error::timed_out;
 use crate::time::{self, Sleep};
@@ -24,7 +24,7 @@ pub(super) struct WindDown {
 }
 
 impl WindDown {
-    pub(super) fn new(wire: &Wire<impl AsyncWrite + Unpin>) -> Self {
+    pub(super) fn new(wire: &Writer<impl AsyncWrite + Unpin>) -> Self {
         Self {
             patience: time::sleep(wire.close_timeout()),
             unacknowledged: None,
@@ -37,7 +37,7 @@ impl WindDown {
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        wire: &mut Wire<impl AsyncRead + AsyncWrite + Unpin>,
+        wire: &mut Writer<impl AsyncRead + AsyncWrite + Unpin>,
         input: &mut Input,
     ) -> Poll<Option<Idle>> {
         if self.discards {
@@ -73,7 +73,7 @@ impl WindDown {
     pub(super) async fn alongside<R>(
         &mut self,
         work: Pin<&mut impl Future<Output = R>>,
-        wire: &mut Wire<impl AsyncRead + AsyncWrite + Unpin>,
+        wire: &mut Writer<impl AsyncRead + AsyncWrite + Unpin>,
         input: &mut Input,
     ) -> io::Result<R> {
         wire.alongside_within(work, |cx, wire| {
@@ -91,7 +91,7 @@ impl WindDown {
     fn discard(
         &mut self,
         cx: &mut Context<'_>,
-        wire: &mut Wire<impl AsyncRead + Unpin>,
+        wire: &mut Writer<impl AsyncRead + Unpin>,
         input: &mut Input,
     ) {
         if !wire.outbox.is_switching() {
@@ -100,7 +100,7 @@ impl WindDown {
         }
     }
 
-    fn note_progress(&mut self, wire: &Wire<impl AsyncWrite + Unpin>) {
+    fn note_progress(&mut self, wire: &Writer<impl AsyncWrite + Unpin>) {
         let wrote = wire.outbox.take_written();
         let unacknowledged = (wire.unacknowledged)(&wire.transport);
         if std::mem::replace(&mut self.unacknowledged, unacknowledged) != unacknowledged || wrote {
@@ -113,7 +113,7 @@ impl WindDown {
     fn poll_patience(
         &mut self,
         cx: &mut Context<'_>,
-        wire: &Wire<impl AsyncWrite + Unpin>,
+        wire: &Writer<impl AsyncWrite + Unpin>,
         awaited: Option<&str>,
     ) -> Poll<io::Error> {
         ready!(Pin::new(&mut self.patience).poll(cx));

@@ -20,6 +20,7 @@ pub(crate) fn group(name: &str, size: usize) -> EventLoopGroup {
     EventLoopGroup::builder()
         .name(name)
         .size(size)
+        .shutdown_timeout(crate::support::NEVER)
         .build()
         .unwrap()
 }

@@ -10,11 +10,12 @@ use loopgroup::{Bootstrap, EventLoopGroup, ServerBootstrap, State, ThreadPerChan
 
 use crate::fixtures::*;
 use crate::logs::Log;
-use crate::support::run;
+use crate::support::{NEVER, run};
 
 fn threads(name: &str, max: usize) -> ThreadPerChannelGroup {
     EventLoopGroup::builder()
         .name(name)
+        .shutdown_timeout(NEVER)
         .build_thread_per_channel(max)
         .unwrap()
 }

@@ -13,7 +13,7 @@ use loopgroup::task::{spawn_blocking, yield_now};
 use loopgroup::{EventLoop, EventLoopGroup, GroupBuilder, Server, ServerBootstrap, time};
 use tracing::{Event, Metadata, field::Field, span};
 
-use crate::support::{PATIENCE, eventually, run};
+use crate::support::{NEVER, PATIENCE, eventually, run};
 
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 
@@ -24,7 +24,7 @@ pub(crate) const fn ms(millis: u64) -> Duration {
 /// Its loops are `test-0` and so on, and its shutdown timeout is never reached by mere slowness.
 pub(crate) fn builder(size: usize) -> GroupBuilder {
     let builder = EventLoopGroup::builder().size(size).name("test");
-    builder.shutdown_timeout(PATIENCE / 2)
+    builder.shutdown_timeout(NEVER)
 }
 
 pub(crate) fn group(size: usize) -> EventLoopGroup {

@@ -19,7 +19,7 @@ impl Dice {
 }
 
 /// Changes one thing about the work, now and then.
-fn stir(reading: &mut Reading, dice: &mut Dice, is_cut: bool) {
+fn stir(reading: &mut WorkReading, dice: &mut Dice, is_cut: bool) {
     let which = dice.below(reading.loops.len() as u64) as usize;
     match dice.below(40) {
         0 | 1 => reading.more_to_come = false,
@@ -43,7 +43,7 @@ fn run_one_drain(seed: u64) -> (bool, bool) {
         asleep: false,
         progress: 0,
     };
-    let mut reading = Reading {
+    let mut reading = WorkReading {
         more_to_come: dice.below(2) == 0,
         idle: None,
         loops: vec![busy],

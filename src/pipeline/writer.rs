@@ -17,7 +17,7 @@ use crate::event_loop::{LatchWait, budget};
 use crate::io_error::timed_out;
 use crate::net::linger::CLOSE_TIMEOUT;
 
-pub(super) struct Wire<T> {
+pub(super) struct Writer<T> {
     pub(super) transport: T,
     pub(super) unacknowledged: fn(&T) -> Option<usize>,
     pub(super) outbox: Rc<Outbox>,
@@ -25,7 +25,7 @@ pub(super) struct Wire<T> {
     pub(super) shutdown: LatchWait,
 }
 
-impl<T: AsyncWrite + Unpin> Wire<T> {
+impl<T: AsyncWrite + Unpin> Writer<T> {
     /// Writes what it can without waiting.
     #[inline]
     pub(super) fn pump(&mut self, cx: &mut Context<'_>) {
