@@ -11,6 +11,12 @@ pub(crate) fn timed_out(problem: String) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, problem)
 }
 
+/// Whether a TLS peer has gone without a close_notify alert, as many do. rustls tells of that by
+/// kind and message alone.
+pub(crate) fn is_tls_hang_up(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::UnexpectedEof && error.to_string().contains("close_notify")
+}
+
 pub(crate) trait Doing<T> {
     /// Puts `doing` before the error's message, and keeps its kind and the error itself as source.
     fn doing(self, doing: impl FnOnce() -> String) -> io::Result<T>;

@@ -51,6 +51,22 @@ pub(crate) fn is_spent() -> bool {
     LEFT.get() <= 0
 }
 
+/// Whether an operation has been sent away in this poll. If so, a `Pending` may be only that.
+#[inline]
+pub(crate) fn has_refused() -> bool {
+    LEFT.get() < 0
+}
+
+/// Runs `io` on a fresh budget, and charges the task for one operation. Also returns whether `io`
+/// ran out. This keeps one half of a task, however busy, from starving the other.
+#[inline]
+pub(crate) fn apart<T>(io: impl FnOnce() -> T) -> (T, bool) {
+    let left = LEFT.replace(PER_POLL);
+    let result = (io(), has_refused());
+    LEFT.set(left - i64::from(left > 0));
+    result
+}
+
 /// Pays for one operation. Ask [`is_spent`] or [`poll_proceed`] first.
 #[inline]
 pub(crate) fn spend() {

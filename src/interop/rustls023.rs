@@ -318,6 +318,10 @@ impl<C: Channel> Channel for server::TlsStream<C> {
     fn unacknowledged_bytes(&self) -> Option<usize> {
         self.get_ref().0.unacknowledged_bytes()
     }
+
+    fn queued_bytes(&self) -> Option<usize> {
+        self.get_ref().0.queued_bytes()
+    }
 }
 
 impl<C: Channel> Channel for client::TlsStream<C> {
@@ -328,6 +332,10 @@ impl<C: Channel> Channel for client::TlsStream<C> {
     fn unacknowledged_bytes(&self) -> Option<usize> {
         self.get_ref().0.unacknowledged_bytes()
     }
+
+    fn queued_bytes(&self) -> Option<usize> {
+        self.get_ref().0.queued_bytes()
+    }
 }
 
 impl<C: Channel> Channel for TlsStream<C> {
@@ -337,6 +345,10 @@ impl<C: Channel> Channel for TlsStream<C> {
 
     fn unacknowledged_bytes(&self) -> Option<usize> {
         self.get_ref().0.unacknowledged_bytes()
+    }
+
+    fn queued_bytes(&self) -> Option<usize> {
+        self.get_ref().0.queued_bytes()
     }
 }
 

@@ -72,6 +72,10 @@ impl<T: Channel> Channel for Io<T> {
     fn unacknowledged_bytes(&self) -> Option<usize> {
         self.stream.unacknowledged_bytes()
     }
+
+    fn queued_bytes(&self) -> Option<usize> {
+        self.stream.queued_bytes()
+    }
 }
 
 /// Implements tokio's trait through that of `futures`, on the stream that `$inner` reaches.

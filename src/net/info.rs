@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Poll, Waker};
 use std::{fmt, io};
 
 use super::attributes::Attributes;
@@ -22,10 +23,19 @@ pub trait Channel {
 
     /// How many written bytes a reset could still keep from the peer, if that is known.
     ///
-    /// TCP channels on Linux and Unix channels know. With it a pipeline can tell a slow peer from a
-    /// stalled one, and can close as soon as that is safe.
+    /// TCP channels on Linux and Unix channels know. With it a pipeline can close as soon as that
+    /// is safe.
     fn unacknowledged_bytes(&self) -> Option<usize> {
         None
+    }
+
+    /// How much of what was written the system still holds, if that is known.
+    ///
+    /// Timeouts watch it change, to tell a slow peer from a stalled one. By default it is
+    /// [`unacknowledged_bytes`](Self::unacknowledged_bytes). On Linux a Unix channel gives the
+    /// memory taken by what its peer has not read, which falls in steps of up to 36 KiB.
+    fn queued_bytes(&self) -> Option<usize> {
+        self.unacknowledged_bytes()
     }
 }
 
@@ -38,6 +48,10 @@ macro_rules! through_pointer {
 
             fn unacknowledged_bytes(&self) -> Option<usize> {
                 (**self).unacknowledged_bytes()
+            }
+
+            fn queued_bytes(&self) -> Option<usize> {
+                (**self).queued_bytes()
             }
         }
     )+};
@@ -116,6 +130,13 @@ impl ChannelInfo {
     /// Values that code has attached to the channel, by type.
     pub fn attributes(&self) -> &Attributes {
         &self.0.attributes
+    }
+
+    /// Whether the selector has heard that the peer will send no more. If it hears so later,
+    /// `waker` is woken.
+    pub(crate) fn has_peer_closed(&self, waker: &Waker) -> bool {
+        let seen = self.0.readiness.poll(Ready::PEER_CLOSED, waker);
+        matches!(seen, Poll::Ready(seen) if seen.has(Ready::PEER_CLOSED))
     }
 }
 

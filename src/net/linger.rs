@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::{Channel, scratch};
+use super::delivery::{Delivery, QueueGauge};
+use super::info::Channel;
+use super::scratch;
 use crate::event_loop::budget;
 use crate::io_error::timed_out;
 use crate::time;
@@ -56,7 +58,7 @@ where
     C: Channel + AsyncRead + AsyncWrite + Unpin,
 {
     poll_fn(|cx| Pin::new(&mut channel).poll_close(cx)).await?;
-    linger(&mut channel, C::unacknowledged_bytes, CLOSE_TIMEOUT).await
+    linger(&mut channel, QueueGauge::of_channel(), CLOSE_TIMEOUT).await
 }
 
 /// Returns when the peer has sent EOF, or has acknowledged everything and is not sending.
@@ -64,20 +66,20 @@ where
 /// It fails if the peer takes nothing of what it is owed for `timeout`.
 pub(crate) async fn linger<T: AsyncRead + Unpin>(
     transport: &mut T,
-    unacknowledged: fn(&T) -> Option<usize>,
+    gauge: QueueGauge<T>,
     timeout: Duration,
 ) -> io::Result<()> {
     let began = time::now();
-    let (mut owed, mut owed_since) = (None, began);
+    let mut delivery = Delivery::new(began);
     // If the transport cannot tell what has been delivered, silence is the only evidence.
-    let mut last_heard = unacknowledged(transport).is_none().then_some(began);
+    let mut last_heard = gauge.unacknowledged(transport).is_none().then_some(began);
     // No event tells of an acknowledgement, so it is looked for, ever less often.
     let mut pause = Duration::ZERO;
     loop {
         let read = poll_fn(|cx| {
             std::task::ready!(budget::poll_spend(cx));
             match scratch::poll_discard(transport, cx) {
-                Poll::Pending if pause.is_zero() && !budget::is_spent() => Poll::Ready(None),
+                Poll::Pending if pause.is_zero() && !budget::has_refused() => Poll::Ready(None),
                 read => read.map(Some),
             }
         });
@@ -89,18 +91,16 @@ pub(crate) async fn linger<T: AsyncRead + Unpin>(
         }
 
         let now = time::now();
-        let owed_now = unacknowledged(transport).unwrap_or(0);
-        if owed.replace(owed_now) != Some(owed_now) {
-            owed_since = now;
-        }
+        let owed = gauge.unacknowledged(transport).unwrap_or(0);
+        delivery.look(now, Some(owed));
+        let still_for = now - delivery.moved_at();
         let is_sending = last_heard.is_some_and(|heard| now - heard < QUIET);
         // The EOF itself counts as one byte.
-        if owed_now <= 1 && (!is_sending || now - owed_since >= PATIENCE) {
+        if owed <= 1 && (!is_sending || still_for >= PATIENCE) {
             return Ok(());
         }
-        if owed_now > 1 && now - owed_since >= timeout {
-            let problem =
-                format!("the peer has not taken the last {owed_now} bytes in {timeout:?}");
+        if owed > 1 && still_for >= timeout {
+            let problem = format!("the peer has not taken the last {owed} bytes in {timeout:?}");
             return Err(timed_out(problem));
         }
     }

@@ -28,6 +28,10 @@ macro_rules! channel {
 
             $(fn unacknowledged_bytes(&self) -> Option<usize> {
                 $unacknowledged(self.io.source().get_ref())
+            }
+
+            fn queued_bytes(&self) -> Option<usize> {
+                $crate::sys::tcp::send_queue(self.io.source().get_ref())
             })?
         }
 

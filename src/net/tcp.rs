@@ -35,7 +35,7 @@ pub struct TcpChannel {
     pub(crate) io: Registered<Socket<TcpStream>>,
 }
 
-stream_channel!(TcpChannel, sys::tcp::unacknowledged);
+stream_channel!(TcpChannel, sys::tcp::send_queue);
 
 impl TcpChannel {
     /// Connects from the current loop, with `TCP_NODELAY` on.

@@ -19,7 +19,7 @@ use super::writer::Writer;
 use super::{ChannelHandle, Context, Handler, Idle, Outbound, Stages, Switched};
 use crate::codec::{Decoder, Encoder};
 use crate::event_loop::Latch;
-use crate::net::{Channel, ChannelInfo};
+use crate::net::{Channel, ChannelInfo, QueueGauge};
 
 /// A transport, and the stages that its messages pass through.
 ///
@@ -72,7 +72,7 @@ pub struct Pipeline<T, S = ()> {
 
 struct Base<T> {
     transport: T,
-    unacknowledged: fn(&T) -> Option<usize>,
+    gauge: QueueGauge<T>,
     outbox: Unstarted,
     timeouts: Option<Box<Timeouts>>,
     max_unread: u32,
@@ -100,7 +100,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
         T: Channel,
     {
         let info = channel.info().clone();
-        Self::over(channel, info, T::unacknowledged_bytes)
+        Self::over(channel, info, QueueGauge::of_channel())
     }
 
     /// A pipeline over any stream, which takes its id, peer and attributes from `info`.
@@ -108,10 +108,10 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
     /// Such a stream cannot tell what its peer has received. So if the peer does not close too,
     /// closing takes a quarter of a second.
     pub fn with_info(stream: T, info: ChannelInfo) -> Self {
-        Self::over(stream, info, |_| None)
+        Self::over(stream, info, QueueGauge::unknown())
     }
 
-    fn over(transport: T, info: ChannelInfo, unacknowledged: fn(&T) -> Option<usize>) -> Self {
+    fn over(transport: T, info: ChannelInfo, gauge: QueueGauge<T>) -> Self {
         let outbox = Unstarted {
             outbox: Outbox::new(info),
             handed_over: false,
@@ -119,7 +119,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
         Self {
             base: Base {
                 transport,
-                unacknowledged,
+                gauge,
                 outbox,
                 timeouts: None,
                 max_unread: DEFAULT_LIMIT,
@@ -396,7 +396,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     {
         let Base {
             transport,
-            unacknowledged,
+            gauge,
             outbox: mut unstarted,
             timeouts,
             max_unread,
@@ -420,7 +420,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
             },
             wire: Writer {
                 transport,
-                unacknowledged,
+                gauge,
                 outbox,
                 timeouts,
                 shutdown,

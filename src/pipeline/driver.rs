@@ -60,7 +60,7 @@ where
         let info = wire.outbox.info.clone();
         wire.outbox
             .is_switching()
-            .then(|| Switched::new(wire.transport, unread, info, wire.unacknowledged))
+            .then(|| Switched::new(wire.transport, unread, info, wire.gauge))
     }
 
     /// One step of the pipeline's life. Its future holds the handlers' futures, so the caller boxes
@@ -136,7 +136,7 @@ where
             None => {
                 handlers.input.take_unread();
                 let timeout = wire.close_timeout();
-                linger(&mut wire.transport, wire.unacknowledged, timeout).await
+                linger(&mut wire.transport, wire.gauge, timeout).await
             }
         };
         match failure {

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use bytes::{Buf, Bytes};
 use futures_io::{AsyncRead, AsyncWrite};
 
-use crate::net::{Channel, ChannelInfo};
+use crate::net::{Channel, ChannelInfo, QueueGauge};
 
 /// A transport whose pipeline has [ended for another protocol](super::Pipeline::run_until_switch).
 ///
@@ -18,7 +18,7 @@ pub struct Switched<T> {
     transport: T,
     unread: Bytes,
     info: ChannelInfo,
-    unacknowledged: fn(&T) -> Option<usize>,
+    gauge: QueueGauge<T>,
 }
 
 impl<T> Switched<T> {
@@ -26,13 +26,13 @@ impl<T> Switched<T> {
         transport: T,
         unread: Bytes,
         info: ChannelInfo,
-        unacknowledged: fn(&T) -> Option<usize>,
+        gauge: QueueGauge<T>,
     ) -> Self {
         Self {
             transport,
             unread,
             info,
-            unacknowledged,
+            gauge,
         }
     }
 
@@ -53,7 +53,11 @@ impl<T> Channel for Switched<T> {
     }
 
     fn unacknowledged_bytes(&self) -> Option<usize> {
-        (self.unacknowledged)(&self.transport)
+        self.gauge.unacknowledged(&self.transport)
+    }
+
+    fn queued_bytes(&self) -> Option<usize> {
+        self.gauge.queued(&self.transport)
     }
 }
 

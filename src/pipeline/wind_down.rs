@@ -102,7 +102,7 @@ impl WindDown {
 
     fn note_progress(&mut self, wire: &Writer<impl AsyncWrite + Unpin>) {
         let wrote = wire.outbox.take_written();
-        let unacknowledged = (wire.unacknowledged)(&wire.transport);
+        let unacknowledged = wire.gauge.queued(&wire.transport);
         if std::mem::replace(&mut self.unacknowledged, unacknowledged) != unacknowledged || wrote {
             self.patience
                 .reset(after(time::now(), wire.close_timeout()));

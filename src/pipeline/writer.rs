@@ -19,7 +19,7 @@ use crate::net::linger::CLOSE_TIMEOUT;
 
 pub(super) struct Writer<T> {
     pub(super) transport: T,
-    pub(super) unacknowledged: fn(&T) -> Option<usize>,
+    pub(super) gauge: crate::net::QueueGauge<T>,
     pub(super) outbox: Rc<Outbox>,
     pub(super) timeouts: Option<Box<Timeouts>>,
     pub(super) shutdown: LatchWait,
@@ -49,7 +49,7 @@ impl<T: AsyncWrite + Unpin> Writer<T> {
                     timeouts.note_written();
                 }
                 if blocked {
-                    timeouts.note_blocked(|| (self.unacknowledged)(&self.transport));
+                    timeouts.note_blocked(|| self.gauge.queued(&self.transport));
                 }
             }
             self.outbox.for_each_outlet(|outlet| {
@@ -104,16 +104,16 @@ impl<T: AsyncWrite + Unpin> Writer<T> {
         let Some(timeouts) = &mut self.timeouts else {
             return Poll::Pending;
         };
-        let error =
-            match ready!(timeouts.poll(cx, reading, || (self.unacknowledged)(&self.transport))) {
-                (Alarm::Event(idle), _) => return Poll::Ready(Ok(idle)),
-                (Alarm::IdleTimeout, limit) => {
-                    timed_out(format!("nothing was read or written for {limit:?}"))
-                }
-                (Alarm::WriteStall, limit) => {
-                    timed_out(format!("the peer has taken no output for {limit:?}"))
-                }
-            };
+        let error = match ready!(timeouts.poll(cx, reading, || self.gauge.queued(&self.transport)))
+        {
+            (Alarm::Event(idle), _) => return Poll::Ready(Ok(idle)),
+            (Alarm::IdleTimeout, limit) => {
+                timed_out(format!("nothing was read or written for {limit:?}"))
+            }
+            (Alarm::WriteStall, limit) => {
+                timed_out(format!("the peer has taken no output for {limit:?}"))
+            }
+        };
         // Output that has not moved for so long is not worth waiting for.
         if !self.outbox.is_flushed() {
             self.outbox.abort(super::outbox::copy_of(&error));

@@ -81,21 +81,21 @@ pub(crate) fn share_port(_socket: &Socket) -> io::Result<()> {
     }
 }
 
-/// How much of what was written to a TCP socket its peer has yet to acknowledge.
+/// What a TCP socket's peer has yet to acknowledge, or a Unix socket's has yet to read.
 #[cfg(target_os = "linux")]
 #[expect(unsafe_code, reason = "no crate has a safe wrapper for SIOCOUTQ")]
-pub(crate) fn unacknowledged(socket: &mio::net::TcpStream) -> Option<usize> {
+pub(crate) fn send_queue(socket: &impl std::os::fd::AsFd) -> Option<usize> {
     use rustix::ioctl::{Getter, Opcode, ioctl};
 
     /// tcp(7) gives `TIOCOUTQ` as its synonym.
     const SIOCOUTQ: Opcode = nix::libc::TIOCOUTQ as Opcode;
-    // SAFETY: on a TCP socket this request writes one `int` and has no other effect, as tcp(7)
-    // says, and the getter gives it room for one. The borrow keeps the descriptor open.
+    // SAFETY: on a TCP or Unix socket this request writes one `int` and has no other effect,
+    // and the getter gives it room for one. The borrow keeps the descriptor open.
     let bytes = unsafe { ioctl(socket, Getter::<SIOCOUTQ, std::ffi::c_int>::new()) };
     bytes.ok()?.try_into().ok()
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(crate) fn unacknowledged(_: &mio::net::TcpStream) -> Option<usize> {
+pub(crate) fn send_queue<S>(_: &S) -> Option<usize> {
     None
 }

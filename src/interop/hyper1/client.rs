@@ -192,6 +192,10 @@ impl Channel for ClientStream {
     fn unacknowledged_bytes(&self) -> Option<usize> {
         self.io.unacknowledged_bytes()
     }
+
+    fn queued_bytes(&self) -> Option<usize> {
+        self.io.queued_bytes()
+    }
 }
 
 impl Connection for ClientStream {

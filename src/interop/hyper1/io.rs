@@ -65,6 +65,10 @@ impl<T: Channel> Channel for Io<T> {
     fn unacknowledged_bytes(&self) -> Option<usize> {
         self.stream.unacknowledged_bytes()
     }
+
+    fn queued_bytes(&self) -> Option<usize> {
+        self.stream.queued_bytes()
+    }
 }
 
 impl<T: AsyncRead> Read for Io<T> {

@@ -70,7 +70,12 @@ impl<C: AsyncRead + Channel + Unpin> Transport<C> {
     /// Drops the channel once the peer has the last response. hyper is done as soon as that is
     /// written, when a window update or an unread request could still reset the connection.
     pub(super) async fn finish(mut self) -> io::Result<()> {
-        linger(&mut self.channel, C::unacknowledged_bytes, CLOSE_TIMEOUT).await
+        linger(
+            &mut self.channel,
+            crate::net::QueueGauge::of_channel(),
+            CLOSE_TIMEOUT,
+        )
+        .await
     }
 }
 

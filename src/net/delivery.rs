@@ -1,0 +1,97 @@
+//! Whether a peer is still taking bytes. Every timeout on output asks here.
+//!
+//! The system can hold megabytes, and says "writable" only when much of that has gone. So a slow
+//! peer may go on reading for long after the last write that succeeded. No event tells of that: only
+//! a change in the length of the system's queue does.
+
+use std::time::Instant;
+
+use super::info::Channel;
+
+/// When output last moved. It is handed the time and the readings, and does no I/O.
+pub(crate) struct Delivery {
+    moved_at: Instant,
+    /// The system's queue at the last look, if there has been one since the last write.
+    queued: Option<usize>,
+}
+
+impl Delivery {
+    pub(crate) fn new(now: Instant) -> Self {
+        Self {
+            moved_at: now,
+            queued: None,
+        }
+    }
+
+    pub(crate) fn moved_at(&self) -> Instant {
+        self.moved_at
+    }
+
+    #[inline]
+    pub(crate) fn note_written(&mut self, now: Instant) {
+        *self = Self::new(now);
+    }
+
+    /// Takes the reading that the next [`look`](Self::look) is compared with, unless there is one.
+    pub(crate) fn watch(&mut self, queued: impl FnOnce() -> Option<usize>) {
+        self.queued.get_or_insert_with(|| queued().unwrap_or(0));
+    }
+
+    /// Returns whether output has moved since the last reading. With none to compare with, any
+    /// queue gets the benefit of the doubt.
+    pub(crate) fn look(&mut self, now: Instant, queued: Option<usize>) -> bool {
+        let queued = queued.unwrap_or(0);
+        let moved = self.queued.replace(queued).unwrap_or(0) != queued;
+        if moved {
+            self.moved_at = now;
+        }
+        moved
+    }
+}
+
+/// Reads the system's queue of a transport that need not be a [`Channel`].
+pub(crate) struct QueueGauge<T>(fn(&T, Question) -> Option<usize>);
+
+/// The two questions share one function, so that a connection stores one pointer.
+enum Question {
+    Unacknowledged,
+    Queued,
+}
+
+impl<T> QueueGauge<T> {
+    pub(crate) fn of_channel() -> Self
+    where
+        T: Channel,
+    {
+        Self(|channel, question| match question {
+            Question::Unacknowledged => channel.unacknowledged_bytes(),
+            Question::Queued => channel.queued_bytes(),
+        })
+    }
+
+    pub(crate) fn unknown() -> Self {
+        Self(|_, _| None)
+    }
+
+    pub(crate) fn unacknowledged(self, transport: &T) -> Option<usize> {
+        self.0(transport, Question::Unacknowledged)
+    }
+
+    pub(crate) fn queued(self, transport: &T) -> Option<usize> {
+        self.0(transport, Question::Queued)
+    }
+}
+
+impl<T> Clone for QueueGauge<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for QueueGauge<T> {}
+
+impl<T> std::fmt::Debug for QueueGauge<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("QueueGauge").finish_non_exhaustive()
+    }
+}
