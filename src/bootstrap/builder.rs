@@ -150,7 +150,8 @@ impl<C> ServerBootstrap<C> {
 
     /// Adds a step that sets options on the listening socket, before it is bound.
     ///
-    /// On Unix `SO_REUSEADDR` is already on. `IPV6_V6ONLY` is off, so `[::]` serves IPv4 too.
+    /// On Unix `SO_REUSEADDR` is already on. `IPV6_V6ONLY` is off, so `[::]` serves IPv4 too. Those
+    /// peers show as mapped addresses, such as `::ffff:127.0.0.1`: see `IpAddr::to_canonical`.
     pub fn listener_option(
         mut self,
         set: impl Fn(&Socket) -> io::Result<()> + Send + Sync + 'static,

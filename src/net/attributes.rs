@@ -54,6 +54,13 @@ impl Attributes {
         values.swap_remove(position).downcast().ok()
     }
 
+    pub(crate) fn remove_if(&self, doomed: impl Fn(&dyn Any) -> bool) {
+        let Some(values) = self.0.get() else { return };
+        let _dropped_after_the_lock: Vec<_> = lock(values)
+            .extract_if(.., |value| doomed(&**value))
+            .collect();
+    }
+
     pub(crate) fn insert_shared(&self, new: Value) -> Option<Value> {
         let mut values = lock(self.0.get_or_init(Box::default));
         match values

@@ -20,7 +20,8 @@ socket_channel!(TcpListener);
 
 impl TcpListener {
     /// Listens on the first address of `addr` that can be bound, with the system's largest backlog.
-    /// The unspecified IPv6 address, `[::]`, takes IPv4 connections too.
+    /// The unspecified IPv6 address, `[::]`, takes IPv4 connections too, and shows their peers as
+    /// mapped addresses, such as `::ffff:127.0.0.1`. `IpAddr::to_canonical` undoes that.
     ///
     /// # Errors
     ///

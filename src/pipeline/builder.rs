@@ -8,15 +8,18 @@ use std::{fmt, io};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
+use super::context::Context;
+use super::deadlines::{DeadlineKind, Deadlines, Idle};
 use super::dispatch::{Chain, Handlers};
 use super::driver::PipelineDriver;
-use super::input::{DEFAULT_LIMIT, Input};
-use super::outbound::{Before, Position};
+use super::handle::ChannelHandle;
+use super::handler::Handler;
+use super::input::{DEFAULT_LIMIT, Input, byte_limit};
+use super::outbound::{Outbound, OutboundStage, Position};
 use super::outbox::Outbox;
-use super::stages::{Head, WithHandler, WithOutbound};
-use super::timeouts::{Alarm, Timeouts};
-use super::writer::Writer;
-use super::{ChannelHandle, Context, Handler, Idle, Outbound, Stages, Switched};
+use super::stages::{Head, Stages, WithHandler, WithOutbound};
+use super::switched::Switched;
+use super::transport::{PipelineIo, Timing};
 use crate::codec::{Decoder, Encoder};
 use crate::event_loop::Latch;
 use crate::net::{Channel, ChannelInfo, QueueGauge};
@@ -74,7 +77,7 @@ struct Base<T> {
     transport: T,
     gauge: QueueGauge<T>,
     outbox: Unstarted,
-    timeouts: Option<Box<Timeouts>>,
+    timing: Option<Box<Timing>>,
     max_unread: u32,
     close_on_shutdown: bool,
 }
@@ -121,7 +124,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
                 transport,
                 gauge,
                 outbox,
-                timeouts: None,
+                timing: None,
                 max_unread: DEFAULT_LIMIT,
                 close_on_shutdown: true,
             },
@@ -147,7 +150,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
 
 impl<T, S> Pipeline<T, S> {
     /// Closes the channel with a `TimedOut` error when no byte has moved either way for `limit`,
-    /// even if a handler is awaiting something. There is none by default.
+    /// even if a handler is awaiting something. There is none by default. Like every deadline, it
+    /// counts from the start of [`run`](Self::run).
     ///
     /// Bytes that the system is still delivering count as moving. They are looked at once in each
     /// `limit`, so a peer that stops in mid-download can last up to twice as long.
@@ -157,7 +161,7 @@ impl<T, S> Pipeline<T, S> {
     /// Panics if `limit` is zero.
     #[track_caller]
     pub fn idle_timeout(self, limit: Duration) -> Self {
-        self.watch(Alarm::IdleTimeout, limit)
+        self.watch(DeadlineKind::IdleTimeout, limit)
     }
 
     /// Calls the handlers' [`on_idle`](Handler::on_idle) each time that the channel has been idle,
@@ -168,7 +172,7 @@ impl<T, S> Pipeline<T, S> {
     /// Panics if `period` is zero.
     #[track_caller]
     pub fn idle_event(self, kind: Idle, period: Duration) -> Self {
-        self.watch(Alarm::Event(kind), period)
+        self.watch(DeadlineKind::Event(kind), period)
     }
 
     /// Closes the channel with a `TimedOut` error when output is waiting and the peer has taken
@@ -179,14 +183,14 @@ impl<T, S> Pipeline<T, S> {
     /// Panics if `limit` is zero.
     #[track_caller]
     pub fn write_stall_timeout(self, limit: Duration) -> Self {
-        self.watch(Alarm::WriteStall, limit)
+        self.watch(DeadlineKind::WriteStall, limit)
     }
 
     /// How long a channel that is closing waits, with no byte going out, for [`Handler::on_end`],
     /// for replies that are under way and for its peer to take them. It counts from when the
     /// handlers are done with the message in hand. The default is 30 s.
     pub fn close_timeout(mut self, limit: Duration) -> Self {
-        self.timeouts().close_timeout = limit;
+        self.deadlines().close_timeout = limit;
         self
     }
 
@@ -235,28 +239,18 @@ impl<T, S> Pipeline<T, S> {
     }
 
     #[track_caller]
-    fn watch(mut self, alarm: Alarm, limit: Duration) -> Self {
+    fn watch(mut self, kind: DeadlineKind, limit: Duration) -> Self {
         assert!(
             !limit.is_zero(),
             "a pipeline's timeout or idle period is zero: it must be at least 1ns"
         );
-        self.timeouts().watch(alarm, limit);
+        self.deadlines().set(kind, limit, crate::time::now());
         self
     }
 
-    fn timeouts(&mut self) -> &mut Timeouts {
-        self.base
-            .timeouts
-            .get_or_insert_with(|| Box::new(Timeouts::new()))
+    fn deadlines(&mut self) -> &mut Deadlines {
+        &mut self.base.timing.get_or_insert_with(Timing::new).deadlines
     }
-}
-
-#[track_caller]
-pub(super) fn byte_limit(what: &str, bytes: usize) -> u32 {
-    let Ok(limit) = u32::try_from(bytes) else {
-        panic!("{what} is {bytes}: it must be under 4 GiB")
-    };
-    limit
 }
 
 impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
@@ -291,7 +285,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     where
         O: Outbound<S::Reply, In: 'static> + 'static,
     {
-        let position = Position::new(Before {
+        let position = Position::new(OutboundStage {
             stage: RefCell::new(stage),
             next: self.stages.position(),
         });
@@ -398,7 +392,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
             transport,
             gauge,
             outbox: mut unstarted,
-            timeouts,
+            timing,
             max_unread,
             close_on_shutdown,
         } = self.base;
@@ -418,11 +412,11 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
                 },
                 closure,
             },
-            wire: Writer {
+            io: PipelineIo {
                 transport,
                 gauge,
                 outbox,
-                timeouts,
+                timing,
                 shutdown,
             },
         };

@@ -3,10 +3,12 @@
 use std::rc::Rc;
 use std::{fmt, io};
 
-use super::mailbox::Mailbox;
+use super::failure::TryWriteError;
+use super::handle::ChannelHandle;
+use super::life::LifeEvent;
+use super::mailbox_reader::MailboxReader;
 use super::outbound::Position;
-use super::outbox::{Outbox, Phase};
-use super::{ChannelHandle, TryWriteError};
+use super::outbox::Outbox;
 use crate::net::ChannelInfo;
 
 /// A stage's access to its channel. It writes messages of type `Reply`, through the outbound
@@ -56,7 +58,7 @@ impl<Reply: 'static> Context<Reply> {
         ChannelHandle::new(
             self.position
                 .mailbox
-                .get_or_init(|| Mailbox::open(&self.outbox, &self.position))
+                .get_or_init(|| MailboxReader::open(&self.outbox, &self.position))
                 .clone(),
         )
     }
@@ -115,7 +117,7 @@ impl<Reply> Context<Reply> {
 
     #[inline]
     pub(super) fn is_closed(&self) -> bool {
-        self.outbox.phase() >= Phase::Closing
+        !self.outbox.life().takes_writes()
     }
 
     #[inline]
@@ -123,7 +125,8 @@ impl<Reply> Context<Reply> {
         if self.is_closed() {
             return Err(self.outbox.closed_error());
         }
-        self.outbox.put(&self.position.stages, message)
+        let (stages, info) = (&self.position.stages, &self.outbox.info);
+        self.outbox.put(|queue| stages.put(message, info, queue))
     }
 
     /// Whether a write would be taken at once. It turns false when the queue passes the high
@@ -132,8 +135,9 @@ impl<Reply> Context<Reply> {
         self.outbox.is_writable() && !self.is_closed()
     }
 
-    /// Waits until nothing is queued and the transport has been flushed. That happens without this
-    /// call too: use it to know, or to send a reply before starting a long computation.
+    /// Waits until all that is queued now has gone to the transport, and that has been flushed.
+    /// What others queue meanwhile is not waited for. Output goes without this call too: use it to
+    /// know, or to send a reply before starting a long computation.
     ///
     /// # Errors
     ///
@@ -149,32 +153,34 @@ impl<Reply> Context<Reply> {
     /// Closes the channel once what has been written is sent. No further message is decoded, and
     /// later writes fail.
     pub fn close(&self) {
-        self.outbox.close();
+        self.outbox.note(LifeEvent::CloseAsked);
     }
 
     /// Ends the pipeline after the message in hand, and leaves the channel open for another
     /// protocol. [`run_until_switch`](super::Pipeline::run_until_switch) then returns it.
-    /// The channel's handles and its places in sets end with the old pipeline.
+    /// The channel's handles and its places in sets end with the old pipeline. A clone of a context
+    /// that is still alive delays the switch, as it would a close.
     pub fn switch_protocol(&self) {
-        self.outbox.switch();
+        self.outbox.note(LifeEvent::SwitchAsked);
     }
 
-    /// Resolves when the pipeline handles no more input: at EOF, a shutdown, a close or a failure.
-    /// A task that holds a clone and would go on for ever should end then.
+    /// Resolves at the peer's EOF, a shutdown, a close or a failure. A long poll should end then,
+    /// and so should a task that holds a clone and would go on for ever.
+    ///
+    /// Once this has been awaited, the pipeline looks for the peer's end even while a handler waits.
+    /// It reads up to 64 KiB ahead for that. Messages that came before the EOF are still handled.
     ///
     /// # Cancel safety
     ///
     /// This future changes nothing, and may be dropped at any time.
     pub async fn closing(&self) {
-        self.outbox
-            .until(|| self.outbox.phase() > Phase::Open)
-            .await;
+        self.outbox.closing().await;
     }
 }
 
 impl<Reply> Clone for Context<Reply> {
     fn clone(&self) -> Self {
-        self.outbox.hold();
+        self.outbox.note(LifeEvent::ContextCloned);
         Self {
             outbox: self.outbox.clone(),
             position: self.position.clone(),
@@ -186,7 +192,7 @@ impl<Reply> Clone for Context<Reply> {
 impl<Reply> Drop for Context<Reply> {
     fn drop(&mut self) {
         if self.holds {
-            self.outbox.release();
+            self.outbox.note(LifeEvent::CloneDropped);
         }
     }
 }
@@ -195,7 +201,7 @@ impl<Reply> fmt::Debug for Context<Reply> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Context")
             .field("channel", self.info())
-            .field("phase", &self.outbox.phase())
+            .field("phase", &self.outbox.life().phase())
             .finish()
     }
 }

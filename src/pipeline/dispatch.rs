@@ -4,10 +4,13 @@ use std::future::poll_fn;
 use std::io;
 use std::rc::Rc;
 
+use super::context::Context;
+use super::deadlines::Idle;
+use super::failure::is_repetition;
 use super::input::Input;
-use super::outbox::{Outbox, Phase};
-use super::stages::{Event, StageEvent, ToClosure};
-use super::{Context, Idle, Stages};
+use super::life::LifeEvent;
+use super::outbox::Outbox;
+use super::stages::{Event, StageEvent, Stages, ToClosure};
 use crate::event_loop::budget;
 
 /// How many messages cost as much of the task's budget as one I/O operation.
@@ -45,7 +48,7 @@ where
             Trigger::Input => self.deliver_frames().await,
             Trigger::Start => Box::pin(self.chain.activate()).await,
             Trigger::Idle(idle) => {
-                Box::pin(self.chain.cue(StageEvent::Idle(idle), &mut self.closure)).await
+                Box::pin(self.chain.raise(StageEvent::Idle(idle), &mut self.closure)).await
             }
             Trigger::Timeout(_) | Trigger::End => Ok(()),
         }
@@ -59,7 +62,7 @@ where
         } = self;
         let mut tail = chain.tail(closure);
         let mut delivered = 0u32;
-        while chain.outbox.phase() == Phase::Open {
+        while chain.outbox.life().is_open() {
             let result = match input.next_frame(|bytes, at_eof| chain.stages.decode(bytes, at_eof))
             {
                 Ok(Some(frame)) => chain.stages.deliver(frame, &mut tail).await,
@@ -74,12 +77,15 @@ where
                 poll_fn(|cx| budget::poll_spend(cx)).await;
             }
             // Input that never lets up must not hold back a heartbeat.
-            if chain.outbox.take_writer_idle() && chain.outbox.phase() == Phase::Open {
-                Box::pin(chain.cue(StageEvent::Idle(Idle::Writer), tail.closure)).await?;
+            if chain.outbox.take_writer_idle() && chain.outbox.life().is_open() {
+                Box::pin(chain.raise(StageEvent::Idle(Idle::Writer), tail.closure)).await?;
             }
         }
+        if input.is_at_eof() {
+            chain.outbox.note(LifeEvent::PeerEnded);
+        }
         if input.has_ended() {
-            chain.outbox.enter(Phase::Draining);
+            chain.outbox.note(LifeEvent::InputEnded);
         }
         Ok(())
     }
@@ -92,7 +98,7 @@ impl<S: Stages> Chain<S> {
         ToClosure { closure, ctx }
     }
 
-    /// This and `cue` return an error of the handlers' that none has taken.
+    /// This and `raise` return an error of the handlers' that none has taken.
     async fn activate(&mut self) -> io::Result<()> {
         match self.stages.notify(Event::Active).await {
             Ok(()) => Ok(()),
@@ -100,12 +106,12 @@ impl<S: Stages> Chain<S> {
         }
     }
 
-    pub(super) async fn cue<F>(&mut self, cue: StageEvent, closure: &mut F) -> io::Result<()>
+    pub(super) async fn raise<F>(&mut self, event: StageEvent, closure: &mut F) -> io::Result<()>
     where
         F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
     {
         let mut tail = self.tail(closure);
-        match self.stages.cue(cue, &mut tail).await {
+        match self.stages.raise(event, &mut tail).await {
             Ok(()) => Ok(()),
             Err(error) => self.offer(error).await,
         }
@@ -114,11 +120,7 @@ impl<S: Stages> Chain<S> {
     /// Sends an error down the handlers.
     pub(super) async fn offer(&mut self, error: io::Error) -> io::Result<()> {
         // A write has only repeated the channel's failure, which the handlers get at the end.
-        if self
-            .outbox
-            .failure()
-            .is_some_and(|failure| failure.kind() == error.kind())
-        {
+        if is_repetition(&error, self.outbox.info.id()) {
             return Ok(());
         }
         Box::pin(self.stages.notify(Event::Error(error))).await

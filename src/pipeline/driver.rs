@@ -9,17 +9,20 @@ use std::task::{self, Poll};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
+use super::context::Context;
+use super::deadlines::{Deadlines, Idle};
 use super::dispatch::{Handlers, Trigger};
-use super::outbox::Phase;
-use super::stages::{Event, StageEvent};
-use super::wind_down::WindDown;
-use super::writer::Writer;
-use super::{Context, Ending, Stages, Switched};
+use super::handler::Ending;
+use super::life::{LifeEvent, Phase};
+use super::stages::{Event, StageEvent, Stages};
+use super::switched::Switched;
+use super::transport::{Awaiting, PipelineIo};
 use crate::event_loop::budget;
 use crate::net::linger::linger;
+use crate::time;
 
 pub(super) struct PipelineDriver<T, S: Stages, F> {
-    pub(super) wire: Writer<T>,
+    pub(super) io: PipelineIo<T>,
     pub(super) handlers: Handlers<S, F>,
 }
 
@@ -42,114 +45,120 @@ where
         E: FnOnce(Option<Switched<T>>) -> io::Result<R>,
     {
         async move {
-            let mut cause = Trigger::Start;
+            let mut trigger = poll_fn(|cx| Poll::Ready(self.start(cx))).await;
             loop {
-                if let Break(result) = Box::pin(self.step(cause)).await {
+                if let Break(result) = Box::pin(self.step(trigger)).await {
                     break result?;
                 }
-                cause = poll_fn(|cx| self.poll_cause(cx)).await;
+                trigger = poll_fn(|cx| self.poll_trigger(cx)).await;
             }
             end(self.into_switched())
         }
     }
 
-    fn into_switched(self) -> Option<Switched<T>> {
-        let Self { wire, mut handlers } = self;
-        let unread = handlers.input.take_unread().freeze();
-        drop(handlers);
-        let info = wire.outbox.info.clone();
-        wire.outbox
-            .is_switching()
-            .then(|| Switched::new(wire.transport, unread, info, wire.gauge))
+    fn start(&mut self, cx: &task::Context<'_>) -> Trigger {
+        self.io.stamp(Deadlines::start);
+        self.io.outbox.start();
+        // What was written through a handle beforehand goes ahead of the handlers' greetings.
+        self.io.outbox.collect_mail(cx.waker(), false);
+        Trigger::Start
     }
 
     /// One step of the pipeline's life. Its future holds the handlers' futures, so the caller boxes
     /// it: an idle connection then pays for none of them.
-    async fn step(&mut self, cause: Trigger) -> ControlFlow<io::Result<()>> {
-        let handled = match cause {
+    async fn step(&mut self, trigger: Trigger) -> ControlFlow<io::Result<()>> {
+        let handled = match trigger {
             Trigger::Timeout(timeout) => Err(timeout),
-            cause => self.wire.alongside(pin!(self.handlers.handle(cause))).await,
+            trigger => self.io.alongside(pin!(self.handlers.handle(trigger))).await,
         };
         match handled {
-            Ok(Ok(())) if self.wire.outbox.phase() == Phase::Open => Continue(()),
+            Ok(Ok(())) if self.io.outbox.life().is_open() => Continue(()),
             Ok(result) => Break(Box::pin(self.finish(result)).await),
             Err(timeout) => Break(Box::pin(self.time_out(timeout)).await),
         }
     }
 
     #[inline]
-    fn poll_cause(&mut self, cx: &mut task::Context<'_>) -> Poll<Trigger> {
-        let wire = &mut self.wire;
-        wire.pump(cx);
-        if wire.outbox.phase() > Phase::Open {
+    fn poll_trigger(&mut self, cx: &mut task::Context<'_>) -> Poll<Trigger> {
+        self.io.pump(cx);
+        if !self.io.outbox.life().is_open() {
             return Poll::Ready(Trigger::End);
         }
-        // Input comes before alarms: a peer is not idle just because the handlers were slow.
-        match self.handlers.input.poll_fill(cx, &mut wire.transport) {
+        // Input comes before deadlines: a peer is not idle just because the handlers were slow.
+        let filled = match self.take_read_ahead() {
+            true => Poll::Ready(Ok(())),
+            false => self.handlers.input.poll_fill(cx, &mut self.io.transport),
+        };
+        let awaiting = match filled {
             Poll::Ready(Ok(())) => {
-                wire.timeouts
-                    .iter_mut()
-                    .for_each(|timeouts| timeouts.note_read());
+                self.io.stamp(Deadlines::note_read);
                 return Poll::Ready(Trigger::Input);
             }
             Poll::Ready(Err(error)) => {
-                wire.outbox.fail(error);
+                self.io.outbox.fail(error);
                 return Poll::Ready(Trigger::End);
             }
-            Poll::Pending => {}
-        }
-        let alarm = wire.poll_alarm(cx, !budget::is_spent());
-        wire.outbox.driver_waits(cx.waker());
-        alarm.map(|alarm| alarm.map_or_else(Trigger::Timeout, Trigger::Idle))
+            Poll::Pending if budget::has_refused() => Awaiting::Other,
+            Poll::Pending => Awaiting::Input,
+        };
+        let expired = self.io.poll_deadline(cx, awaiting);
+        expired.map(|expired| expired.map_or_else(Trigger::Timeout, Trigger::Idle))
+    }
+
+    /// Moves what was read while the handlers were busy to their input. Returns whether there was any.
+    #[inline]
+    fn take_read_ahead(&mut self) -> bool {
+        let ahead = self.io.outbox.read_ahead().map(|ahead| ahead.take());
+        let ahead = ahead.filter(|ahead| !ahead.is_empty());
+        ahead
+            .map(|ahead| self.handlers.input.push(&ahead))
+            .is_some()
     }
 
     /// The handlers hear of a timeout while they can still say goodbye.
     async fn time_out(&mut self, timeout: io::Error) -> io::Result<()> {
+        self.io.begin_closing();
+        let unheard = copy_of(&timeout);
         let offered = self
-            .wire
+            .io
             .alongside(pin!(self.handlers.chain.offer(timeout)))
             .await;
-        self.wire.outbox.close();
-        self.finish(offered.flatten()).await
+        self.io.outbox.note(LifeEvent::CloseAsked);
+        self.finish(offered.unwrap_or(Err(unheard))).await
     }
 
     async fn finish(&mut self, mut result: io::Result<()>) -> io::Result<()> {
-        let mut wind_down = WindDown::new(&self.wire);
+        self.io.begin_closing();
         if result.is_err() {
-            self.wire.outbox.close();
-        } else if self.wire.outbox.phase() == Phase::Draining {
-            let end = StageEvent::End(self.ending());
-            result = self.cue_while_closing(end, &mut wind_down).await;
+            self.io.outbox.note(LifeEvent::CloseAsked);
+        } else if self.io.outbox.life().phase() == Phase::Finishing {
+            result = self
+                .raise_while_closing(StageEvent::End(self.ending()))
+                .await;
         }
-        while let Some(idle) =
-            poll_fn(|cx| wind_down.poll(cx, &mut self.wire, &mut self.handlers.input)).await
-        {
-            result = result.and(
-                self.cue_while_closing(StageEvent::Idle(idle), &mut wind_down)
-                    .await,
-            );
+        while let Some(idle) = poll_fn(|cx| self.poll_closing(cx)).await {
+            result = result.and(self.raise_while_closing(StageEvent::Idle(idle)).await);
         }
-        let Self { wire, handlers } = self;
-        let failure = match wire.outbox.take_failure() {
+
+        let (life, io) = (self.io.outbox.life(), &mut self.io);
+        let delivered = match io.outbox.take_failure() {
             Some(failure) => Err(failure),
-            None if wire.outbox.is_switching() || handlers.input.is_at_eof() => Ok(()),
+            None if life.phase() == Phase::Switched || life.has_peer_ended() => Ok(()),
             None => {
-                handlers.input.take_unread();
-                let timeout = wire.close_timeout();
-                linger(&mut wire.transport, wire.gauge, timeout).await
+                self.handlers.input.take_unread();
+                let timeout = io.close_timeout();
+                linger(&mut io.transport, io.gauge, timeout).await
             }
         };
-        match failure {
-            Err(failure) if result.is_ok() => {
-                handlers.chain.stages.notify(Event::Error(failure)).await
-            }
+        match delivered {
+            Err(failure) if result.is_ok() => self.report_last(failure).await,
             _ => result,
         }
     }
 
     fn ending(&self) -> Ending {
         let input = &self.handlers.input;
-        if self.wire.outbox.is_switching() {
+        if self.io.outbox.life().is_switching() {
             Ending::Switch
         } else if input.is_at_eof() {
             Ending::Eof
@@ -160,29 +169,65 @@ where
         }
     }
 
+    /// Waits for the replies that are under way, and sends them. Resolves to `None` when nothing
+    /// more will go out, or earlier to an event for the handlers, whose heartbeats keep the peer
+    /// waiting for a slow reply.
+    fn poll_closing(&mut self, cx: &mut task::Context<'_>) -> Poll<Option<Idle>> {
+        let io = &mut self.io;
+        io.outbox.note(LifeEvent::HandlersFree);
+        io.pump(cx);
+        if !io.outbox.life().is_over() {
+            io.discard_input(cx);
+            if let Poll::Ready(timeout) = io.poll_timeout(cx, Awaiting::Other) {
+                io.outbox.fail(timeout);
+            }
+        }
+        let life = io.outbox.life();
+        if life.is_over() {
+            Poll::Ready(None)
+        } else if life.takes_writes() && !life.is_switching() && io.outbox.take_writer_idle() {
+            Poll::Ready(Some(Idle::Writer))
+        } else {
+            Poll::Pending
+        }
+    }
+
     /// Returns an error that no handler has taken. A timeout becomes the channel's failure.
-    async fn cue_while_closing(
-        &mut self,
-        cue: StageEvent,
-        wind_down: &mut WindDown,
-    ) -> io::Result<()> {
-        let Self { wire, handlers } = self;
-        let Handlers {
-            input,
-            chain,
-            closure,
-        } = handlers;
-        let handled = wind_down
-            .alongside(pin!(chain.cue(cue, closure)), wire, input)
-            .await;
+    async fn raise_while_closing(&mut self, event: StageEvent) -> io::Result<()> {
+        let Handlers { chain, closure, .. } = &mut self.handlers;
+        let handled = self.io.alongside(pin!(chain.raise(event, closure))).await;
+        let outbox = &self.io.outbox;
         match handled {
-            Ok(result) => result.inspect_err(|_| wire.outbox.close()),
+            Ok(result) => result.inspect_err(|_| outbox.note(LifeEvent::CloseAsked)),
             // The handler had closed the channel itself, which can then fail no more.
-            Err(timeout) if wire.outbox.has_closed_well() => chain.offer(timeout).await,
+            Err(timeout) if outbox.life().phase() == Phase::Lingering => {
+                self.report_last(timeout).await
+            }
             Err(timeout) => {
-                wire.outbox.fail(timeout);
+                outbox.fail(timeout);
                 Ok(())
             }
         }
     }
+
+    /// Offers an error after the connection has ended. Handlers that take too long have not taken it.
+    async fn report_last(&mut self, error: io::Error) -> io::Result<()> {
+        let unheard = copy_of(&error);
+        let offered = self.handlers.chain.stages.notify(Event::Error(error));
+        let offered = time::timeout(self.io.close_timeout(), offered).await;
+        offered.unwrap_or(Err(unheard))
+    }
+
+    fn into_switched(mut self) -> Option<Switched<T>> {
+        self.take_read_ahead();
+        let Self { io, mut handlers } = self;
+        let unread = handlers.input.take_unread().freeze();
+        drop(handlers);
+        let switched = io.outbox.life().phase() == Phase::Switched;
+        switched.then(|| Switched::new(io.transport, unread, io.outbox.info.clone(), io.gauge))
+    }
+}
+
+fn copy_of(error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), error.to_string())
 }

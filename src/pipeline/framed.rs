@@ -9,8 +9,7 @@ use futures_core::Stream;
 use futures_io::{AsyncRead, AsyncWrite};
 use futures_sink::Sink;
 
-use super::builder::byte_limit;
-use super::input::{self, DEFAULT_LIMIT, Input};
+use super::input::{self, DEFAULT_LIMIT, Input, byte_limit};
 use super::outbox::HIGH_WATERMARK;
 use super::output;
 use crate::codec::{Decoder, Encoder, WriteBuf};
@@ -42,6 +41,8 @@ pub struct Framed<T, C> {
     input: Input,
     output: WriteBuf,
     reading: Reading,
+    /// Whether the transport has begun to close, after which some refuse to be flushed.
+    closing: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -60,6 +61,7 @@ impl<T, C> Framed<T, C> {
             input: Input::new(DEFAULT_LIMIT),
             output: WriteBuf::new(),
             reading: Reading::Bytes,
+            closing: false,
         }
     }
 
@@ -94,6 +96,7 @@ impl<T, C> Framed<T, C> {
             input: self.input,
             output: self.output,
             reading: Reading::Frames,
+            closing: self.closing,
         }
     }
 
@@ -157,6 +160,9 @@ impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::In> for Framed<T, C> {
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
+        if this.closing && this.output.is_empty() {
+            return Poll::Ready(Ok(()));
+        }
         ready!(this.poll_write_down_to(cx, 0))?;
         output::release(&mut this.output);
         Pin::new(&mut this.transport).poll_flush(cx)
@@ -164,6 +170,7 @@ impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::In> for Framed<T, C> {
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.as_mut().poll_flush(cx))?;
+        self.closing = true;
         Pin::new(&mut self.transport).poll_close(cx)
     }
 }

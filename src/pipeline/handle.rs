@@ -5,9 +5,8 @@ use std::{fmt, io};
 
 use futures_channel::oneshot;
 
-use super::TryWriteError;
-use super::mailbox::{Mailbox, NotPosted, QueuedWrite, Request};
-use super::outbox::copy_of;
+use super::failure::{TryWriteError, repeat};
+use super::mailbox::{CloseRequest, Mailbox, NotPosted, QueuedWrite};
 use crate::net::{ChannelInfo, Closed};
 
 /// Writes to a pipeline's channel, and closes it, from any thread.
@@ -17,6 +16,10 @@ use crate::net::{ChannelInfo, Closed};
 /// they were taken, whichever threads wrote them. They wait for the loop in a mailbox that holds
 /// 1,024. A handle does not keep its channel open, and fails once its pipeline has ended.
 /// A write through a context does not pass the mailbox, and can overtake what waits there.
+///
+/// A handle keeps the channel's [attributes](crate::net::Attributes) alive. If it is one of them
+/// itself, it is removed when the pipeline ends. An attribute that only contains a handle is not:
+/// remove that yourself, in [`on_inactive`](super::Handler::on_inactive) or after `run`.
 ///
 /// ```
 /// use loopgroup::{codec::LinesCodec, pipeline::{Pipeline, TestChannel}};
@@ -47,8 +50,10 @@ impl<M> ChannelHandle<M> {
     }
 
     /// Writes a message, and waits until it is in the channel's write queue. So the writer is held
-    /// back at the same [watermark](super::Pipeline::watermarks) as one on the loop. The queue
-    /// takes messages only while the pipeline is being run.
+    /// back at the same [watermark](super::Pipeline::watermarks) as one on the loop.
+    ///
+    /// Until the pipeline is run, this returns as soon as the message is in the mailbox, and a
+    /// refusal by the encoder is only logged. So a greeting can be written before `run`.
     ///
     /// # Errors
     ///
@@ -66,15 +71,16 @@ impl<M> ChannelHandle<M> {
         };
         loop {
             match self.mailbox.post(waiting) {
-                Ok(()) => {
+                Ok(false) => return Ok(()),
+                Ok(true) => {
                     return result
                         .await
                         .unwrap_or_else(|_| Err(self.mailbox.closed_error()));
                 }
                 Err(NotPosted::Closed(_)) => return Err(self.mailbox.closed_error()),
-                Err(NotPosted::Full { letter, change, .. }) => {
-                    waiting = letter;
-                    change.await;
+                Err(NotPosted::Full { write, .. }) => {
+                    waiting = write;
+                    self.mailbox.change(true).await;
                 }
             }
         }
@@ -96,8 +102,9 @@ impl<M> ChannelHandle<M> {
                 NotPosted::Closed(message) => {
                     TryWriteError::Closed(message, self.mailbox.closed_error())
                 }
-                NotPosted::Full { letter, .. } => TryWriteError::Full(letter.message),
+                NotPosted::Full { write, .. } => TryWriteError::Full(write.message),
             })
+            .map(drop)
     }
 
     /// Whether the channel is open and its mailbox has room.
@@ -108,7 +115,7 @@ impl<M> ChannelHandle<M> {
     /// Closes the channel, starting now, once everything written so far is sent. Returns
     /// [`closed`](Self::closed).
     pub fn close(&self) -> Closed<io::Result<()>> {
-        self.mailbox.request(Request::Close);
+        self.mailbox.request(CloseRequest::Close);
         self.closed()
     }
 
@@ -119,9 +126,12 @@ impl<M> ChannelHandle<M> {
     /// Gives the reason if it failed or was dropped, so that some output may not have been sent.
     pub fn closed(&self) -> Closed<io::Result<()>> {
         let (closed, failure) = (self.mailbox.closed.wait(), self.mailbox.failure.clone());
+        let id = self.info().id();
         Closed::when(async move {
             closed.await;
-            failure.get().map(copy_of).map_or(Ok(()), Err)
+            failure
+                .get()
+                .map_or(Ok(()), |failure| Err(repeat(failure, id)))
         })
     }
 

@@ -2,7 +2,10 @@
 
 use std::io;
 
-use super::Context;
+use super::context::Context;
+use super::deadlines::Idle;
+
+pub trait Sealed {}
 
 /// An inbound stage. It receives messages of type `In`, writes replies of type `Reply`, and passes
 /// any number of messages on.
@@ -68,7 +71,9 @@ pub trait Handler<In, Reply> {
 
     /// Called for each [idle event](super::Pipeline::idle_event), between messages.
     ///
-    /// So a handler that awaits for long holds these back. While a channel that is closing waits
+    /// So a handler that awaits for long holds these back. Nothing is read meanwhile, and so
+    /// [`Idle::Reader`] and [`Idle::All`] wait too: when the handlers are free, input that is
+    /// backlogged counts as read then, and only if there is none is the event raised. While a channel that is closing waits
     /// for [late replies](Context#replying-later), only [`Idle::Writer`] goes on. That comes after
     /// [`on_end`](Self::on_end), so a handler should then hold no message back.
     async fn on_idle(
@@ -106,7 +111,8 @@ pub trait Handler<In, Reply> {
     ///
     /// The pipeline then goes on with the next message. If none takes it, the channel closes and
     /// [`run`](super::Pipeline::run) returns it. After a timeout, a failure of the transport or input
-    /// that the codec cannot get past, the channel closes either way.
+    /// that the codec cannot get past, the channel closes either way. For a timeout or a failure
+    /// of the transport, this call has the [close timeout](super::Pipeline::close_timeout) to return.
     async fn on_error(&mut self, error: io::Error, ctx: &Context<Reply>) -> io::Result<()> {
         let _ = ctx;
         Err(error)
@@ -125,7 +131,7 @@ pub trait Handler<In, Reply> {
     async_fn_in_trait,
     reason = "a pipeline stays on its loop, so no caller needs `Send`"
 )]
-pub trait Next<M>: super::stages::Sealed {
+pub trait Next<M>: Sealed {
     /// Has the following stages handle `message`, and returns when they are done with it.
     ///
     /// # Errors
@@ -137,18 +143,6 @@ pub trait Next<M>: super::stages::Sealed {
     /// Dropping the future stops the following stages where they wait. What they have written stays
     /// queued, and the message is not delivered again.
     async fn send(&mut self, message: M) -> io::Result<()>;
-}
-
-/// What has not happened for a while.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Idle {
-    /// No byte has been read.
-    Reader,
-    /// No byte has been written.
-    Writer,
-    /// Neither.
-    All,
 }
 
 /// Why a pipeline handles no more input.

@@ -10,6 +10,7 @@ use futures_io::AsyncRead;
 use super::pool;
 use crate::codec::Decoder;
 use crate::event_loop::budget;
+use crate::io_error::is_tls_hang_up;
 use crate::net::scratch;
 
 pub(super) const DEFAULT_LIMIT: u32 = 64 << 20;
@@ -59,21 +60,6 @@ impl Input {
         (self.erred_in_place, self.stuck) = (false, false);
     }
 
-    /// Throws away what has arrived, and has the task woken for more. A failure counts as the end:
-    /// if it matters to the replies, a write will report it.
-    pub(super) fn discard(
-        &mut self,
-        cx: &mut Context<'_>,
-        transport: &mut (impl AsyncRead + Unpin),
-    ) {
-        while !self.at_eof
-            && budget::poll_spend(cx).is_ready()
-            && let Poll::Ready(read) = scratch::poll_discard(transport, cx)
-        {
-            self.at_eof = !matches!(read, Ok(1..));
-        }
-    }
-
     /// Reads once.
     #[inline]
     pub(super) fn poll_fill(
@@ -82,18 +68,32 @@ impl Input {
         transport: &mut (impl AsyncRead + Unpin),
     ) -> Poll<io::Result<()>> {
         // A transport from another crate may be ready for ever, and knows of no budget.
-        if budget::is_spent() {
-            ready!(budget::poll_spend(cx));
-        }
-        scratch::poll_read(Pin::new(transport), cx, scratch::SIZE, |arrived| {
-            budget::spend();
-            self.at_eof = arrived.is_empty();
-            if self.bytes.is_empty() {
-                self.bytes = pool::take();
+        ready!(budget::poll_proceed(cx));
+        let filled = scratch::poll_read(Pin::new(transport), cx, scratch::SIZE, |arrived| {
+            if !budget::is_spent() {
+                budget::spend();
             }
-            self.bytes.extend_from_slice(arrived);
-            self.oversized |= self.bytes.len() > pool::LARGEST_KEPT;
-        })
+            self.push(arrived);
+        });
+        Poll::Ready(ready!(filled).or_else(|error| self.forgive_hang_up(error)))
+    }
+
+    /// No bytes mean EOF.
+    #[inline]
+    pub(super) fn push(&mut self, arrived: &[u8]) {
+        self.at_eof = arrived.is_empty();
+        if self.bytes.is_empty() {
+            self.bytes = pool::take();
+        }
+        self.bytes.extend_from_slice(arrived);
+        self.oversized |= self.bytes.len() > pool::LARGEST_KEPT;
+    }
+
+    /// Between frames, a TLS peer that leaves without saying so has cut nothing short.
+    #[cold]
+    fn forgive_hang_up(&mut self, error: io::Error) -> io::Result<()> {
+        self.at_eof = self.bytes.is_empty() && is_tls_hang_up(&error);
+        if self.at_eof { Ok(()) } else { Err(error) }
     }
 
     /// Takes the next frame. `decode` is told whether the input has ended.
@@ -139,6 +139,14 @@ impl Input {
         }
         Ok(())
     }
+}
+
+#[track_caller]
+pub(super) fn byte_limit(what: &str, bytes: usize) -> u32 {
+    let Ok(limit) = u32::try_from(bytes) else {
+        panic!("{what} is {bytes}: it must be under 4 GiB")
+    };
+    limit
 }
 
 #[inline]

@@ -33,19 +33,26 @@
 //!   [shutdown](crate::shutting_down) it finishes the message in hand. Then it flushes, sends EOF,
 //!   and discards input until the peer has every reply, since closing over unread input would
 //!   reset the connection. An idle connection closes at once.
+//! - **TLS hang-ups.** A peer that leaves between frames without a close_notify alert counts as
+//!   having sent EOF. So a protocol that must know that it got everything needs its own last
+//!   message. Within a frame it is an `UnexpectedEof` error.
 
 mod builder;
 #[cfg(doctest)]
 mod compile_fail;
 mod context;
+mod deadlines;
 mod dispatch;
 mod driver;
+mod failure;
 mod framed;
 mod handle;
 mod handler;
 mod input;
+mod life;
 mod logging;
 mod mailbox;
+mod mailbox_reader;
 mod outbound;
 mod outbox;
 mod output;
@@ -55,16 +62,15 @@ mod stages;
 mod switched;
 mod test_channel;
 mod test_stream;
-mod timeouts;
-mod try_write_error;
-mod wind_down;
-mod writer;
+mod transport;
 
 pub use builder::Pipeline;
 pub use context::Context;
+pub use deadlines::Idle;
+pub use failure::TryWriteError;
 pub use framed::Framed;
 pub use handle::ChannelHandle;
-pub use handler::{Ending, Handler, Idle, Next};
+pub use handler::{Ending, Handler, Next};
 pub use logging::Logging;
 pub use outbound::{Emitter, Outbound};
 pub use set::{Broadcast, ChannelSet, SlowMember};
@@ -72,4 +78,3 @@ pub use stages::Stages;
 pub use switched::Switched;
 pub use test_channel::TestChannel;
 pub use test_stream::TestStream;
-pub use try_write_error::TryWriteError;

@@ -52,7 +52,7 @@ impl<Out, O: Outbound<Out> + ?Sized> Outbound<Out> for Box<O> {
     }
 }
 
-/// The stages between an [`Outbound`] one and the wire.
+/// The stages between an [`Outbound`] one and the transport.
 pub struct Emitter<'a, M> {
     next: &'a dyn Put<M>,
     info: &'a ChannelInfo,
@@ -114,12 +114,12 @@ impl<E: Encoder> Put<E::In> for RefCell<E> {
     }
 }
 
-pub(super) struct Before<O, Out> {
+pub(super) struct OutboundStage<O, Out> {
     pub(super) stage: RefCell<O>,
     pub(super) next: Rc<Position<Out>>,
 }
 
-impl<O: Outbound<Out>, Out> Put<O::In> for Before<O, Out> {
+impl<O: Outbound<Out>, Out> Put<O::In> for OutboundStage<O, Out> {
     fn put(&self, message: O::In, info: &ChannelInfo, queue: &mut WriteBuf) -> io::Result<()> {
         self.stage.borrow_mut().on_write(
             message,

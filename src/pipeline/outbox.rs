@@ -1,69 +1,71 @@
-//! What a pipeline's writers share with its driver: the write queue, and how open the channel is.
+//! What a pipeline's writers share with its driver: the write queue, and the connection's life.
 //!
-//! Writers only encode into the queue. All I/O is the driver's.
+//! Writers only encode into the queue. All I/O is the driver's. Each kind of waiter has a latch of
+//! its own, so that nobody is woken who cannot go on.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::VecDeque;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::mailbox::AnyMailbox;
-use super::outbound::Put;
+use bytes::BytesMut;
+
+use super::failure::{closed_error, repeat};
+use super::life::{Life, LifeEvent};
 use super::output;
 use crate::codec::WriteBuf;
 use crate::event_loop::Latch;
 use crate::net::ChannelInfo;
+use crate::panic;
 
 pub(super) const LOW_WATERMARK: u32 = 32 * 1024;
 pub(super) const HIGH_WATERMARK: u32 = 64 * 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-pub(super) enum Phase {
-    Open,
-    /// No more input is handled. Replies that are under way may still be written.
-    Draining,
-    /// Writes are refused. What is queued goes out.
-    Closing,
-    /// Nothing more will go out.
-    Closed,
-}
 
 pub(super) struct Outbox {
     pub(super) info: ChannelInfo,
     pub(super) queue: RefCell<WriteBuf>,
     pub(super) watermarks: Cell<(u32, u32)>,
-    phase: Cell<Phase>,
+    life: Cell<Life>,
     /// False from passing the high watermark until reaching the low one.
     writable: Cell<bool>,
-    /// Whether everything written has been handed to the transport, and that flushed.
-    flushed: Cell<bool>,
-    /// Whether the transport is to be handed on rather than closed.
-    switching: Cell<bool>,
+    /// Whether an [`Idle::Writer`](super::Idle::Writer) event waits for the handlers to be free.
+    pub(super) writer_idle: Cell<bool>,
+    started: Cell<bool>,
     /// Whether the driver must be woken to notice a change. While it is being polled it need not.
     parked: Cell<bool>,
-    /// Whether an [`Idle::Writer`](super::Idle::Writer) event waits for the handlers to be free.
-    writer_idle: Cell<bool>,
-    /// Whether any byte has gone out since the close timeout last asked.
-    written: Cell<bool>,
-    /// Clones of a context, each of which may still reply.
-    holds: Cell<u32>,
     driver: Cell<Option<Waker>>,
-    rare: OnceCell<Box<Seldom>>,
+    extras: OnceCell<Box<OutboxExtras>>,
 }
 
 /// What most connections never need.
 #[derive(Default)]
-struct Seldom {
-    /// Set and replaced whenever something happens that a writer may be waiting for.
-    change: RefCell<Option<Arc<Latch>>>,
-    flushes: Cell<u64>,
-    /// How often the queue has come down to the low watermark.
-    resumptions: Cell<u64>,
-    outlets: RefCell<Vec<Rc<dyn AnyMailbox>>>,
+struct OutboxExtras {
+    /// For the writers that wait for the low watermark.
+    resumed: RefCell<Option<Arc<Latch>>>,
+    /// For those who await `Context::closing`.
+    closing: OnceCell<Arc<Latch>>,
+    /// Input that was read for their sake, while the handlers were busy.
+    read_ahead: RefCell<BytesMut>,
+    /// For those who await a flush, each with the value of `sent` that it waits for. Ascending.
+    flushes: RefCell<VecDeque<(u64, Arc<Latch>)>>,
+    /// Bytes handed to the transport, and how many of those it has flushed.
+    sent: Cell<u64>,
+    flushed: Cell<u64>,
+    mailboxes: RefCell<Vec<Rc<dyn AnyMailbox>>>,
     failure: RefCell<Option<io::Error>>,
-    /// Whether the failure is one that the handlers should not be left to finish after.
-    aborted: Cell<bool>,
+}
+
+/// A mailbox as the driver sees it, whatever the type of its messages.
+pub(super) trait AnyMailbox {
+    /// Carries out requests, and encodes messages while the channel is writable. If writers have
+    /// just been `resumed`, the first message goes in anyway.
+    fn collect(&self, outbox: &Outbox, driver: &Waker, resumed: bool);
+    /// Notes whether the peer is what keeps the channel from being writable.
+    fn set_peer_is_slow(&self, slow: bool);
+    /// Catches up with the connection's life.
+    fn follow(&self, outbox: &Outbox);
 }
 
 impl Outbox {
@@ -72,21 +74,120 @@ impl Outbox {
             info,
             queue: RefCell::default(),
             watermarks: Cell::new((LOW_WATERMARK, HIGH_WATERMARK)),
-            phase: Cell::new(Phase::Open),
+            life: Cell::new(Life::NEW),
             writable: Cell::new(true),
-            flushed: Cell::new(true),
-            switching: Cell::new(false),
-            parked: Cell::new(false),
             writer_idle: Cell::new(false),
-            written: Cell::new(false),
-            holds: Cell::new(0),
+            started: Cell::new(false),
+            parked: Cell::new(false),
             driver: Cell::new(None),
-            rare: OnceCell::new(),
+            extras: OnceCell::new(),
         })
     }
 
-    fn rare(&self) -> &Seldom {
-        self.rare.get_or_init(Box::default)
+    fn extras(&self) -> &OutboxExtras {
+        self.extras.get_or_init(Box::default)
+    }
+
+    // The connection's life.
+
+    #[inline]
+    pub(super) fn life(&self) -> Life {
+        self.life.get()
+    }
+
+    /// The one way in which the life changes. Whoever the change concerns is woken.
+    #[inline(always)]
+    pub(super) fn note(&self, event: LifeEvent) {
+        let before = self.life();
+        self.life.set(before.after(event));
+        if self.life().phase() != before.phase() || event == LifeEvent::PeerEnded {
+            self.announce();
+        } else if event == LifeEvent::Queued
+            || event == LifeEvent::CloneDropped && !before.is_open()
+        {
+            self.wake_driver();
+        }
+    }
+
+    fn announce(&self) {
+        self.wake_driver();
+        let (life, Some(extras)) = (self.life(), self.extras.get()) else {
+            return;
+        };
+        self.for_each_mailbox(|mailbox| mailbox.follow(self));
+        let mut due: Vec<_> = extras.closing.get().cloned().into_iter().collect();
+        if !life.takes_writes() {
+            due.extend(extras.resumed.take());
+        }
+        if life.is_over() {
+            due.extend(extras.flushes.take().into_iter().map(|(_, latch)| latch));
+        }
+        due.iter().for_each(|latch| _ = latch.set());
+    }
+
+    pub(super) fn start(&self) {
+        self.started.set(true);
+        self.for_each_mailbox(|mailbox| mailbox.follow(self));
+    }
+
+    pub(super) fn has_started(&self) -> bool {
+        self.started.get()
+    }
+
+    /// Ends the connection with its output undelivered. `how` is `Failed` or `Aborted`.
+    pub(super) fn end_with(&self, how: LifeEvent, error: io::Error) {
+        if !self.life().is_over() {
+            self.extras().failure.replace(Some(error));
+            self.queue.take();
+            self.note(how);
+        }
+    }
+
+    pub(super) fn fail(&self, error: io::Error) {
+        self.end_with(LifeEvent::Failed, error);
+    }
+
+    /// A repetition of the error that ended the connection, if one did.
+    pub(super) fn failure(&self) -> Option<io::Error> {
+        let failure = self.extras.get()?.failure.borrow();
+        Some(repeat(failure.as_ref()?, self.info.id()))
+    }
+
+    /// The error itself. Later writers still get a repetition.
+    pub(super) fn take_failure(&self) -> Option<io::Error> {
+        let repetition = self.failure()?;
+        self.extras().failure.replace(Some(repetition))
+    }
+
+    #[cold]
+    pub(super) fn closed_error(&self) -> io::Error {
+        self.failure().unwrap_or_else(|| closed_error(&self.info))
+    }
+
+    /// The pipeline has ended. Contexts may live on, and must keep neither its task nor its stages.
+    pub(super) fn abandon(&self) {
+        if !self.life().is_over() {
+            let problem = format!("the pipeline of {} was dropped", self.info);
+            self.fail(io::Error::new(io::ErrorKind::BrokenPipe, problem));
+        }
+        self.driver.take();
+        drop(self.extras.get().map(|extras| extras.mailboxes.take()));
+    }
+
+    pub(super) async fn closing(&self) {
+        if self.life().is_open() && !self.life().has_peer_ended() {
+            let closing = self.extras().closing.get_or_init(Arc::default).wait();
+            // The driver must now look out for the peer's end, even while the handlers are busy.
+            self.wake_driver();
+            closing.await;
+        }
+    }
+
+    /// Where input waits that is read while the handlers are busy. None until that is called for.
+    #[inline]
+    pub(super) fn read_ahead(&self) -> Option<&RefCell<BytesMut>> {
+        let extras = self.extras.get()?;
+        extras.closing.get().map(|_| &extras.read_ahead)
     }
 
     // Writing.
@@ -96,112 +197,118 @@ impl Outbox {
         self.writable.get()
     }
 
-    /// Encodes a message into the queue: all of it, or on an error none.
+    /// Has `encode` add a message to the queue: all of it, or on an error none.
     #[inline]
-    pub(super) fn put<M>(&self, stages: &dyn Put<M>, message: M) -> io::Result<()> {
+    pub(super) fn put(
+        &self,
+        encode: impl FnOnce(&mut WriteBuf) -> io::Result<()>,
+    ) -> io::Result<()> {
         let Ok(mut queue) = self.queue.try_borrow_mut() else {
             return Err(io::Error::other(
                 "an outbound stage cannot write through a context: use its `Emitter`",
             ));
         };
-        let result = output::append(&mut queue, |queue| stages.put(message, &self.info, queue));
+        let result = output::append(&mut queue, encode);
+        if queue.is_empty() {
+            // Nothing was added, so there is nothing to flush, and nothing to count as activity.
+            output::release(&mut queue);
+            return result;
+        }
         if queue.len() > self.watermarks.get().1 as usize {
             self.writable.set(false);
         }
-        self.flushed.set(false);
-        self.wake_driver();
+        self.note(LifeEvent::Queued);
         result
-    }
-
-    /// Lets writers go on if the queue has fallen to the low watermark. Returns whether it did.
-    #[inline]
-    pub(super) fn resume_writers(&self, queued: usize) -> bool {
-        let resumes = !self.is_writable() && queued <= self.watermarks.get().0 as usize;
-        if resumes {
-            self.writable.set(true);
-            if let Some(rare) = self.rare.get() {
-                rare.resumptions.update(|count| count + 1);
-            }
-            self.announce_change();
-        }
-        resumes
     }
 
     /// Waits until the queue has been down to the low watermark, even if it is full again by then.
     /// Otherwise whichever writer is woken first could keep the others out for ever.
     pub(super) async fn resumption(&self) {
-        let resumptions = &self.rare().resumptions;
-        let before = resumptions.get();
-        self.until(|| resumptions.get() > before || self.phase() >= Phase::Closing)
-            .await;
+        if self.life().takes_writes() {
+            let resumed = self
+                .extras()
+                .resumed
+                .borrow_mut()
+                .get_or_insert_default()
+                .wait();
+            resumed.await;
+        }
     }
 
+    /// The transport has taken `count` bytes off the queue. Returns whether that lets writers go on.
     #[inline]
-    pub(super) fn note_written(&self) {
-        self.written.set(true);
+    pub(super) fn note_sent(&self, count: usize) -> bool {
         self.writer_idle.set(false);
+        let resumes =
+            !self.is_writable() && self.queue.borrow().len() <= self.watermarks.get().0 as usize;
+        self.writable.update(|writable| writable | resumes);
+        if let Some(extras) = self.extras.get() {
+            extras.sent.update(|sent| sent + count as u64);
+            if resumes && let Some(resumed) = extras.resumed.take() {
+                resumed.set();
+            }
+        }
+        resumes
     }
 
-    pub(super) fn take_written(&self) -> bool {
-        self.written.take()
+    /// Waits until what is queued now has gone out, whatever is queued behind it.
+    pub(super) async fn flush(&self) -> io::Result<()> {
+        if self.life().is_flushed() {
+            return Ok(());
+        }
+        if self.life().is_over() {
+            return Err(self.closed_error());
+        }
+        let extras = self.extras();
+        let mark = extras.sent.get() + self.queue.borrow().len() as u64;
+        let flushed = {
+            let mut flushes = extras.flushes.borrow_mut();
+            if flushes.back().is_none_or(|(last, _)| *last != mark) {
+                flushes.push_back((mark, Arc::default()));
+            }
+            flushes[flushes.len() - 1].1.wait()
+        };
+        flushed.await;
+        match extras.flushed.get() > mark {
+            true => Ok(()),
+            false => Err(self.closed_error()),
+        }
     }
 
-    pub(super) fn note_writer_idle(&self) {
-        self.writer_idle.set(true);
+    /// Whether somebody waits only for the transport to be flushed.
+    #[inline]
+    pub(super) fn is_flush_due(&self) -> bool {
+        self.extras.get().is_some_and(|extras| {
+            let flushes = extras.flushes.borrow();
+            flushes
+                .front()
+                .is_some_and(|(mark, _)| *mark <= extras.sent.get())
+        })
+    }
+
+    /// The transport has flushed all that it has taken.
+    #[inline]
+    pub(super) fn note_flushed(&self) {
+        if self.queue.borrow().is_empty() {
+            self.note(LifeEvent::Flushed);
+        }
+        let Some(extras) = self.extras.get() else {
+            return;
+        };
+        extras.flushed.set(extras.sent.get() + 1);
+        while self.is_flush_due() {
+            let due = extras.flushes.borrow_mut().pop_front();
+            due.inspect(|(_, latch)| _ = latch.set());
+        }
     }
 
     /// Whether the handlers are owed that event. They are not if they have written since.
     #[inline]
     pub(super) fn take_writer_idle(&self) -> bool {
-        self.writer_idle.take() && self.is_flushed()
+        self.writer_idle.take() && self.life().is_flushed()
     }
 
-    #[inline]
-    pub(super) fn is_flushed(&self) -> bool {
-        self.flushed.get()
-    }
-
-    #[inline]
-    pub(super) fn mark_flushed(&self) {
-        self.flushed.set(true);
-        if let Some(rare) = self.rare.get() {
-            rare.flushes.update(|flushes| flushes + 1);
-            self.announce_change();
-        }
-    }
-
-    pub(super) async fn flush(&self) -> io::Result<()> {
-        if !self.is_flushed() {
-            let flushes = &self.rare().flushes;
-            let before = flushes.get();
-            self.until(|| flushes.get() > before || self.phase() == Phase::Closed)
-                .await;
-            if flushes.get() == before {
-                return Err(self.closed_error());
-            }
-        }
-        Ok(())
-    }
-
-    // Waiting.
-
-    pub(super) async fn until(&self, holds: impl Fn() -> bool) {
-        while !holds() {
-            let change = self
-                .rare()
-                .change
-                .borrow_mut()
-                .get_or_insert_default()
-                .wait();
-            change.await;
-        }
-    }
-
-    fn announce_change(&self) {
-        if let Some(change) = self.rare.get().and_then(|rare| rare.change.take()) {
-            change.set();
-        }
-    }
+    // The driver's waker.
 
     #[inline]
     pub(super) fn driver_runs(&self) {
@@ -221,147 +328,36 @@ impl Outbox {
         if self.parked.replace(false)
             && let Some(driver) = self.driver.take()
         {
-            driver.wake();
+            panic::wake(driver);
         }
     }
 
     // Other threads' writes.
 
-    pub(super) fn add_outlet(&self, outlet: Rc<dyn AnyMailbox>) {
-        self.rare().outlets.borrow_mut().push(outlet.clone());
-        outlet.follow(self);
+    pub(super) fn add_mailbox(&self, mailbox: Rc<dyn AnyMailbox>) {
+        mailbox.follow(self);
+        self.extras().mailboxes.borrow_mut().push(mailbox);
         self.wake_driver();
     }
 
     /// If writers have just been `resumed`, no mailbox goes without a turn.
     #[inline]
-    pub(super) fn collect_letters(&self, driver: &Waker, resumed: bool) {
-        let phase = self.phase();
-        self.for_each_outlet(|outlet| outlet.collect(self, driver, resumed));
-        if self.phase() != phase {
-            // One mailbox has closed the channel, and another may have taken a letter just before.
-            self.for_each_outlet(|outlet| outlet.collect(self, driver, false));
+    pub(super) fn collect_mail(&self, driver: &Waker, resumed: bool) {
+        let phase = self.life().phase();
+        self.for_each_mailbox(|mailbox| mailbox.collect(self, driver, resumed));
+        if self.life().phase() != phase {
+            // One mailbox has closed the channel, and another may have taken a message just before.
+            self.for_each_mailbox(|mailbox| mailbox.collect(self, driver, false));
         }
     }
 
     #[inline]
-    pub(super) fn for_each_outlet(&self, mut visit: impl FnMut(&dyn AnyMailbox)) {
-        let Some(rare) = self.rare.get() else { return };
+    pub(super) fn for_each_mailbox(&self, mut visit: impl FnMut(&dyn AnyMailbox)) {
+        let Some(extras) = self.extras.get() else {
+            return;
+        };
         // An outbound stage that runs meanwhile may add one.
-        let nth = |index| rare.outlets.borrow().get(index).cloned();
-        (0..)
-            .map_while(|index: usize| nth(index))
-            .for_each(|outlet| visit(&*outlet));
+        let nth = |index| extras.mailboxes.borrow().get(index).cloned();
+        (0..).map_while(nth).for_each(|mailbox| visit(&*mailbox));
     }
-
-    // Closing.
-
-    #[inline]
-    pub(super) fn phase(&self) -> Phase {
-        self.phase.get()
-    }
-
-    /// Phases only advance.
-    pub(super) fn enter(&self, phase: Phase) {
-        if self.phase() < phase {
-            self.phase.set(phase);
-            self.for_each_outlet(|outlet| outlet.follow(self));
-            self.announce_change();
-            self.wake_driver();
-        }
-    }
-
-    pub(super) fn close(&self) {
-        self.cancel_switch();
-        self.enter(Phase::Closing);
-    }
-
-    pub(super) fn switch(&self) {
-        self.switching.set(self.phase() < Phase::Closing);
-        self.enter(Phase::Draining);
-    }
-
-    pub(super) fn cancel_switch(&self) {
-        self.switching.set(false);
-    }
-
-    pub(super) fn is_switching(&self) -> bool {
-        self.switching.get()
-    }
-
-    pub(super) fn hold(&self) {
-        self.holds.update(|holds| holds + 1);
-    }
-
-    pub(super) fn release(&self) {
-        self.holds.update(|holds| holds - 1);
-        if self.phase() == Phase::Draining {
-            self.wake_driver();
-        }
-    }
-
-    pub(super) fn is_held(&self) -> bool {
-        self.holds.get() > 0
-    }
-
-    /// Closes the channel with its output undelivered.
-    pub(super) fn fail(&self, error: io::Error) {
-        if self.phase() < Phase::Closed {
-            self.rare().failure.replace(Some(error));
-            self.cancel_switch();
-            self.queue.take();
-            self.enter(Phase::Closed);
-        }
-    }
-
-    /// Fails, and has the driver drop what the handlers are doing.
-    pub(super) fn abort(&self, error: io::Error) {
-        self.rare().aborted.set(true);
-        self.fail(error);
-    }
-
-    #[inline]
-    pub(super) fn is_aborted(&self) -> bool {
-        self.rare.get().is_some_and(|rare| rare.aborted.get())
-    }
-
-    pub(super) fn has_closed_well(&self) -> bool {
-        self.phase() == Phase::Closed && self.failure().is_none()
-    }
-
-    /// A copy of the error that closed the channel, if one did.
-    pub(super) fn failure(&self) -> Option<io::Error> {
-        self.rare.get()?.failure.borrow().as_ref().map(copy_of)
-    }
-
-    /// The error itself. Later writers still get a copy.
-    pub(super) fn take_failure(&self) -> Option<io::Error> {
-        let copy = self.failure()?;
-        self.rare().failure.replace(Some(copy))
-    }
-
-    #[cold]
-    pub(super) fn closed_error(&self) -> io::Error {
-        self.failure().unwrap_or_else(|| closed_error(&self.info))
-    }
-
-    /// The pipeline has ended. Contexts may live on, and must keep neither its task nor its stages.
-    pub(super) fn abandon(&self) {
-        if self.phase() < Phase::Closed {
-            self.fail(io::Error::new(
-                io::ErrorKind::BrokenPipe,
-                format!("the pipeline of {} was dropped", self.info),
-            ));
-        }
-        self.driver.take();
-        drop(self.rare.get().map(|rare| rare.outlets.take()));
-    }
-}
-
-pub(super) fn closed_error(channel: &ChannelInfo) -> io::Error {
-    io::Error::new(io::ErrorKind::BrokenPipe, format!("{channel} is closed"))
-}
-
-pub(super) fn copy_of(error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), error.to_string())
 }

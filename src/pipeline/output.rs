@@ -53,13 +53,13 @@ pub(super) fn release(queue: &mut WriteBuf) {
     }
 }
 
-/// One write, of as much of the queue as the transport takes.
+/// One write, of as much of the queue as the transport takes. Returns how much that was.
 #[inline]
 pub(super) fn poll_write_some(
     cx: &mut Context<'_>,
     transport: Pin<&mut impl AsyncWrite>,
     queue: &mut WriteBuf,
-) -> Poll<io::Result<()>> {
+) -> Poll<io::Result<usize>> {
     let count = if queue.chunk().len() == queue.len() {
         ready!(transport.poll_write(cx, queue.chunk()))?
     } else {
@@ -71,6 +71,6 @@ pub(super) fn poll_write_some(
     Poll::Ready(if count == 0 {
         Err(io::ErrorKind::WriteZero.into())
     } else {
-        Ok(())
+        Ok(count)
     })
 }

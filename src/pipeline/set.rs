@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::Wake;
 use std::{fmt, io};
 
-use super::ChannelHandle;
-use super::mailbox::{CAPACITY, NotPosted, QueuedWrite, Request};
+use super::handle::ChannelHandle;
+use super::mailbox::{CAPACITY, CloseRequest, NotPosted, QueuedWrite};
 use crate::event_loop::{LatchWait, budget};
 use crate::net::{ChannelId, ChannelInfo, Closed};
 use crate::sync::lock;
@@ -159,34 +159,35 @@ impl<M: Send + 'static> ChannelSet<M> {
         // Those that have room get the message before any is waited for.
         let mut behind = Vec::new();
         for member in members.iter().filter(|member| chosen(member.info())) {
-            let letter = QueuedWrite {
+            let write = QueuedWrite {
                 message: message.clone(),
                 receipt: None,
             };
             behind.extend(
-                self.offer(member, letter, &mut outcome)
+                self.offer(member, write, &mut outcome)
                     .map(|retry| (member, retry)),
             );
         }
-        while let Some((member, (letter, change))) = behind.pop() {
-            change.await;
+        while let Some((member, write)) = behind.pop() {
+            let patient = self.slow_member == SlowMember::Wait;
+            member.mailbox.change(patient).await;
             behind.extend(
-                self.offer(member, letter, &mut outcome)
+                self.offer(member, write, &mut outcome)
                     .map(|retry| (member, retry)),
             );
         }
         outcome
     }
 
-    /// Gives the letter back if it is to be offered again after a change.
+    /// Gives the write back if it is to be offered again after a change.
     fn offer(
         &self,
         member: &ChannelHandle<M>,
-        letter: QueuedWrite<M>,
+        write: QueuedWrite<M>,
         outcome: &mut Broadcast,
-    ) -> Option<(QueuedWrite<M>, LatchWait)> {
-        match member.mailbox.post(letter) {
-            Ok(()) => outcome.queued += 1,
+    ) -> Option<QueuedWrite<M>> {
+        match member.mailbox.post(write) {
+            Ok(_) => outcome.queued += 1,
             Err(NotPosted::Closed(_)) => {}
             Err(NotPosted::Full {
                 peer_is_slow: true, ..
@@ -199,10 +200,10 @@ impl<M: Send + 'static> ChannelSet<M> {
                     );
                     member
                         .mailbox
-                        .request(Request::Abort(io::Error::other(reason)));
+                        .request(CloseRequest::Abort(io::Error::other(reason)));
                 }
             }
-            Err(NotPosted::Full { letter, change, .. }) => return Some((letter, change)),
+            Err(NotPosted::Full { write, .. }) => return Some(write),
         }
         None
     }

@@ -9,8 +9,10 @@ use std::rc::Rc;
 
 use bytes::BytesMut;
 
+use super::context::Context;
+use super::deadlines::Idle;
+use super::handler::{Ending, Handler, Next, Sealed};
 use super::outbound::Position;
-use super::{Context, Ending, Handler, Idle, Next};
 use crate::codec::{Decoder, Encoder};
 use crate::panic;
 
@@ -24,8 +26,6 @@ macro_rules! boxed_in_debug {
         }
     };
 }
-
-pub trait Sealed {}
 
 /// The codec and the stages of a [`Pipeline`](super::Pipeline). This trait is sealed.
 ///
@@ -56,8 +56,11 @@ pub trait Stages: Sealed {
     #[doc(hidden)]
     async fn notify(&mut self, event: Event) -> io::Result<()>;
     #[doc(hidden)]
-    async fn cue(&mut self, cue: StageEvent, next: &mut impl Next<Self::Message>)
-    -> io::Result<()>;
+    async fn raise(
+        &mut self,
+        event: StageEvent,
+        next: &mut impl Next<Self::Message>,
+    ) -> io::Result<()>;
     #[doc(hidden)]
     fn deactivate(&mut self);
 }
@@ -112,7 +115,7 @@ impl<C: Decoder + Encoder + 'static> Stages for Head<C> {
         }
     }
 
-    async fn cue(&mut self, _: StageEvent, _: &mut impl Next<Self::Message>) -> io::Result<()> {
+    async fn raise(&mut self, _: StageEvent, _: &mut impl Next<Self::Message>) -> io::Result<()> {
         Ok(())
     }
 
@@ -175,7 +178,7 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
         }
     }
 
-    async fn cue(&mut self, cue: StageEvent, next: &mut impl Next<H::Out>) -> io::Result<()> {
+    async fn raise(&mut self, event: StageEvent, next: &mut impl Next<H::Out>) -> io::Result<()> {
         let Self {
             earlier,
             handler,
@@ -183,10 +186,10 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
             ..
         } = self;
         let earlier = earlier
-            .cue(cue, &mut ToHandler { handler, ctx, next })
+            .raise(event, &mut ToHandler { handler, ctx, next })
             .await;
         // What this handler holds back is not lost to an earlier one's error.
-        let own = match cue {
+        let own = match event {
             _ if ctx.is_closed() => Ok(()),
             StageEvent::Idle(idle) => boxed_in_debug!(handler.on_idle(idle, ctx, next)).await,
             StageEvent::End(ending) => boxed_in_debug!(handler.on_end(ending, ctx, next)).await,
@@ -254,12 +257,12 @@ impl<S: Stages, Reply: 'static> Stages for WithOutbound<S, Reply> {
         self.earlier.notify(event)
     }
 
-    fn cue(
+    fn raise(
         &mut self,
-        cue: StageEvent,
+        event: StageEvent,
         next: &mut impl Next<S::Message>,
     ) -> impl Future<Output = io::Result<()>> {
-        self.earlier.cue(cue, next)
+        self.earlier.raise(event, next)
     }
 
     fn deactivate(&mut self) {

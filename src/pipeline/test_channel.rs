@@ -10,7 +10,7 @@ use std::{fmt, io};
 use bytes::Bytes;
 
 use super::TestStream;
-use super::test_stream::Peer;
+use super::test_stream::TestPeer;
 use crate::event_loop::clock::after;
 use crate::event_loop::{Driver, cancel};
 use crate::net::ChannelInfo;
@@ -54,7 +54,7 @@ const MOST_POLLS: u64 = 1_000_000;
 pub struct TestChannel {
     /// Only taken out by the drop.
     driver: Option<Driver>,
-    peer: Arc<Mutex<Peer>>,
+    peer: Arc<Mutex<TestPeer>>,
     info: ChannelInfo,
     handler: Option<JoinHandle<io::Result<()>>>,
     result: Option<io::Result<()>>,
@@ -73,7 +73,7 @@ impl TestChannel {
         let driver = Driver::standalone("test-channel")?;
         let entered = driver.enter();
         driver.local.clock.pause();
-        let (peer, info) = (Arc::<Mutex<Peer>>::default(), ChannelInfo::new(None)?);
+        let (peer, info) = (Arc::<Mutex<TestPeer>>::default(), ChannelInfo::new(None)?);
         let stream = TestStream {
             peer: peer.clone(),
             info: info.clone(),
@@ -159,7 +159,7 @@ impl TestChannel {
         self.result.take()
     }
 
-    fn act(&mut self, action: impl FnOnce(&mut Peer)) {
+    fn act(&mut self, action: impl FnOnce(&mut TestPeer)) {
         let mut peer = lock(&self.peer);
         action(&mut peer);
         let waiting = std::mem::take(&mut peer.waiting);

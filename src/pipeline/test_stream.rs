@@ -15,13 +15,13 @@ use crate::sync::lock;
 /// The end of a [`TestChannel`](super::TestChannel) that the code under test reads and writes.
 #[derive(Debug)]
 pub struct TestStream {
-    pub(super) peer: Arc<Mutex<Peer>>,
+    pub(super) peer: Arc<Mutex<TestPeer>>,
     pub(super) info: ChannelInfo,
 }
 
 /// What the test has done, and what it has yet to see.
 #[derive(Debug, Default)]
-pub(super) struct Peer {
+pub(super) struct TestPeer {
     pub(super) sent: BytesMut,
     pub(super) sent_eof: bool,
     pub(super) received: BytesMut,
@@ -32,7 +32,7 @@ pub(super) struct Peer {
     pub(super) waiting: [Option<Waker>; 2],
 }
 
-impl Peer {
+impl TestPeer {
     fn check(&self) -> io::Result<()> {
         if self.reset {
             Err(io::ErrorKind::ConnectionReset.into())

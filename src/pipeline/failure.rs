@@ -1,7 +1,43 @@
-//! The error of a write that may not wait.
+//! The errors of a write to a channel that is closed or full.
 
 use std::error::Error;
 use std::{fmt, io};
+
+use crate::net::{ChannelId, ChannelInfo};
+
+pub(super) fn closed_error(channel: &ChannelInfo) -> io::Error {
+    io::Error::new(io::ErrorKind::BrokenPipe, format!("{channel} is closed"))
+}
+
+/// The kind and message of the `failure` that ended a channel, for one more of its writers.
+pub(super) fn repeat(failure: &io::Error, channel: ChannelId) -> io::Error {
+    let message = failure.to_string();
+    io::Error::new(failure.kind(), RepeatedFailure { channel, message })
+}
+
+pub(super) fn is_repetition(error: &io::Error, channel: ChannelId) -> bool {
+    let repeated = error.get_ref().and_then(|cause| cause.downcast_ref());
+    repeated.is_some_and(|repeated: &RepeatedFailure| repeated.channel == channel)
+}
+
+struct RepeatedFailure {
+    channel: ChannelId,
+    message: String,
+}
+
+impl fmt::Display for RepeatedFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.message.fmt(f)
+    }
+}
+
+impl fmt::Debug for RepeatedFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.message.fmt(f)
+    }
+}
+
+impl Error for RepeatedFailure {}
 
 /// Why a `try_write` did not queue its message.
 #[non_exhaustive]
