@@ -101,12 +101,6 @@ impl ServerSettings {
             addr = listener.local_addr()?;
             Ok((listener, Reservation::on(worker)))
         };
-        let loops = workers.loops().iter();
-        let mut living: Vec<_> = loops.filter(|it| it.cause_of_death().is_none()).collect();
-        if living.is_empty() {
-            // It refuses the listener, and says why.
-            living.push(&workers.loops()[0]);
-        }
-        living.into_iter().map(listen).collect()
+        workers.loops().iter().map(listen).collect()
     }
 }

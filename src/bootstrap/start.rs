@@ -5,10 +5,12 @@ use std::io;
 use std::sync::Arc;
 
 use super::acceptor::{AcceptTask, Listening};
-use super::builder::ServerBootstrap;
+use super::builder::{ServerBootstrap, ServerSettings};
 use super::state::ServerState;
 use super::transport::ServerChannel;
+use crate::event_loop::TaskInfo;
 use crate::group::Reservation;
+use crate::io_error::Doing;
 use crate::net::Registered;
 use crate::task::Spec;
 
@@ -28,6 +30,8 @@ pub(super) async fn start<C: ServerChannel>(
         .clone()
         .named(format!("listener on {address}"))
         .in_background();
+    let listeners = on_living_loops(&settings, &info, listeners).await;
+    let listeners = listeners.doing(|| format!("cannot serve {address}"))?;
     let workers = settings.workers.core();
     let server = ServerState::new(address, origin, workers, settings.max_connections);
     let listening = Arc::new(Listening {
@@ -64,4 +68,35 @@ pub(super) async fn start<C: ServerChannel>(
             })?;
     }
     Ok(server)
+}
+
+/// Starts each listener's loop, which a start hook may kill. A boss's listener then moves to
+/// another loop, and with `reuse_port` the other listeners take its share.
+async fn on_living_loops<L>(
+    settings: &ServerSettings,
+    info: &TaskInfo,
+    mut waiting: Vec<(L, Reservation)>,
+) -> io::Result<Vec<(L, Reservation)>> {
+    let mut living = Vec::new();
+    while let Some((listener, place)) = waiting.pop() {
+        let event_loop = place.event_loop();
+        let started = Spec::runtime(info.clone()).spawn(event_loop, async {});
+        let Err(error) = started.await else {
+            living.push((listener, place));
+            continue;
+        };
+        let Some(cause) = event_loop.cause_of_death() else {
+            return Err(error.into());
+        };
+        if !settings.reuse_port {
+            let other = Some(settings.boss.reserve());
+            let other = other.filter(|other| other.event_loop().cause_of_death().is_none());
+            waiting.extend(other.map(|other| (listener, other)));
+        }
+        if living.is_empty() && waiting.is_empty() {
+            let name = event_loop.name();
+            return Err(io::Error::other(format!("event loop {name} died: {cause}")));
+        }
+    }
+    Ok(living)
 }

@@ -139,7 +139,7 @@ impl Workload for ServerState {
         Scope::current().is_some_and(|scope| Arc::ptr_eq(&scope, &self.scope))
     }
 
-    fn idle(&self) -> Option<u64> {
+    fn idle_generation(&self) -> Option<u64> {
         self.scope.is_empty().then_some(0)
     }
 

@@ -9,7 +9,7 @@ const TICK: Duration = Duration::from_millis(25);
 /// A loop that is awake and has got nothing done for this long is stuck.
 const STUCK_AFTER: Duration = Duration::from_millis(250);
 /// The longest wait, past the deadline, for loops that are slowly dropping what was cut.
-const CUT_PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_CUT: Duration = Duration::from_secs(2);
 
 pub(super) struct DrainMachine {
     phase: DrainPhase,
@@ -24,7 +24,7 @@ enum DrainPhase {
     Draining {
         began: Instant,
         deadline: Instant,
-        /// The reading of `idle` that began the current quiet spell, and when that spell will do.
+        /// While no work is left: the first `idle` reading, and when the quiet period ends.
         quiet: Option<(u64, Instant)>,
     },
     Cut {
@@ -146,7 +146,7 @@ impl DrainMachine {
             !event_loop.finished && (in_time || now - *alive_at < STUCK_AFTER)
         };
         let listener_closing = reading.more_to_come && since_cut < STUCK_AFTER;
-        (in_time || since_cut < CUT_PATIENCE)
+        (in_time || since_cut < LONGEST_CUT)
             && (listener_closing || reading.loops.iter().zip(&self.loops).any(at_work))
     }
 

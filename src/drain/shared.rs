@@ -65,7 +65,7 @@ impl Drain {
     }
 
     /// Has the supervisor take another reading, if there is a supervisor.
-    pub(crate) fn look_again(&self) {
+    pub(crate) fn wake_supervisor(&self) {
         lock(&self.supervisor).iter().for_each(Thread::unpark);
     }
 
@@ -76,7 +76,7 @@ impl Drain {
 
 impl Wake for Drain {
     fn wake(self: Arc<Self>) {
-        self.look_again();
+        self.wake_supervisor();
     }
 }
 
@@ -87,7 +87,7 @@ impl Drop for PendingWork {
     fn drop(&mut self) {
         for drain in self.0.with_ancestors() {
             drain.pending.fetch_sub(1, Ordering::Release); // Pairs with `has_pending_work`.
-            drain.look_again();
+            drain.wake_supervisor();
         }
     }
 }

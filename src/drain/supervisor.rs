@@ -26,7 +26,7 @@ pub(crate) trait Workload: Send + Sync + 'static {
     /// Whether the calling task is a part of the work.
     fn includes_caller(&self) -> bool;
     /// If no work is left, a number that changes whenever new work arrives.
-    fn idle(&self) -> Option<u64>;
+    fn idle_generation(&self) -> Option<u64>;
     /// Has the loops drop what is left. May be called again.
     fn cut(&self);
     fn is_finished_on(&self, event_loop: &EventLoop) -> bool;
@@ -69,8 +69,6 @@ fn start_supervisor(work: &Arc<dyn Workload>) -> std::io::Result<()> {
         }
     });
     *supervisor = Some(thread?);
-    // For what happened between the thread's first reading and its being known.
-    supervisor.iter().for_each(std::thread::Thread::unpark);
     Ok(())
 }
 
@@ -119,7 +117,7 @@ fn read(work: &dyn Workload) -> WorkReading {
     // In this order: pending work ends only after it has spawned what it brings.
     WorkReading {
         more_to_come: work.drain().has_pending_work(),
-        idle: work.idle(),
+        idle: work.idle_generation(),
         loops: work.loops().iter().map(read_loop).collect(),
     }
 }

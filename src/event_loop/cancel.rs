@@ -53,7 +53,7 @@ pub(crate) enum Cancellation {
 }
 
 thread_local! {
-    /// async-task does not show a future its metadata, so the answer goes into the poll this way.
+    /// async-task does not show a future its metadata, so `cancel` passes its reason through here.
     static REASON: Cell<Option<Cancellation>> = const { Cell::new(None) };
 }
 

@@ -2,8 +2,8 @@
 //!
 //! The two are separate steps, so that a caller can take turns and do the waiting in its own way.
 //!
-//! Ready tasks wait in three lanes: those woken by I/O or timers, those that came from other
-//! threads, and those woken by other tasks. Every turn fires timers and serves every lane, each for
+//! Ready tasks wait in three queues: those woken by I/O or timers, those that came from other
+//! threads, and those woken by other tasks. Every turn fires timers and serves every queue, each for
 //! a bounded number of polls and a bounded time. So none can starve another.
 
 use std::io;
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use super::cancel::Runnable;
 use super::directory::DirectoryEntry;
-use super::handle::{EventLoop, LoopConfig, LoopObserver, Message};
+use super::handle::{CALL_CULPRIT, EventLoop, LoopConfig, LoopObserver, Message};
 use super::local::{Entered, Local};
 use super::{budget, clock, teardown};
 use crate::panic;
@@ -24,14 +24,14 @@ use crate::sys::{self, Selector, Wait};
 /// A queue or timer store that has grown beyond this many entries is shrunk when the burst is over.
 const ROOM_KEPT: usize = 4096;
 const TIMERS_PER_TURN: usize = 1024;
-/// The most polls between two readings of the clock, and so the most that a lane can overrun by.
+/// The most polls between two readings of the clock, and so the most that a queue can overrun by.
 const POLLS_PER_LOOK: u32 = 32;
 /// After this many messages from other threads in one turn, more are likely. The loop then stays
 /// awake for about as long as it would take a sender to wake it.
 const BURST: u32 = 4;
 const BURST_GRACE: Duration = Duration::from_micros(5);
 
-/// What one lane may use of a turn.
+/// What one queue may use of a turn.
 #[derive(Clone, Copy)]
 struct Share {
     polls: u32,
@@ -56,7 +56,7 @@ pub(crate) struct Driver {
     /// The wakers of this turn's events, held until all of those have been recorded.
     woken: Vec<Waker>,
     event_share: Share,
-    /// For each of the other two lanes.
+    /// For each of the other two queues.
     task_share: Share,
     /// The system time, as last read.
     now: Instant,
@@ -119,7 +119,7 @@ impl Driver {
 
     /// Sleeps until there is something to do, and takes a turn.
     pub(crate) fn wait_and_turn(&mut self, poll: impl FnMut(Runnable)) -> io::Result<()> {
-        self.wait(self.patience())?;
+        self.wait(self.max_wait())?;
         if !self.turn(poll) {
             self.skip_idle_time();
         }
@@ -129,7 +129,7 @@ impl Driver {
     // Waiting.
 
     /// How long the loop may wait before its next turn.
-    fn patience(&self) -> Wait {
+    fn max_wait(&self) -> Wait {
         let local = &self.local;
         if local.queued() > 0 || self.now < self.busy_poll_until {
             return Wait::No;
@@ -160,7 +160,7 @@ impl Driver {
             }
         });
         if sleeps {
-            shared.inbox.wake_up();
+            shared.inbox.mark_awake();
             shared.counters.wake_ups.add(1);
         }
         waited
@@ -191,7 +191,7 @@ impl Driver {
         let for_inbox = self.serve(self.task_share, Local::next_from_inbox, &mut poll);
         let for_tasks = self.serve(self.task_share, Local::next_woken_by_task, &mut poll);
         let polls = for_events + for_inbox + for_tasks;
-        self.keep_books(polls, started);
+        self.update_counters(polls, started);
         self.put_off_sleep(polls, for_inbox);
         if polls > 0 {
             self.free_spare_room();
@@ -217,7 +217,7 @@ impl Driver {
         self.local.delivering_events.set(false);
     }
 
-    /// Serves one lane until it is empty or has had its share. Returns the number of polls.
+    /// Serves one queue until it is empty or has had its share. Returns the number of polls.
     #[inline]
     fn serve(
         &mut self,
@@ -234,7 +234,7 @@ impl Driver {
                 Message::Run(runnable) => poll(runnable),
                 Message::Call(call) => {
                     self.calls += 1;
-                    panic::contain("a destructor", call);
+                    panic::contain(CALL_CULPRIT, call);
                 }
             }
             if let Some(tracker) = tracker {
@@ -256,7 +256,7 @@ impl Driver {
         polls
     }
 
-    fn keep_books(&mut self, polls: u32, started: Instant) {
+    fn update_counters(&mut self, polls: u32, started: Instant) {
         let shared = self.local.shared();
         let counters = &shared.counters;
         counters.turns.add(1);
@@ -298,11 +298,7 @@ impl Driver {
         }
         let mut timers = self.local.timers.borrow_mut();
         if is_oversized(timers.len(), timers.capacity()) {
-            // A timer cannot move, since its sleep holds its key. But a sleep that is woken early
-            // arms a new one.
-            self.woken.extend(timers.drain());
-            drop(timers);
-            self.deliver_events();
+            timers.shrink();
         }
         self.woken.shrink_to(ROOM_KEPT);
     }

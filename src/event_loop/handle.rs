@@ -1,7 +1,7 @@
 //! The handle to a loop, and the state behind it that any thread may touch.
 
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, TryLockError};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -13,8 +13,8 @@ use super::inbox::{Inbox, Pushed};
 use super::latch::Latch;
 use super::metrics::Metrics;
 use super::task_list::{PollTracker, TaskList};
-use crate::panic;
-use crate::sync::{AtomicBool, Mutex, Ordering, lock};
+use crate::panic::{self, Contained};
+use crate::sync::{AtomicBool, Mutex, Ordering, fence, lock};
 use crate::sys::thread::CpuMask;
 use crate::sys::{Selector, SelectorHandle};
 
@@ -112,6 +112,9 @@ pub(super) enum Message {
     Call(Box<dyn FnOnce() + Send>),
 }
 
+/// The only user code that a `Message::Call` can run.
+pub(super) const CALL_CULPRIT: &str = "the destructor of a waker or a future";
+
 impl Message {
     /// Disposes of a message that will never reach its loop.
     pub(super) fn abandon(self) {
@@ -120,6 +123,8 @@ impl Message {
         }
     }
 }
+
+type Hook = Box<dyn FnOnce() + Send>;
 
 pub(crate) struct Shared {
     id: LoopId,
@@ -130,10 +135,10 @@ pub(crate) struct Shared {
     pub(crate) poll_tracker: Option<PollTracker>,
     pub(crate) selector: SelectorHandle,
     pub(super) inbox: Inbox<Message>,
-    shutdown_hooks: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
+    shutdown_hooks: Mutex<Vec<Contained<Hook>>>,
     /// The selector's own side, until a driver takes it.
     pub(super) undriven: Mutex<Option<Selector>>,
-    /// Held while the thread is being started, and while a loop without one is being stopped.
+    /// Held while the thread is being started.
     starting: Mutex<()>,
     started: AtomicBool,
     /// Once set, submissions are refused and the loop's current turn is its last.
@@ -220,7 +225,7 @@ impl EventLoop {
         if self.state() >= State::ShuttingDown {
             return Err(self.refusal(Cause::ShutDown));
         }
-        hooks.push(Box::new(hook));
+        hooks.push(Contained::new(Box::new(hook)));
         Ok(())
     }
 
@@ -234,7 +239,7 @@ impl EventLoop {
         &self.shared.config.shutting_down
     }
 
-    /// Whether the loop sleeps in its selector, or has no thread yet.
+    /// Whether the loop sleeps in its selector, has no thread yet, or waits for its thread to exit.
     pub(crate) fn is_idle(&self) -> bool {
         self.shared.inbox.is_asleep() || !self.has_started()
     }
@@ -289,6 +294,15 @@ impl EventLoop {
 
     #[cold]
     fn start(&self) -> Result<(), SpawnError> {
+        let started = self.start_once();
+        fence(Ordering::SeqCst); // Pairs with the fence in `stop`.
+        if self.is_stopping() {
+            self.stop();
+        }
+        started
+    }
+
+    fn start_once(&self) -> Result<(), SpawnError> {
         let _starting = lock(&self.shared.starting);
         if self.is_stopping() {
             return Err(self.refusal(Cause::ShutDown));
@@ -310,7 +324,7 @@ impl EventLoop {
     pub(crate) fn run_shutdown_hooks(&self) {
         let hooks = std::mem::take(&mut *lock(&self.shared.shutdown_hooks));
         for hook in hooks {
-            panic::contain("a shutdown hook", hook);
+            panic::contain("a shutdown hook", hook.into_inner());
         }
     }
 
@@ -326,10 +340,15 @@ impl EventLoop {
 
     /// Makes the loop's current turn its last. A loop that has no thread ends at once.
     pub(crate) fn stop(&self) {
-        let starting = lock(&self.shared.starting);
         self.refuse_work();
-        drop(starting);
-        if self.has_started() {
+        // A thread factory may take long, so this does not wait for one. Either the lock is free,
+        // or its holder sees the flag in `start`, whose fence pairs with this one, and calls again.
+        fence(Ordering::SeqCst);
+        let is_starting = matches!(
+            self.shared.starting.try_lock(),
+            Err(TryLockError::WouldBlock)
+        );
+        if is_starting || self.has_started() {
             // The message publishes the flag, and gets the loop out of its selector.
             let _ = self.send(Message::Call(Box::new(|| {})));
         } else {
@@ -359,6 +378,11 @@ impl EventLoop {
         }
         lock(&self.shared.undriven).take();
         self.terminate();
+    }
+
+    /// The loop has done its last work, so it is not stuck while its thread exits.
+    pub(crate) fn mark_exiting(&self) {
+        self.shared.inbox.fall_asleep();
     }
 
     /// The last step of every loop, whether or not it ever ran. A second call does nothing.

@@ -59,13 +59,13 @@ impl<T> Inbox<T> {
         fence(Ordering::SeqCst); // Pairs with the fence in `push`.
         let may_sleep = self.queue.is_empty();
         if !may_sleep {
-            self.wake_up();
+            self.mark_awake();
         }
         may_sleep
     }
 
     /// A sender that misses this store only makes a needless system call.
-    pub(crate) fn wake_up(&self) {
+    pub(crate) fn mark_awake(&self) {
         self.asleep.store(false, Ordering::Relaxed);
     }
 

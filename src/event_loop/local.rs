@@ -1,6 +1,7 @@
 //! The state that only a loop's own thread touches, and how code on that thread finds it.
 //!
-//! No cell here stays borrowed while user code runs: polls, wakes and drops all come back.
+//! No cell here stays borrowed while user code runs: a poll, a wake or a drop may call back
+//! into the loop.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -151,7 +152,7 @@ fn replace_current(local: Option<Rc<Local>>) -> Option<Rc<Local>> {
 #[inline(always)]
 fn current() -> Option<Rc<Local>> {
     let current = replace_current(None);
-    std::mem::forget(replace_current(current.clone())); // The place was empty.
+    std::mem::forget(replace_current(current.clone())); // Forgets `None`, to skip a drop check.
     current
 }
 
@@ -162,8 +163,8 @@ pub(crate) fn with<T>(code: impl FnOnce(&Local) -> T) -> Option<T> {
     Some(code(&local))
 }
 
-/// Queues a task that was woken on its own loop. No user code runs meanwhile, so the loop is taken
-/// out of its place, which is cheaper than counting a reference to it.
+/// Queues a task that was woken on its own loop. No user code runs meanwhile, so the `Rc` is moved
+/// out of the thread-local and back, which is cheaper than cloning it.
 #[inline(always)]
 pub(super) fn enqueue(runnable: Runnable) {
     let current = replace_current(None);
@@ -174,7 +175,7 @@ pub(super) fn enqueue(runnable: Runnable) {
         };
         queue.borrow_mut().push_back(runnable);
     }
-    // The place is still empty, and this spares the check.
+    // Forgets `None`, to skip a drop check.
     std::mem::forget(replace_current(current));
 }
 
@@ -188,8 +189,8 @@ pub(crate) fn run_on(event_loop: LoopId, code: impl FnOnce(&Local) + Send + 'sta
     }
 }
 
-/// Wakes `waker` in a moment of the system's time, even under a paused clock. This is for what no
-/// event tells of, such as whether a thread can be started again.
+/// Wakes `waker` in a moment of the system's time, even under a paused clock. Use it to poll
+/// a condition that raises no event, such as whether a thread can be started again.
 #[cold]
 pub(crate) fn retry_later(waker: &Waker) {
     let Some(local) = current() else {

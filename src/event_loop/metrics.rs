@@ -45,9 +45,10 @@ pub struct Metrics {
     /// Polls so far of the loop's channels from another thread. These work, but cost a wake-up
     /// across threads for each event.
     pub off_loop_polls: u64,
-    /// [Blocking jobs](crate::task::spawn_blocking) and name lookups that wait for a thread.
+    /// This loop's [blocking jobs](crate::task::spawn_blocking) and name lookups that wait for a
+    /// thread. The pool is the process's. An aborted job counts until a thread gets to it.
     pub blocking_queued: u64,
-    /// Blocking jobs and name lookups that have a thread now.
+    /// This loop's blocking jobs and name lookups that have a thread now.
     pub blocking_running: u64,
     /// Loops that ended unasked, because a start hook panicked or the selector failed.
     pub dead_loops: u64,

@@ -6,7 +6,7 @@
 //! can produce a runnable any more.
 
 use super::cancel::{self, Cancellation};
-use super::handle::Message;
+use super::handle::{CALL_CULPRIT, Message};
 use super::local::Local;
 use crate::panic;
 use crate::sys::Ready;
@@ -45,7 +45,7 @@ fn drop_tasks(local: &Local) {
 fn discard(local: &Local, message: Message) {
     match message {
         Message::Run(task) => cancel::cancel(task, Cancellation::LoopStopped),
-        Message::Call(call) => panic::contain("a destructor", call),
+        Message::Call(call) => panic::contain(CALL_CULPRIT, call),
     }
     if let Some(tracker) = &local.shared().poll_tracker {
         tracker.end();

@@ -6,6 +6,7 @@
 //! It is handed the time and calls no waker. Wakers that it lets go of are returned, because
 //! dropping one may run code that comes back to the store.
 
+use std::collections::HashMap;
 use std::task::Waker;
 use std::time::Instant;
 
@@ -31,6 +32,8 @@ pub(crate) struct Timers {
     /// None of those is due before this. The timer that set it may have been cancelled.
     unsorted_from: Instant,
     entries: Slab<Entry>,
+    /// The slots that `shrink` has moved timers to, by generation. Their keys name the old ones.
+    moved: HashMap<u64, usize>,
     generations: u64,
     origin: Instant,
 }
@@ -74,6 +77,7 @@ impl Timers {
             unsorted: Vec::new(),
             unsorted_from: origin,
             entries: Slab::new(),
+            moved: HashMap::new(),
             generations: 0,
             origin,
         }
@@ -120,15 +124,18 @@ impl Timers {
     /// The waker of a timer that has not fired yet.
     #[inline]
     pub(crate) fn waker_mut(&mut self, key: TimerKey) -> Option<&mut Waker> {
-        self.entry(key).map(|entry| &mut entry.waker)
+        let (slot, _) = self.find(key)?;
+        Some(&mut self.entries[slot].waker)
     }
 
     /// Makes a timer fire no later than `deadline`.
     pub(crate) fn bring_forward(&mut self, key: TimerKey, deadline: Instant) {
-        if let Some(entry) = self.entry(key).filter(|entry| deadline < entry.deadline) {
-            entry.deadline = deadline;
-            match entry.place {
-                Place::Heap(position) => self.sift_up(self.node(key.slot), position),
+        if let Some((slot, place)) = self.find(key)
+            && deadline < self.entries[slot].deadline
+        {
+            self.entries[slot].deadline = deadline;
+            match place {
+                Place::Heap(position) => self.sift_up(self.node(slot), position),
                 Place::Unsorted(_) => self.unsorted_from = self.unsorted_from.min(deadline),
             }
         }
@@ -136,11 +143,12 @@ impl Timers {
 
     #[inline]
     pub(crate) fn cancel(&mut self, key: TimerKey) -> Option<Waker> {
-        match self.entry(key)?.place {
+        let (slot, place) = self.find(key)?;
+        match place {
             Place::Heap(position) => self.take_from_heap(position),
             Place::Unsorted(position) => self.take_from_unsorted(position),
         }
-        Some(self.entries.remove(key.slot).waker)
+        Some(self.entries.remove(slot).waker)
     }
 
     /// Removes the earliest timer, if it is due.
@@ -158,19 +166,44 @@ impl Timers {
         self.entries.capacity()
     }
 
-    /// Removes every timer, and frees the room that they took.
-    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Waker> + use<> {
-        self.heap = Vec::new();
-        self.unsorted.clear();
-        let entries = std::mem::take(&mut self.entries);
-        entries.into_iter().map(|(_, entry)| entry.waker)
+    /// Frees the room that no timer uses. Every key stays valid.
+    pub(crate) fn shrink(&mut self) {
+        self.moved.retain(|&generation, slot| {
+            let entry = self.entries.get(*slot);
+            entry.is_some_and(|entry| entry.generation == generation)
+        });
+        self.entries.compact(|entry, _, slot| {
+            match entry.place {
+                Place::Heap(position) => self.heap[position].slot = slot,
+                Place::Unsorted(position) => self.unsorted[position] = slot,
+            }
+            self.moved.insert(entry.generation, slot);
+            true
+        });
+        self.moved.shrink_to_fit();
+        self.heap.shrink_to_fit();
     }
 
+    /// Removes every timer.
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Waker> {
+        self.heap.clear();
+        self.unsorted.clear();
+        self.entries.drain().map(|entry| entry.waker)
+    }
+
+    /// The slot and the place of a timer that has not fired yet.
     #[inline]
-    fn entry(&mut self, key: TimerKey) -> Option<&mut Entry> {
-        self.entries
-            .get_mut(key.slot)
-            .filter(|entry| entry.generation == key.generation)
+    fn find(&self, key: TimerKey) -> Option<(usize, Place)> {
+        let at = |slot| {
+            let entry: &Entry = self.entries.get(slot)?;
+            (entry.generation == key.generation).then_some((slot, entry.place))
+        };
+        at(key.slot).or_else(|| at(self.moved_to(key)?))
+    }
+
+    #[inline(never)]
+    fn moved_to(&self, key: TimerKey) -> Option<usize> {
+        self.moved.get(&key.generation).copied()
     }
 
     #[inline]

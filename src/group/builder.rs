@@ -117,8 +117,8 @@ impl GroupBuilder {
     /// Starts the loops' threads in place of the standard library.
     ///
     /// The factory is called when a loop is first used, and must have a new thread call
-    /// [`LoopThread::run`]. It must not submit work to that loop. If it fails, the submission is
-    /// refused with its error, and the next one tries again.
+    /// [`LoopThread::run`]. It must not submit work to that loop, even through a shutdown hook. If
+    /// it fails, the submission is refused with its error, and the next one tries again.
     ///
     /// ```
     /// let group = loopgroup::EventLoopGroup::builder()
@@ -148,6 +148,10 @@ impl GroupBuilder {
     }
 
     /// Adds a hook that each loop runs on its thread after its last task has been dropped.
+    ///
+    /// The thread's thread-locals are dropped after the hooks, and the shutdown waits for that. So
+    /// their destructors must not wait for the shutdown. They run outside the loop, and as on any
+    /// thread, a panic in one aborts the process.
     pub fn on_thread_stop(mut self, hook: impl Fn(&EventLoop) + Send + Sync + 'static) -> Self {
         self.threads.on_stop.push(Contained::new(Box::new(hook)));
         self

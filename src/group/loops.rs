@@ -151,7 +151,7 @@ impl Workload for Loops {
 
     /// All the ends are read before all the spawns. If the sums agree, there was a moment between
     /// the two at which no loop had a task, even one on its way from another loop.
-    fn idle(&self) -> Option<u64> {
+    fn idle_generation(&self) -> Option<u64> {
         let loops = self.loops();
         let counts = || loops.iter().map(|it| &it.shared.counters.foreground);
         let ended: u64 = counts().map(|counts| counts.ended()).sum();

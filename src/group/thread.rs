@@ -11,8 +11,8 @@ use crate::panic::{self, Contained};
 use crate::sync::{AtomicBool, AtomicUsize, Ordering};
 use crate::sys;
 
-/// A factory's thread that has not begun to exit this long after its loop is taken to live on.
-const EXIT_PATIENCE: Duration = Duration::from_millis(200);
+/// If a factory's thread has not begun to exit this long after its loop ended, it has other work.
+const EXIT_WAIT: Duration = Duration::from_millis(200);
 const NEVER_RUN: &str = "the thread factory dropped the loop without running it";
 
 type ThreadFactory = Box<dyn Fn(LoopThread) -> io::Result<()> + Send + Sync>;
@@ -57,7 +57,7 @@ impl GroupObserver {
         if self.members.fetch_sub(1, Ordering::AcqRel) == 1 {
             self.terminated.set();
         }
-        self.drain.look_again();
+        self.drain.wake_supervisor();
     }
 }
 
@@ -85,7 +85,7 @@ impl LoopObserver for GroupObserver {
     }
 
     fn has_drained(&self) {
-        self.drain.look_again();
+        self.drain.wake_supervisor();
     }
 
     fn has_terminated(&self) {
@@ -159,6 +159,7 @@ impl LoopThread {
             panic::contain("a thread stop hook", || hook(&self.event_loop));
         }
         drop(entered);
+        self.event_loop.mark_exiting();
         if self.group.threads.factory.is_some() {
             self.terminate_unless_exiting();
         }
@@ -175,7 +176,12 @@ impl LoopThread {
                 event_loop.name()
             );
         }
-        threads.on_start.iter().for_each(|hook| hook(event_loop));
+        let start_hooks = || {
+            threads.on_start.iter().for_each(|hook| hook(event_loop));
+            Ok(())
+        };
+        panic::to_error("it", start_hooks)
+            .map_err(|cause| io::Error::other(format!("{cause} (in a thread start hook)")))?;
         while !event_loop.is_stopping() {
             let turned = driver.wait_and_turn(cancel::run);
             turned.map_err(|error| io::Error::other(format!("its selector failed: {error}")))?;
@@ -188,7 +194,7 @@ impl LoopThread {
         let ((exiting, heard), event_loop) = (mpsc::channel(), self.event_loop.clone());
         DROPPED_FIRST.set(Some(exiting));
         let waiting = sys::thread::spawn("loopgroup-stop", move || {
-            if heard.recv_timeout(EXIT_PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+            if heard.recv_timeout(EXIT_WAIT) == Err(mpsc::RecvTimeoutError::Timeout) {
                 event_loop.terminate();
             }
         });

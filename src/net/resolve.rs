@@ -18,6 +18,7 @@ use crate::task::unblock;
 /// | IPv6 | `"[::1]:80"` | `("::1", 80)` |
 /// | IPv6 with a zone | `"[fe80::1%eth0]:80"`, `"[fe80::1%2]:80"` | `("fe80::1%eth0", 80)` |
 ///
+/// The system reads a leading zero in an IPv4 address as octal: `127.0.0.010` is `127.0.0.8`.
 /// On Windows a zone must be a number. Text that cannot be an address, such as a URL or a host
 /// without a port, is never looked up: it gives an `InvalidInput` error that names the cause.
 ///
@@ -250,6 +251,16 @@ fn parse(text: &str) -> Result<(Host, u16), String> {
     if text.contains("://") {
         return Err("it is a URL".into());
     }
+    if text.parse::<u16>().is_ok() {
+        return Err("it is only a port".into());
+    }
+    match text.strip_prefix('[').map(|rest| rest.split_once(']')) {
+        Some(None) => return Err("its '[' is not closed".into()),
+        Some(Some((_, after))) if !after.is_empty() && !after.starts_with(':') => {
+            return Err("a ':' must follow its ']'".into());
+        }
+        _ => {}
+    }
     let (host, port) = text.rsplit_once(':').unwrap_or((text, ""));
     // `2001:db8::1:2` is a whole address, so to take a port from it would dial another host.
     // `::1:8080` is one too, but of a deprecated kind: whoever writes it means the loopback address.
@@ -292,7 +303,7 @@ fn parse_ipv6(text: &str) -> Option<(Ipv6Addr, Option<&str>)> {
 /// Refuses only what is surely a mistake, since a hosts file allows more names than DNS does.
 fn check_name(name: &str) -> Result<(), String> {
     if matches!(name, "" | "*") {
-        return Err("it has no host, which for every interface is 0.0.0.0 or [::]".into());
+        return Err("it has no host (to listen on every interface, write 0.0.0.0 or [::])".into());
     }
     let is_stray = |c: &char| c.is_control() || r#"/\:@?#%[]{}<>$=,;"'"#.contains(*c);
     if let Some(stray) = name.chars().find(is_stray) {

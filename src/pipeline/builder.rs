@@ -15,6 +15,7 @@ use super::driver::PipelineDriver;
 use super::handle::ChannelHandle;
 use super::handler::Handler;
 use super::input::{DEFAULT_LIMIT, Input, byte_limit};
+use super::not_send::NotSend;
 use super::outbound::{Outbound, OutboundStage, Position};
 use super::outbox::Outbox;
 use super::stages::{Head, Stages, WithHandler, WithOutbound};
@@ -301,7 +302,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     /// Adds a stage that does both. Its own writes do not pass through its outbound side.
     ///
     /// Later stages write while it is in the middle of passing a message on, so each side gets a
-    /// clone. MailboxState that they share goes in an `Rc`.
+    /// clone. State that they share goes in an `Rc`.
     pub fn duplex<D>(
         self,
         stage: D,
@@ -420,7 +421,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
                 shutdown,
             },
         };
-        driver.run(end)
+        NotSend {
+            future: driver.run(end),
+        }
     }
 }
 

@@ -53,6 +53,7 @@ mod life;
 mod logging;
 mod mailbox;
 mod mailbox_reader;
+mod not_send;
 mod outbound;
 mod outbox;
 mod output;

@@ -26,18 +26,18 @@ impl Ready {
     /// The selector has stopped, so no event will follow. Never cleared.
     pub(crate) const STOPPED: Self = Self(1 << 4);
 
-    pub(crate) const fn and(self, other: Self) -> Self {
+    pub(crate) const fn union(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
 
     #[inline]
-    fn meets(self, other: Self) -> bool {
+    fn intersects(self, other: Self) -> bool {
         self.0 & other.0 != 0
     }
 
     #[inline]
     fn ends_wait_for(self, wanted: Self) -> bool {
-        self.meets(wanted | Self::STOPPED)
+        self.intersects(wanted | Self::STOPPED)
     }
 }
 
@@ -46,7 +46,7 @@ impl BitOr for Ready {
 
     #[inline]
     fn bitor(self, other: Self) -> Self {
-        self.and(other)
+        self.union(other)
     }
 }
 
@@ -61,7 +61,7 @@ impl Snapshot {
     /// Whether any of `flags` was set.
     #[inline]
     pub(crate) fn has(self, flags: Ready) -> bool {
-        Ready(self.0).meets(flags)
+        Ready(self.0).intersects(flags)
     }
 }
 

@@ -15,7 +15,7 @@ pub(crate) const LARGEST_BACKLOG: u32 = i32::MAX as u32;
 pub(crate) const ASSUMED_WHILE_CONNECTING: Ready = if cfg!(windows) {
     Ready::NONE
 } else {
-    Ready::READ.and(Ready::WRITE)
+    Ready::READ.union(Ready::WRITE)
 };
 
 pub(crate) fn stream_socket(domain: Domain) -> io::Result<Socket> {

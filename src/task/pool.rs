@@ -40,8 +40,8 @@ struct PoolState {
     queue: VecDeque<Job>,
     threads: usize,
     /// Threads that have been started or unparked, and have not looked at the queue yet.
-    called: usize,
-    /// The latest is called first, so that threads which a burst left over stay idle, and leave.
+    notified: usize,
+    /// The latest is notified first, so that threads which a burst left over stay idle, and leave.
     idle: Vec<Thread>,
     failed_at: Option<Instant>,
 }
@@ -72,7 +72,7 @@ impl Pool {
 
     /// Calls a thread for each queued job. Returns the error with which a shortage begins.
     fn call_threads(&'static self, state: &mut PoolState) -> Option<io::Error> {
-        while state.called < state.queue.len() {
+        while state.notified < state.queue.len() {
             if let Some(thread) = state.idle.pop() {
                 thread.unpark();
             } else if state.threads == self.limit {
@@ -85,7 +85,7 @@ impl Pool {
             } else {
                 state.threads += 1;
             }
-            state.called += 1;
+            state.notified += 1;
         }
         state.failed_at = None;
         self.short_of_threads.store(false, Ordering::Relaxed);
@@ -95,7 +95,7 @@ impl Pool {
     fn work(&self) {
         let (me, mut state) = (thread::current(), lock(&self.state));
         loop {
-            state.called -= 1;
+            state.notified -= 1;
             while let Some(job) = state.queue.pop_front() {
                 drop(state);
                 job();

@@ -110,3 +110,30 @@ fn when_all_loops_are_dead_a_spawn_fails_with_the_cause() {
     }
     assert!(group.status().is_err());
 }
+
+#[test]
+fn a_server_listens_though_binding_starts_the_loop_that_dies() {
+    for reuse_port in [false, true] {
+        let (bosses, workers) = (first_dies(2).build().unwrap(), first_dies(2));
+        let workers = match reuse_port {
+            true => workers.build().unwrap(),
+            false => group(1),
+        };
+        let bootstrap = ServerBootstrap::new(&bosses, &workers).reuse_port(reuse_port);
+        let server = run(bootstrap.child_handler(echo).bind("127.0.0.1:0")).unwrap();
+        assert!((0..20).all(|_| is_served(server.local_addr())));
+        server.close();
+    }
+}
+
+#[test]
+fn a_bind_that_finds_no_living_loop_names_the_address_and_the_hook() {
+    for reuse_port in [false, true] {
+        let group = first_dies(1).build().unwrap();
+        let bootstrap = ServerBootstrap::new(&group, &group).reuse_port(reuse_port);
+        let error = run(bootstrap.child_handler(echo).bind("127.0.0.1:0")).unwrap_err();
+        for part in ["127.0.0.1:", CAUSE, "start hook"] {
+            assert_says(&error, part);
+        }
+    }
+}

@@ -171,3 +171,11 @@ fn groups_terminate_on_a_thread_that_outlives_its_loops() {
     }
     assert!(!pooled.is_finished());
 }
+
+#[test]
+fn a_slow_destructor_is_not_reported_as_a_stuck_loop() {
+    let group = group(1);
+    run(group.submit(|| at_thread_exit(|| thread::sleep(ms(500))))).unwrap();
+    let report = run(group.shutdown_now());
+    assert!(report.is_clean(), "{report}");
+}

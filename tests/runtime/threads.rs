@@ -187,3 +187,24 @@ fn a_thousand_loops_serve_a_connection_each() {
         assert!(run(workers.shutdown_gracefully()).is_clean());
     });
 }
+
+#[test]
+fn a_shutdown_does_not_wait_for_a_factory_and_stops_the_loop_that_it_starts() {
+    let (entered, has_entered) = std::sync::mpsc::channel();
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = std::sync::Mutex::new(released);
+    let group = builder(1).thread_factory(move |thread| {
+        entered.send(()).unwrap();
+        let limit = crate::support::PATIENCE;
+        released.lock().unwrap().recv_timeout(limit).unwrap();
+        thread.builder().spawn(|| thread.run()).map(drop)
+    });
+    let group = group.build().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| group.execute(|| {}));
+        has_entered.recv().unwrap();
+        group.shutdown_now();
+        release.send(()).unwrap();
+    });
+    run(group.terminated()).unwrap();
+}

@@ -236,3 +236,27 @@ fn one_task_can_await_more_sleeps_than_its_budget() {
         assert_eq!(time::now(), start);
     });
 }
+
+#[test]
+fn timers_keep_their_order_when_the_store_shrinks() {
+    let fired = Journal::new();
+    paused(async {
+        let start = time::now();
+        let burst = spawn_local(join_all((0..20_000).map(|_| sleep_until(start + ms(1)))));
+        yield_now().await;
+        let sleeper = |index: u64| {
+            let (fired, due) = (
+                fired.clone(),
+                sleep_until(start + ms(2) - ms(1) / 2000 * index as u32),
+            );
+            spawn_local(due.map(move |()| fired.note(index)))
+        };
+        let sleepers: Vec<_> = (0..2000).map(sleeper).collect();
+        burst.abort();
+        // The store shrinks at the end of this turn, when all of the others are due.
+        let _ = burst.await;
+        time::advance(ms(5)).await;
+        try_join_all(sleepers).await.unwrap();
+    });
+    assert!(fired.entries().into_iter().eq((0..2000).rev()));
+}

@@ -79,7 +79,7 @@ impl Loop {
     fn is_woken(&self) -> bool {
         let rung = self.bell.swap(false, Ordering::Acquire);
         if rung {
-            self.inbox.wake_up();
+            self.inbox.mark_awake();
         }
         rung
     }

@@ -86,7 +86,7 @@ fn run_one_drain(seed: u64) -> (bool, bool) {
                 match cut_at {
                     None => assert!(next <= cut_due, "seed {seed}: sleeps past the cut"),
                     Some(at) => {
-                        let limit = deadline.max(at + CUT_PATIENCE);
+                        let limit = deadline.max(at + LONGEST_CUT);
                         assert!(now < limit, "seed {seed}: waits without end");
                         let over = all_finished && !reading.more_to_come;
                         assert!(!over, "seed {seed}: waits for nothing");
@@ -97,7 +97,7 @@ fn run_one_drain(seed: u64) -> (bool, bool) {
             (DrainAction::Report(elapsed), Some(at)) => {
                 assert_eq!(elapsed, now - began, "seed {seed}");
                 for (event_loop, moved) in reading.loops.iter().zip(&moved_at) {
-                    let hopeless = now - moved.1 >= STUCK_AFTER || now - at >= CUT_PATIENCE;
+                    let hopeless = now - moved.1 >= STUCK_AFTER || now - at >= LONGEST_CUT;
                     let may_leave = event_loop.finished || (now >= deadline && hopeless);
                     assert!(may_leave, "seed {seed}: gave up on a loop that is at work");
                 }

@@ -22,6 +22,7 @@ enum Step {
     BringForward(usize, u64),
     Fire(u64),
     NextDeadline,
+    Shrink,
 }
 
 fn step() -> impl Strategy<Value = Step> {
@@ -31,6 +32,7 @@ fn step() -> impl Strategy<Value = Step> {
         2 => (any::<usize>(), 0..40u64).prop_map(|(n, at)| Step::BringForward(n, at)),
         1 => (0..25u64).prop_map(Step::Fire),
         1 => Just(Step::NextDeadline),
+        1 => Just(Step::Shrink),
     ]
 }
 
@@ -82,6 +84,7 @@ proptest! {
                 Step::NextDeadline => {
                     prop_assert_eq!(timers.next_deadline(), list.first().map(|timer| at(timer.0)));
                 }
+                Step::Shrink => timers.shrink(),
                 Step::Cancel(_) | Step::BringForward(..) => {}
             }
             list.sort_unstable();

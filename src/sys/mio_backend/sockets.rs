@@ -22,7 +22,7 @@ pub(crate) trait MioSocket: Send + Sized + 'static {
     const INTEREST: Interest;
     /// A new socket can nearly always be written, and its first request has often arrived. A wrong
     /// guess costs one system call, and a right one saves a turn.
-    const ASSUMED: Ready = Ready::READ.and(Ready::WRITE);
+    const ASSUMED: Ready = Ready::READ.union(Ready::WRITE);
 
     fn into_source(self) -> Self::Source;
 }
@@ -235,7 +235,7 @@ mod unix {
 
     // A read stops short at a message that carries descriptors, and no event tells of that.
     mio_socket!(UnixStream => mio::net::UnixStream, BOTH,
-        assumed: Ready::READ.and(Ready::WRITE).and(Ready::STOPS_SHORT));
+        assumed: Ready::READ.union(Ready::WRITE).union(Ready::STOPS_SHORT));
     mio_socket!(UnixListener => mio::net::UnixListener, Interest::READABLE);
 
     impl MioStream for UnixStream {

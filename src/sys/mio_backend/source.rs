@@ -17,6 +17,7 @@ use crate::sys::readiness::{Readiness, Ready, Snapshot};
 pub(crate) struct MioContext<'a> {
     pub(in crate::sys) waker: &'a Waker,
     pub(in crate::sys) readiness: &'a Readiness,
+    #[cfg_attr(windows, expect(dead_code, reason = "only Unix rearms a source"))]
     pub(in crate::sys) handle: &'a MioHandle,
 }
 
