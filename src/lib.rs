@@ -68,12 +68,12 @@ mod sys;
 mod table;
 pub mod time;
 
-pub use bootstrap::{Bootstrap, Server, ServerBootstrap, ServerMetrics};
+pub use bootstrap::{Bootstrap, Groups, Runner, Server, ServerBootstrap, ServerMetrics, run};
 pub use drain::{LoopReport, Shutdown, ShutdownReport};
 pub use event_loop::{EventLoop, Metrics, SpawnError, State};
 pub use group::{
-    EventLoopGroup, GroupBuilder, LoopThread, Reservation, Stall, TaskDump, ThreadPerChannelGroup,
-    WorkerGroup, chooser,
+    EventLoopGroup, GroupBuilder, LoopLocal, LoopThread, Reservation, Stall, TaskDump,
+    ThreadPerChannelGroup, WorkerGroup, chooser,
 };
 pub use task::entry::{block_on, shutting_down, until_shutdown};
 

@@ -10,6 +10,7 @@ mod bind_unix;
 mod builder;
 mod client;
 mod connection;
+mod run;
 mod server;
 mod start;
 mod state;
@@ -17,5 +18,6 @@ mod transport;
 
 pub use builder::ServerBootstrap;
 pub use client::Bootstrap;
+pub use run::{Groups, Runner, run};
 pub use server::Server;
 pub use state::ServerMetrics;

@@ -37,6 +37,8 @@ enum DrainPhase {
 
 /// The state of the work at one moment.
 pub(super) struct WorkReading {
+    /// Whether a clean-up waits for the other work to end.
+    pub(super) has_clean_up: bool,
     /// Whether something, such as a listener, may yet bring work.
     pub(super) more_to_come: bool,
     /// If no work is left, a number that changes whenever new work arrives.
@@ -57,6 +59,8 @@ pub(super) struct LoopReading {
 pub(super) enum DrainAction {
     /// Step again by then, or sooner if the reading may have changed.
     WaitUntil(Instant),
+    /// Start one clean-up, and step again.
+    CleanUp,
     /// Have the loops drop what is left, and step again.
     Cut,
     /// Publish the report. The drain took this long.
@@ -105,6 +109,10 @@ impl DrainMachine {
                     unbroken.unwrap_or((idle, after(now, self.quiet_period)))
                 });
                 let end = quiet.map_or(deadline, |(_, enough)| enough.min(deadline));
+                if end <= now && now < deadline && reading.has_clean_up {
+                    self.quiet_period = Duration::ZERO;
+                    return DrainAction::CleanUp;
+                }
                 if end <= now {
                     self.phase = DrainPhase::Cut {
                         began,

@@ -10,6 +10,6 @@ mod shared;
 mod supervisor;
 
 pub use report::{LoopReport, ShutdownReport};
-pub(crate) use shared::{Drain, PendingWork};
+pub(crate) use shared::{CleanUp, Drain, PendingWork};
 pub use supervisor::Shutdown;
 pub(crate) use supervisor::{Workload, refuse_to_wait_for_self, shut_down};

@@ -15,11 +15,12 @@ use crate::event_loop::{EventLoop, TaskInfo};
 ///   event loop worker-1 is stuck:
 ///     1 × task that has not waited yet, and cannot be named
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct ShutdownReport {
     name: String,
     elapsed: Duration,
     loops: Vec<LoopReport>,
+    tokio_tasks: u64,
 }
 
 impl ShutdownReport {
@@ -31,10 +32,13 @@ impl ShutdownReport {
         let notable = |report: &LoopReport| {
             report.stuck || !report.tasks.is_empty() || report.event_loop.cause_of_death().is_some()
         };
+        let mut tokio_tasks = 0;
+        let loops = loops.inspect(|report| tokio_tasks += report.tokio_tasks);
         Self {
             name,
             elapsed,
             loops: loops.filter(notable).collect(),
+            tokio_tasks,
         }
     }
 
@@ -54,6 +58,12 @@ impl ShutdownReport {
         self.loops.iter().flat_map(LoopReport::tasks)
     }
 
+    /// How many of tokio's tasks were dropped with the loops. They are background work, so the
+    /// shutdown is clean all the same.
+    pub fn tokio_tasks(&self) -> u64 {
+        self.tokio_tasks
+    }
+
     /// The loops that were caught in blocking code. Each ends when that code returns.
     pub fn stuck_loops(&self) -> impl Iterator<Item = &EventLoop> {
         self.loops
@@ -71,6 +81,9 @@ impl ShutdownReport {
 impl fmt::Display for ShutdownReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} shut down in {:.1?}", self.name, self.elapsed)?;
+        if self.tokio_tasks > 0 {
+            write!(f, ", dropped {} of tokio's tasks", self.tokio_tasks)?;
+        }
         f.write_str(if self.is_clean() {
             ", and nothing was cut"
         } else {
@@ -82,6 +95,16 @@ impl fmt::Display for ShutdownReport {
     }
 }
 
+/// `main` prints its error with `Debug`, so this too is the message.
+impl fmt::Debug for ShutdownReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// So that [`run`](crate::run) can return a report that is not clean.
+impl std::error::Error for ShutdownReport {}
+
 /// One loop's part of a [`ShutdownReport`] or a [`TaskDump`](crate::TaskDump).
 #[derive(Clone, Debug)]
 pub struct LoopReport {
@@ -91,6 +114,7 @@ pub struct LoopReport {
     pub(crate) stuck_in: Option<TaskInfo>,
     /// Live tasks of a stuck loop that only its own thread could name.
     unlisted: u64,
+    tokio_tasks: u64,
 }
 
 impl LoopReport {
@@ -101,7 +125,15 @@ impl LoopReport {
             stuck: false,
             stuck_in: None,
             unlisted: 0,
+            tokio_tasks: 0,
         }
+    }
+
+    /// Counts tokio's tasks on the loop: those that live, or that it dropped when it ended.
+    pub(crate) fn with_tokio_tasks(mut self) -> Self {
+        let tokio = self.event_loop.shared.tokio.read();
+        self.tokio_tasks = tokio.live_tasks + tokio.dropped_tasks;
+        self
     }
 
     /// Marks the loop as stuck with `live` tasks, of which `listed` are known.
@@ -146,11 +178,13 @@ impl fmt::Display for LoopReport {
             (None, None) if self.stuck => write!(f, " is stuck")?,
             (None, None) => {}
         }
-        f.write_str(if self.tasks.is_empty() && self.unlisted == 0 {
-            ""
-        } else {
-            ":"
-        })?;
+        f.write_str(
+            if self.tasks.is_empty() && self.unlisted + self.tokio_tasks == 0 {
+                ""
+            } else {
+                ":"
+            },
+        )?;
 
         let mut alike = BTreeMap::<String, usize>::new();
         for task in &self.tasks {
@@ -158,6 +192,9 @@ impl fmt::Display for LoopReport {
         }
         for (task, count) in alike {
             write!(f, "\n    {count} × {task}")?;
+        }
+        if self.tokio_tasks > 0 {
+            write!(f, "\n    {} × task of tokio's", self.tokio_tasks)?;
         }
         if self.unlisted > 0 {
             write!(

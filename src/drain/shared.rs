@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::machine::DrainMachine;
 use super::report::ShutdownReport;
-use crate::event_loop::{Latch, LatchWait};
+use crate::event_loop::{EventLoop, Latch, LatchWait, TaskInfo};
+use crate::panic::{self, Contained};
 use crate::sync::{AtomicUsize, Mutex, Ordering, lock};
 
 /// One group's or one server's graceful shutdown, from before it begins.
@@ -23,6 +24,8 @@ pub(crate) struct Drain {
     /// With the link by which this drain begins when its parent does.
     parent: Option<(Arc<Drain>, LatchWait)>,
     pending: AtomicUsize,
+    /// Those that have not been started, oldest first.
+    clean_ups: Mutex<Vec<CleanUp>>,
     pub(super) machine: Mutex<DrainMachine>,
     pub(super) supervisor: Mutex<Option<Thread>>,
     pub(super) report: OnceLock<ShutdownReport>,
@@ -37,6 +40,7 @@ impl Drain {
             begun: Arc::default(),
             parent: None,
             pending: AtomicUsize::new(0),
+            clean_ups: Mutex::default(),
             machine: Mutex::new(DrainMachine::new(quiet_period)),
             supervisor: Mutex::default(),
             report: OnceLock::new(),
@@ -64,6 +68,28 @@ impl Drain {
         self.pending.load(Ordering::Acquire) > 0 // Pairs with the drop of a `PendingWork`.
     }
 
+    pub(crate) fn add_clean_up(&self, clean_up: CleanUp) {
+        lock(&self.clean_ups).push(clean_up);
+    }
+
+    pub(crate) fn clean_ups_left(&self) -> Vec<TaskInfo> {
+        let clean_ups = lock(&self.clean_ups);
+        clean_ups.iter().map(|it| it.task.clone()).collect()
+    }
+
+    /// Starts the newest clean-up on each loop. It is pending from when it leaves the list until its
+    /// tasks are counted, so that no reading misses it.
+    pub(super) fn start_clean_up(&self, loops: &[EventLoop]) {
+        self.pending.fetch_add(1, Ordering::Relaxed); // The lock publishes it.
+        let newest = lock(&self.clean_ups).pop();
+        if let Some(clean_up) = newest {
+            for event_loop in loops {
+                panic::contain(&clean_up.task, || (clean_up.spawn)(event_loop));
+            }
+        }
+        self.pending.fetch_sub(1, Ordering::Release); // Pairs with `has_pending_work`.
+    }
+
     /// Has the supervisor take another reading, if there is a supervisor.
     pub(crate) fn wake_supervisor(&self) {
         lock(&self.supervisor).iter().for_each(Thread::unpark);
@@ -77,6 +103,22 @@ impl Drain {
 impl Wake for Drain {
     fn wake(self: Arc<Self>) {
         self.wake_supervisor();
+    }
+}
+
+/// Work for each loop that is put off until the drain has nothing else left.
+pub(crate) struct CleanUp {
+    task: TaskInfo,
+    spawn: Contained<SpawnOn>,
+}
+
+type SpawnOn = Box<dyn Fn(&EventLoop) + Send>;
+
+impl CleanUp {
+    /// `spawn` starts a foreground task, and `task` names it in a report if it is never started.
+    pub(crate) fn new(task: TaskInfo, spawn: impl Fn(&EventLoop) + Send + 'static) -> Self {
+        let spawn = Contained::new(Box::new(spawn) as SpawnOn);
+        Self { task, spawn }
     }
 }
 

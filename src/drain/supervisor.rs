@@ -101,6 +101,7 @@ fn step(work: &dyn Workload) -> Option<Instant> {
         drop(machine);
         match action {
             DrainAction::WaitUntil(next) => return Some(next),
+            DrainAction::CleanUp => drain.start_clean_up(&work.loops()),
             DrainAction::Cut => work.cut(),
             DrainAction::Report(elapsed) => publish_report(work, elapsed),
             DrainAction::Nothing => return None,
@@ -114,8 +115,10 @@ fn read(work: &dyn Workload) -> WorkReading {
         asleep: event_loop.is_idle(),
         progress: event_loop.shared.counters.progress(),
     };
-    // In this order: pending work ends only after it has spawned what it brings.
+    // In this order: a clean-up is pending before it leaves its list, and pending work ends only
+    // after it has spawned what it brings.
     WorkReading {
+        has_clean_up: !work.drain().clean_ups_left().is_empty(),
         more_to_come: work.drain().has_pending_work(),
         idle: work.idle_generation(),
         loops: work.loops().iter().map(read_loop).collect(),

@@ -4,18 +4,23 @@ use std::cell::Cell;
 use std::task::{Context, Poll, Waker};
 
 /// Operations that one poll of one task may complete.
-const PER_POLL: i64 = 64;
+pub(super) const PER_POLL: i64 = 64;
 /// Threads that run no loop have nobody to be fair to.
 const UNLIMITED: i64 = i64::MAX;
 /// A poll that is refused this often, and for a waker other than its task's, holds an executor of
 /// its own. That executor polls again at once, and no refusal will ever reach the loop.
 const MOST_REFUSALS: i64 = 10_000;
 
+/// Decides whether a task that is not the loop's own gets a new budget, or must yield.
+type Refill = fn(&Waker) -> Poll<()>;
+
 thread_local! {
     /// Below zero, it counts refusals.
     static LEFT: Cell<i64> = const { Cell::new(UNLIMITED) };
     /// What the waker of the task that was polled last points to.
     static TASK: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
+    /// Set while another executor's tasks have the thread, whose polls the loop does not see.
+    static REFILL: Cell<Option<Refill>> = const { Cell::new(None) };
 }
 
 #[inline]
@@ -31,17 +36,24 @@ pub(crate) fn is_running_task(waker: &Waker) -> bool {
 }
 
 /// What was left of a budget when its thread entered a loop. Dropping it puts that back.
-pub(super) struct SavedBudget(i64);
+pub(super) struct SavedBudget(i64, Option<Refill>);
 
 impl SavedBudget {
     pub(super) fn lift() -> Self {
-        Self(LEFT.replace(UNLIMITED))
+        Self(LEFT.replace(UNLIMITED), REFILL.take())
+    }
+
+    #[cfg(feature = "tokio-runtime")]
+    pub(super) fn refilled_by(refill: Refill) -> Self {
+        TASK.set(std::ptr::null());
+        Self(LEFT.replace(PER_POLL), REFILL.replace(Some(refill)))
     }
 }
 
 impl Drop for SavedBudget {
     fn drop(&mut self) {
         LEFT.set(self.0);
+        REFILL.set(self.1);
         TASK.set(std::ptr::null());
     }
 }
@@ -77,8 +89,7 @@ pub(crate) fn spend() {
 #[inline]
 pub(crate) fn poll_proceed(cx: &Context<'_>) -> Poll<()> {
     if is_spent() {
-        refuse(cx.waker());
-        return Poll::Pending;
+        return refuse(cx.waker());
     }
     Poll::Ready(())
 }
@@ -90,10 +101,16 @@ pub(crate) fn poll_spend(cx: &Context<'_>) -> Poll<()> {
 }
 
 #[cold]
-fn refuse(waker: &Waker) {
+fn refuse(waker: &Waker) -> Poll<()> {
+    if let Some(refill) = REFILL.get() {
+        let granted = refill(waker);
+        LEFT.set(if granted.is_ready() { PER_POLL } else { -1 });
+        return granted;
+    }
     if LEFT.get() <= -MOST_REFUSALS && !is_running_task(waker) {
         LEFT.set(UNLIMITED);
     }
     spend();
     waker.wake_by_ref();
+    Poll::Pending
 }

@@ -13,8 +13,9 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::cancel::Runnable;
+use super::config::LoopConfig;
 use super::directory::DirectoryEntry;
-use super::handle::{CALL_CULPRIT, EventLoop, LoopConfig, LoopObserver, Message};
+use super::handle::{CALL_CULPRIT, EventLoop, LoopObserver, Message};
 use super::local::{Entered, Local};
 use super::{budget, clock, teardown};
 use crate::panic;
@@ -30,6 +31,13 @@ const POLLS_PER_LOOK: u32 = 32;
 /// awake for about as long as it would take a sender to wake it.
 const BURST: u32 = 4;
 const BURST_GRACE: Duration = Duration::from_micros(5);
+
+#[derive(Clone, Copy)]
+pub(super) enum Queue {
+    Events,
+    Inbox,
+    Tasks,
+}
 
 /// What one queue may use of a turn.
 #[derive(Clone, Copy)]
@@ -51,7 +59,7 @@ impl Share {
 /// Runs a loop on the calling thread.
 pub(crate) struct Driver {
     pub(crate) local: Rc<Local>,
-    selector: Selector,
+    pub(super) selector: Selector,
     _entry: DirectoryEntry,
     /// The wakers of this turn's events, held until all of those have been recorded.
     woken: Vec<Waker>,
@@ -59,7 +67,7 @@ pub(crate) struct Driver {
     /// For each of the other two queues.
     task_share: Share,
     /// The system time, as last read.
-    now: Instant,
+    pub(super) now: Instant,
     busy_poll_until: Instant,
     /// How many of this turn's messages were calls, which the metrics do not count as polls.
     calls: u32,
@@ -93,8 +101,7 @@ impl Driver {
     }
 
     /// A new loop for the calling thread to run, as `block_on` and the test channel use.
-    pub(crate) fn standalone(name: &str) -> io::Result<Self> {
-        let config = LoopConfig::named(name.to_owned());
+    pub(crate) fn standalone(config: LoopConfig) -> io::Result<Self> {
         let event_loop = EventLoop::open(config, Arc::new(Standalone))?;
         event_loop.ensure_started()?;
         Ok(Self::take(&event_loop).expect("a new loop has no driver yet"))
@@ -129,7 +136,7 @@ impl Driver {
     // Waiting.
 
     /// How long the loop may wait before its next turn.
-    fn max_wait(&self) -> Wait {
+    pub(super) fn max_wait(&self) -> Wait {
         let local = &self.local;
         if local.queued() > 0 || self.now < self.busy_poll_until {
             return Wait::No;
@@ -150,24 +157,34 @@ impl Driver {
 
     /// Asks the selector, and records the readiness that it reports. No task runs.
     pub(crate) fn wait(&mut self, wait: Wait) -> io::Result<()> {
-        let shared = self.local.shared();
-        let sleeps = wait != Wait::No && shared.inbox.fall_asleep();
-        let wait = if sleeps { wait } else { Wait::No };
+        let wait = self.fall_asleep(wait);
         let sources = self.local.sources.borrow();
         let waited = self.selector.wait(wait, sources.len(), |token, ready| {
             if let Some(source) = sources.get(token) {
                 (**source).as_ref().set(ready, &mut self.woken);
             }
         });
-        if sleeps {
-            shared.inbox.mark_awake();
-            shared.counters.wake_ups.add(1);
+        if wait != Wait::No {
+            self.wake_up();
         }
         waited
     }
 
+    /// Tells other threads that the loop is about to block. Returns how long it still may.
+    #[inline]
+    pub(super) fn fall_asleep(&self, wait: Wait) -> Wait {
+        let sleeps = wait != Wait::No && self.local.shared().inbox.fall_asleep();
+        if sleeps { wait } else { Wait::No }
+    }
+
+    #[inline]
+    pub(super) fn wake_up(&self) {
+        self.local.shared().inbox.mark_awake();
+        self.local.shared().counters.wake_ups.add(1);
+    }
+
     /// When every task waits, a paused clock jumps to the next timer.
-    fn skip_idle_time(&self) {
+    pub(super) fn skip_idle_time(&self) {
         let clock = &self.local.clock;
         if clock.is_paused()
             && let Some(next) = self.local.timers.borrow_mut().next_deadline()
@@ -183,14 +200,25 @@ impl Driver {
     ///
     /// `poll` runs one task. It is a parameter so that `block_on` can slip its future in.
     pub(crate) fn turn(&mut self, mut poll: impl FnMut(Runnable)) -> bool {
+        let started = self.begin_turn();
+        let for_events = self.serve(Queue::Events, &mut poll, || true);
+        let for_inbox = self.serve(Queue::Inbox, &mut poll, || true);
+        let for_tasks = self.serve(Queue::Tasks, &mut poll, || true);
+        self.end_turn(started, [for_events, for_inbox, for_tasks])
+    }
+
+    #[inline]
+    pub(super) fn begin_turn(&mut self) -> Instant {
         self.now = sys::now();
-        let started = self.now;
         self.collect_due_timers();
         self.deliver_events();
-        let for_events = self.serve(self.event_share, Local::next_woken_by_event, &mut poll);
-        let for_inbox = self.serve(self.task_share, Local::next_from_inbox, &mut poll);
-        let for_tasks = self.serve(self.task_share, Local::next_woken_by_task, &mut poll);
-        let polls = for_events + for_inbox + for_tasks;
+        self.now
+    }
+
+    /// Takes the number of polls of each queue.
+    #[inline]
+    pub(super) fn end_turn(&mut self, started: Instant, polls: [u32; 3]) -> bool {
+        let (polls, for_inbox) = (polls.iter().sum(), polls[Queue::Inbox as usize]);
         self.update_counters(polls, started);
         self.put_off_sleep(polls, for_inbox);
         if polls > 0 {
@@ -217,19 +245,29 @@ impl Driver {
         self.local.delivering_events.set(false);
     }
 
-    /// Serves one queue until it is empty or has had its share. Returns the number of polls.
-    #[inline]
-    fn serve(
+    /// Serves one queue until it is empty, has had its share, or may not go on. Returns the number
+    /// of polls. Inlining settles which queue it is, outside the loop.
+    #[inline(always)]
+    pub(super) fn serve(
         &mut self,
-        share: Share,
-        next: impl Fn(&Local) -> Option<Message>,
+        queue: Queue,
         poll: &mut impl FnMut(Runnable),
+        may_go_on: impl Fn() -> bool,
     ) -> u32 {
         let local = &*self.local;
+        let share = match queue {
+            Queue::Events => self.event_share,
+            Queue::Inbox | Queue::Tasks => self.task_share,
+        };
         let tracker = local.shared().poll_tracker.as_ref();
         let (mut polls, mut next_look) = (0, 2);
-        while polls < share.polls {
-            let Some(message) = next(local) else { break };
+        while polls < share.polls && may_go_on() {
+            let next = match queue {
+                Queue::Events => local.next_woken_by_event(),
+                Queue::Inbox => local.next_from_inbox(),
+                Queue::Tasks => local.next_woken_by_task(),
+            };
+            let Some(message) = next else { break };
             match message {
                 Message::Run(runnable) => poll(runnable),
                 Message::Call(call) => {

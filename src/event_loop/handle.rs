@@ -2,10 +2,10 @@
 
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, OnceLock, TryLockError};
-use std::time::Duration;
 use std::{fmt, io};
 
 use super::cancel::{self, Cancellation, Runnable};
+use super::config::LoopConfig;
 use super::counters::Counters;
 use super::error::{Cause, SpawnError};
 use super::id::LoopId;
@@ -13,9 +13,9 @@ use super::inbox::{Inbox, Pushed};
 use super::latch::Latch;
 use super::metrics::Metrics;
 use super::task_list::{PollTracker, TaskList};
+use super::tokio_runtime::TokioRuntime;
 use crate::panic::{self, Contained};
 use crate::sync::{AtomicBool, Mutex, Ordering, fence, lock};
-use crate::sys::thread::CpuMask;
 use crate::sys::{Selector, SelectorHandle};
 
 /// A handle to one event loop: a thread with its own selector, task queues and timers.
@@ -67,42 +67,13 @@ pub enum State {
     Terminated,
 }
 
-/// A loop's settings. `GroupBuilder` explains most of them.
-#[derive(Clone)]
-pub(crate) struct LoopConfig {
-    pub(crate) name: String,
-    pub(crate) index: usize,
-    pub(crate) io_ratio: u32,
-    pub(crate) max_pending_tasks: Option<usize>,
-    pub(crate) busy_poll: Duration,
-    pub(crate) track_polls: bool,
-    /// Where the threads that work for this loop may run.
-    pub(crate) cpu_mask: CpuMask,
-    /// Set when the loop's tasks should finish.
-    pub(crate) shutting_down: Arc<Latch>,
-}
-
-impl LoopConfig {
-    pub(crate) fn named(name: String) -> Self {
-        Self {
-            name,
-            index: 0,
-            io_ratio: 50,
-            max_pending_tasks: None,
-            busy_poll: Duration::ZERO,
-            track_polls: false,
-            cpu_mask: CpuMask::of_this_thread(),
-            shutting_down: Arc::default(),
-        }
-    }
-}
-
 /// Whoever made a loop, as the loop sees them.
 pub(crate) trait LoopObserver: Send + Sync {
     /// The loop has its first work. Some thread must now run a `Driver` for it.
     fn needs_thread(self: Arc<Self>, event_loop: &EventLoop) -> io::Result<()>;
     /// The loop is shutting down, and has just run out of foreground tasks.
     fn has_drained(&self) {}
+    fn has_died(&self) {}
     fn has_terminated(&self) {}
 }
 
@@ -132,7 +103,8 @@ pub(crate) struct Shared {
     pub(super) observer: Arc<dyn LoopObserver>,
     pub(crate) counters: Counters,
     pub(crate) tasks: TaskList,
-    pub(crate) poll_tracker: Option<PollTracker>,
+    pub(crate) poll_tracker: Option<Arc<PollTracker>>,
+    pub(crate) tokio: TokioRuntime,
     pub(crate) selector: SelectorHandle,
     pub(super) inbox: Inbox<Message>,
     shutdown_hooks: Mutex<Vec<Contained<Hook>>>,
@@ -151,9 +123,11 @@ impl EventLoop {
     /// Opens the selector. The thread starts on first use.
     pub(crate) fn open(config: LoopConfig, observer: Arc<dyn LoopObserver>) -> io::Result<Self> {
         let (undriven, selector) = Selector::open()?;
+        let poll_tracker = config.track_polls.then(Arc::default);
         let shared = Arc::new(Shared {
             id: LoopId::next(),
-            poll_tracker: config.track_polls.then(PollTracker::default),
+            tokio: TokioRuntime::open(&config, poll_tracker.as_ref())?,
+            poll_tracker,
             config,
             observer,
             counters: Counters::default(),
@@ -208,6 +182,9 @@ impl EventLoop {
         let mut metrics = Metrics::read(&self.shared.counters);
         metrics.queue_depth += self.shared.inbox.len() as u64;
         metrics.dead_loops = self.cause_of_death().is_some().into();
+        let tokio = self.shared.tokio.read();
+        metrics.tokio_tasks = tokio.live_tasks;
+        metrics.busy_time = metrics.busy_time.max(tokio.busy_time);
         metrics
     }
 
@@ -366,6 +343,7 @@ impl EventLoop {
         let cause = self.shared.cause_of_death.get_or_init(|| cause);
         self.refuse_work();
         log!(error, "event loop {} died: {cause}", self.name());
+        self.shared.observer.has_died();
     }
 
     /// Ends a stopping loop that no driver will run. No task has ever been polled, so all that is
@@ -377,6 +355,7 @@ impl EventLoop {
             counts.ended.set(counts.spawned());
         }
         lock(&self.shared.undriven).take();
+        self.shared.tokio.shut_down();
         self.terminate();
     }
 

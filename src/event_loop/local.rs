@@ -21,6 +21,7 @@ use super::clock::Clock;
 use super::directory;
 use super::handle::{EventLoop, Message, Shared};
 use super::id::LoopId;
+use super::sleeper::Sleeper;
 use super::timers::Timers;
 use crate::panic;
 use crate::sys::{self, Readiness};
@@ -40,6 +41,9 @@ pub(crate) struct Local {
     pub(crate) timers: RefCell<Timers>,
     /// Futures that are not `Send`, kept here for tasks that are.
     pub(crate) futures: RefCell<Table<Rc<dyn Any>>>,
+    pub(crate) sleeper: Sleeper,
+    /// The values of `LoopLocal`s with their keys, oldest first. A program has a handful.
+    pub(super) values: RefCell<Vec<(u64, Rc<dyn Any>)>>,
     /// Where each source's events are recorded, by token.
     pub(super) sources: RefCell<Table<Arc<dyn AsRef<Readiness>>>>,
     /// Tasks woken by I/O or by a timer.
@@ -61,6 +65,8 @@ impl Local {
             clock: Clock::new(),
             timers: RefCell::new(Timers::new(sys::now())),
             futures: RefCell::default(),
+            sleeper: Sleeper::default(),
+            values: RefCell::default(),
             sources: RefCell::default(),
             event_queue: RefCell::default(),
             task_queue: RefCell::default(),
@@ -99,6 +105,15 @@ impl Local {
     /// that gets the token hears nothing of the old one.
     pub(crate) fn remove_source(&self, token: usize) {
         let _dropped_after_the_borrow = self.sources.borrow_mut().remove(token);
+    }
+
+    pub(crate) fn value(&self, key: u64) -> Option<Rc<dyn Any>> {
+        let values = self.values.borrow();
+        Some(values.iter().find(|(known, _)| *known == key)?.1.clone())
+    }
+
+    pub(crate) fn set_value(&self, key: u64, value: Rc<dyn Any>) {
+        self.values.borrow_mut().push((key, value));
     }
 
     pub(super) fn queued(&self) -> usize {
@@ -174,6 +189,7 @@ pub(super) fn enqueue(runnable: Runnable) {
             false => &local.task_queue,
         };
         queue.borrow_mut().push_back(runnable);
+        local.sleeper.rouse();
     }
     // Forgets `None`, to skip a drop check.
     std::mem::forget(replace_current(current));
@@ -202,6 +218,7 @@ pub(crate) fn retry_later(waker: &Waker) {
     local.retries.borrow_mut().push(waker);
     let soon = || Some(sys::now() + RETRY_PERIOD);
     local.retry_at.update(|at| at.or_else(soon));
+    local.sleeper.rouse();
 }
 
 /// The calling thread's loop, for `what` that cannot do without one.

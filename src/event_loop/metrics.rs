@@ -52,6 +52,9 @@ pub struct Metrics {
     pub blocking_running: u64,
     /// Loops that ended unasked, because a start hook panicked or the selector failed.
     pub dead_loops: u64,
+    /// Live tasks of tokio's, on a loop that was built `with_tokio`. Of the other fields, only
+    /// `busy_time` and `stalls` include them.
+    pub tokio_tasks: u64,
 }
 
 impl Metrics {
@@ -72,6 +75,7 @@ impl Metrics {
             blocking_queued: counters.blocking_queued.get(),
             blocking_running: counters.blocking_running.get(),
             dead_loops: 0,
+            tokio_tasks: 0,
         }
     }
 }
@@ -94,6 +98,7 @@ impl Sum for Metrics {
             blocking_queued: a.blocking_queued + b.blocking_queued,
             blocking_running: a.blocking_running + b.blocking_running,
             dead_loops: a.dead_loops + b.dead_loops,
+            tokio_tasks: a.tokio_tasks + b.tokio_tasks,
         })
     }
 }

@@ -15,7 +15,10 @@ pub(crate) fn launch(on: &EventLoop, task: Runnable, background: bool) -> Result
     let counts = on.shared.counters.tasks(background);
     if on.in_event_loop() {
         counts.spawned_here.add(1);
-        local::with(|local| local.task_queue.borrow_mut().push_back(task));
+        local::with(|local| {
+            local.task_queue.borrow_mut().push_back(task);
+            local.sleeper.rouse();
+        });
         return Ok(());
     }
     launch_remotely(on, task, counts)

@@ -16,6 +16,8 @@ pub struct TaskInfo {
 struct Options {
     name: Option<String>,
     background: bool,
+    /// Stands for whichever of tokio's tasks is running.
+    of_tokio: bool,
 }
 
 impl TaskInfo {
@@ -27,6 +29,14 @@ impl TaskInfo {
             location: Location::caller(),
             options: None,
         }
+    }
+
+    /// Any task of the tokio runtime that the caller asks for.
+    #[cfg(feature = "tokio-runtime")]
+    #[track_caller]
+    pub(crate) fn for_tokio() -> Self {
+        let task = Self::here().named("tokio");
+        task.with(|options| options.of_tokio = true)
     }
 
     pub(crate) fn named(self, name: impl Into<String>) -> Self {
@@ -48,7 +58,8 @@ impl TaskInfo {
     }
 
     /// The name given by [`task::Builder::name`](crate::task::Builder::name). The runtime names
-    /// the tasks that it spawns for listeners, connections and blocking jobs.
+    /// the tasks that it spawns for listeners, connections and blocking jobs. In a stall, any task
+    /// of tokio's is named `tokio`, and has the location of the `with_tokio` call.
     pub fn name(&self) -> Option<&str> {
         self.options.as_ref()?.name.as_deref()
     }
@@ -64,6 +75,9 @@ impl TaskInfo {
 
 impl fmt::Display for TaskInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.options.as_ref().is_some_and(|it| it.of_tokio) {
+            return f.write_str("a task of tokio's");
+        }
         f.write_str(if self.is_background() {
             "background task"
         } else {

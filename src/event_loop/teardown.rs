@@ -21,6 +21,8 @@ pub(super) fn tear_down(local: &Local) {
     for message in local.shared().inbox.close() {
         discard(local, message);
     }
+    local.shared().tokio.shut_down();
+    drop_values(local);
     release_waiters(local);
 }
 
@@ -39,6 +41,14 @@ fn drop_tasks(local: &Local) {
         }
         // Another thread has won a task's runnable and is about to push it.
         std::thread::yield_now();
+    }
+}
+
+/// Newest first, since a value may use those that were made before it.
+fn drop_values(local: &Local) {
+    let pop = || local.values.borrow_mut().pop();
+    while let Some(value) = pop() {
+        panic::contain("the destructor of a `LoopLocal` value", || drop(value));
     }
 }
 

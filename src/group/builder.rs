@@ -12,7 +12,7 @@ use super::per_channel::ThreadPerChannelGroup;
 use super::thread::{LoopThread, ThreadConfig};
 use super::watchdog::{self, Stall, StallHandler};
 use crate::drain::Drain;
-use crate::event_loop::{EventLoop, LoopConfig};
+use crate::event_loop::{EventLoop, LoopConfig, TaskInfo};
 use crate::io_error::invalid;
 use crate::panic::Contained;
 use crate::sync::lock;
@@ -230,6 +230,26 @@ impl GroupBuilder {
     /// other threads can still come in. The default is none. The timeout holds all the same.
     pub fn quiet_period(mut self, period: Duration) -> Self {
         self.quiet_period = period;
+        self
+    }
+
+    /// Gives each loop a tokio runtime that shares its thread, so that any crate written for tokio
+    /// runs on the loops. See [`tokio1`](crate::interop::tokio1#tokio-on-the-loops).
+    ///
+    /// ```
+    /// let group = loopgroup::EventLoopGroup::builder().size(2).with_tokio().build()?;
+    /// let answer = group.spawn(async { tokio::spawn(async { 42 }).await });
+    /// assert_eq!(loopgroup::block_on(answer)??, 42);
+    /// # std::io::Result::Ok(())
+    /// ```
+    #[cfg(feature = "tokio-runtime")]
+    #[track_caller]
+    pub fn with_tokio(self) -> Self {
+        self.tokio_task(Some(TaskInfo::for_tokio()))
+    }
+
+    pub(crate) fn tokio_task(mut self, task: Option<TaskInfo>) -> Self {
+        self.config.tokio_task = task;
         self
     }
 

@@ -62,7 +62,7 @@ pub(super) async fn dump(group: &Loops) -> TaskDump {
         let mut listed = event_loop.shared.tasks.listed();
         listed.retain(|task| task.location() != info.location());
         reports.push(if answered || event_loop.state() == State::Terminated {
-            LoopReport::new(event_loop, listed)
+            LoopReport::new(event_loop, listed).with_tokio_tasks()
         } else {
             // The count of background tasks includes every roll call that the loop has missed.
             let background = listed.iter().filter(|task| task.is_background()).count();
@@ -72,7 +72,7 @@ pub(super) async fn dump(group: &Loops) -> TaskDump {
             report
                 .stuck_in
                 .take_if(|_| latest_poll(event_loop) != before);
-            report
+            report.with_tokio_tasks()
         });
     }
     TaskDump {

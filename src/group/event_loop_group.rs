@@ -11,8 +11,8 @@ use super::dump::{self, TaskDump};
 use super::loops::{Loops, OwnedLoops};
 use super::reservation::Reservation;
 use crate::drain::{Shutdown, Workload};
-use crate::event_loop::{EventLoop, Metrics, SpawnError, State};
-use crate::task::JoinHandle;
+use crate::event_loop::{EventLoop, Metrics, SpawnError, State, TaskInfo};
+use crate::task::{JoinError, JoinHandle, Spec};
 
 /// A fixed number of event loops that share tasks and channels between them.
 ///
@@ -94,6 +94,58 @@ impl EventLoopGroup {
         T: Send + 'static,
     {
         self.0.for_tasks.choose().spawn_with(make)
+    }
+
+    /// Calls a clone of an async closure on every loop, starting now, and gathers the results in
+    /// the order of the [`loops`](Self::loops).
+    ///
+    /// ```
+    /// use loopgroup::{EventLoop, EventLoopGroup};
+    ///
+    /// let group = EventLoopGroup::new(3)?;
+    /// let indexes = group.on_each_loop(async || EventLoop::current().map(|it| it.index()));
+    /// assert_eq!(loopgroup::block_on(indexes)?, [Some(0), Some(1), Some(2)]);
+    /// # std::io::Result::Ok(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Once every call has ended, fails with the first that panicked, was cancelled or was refused.
+    ///
+    /// # Cancel safety
+    ///
+    /// The calls go on if the future is dropped.
+    #[track_caller]
+    pub fn on_each_loop<F, T>(
+        &self,
+        call: F,
+    ) -> impl Future<Output = Result<Vec<T>, JoinError>> + Send + use<F, T>
+    where
+        F: AsyncFnOnce() -> T + Clone + Send + 'static,
+        T: Send + 'static,
+    {
+        let results = self.gather(TaskInfo::here(), call);
+        async { results.await.into_iter().collect() }
+    }
+
+    pub(super) fn gather<F, T>(
+        &self,
+        task: TaskInfo,
+        call: F,
+    ) -> impl Future<Output = Vec<Result<T, JoinError>>> + Send + use<F, T>
+    where
+        F: AsyncFnOnce() -> T + Clone + Send + 'static,
+        T: Send + 'static,
+    {
+        let start = |on| Spec::user(task.clone()).spawn_with(on, call.clone());
+        let tasks: Vec<_> = self.loops().iter().map(start).collect();
+        async {
+            let mut results = Vec::new();
+            for task in tasks {
+                results.push(task.await);
+            }
+            results
+        }
     }
 
     /// [`EventLoop::submit`] on the [`next`](Self::next) loop.
@@ -207,7 +259,8 @@ impl EventLoopGroup {
     ///    [shutdown hooks](EventLoop::on_shutdown) run. Sleeps, I/O and spawning go on working.
     /// 2. Pipelines finish the message in hand, flush and close.
     /// 3. As soon as no loop has a task left, [background tasks](crate::task::Builder::background)
-    ///    aside, and the [quiet period](crate::GroupBuilder::quiet_period) has passed, all loops stop.
+    ///    aside, and the [quiet period](crate::GroupBuilder::quiet_period) has passed, the
+    ///    [clean-ups](crate::LoopLocal::with_clean_up) run, and then all loops stop.
     /// 4. At the [timeout](crate::GroupBuilder::shutdown_timeout) they stop anyway. Each drops what it has
     ///    left, and the report names it.
     ///

@@ -114,6 +114,14 @@ impl Loops {
         }
     }
 
+    pub(crate) fn has_tokio(&self) -> bool {
+        self.config.tokio_task.is_some()
+    }
+
+    pub(crate) fn first_death(&self) -> LatchWait {
+        self.observer.first_death.wait()
+    }
+
     pub(super) fn all_ended(&self) -> LatchWait {
         self.observer.terminated.wait()
     }
@@ -177,7 +185,9 @@ impl Workload for Loops {
 
     fn leftovers(&self, event_loop: &EventLoop) -> LoopReport {
         let shared = &event_loop.shared;
-        let report = LoopReport::new(event_loop, shared.tasks.take_cut());
+        let mut cut = shared.tasks.take_cut();
+        cut.extend(self.drain.clean_ups_left());
+        let report = LoopReport::new(event_loop, cut).with_tokio_tasks();
         if self.is_finished_on(event_loop) {
             return report;
         }

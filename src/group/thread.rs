@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fmt, io, thread};
 
 use crate::drain::Drain;
-use crate::event_loop::{Driver, EventLoop, Latch, LoopObserver, cancel, local};
+use crate::event_loop::{Driver, EventLoop, Latch, LoopObserver, cancel, local, run_until};
 use crate::panic::{self, Contained};
 use crate::sync::{AtomicBool, AtomicUsize, Ordering};
 use crate::sys;
@@ -35,6 +35,7 @@ pub(super) struct GroupObserver {
     drain: Arc<Drain>,
     /// Loops that have not ended, plus one for as long as the group may add another.
     members: AtomicUsize,
+    pub(super) first_death: Arc<Latch>,
     pub(super) terminated: Arc<Latch>,
 }
 
@@ -44,6 +45,7 @@ impl GroupObserver {
             threads,
             drain,
             members: AtomicUsize::new(1),
+            first_death: Arc::default(),
             terminated: Arc::default(),
         })
     }
@@ -86,6 +88,10 @@ impl LoopObserver for GroupObserver {
 
     fn has_drained(&self) {
         self.drain.wake_supervisor();
+    }
+
+    fn has_died(&self) {
+        self.first_death.set();
     }
 
     fn has_terminated(&self) {
@@ -151,13 +157,15 @@ impl LoopThread {
         };
         DROPPED_LAST.set(Some(TerminateOnDrop(self.event_loop.clone())));
         let entered = driver.enter();
-        if let Err(cause) = panic::to_error("it", || self.serve(&mut driver)) {
-            self.event_loop.declare_dead(cause.to_string());
-        }
-        driver.tear_down();
-        for hook in &self.group.threads.on_stop {
-            panic::contain("a thread stop hook", || hook(&self.event_loop));
-        }
+        self.event_loop.shared.tokio.enter(|| {
+            if let Err(cause) = panic::to_error("it", || self.serve(&mut driver)) {
+                self.event_loop.declare_dead(cause.to_string());
+            }
+            driver.tear_down();
+            for hook in &self.group.threads.on_stop {
+                panic::contain("a thread stop hook", || hook(&self.event_loop));
+            }
+        });
         drop(entered);
         self.event_loop.mark_exiting();
         if self.group.threads.factory.is_some() {
@@ -182,11 +190,8 @@ impl LoopThread {
         };
         panic::to_error("it", start_hooks)
             .map_err(|cause| io::Error::other(format!("{cause} (in a thread start hook)")))?;
-        while !event_loop.is_stopping() {
-            let turned = driver.wait_and_turn(cancel::run);
-            turned.map_err(|error| io::Error::other(format!("its selector failed: {error}")))?;
-        }
-        Ok(())
+        run_until(driver, || event_loop.is_stopping(), cancel::run)
+            .map_err(|error| io::Error::other(format!("its selector failed: {error}")))
     }
 
     /// Only another thread can tell that this one does not exit.

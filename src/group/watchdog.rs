@@ -122,6 +122,10 @@ impl Watchdog {
             let elapsed = sys::now() - watched.first_seen;
             let (poll, running) = tracker.sample();
             active |= poll != watched.poll || running.is_some();
+            if running.is_some() && self.group.has_tokio() {
+                // tokio's tasks all count as one poll, which ends only when the loop takes a turn.
+                watched.event_loop.wake();
+            }
             if poll != watched.poll {
                 (watched.poll, watched.first_seen, watched.reported) = (poll, sys::now(), None);
             } else if let Some(task) = running

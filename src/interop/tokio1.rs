@@ -1,6 +1,27 @@
-//! tokio's I/O traits, without its runtime. Needs the `tokio` feature.
+//! tokio's I/O traits, and with the `tokio-runtime` feature its runtime too.
 //!
-//! With this feature the stream channels, references to them and their halves implement tokio's
+//! # tokio on the loops
+//!
+//! With the `tokio-runtime` feature, `GroupBuilder::with_tokio`, `Runner::with_tokio` and this
+//! module's `block_on` give each loop a current-thread runtime that shares its thread. Any crate
+//! written for tokio then works there unchanged: its tasks, timers, sockets, signals and processes.
+//! This crate's tasks, timers, channels and `shutting_down()` work inside tokio's tasks too.
+//!
+//! | Subject | On such a loop |
+//! | --- | --- |
+//! | `tokio::spawn` | The task stays on this loop. It is background work: it runs through a drain, does not hold it up, and is dropped on the loop, after the loop's own tasks. |
+//! | Counting them | [`Metrics::tokio_tasks`](crate::Metrics::tokio_tasks), [`ShutdownReport::tokio_tasks`](crate::ShutdownReport::tokio_tasks) and task dumps. A stall in one is reported as in "a task of tokio's". |
+//! | `shutting_down()` in one | Tells of the group's shutdown. For one server's, call it in the handler and move the future in. |
+//! | `spawn_blocking`, `tokio::fs` | Use the runtime's own threads. A loop that ends gives their jobs a fifth of a second, and then leaves them running. |
+//! | `block_in_place` | Panics with "cannot call `block_in_place` from a `current_thread` runtime", or in older versions "can call blocking only when running on the multi-threaded runtime". Use `spawn_blocking`. |
+//! | `Handle::block_on`, `Runtime::block_on` | Panic with "Cannot start a runtime from within a runtime". Use `.await`. |
+//! | Paused time | The two clocks are apart. [`time::pause`](crate::time::pause) leaves tokio's timers in real time, and jumps whenever the loop's own tasks wait, even for one of tokio's. |
+//!
+//! It needs epoll or kqueue. Elsewhere, as on Windows, building the group fails as `Unsupported`.
+//!
+//! # tokio's I/O traits
+//!
+//! With the `tokio` feature the stream channels, references to them and their halves implement tokio's
 //! `AsyncRead` and `AsyncWrite` themselves. [`Io`] does the same for any other stream.
 //!
 //! A channel then has both families of traits, so import only one `AsyncReadExt` or `AsyncWriteExt`
@@ -187,5 +208,35 @@ impl<T: tokio::io::AsyncWrite> AsyncWrite for Io<T> {
 
     fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         stream_of(self).poll_shutdown(cx)
+    }
+}
+
+/// [`block_on`](crate::block_on), on a loop that [shares its thread with tokio](self#tokio-on-the-loops).
+/// In a test it takes the place of `#[tokio::test]`.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let answer = loopgroup::interop::tokio1::block_on(async {
+///     tokio::time::sleep(Duration::from_millis(1)).await;
+///     tokio::spawn(loopgroup::task::spawn_local(async { 42 })).await
+/// });
+/// assert_eq!(answer??, 42);
+/// # std::io::Result::Ok(())
+/// ```
+///
+/// # Panics
+///
+/// Panics if the calling thread already runs a loop or a tokio runtime, if the system cannot give it
+/// a selector, or if `future` panics.
+#[cfg(feature = "tokio-runtime")]
+#[track_caller]
+pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
+    use crate::event_loop::{TaskInfo, local};
+
+    local::forbid("`block_on`", "`.await` the future instead");
+    match crate::task::try_block_on(Some(TaskInfo::for_tokio()), future) {
+        Ok(output) => output,
+        Err(error) => panic!("{error}"),
     }
 }

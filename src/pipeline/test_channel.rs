@@ -12,7 +12,7 @@ use bytes::Bytes;
 use super::TestStream;
 use super::test_stream::TestPeer;
 use crate::event_loop::clock::after;
-use crate::event_loop::{Driver, cancel};
+use crate::event_loop::{Driver, LoopConfig, cancel};
 use crate::net::ChannelInfo;
 use crate::sync::lock;
 use crate::sys::Wait;
@@ -70,7 +70,7 @@ impl TestChannel {
     pub fn new(
         handler: impl AsyncFnOnce(TestStream) -> io::Result<()> + 'static,
     ) -> io::Result<Self> {
-        let driver = Driver::standalone("test-channel")?;
+        let driver = Driver::standalone(LoopConfig::named("test-channel".to_owned()))?;
         let entered = driver.enter();
         driver.local.clock.pause();
         let (peer, info) = (Arc::<Mutex<TestPeer>>::default(), ChannelInfo::new(None)?);

@@ -12,6 +12,8 @@ pub(crate) mod signal;
 mod socket;
 pub(crate) mod tcp;
 pub(crate) mod thread;
+#[cfg(feature = "tokio-runtime")]
+mod tokio_watch;
 #[cfg(unix)]
 pub(crate) mod unix;
 
@@ -21,6 +23,8 @@ pub(crate) use mio_backend::{EDGE_TRIGGERED, MioSource, Wait};
 pub(crate) use readiness::{Readiness, Ready};
 pub(crate) use selector::{IoContext, Selector, SelectorHandle};
 pub(crate) use socket::{Attached, ListenerKind, Socket, SocketKind};
+#[cfg(feature = "tokio-runtime")]
+pub(crate) use tokio_watch::TokioWatch;
 
 /// The system's monotonic clock.
 #[inline]

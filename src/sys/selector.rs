@@ -17,6 +17,15 @@ impl Selector {
         Ok((Self::Mio(selector), SelectorHandle::Mio(handle)))
     }
 
+    /// For a caller that waits in its own way until the selector has events: returns the timeout
+    /// that it must wait with.
+    #[cfg(feature = "tokio-runtime")]
+    pub(crate) fn prepare_wait(&mut self, wait: Wait) -> Option<std::time::Duration> {
+        match self {
+            Self::Mio(selector) => selector.prepare_wait(wait),
+        }
+    }
+
     /// Waits, and then passes the token and readiness of every source that has news to `record`.
     /// `sources` is how many are registered.
     #[inline]

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
+use std::io;
 use std::panic::resume_unwind;
 use std::pin::pin;
 use std::rc::Rc;
@@ -9,7 +10,8 @@ use std::task::{Context, Poll};
 
 use super::spawn::Spec;
 use crate::event_loop::cancel::{self, Cancellation};
-use crate::event_loop::{Driver, TaskInfo, local};
+use crate::event_loop::{Driver, LoopConfig, TaskInfo, local, run_until};
+use crate::io_error::Doing;
 use crate::panic;
 
 /// Turns the calling thread into an event loop until `future` ends, and returns its output.
@@ -32,25 +34,42 @@ use crate::panic;
 #[track_caller]
 pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
     local::forbid("`block_on`", "`.await` the future instead");
+    match try_block_on(None, future) {
+        Ok(output) => output,
+        Err(error) => panic!("{error}"),
+    }
+}
+
+/// `tokio_task` is as in a [`LoopConfig`]. The calling thread must run no loop.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn try_block_on<F: IntoFuture>(
+    tokio_task: Option<TaskInfo>,
+    future: F,
+) -> io::Result<F::Output> {
     let info = TaskInfo::here().named("block_on").in_background();
-    let mut driver = match Driver::standalone("block_on") {
-        Ok(driver) => driver,
-        Err(error) => panic!("`block_on` cannot open a selector: {error}"),
-    };
-    let entered = driver.enter();
+    let mut config = LoopConfig::named("block_on".to_owned());
+    config.tokio_task = tokio_task;
+    let mut driver =
+        Driver::standalone(config).doing(|| "`block_on` cannot open a selector".to_owned())?;
+    let (entered, event_loop) = (driver.enter(), driver.local.handle.clone());
     let mut future = Some(future);
-    let outcome = panic::catch(|| {
-        let future = future.take().expect("it is taken once").into_future();
-        boxed_if_large!(future: F::IntoFuture => drive(&mut driver, info, future))
+    let outcome = event_loop.shared.tokio.enter(|| {
+        let outcome = panic::catch(|| {
+            let future = future.take().expect("it is taken once").into_future();
+            boxed_if_large!(future: F::IntoFuture => drive(&mut driver, info, future))
+        });
+        driver.shut_down();
+        outcome
     });
-    driver.shut_down();
     drop(entered);
-    outcome.unwrap_or_else(|payload| resume_unwind(payload))
+    let driven = outcome.unwrap_or_else(|payload| resume_unwind(payload));
+    driven.doing(|| "the selector of `block_on` failed".to_owned())
 }
 
 /// The future may borrow, so it cannot be a task. A stand-in task takes its place in the queues
 /// and lends it its waker, and the future is polled whenever the stand-in has been.
-fn drive<F: Future>(driver: &mut Driver, info: TaskInfo, future: F) -> F::Output {
+fn drive<F: Future>(driver: &mut Driver, info: TaskInfo, future: F) -> io::Result<F::Output> {
     let due = Rc::new(Cell::new(false));
     let raise = due.clone();
     let stand_in = poll_fn(move |_| {
@@ -60,20 +79,19 @@ fn drive<F: Future>(driver: &mut Driver, info: TaskInfo, future: F) -> F::Output
     let stand_in = Spec::runtime(info).spawn_local(&driver.local.handle, stand_in);
     let mut cx = Context::from_waker(stand_in.waker());
     let mut future = pin!(future);
-    let mut output = Poll::Pending;
-    loop {
-        let turned = driver.wait_and_turn(|task| {
-            if output.is_ready() {
-                return cancel::cancel(task, Cancellation::LoopStopped);
-            }
-            cancel::run(task);
-            if due.take() {
-                output = future.as_mut().poll(&mut cx);
-            }
-        });
-        turned.unwrap_or_else(|error| panic!("the selector of `block_on` failed: {error}"));
-        if let Poll::Ready(output) = output {
-            return output;
+    let (mut output, is_over) = (None, Cell::new(false));
+    let poll = |task| {
+        if is_over.get() {
+            return cancel::cancel(task, Cancellation::LoopStopped);
         }
-    }
+        cancel::run(task);
+        if due.take()
+            && let Poll::Ready(value) = future.as_mut().poll(&mut cx)
+        {
+            output = Some(value);
+            is_over.set(true);
+        }
+    };
+    run_until(driver, || is_over.get(), poll)?;
+    Ok(output.expect("the run ends when there is an output"))
 }

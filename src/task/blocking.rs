@@ -116,7 +116,10 @@ impl ClockHold {
 impl Drop for ClockHold {
     fn drop(&mut self) {
         if let Some(event_loop) = self.0 {
-            local::run_on(event_loop, |local| local.clock.release());
+            local::run_on(event_loop, |local| {
+                local.clock.release();
+                local.sleeper.rouse();
+            });
         }
     }
 }

@@ -29,6 +29,7 @@ mod supervised;
 mod until_shutdown;
 mod yield_now;
 
+pub(crate) use block_on::try_block_on;
 pub use blocking::spawn_blocking;
 pub(crate) use blocking::unblock;
 pub use builder::Builder;

@@ -81,6 +81,7 @@ impl Sleep {
         {
             local::run_on(event_loop, move |local| {
                 local.timers.borrow_mut().bring_forward(key, deadline);
+                local.sleeper.rouse();
             });
         }
         self.deadline = deadline;
@@ -106,6 +107,7 @@ impl Sleep {
                 .borrow_mut()
                 .arm(self.deadline, self.order, waker.clone());
             self.timer = Some((local.handle.id(), key));
+            local.sleeper.rouse();
         }
         Poll::Pending
     }

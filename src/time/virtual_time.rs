@@ -33,6 +33,7 @@ use crate::event_loop::local;
 pub fn pause() {
     let local = local::require("`time::pause`");
     local.clock.pause();
+    local.sleeper.rouse();
 }
 
 /// Lets a [`pause`]d clock run on from the time that it shows.
@@ -44,6 +45,7 @@ pub fn pause() {
 pub fn resume() {
     let local = local::require("`time::resume`");
     local.clock.resume();
+    local.sleeper.rouse();
 }
 
 /// Moves the current loop's [`pause`]d clock ahead in one step, and returns once the tasks whose

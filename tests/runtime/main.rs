@@ -16,10 +16,12 @@ mod examples;
 mod faulty_log;
 mod fixtures;
 mod foreign_executors;
+mod loop_locals;
 mod metrics;
 mod panics;
 mod random_lives;
 mod report;
+mod run;
 mod scheduling;
 mod shutdown;
 mod tasks;
@@ -31,3 +33,5 @@ mod timers;
 mod turn;
 mod virtual_time;
 mod watchdog;
+#[cfg(all(feature = "tokio-runtime", not(mio_unsupported_force_poll_poll)))]
+mod with_tokio;

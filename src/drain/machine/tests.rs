@@ -36,7 +36,7 @@ fn stir(reading: &mut WorkReading, dice: &mut Dice, is_cut: bool) {
 /// Returns whether the cut came before the deadline, and whether a loop was given up on.
 fn run_one_drain(seed: u64) -> (bool, bool) {
     let mut dice = Dice(seed.wrapping_mul(0x9E37_79B9_7F4A_7C15));
-    let quiet_period = dice.millis(&[0, 0, 40, 300]);
+    let mut quiet_period = dice.millis(&[0, 0, 40, 300]);
     let mut machine = DrainMachine::new(quiet_period);
     let busy = LoopReading {
         finished: false,
@@ -44,6 +44,7 @@ fn run_one_drain(seed: u64) -> (bool, bool) {
         progress: 0,
     };
     let mut reading = WorkReading {
+        has_clean_up: dice.below(2) == 0,
         more_to_come: dice.below(2) == 0,
         idle: None,
         loops: vec![busy],
@@ -77,7 +78,15 @@ fn run_one_drain(seed: u64) -> (bool, bool) {
         let all_finished = reading.loops.iter().all(|event_loop| event_loop.finished);
 
         match (machine.step(now, &reading), cut_at) {
+            (DrainAction::CleanUp, None) => {
+                let is_due = reading.has_clean_up && (cut_due..deadline).contains(&now);
+                assert!(is_due, "seed {seed}: cleans up out of turn");
+                quiet_period = Duration::ZERO;
+                (reading.has_clean_up, reading.idle) = (dice.below(2) == 0, None);
+            }
             (DrainAction::Cut, None) => {
+                let skips = reading.has_clean_up && now < deadline;
+                assert!(!skips, "seed {seed}: skips a clean-up");
                 assert!(now >= cut_due, "seed {seed}: cut early");
                 cut_at = Some(now);
             }

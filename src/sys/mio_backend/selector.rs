@@ -35,7 +35,7 @@ pub(crate) enum Wait {
 }
 
 pub(crate) struct MioSelector {
-    poll: Poll,
+    pub(in crate::sys) poll: Poll,
     events: Events,
     alarm: Alarm,
 }
@@ -53,6 +53,17 @@ impl MioSelector {
         Ok((selector, MioHandle(RwLock::new(Some((registry, waker))))))
     }
 
+    /// Returns the timeout to wait with. There is none if an event will end the wait in time.
+    #[inline]
+    pub(crate) fn prepare_wait(&mut self, wait: Wait) -> Option<Duration> {
+        match wait {
+            Wait::No => Some(Duration::ZERO),
+            Wait::Until(deadline) if self.alarm.set(deadline, self.poll.registry(), ALARM) => None,
+            Wait::Until(deadline) => Some(deadline.saturating_duration_since(crate::sys::now())),
+            Wait::Forever => None,
+        }
+    }
+
     /// Timers fire next, and a timeout must not beat data that has arrived. So a wait that was
     /// interrupted, or that had more events than fit in one call, is followed by another look.
     pub(crate) fn wait(
@@ -61,12 +72,7 @@ impl MioSelector {
         sources: usize,
         mut record: impl FnMut(usize, Ready),
     ) -> io::Result<()> {
-        let mut timeout = match wait {
-            Wait::No => Some(Duration::ZERO),
-            Wait::Until(deadline) if self.alarm.set(deadline, self.poll.registry(), ALARM) => None,
-            Wait::Until(deadline) => Some(deadline.saturating_duration_since(crate::sys::now())),
-            Wait::Forever => None,
-        };
+        let mut timeout = self.prepare_wait(wait);
         // Enough calls to hear of every source once, however busy the sources are.
         let mut calls_left = sources / EVENTS_PER_CALL + 2;
         while calls_left > 0 {

@@ -1,0 +1,41 @@
+//! What a loop is told when it is made.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::latch::Latch;
+use super::task_info::TaskInfo;
+use crate::sys::thread::CpuMask;
+
+/// A loop's settings. `GroupBuilder` explains most of them.
+#[derive(Clone)]
+pub(crate) struct LoopConfig {
+    pub(crate) name: String,
+    pub(crate) index: usize,
+    pub(crate) io_ratio: u32,
+    pub(crate) max_pending_tasks: Option<usize>,
+    pub(crate) busy_poll: Duration,
+    pub(crate) track_polls: bool,
+    /// If the loop shares its thread with tokio: how reports name a task of tokio's.
+    pub(crate) tokio_task: Option<TaskInfo>,
+    /// Where the threads that work for this loop may run.
+    pub(crate) cpu_mask: CpuMask,
+    /// Set when the loop's tasks should finish.
+    pub(crate) shutting_down: Arc<Latch>,
+}
+
+impl LoopConfig {
+    pub(crate) fn named(name: String) -> Self {
+        Self {
+            name,
+            index: 0,
+            io_ratio: 50,
+            max_pending_tasks: None,
+            busy_poll: Duration::ZERO,
+            track_polls: false,
+            tokio_task: None,
+            cpu_mask: CpuMask::of_this_thread(),
+            shutting_down: Arc::default(),
+        }
+    }
+}
