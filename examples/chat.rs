@@ -7,25 +7,19 @@ use std::{env, io};
 use loopgroup::codec::LinesCodec;
 use loopgroup::net::TcpChannel;
 use loopgroup::pipeline::{ChannelSet, Context, Handler, Next, Pipeline};
-use loopgroup::{EventLoopGroup, ServerBootstrap};
 
 fn main() -> io::Result<()> {
     let addr = env::args()
         .nth(1)
         .unwrap_or_else(|| "127.0.0.1:7000".into());
-    let boss = EventLoopGroup::new(1)?;
-    let workers = EventLoopGroup::new(0)?;
     let room = ChannelSet::new();
-    loopgroup::block_on(async {
-        let server = ServerBootstrap::new(&boss, &workers)
+    loopgroup::run(async |groups| {
+        let server = groups
+            .server()
             .child_handler(async move |channel| chat(channel, room).await)
             .bind(addr)
             .await?;
-        let stop = loopgroup::signal::shutdown()?;
         println!("listening on {}", server.local_addr());
-        stop.await;
-        boss.shutdown_gracefully().await;
-        workers.shutdown_gracefully().await;
         Ok(())
     })
 }

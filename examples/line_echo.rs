@@ -7,16 +7,14 @@ use std::{env, io};
 use loopgroup::codec::LinesCodec;
 use loopgroup::net::TcpChannel;
 use loopgroup::pipeline::Pipeline;
-use loopgroup::{EventLoopGroup, ServerBootstrap};
 
 fn main() -> io::Result<()> {
     let addr = env::args()
         .nth(1)
         .unwrap_or_else(|| "127.0.0.1:7000".into());
-    let boss = EventLoopGroup::new(1)?;
-    let workers = EventLoopGroup::new(0)?;
-    loopgroup::block_on(async {
-        let server = ServerBootstrap::new(&boss, &workers)
+    loopgroup::run(async |groups| {
+        let server = groups
+            .server()
             .child_handler(async |channel: TcpChannel| {
                 Pipeline::new(channel)
                     .codec(LinesCodec::new(8 * 1024))
@@ -25,11 +23,7 @@ fn main() -> io::Result<()> {
             })
             .bind(addr)
             .await?;
-        let stop = loopgroup::signal::shutdown()?;
         println!("listening on {}", server.local_addr());
-        stop.await;
-        boss.shutdown_gracefully().await;
-        workers.shutdown_gracefully().await;
         Ok(())
     })
 }

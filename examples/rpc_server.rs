@@ -12,7 +12,7 @@ use std::{env, io};
 
 use async_lock::Semaphore;
 use loopgroup::net::TcpChannel;
-use loopgroup::{EventLoopGroup, ServerBootstrap, task, time};
+use loopgroup::{task, time};
 
 use crate::protocol::Message;
 
@@ -22,18 +22,9 @@ fn main() -> io::Result<()> {
     let addr = env::args()
         .nth(1)
         .unwrap_or_else(|| "127.0.0.1:7000".into());
-    let boss = EventLoopGroup::new(1)?;
-    let workers = EventLoopGroup::new(0)?;
-    loopgroup::block_on(async {
-        let server = ServerBootstrap::new(&boss, &workers)
-            .child_handler(serve)
-            .bind(addr)
-            .await?;
-        let stop = loopgroup::signal::shutdown()?;
+    loopgroup::run(async |groups| {
+        let server = groups.server().child_handler(serve).bind(addr).await?;
         println!("listening on {}", server.local_addr());
-        stop.await;
-        boss.shutdown_gracefully().await;
-        workers.shutdown_gracefully().await;
         Ok(())
     })
 }

@@ -6,24 +6,19 @@
 //!
 //! ```
 //! use futures::{AsyncReadExt, AsyncWriteExt};
-//! use loopgroup::{EventLoopGroup, ServerBootstrap, net::TcpChannel};
+//! use loopgroup::net::TcpChannel;
 //!
 //! fn main() -> std::io::Result<()> {
-//!     let boss = EventLoopGroup::new(1)?;
-//!     let workers = EventLoopGroup::new(0)?; // 0 asks for the default size
-//!     loopgroup::block_on(async {
-//!         let server = ServerBootstrap::new(&boss, &workers)
-//!             .child_handler(async |mut channel: TcpChannel| channel.write_all(b"hello").await)
-//!             .bind("127.0.0.1:0")
-//!             .await?;
+//!     loopgroup::run(async |groups| {
+//!         let greet = async |mut channel: TcpChannel| channel.write_all(b"hello").await;
+//!         let server = groups.server().child_handler(greet).bind("127.0.0.1:0").await?;
 //!
 //!         let mut client = TcpChannel::connect(server.local_addr()).await?;
 //!         let mut greeting = String::new();
 //!         client.read_to_string(&mut greeting).await?;
 //!         assert_eq!(greeting, "hello");
 //!
-//!         boss.shutdown_gracefully().await;
-//!         workers.shutdown_gracefully().await;
+//!         groups.workers().shutdown_gracefully(); // Without this, it serves until Ctrl-C or SIGTERM.
 //!         Ok(())
 //!     })
 //! }
@@ -33,15 +28,15 @@
 //!
 //! | For | See |
 //! | --- | --- |
-//! | Running futures | [`block_on`], [`task`], [`time`] |
-//! | Setting up loops | [`GroupBuilder`], [`chooser`], [`ThreadPerChannelGroup`] |
+//! | Running futures | [`run`], [`block_on`], [`task`], [`time`] |
+//! | Setting up loops | [`GroupBuilder`], [`chooser`], [`LoopLocal`], [`ThreadPerChannelGroup`] |
 //! | How a loop shares its time | [Fairness](EventLoop#fairness) |
 //! | Servers, clients and sockets | [`ServerBootstrap`], [`Bootstrap`], [`net`] |
 //! | Protocols | [`pipeline`], [`codec`] |
 //! | Stopping | [`signal`], [`EventLoopGroup::shutdown_gracefully`], [`until_shutdown`] |
 //! | Seeing what goes on | [`Metrics`], [`Stall`], [`EventLoopGroup::dump`] |
 //! | Testing | [`pipeline::TestChannel`], [`time::pause`] |
-//! | The Cargo features: hyper, rustls, quinn and tokio's traits | [`interop`] |
+//! | The Cargo features: hyper, rustls, quinn, and tokio's traits and runtime | [`interop`] |
 //!
 //! The `docs` folder of the source has a guide, and pages for those who come from Netty or tokio.
 
@@ -88,4 +83,8 @@ mod manual {
 
     #[doc = include_str!("../docs/operating.md")]
     struct Operating;
+
+    #[cfg(feature = "tokio-runtime")]
+    #[doc = include_str!("../docs/from-tokio.md")]
+    struct FromTokio;
 }

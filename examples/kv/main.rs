@@ -12,7 +12,6 @@ use std::{env, io};
 use bytes::Bytes;
 use loopgroup::net::TcpChannel;
 use loopgroup::pipeline::Pipeline;
-use loopgroup::{EventLoopGroup, ServerBootstrap};
 
 use crate::resp::{Reply, Resp};
 use crate::store::Store;
@@ -21,11 +20,10 @@ fn main() -> io::Result<()> {
     let addr = env::args()
         .nth(1)
         .unwrap_or_else(|| "127.0.0.1:6380".into());
-    let boss = EventLoopGroup::new(1)?;
-    let workers = EventLoopGroup::new(0)?;
-    let store = Store::new(workers.loops());
-    loopgroup::block_on(async {
-        let server = ServerBootstrap::new(&boss, &workers)
+    loopgroup::run(async |groups| {
+        let store = Store::new(groups.workers().loops());
+        let server = groups
+            .server()
             .child_handler(async move |channel: TcpChannel| {
                 Pipeline::new(channel)
                     .codec(Resp::default())
@@ -34,11 +32,7 @@ fn main() -> io::Result<()> {
             })
             .bind(addr)
             .await?;
-        let stop = loopgroup::signal::shutdown()?;
         println!("listening on {}", server.local_addr());
-        stop.await;
-        boss.shutdown_gracefully().await;
-        workers.shutdown_gracefully().await;
         Ok(())
     })
 }
