@@ -25,7 +25,7 @@ use super::{Decoder, Encoder, FrameError, WriteBuf};
 ///
 /// Decoding fails for a line that is [too long](FrameError::TooLong) or
 /// [not UTF-8](FrameError::InvalidUtf8), and goes on with the next. A last line with no ending is
-/// [truncated](FrameError::Truncated).
+/// [truncated](FrameError::Truncated), unless you [allow](Self::allow_unterminated) it.
 ///
 /// Encoding refuses a line that [contains LF](FrameError::ContainsDelimiter), so text that came
 /// from one peer cannot forge a line for another. Write several lines one by one.
@@ -65,6 +65,25 @@ impl LinesCodec {
     pub const fn crlf(self) -> Self {
         Self(self.0.crlf())
     }
+
+    /// Delivers what follows the last line ending as one more line, when the input ends.
+    ///
+    /// This suits files and pipes, whose last line often has no newline. On a connection, a line
+    /// that was cut short then looks like a whole one. The limit applies as to any line, and a CR
+    /// at the very end is part of the line.
+    ///
+    /// ```
+    /// use loopgroup::codec::{Decoder, LinesCodec};
+    ///
+    /// let (mut codec, mut input) = (LinesCodec::new(80).allow_unterminated(), "last".into());
+    /// assert_eq!(codec.decode(&mut input)?, None);
+    /// assert_eq!(codec.decode_eof(&mut input)?.as_deref(), Some("last"));
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    #[must_use]
+    pub const fn allow_unterminated(self) -> Self {
+        Self(self.0.allow_unterminated())
+    }
 }
 
 impl Decoder for LinesCodec {
@@ -75,21 +94,25 @@ impl Decoder for LinesCodec {
         let Some(ending) = self.0.scanner.scan(src, search)? else {
             return Ok(None);
         };
-        let size = ending.start;
-        let line = text(&src[..size]).map(reuse_for);
+        let line = to_string(&src[..ending.start]);
         src.advance(ending.end);
-        line.map(Some).map_err(|error| {
-            let offset = error.valid_up_to();
-            FrameError::InvalidUtf8 { size, offset }.into()
-        })
+        line.map(Some)
     }
 
     fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<String>> {
         match self.decode(src)? {
-            None => self.0.scanner.finish(src),
+            None => self.0.finish(src)?.as_deref().map(to_string).transpose(),
             line => Ok(line),
         }
     }
+}
+
+#[inline]
+fn to_string(line: &[u8]) -> io::Result<String> {
+    text(line).map(reuse_for).map_err(|error| {
+        let (size, offset) = (line.len(), error.valid_up_to());
+        FrameError::InvalidUtf8 { size, offset }.into()
+    })
 }
 
 /// The general check costs about 120 instructions for a line of 31 bytes, which is more than all
@@ -155,6 +178,7 @@ fn reuse_for(text: &str) -> String {
 pub struct ByteLinesCodec {
     scanner: Scanner,
     crlf: bool,
+    allow_unterminated: bool,
 }
 
 impl ByteLinesCodec {
@@ -163,6 +187,7 @@ impl ByteLinesCodec {
         Self {
             scanner: Scanner::new(max),
             crlf: false,
+            allow_unterminated: false,
         }
     }
 
@@ -171,6 +196,22 @@ impl ByteLinesCodec {
     pub const fn crlf(mut self) -> Self {
         self.crlf = true;
         self
+    }
+
+    /// Delivers a last line that has no ending, as [`LinesCodec::allow_unterminated`] does.
+    #[must_use]
+    pub const fn allow_unterminated(mut self) -> Self {
+        self.allow_unterminated = true;
+        self
+    }
+
+    /// Ends the input, once it holds no further line ending.
+    fn finish(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
+        if self.allow_unterminated {
+            self.scanner.take_rest(src)
+        } else {
+            self.scanner.finish(src)
+        }
     }
 
     #[inline]
@@ -211,7 +252,7 @@ impl Decoder for ByteLinesCodec {
 
     fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
         match self.decode(src)? {
-            None => self.scanner.finish(src),
+            None => self.finish(src),
             line => Ok(line),
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::{io, mem};
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 
 use super::{FrameError, end_input};
 
@@ -54,13 +54,7 @@ impl Scanner {
             }
             too_far => {
                 self.discard(src, too_far);
-                // How much more has arrived depends on the reads, and the error must not.
-                let size = self.max as u64 + 1;
-                Err(FrameError::TooLong {
-                    size,
-                    limit: self.max,
-                }
-                .into())
+                Err(self.too_long())
             }
         }
     }
@@ -69,6 +63,27 @@ impl Scanner {
     pub(super) fn finish<T>(&mut self, src: &mut BytesMut) -> io::Result<Option<T>> {
         self.searched = 0;
         end_input(src, mem::take(&mut self.discarded))
+    }
+
+    /// Like `finish`, but the end of the input counts as the terminator of what is left.
+    pub(super) fn take_rest(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
+        self.searched = 0;
+        let rest = src.split().freeze();
+        // A frame that is being discarded has had its error.
+        if mem::take(&mut self.discarded) > 0 || rest.is_empty() {
+            Ok(None)
+        } else if rest.len() > self.max {
+            Err(self.too_long())
+        } else {
+            Ok(Some(rest))
+        }
+    }
+
+    #[cold]
+    fn too_long(&self) -> io::Error {
+        // How much more has arrived depends on the reads, and the error must not.
+        let (size, limit) = (self.max as u64 + 1, self.max);
+        FrameError::TooLong { size, limit }.into()
     }
 
     /// Drops what `src` holds of an over-long frame, and returns whether that frame has ended.

@@ -57,6 +57,17 @@ proptest! {
     }
 
     #[test]
+    fn lines_with_an_unterminated_last_one_agree_with_std(
+        input in "[aé\r\n]{0,30}", max in 0..8_usize, reads in reads(),
+    ) {
+        let expected = limited(&input.lines().collect::<Vec<_>>(), max);
+        let text = LinesCodec::new(max).allow_unterminated();
+        prop_assert_eq!(&decode_split(&text, input.as_bytes(), &reads, max + 1), &expected);
+        let bytes = ByteLinesCodec::new(max).allow_unterminated();
+        prop_assert_eq!(decode_split(&bytes, input.as_bytes(), &reads, max + 1), expected);
+    }
+
+    #[test]
     fn lines_round_trip(lines in vec("[aé\r]{0,4}", 0..8), reads in reads()) {
         let mut codec = LinesCodec::new(8);
         let wire: Vec<u8> = lines.iter().flat_map(|line| encode(&mut codec, line).unwrap()).collect();

@@ -79,6 +79,36 @@ fn an_unterminated_last_line_is_an_error_that_says_so() {
 }
 
 #[test]
+fn an_unterminated_last_line_can_be_allowed() {
+    let cases: [(&str, &[Event]); 6] = [
+        ("a\nbcd", &[frame("bcd")]),
+        ("a\n", &[]),
+        ("", &[]),
+        ("ab\r", &[frame("ab\r")]),
+        // Only the end of the input shows that this CR belongs to the line.
+        ("abc\r", &[too_long(4, 3)]),
+        // This one was reported when its fourth byte came.
+        ("abcd\r", &[]),
+    ];
+    for (input, at_eof) in cases {
+        let mut text = Driver::new(LinesCodec::new(3).allow_unterminated());
+        let mut bytes = Driver::new(ByteLinesCodec::new(3).allow_unterminated());
+        assert_eq!(text.feed(input), bytes.feed(input));
+        assert_eq!(text.finish(), at_eof, "{input:?}");
+        assert_eq!(bytes.finish(), at_eof, "{input:?}");
+        assert_eq!(text.feed("x\n"), [frame("x")], "after {input:?}");
+    }
+}
+
+#[test]
+fn an_allowed_last_line_must_still_be_utf8() {
+    let mut lines = Driver::new(LinesCodec::new(8).allow_unterminated());
+    assert_eq!(lines.feed(b"ab\xC3"), []);
+    let invalid = Err(FrameError::InvalidUtf8 { size: 3, offset: 2 });
+    assert_eq!(lines.finish(), [invalid]);
+}
+
+#[test]
 fn eof_inside_a_skipped_frame_is_an_error_too() {
     let mut frames = Driver::new(DelimiterCodec::new("##", 3));
     assert_eq!(frames.feed("abcdef#"), [too_long(4, 3)]);
