@@ -116,6 +116,10 @@ impl LengthFieldCodec {
     }
 
     /// Sets what to add to the length to get the number of bytes after the field. The default is 0.
+    ///
+    /// The decoder adds it, and the encoder subtracts it, so both ends use the same value. With
+    /// `adjustment(-2)`, a body of 5 bytes is sent with a length of 7. Netty's
+    /// `LengthFieldPrepender` adds its adjustment instead, so change that one's sign.
     #[must_use]
     pub fn adjustment(mut self, adjustment: i32) -> Self {
         self.adjustment = adjustment;
