@@ -164,8 +164,8 @@ impl<Reply> Context<Reply> {
         self.outbox.note(LifeEvent::SwitchAsked);
     }
 
-    /// Resolves at the peer's EOF, a shutdown, a close or a failure. A long poll should end then,
-    /// and so should a task that holds a clone and would go on for ever.
+    /// Resolves at the peer's EOF, a shutdown, a timeout, a close or a failure. A long poll should
+    /// end then, and so should a task that holds a clone and would go on for ever.
     ///
     /// Once this has been awaited, the pipeline looks for the peer's end even while a handler waits.
     /// It reads up to 64 KiB ahead for that. Messages that came before the EOF are still handled.

@@ -99,6 +99,10 @@ where
                 return Poll::Ready(Trigger::End);
             }
             Poll::Pending if budget::has_refused() => Awaiting::Other,
+            // A heartbeat came due while the handlers were busy with something other than a message.
+            Poll::Pending if self.io.outbox.take_writer_idle() => {
+                return Poll::Ready(Trigger::Idle(Idle::Writer));
+            }
             Poll::Pending => Awaiting::Input,
         };
         let expired = self.io.poll_deadline(cx, awaiting);
@@ -118,6 +122,7 @@ where
     /// The handlers hear of a timeout while they can still say goodbye.
     async fn time_out(&mut self, timeout: io::Error) -> io::Result<()> {
         self.io.begin_closing();
+        self.io.outbox.note(LifeEvent::InputEnded);
         let unheard = copy_of(&timeout);
         let offered = self
             .io

@@ -26,7 +26,7 @@ pub(super) enum Phase {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum LifeEvent {
-    /// At EOF, at input that cannot be decoded, or at a shutdown.
+    /// At EOF, at input that cannot be decoded, at a timeout or at a shutdown.
     InputEnded,
     /// The peer's EOF has been seen, perhaps behind input that is still to be handled.
     PeerEnded,
