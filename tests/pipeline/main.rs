@@ -20,6 +20,7 @@ mod handles;
 mod idle;
 mod input;
 mod logging;
+mod properties;
 mod sets;
 mod shutdown;
 mod stages;
