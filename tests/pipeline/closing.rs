@@ -1,15 +1,16 @@
 //! Half-close, and how long a close waits.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 
 use loopgroup::codec::BytesCodec;
 use loopgroup::net::TcpChannel;
-use loopgroup::pipeline::Pipeline;
+use loopgroup::pipeline::{Context, Pipeline};
 use loopgroup::{task, time};
 
 use crate::fixtures::*;
 use crate::metered::Metered;
+use crate::spy::Spy;
 
 #[test]
 fn replies_that_are_queued_at_the_peers_eof_are_delivered() {
@@ -155,5 +156,60 @@ fn a_peer_that_reads_only_after_its_upload_gets_the_reply_of_a_closing_channel()
     client.send(vec![0; 64 * MIB]);
     assert!(client.rest() == pattern(16 * MIB));
     drop(client);
+    stop(&group);
+}
+
+/// Answers "wait" only when the channel is closing, and echoes other lines.
+async fn long_poll(line: String, ctx: &Context<String>) -> io::Result<()> {
+    if line == "wait" {
+        ctx.closing().await;
+    }
+    ctx.write(line).await
+}
+
+#[test]
+fn a_handler_that_awaits_closing_hears_of_eof_and_no_message_is_lost() {
+    let (mut channel, _) = start(async |stream, _| lines(stream).run(long_poll).await);
+    channel.push("wait\n1\n");
+    channel.push("2\n");
+    assert_eq!(channel.take(), "");
+    channel.push_eof();
+    assert_eq!(channel.take(), "wait\n1\n2\n");
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn a_handler_that_awaits_closing_hears_of_a_reset() {
+    let (mut channel, _) = start(async |stream, _| lines(stream).run(long_poll).await);
+    channel.push("wait\n");
+    channel.reset();
+    assert_eq!(failure(&mut channel).kind(), ErrorKind::ConnectionReset);
+}
+
+#[test]
+fn a_handler_that_awaits_closing_has_at_most_64_kib_read_past_it() {
+    let spy = Spy::default();
+    let its_spy = spy.clone();
+    let (mut channel, _) =
+        start(async move |stream, _| lines(its_spy.on(stream)).run(long_poll).await);
+    channel.push("wait\n");
+    for _ in 0..200 {
+        channel.push([b'\n'; KIB]);
+    }
+    assert!(spy.calls().reads <= 1 + 64);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_handler_that_awaits_closing_hears_of_a_sockets_eof_behind_a_backlog() {
+    let (group, server) = serve(1, async |channel: TcpChannel| {
+        lines(channel).run(long_poll).await
+    });
+    let mut client = Client::connect(server.local_addr());
+    // More than is read ahead, and little enough for the system to hold the rest.
+    let input = "wait\n".to_owned() + &"123456789\n".repeat(7 * KIB);
+    client.send(&input);
+    client.socket().shutdown(Shutdown::Write).unwrap();
+    assert!(client.rest() == input.as_bytes());
     stop(&group);
 }

@@ -329,3 +329,41 @@ fn an_encoder_that_panics_in_another_task_leaves_no_half_frame() {
     channel.push("one\nbad\ntwo\n");
     assert_eq!(channel.take(), "one\ntwo\n");
 }
+
+#[test]
+fn a_handlers_own_error_is_kept_though_the_channel_fails_with_the_same_kind() {
+    let (mut channel, _) = start(async |stream, _| {
+        lines(stream)
+            .run(async |line, ctx| {
+                ctx.write(line).await?;
+                assert!(ctx.flush().await.is_err());
+                Err(io::Error::new(ErrorKind::ConnectionReset, "the backend"))
+            })
+            .await
+    });
+    channel.stall();
+    channel.push("x\n");
+    channel.reset();
+    assert_eq!(failure(&mut channel).to_string(), "the backend");
+}
+
+#[test]
+fn another_channels_failure_is_not_taken_for_a_repetition_of_this_ones() {
+    let (mut backend, handle) = echo_with_handle();
+    backend.reset();
+    let (mut channel, log) = start(async move |stream, log| {
+        lines(stream)
+            .handler(log.recorder("a").taking_errors())
+            .run(async |line, ctx| {
+                ctx.write("relaying").await?;
+                assert!(ctx.flush().await.is_err());
+                handle.write(line).await
+            })
+            .await
+    });
+    channel.stall();
+    channel.push("x\n");
+    channel.reset();
+    let reset = "a error ConnectionReset";
+    assert_eq!(log.take()[2..], [reset, reset, "a inactive"]);
+}

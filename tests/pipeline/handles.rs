@@ -2,13 +2,13 @@
 
 use std::io::ErrorKind;
 use std::pin::pin;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread;
 
 use futures::FutureExt;
 use futures::executor::block_on;
 use loopgroup::EventLoopGroup;
-use loopgroup::net::TcpChannel;
+use loopgroup::net::{Channel, TcpChannel};
 use loopgroup::pipeline::{ChannelHandle, TryWriteError};
 
 use crate::fixtures::*;
@@ -181,4 +181,37 @@ fn the_handles_of_a_pipeline_that_never_ran_fail() {
         handle.write("x").await
     });
     assert!(failure(&mut channel).to_string().ends_with("was dropped"));
+}
+
+#[test]
+fn a_greeting_written_before_run_is_sent_first() {
+    let (mut channel, _) = start(async |stream, _| {
+        let pipeline = lines(stream);
+        pipeline.handle().write("220 hello").await?;
+        pipeline.run(echo).await
+    });
+    channel.push("x\n");
+    assert_eq!(channel.take(), "220 hello\nx\n");
+}
+
+#[test]
+fn a_handle_among_the_channels_attributes_does_not_keep_them_alive() {
+    let session = Arc::new(());
+    let attribute = session.clone();
+    let (mut channel, _) = start(async move |stream, _| {
+        stream.info().attributes().insert(attribute);
+        lines(stream)
+            .run(async |_, ctx| {
+                ctx.info().attributes().insert(ctx.handle());
+                Ok(())
+            })
+            .await
+    });
+    channel.push("x\n");
+    let attributes = channel.info().attributes();
+    assert!(attributes.get::<ChannelHandle<String>>().is_some());
+    channel.push_eof();
+    assert_ended_well(&mut channel);
+    drop(channel);
+    assert_eq!(Arc::strong_count(&session), 1);
 }

@@ -11,9 +11,11 @@ mod spy;
 
 mod backpressure;
 mod closing;
+mod deadlines;
 mod ending;
 mod errors;
 mod examples;
+mod fairness;
 mod flushing;
 mod framed;
 mod handles;
