@@ -95,7 +95,10 @@ fn explain(promise: &str, seed: u64) {
             break;
         }
     }
-    let (script, trace, index) = smallest.expect("a seed gives the same run each time");
+    let Some((script, trace, index)) = smallest else {
+        println!("\nSeed {seed} broke \"{promise}\" once, and not when it was played again.");
+        return;
+    };
     println!("\nSeed {seed} breaks \"{promise}\". Shrunk, it is\n{script:?}");
     let shown = trace.iter().take(index + 1);
     for (time, event) in shown.skip(index.saturating_sub(EVENTS_SHOWN)) {
