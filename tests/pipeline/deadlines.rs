@@ -224,6 +224,25 @@ fn a_heartbeat_that_a_slow_hook_holds_back_comes_when_that_returns() {
     assert_eq!(log.take(), ["a active", "a idle Writer"]);
 }
 
+#[test]
+fn a_heartbeat_that_is_held_back_is_not_lost_to_a_shutdown() {
+    let (mut channel, log) = start(async |stream, log| {
+        lines(stream)
+            .idle_event(Idle::Writer, secs(10))
+            .handler(log.recorder("a"))
+            .run(async |line, ctx| {
+                echo_later(line, ctx).await?;
+                ctx.closing().await;
+                Ok(())
+            })
+            .await
+    });
+    channel.push("25\n");
+    channel.advance(secs(15));
+    channel.shutdown_gracefully();
+    assert_eq!(log.take(), ["a active", "a read 25", "a idle Writer"]);
+}
+
 const HANGS_AT_ERRORS: Sleeper = Sleeper {
     on_active: 0,
     on_error: 1_000_000,
