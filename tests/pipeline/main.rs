@@ -11,15 +11,18 @@ mod spy;
 
 mod backpressure;
 mod closing;
+mod deadlines;
 mod ending;
 mod errors;
 mod examples;
+mod fairness;
 mod flushing;
 mod framed;
 mod handles;
 mod idle;
 mod input;
 mod logging;
+mod properties;
 mod sets;
 mod shutdown;
 mod stages;
