@@ -235,9 +235,9 @@ fn tokios_tasks_run_through_a_drain_do_not_hold_it_up_and_are_dropped_after_ours
             shutting_down().await;
             tokio::time::sleep(ms(5)).await;
         });
-        spawn_local(in_drain)
+        Some(spawn_local(in_drain))
     });
-    let waiter = run(started).unwrap();
+    let waiter = run(started).unwrap().unwrap();
     assert_eq!(group.metrics().tokio_tasks, 2);
     assert_says(run(group.dump()), "2 × task of tokio's");
 
