@@ -14,6 +14,8 @@
 //! A crate written against the `futures` traits needs no adapter. No adapter starts tokio's
 //! runtime or chooses a crypto provider.
 
+#[cfg(any(feature = "hyper", feature = "tokio"))]
+mod adapter;
 #[cfg(feature = "hyper")]
 pub mod hyper1;
 #[cfg(feature = "quinn")]

@@ -24,76 +24,60 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use futures_io::{AsyncRead, AsyncWrite};
-use pin_project_lite::pin_project;
 use tokio::io::ReadBuf;
 
+use super::adapter::define_io;
 #[cfg(unix)]
 use crate::net::UnixChannel;
 use crate::net::scratch;
-use crate::net::{Channel, ChannelInfo, ReadHalf, TcpChannel, WriteHalf};
+use crate::net::{ReadHalf, TcpChannel, WriteHalf};
 
-pin_project! {
+define_io! {
     /// Gives a `futures` stream, such as a TLS one, tokio's I/O traits. It also works the other
-    /// way, and gives a tokio stream those of `futures`. Writes stay vectored.
-    #[derive(Debug)]
-    pub struct Io<T> {
-        #[pin]
-        stream: T,
+    /// way, and gives a tokio stream those of `futures`. Writes stay vectored, and an operation
+    /// that is `Interrupted` is tried again.
+    tokio::io::AsyncWrite
+}
+
+impl<T: AsyncRead> tokio::io::AsyncRead for Io<T> {
+    #[inline]
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.poll_stream(cx, |stream, cx| poll_read(stream, cx, buf))
     }
 }
 
-impl<T> Io<T> {
-    /// Wraps `stream`.
-    pub fn new(stream: T) -> Self {
-        Self { stream }
-    }
-
-    /// The stream.
-    pub fn get_ref(&self) -> &T {
-        &self.stream
-    }
-
-    /// The stream.
-    pub fn get_mut(&mut self) -> &mut T {
-        &mut self.stream
-    }
-
-    /// Gives the stream back. Nothing is buffered here, so nothing is lost.
-    pub fn into_inner(self) -> T {
-        self.stream
+impl<T: tokio::io::AsyncRead> AsyncRead for Io<T> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        let mut buf = ReadBuf::new(buf);
+        ready!(self.poll_stream(cx, |stream, cx| stream.poll_read(cx, &mut buf)))?;
+        Poll::Ready(Ok(buf.filled().len()))
     }
 }
 
-impl<T: Channel> Channel for Io<T> {
-    fn info(&self) -> &ChannelInfo {
-        self.stream.info()
-    }
-
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        self.stream.unacknowledged_bytes()
-    }
-
-    fn queued_bytes(&self) -> Option<usize> {
-        self.stream.queued_bytes()
-    }
-}
-
-/// Implements tokio's trait through that of `futures`, on the stream that `$inner` reaches.
+/// Implements tokio's trait through that of `futures`, for a channel.
 macro_rules! implement {
-    (read <$($param:ident)?> $name:ty, $inner:expr) => {
-        impl<$($param: AsyncRead)?> tokio::io::AsyncRead for $name {
+    (read $name:ty) => {
+        impl tokio::io::AsyncRead for $name {
             #[inline]
             fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-                poll_read($inner(self), cx, buf)
+                poll_read(self, cx, buf)
             }
         }
     };
 
-    (write <$($param:ident)?> $name:ty, $inner:expr) => {
-        impl<$($param: AsyncWrite)?> tokio::io::AsyncWrite for $name {
+    (write $name:ty) => {
+        impl tokio::io::AsyncWrite for $name {
             #[inline]
             fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-                AsyncWrite::poll_write($inner(self), cx, buf)
+                AsyncWrite::poll_write(self, cx, buf)
             }
 
             fn poll_write_vectored(
@@ -101,7 +85,7 @@ macro_rules! implement {
                 cx: &mut Context<'_>,
                 bufs: &[IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
-                AsyncWrite::poll_write_vectored($inner(self), cx, bufs)
+                AsyncWrite::poll_write_vectored(self, cx, bufs)
             }
 
             fn is_write_vectored(&self) -> bool {
@@ -109,34 +93,28 @@ macro_rules! implement {
             }
 
             fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-                AsyncWrite::poll_flush($inner(self), cx)
+                AsyncWrite::poll_flush(self, cx)
             }
 
             fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-                AsyncWrite::poll_close($inner(self), cx)
+                AsyncWrite::poll_close(self, cx)
             }
         }
     };
 
     (channel $name:ident) => {
-        implement!(read <> $name, std::convert::identity);
-        implement!(read <> &$name, std::convert::identity);
-        implement!(read <> ReadHalf<$name>, std::convert::identity);
-        implement!(write <> $name, std::convert::identity);
-        implement!(write <> &$name, std::convert::identity);
-        implement!(write <> WriteHalf<$name>, std::convert::identity);
+        implement!(read $name);
+        implement!(read &$name);
+        implement!(read ReadHalf<$name>);
+        implement!(write $name);
+        implement!(write &$name);
+        implement!(write WriteHalf<$name>);
     };
 }
 
 implement!(channel TcpChannel);
 #[cfg(unix)]
 implement!(channel UnixChannel);
-implement!(read <T> Io<T>, stream_of);
-implement!(write <T> Io<T>, stream_of);
-
-fn stream_of<T>(io: Pin<&mut Io<T>>) -> Pin<&mut T> {
-    io.project().stream
-}
 
 #[inline]
 fn poll_read(
@@ -150,42 +128,4 @@ fn poll_read(
     reader
         .poll_read(cx, buf.initialize_unfilled())
         .map_ok(|len| buf.advance(len))
-}
-
-impl<T: tokio::io::AsyncRead> AsyncRead for Io<T> {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut [u8],
-    ) -> Poll<io::Result<usize>> {
-        let mut buf = ReadBuf::new(buf);
-        ready!(stream_of(self).poll_read(cx, &mut buf))?;
-        Poll::Ready(Ok(buf.filled().len()))
-    }
-}
-
-impl<T: tokio::io::AsyncWrite> AsyncWrite for Io<T> {
-    fn poll_write(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        stream_of(self).poll_write(cx, buf)
-    }
-
-    fn poll_write_vectored(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        stream_of(self).poll_write_vectored(cx, bufs)
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        stream_of(self).poll_flush(cx)
-    }
-
-    fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        stream_of(self).poll_shutdown(cx)
-    }
 }
