@@ -19,14 +19,15 @@ use std::io::{self, IoSliceMut};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::Instant;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
 use quinn::{AsyncTimer, AsyncUdpSocket, Runtime, UdpPoller};
 
 use crate::event_loop::{EventLoop, TaskInfo, local};
 use crate::net::UdpChannel;
+use crate::sync::{Mutex, lock};
 use crate::sys::Ready;
 use crate::task::Spec;
 use crate::time::{self, Sleep};
@@ -73,6 +74,7 @@ impl Runtime for OnLoop {
         Ok(Arc::new(QuicSocket {
             channel: UdpChannel::from_std(socket)?,
             state,
+            failures: Mutex::default(),
         }))
     }
 
@@ -100,6 +102,8 @@ impl AsyncTimer for QuicTimer {
 struct QuicSocket {
     channel: UdpChannel,
     state: UdpSocketState,
+    /// Only the endpoint's driver receives, so nobody waits for this lock.
+    failures: Mutex<ReceiveFailures>,
 }
 
 impl AsyncUdpSocket for QuicSocket {
@@ -121,13 +125,13 @@ impl AsyncUdpSocket for QuicSocket {
         bufs: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
+        let mut failures = lock(&self.failures);
+        ready!(failures.poll_pause(cx));
         self.channel.io.poll(cx, |socket, cx| {
             socket
                 .as_mio()
                 .poll_datagram(cx.mio(), Ready::READ, |socket| {
-                    socket
-                        .try_io(|| self.state.recv(socket.into(), bufs, meta))
-                        .map_err(retry)
+                    failures.filter(socket.try_io(|| self.state.recv(socket.into(), bufs, meta)))
                 })
         })
     }
@@ -149,17 +153,56 @@ impl AsyncUdpSocket for QuicSocket {
     }
 }
 
-/// An error from `recv` is about one datagram, or passes on an ICMP message that anyone can send.
-/// quinn would end the whole endpoint over it.
-fn retry(error: io::Error) -> io::Error {
-    if error.kind() == io::ErrorKind::WouldBlock {
-        return error;
+/// The failures to receive since the socket last worked.
+///
+/// Such an error is mostly about one datagram, or passes on an ICMP message that anyone can send,
+/// and quinn would end the whole endpoint over it. So the socket is tried again: at once at first,
+/// and after ever longer pauses if the error lasts.
+#[derive(Debug, Default)]
+struct ReceiveFailures {
+    in_a_row: u32,
+    pause: Option<Sleep>,
+}
+
+impl ReceiveFailures {
+    const RETRIED_AT_ONCE: u32 = 16;
+    /// The pause doubles this often, from 1 ms to about a quarter of a second.
+    const DOUBLINGS: u32 = 8;
+
+    fn poll_pause(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(pause) = &mut self.pause {
+            ready!(Pin::new(pause).poll(cx));
+            self.pause = None;
+        }
+        Poll::Ready(())
     }
-    log!(
-        debug,
-        "a QUIC socket failed to receive, and goes on: {error}"
-    );
-    io::ErrorKind::Interrupted.into()
+
+    /// Turns a failure into `Interrupted`, which has the channel wake the task to try again.
+    fn filter(&mut self, received: io::Result<usize>) -> io::Result<usize> {
+        let error = match received {
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => error,
+            worked => {
+                self.in_a_row = 0;
+                return worked;
+            }
+        };
+        let pauses = self.in_a_row.checked_sub(Self::RETRIED_AT_ONCE);
+        self.in_a_row = self.in_a_row.saturating_add(1);
+        if pauses == Some(Self::DOUBLINGS) {
+            log!(
+                warn,
+                "a QUIC socket keeps failing to receive, and goes on trying: {error}"
+            );
+        } else {
+            log!(
+                debug,
+                "a QUIC socket failed to receive, and goes on: {error}"
+            );
+        }
+        let millis = pauses.map(|pauses| 1 << pauses.min(Self::DOUBLINGS));
+        self.pause = millis.map(Duration::from_millis).map(time::sleep);
+        Err(io::ErrorKind::Interrupted.into())
+    }
 }
 
 /// A channel keeps a waker for each task that waits on it, so a poller needs no state of its own.

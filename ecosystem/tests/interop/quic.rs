@@ -96,3 +96,36 @@ fn a_runtime_needs_a_loop_and_its_sockets_need_that_one() {
         assert!(error.to_string().contains(group.next().name()), "{error}");
     });
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_lasting_receive_error_is_retried_at_leisure() {
+    use std::io::IoSliceMut;
+    use std::time::Duration;
+
+    use loopgroup::net::socket2::{Domain, Socket, Type};
+
+    loopgroup::block_on(async {
+        // A TCP socket that is not connected is always readable, and always fails to receive.
+        let broken = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        let runtime = quinn011::runtime().unwrap();
+        let socket = runtime.wrap_udp_socket(broken.into()).unwrap();
+        time::pause();
+        let mut polls = 0;
+        let receive = std::future::poll_fn(|cx| {
+            polls += 1;
+            assert!(polls < 200, "it spins");
+            socket.poll_recv(
+                cx,
+                &mut [IoSliceMut::new(&mut [0; 64])],
+                &mut [Default::default()],
+            )
+        });
+        assert!(
+            time::timeout(Duration::from_secs(10), receive)
+                .await
+                .is_err()
+        );
+        assert!(polls > 50, "it gave up after {polls} tries");
+    });
+}
