@@ -28,6 +28,8 @@
 //! Unlike a channel, a TLS stream buffers, so `flush` or `close` it after writing. Reading fails
 //! with `UnexpectedEof` if the peer leaves without closing the TLS session.
 
+mod pem;
+
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -39,8 +41,7 @@ use std::time::Duration;
 use futures_io::{AsyncRead, AsyncWrite};
 use futures_rustls::{TlsAcceptor, TlsConnector, TlsStream, client, server};
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::{self, PemObject};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 #[doc(no_inline)]
@@ -76,25 +77,37 @@ impl Acceptor {
     /// # Errors
     ///
     /// Fails, naming the file, if one cannot be read or lacks what it should hold, or if the key
-    /// is not the certificate's.
+    /// is not the certificate's. The message says what the file is, such as an encrypted key or
+    /// DER, and what to do about it.
     pub fn from_pem_files(
         provider: impl Into<Arc<CryptoProvider>>,
         chain: impl AsRef<Path>,
         key: impl AsRef<Path>,
     ) -> io::Result<Self> {
         let (chain_file, key_file) = (chain.as_ref(), key.as_ref());
-        let chain = read_certificates(chain_file)?;
-        let key = PrivateKeyDer::from_pem_file(key_file)
-            .map_err(|error| unreadable("a private key", key_file, error))?;
-        let config = ServerConfig::builder_with_provider(provider.into())
+        let chain = pem::read_certificates(chain_file)?;
+        let (key, provider) = (pem::read_key(key_file)?, provider.into());
+        let keys = provider.key_provider;
+        let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(unusable_provider)?
             .with_no_client_auth()
-            .with_single_cert(chain, key);
+            .with_single_cert(chain, key.clone_key());
         config.map(Self::new).map_err(|error| {
+            let advice = if keys.load_private_key(key).is_err() {
+                "the key is damaged, or of a type or size that the crypto provider does not support; \
+                 ECDSA on P-256 and RSA of 2048 to 4096 bits are widely supported"
+            } else if matches!(error, rustls::Error::InvalidCertificate(_)) {
+                "the first certificate is damaged, or is not one that rustls accepts; \
+                 have it issued again as X.509 version 3, with a subjectAltName"
+            } else {
+                "the key is not that of the first certificate; \
+                 give the key that it was issued for, and put the server's own certificate first"
+            };
             let (chain, key) = (chain_file.display(), key_file.display());
-            let problem =
-                format!("cannot use the certificate in {chain} with the key in {key}: {error}");
+            let problem = format!(
+                "cannot use the certificate in {chain} with the key in {key}: {advice} ({error})"
+            );
             io::Error::new(ErrorKind::InvalidData, problem)
         })
     }
@@ -223,10 +236,11 @@ impl Connector {
     ) -> io::Result<Self> {
         let (file, mut roots) = (roots.as_ref(), RootCertStore::empty());
         // A system's bundle often has a few that rustls cannot use.
-        let (_, unusable) = roots.add_parsable_certificates(read_certificates(file)?);
+        let (_, unusable) = roots.add_parsable_certificates(pem::read_certificates(file)?);
         if roots.is_empty() {
             let problem = format!(
-                "none of the {unusable} certificates in {} can be used",
+                "none of the {unusable} certificates in {} can be used: they are damaged, or not X.509; \
+                 check them with `openssl x509 -text -in FILE`",
                 file.display()
             );
             return Err(io::Error::new(ErrorKind::InvalidData, problem));
@@ -386,30 +400,6 @@ fn to_vecs(protocols: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<Vec<u8>> {
         .into_iter()
         .map(|name| name.as_ref().to_vec())
         .collect()
-}
-
-fn read_certificates(file: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
-    CertificateDer::pem_file_iter(file)
-        .and_then(Iterator::collect::<Result<Vec<_>, _>>)
-        .and_then(|found| {
-            if found.is_empty() {
-                Err(pem::Error::NoItemsFound)
-            } else {
-                Ok(found)
-            }
-        })
-        .map_err(|error| unreadable("a certificate", file, error))
-}
-
-fn unreadable(what: &str, file: &Path, error: pem::Error) -> io::Error {
-    let kind = match &error {
-        pem::Error::Io(error) => error.kind(),
-        _ => ErrorKind::InvalidData,
-    };
-    io::Error::new(
-        kind,
-        format!("cannot read {what} from {}: {error}", file.display()),
-    )
 }
 
 fn unusable_provider(error: rustls::Error) -> io::Error {

@@ -10,6 +10,7 @@ mod http1;
 mod http2;
 mod http_client;
 mod mock_postgres;
+mod pem;
 mod pipelines;
 mod quic;
 mod reactors;

@@ -191,8 +191,6 @@ fn a_bad_pem_file_is_named() {
     )
     .unwrap();
     let error = Connector::from_pem_file(provider(), cert).unwrap_err();
-    assert_eq!(
-        error.to_string(),
-        format!("none of the 1 certificates in {cert} can be used")
-    );
+    let expected = format!("none of the 1 certificates in {cert} can be used");
+    assert!(error.to_string().starts_with(&expected), "{error}");
 }
