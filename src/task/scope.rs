@@ -69,11 +69,16 @@ impl Scope {
             scope: Some(self),
             loop_index: index as u32,
             finished: false,
+            reported: true,
         }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
         lock(&self.tally).live == 0
+    }
+
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.aborted.load(Ordering::Relaxed) // Pairs with `abort`, through its wake-ups.
     }
 
     pub(crate) fn counts_on(&self, event_loop: &EventLoop) -> ScopeCounts {
@@ -97,9 +102,18 @@ pub(crate) struct Membership {
     scope: Option<Arc<Scope>>,
     loop_index: u32,
     finished: bool,
+    reported: bool,
 }
 
 impl Membership {
+    /// Leaves the task out of the count of those that were cut. That is for a task which works for
+    /// another member, so that a report counts each connection once.
+    #[cfg(feature = "hyper")]
+    pub(crate) fn unreported(mut self) -> Self {
+        self.reported = false;
+        self
+    }
+
     pub(super) fn scope(&self) -> &Scope {
         self.scope.as_ref().expect("only `enter` takes the scope")
     }
@@ -126,7 +140,7 @@ impl Drop for Membership {
     fn drop(&mut self) {
         let scope = self.scope();
         let loop_stops = || local::with(|local| local.handle.is_stopping()) == Some(true);
-        let cut = !self.finished && (scope.aborted.load(Ordering::Relaxed) || loop_stops());
+        let cut = self.reported && !self.finished && (scope.is_aborted() || loop_stops());
         let mut tally = lock(&scope.tally);
         let counts = &mut tally.loops[self.loop_index as usize];
         counts.live -= 1;

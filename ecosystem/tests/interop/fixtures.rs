@@ -29,6 +29,7 @@ pub(crate) use crate::support::NEVER;
 pub(crate) const SOON: Duration = Duration::from_millis(20);
 
 pub(crate) const GET: &[u8] = b"GET / HTTP/1.1\r\nhost: test\r\n\r\n";
+pub(crate) const UPGRADE: &[u8] = b"GET / HTTP/1.1\r\nconnection: upgrade\r\nupgrade: echo\r\n\r\n";
 pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// One loop, whose shutdown ends only when its tasks do.

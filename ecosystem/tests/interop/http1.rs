@@ -8,7 +8,9 @@ use std::time::Duration;
 
 use axum::routing::get;
 use axum::{Extension, Router};
-use futures::{AsyncWriteExt, FutureExt};
+use bytes::Bytes;
+use futures::{AsyncReadExt, AsyncWriteExt, FutureExt};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper::rt::Timer as _;
 use hyper::service::service_fn;
@@ -384,5 +386,101 @@ fn the_timer_resets_a_sleep_in_place() {
         timer.reset(&mut sleep, timer.now() + SOON);
         assert!(std::ptr::addr_eq(place, &*sleep));
         sleep.await;
+    });
+}
+
+#[cfg(unix)]
+#[test]
+fn the_header_timeout_spares_a_response_that_began_before_its_request_ended() {
+    const SIZE: usize = 4 << 20;
+    loopgroup::block_on(async {
+        let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
+        let early = service_fn(async |request: Request<Incoming>| {
+            spawn_local(request.into_body().collect());
+            Ok::<_, Infallible>(Response::new(Full::new(Bytes::from(payload(SIZE)))))
+        });
+        time::pause();
+        spawn_local(serve(channel, early));
+        let head = b"POST / HTTP/1.1\r\ncontent-length: 1\r\n\r\n";
+        client.write_all(head).await.unwrap();
+        read_through(&mut client, "\r\n\r\n").await;
+        client.write_all(b"x").await.unwrap();
+        let mut body = vec![0; SIZE];
+        for part in body.chunks_mut(SIZE / 16) {
+            time::sleep(Duration::from_secs(20)).await;
+            client.read_exact(part).await.unwrap();
+        }
+        assert!(body == payload(SIZE));
+    });
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_header_timeout_spares_a_client_that_is_still_taking_its_response() {
+    const SIZE: usize = 150_000;
+    loopgroup::block_on(async {
+        let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
+        time::pause();
+        let app = hello().route("/big", get(async || payload(SIZE)));
+        spawn_local(serve(channel, app));
+        client
+            .write_all(b"GET /big HTTP/1.1\r\n\r\n")
+            .await
+            .unwrap();
+        read_through(&mut client, "\r\n\r\n").await;
+        for _ in 0..3 {
+            time::sleep(Duration::from_secs(20)).await;
+            client.read_exact(&mut vec![0; SIZE / 3]).await.unwrap();
+        }
+        client.write_all(GET).await.unwrap();
+        read_through(&mut client, "hello").await;
+    });
+}
+
+#[cfg(unix)]
+#[test]
+fn hypers_own_header_timeout_applies_between_requests() {
+    loopgroup::block_on(async {
+        time::pause();
+        for (seconds, ends_at) in [(Some(5), 5), (Some(90), 90), (None, 3600)] {
+            let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
+            let timeout = seconds.map(Duration::from_secs);
+            let http = Http::new().http1(|hyper| hyper.header_read_timeout(timeout));
+            let (start, served) = (time::now(), spawn_local(http.serve(channel, hello())));
+            client.write_all(GET).await.unwrap();
+            read_through(&mut client, "hello").await;
+            let _ = time::timeout(NEVER, served).await;
+            assert_eq!((time::now() - start).as_secs(), ends_at);
+        }
+    });
+}
+
+#[test]
+fn a_half_close_drops_the_request_unless_it_is_allowed() {
+    run(async {
+        for allowed in [false, true] {
+            let (mut client, channel) = pair().await;
+            client.write_all(GET).await.unwrap();
+            client.close().await.unwrap();
+            let wait = if allowed { SOON } else { NEVER };
+            let app = Router::new().route("/", get(move || time::sleep(wait)));
+            let http = Http::new().http1(|hyper| hyper.half_close(allowed));
+            assert_eq!(http.serve(channel, app).await.is_ok(), allowed);
+            assert_eq!(read_rest(client).await.is_empty(), !allowed);
+        }
+    });
+}
+
+#[test]
+fn dropping_the_future_leaves_an_upgraded_connection_open() {
+    run(async {
+        let (mut client, channel) = pair().await;
+        let served = spawn_local(serve(channel, service_fn(upgrade_to_echo)));
+        client.write_all(UPGRADE).await.unwrap();
+        read_through(&mut client, "\r\n\r\n").await;
+        served.abort();
+        served.await.unwrap_err();
+        client.write_all(b"late").await.unwrap();
+        read_through(&mut client, "late").await;
     });
 }

@@ -10,6 +10,7 @@ use axum::Router;
 use axum::routing::get;
 use futures::future::join_all;
 use futures::{AsyncRead, AsyncReadExt, AsyncWriteExt, FutureExt};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
@@ -17,19 +18,23 @@ use loopgroup::interop::hyper1::{Http, Io, serve};
 use loopgroup::net::UnixChannel;
 use loopgroup::task::spawn_local;
 use loopgroup::time;
+use tracing::span;
 
 use crate::fixtures::*;
-use crate::support::run;
+use crate::support::{isolated, run};
 
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
+const RST_STREAM: u8 = 3;
 const SETTINGS: u8 = 4;
+const PING: u8 = 6;
 const GOAWAY: u8 = 7;
 const WINDOW_UPDATE: u8 = 8;
 const END_STREAM: u8 = 1;
 const END_HEADERS: u8 = 4;
 /// `GET`, `http` and `/` from HPACK's static table.
 const GET_ROOT: &[u8] = &[0x82, 0x86, 0x84];
+const POST_ROOT: &[u8] = &[0x83, 0x86, 0x84];
 
 fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
     let len = (payload.len() as u32).to_be_bytes();
@@ -277,5 +282,157 @@ fn hypers_settings_reach_the_client() {
                 .chunks(6)
                 .any(|setting| setting == MAX_CONCURRENT_STREAMS_7)
         );
+    });
+}
+
+/// A client whose request has been answered, while a task reads its body after `delay`.
+async fn answered_upload(delay: Duration) -> (UnixChannel, async_channel::Receiver<Option<usize>>) {
+    let (mut client, channel) = UnixChannel::pair().unwrap();
+    let (report, received) = async_channel::bounded(1);
+    let accept = service_fn(move |request: Request<Incoming>| {
+        let report = report.clone();
+        spawn_local(async move {
+            time::sleep(delay).await;
+            let body = request.into_body().collect().await;
+            report.send(body.ok().map(|it| it.to_bytes().len())).await
+        });
+        async { Ok::<_, Infallible>(Response::new("accepted".to_owned())) }
+    });
+    spawn_local(serve(channel, accept));
+    let opening = [greeting(), frame(HEADERS, END_HEADERS, 1, POST_ROOT)].concat();
+    client.write_all(&opening).await.unwrap();
+    next_frame(&mut client, DATA).await;
+    (client, received)
+}
+
+#[test]
+fn the_header_timeout_spares_an_upload_that_outlasts_its_response() {
+    loopgroup::block_on(async {
+        time::pause();
+        let (mut client, received) = answered_upload(Duration::ZERO).await;
+        for (pause, flags) in [(20, 0), (20, 0), (100, END_STREAM)] {
+            time::sleep(Duration::from_secs(pause)).await;
+            let part = frame(DATA, flags, 1, b"part");
+            client.write_all(&part).await.unwrap();
+        }
+        assert_eq!(received.recv().await.unwrap(), Some(12));
+        let ended = time::now();
+        next_frame(&mut client, GOAWAY).await;
+        assert_eq!((time::now() - ended).as_secs(), 30);
+    });
+}
+
+#[test]
+fn a_whole_upload_can_be_read_after_its_connection_has_closed() {
+    loopgroup::block_on(async {
+        time::pause();
+        let (mut client, received) = answered_upload(NEVER).await;
+        let all = frame(DATA, END_STREAM, 1, b"all");
+        client.write_all(&all).await.unwrap();
+        assert_eq!(received.recv().await.unwrap(), Some(3));
+    });
+}
+
+#[test]
+fn streams_that_end_early_leave_the_connection_idle() {
+    const CONNECT: &[u8] = b"\x02\x07CONNECT\x01\x03a:1";
+    const CANCEL: [u8; 4] = [0, 0, 0, 8];
+    let head = |flags, block| frame(HEADERS, END_HEADERS | flags, 1, block);
+    loopgroup::block_on(async {
+        time::pause();
+        for (what, frames) in [
+            ("a body that nobody wants", head(0, POST_ROOT)),
+            ("a malformed head", head(0, &[0x82])),
+            ("a tunnel that is dropped", head(0, CONNECT)),
+            (
+                "a reset",
+                [head(0, GET_ROOT), frame(RST_STREAM, 0, 1, &CANCEL)].concat(),
+            ),
+        ] {
+            let (mut client, channel) = UnixChannel::pair().unwrap();
+            client
+                .write_all(&[greeting(), frames].concat())
+                .await
+                .unwrap();
+            let empty = service_fn(async |_| Ok::<_, Infallible>(Response::<String>::default()));
+            let served = time::timeout(Duration::from_secs(31), serve(channel, empty)).await;
+            assert!(matches!(served, Ok(Ok(()))), "{what}: {served:?}");
+        }
+    });
+}
+
+#[test]
+fn a_client_cannot_stay_by_leaving_answers_to_pings_unread() {
+    loopgroup::block_on(async {
+        let (mut client, channel) = UnixChannel::pair().unwrap();
+        time::pause();
+        let pings = [greeting(), frame(PING, 0, 0, &[0; 8]).repeat(100_000)].concat();
+        spawn_local(async move { client.write_all(&pings).await });
+        let served = time::timeout(Duration::from_secs(60), serve(channel, hello())).await;
+        assert!(served.is_ok());
+    });
+}
+
+#[test]
+fn a_client_that_leaves_in_mid_request_is_reported() {
+    run(async {
+        let upload = [greeting(), frame(HEADERS, END_HEADERS, 1, GET_ROOT)].concat();
+        for input in [&upload[..], &upload[..upload.len() - 1]] {
+            let (mut client, channel) = pair().await;
+            client.write_all(input).await.unwrap();
+            client.close().await.unwrap();
+            let app = Router::new().route("/", get(std::future::pending::<()>));
+            let error = serve(channel, app).await.unwrap_err();
+            assert_eq!(error.kind(), std::io::ErrorKind::ConnectionAborted);
+        }
+    });
+}
+
+/// Passes on the errors that the process logs.
+struct ErrorLog(async_channel::Sender<String>);
+
+impl tracing::Subscriber for ErrorLog {
+    fn enabled(&self, metadata: &tracing::Metadata<'_>) -> bool {
+        *metadata.level() == tracing::Level::ERROR
+    }
+
+    fn event(&self, event: &tracing::Event<'_>) {
+        event.record(
+            &mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+                let _ = self.0.try_send(format!("{value:?}"));
+            },
+        );
+    }
+
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
+
+#[test]
+fn a_panic_in_a_stream_is_logged_with_the_peer_and_spares_the_connection() {
+    isolated(&[], || {
+        let (log, lines) = async_channel::unbounded();
+        tracing::subscriber::set_global_default(ErrorLog(log)).unwrap();
+        run(async {
+            let (client, channel) = pair().await;
+            let peer = client.local_addr().unwrap().to_string();
+            let faulty = get(async || -> String { panic!("out of cheese") });
+            spawn_local(serve(channel, hello().route("/panic", faulty)));
+            let mut sender = http2_client(client).await;
+            sender.send_request(request("/panic")).await.unwrap_err();
+            let line = lines.recv().await.unwrap();
+            assert!(
+                line.contains(&peer) && line.contains("out of cheese"),
+                "{line}"
+            );
+            let response = sender.send_request(request("/")).await.unwrap();
+            assert_eq!(text(response).await, "hello");
+        });
     });
 }

@@ -3,9 +3,11 @@
 #[path = "../../../tests/support/mod.rs"]
 mod support;
 
+mod draining;
 mod examples;
 mod fixtures;
 mod futures_crates;
+mod hang_ups;
 mod http1;
 mod http2;
 mod http_client;

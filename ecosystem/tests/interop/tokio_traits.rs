@@ -1,12 +1,16 @@
 //! tokio's I/O traits on channels, and tokio-util's codecs as ours.
 
 use std::io::{self, ErrorKind, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures::{SinkExt, StreamExt, join};
 use loopgroup::codec::{Decoder, Encoder, WriteBuf};
 use loopgroup::interop::tokio_util07::Codec;
 use loopgroup::interop::{hyper1, tokio1};
+use loopgroup::net::{Channel, ChannelInfo};
+use loopgroup::task::spawn_local;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio_util::codec::{Framed, LengthDelimitedCodec, LinesCodec, LinesCodecError};
 
@@ -114,4 +118,89 @@ fn a_codec_that_fails_in_mid_frame_leaves_nothing_behind() {
     );
     codec.encode(2, &mut output).unwrap();
     assert_eq!(output.chunk(), [1, 2]);
+}
+
+/// Fails the first try at each kind of operation with `Interrupted`.
+struct Interrupting<T>(T, Vec<&'static str>);
+
+impl<T: Unpin> Interrupting<T> {
+    fn stream(self: Pin<&mut Self>, operation: &'static str) -> io::Result<Pin<&mut T>> {
+        let this = self.get_mut();
+        if !this.1.contains(&operation) {
+            this.1.push(operation);
+            return Err(ErrorKind::Interrupted.into());
+        }
+        Ok(Pin::new(&mut this.0))
+    }
+}
+
+impl<T: futures::AsyncRead + Unpin> futures::AsyncRead for Interrupting<T> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        self.stream("read")?.poll_read(cx, buf)
+    }
+}
+
+impl<T: futures::AsyncWrite + Unpin> futures::AsyncWrite for Interrupting<T> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.stream("write")?.poll_write(cx, buf)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream("flush")?.poll_flush(cx)
+    }
+
+    fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream("close")?.poll_close(cx)
+    }
+}
+
+impl<T: tokio::io::AsyncRead + Unpin> tokio::io::AsyncRead for Interrupting<T> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut tokio::io::ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.stream("read")?.poll_read(cx, buf)
+    }
+}
+
+impl<T: Channel> Channel for Interrupting<T> {
+    fn info(&self) -> &ChannelInfo {
+        self.0.info()
+    }
+}
+
+#[test]
+fn no_adapter_passes_interrupted_on() {
+    run(async {
+        let (client, server) = pair().await;
+        let mut client = tokio1::Io::new(Interrupting(client, vec![]));
+        client.write_all(b"ab").await.unwrap();
+        client.flush().await.unwrap();
+        client.shutdown().await.unwrap();
+        let mut reader = tokio1::Io::new(Interrupting(&server, vec![]));
+        assert_eq!(reader.read_u8().await.unwrap(), b'a');
+        assert_eq!(
+            read_rest(tokio1::Io::new(Interrupting(&server, vec![]))).await,
+            b"b"
+        );
+
+        let (client, server) = pair().await;
+        spawn_local(hyper1::serve(Interrupting(server, vec![]), hello()));
+        let io = hyper1::Io::new(Interrupting(client, vec![]));
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(io).await.unwrap();
+        spawn_local(connection);
+        assert_eq!(
+            text(sender.send_request(request("/")).await.unwrap()).await,
+            "hello"
+        );
+    });
 }

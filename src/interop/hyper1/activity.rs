@@ -1,129 +1,183 @@
-//! Whether a served connection has work in hand, which hyper does not tell.
+//! What a served connection is doing, as its transport, its service and hyper's timer report it.
+//!
+//! hyper owns those three, and tells nothing itself.
 
-use std::io::IoSlice;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::task::{Context, Poll, ready};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
-use atomic_waker::AtomicWaker;
-use bytes::Buf;
-use hyper::body::{Body, Frame, SizeHint};
-use pin_project_lite::pin_project;
+use hyper::rt;
 
-/// A connection is idle while nothing has a [`Hold`] on it.
+use super::upgrade::UpgradedChannel;
+use crate::time;
+
+/// Stands for "never". hyper adds the timeout to the time, and panics if that overflows.
+pub(super) const LONGEST_HEADER_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
+/// Only the connection's task touches this until an upgrade, whose hand-over synchronises. The
+/// atomics are here because hyper wants `Send` and `Sync`, so all are relaxed, and none is swapped.
 #[derive(Default)]
 pub(super) struct Activity {
-    holds: AtomicUsize,
-    /// Only the connection's own task touches this.
+    /// From a request's complete head until its body and its response have both ended.
+    in_exchange: AtomicBool,
+    /// A response waits for room in the channel.
+    stalled: AtomicBool,
     requested: AtomicBool,
-    /// Orders a release against the check that follows a registration. Nothing else is published
-    /// through `holds`, so its accesses are relaxed.
-    watcher: AtomicWaker,
+    upgrade_offered: AtomicBool,
+    head_timeout_nanos: AtomicU64,
+    /// Whether the transport is to keep `queued` up to date.
+    wants_queued: AtomicBool,
+    queued: AtomicUsize,
+    upgraded: OnceLock<Box<UpgradedChannel>>,
 }
 
 impl Activity {
-    pub(super) fn hold(self: &Arc<Self>) -> Hold {
-        self.holds.fetch_add(1, Ordering::Relaxed);
-        Hold(self.clone())
+    pub(super) fn new(head_timeout: Duration) -> Self {
+        let activity = Self::default();
+        activity.set_head_timeout(head_timeout);
+        activity
+    }
+
+    /// The one meaning of "busy", for both versions of HTTP.
+    #[inline]
+    pub(super) fn is_busy(&self) -> bool {
+        self.in_exchange.load(Relaxed) || self.stalled.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn set_in_exchange(&self, in_exchange: bool) {
+        self.in_exchange.store(in_exchange, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn set_stalled(&self, stalled: bool) {
+        self.stalled.store(stalled, Relaxed);
     }
 
     #[inline]
     pub(super) fn note_request(&self) {
-        self.requested.store(true, Ordering::Relaxed);
+        self.requested.store(true, Relaxed);
     }
 
     /// Whether a request has arrived since the last call.
+    #[inline]
     pub(super) fn take_request(&self) -> bool {
-        self.requested.swap(false, Ordering::Relaxed)
+        take(&self.requested)
     }
 
-    pub(super) fn poll_idle(&self, cx: &Context<'_>) -> Poll<()> {
-        self.watcher.register(cx.waker());
-        match self.holds.load(Ordering::Relaxed) {
-            0 => Poll::Ready(()),
-            _ => Poll::Pending,
+    #[inline]
+    pub(super) fn head_timeout(&self) -> Duration {
+        match Duration::from_nanos(self.head_timeout_nanos.load(Relaxed)) {
+            LONGEST_HEADER_TIMEOUT => Duration::MAX,
+            timeout => timeout,
         }
     }
 
-    /// Spares the watching task a wake-up from the holds that it is about to release itself.
-    pub(super) fn stop_watching(&self) {
-        self.watcher.take();
-    }
-}
-
-pub(super) struct Hold(Arc<Activity>);
-
-impl Hold {
-    /// Keeps the connection busy for the rest of its life.
-    pub(super) fn keep_forever(&self) {
-        self.0.holds.fetch_add(1, Ordering::Relaxed);
+    #[inline]
+    fn set_head_timeout(&self, timeout: Duration) {
+        let nanos = timeout.min(LONGEST_HEADER_TIMEOUT).as_nanos() as u64;
+        self.head_timeout_nanos.store(nanos, Relaxed);
     }
 
-    pub(super) fn over<T>(&self, inner: T) -> Held<T> {
-        Held {
-            inner,
-            hold: self.0.hold(),
+    /// Has the transport read the system's queue when hyper next uses it.
+    pub(super) fn ask_for_queued(&self) {
+        self.queued.store(0, Relaxed);
+        self.wants_queued.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn offer_queued(&self, queued: impl FnOnce() -> Option<usize>) {
+        if self.wants_queued.load(Relaxed) {
+            self.queued.store(queued().unwrap_or(0), Relaxed);
         }
     }
-}
 
-impl Drop for Hold {
-    fn drop(&mut self) {
-        if self.0.holds.fetch_sub(1, Ordering::Relaxed) == 1 {
-            self.0.watcher.wake();
-        }
+    /// The answer to `ask_for_queued`, once.
+    #[inline]
+    pub(super) fn take_queued(&self) -> Option<usize> {
+        take(&self.wants_queued).then(|| self.queued.load(Relaxed))
+    }
+
+    pub(super) fn note_upgrade_offer(&self) {
+        self.upgrade_offered.store(true, Relaxed);
+    }
+
+    /// Whether any HTTP/1 request has asked for an upgrade. hyper does not tell if it was granted.
+    #[inline]
+    pub(super) fn was_upgrade_offered(&self) -> bool {
+        self.upgrade_offered.load(Relaxed)
+    }
+
+    /// The exchange of a granted upgrade never ends.
+    pub(super) fn may_be_upgraded(&self) -> bool {
+        self.was_upgrade_offered() && self.in_exchange.load(Relaxed)
+    }
+
+    pub(super) fn upgraded(&self) -> &UpgradedChannel {
+        self.upgraded.get_or_init(Box::default)
     }
 }
 
-pin_project! {
-    /// A response body, or a chunk of one, that keeps its connection busy while it exists.
-    ///
-    /// Chunks count by themselves because HTTP/2 queues them behind flow control, where they can
-    /// wait long after their body has ended.
-    pub(super) struct Held<T> {
-        #[pin]
-        inner: T,
-        hold: Hold,
+#[inline]
+fn take(flag: &AtomicBool) -> bool {
+    let was_set = flag.load(Relaxed);
+    flag.store(false, Relaxed);
+    was_set
+}
+
+/// The timer of an HTTP/1 connection. It never fires, and only reports that hyper has set it.
+///
+/// hyper sets its timer when it begins to wait for a head, which is the only sign that the last
+/// request's body has ended. But the response may then still be in hyper's buffer, and hyper's own
+/// timeout would throw it away.
+pub(super) struct HeadTimer {
+    activity: Arc<Activity>,
+    /// The time as hyper sees it. It stands still, so a deadline shows which timeout hyper was given.
+    origin: Instant,
+}
+
+impl HeadTimer {
+    pub(super) fn new(activity: Arc<Activity>) -> Self {
+        let origin = time::now();
+        Self { activity, origin }
+    }
+
+    fn note_waiting(&self, timeout: Duration) {
+        self.activity.set_head_timeout(timeout);
+        self.activity.set_in_exchange(false);
     }
 }
 
-impl<B: Body> Body for Held<B> {
-    type Data = Held<B::Data>;
-    type Error = B::Error;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Self::Data>, B::Error>>> {
-        let this = self.project();
-        let frame = ready!(this.inner.poll_frame(cx)?);
-        Poll::Ready(frame.map(|frame| Ok(frame.map_data(|chunk| this.hold.over(chunk)))))
+impl rt::Timer for HeadTimer {
+    fn sleep(&self, duration: Duration) -> Pin<Box<dyn rt::Sleep>> {
+        self.note_waiting(duration);
+        Box::pin(EndlessSleep)
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.inner.is_end_stream()
+    fn sleep_until(&self, deadline: Instant) -> Pin<Box<dyn rt::Sleep>> {
+        self.sleep(deadline - self.origin)
     }
 
-    fn size_hint(&self) -> SizeHint {
-        self.inner.size_hint()
+    fn now(&self) -> Instant {
+        self.origin
+    }
+
+    fn reset(&self, _: &mut Pin<Box<dyn rt::Sleep>>, deadline: Instant) {
+        self.note_waiting(deadline - self.origin);
     }
 }
 
-impl<B: Buf> Buf for Held<B> {
-    fn remaining(&self) -> usize {
-        self.inner.remaining()
-    }
+struct EndlessSleep;
 
-    fn chunk(&self) -> &[u8] {
-        self.inner.chunk()
-    }
+impl Future for EndlessSleep {
+    type Output = ();
 
-    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
-        self.inner.chunks_vectored(slices)
-    }
-
-    fn advance(&mut self, count: usize) {
-        self.inner.advance(count);
+    fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Pending
     }
 }
+
+impl rt::Sleep for EndlessSleep {}

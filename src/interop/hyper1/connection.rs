@@ -1,4 +1,7 @@
 //! One served connection, from its first byte to its close.
+//!
+//! Each poll runs hyper first, so that a request which has already arrived is served. Then the
+//! machine is told what the connection is doing, and its answer is carried out.
 
 use std::error::Error;
 use std::fmt;
@@ -9,188 +12,199 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use futures_io::{AsyncRead, AsyncWrite};
+use hyper::server::conn::{http1, http2};
 
-use super::activity::Activity;
-use super::server::Settings;
+use super::activity::{Activity, HeadTimer};
+use super::machine::{HttpAction, HttpMachine, HttpReading};
+use super::runtime::{Executor, StreamName};
+use super::service::ConnectionService;
 use super::service::sealed::Servable;
-use super::service::{Informed, Tracked};
 use super::transport::{Opening, Transport};
-use crate::event_loop::clock;
+use super::upgrade::ServedChannel;
 use crate::io_error::timed_out;
-use crate::net::Channel;
+use crate::net::ChannelInfo;
 use crate::task::ShuttingDown;
 use crate::time::{self, Sleep};
 
-/// How long an idle HTTP/2 client has to answer a GOAWAY. hyper would wait for ever.
-const GOAWAY_PATIENCE: Duration = Duration::from_millis(500);
-
-pub(super) struct Connection {
-    settings: Arc<Settings>,
-    activity: Arc<Activity>,
-    shutting_down: ShuttingDown,
-    /// When the client's time to send a request runs out.
-    deadline: Sleep,
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub(super) header_timeout: Duration,
+    pub(super) channel_info: bool,
+    pub(super) http1: http1::Builder,
+    pub(super) http2: http2::Builder<Executor>,
 }
 
-impl Connection {
+pub(super) struct HttpConnection {
+    settings: Arc<Settings>,
+    activity: Arc<Activity>,
+    machine: HttpMachine,
+    shutting_down: ShuttingDown,
+    timer: Sleep,
+}
+
+/// Why hyper's connection needs attention before it has ended by itself.
+enum Interruption {
+    /// Poll hyper again: the transport has been asked a question.
+    PollAgain,
+    AskToLeave,
+    Close(io::Result<()>),
+}
+
+impl HttpConnection {
     pub(super) fn new(settings: Arc<Settings>) -> Self {
+        let timeout = settings.header_timeout;
         Self {
-            activity: Arc::default(),
+            activity: Arc::new(Activity::new(timeout)),
+            machine: HttpMachine::new(time::now(), timeout),
             shutting_down: crate::shutting_down(),
-            deadline: time::sleep(settings.header_timeout),
+            timer: time::sleep(timeout),
             settings,
         }
     }
 
-    pub(super) async fn serve<C, S>(mut self, channel: C, service: S) -> io::Result<()>
-    where
-        C: AsyncRead + AsyncWrite + Channel + Unpin + Send + 'static,
-        S: Servable,
-    {
-        let service = Informed {
-            service,
-            info: self.settings.channel_info.then(|| channel.info().clone()),
-            activity: self.activity.clone(),
-        };
+    pub(super) async fn serve(
+        mut self,
+        channel: impl ServedChannel,
+        service: impl Servable,
+    ) -> io::Result<()> {
+        let info = channel.info().clone();
         let mut transport = Transport::new(channel, self.activity.clone());
-        let opening = poll_fn(|cx| match transport.poll_opening(cx) {
-            Poll::Pending => self.poll_give_up(cx).map_ok(|()| Opening::Nothing),
-            opening => opening,
+        let opening = poll_fn(|cx| {
+            loop {
+                if let Poll::Ready(opening) = transport.poll_opening(cx) {
+                    return Poll::Ready(opening);
+                }
+                if let Interruption::Close(result) = ready!(self.poll_machine(cx)) {
+                    return Poll::Ready(result.map(|()| Opening::Nothing));
+                }
+            }
         });
         match opening.await? {
             Opening::Nothing => Ok(()),
-            Opening::Http1 => self.http1(transport, service).await,
+            Opening::Http1 => self.http1(transport, service, info).await,
             // Its state is several times the size, which HTTP/1 connections should not pay for.
-            Opening::Http2 => {
-                Box::pin(self.http2(&mut transport, service)).await?;
-                transport.finish().await
-            }
+            Opening::Http2 => Box::pin(self.http2(transport, service, info)).await,
         }
     }
 
-    /// Resolves when a client that has not yet made a request should be dropped.
-    fn poll_give_up(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.poll_shutting_down(cx) {
-            return Poll::Ready(Ok(()));
-        }
-        ready!(Pin::new(&mut self.deadline).poll(cx));
-        let timeout = self.settings.header_timeout;
-        let problem = format!("the client sent no complete request head within {timeout:?}");
-        Poll::Ready(Err(timed_out(problem)))
-    }
-
-    #[inline]
-    fn poll_shutting_down(&mut self, cx: &mut Context<'_>) -> bool {
-        Pin::new(&mut self.shutting_down).poll(cx).is_ready()
-    }
-
-    async fn http1<C, S>(
+    async fn http1(
         &mut self,
-        mut transport: Transport<C>,
-        service: Informed<S>,
-    ) -> io::Result<()>
-    where
-        C: AsyncRead + AsyncWrite + Channel + Unpin + Send + 'static,
-        S: Servable,
-    {
-        transport.hold_for_life();
-        let mut http1 = self
-            .settings
-            .http1
+        transport: Transport<impl ServedChannel>,
+        service: impl Servable,
+        info: ChannelInfo,
+    ) -> io::Result<()> {
+        let service = ConnectionService {
+            service,
+            info: self.settings.channel_info.then_some(info),
+            activity: Some(self.activity.clone()),
+        };
+        let mut http1 = (self.settings.http1.clone())
+            .timer(HeadTimer::new(self.activity.clone()))
             .serve_connection(transport, service)
             .with_upgrades();
-        let (mut requested, mut closing) = (false, false);
-        // hyper is polled first, so that a request which has already arrived is served.
         let ended = poll_fn(|cx| {
             loop {
-                let ended = Pin::new(&mut http1).poll(cx);
-                requested = requested || self.activity.take_request();
-                if ended.is_ready() {
-                    return ended.map_err(to_io_error);
+                if let Poll::Ready(ended) = Pin::new(&mut http1).poll(cx) {
+                    return Poll::Ready(ended.map_err(to_io_error));
                 }
-                // From the first request on, hyper keeps the deadline and knows when it is idle.
-                if !requested {
-                    return self.poll_give_up(cx);
+                match ready!(self.poll_machine(cx)) {
+                    Interruption::PollAgain => {}
+                    Interruption::AskToLeave => Pin::new(&mut http1).graceful_shutdown(),
+                    Interruption::Close(result) => return Poll::Ready(result),
                 }
-                if closing || !self.poll_shutting_down(cx) {
-                    return Poll::Pending;
-                }
-                closing = true;
-                Pin::new(&mut http1).graceful_shutdown();
             }
         })
         .await;
 
         let Some(transport) = http1.into_parts().map(|parts| parts.io) else {
-            // After an upgrade the transport lives on elsewhere.
-            poll_fn(|cx| self.activity.poll_idle(cx)).await;
+            self.activity.upgraded().wait_until_dropped().await;
             return ended;
         };
-        match &ended {
-            Ok(()) if requested => transport.finish().await,
+        let has_served = self.machine.has_served() || self.activity.take_request();
+        let has_responded = match ended.as_ref().map_err(io::Error::kind) {
+            Ok(()) | Err(ErrorKind::TimedOut) => has_served,
             // hyper has answered a malformed request with a status that says so.
-            Err(error) if error.kind() == ErrorKind::InvalidData => {
-                let delivered = transport.finish().await;
-                ended.and(delivered)
-            }
-            _ => ended,
-        }
-    }
-
-    /// hyper has no header timeout for HTTP/2, so the deadline is kept here throughout.
-    async fn http2<C, S>(
-        &mut self,
-        transport: &mut Transport<C>,
-        service: Informed<S>,
-    ) -> io::Result<()>
-    where
-        C: AsyncRead + AsyncWrite + Unpin,
-        S: Servable,
-    {
-        let mut http2 = pin!(
-            self.settings
-                .http2
-                .serve_connection(transport, Tracked(service))
-        );
-        let (mut was_busy, mut closing) = (false, false);
-        poll_fn(|cx| {
-            loop {
-                self.activity.stop_watching();
-                if let Poll::Ready(ended) = http2.as_mut().poll(cx) {
-                    return Poll::Ready(ended.map_err(to_io_error));
-                }
-                let busy = self.activity.poll_idle(cx).is_pending();
-                was_busy |= self.activity.take_request() || busy;
-                if !busy && std::mem::take(&mut was_busy) {
-                    self.restart_deadline(closing);
-                }
-                let expired = !busy && Pin::new(&mut self.deadline).poll(cx).is_ready();
-                if closing {
-                    return if expired {
-                        Poll::Ready(Ok(()))
-                    } else {
-                        Poll::Pending
-                    };
-                }
-                if !expired && !self.poll_shutting_down(cx) {
-                    return Poll::Pending;
-                }
-                closing = true;
-                http2.as_mut().graceful_shutdown();
-                self.restart_deadline(closing);
-            }
-        })
-        .await
-    }
-
-    fn restart_deadline(&mut self, closing: bool) {
-        let allowed = if closing {
-            GOAWAY_PATIENCE
-        } else {
-            self.settings.header_timeout
+            Err(ErrorKind::InvalidData) => true,
+            Err(_) => false,
         };
-        self.deadline.reset(clock::after(time::now(), allowed));
+        if !has_responded {
+            return ended;
+        }
+        let delivered = transport.finish().await;
+        ended.and(delivered)
+    }
+
+    async fn http2(
+        &mut self,
+        mut transport: Transport<impl ServedChannel>,
+        service: impl Servable,
+        info: ChannelInfo,
+    ) -> io::Result<()> {
+        self.machine.speak_http2();
+        let mut name = StreamName::new(&info);
+        let service = ConnectionService {
+            service,
+            info: self.settings.channel_info.then_some(info),
+            activity: None,
+        };
+        let ended = {
+            let mut http2 = pin!(
+                self.settings
+                    .http2
+                    .serve_connection(&mut transport, service)
+            );
+            poll_fn(|cx| {
+                loop {
+                    if let Poll::Ready(ended) = name.enter(|| http2.as_mut().poll(cx)) {
+                        return Poll::Ready(ended.map_err(to_io_error));
+                    }
+                    match ready!(self.poll_machine(cx)) {
+                        Interruption::PollAgain => {}
+                        Interruption::AskToLeave => http2.as_mut().graceful_shutdown(),
+                        Interruption::Close(result) => return Poll::Ready(result),
+                    }
+                }
+            })
+            .await
+        };
+        // hyper calls that a success between frames, and an error of no known kind inside one.
+        if transport.ended_in_mid_request() {
+            let problem = "the client left in the middle of a request";
+            return Err(io::Error::new(ErrorKind::ConnectionAborted, problem));
+        }
+        ended?;
+        transport.finish().await
+    }
+
+    #[inline]
+    fn poll_machine(&mut self, cx: &mut Context<'_>) -> Poll<Interruption> {
+        loop {
+            let reading = HttpReading {
+                busy: self.activity.is_busy(),
+                requested: self.activity.take_request(),
+                shutting_down: !self.machine.is_leaving()
+                    && Pin::new(&mut self.shutting_down).poll(cx).is_ready(),
+                timeout: self.activity.head_timeout(),
+                queued: self.activity.take_queued(),
+            };
+            return Poll::Ready(match self.machine.step(time::now, &reading) {
+                HttpAction::Wait => return Poll::Pending,
+                HttpAction::WaitUntil(deadline) => {
+                    self.timer.reset(deadline);
+                    ready!(Pin::new(&mut self.timer).poll(cx));
+                    continue;
+                }
+                HttpAction::ReadQueue => {
+                    self.activity.ask_for_queued();
+                    Interruption::PollAgain
+                }
+                HttpAction::AskToLeave => Interruption::AskToLeave,
+                HttpAction::Close => Interruption::Close(Ok(())),
+                HttpAction::TimeOut(timeout) => Interruption::Close(Err(timed_out(format!(
+                    "the client sent no complete request head within {timeout:?}"
+                )))),
+            });
+        }
     }
 }
 

@@ -32,10 +32,13 @@ mod activity;
 mod client;
 mod connection;
 mod io;
+mod machine;
 mod runtime;
 mod server;
 mod service;
+mod streams;
 mod transport;
+mod upgrade;
 
 pub use client::{ClientStream, Connector, client, client_builder};
 pub use io::Io;

@@ -1,12 +1,17 @@
 //! What hyper asks of a runtime: tasks and time.
 
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use hyper::rt;
+use pin_project_lite::pin_project;
 
 use crate::event_loop::{TaskInfo, local};
-use crate::task::Spec;
+use crate::net::ChannelInfo;
+use crate::task::{Scope, Spec};
 use crate::time::{self, Sleep};
 
 /// Spawns hyper's tasks on the current loop, so they need not be `Send`.
@@ -16,24 +21,105 @@ use crate::time::{self, Sleep};
 /// graceful shutdown, and its busy ones go on for as long as a task of their group needs them. A
 /// limit on pending tasks does not apply to them, as hyper could not be told of a refusal.
 ///
+/// One server's drain covers the streams of [`serve`](super::serve), but not the tasks of an
+/// executor that you make, even in that server's handler.
+///
 /// # Panics
 ///
 /// Spawning panics if the calling thread runs no loop.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Executor(());
+pub struct Executor {
+    /// Whether its tasks serve a connection, and so are part of that connection's server.
+    for_streams: bool,
+}
 
 impl Executor {
     /// An executor for whichever loop uses it.
     pub fn new() -> Self {
-        Self(())
+        Self::default()
+    }
+
+    /// A client that a handler uses must not get this one: its pool outlives the handler's server.
+    pub(super) fn for_streams() -> Self {
+        Self { for_streams: true }
     }
 }
 
 impl<F: Future + 'static> rt::Executor<F> for Executor {
     fn execute(&self, future: F) {
-        let spec = Spec::runtime(TaskInfo::here().in_background());
         let local = local::require("hyper's executor");
-        spec.spawn_local(&local.handle, future);
+        let (name, scope) = if self.for_streams {
+            (StreamName::current(), Scope::current())
+        } else {
+            (None, None)
+        };
+        let spec = Spec::runtime(name.unwrap_or_else(|| TaskInfo::here().in_background()));
+        match scope {
+            Some(scope) => {
+                let membership = scope.join(&local.handle).unreported();
+                spec.spawn_in_scope(&local.handle, membership, WithoutOutput { future });
+            }
+            None => drop(spec.spawn_local(&local.handle, future)),
+        }
+    }
+}
+
+pin_project! {
+    /// An `async` block would do, but would have room for the future twice.
+    struct WithoutOutput<F> {
+        #[pin]
+        future: F,
+    }
+}
+
+impl<F: Future> Future for WithoutOutput<F> {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.project().future.poll(cx).map(drop)
+    }
+}
+
+/// What the tasks of one HTTP/2 connection's streams are called in logs and dumps.
+///
+/// All connections share one executor, so it learns the name from the thread.
+pub(super) struct StreamName(Option<TaskInfo>);
+
+impl StreamName {
+    pub(super) fn new(channel: &ChannelInfo) -> Self {
+        let name = format!("HTTP/2 stream of {channel}");
+        Self(Some(TaskInfo::here().named(name).in_background()))
+    }
+
+    /// Gives the name to the streams that start while `code` runs.
+    pub(super) fn enter<T>(&mut self, code: impl FnOnce() -> T) -> T {
+        struct Entered<'a>(&'a mut StreamName);
+
+        impl Drop for Entered<'_> {
+            fn drop(&mut self) {
+                self.0.swap_with_current();
+            }
+        }
+
+        self.swap_with_current();
+        let _entered = Entered(self);
+        code()
+    }
+
+    fn current() -> Option<TaskInfo> {
+        let mut name = Self(None);
+        name.swap_with_current();
+        let current = name.0.clone();
+        name.swap_with_current();
+        current
+    }
+
+    fn swap_with_current(&mut self) {
+        thread_local! {
+            /// Empty between polls, so it needs no destructor.
+            static CURRENT: Cell<ManuallyDrop<Option<TaskInfo>>> = const { Cell::new(ManuallyDrop::new(None)) };
+        }
+        self.0 = ManuallyDrop::into_inner(CURRENT.replace(ManuallyDrop::new(self.0.take())));
     }
 }
 

@@ -7,13 +7,12 @@ use std::time::Duration;
 use futures_io::{AsyncRead, AsyncWrite};
 use hyper::server::conn::{http1, http2};
 
-use super::connection::Connection;
+use super::activity::LONGEST_HEADER_TIMEOUT;
+use super::connection::{HttpConnection, Settings};
 use super::{Executor, HttpService, Timer};
 use crate::net::Channel;
 
 const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
-/// hyper adds the timeout to the time, and panics if that overflows.
-const LONGEST_HEADER_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 /// Serves HTTP/1 or HTTP/2, whichever the client speaks, until the connection ends.
 ///
@@ -25,13 +24,18 @@ const LONGEST_HEADER_TIMEOUT: Duration = Duration::from_secs(100 * 365 * 24 * 60
 /// - **Slow clients** get 30 s for each request head: see [`Http::header_timeout`].
 /// - **Shutdown.** Once [`shutting_down`](crate::shutting_down) resolves, requests in progress are
 ///   answered and the connection closes. One with none in progress closes at once, though an
-///   HTTP/2 client gets half a second to acknowledge that. Call this in the child handler, where
-///   it also hears of a server's own drain.
+///   HTTP/2 client gets half a second to acknowledge that. Await this in the child handler, where
+///   it and the service, over either version, also hear of a server's own drain.
 /// - **Closing** waits until the peer has received the last response, or has taken none of it for
 ///   30 s. Otherwise late input would reset the connection and destroy that response.
 /// - **Upgrades.** Await `hyper::upgrade::on` in a task of its own. This call returns only when the
 ///   upgraded stream has been dropped, so the connection still counts towards the server's limit
-///   and is waited for in a drain. Closing it on shutdown is up to that task.
+///   and is waited for in a drain. Closing it on shutdown is up to that task. If a server's drain
+///   times out, the socket is closed and that task's reads and writes fail.
+/// - **A half-close** counts as leaving, and requests in progress are dropped. HTTP/1 answers them
+///   if it is given `half_close(true)` through [`Http::http1`].
+/// - **A TLS client** that leaves without a close_notify alert is treated as one that sent it,
+///   since HTTP itself shows whether a request is whole. An upgraded stream reports the error.
 ///
 /// ```
 /// use axum::{Extension, Router, routing::get};
@@ -90,14 +94,6 @@ where
 #[must_use = "settings do nothing until they serve"]
 pub struct Http(Arc<Settings>);
 
-#[derive(Clone, Debug)]
-pub(super) struct Settings {
-    pub(super) header_timeout: Duration,
-    pub(super) channel_info: bool,
-    pub(super) http1: http1::Builder,
-    pub(super) http2: http2::Builder<Executor>,
-}
-
 impl Http {
     /// hyper's defaults, with a header timeout of 30 s.
     pub fn new() -> Self {
@@ -105,9 +101,8 @@ impl Http {
             header_timeout: DEFAULT_HEADER_TIMEOUT,
             channel_info: true,
             http1: http1::Builder::new(),
-            http2: http2::Builder::new(Executor::new()),
+            http2: http2::Builder::new(Executor::for_streams()),
         };
-        settings.http1.timer(Timer::new());
         settings.http2.timer(Timer::new());
         Self(Arc::new(settings)).header_timeout(DEFAULT_HEADER_TIMEOUT)
     }
@@ -116,8 +111,8 @@ impl Http {
     ///
     /// The time runs from the call to `serve`, and again from the end of each response, so it also
     /// closes idle keep-alive connections. HTTP/2 clients are sent a GOAWAY first. It does not
-    /// limit bodies in either direction, upgraded connections, or an HTTP/2 connection on which a
-    /// `CONNECT` has been accepted. `Duration::MAX` turns it off.
+    /// limit bodies in either direction, upgraded connections or tunnels. It starts again if the
+    /// client is still taking a response from the system's queue. `Duration::MAX` turns it off.
     pub fn header_timeout(mut self, timeout: Duration) -> Self {
         let settings = Arc::make_mut(&mut self.0);
         settings.header_timeout = timeout;
@@ -134,7 +129,7 @@ impl Http {
         self
     }
 
-    /// Changes hyper's settings for HTTP/1.
+    /// Changes hyper's settings for HTTP/1. Its timer is always the loop's.
     pub fn http1(
         mut self,
         change: impl FnOnce(&mut http1::Builder) -> &mut http1::Builder,
@@ -162,7 +157,7 @@ impl Http {
         C: AsyncRead + AsyncWrite + Channel + Unpin + Send + 'static,
         S: HttpService<Kind>,
     {
-        Connection::new(self.0.clone()).serve(channel, service.into_hyper())
+        HttpConnection::new(self.0.clone()).serve(channel, service.into_hyper())
     }
 }
 

@@ -1,17 +1,15 @@
-//! The services that can be served, and what is wrapped around them for each version of HTTP.
+//! The services that can be served, and what is wrapped around them.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 
 use hyper::body::{Body, Incoming};
 use hyper::service::Service;
-use hyper::{Method, Request, Response};
+use hyper::upgrade::OnUpgrade;
+use hyper::{Request, Response};
 use hyper_util::service::TowerToHyperService;
-use pin_project_lite::pin_project;
 
 use super::BoxError;
-use super::activity::{Activity, Held, Hold};
+use super::activity::Activity;
 use crate::net::ChannelInfo;
 
 /// A hyper service, or a tower service that is `Clone`, from `Request<Incoming>` to a `Response`.
@@ -90,64 +88,31 @@ pub(super) mod sealed {
 
 use sealed::Servable;
 
-/// Tells each request of its channel, and the connection of each request.
-pub(super) struct Informed<S> {
+/// Tells each request of its channel, and an HTTP/1 connection of each request.
+pub(super) struct ConnectionService<S> {
     pub(super) service: S,
     pub(super) info: Option<ChannelInfo>,
-    pub(super) activity: Arc<Activity>,
+    /// None for HTTP/2, whose requests show in its frames.
+    pub(super) activity: Option<Arc<Activity>>,
 }
 
-impl<S: Servable> Service<Request<Incoming>> for Informed<S> {
+impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
     type Response = Response<S::Body>;
     type Error = S::Error;
     type Future = S::Future;
 
     #[inline]
     fn call(&self, mut request: Request<Incoming>) -> S::Future {
-        self.activity.note_request();
+        if let Some(activity) = &self.activity {
+            activity.note_request();
+            activity.set_in_exchange(true);
+            if request.extensions().get::<OnUpgrade>().is_some() {
+                activity.note_upgrade_offer();
+            }
+        }
         if let Some(info) = &self.info {
             request.extensions_mut().insert(info.clone());
         }
         self.service.respond(request)
-    }
-}
-
-/// Also keeps the connection busy from each request to the last byte of its response.
-pub(super) struct Tracked<S>(pub(super) Informed<S>);
-
-impl<S: Servable> Service<Request<Incoming>> for Tracked<S> {
-    type Response = Response<Held<S::Body>>;
-    type Error = S::Error;
-    type Future = Responding<S::Future>;
-
-    fn call(&self, request: Request<Incoming>) -> Self::Future {
-        Responding {
-            hold: self.0.activity.hold(),
-            is_connect: request.method() == Method::CONNECT,
-            response: self.0.call(request),
-        }
-    }
-}
-
-pin_project! {
-    pub(super) struct Responding<F> {
-        #[pin]
-        response: F,
-        hold: Hold,
-        is_connect: bool,
-    }
-}
-
-impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for Responding<F> {
-    type Output = Result<Response<Held<B>>, E>;
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
-        let response = ready!(this.response.poll(cx))?;
-        // The stream becomes a tunnel, whose end hyper does not show.
-        if *this.is_connect && response.status().is_success() {
-            this.hold.keep_forever();
-        }
-        Poll::Ready(Ok(response.map(|body| this.hold.over(body))))
     }
 }

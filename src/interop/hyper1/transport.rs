@@ -1,18 +1,21 @@
 //! A served channel as hyper sees it, after its first bytes have told the version of HTTP.
 
+use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Buf;
-use futures_io::{AsyncRead, AsyncWrite};
 use hyper::rt::{Read, ReadBufCursor, Write};
 
-use super::activity::{Activity, Hold};
-use crate::net::Channel;
+use super::activity::Activity;
+use super::streams::Http2Streams;
+use super::upgrade::{ServedChannel, Waiting};
+use crate::interop::adapter::retry_interrupted;
+use crate::io_error::is_tls_hang_up;
 use crate::net::linger::{CLOSE_TIMEOUT, linger};
-use crate::net::scratch;
+use crate::net::{QueueGauge, scratch};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// As much as hyper's own first read, so that a usual request still takes one system call.
@@ -26,24 +29,25 @@ pub(super) enum Opening {
 }
 
 pub(super) struct Transport<C> {
-    channel: C,
+    channel: ChannelOwner<C>,
     /// Read to tell the version, and not yet passed on.
     opening: io::Cursor<Vec<u8>>,
-    activity: Arc<Activity>,
-    /// Held while output waits for the peer to read.
-    stalled: Option<Hold>,
-    /// Declared after `channel`, so that it is released only once the socket has closed.
-    lifelong: Option<Hold>,
+    /// None for HTTP/1.
+    streams: Option<Box<Http2Streams>>,
+    close_begun: bool,
 }
 
-impl<C: AsyncRead + Unpin> Transport<C> {
+impl<C: ServedChannel> Transport<C> {
     pub(super) fn new(channel: C, activity: Arc<Activity>) -> Self {
         Self {
-            channel,
+            channel: ChannelOwner {
+                channel: Some(channel),
+                activity,
+                at_eof: false,
+            },
             opening: io::Cursor::default(),
-            activity,
-            stalled: None,
-            lifelong: None,
+            streams: None,
+            close_begun: false,
         }
     }
 
@@ -51,76 +55,119 @@ impl<C: AsyncRead + Unpin> Transport<C> {
     pub(super) fn poll_opening(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Opening>> {
         let seen = self.opening.get_mut();
         loop {
-            let before = seen.len();
-            let channel = Pin::new(&mut self.channel);
-            ready!(scratch::poll_read(channel, cx, FIRST_READ, |bytes| seen
-                .extend_from_slice(bytes)))?;
+            let keep = |bytes: &[u8]| seen.extend_from_slice(bytes);
+            ready!(self.channel.poll_read(cx, FIRST_READ, keep))?;
             if seen.is_empty() {
                 return Poll::Ready(Ok(Opening::Nothing));
-            } else if seen.starts_with(HTTP2_PREFACE) {
+            } else if let Some(frames) = seen.strip_prefix(HTTP2_PREFACE) {
+                self.streams.insert(Box::default()).note_input(frames);
+                self.report_streams();
                 return Poll::Ready(Ok(Opening::Http2));
-            } else if seen.len() == before || !HTTP2_PREFACE.starts_with(seen) {
+            } else if self.channel.at_eof || !HTTP2_PREFACE.starts_with(seen) {
                 return Poll::Ready(Ok(Opening::Http1));
             }
         }
     }
-}
 
-impl<C: AsyncRead + Channel + Unpin> Transport<C> {
+    /// Whether an HTTP/2 client's input ended with a request or a frame unfinished.
+    pub(super) fn ended_in_mid_request(&self) -> bool {
+        let streams = self.streams.as_deref();
+        self.channel.at_eof && streams.is_some_and(Http2Streams::expects_input)
+    }
+
     /// Drops the channel once the peer has the last response. hyper is done as soon as that is
     /// written, when a window update or an unread request could still reset the connection.
     pub(super) async fn finish(mut self) -> io::Result<()> {
-        linger(
-            &mut self.channel,
-            crate::net::QueueGauge::of_channel(),
-            CLOSE_TIMEOUT,
-        )
-        .await
-    }
-}
-
-impl<C> Transport<C> {
-    /// Keeps the connection busy until this is dropped, by hyper or by whoever gets its upgrade.
-    pub(super) fn hold_for_life(&mut self) {
-        self.lifelong = Some(self.activity.hold());
+        if !self.close_begun {
+            // One try: this client has run out of time, and may never make room for TLS's alert.
+            let _ = poll_fn(|cx| Poll::Ready(Pin::new(&mut self).poll_shutdown(cx))).await;
+        }
+        match self.channel.take() {
+            Some(mut channel) => {
+                linger(&mut channel, QueueGauge::of_channel(), CLOSE_TIMEOUT).await
+            }
+            None => Ok(()),
+        }
     }
 
     #[inline]
-    fn note_stall<T>(&mut self, output: Poll<T>) -> Poll<T> {
-        self.stalled = output.is_pending().then(|| self.activity.hold());
-        output
+    fn report_streams(&mut self) {
+        if let Some(streams) = &mut self.streams {
+            let activity = &self.channel.activity;
+            activity.set_in_exchange(streams.any_open());
+            if streams.take_request() {
+                activity.note_request();
+            }
+        }
+    }
+
+    #[inline]
+    fn poll_output<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        operation: impl FnOnce(Pin<&mut dyn ServedChannel>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let polled = self.channel.poll(Waiting::Writer, cx, operation);
+        // Answers to pings are no work in hand, or a client could stay by never reading them.
+        let is_response = self.streams.as_ref().is_none_or(|it| it.has_unflushed());
+        (self.channel.activity).set_stalled(polled.is_pending() && is_response);
+        polled
+    }
+
+    #[inline]
+    fn note_written(&mut self, bufs: &[IoSlice<'_>], mut len: usize) {
+        let Some(streams) = &mut self.streams else {
+            return;
+        };
+        for buf in bufs {
+            let written = &buf[..len.min(buf.len())];
+            streams.note_output(written);
+            len -= written.len();
+        }
+        self.report_streams();
     }
 }
 
-impl<C: AsyncRead + Unpin> Read for Transport<C> {
+// Nothing is pinned through it.
+impl<C> Unpin for Transport<C> {}
+
+impl<C: ServedChannel> Read for Transport<C> {
     #[inline]
     fn poll_read(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         mut buf: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        if !self.opening.has_remaining() {
-            let channel = Pin::new(&mut self.channel);
-            return scratch::poll_read(channel, cx, buf.remaining(), |bytes| buf.put_slice(bytes));
+        let this = self.get_mut();
+        if !this.opening.has_remaining() {
+            let read = this.channel.poll_read(cx, buf.remaining(), |bytes| {
+                buf.put_slice(bytes);
+                if let Some(streams) = &mut this.streams {
+                    streams.note_input(bytes);
+                }
+            });
+            this.report_streams();
+            return read;
         }
-        let len = self.opening.remaining().min(buf.remaining());
-        buf.put_slice(&self.opening.chunk()[..len]);
-        self.opening.advance(len);
-        if !self.opening.has_remaining() {
-            self.opening = io::Cursor::default();
+        let len = this.opening.remaining().min(buf.remaining());
+        buf.put_slice(&this.opening.chunk()[..len]);
+        this.opening.advance(len);
+        if !this.opening.has_remaining() {
+            this.opening = io::Cursor::default();
         }
         Poll::Ready(Ok(()))
     }
 }
 
-impl<C: AsyncWrite + Unpin> Write for Transport<C> {
+impl<C: ServedChannel> Write for Transport<C> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.channel).poll_write(cx, buf);
-        self.note_stall(written)
+        let len = ready!(self.poll_output(cx, |channel, cx| channel.poll_write(cx, buf)))?;
+        self.note_written(&[IoSlice::new(buf)], len);
+        Poll::Ready(Ok(len))
     }
 
     #[inline]
@@ -129,8 +176,9 @@ impl<C: AsyncWrite + Unpin> Write for Transport<C> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.channel).poll_write_vectored(cx, bufs);
-        self.note_stall(written)
+        let len = ready!(self.poll_output(cx, |it, cx| it.poll_write_vectored(cx, bufs)))?;
+        self.note_written(bufs, len);
+        Poll::Ready(Ok(len))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -139,12 +187,89 @@ impl<C: AsyncWrite + Unpin> Write for Transport<C> {
 
     #[inline]
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let flushed = Pin::new(&mut self.channel).poll_flush(cx);
-        self.note_stall(flushed)
+        // hyper flushes on every poll, and some streams refuse that once they have begun to close.
+        if !self.close_begun {
+            ready!(self.poll_output(cx, |channel, cx| channel.poll_flush(cx)))?;
+        }
+        if let Some(streams) = &mut self.streams {
+            streams.note_flushed();
+        }
+        Poll::Ready(Ok(()))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let closed = Pin::new(&mut self.channel).poll_close(cx);
-        self.note_stall(closed)
+        self.close_begun = true;
+        let closed = ready!(self.poll_output(cx, |channel, cx| channel.poll_close(cx)));
+        // hyper has flushed, so all that a client which has left can miss is TLS's alert.
+        let has_left = self.channel.at_eof && !self.channel.activity.may_be_upgraded();
+        Poll::Ready(if has_left { Ok(()) } else { closed })
+    }
+}
+
+/// Reaches the channel, here or in its [`UpgradedChannel`](super::upgrade::UpgradedChannel).
+struct ChannelOwner<C> {
+    /// None once an upgrade has been offered.
+    channel: Option<C>,
+    activity: Arc<Activity>,
+    at_eof: bool,
+}
+
+impl<C: ServedChannel> ChannelOwner<C> {
+    #[inline]
+    fn poll<T>(
+        &mut self,
+        who: Waiting,
+        cx: &mut Context<'_>,
+        operation: impl FnOnce(Pin<&mut dyn ServedChannel>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let activity = &*self.activity;
+        let operation = |channel: &mut dyn ServedChannel, cx: &mut Context<'_>| {
+            activity.offer_queued(|| channel.queued_bytes());
+            retry_interrupted(operation(Pin::new(channel), cx), cx)
+        };
+        match &mut self.channel {
+            Some(channel) if !activity.was_upgrade_offered() => operation(channel, cx),
+            channel => activity.upgraded().poll(channel.take(), who, cx, operation),
+        }
+    }
+
+    #[inline]
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        room: usize,
+        deliver: impl FnOnce(&[u8]),
+    ) -> Poll<io::Result<()>> {
+        let read = self.poll(Waiting::Reader, cx, |channel, cx| {
+            scratch::poll_read(channel, cx, room, |bytes| {
+                deliver(bytes);
+                bytes.len()
+            })
+        });
+        self.at_eof |= match ready!(read) {
+            Ok(len) => len == 0 && room > 0,
+            // A request says where it ends, so hyper can tell one that is cut short. The protocol
+            // of an upgrade may not.
+            Err(error) if is_tls_hang_up(&error) && !self.activity.may_be_upgraded() => true,
+            Err(error) => return Poll::Ready(Err(error)),
+        };
+        Poll::Ready(Ok(()))
+    }
+
+    fn take(&mut self) -> Option<Box<dyn ServedChannel>> {
+        match self.channel.take() {
+            Some(channel) => Some(Box::new(channel)),
+            None => self.activity.upgraded().take(),
+        }
+    }
+}
+
+impl<C> Drop for ChannelOwner<C> {
+    fn drop(&mut self) {
+        // The socket closes before the connection hears that it has.
+        self.channel = None;
+        if self.activity.was_upgrade_offered() {
+            self.activity.upgraded().close();
+        }
     }
 }
