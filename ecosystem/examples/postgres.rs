@@ -7,6 +7,7 @@ use std::error::Error;
 
 use futures::future::try_join_all;
 use loopgroup::net::TcpChannel;
+use loopgroup::task::Builder;
 use tokio_postgres::{Config, NoTls};
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -15,7 +16,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     loopgroup::block_on(async {
         let channel = TcpChannel::connect(argument(1, "127.0.0.1:5432")).await?;
         let (client, connection) = config.connect_raw(channel, NoTls).await?;
-        let connection = loopgroup::task::spawn_local(connection);
+        // In the background, so that a client which is kept for good does not hold up a shutdown.
+        let connection = Builder::new().background(true).spawn_local(connection);
 
         let upper = client.prepare("SELECT upper($1)").await?;
         let queries = ["boss", "worker", "channel"]

@@ -58,13 +58,15 @@ async fn websocket(mut request: Request) -> Result<Response, StatusCode> {
     let response =
         create_response_with_body(&request, Body::empty).map_err(|_| StatusCode::BAD_REQUEST)?;
     let upgrade = hyper::upgrade::on(&mut request);
+    let mut shutting_down = loopgroup::shutting_down();
     spawn_local(async move {
         let Ok(upgraded) = upgrade.await else { return };
         let mut socket =
             WebSocketStream::from_raw_socket(Io::new(upgraded), Role::Server, None).await;
-        while let Some(Ok(message)) = socket.next().await {
+        while let Some(Some(Ok(message))) = shutting_down.race(socket.next()).await {
             let _ = socket.send(message).await;
         }
+        let _ = socket.close(None).await;
     });
     Ok(response)
 }
@@ -95,6 +97,7 @@ fn a_websocket_route_upgrades_through_hyper() {
 fn kept_alive(
     events: impl Stream<Item = Event> + Unpin,
 ) -> impl Stream<Item = Result<Event, Infallible>> {
+    let events = events.take_until(loopgroup::shutting_down());
     stream::unfold(events, async |mut events| {
         let next = time::timeout(Duration::from_secs(15), events.next()).await;
         Some((Ok(next.unwrap_or(Some(Event::DEFAULT_KEEP_ALIVE))?), events))
@@ -116,6 +119,26 @@ fn server_sent_events_are_kept_alive_by_a_timeout() {
             body.collect().await.unwrap().to_bytes(),
             ":\n\n:\n\ndata: news\n\n"
         );
+    });
+}
+
+#[test]
+fn server_sent_events_and_websockets_do_not_hold_up_a_drain() {
+    run(async {
+        let events = get(async || Sse::new(kept_alive(stream::pending())));
+        let app = Router::new()
+            .route("/", events)
+            .route("/ws", get(websocket));
+        let group = patient_group();
+        let server = listen(&group, async |channel| serve(channel, app).await).await;
+        let mut listener = dial(server.local_addr(), GET).await;
+        read_through(&mut listener, "\r\n\r\n").await;
+        let channel = dial(server.local_addr(), b"").await;
+        let connected = async_tungstenite::client_async("ws://test/ws", channel).await;
+        let (mut socket, _) = connected.unwrap();
+        assert!(server.shutdown_gracefully().await.is_clean());
+        assert_eq!(read_rest(listener).await, b"0\r\n\r\n");
+        assert!(socket.next().await.unwrap().unwrap().is_close());
     });
 }
 
