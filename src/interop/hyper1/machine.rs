@@ -308,7 +308,8 @@ mod tests {
 
                 if !had_left && let Some(asked) = it.asked_to_leave {
                     let is_due = !it.reading.busy && asked >= idle_since + TIMEOUT;
-                    prop_assert!(if it.reading.shutting_down { asked == began } else { is_due });
+                    let is_on_time = if it.reading.shutting_down { asked == began } else { is_due };
+                    prop_assert!(is_on_time);
                 }
                 if closed {
                     let is_unused = it.reading.shutting_down && !it.machine.has_served;
