@@ -484,3 +484,31 @@ fn dropping_the_future_leaves_an_upgraded_connection_open() {
         read_through(&mut client, "late").await;
     });
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_response_survives_the_header_timeout_and_input_after_it() {
+    // An offer to upgrade changes where the channel is kept.
+    for request in [GET, UPGRADE] {
+        loopgroup::block_on(async {
+            let listener = loopgroup::net::TcpListener::bind("127.0.0.1:0")
+                .await
+                .unwrap();
+            let mut client = dial_narrowly(listener.local_addr().unwrap(), request).await;
+            let channel = listener.accept().await.unwrap().0;
+            let app = Router::new().route("/", get(async || payload(30_000)));
+            let http = Http::new().header_timeout(Duration::from_secs(5));
+            let served = spawn_local(http.serve(channel, app));
+            read_through(&mut client, "\r\n\r\n").await;
+            time::pause();
+            time::sleep(Duration::from_secs(20)).await;
+            time::resume();
+            client.write_all(GET).await.unwrap();
+            assert!(read_rest(client).await == payload(30_000));
+            assert_eq!(
+                served.await.unwrap().unwrap_err().kind(),
+                ErrorKind::TimedOut
+            );
+        });
+    }
+}

@@ -201,3 +201,19 @@ fn a_zone_is_no_part_of_the_name_that_tls_checks() {
         assert!(error.contains("not valid for name \"::1\""), "{error}");
     });
 }
+
+#[test]
+fn pooled_connections_end_with_the_group_that_opened_them() {
+    run(async {
+        let (backend, opener) = (patient_group(), patient_group());
+        let server = listen(&backend, async |channel| serve(channel, hello()).await).await;
+        let url: hyper::Uri = format!("http://{}/", server.local_addr()).parse().unwrap();
+        let pool = client::<String>();
+        let first = pool.get(url.clone());
+        let first = opener.spawn(async { text(first.await.unwrap()).await });
+        assert_eq!(first.await.unwrap(), "hello");
+        assert!(opener.shutdown_gracefully().await.is_clean());
+        assert_eq!(text(pool.get(url).await.unwrap()).await, "hello");
+        assert_eq!(server.metrics().accepted, 2);
+    });
+}
