@@ -9,7 +9,7 @@ const TICK: Duration = Duration::from_millis(25);
 /// A loop that is awake and has got nothing done for this long is stuck.
 const STUCK_AFTER: Duration = Duration::from_millis(250);
 /// The longest wait, past the deadline, for loops that are slowly dropping what was cut.
-const CUT_PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_CUT: Duration = Duration::from_secs(2);
 
 pub(super) struct DrainMachine {
     phase: DrainPhase,
@@ -24,7 +24,7 @@ enum DrainPhase {
     Draining {
         began: Instant,
         deadline: Instant,
-        /// The reading of `idle` that began the current quiet spell, and when that spell will do.
+        /// While no work is left: the first `idle` reading, and when the quiet period ends.
         quiet: Option<(u64, Instant)>,
     },
     Cut {
@@ -37,6 +37,8 @@ enum DrainPhase {
 
 /// The state of the work at one moment.
 pub(super) struct WorkReading {
+    /// Whether a clean-up waits for the other work to end.
+    pub(super) has_clean_up: bool,
     /// Whether something, such as a listener, may yet bring work.
     pub(super) more_to_come: bool,
     /// If no work is left, a number that changes whenever new work arrives.
@@ -57,6 +59,8 @@ pub(super) struct LoopReading {
 pub(super) enum DrainAction {
     /// Step again by then, or sooner if the reading may have changed.
     WaitUntil(Instant),
+    /// Start one clean-up, and step again.
+    CleanUp,
     /// Have the loops drop what is left, and step again.
     Cut,
     /// Publish the report. The drain took this long.
@@ -105,6 +109,10 @@ impl DrainMachine {
                     unbroken.unwrap_or((idle, after(now, self.quiet_period)))
                 });
                 let end = quiet.map_or(deadline, |(_, enough)| enough.min(deadline));
+                if end <= now && now < deadline && reading.has_clean_up {
+                    self.quiet_period = Duration::ZERO;
+                    return DrainAction::CleanUp;
+                }
                 if end <= now {
                     self.phase = DrainPhase::Cut {
                         began,
@@ -146,7 +154,7 @@ impl DrainMachine {
             !event_loop.finished && (in_time || now - *alive_at < STUCK_AFTER)
         };
         let listener_closing = reading.more_to_come && since_cut < STUCK_AFTER;
-        (in_time || since_cut < CUT_PATIENCE)
+        (in_time || since_cut < LONGEST_CUT)
             && (listener_closing || reading.loops.iter().zip(&self.loops).any(at_work))
     }
 

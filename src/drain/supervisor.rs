@@ -26,7 +26,7 @@ pub(crate) trait Workload: Send + Sync + 'static {
     /// Whether the calling task is a part of the work.
     fn includes_caller(&self) -> bool;
     /// If no work is left, a number that changes whenever new work arrives.
-    fn idle(&self) -> Option<u64>;
+    fn idle_generation(&self) -> Option<u64>;
     /// Has the loops drop what is left. May be called again.
     fn cut(&self);
     fn is_finished_on(&self, event_loop: &EventLoop) -> bool;
@@ -69,8 +69,6 @@ fn start_supervisor(work: &Arc<dyn Workload>) -> std::io::Result<()> {
         }
     });
     *supervisor = Some(thread?);
-    // For what happened between the thread's first reading and its being known.
-    supervisor.iter().for_each(std::thread::Thread::unpark);
     Ok(())
 }
 
@@ -103,6 +101,7 @@ fn step(work: &dyn Workload) -> Option<Instant> {
         drop(machine);
         match action {
             DrainAction::WaitUntil(next) => return Some(next),
+            DrainAction::CleanUp => drain.start_clean_up(&work.loops()),
             DrainAction::Cut => work.cut(),
             DrainAction::Report(elapsed) => publish_report(work, elapsed),
             DrainAction::Nothing => return None,
@@ -116,10 +115,12 @@ fn read(work: &dyn Workload) -> WorkReading {
         asleep: event_loop.is_idle(),
         progress: event_loop.shared.counters.progress(),
     };
-    // In this order: pending work ends only after it has spawned what it brings.
+    // In this order: a clean-up is pending before it leaves its list, and pending work ends only
+    // after it has spawned what it brings.
     WorkReading {
+        has_clean_up: !work.drain().clean_ups_left().is_empty(),
         more_to_come: work.drain().has_pending_work(),
-        idle: work.idle(),
+        idle: work.idle_generation(),
         loops: work.loops().iter().map(read_loop).collect(),
     }
 }

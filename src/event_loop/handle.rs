@@ -1,11 +1,11 @@
 //! The handle to a loop, and the state behind it that any thread may touch.
 
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock, TryLockError};
 use std::{fmt, io};
 
 use super::cancel::{self, Cancellation, Runnable};
+use super::config::LoopConfig;
 use super::counters::Counters;
 use super::error::{Cause, SpawnError};
 use super::id::LoopId;
@@ -13,9 +13,9 @@ use super::inbox::{Inbox, Pushed};
 use super::latch::Latch;
 use super::metrics::Metrics;
 use super::task_list::{PollTracker, TaskList};
-use crate::panic;
-use crate::sync::{AtomicBool, Mutex, Ordering, lock};
-use crate::sys::thread::CpuMask;
+use super::tokio_runtime::TokioRuntime;
+use crate::panic::{self, Contained};
+use crate::sync::{AtomicBool, Mutex, Ordering, fence, lock};
 use crate::sys::{Selector, SelectorHandle};
 
 /// A handle to one event loop: a thread with its own selector, task queues and timers.
@@ -67,42 +67,13 @@ pub enum State {
     Terminated,
 }
 
-/// A loop's settings. `GroupBuilder` explains most of them.
-#[derive(Clone)]
-pub(crate) struct LoopConfig {
-    pub(crate) name: String,
-    pub(crate) index: usize,
-    pub(crate) io_ratio: u32,
-    pub(crate) max_pending_tasks: Option<usize>,
-    pub(crate) busy_poll: Duration,
-    pub(crate) track_polls: bool,
-    /// Where the threads that work for this loop may run.
-    pub(crate) cpu_mask: CpuMask,
-    /// Set when the loop's tasks should finish.
-    pub(crate) shutting_down: Arc<Latch>,
-}
-
-impl LoopConfig {
-    pub(crate) fn named(name: String) -> Self {
-        Self {
-            name,
-            index: 0,
-            io_ratio: 50,
-            max_pending_tasks: None,
-            busy_poll: Duration::ZERO,
-            track_polls: false,
-            cpu_mask: CpuMask::of_this_thread(),
-            shutting_down: Arc::default(),
-        }
-    }
-}
-
 /// Whoever made a loop, as the loop sees them.
 pub(crate) trait LoopObserver: Send + Sync {
     /// The loop has its first work. Some thread must now run a `Driver` for it.
     fn needs_thread(self: Arc<Self>, event_loop: &EventLoop) -> io::Result<()>;
     /// The loop is shutting down, and has just run out of foreground tasks.
     fn has_drained(&self) {}
+    fn has_died(&self) {}
     fn has_terminated(&self) {}
 }
 
@@ -111,6 +82,9 @@ pub(super) enum Message {
     /// Bookkeeping that only the loop's thread may do, such as cancelling a timer.
     Call(Box<dyn FnOnce() + Send>),
 }
+
+/// The only user code that a `Message::Call` can run.
+pub(super) const CALL_CULPRIT: &str = "the destructor of a waker or a future";
 
 impl Message {
     /// Disposes of a message that will never reach its loop.
@@ -121,19 +95,22 @@ impl Message {
     }
 }
 
+type Hook = Box<dyn FnOnce() + Send>;
+
 pub(crate) struct Shared {
     id: LoopId,
     pub(crate) config: LoopConfig,
     pub(super) observer: Arc<dyn LoopObserver>,
     pub(crate) counters: Counters,
     pub(crate) tasks: TaskList,
-    pub(crate) poll_tracker: Option<PollTracker>,
+    pub(crate) poll_tracker: Option<Arc<PollTracker>>,
+    pub(crate) tokio: TokioRuntime,
     pub(crate) selector: SelectorHandle,
     pub(super) inbox: Inbox<Message>,
-    shutdown_hooks: Mutex<Vec<Box<dyn FnOnce() + Send>>>,
+    shutdown_hooks: Mutex<Vec<Contained<Hook>>>,
     /// The selector's own side, until a driver takes it.
     pub(super) undriven: Mutex<Option<Selector>>,
-    /// Held while the thread is being started, and while a loop without one is being stopped.
+    /// Held while the thread is being started.
     starting: Mutex<()>,
     started: AtomicBool,
     /// Once set, submissions are refused and the loop's current turn is its last.
@@ -146,9 +123,11 @@ impl EventLoop {
     /// Opens the selector. The thread starts on first use.
     pub(crate) fn open(config: LoopConfig, observer: Arc<dyn LoopObserver>) -> io::Result<Self> {
         let (undriven, selector) = Selector::open()?;
+        let poll_tracker = config.track_polls.then(Arc::default);
         let shared = Arc::new(Shared {
             id: LoopId::next(),
-            poll_tracker: config.track_polls.then(PollTracker::default),
+            tokio: TokioRuntime::open(&config, poll_tracker.as_ref())?,
+            poll_tracker,
             config,
             observer,
             counters: Counters::default(),
@@ -203,6 +182,9 @@ impl EventLoop {
         let mut metrics = Metrics::read(&self.shared.counters);
         metrics.queue_depth += self.shared.inbox.len() as u64;
         metrics.dead_loops = self.cause_of_death().is_some().into();
+        let tokio = self.shared.tokio.read();
+        metrics.tokio_tasks = tokio.live_tasks;
+        metrics.busy_time = metrics.busy_time.max(tokio.busy_time);
         metrics
     }
 
@@ -220,7 +202,7 @@ impl EventLoop {
         if self.state() >= State::ShuttingDown {
             return Err(self.refusal(Cause::ShutDown));
         }
-        hooks.push(Box::new(hook));
+        hooks.push(Contained::new(Box::new(hook)));
         Ok(())
     }
 
@@ -234,7 +216,7 @@ impl EventLoop {
         &self.shared.config.shutting_down
     }
 
-    /// Whether the loop sleeps in its selector, or has no thread yet.
+    /// Whether the loop sleeps in its selector, has no thread yet, or waits for its thread to exit.
     pub(crate) fn is_idle(&self) -> bool {
         self.shared.inbox.is_asleep() || !self.has_started()
     }
@@ -289,6 +271,15 @@ impl EventLoop {
 
     #[cold]
     fn start(&self) -> Result<(), SpawnError> {
+        let started = self.start_once();
+        fence(Ordering::SeqCst); // Pairs with the fence in `stop`.
+        if self.is_stopping() {
+            self.stop();
+        }
+        started
+    }
+
+    fn start_once(&self) -> Result<(), SpawnError> {
         let _starting = lock(&self.shared.starting);
         if self.is_stopping() {
             return Err(self.refusal(Cause::ShutDown));
@@ -310,7 +301,7 @@ impl EventLoop {
     pub(crate) fn run_shutdown_hooks(&self) {
         let hooks = std::mem::take(&mut *lock(&self.shared.shutdown_hooks));
         for hook in hooks {
-            panic::contain("a shutdown hook", hook);
+            panic::contain("a shutdown hook", hook.into_inner());
         }
     }
 
@@ -326,10 +317,15 @@ impl EventLoop {
 
     /// Makes the loop's current turn its last. A loop that has no thread ends at once.
     pub(crate) fn stop(&self) {
-        let starting = lock(&self.shared.starting);
         self.refuse_work();
-        drop(starting);
-        if self.has_started() {
+        // A thread factory may take long, so this does not wait for one. Either the lock is free,
+        // or its holder sees the flag in `start`, whose fence pairs with this one, and calls again.
+        fence(Ordering::SeqCst);
+        let is_starting = matches!(
+            self.shared.starting.try_lock(),
+            Err(TryLockError::WouldBlock)
+        );
+        if is_starting || self.has_started() {
             // The message publishes the flag, and gets the loop out of its selector.
             let _ = self.send(Message::Call(Box::new(|| {})));
         } else {
@@ -347,6 +343,7 @@ impl EventLoop {
         let cause = self.shared.cause_of_death.get_or_init(|| cause);
         self.refuse_work();
         log!(error, "event loop {} died: {cause}", self.name());
+        self.shared.observer.has_died();
     }
 
     /// Ends a stopping loop that no driver will run. No task has ever been polled, so all that is
@@ -358,7 +355,13 @@ impl EventLoop {
             counts.ended.set(counts.spawned());
         }
         lock(&self.shared.undriven).take();
+        self.shared.tokio.shut_down();
         self.terminate();
+    }
+
+    /// The loop has done its last work, so it is not stuck while its thread exits.
+    pub(crate) fn mark_exiting(&self) {
+        self.shared.inbox.fall_asleep();
     }
 
     /// The last step of every loop, whether or not it ever ran. A second call does nothing.

@@ -1,6 +1,7 @@
 //! The state that only a loop's own thread touches, and how code on that thread finds it.
 //!
-//! No cell here stays borrowed while user code runs: polls, wakes and drops all come back.
+//! No cell here stays borrowed while user code runs: a poll, a wake or a drop may call back
+//! into the loop.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -20,6 +21,7 @@ use super::clock::Clock;
 use super::directory;
 use super::handle::{EventLoop, Message, Shared};
 use super::id::LoopId;
+use super::sleeper::Sleeper;
 use super::timers::Timers;
 use crate::panic;
 use crate::sys::{self, Readiness};
@@ -39,6 +41,9 @@ pub(crate) struct Local {
     pub(crate) timers: RefCell<Timers>,
     /// Futures that are not `Send`, kept here for tasks that are.
     pub(crate) futures: RefCell<Table<Rc<dyn Any>>>,
+    pub(crate) sleeper: Sleeper,
+    /// The values of `LoopLocal`s with their keys, oldest first. A program has a handful.
+    pub(super) values: RefCell<Vec<(u64, Rc<dyn Any>)>>,
     /// Where each source's events are recorded, by token.
     pub(super) sources: RefCell<Table<Arc<dyn AsRef<Readiness>>>>,
     /// Tasks woken by I/O or by a timer.
@@ -60,6 +65,8 @@ impl Local {
             clock: Clock::new(),
             timers: RefCell::new(Timers::new(sys::now())),
             futures: RefCell::default(),
+            sleeper: Sleeper::default(),
+            values: RefCell::default(),
             sources: RefCell::default(),
             event_queue: RefCell::default(),
             task_queue: RefCell::default(),
@@ -98,6 +105,15 @@ impl Local {
     /// that gets the token hears nothing of the old one.
     pub(crate) fn remove_source(&self, token: usize) {
         let _dropped_after_the_borrow = self.sources.borrow_mut().remove(token);
+    }
+
+    pub(crate) fn value(&self, key: u64) -> Option<Rc<dyn Any>> {
+        let values = self.values.borrow();
+        Some(values.iter().find(|(known, _)| *known == key)?.1.clone())
+    }
+
+    pub(crate) fn set_value(&self, key: u64, value: Rc<dyn Any>) {
+        self.values.borrow_mut().push((key, value));
     }
 
     pub(super) fn queued(&self) -> usize {
@@ -151,7 +167,7 @@ fn replace_current(local: Option<Rc<Local>>) -> Option<Rc<Local>> {
 #[inline(always)]
 fn current() -> Option<Rc<Local>> {
     let current = replace_current(None);
-    std::mem::forget(replace_current(current.clone())); // The place was empty.
+    std::mem::forget(replace_current(current.clone())); // Forgets `None`, to skip a drop check.
     current
 }
 
@@ -162,8 +178,8 @@ pub(crate) fn with<T>(code: impl FnOnce(&Local) -> T) -> Option<T> {
     Some(code(&local))
 }
 
-/// Queues a task that was woken on its own loop. No user code runs meanwhile, so the loop is taken
-/// out of its place, which is cheaper than counting a reference to it.
+/// Queues a task that was woken on its own loop. No user code runs meanwhile, so the `Rc` is moved
+/// out of the thread-local and back, which is cheaper than cloning it.
 #[inline(always)]
 pub(super) fn enqueue(runnable: Runnable) {
     let current = replace_current(None);
@@ -173,8 +189,9 @@ pub(super) fn enqueue(runnable: Runnable) {
             false => &local.task_queue,
         };
         queue.borrow_mut().push_back(runnable);
+        local.sleeper.rouse();
     }
-    // The place is still empty, and this spares the check.
+    // Forgets `None`, to skip a drop check.
     std::mem::forget(replace_current(current));
 }
 
@@ -188,8 +205,8 @@ pub(crate) fn run_on(event_loop: LoopId, code: impl FnOnce(&Local) + Send + 'sta
     }
 }
 
-/// Wakes `waker` in a moment of the system's time, even under a paused clock. This is for what no
-/// event tells of, such as whether a thread can be started again.
+/// Wakes `waker` in a moment of the system's time, even under a paused clock. Use it to poll
+/// a condition that raises no event, such as whether a thread can be started again.
 #[cold]
 pub(crate) fn retry_later(waker: &Waker) {
     let Some(local) = current() else {
@@ -201,6 +218,7 @@ pub(crate) fn retry_later(waker: &Waker) {
     local.retries.borrow_mut().push(waker);
     let soon = || Some(sys::now() + RETRY_PERIOD);
     local.retry_at.update(|at| at.or_else(soon));
+    local.sleeper.rouse();
 }
 
 /// The calling thread's loop, for `what` that cannot do without one.

@@ -45,12 +45,16 @@ pub struct Metrics {
     /// Polls so far of the loop's channels from another thread. These work, but cost a wake-up
     /// across threads for each event.
     pub off_loop_polls: u64,
-    /// [Blocking jobs](crate::task::spawn_blocking) and name lookups that wait for a thread.
+    /// This loop's [blocking jobs](crate::task::spawn_blocking) and name lookups that wait for a
+    /// thread. The pool is the process's. An aborted job counts until a thread gets to it.
     pub blocking_queued: u64,
-    /// Blocking jobs and name lookups that have a thread now.
+    /// This loop's blocking jobs and name lookups that have a thread now.
     pub blocking_running: u64,
     /// Loops that ended unasked, because a start hook panicked or the selector failed.
     pub dead_loops: u64,
+    /// Live tasks of tokio's, on a loop that was built `with_tokio`. Of the other fields, only
+    /// `busy_time` and `stalls` include them.
+    pub tokio_tasks: u64,
 }
 
 impl Metrics {
@@ -71,6 +75,7 @@ impl Metrics {
             blocking_queued: counters.blocking_queued.get(),
             blocking_running: counters.blocking_running.get(),
             dead_loops: 0,
+            tokio_tasks: 0,
         }
     }
 }
@@ -93,6 +98,7 @@ impl Sum for Metrics {
             blocking_queued: a.blocking_queued + b.blocking_queued,
             blocking_running: a.blocking_running + b.blocking_running,
             dead_loops: a.dead_loops + b.dead_loops,
+            tokio_tasks: a.tokio_tasks + b.tokio_tasks,
         })
     }
 }

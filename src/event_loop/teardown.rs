@@ -6,7 +6,7 @@
 //! can produce a runnable any more.
 
 use super::cancel::{self, Cancellation};
-use super::handle::Message;
+use super::handle::{CALL_CULPRIT, Message};
 use super::local::Local;
 use crate::panic;
 use crate::sys::Ready;
@@ -21,6 +21,8 @@ pub(super) fn tear_down(local: &Local) {
     for message in local.shared().inbox.close() {
         discard(local, message);
     }
+    local.shared().tokio.shut_down();
+    drop_values(local);
     release_waiters(local);
 }
 
@@ -42,10 +44,18 @@ fn drop_tasks(local: &Local) {
     }
 }
 
+/// Newest first, since a value may use those that were made before it.
+fn drop_values(local: &Local) {
+    let pop = || local.values.borrow_mut().pop();
+    while let Some(value) = pop() {
+        panic::contain("the destructor of a `LoopLocal` value", || drop(value));
+    }
+}
+
 fn discard(local: &Local, message: Message) {
     match message {
         Message::Run(task) => cancel::cancel(task, Cancellation::LoopStopped),
-        Message::Call(call) => panic::contain("a destructor", call),
+        Message::Call(call) => panic::contain(CALL_CULPRIT, call),
     }
     if let Some(tracker) = &local.shared().poll_tracker {
         tracker.end();

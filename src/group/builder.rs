@@ -12,7 +12,7 @@ use super::per_channel::ThreadPerChannelGroup;
 use super::thread::{LoopThread, ThreadConfig};
 use super::watchdog::{self, Stall, StallHandler};
 use crate::drain::Drain;
-use crate::event_loop::{EventLoop, LoopConfig};
+use crate::event_loop::{EventLoop, LoopConfig, TaskInfo};
 use crate::io_error::invalid;
 use crate::panic::Contained;
 use crate::sync::lock;
@@ -117,8 +117,8 @@ impl GroupBuilder {
     /// Starts the loops' threads in place of the standard library.
     ///
     /// The factory is called when a loop is first used, and must have a new thread call
-    /// [`LoopThread::run`]. It must not submit work to that loop. If it fails, the submission is
-    /// refused with its error, and the next one tries again.
+    /// [`LoopThread::run`]. It must not submit work to that loop, even through a shutdown hook. If
+    /// it fails, the submission is refused with its error, and the next one tries again.
     ///
     /// ```
     /// let group = loopgroup::EventLoopGroup::builder()
@@ -148,6 +148,10 @@ impl GroupBuilder {
     }
 
     /// Adds a hook that each loop runs on its thread after its last task has been dropped.
+    ///
+    /// The thread's thread-locals are dropped after the hooks, and the shutdown waits for that. So
+    /// their destructors must not wait for the shutdown. They run outside the loop, and as on any
+    /// thread, a panic in one aborts the process.
     pub fn on_thread_stop(mut self, hook: impl Fn(&EventLoop) + Send + Sync + 'static) -> Self {
         self.threads.on_stop.push(Contained::new(Box::new(hook)));
         self
@@ -226,6 +230,26 @@ impl GroupBuilder {
     /// other threads can still come in. The default is none. The timeout holds all the same.
     pub fn quiet_period(mut self, period: Duration) -> Self {
         self.quiet_period = period;
+        self
+    }
+
+    /// Gives each loop a tokio runtime that shares its thread, so that any crate written for tokio
+    /// runs on the loops. See [`tokio1`](crate::interop::tokio1#tokio-on-the-loops).
+    ///
+    /// ```
+    /// let group = loopgroup::EventLoopGroup::builder().size(2).with_tokio().build()?;
+    /// let answer = group.spawn(async { tokio::spawn(async { 42 }).await });
+    /// assert_eq!(loopgroup::block_on(answer)??, 42);
+    /// # std::io::Result::Ok(())
+    /// ```
+    #[cfg(feature = "tokio-runtime")]
+    #[track_caller]
+    pub fn with_tokio(self) -> Self {
+        self.tokio_task(Some(TaskInfo::for_tokio()))
+    }
+
+    pub(crate) fn tokio_task(mut self, task: Option<TaskInfo>) -> Self {
+        self.config.tokio_task = task;
         self
     }
 

@@ -114,6 +114,14 @@ impl Loops {
         }
     }
 
+    pub(crate) fn has_tokio(&self) -> bool {
+        self.config.tokio_task.is_some()
+    }
+
+    pub(crate) fn first_death(&self) -> LatchWait {
+        self.observer.first_death.wait()
+    }
+
     pub(super) fn all_ended(&self) -> LatchWait {
         self.observer.terminated.wait()
     }
@@ -151,7 +159,7 @@ impl Workload for Loops {
 
     /// All the ends are read before all the spawns. If the sums agree, there was a moment between
     /// the two at which no loop had a task, even one on its way from another loop.
-    fn idle(&self) -> Option<u64> {
+    fn idle_generation(&self) -> Option<u64> {
         let loops = self.loops();
         let counts = || loops.iter().map(|it| &it.shared.counters.foreground);
         let ended: u64 = counts().map(|counts| counts.ended()).sum();
@@ -177,7 +185,9 @@ impl Workload for Loops {
 
     fn leftovers(&self, event_loop: &EventLoop) -> LoopReport {
         let shared = &event_loop.shared;
-        let report = LoopReport::new(event_loop, shared.tasks.take_cut());
+        let mut cut = shared.tasks.take_cut();
+        cut.extend(self.drain.clean_ups_left());
+        let report = LoopReport::new(event_loop, cut).with_tokio_tasks();
         if self.is_finished_on(event_loop) {
             return report;
         }

@@ -6,13 +6,13 @@ use std::time::Duration;
 use std::{fmt, io, thread};
 
 use crate::drain::Drain;
-use crate::event_loop::{Driver, EventLoop, Latch, LoopObserver, cancel, local};
+use crate::event_loop::{Driver, EventLoop, Latch, LoopObserver, cancel, local, run_until};
 use crate::panic::{self, Contained};
 use crate::sync::{AtomicBool, AtomicUsize, Ordering};
 use crate::sys;
 
-/// A factory's thread that has not begun to exit this long after its loop is taken to live on.
-const EXIT_PATIENCE: Duration = Duration::from_millis(200);
+/// If a factory's thread has not begun to exit this long after its loop ended, it has other work.
+const EXIT_WAIT: Duration = Duration::from_millis(200);
 const NEVER_RUN: &str = "the thread factory dropped the loop without running it";
 
 type ThreadFactory = Box<dyn Fn(LoopThread) -> io::Result<()> + Send + Sync>;
@@ -35,6 +35,7 @@ pub(super) struct GroupObserver {
     drain: Arc<Drain>,
     /// Loops that have not ended, plus one for as long as the group may add another.
     members: AtomicUsize,
+    pub(super) first_death: Arc<Latch>,
     pub(super) terminated: Arc<Latch>,
 }
 
@@ -44,6 +45,7 @@ impl GroupObserver {
             threads,
             drain,
             members: AtomicUsize::new(1),
+            first_death: Arc::default(),
             terminated: Arc::default(),
         })
     }
@@ -57,7 +59,7 @@ impl GroupObserver {
         if self.members.fetch_sub(1, Ordering::AcqRel) == 1 {
             self.terminated.set();
         }
-        self.drain.look_again();
+        self.drain.wake_supervisor();
     }
 }
 
@@ -85,7 +87,11 @@ impl LoopObserver for GroupObserver {
     }
 
     fn has_drained(&self) {
-        self.drain.look_again();
+        self.drain.wake_supervisor();
+    }
+
+    fn has_died(&self) {
+        self.first_death.set();
     }
 
     fn has_terminated(&self) {
@@ -151,14 +157,17 @@ impl LoopThread {
         };
         DROPPED_LAST.set(Some(TerminateOnDrop(self.event_loop.clone())));
         let entered = driver.enter();
-        if let Err(cause) = panic::to_error("it", || self.serve(&mut driver)) {
-            self.event_loop.declare_dead(cause.to_string());
-        }
-        driver.tear_down();
-        for hook in &self.group.threads.on_stop {
-            panic::contain("a thread stop hook", || hook(&self.event_loop));
-        }
+        self.event_loop.shared.tokio.enter(|| {
+            if let Err(cause) = panic::to_error("it", || self.serve(&mut driver)) {
+                self.event_loop.declare_dead(cause.to_string());
+            }
+            driver.tear_down();
+            for hook in &self.group.threads.on_stop {
+                panic::contain("a thread stop hook", || hook(&self.event_loop));
+            }
+        });
         drop(entered);
+        self.event_loop.mark_exiting();
         if self.group.threads.factory.is_some() {
             self.terminate_unless_exiting();
         }
@@ -175,12 +184,14 @@ impl LoopThread {
                 event_loop.name()
             );
         }
-        threads.on_start.iter().for_each(|hook| hook(event_loop));
-        while !event_loop.is_stopping() {
-            let turned = driver.wait_and_turn(cancel::run);
-            turned.map_err(|error| io::Error::other(format!("its selector failed: {error}")))?;
-        }
-        Ok(())
+        let start_hooks = || {
+            threads.on_start.iter().for_each(|hook| hook(event_loop));
+            Ok(())
+        };
+        panic::to_error("it", start_hooks)
+            .map_err(|cause| io::Error::other(format!("{cause} (in a thread start hook)")))?;
+        run_until(driver, || event_loop.is_stopping(), cancel::run)
+            .map_err(|error| io::Error::other(format!("its selector failed: {error}")))
     }
 
     /// Only another thread can tell that this one does not exit.
@@ -188,7 +199,7 @@ impl LoopThread {
         let ((exiting, heard), event_loop) = (mpsc::channel(), self.event_loop.clone());
         DROPPED_FIRST.set(Some(exiting));
         let waiting = sys::thread::spawn("loopgroup-stop", move || {
-            if heard.recv_timeout(EXIT_PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
+            if heard.recv_timeout(EXIT_WAIT) == Err(mpsc::RecvTimeoutError::Timeout) {
                 event_loop.terminate();
             }
         });
