@@ -33,7 +33,7 @@ const BURST: u32 = 4;
 const BURST_GRACE: Duration = Duration::from_micros(5);
 
 #[derive(Clone, Copy)]
-pub(super) enum Queue {
+pub(super) enum RunQueue {
     Events,
     Inbox,
     Tasks,
@@ -201,9 +201,9 @@ impl Driver {
     /// `poll` runs one task. It is a parameter so that `block_on` can slip its future in.
     pub(crate) fn turn(&mut self, mut poll: impl FnMut(Runnable)) -> bool {
         let started = self.begin_turn();
-        let for_events = self.serve(Queue::Events, &mut poll, || true);
-        let for_inbox = self.serve(Queue::Inbox, &mut poll, || true);
-        let for_tasks = self.serve(Queue::Tasks, &mut poll, || true);
+        let for_events = self.serve(RunQueue::Events, &mut poll, || true);
+        let for_inbox = self.serve(RunQueue::Inbox, &mut poll, || true);
+        let for_tasks = self.serve(RunQueue::Tasks, &mut poll, || true);
         self.end_turn(started, [for_events, for_inbox, for_tasks])
     }
 
@@ -218,7 +218,7 @@ impl Driver {
     /// Takes the number of polls of each queue.
     #[inline]
     pub(super) fn end_turn(&mut self, started: Instant, polls: [u32; 3]) -> bool {
-        let (polls, for_inbox) = (polls.iter().sum(), polls[Queue::Inbox as usize]);
+        let (polls, for_inbox) = (polls.iter().sum(), polls[RunQueue::Inbox as usize]);
         self.update_counters(polls, started);
         self.put_off_sleep(polls, for_inbox);
         if polls > 0 {
@@ -250,22 +250,22 @@ impl Driver {
     #[inline(always)]
     pub(super) fn serve(
         &mut self,
-        queue: Queue,
+        queue: RunQueue,
         poll: &mut impl FnMut(Runnable),
         may_go_on: impl Fn() -> bool,
     ) -> u32 {
         let local = &*self.local;
         let share = match queue {
-            Queue::Events => self.event_share,
-            Queue::Inbox | Queue::Tasks => self.task_share,
+            RunQueue::Events => self.event_share,
+            RunQueue::Inbox | RunQueue::Tasks => self.task_share,
         };
         let tracker = local.shared().poll_tracker.as_ref();
         let (mut polls, mut next_look) = (0, 2);
         while polls < share.polls && may_go_on() {
             let next = match queue {
-                Queue::Events => local.next_woken_by_event(),
-                Queue::Inbox => local.next_from_inbox(),
-                Queue::Tasks => local.next_woken_by_task(),
+                RunQueue::Events => local.next_woken_by_event(),
+                RunQueue::Inbox => local.next_from_inbox(),
+                RunQueue::Tasks => local.next_woken_by_task(),
             };
             let Some(message) = next else { break };
             match message {

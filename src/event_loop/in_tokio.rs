@@ -15,7 +15,7 @@ use tokio::task::yield_now;
 
 use super::budget::{PER_POLL, SavedBudget};
 use super::cancel::Runnable;
-use super::driver::{Driver, Queue};
+use super::driver::{Driver, RunQueue};
 use super::local::Local;
 use crate::sys::{self, TokioWatch, Wait};
 
@@ -56,7 +56,7 @@ pub(super) async fn run_until(
 async fn turn(driver: &mut Driver, local: &Rc<Local>, poll: &mut impl FnMut(Runnable)) {
     let started = driver.begin_turn();
     let mut polls = [0; 3];
-    for queue in [Queue::Events, Queue::Inbox, Queue::Tasks] {
+    for queue in [RunQueue::Events, RunQueue::Inbox, RunQueue::Tasks] {
         if !has_budget_remaining() {
             away(local, yield_now()).await;
             driver.now = sys::now();
