@@ -105,7 +105,39 @@ impl Interval {
 
     /// Makes the next tick one period from now.
     pub fn reset(&mut self) {
-        self.next.reset(after(now(), self.period));
+        self.reset_after(self.period);
+    }
+
+    /// Makes the next tick due now. The later ones follow it at the period.
+    pub fn reset_immediately(&mut self) {
+        self.reset_at(now());
+    }
+
+    /// Makes the next tick `delay` from now. The later ones follow it at the period.
+    ///
+    /// ```
+    /// use loopgroup::time;
+    /// use std::time::Duration;
+    ///
+    /// # loopgroup::block_on(async {
+    /// time::pause();
+    /// let mut ticks = time::interval(Duration::from_secs(60));
+    /// let start = ticks.tick().await;
+    /// ticks.reset_after(Duration::from_secs(5));
+    /// assert_eq!(ticks.tick().await - start, Duration::from_secs(5));
+    /// assert_eq!(ticks.tick().await - start, Duration::from_secs(65));
+    /// # });
+    /// ```
+    pub fn reset_after(&mut self, delay: Duration) {
+        self.reset_at(after(now(), delay));
+    }
+
+    /// Makes the next tick due at `deadline`. The later ones follow it at the period.
+    ///
+    /// If `deadline` has passed, that tick comes at once, and [`MissedTicks`] decides about any
+    /// others that would have been due since.
+    pub fn reset_at(&mut self, deadline: Instant) {
+        self.next.reset(deadline);
     }
 
     /// Waits for the next tick, and returns the time at which it was due.

@@ -16,6 +16,7 @@ mod examples;
 mod faulty_log;
 mod fixtures;
 mod foreign_executors;
+mod interval_resets;
 mod metrics;
 mod panics;
 mod random_lives;
