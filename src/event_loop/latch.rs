@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
+use super::budget;
 use crate::panic;
 use crate::sync::{AtomicBool, Mutex, Ordering, lock};
 use crate::table::Table;
@@ -35,7 +36,7 @@ impl Latch {
     pub(crate) fn wait(self: &Arc<Self>) -> LatchWait {
         LatchWait {
             latch: self.clone(),
-            registered: None,
+            registered: Registration::None,
         }
     }
 
@@ -65,8 +66,23 @@ impl fmt::Debug for Latch {
 #[derive(Debug)]
 pub(crate) struct LatchWait {
     latch: Arc<Latch>,
-    /// Our slot and a copy of the waker in it, which spares repeated polls a contended lock.
-    registered: Option<(usize, Waker)>,
+    registered: Registration,
+}
+
+/// A wait's slot among the waiters, and enough to know the waker in that slot again, which spares
+/// repeated polls a contended lock. Every connection holds one, so it is kept to two words.
+#[derive(Debug)]
+enum Registration {
+    None,
+    /// A task's own waker is known by the task's address, which the waker in the slot keeps in use.
+    Task {
+        slot: u32,
+        address: usize,
+    },
+    Other {
+        slot: u32,
+        copy: Box<Waker>,
+    },
 }
 
 impl LatchWait {
@@ -78,26 +94,34 @@ impl LatchWait {
     pub(crate) fn poll_set(&mut self, waker: &Waker) -> Poll<()> {
         match &self.registered {
             _ if self.latch.is_set() => Poll::Ready(()),
-            Some((_, known)) if known.will_wake(waker) => Poll::Pending,
+            Registration::Task { address, .. } if *address == waker.data().addr() => Poll::Pending,
+            Registration::Other { copy, .. } if copy.will_wake(waker) => Poll::Pending,
             _ => self.register(waker),
         }
     }
 
     fn register(&mut self, waker: &Waker) -> Poll<()> {
         self.deregister();
-        let (stored, copy) = (waker.clone(), waker.clone());
+        let (stored, address) = (waker.clone(), waker.data().addr());
+        let is_task = address != 0 && budget::is_running_task(waker);
+        let copy = (!is_task).then(|| Box::new(waker.clone()));
         let mut waiters = lock(&self.latch.waiters);
         if self.latch.is_set() {
             return Poll::Ready(());
         }
-        self.registered = Some((waiters.insert(stored), copy));
+        let slot = waiters.insert(stored) as u32;
+        self.registered = match copy {
+            None => Registration::Task { slot, address },
+            Some(copy) => Registration::Other { slot, copy },
+        };
         Poll::Pending
     }
 
     fn deregister(&mut self) {
-        // The copy outlives the lock, so no waker's last reference is dropped under it.
-        if let Some((slot, _copy)) = self.registered.take() {
-            lock(&self.latch.waiters).remove(slot);
+        if let Registration::Task { slot, .. } | Registration::Other { slot, .. } =
+            std::mem::replace(&mut self.registered, Registration::None)
+        {
+            let _dropped_after_the_lock = lock(&self.latch.waiters).remove(slot as usize);
         }
     }
 }
@@ -113,5 +137,27 @@ impl Future for LatchWait {
 impl Drop for LatchWait {
     fn drop(&mut self) {
         self.deregister();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_that_moves_between_tasks_and_other_wakers_wakes_only_the_last() {
+        for are_tasks in [[true, true], [true, false], [false, true], [false, false]] {
+            let (latch, waiters) = (Arc::<Latch>::default(), <[Arc<Latch>; 2]>::default());
+            let mut wait = latch.wait();
+            for (waiter, is_task) in waiters.iter().zip(are_tasks) {
+                let waker = Waker::from(waiter.clone());
+                budget::refill(if is_task { &waker } else { Waker::noop() });
+                assert!(wait.poll_set(&waker).is_pending());
+                assert!(wait.poll_set(&waker).is_pending());
+            }
+            assert_eq!(lock(&latch.waiters).len(), 1);
+            latch.set();
+            assert_eq!(waiters.map(|waiter| waiter.is_set()), [false, true]);
+        }
     }
 }

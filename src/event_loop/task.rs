@@ -49,6 +49,7 @@ pub(crate) fn schedule(task: Runnable) {
 /// Travels inside a task, and keeps its loop's counters and task list up to date.
 ///
 /// It is kept small: a task of up to 120 bytes takes the allocator's fastest path.
+#[derive(Clone)]
 pub(crate) struct TaskRecord {
     pub(crate) info: TaskInfo,
     counted: Counted,

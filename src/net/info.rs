@@ -1,6 +1,6 @@
 //! A channel's identity, apart from its socket.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -74,12 +74,39 @@ impl fmt::Display for ChannelId {
 pub struct ChannelInfo(pub(super) Arc<ChannelShared>);
 
 /// One allocation holds all that a channel shares, with its loop as with its clones.
+/// With its reference counts it is 120 bytes, and one more word would cost 16.
 pub(super) struct ChannelShared {
     pub(super) readiness: Readiness,
     id: ChannelId,
     event_loop: EventLoop,
-    peer: Option<SocketAddr>,
+    peer: PeerAddr,
     attributes: Attributes,
+}
+
+/// An `Option<SocketAddr>` in a word less.
+enum PeerAddr {
+    Unknown,
+    Plain(IpAddr, u16),
+    /// An IPv6 address with a scope or a flow label, which few have.
+    Extended(Box<SocketAddr>),
+}
+
+impl PeerAddr {
+    fn new(addr: SocketAddr) -> Self {
+        if addr == SocketAddr::new(addr.ip(), addr.port()) {
+            Self::Plain(addr.ip(), addr.port())
+        } else {
+            Self::Extended(Box::new(addr))
+        }
+    }
+
+    fn get(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Unknown => None,
+            Self::Plain(ip, port) => Some(SocketAddr::new(*ip, *port)),
+            Self::Extended(addr) => Some(**addr),
+        }
+    }
 }
 
 impl AsRef<Readiness> for ChannelShared {
@@ -106,7 +133,7 @@ impl ChannelInfo {
             readiness: Readiness::new(ready),
             id,
             event_loop,
-            peer,
+            peer: peer.map_or(PeerAddr::Unknown, PeerAddr::new),
             attributes: Attributes::new(),
         })))
     }
@@ -124,7 +151,7 @@ impl ChannelInfo {
 
     /// The address at the other end of a TCP channel. It stays known after the peer has gone.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.0.peer
+        self.0.peer.get()
     }
 
     /// Values that code has attached to the channel, by type.

@@ -137,30 +137,61 @@ impl Readiness {
 #[derive(Default)]
 struct Waiters {
     reader: Option<Waker>,
-    writer: Option<Waker>,
-    spill: Option<Box<Spill>>,
+    others: OtherWaiters,
+}
+
+/// The writer and the spill share two words, so a writer joins the spill while there is one.
+enum OtherWaiters {
+    Writer(Waker),
+    Spill(Option<Box<Spill>>),
+}
+
+impl Default for OtherWaiters {
+    fn default() -> Self {
+        Self::Spill(None)
+    }
+}
+
+impl OtherWaiters {
+    /// Makes the spill if there is none, and moves the writer to it.
+    fn spill(&mut self, now: Instant) -> &mut Spill {
+        if let Self::Writer(writer) = self {
+            let mut spill = Spill::new(now);
+            spill.push(
+                Ready::WRITE,
+                std::mem::replace(writer, Waker::noop().clone()),
+            );
+            *self = Self::Spill(Some(spill.into()));
+        }
+        match self {
+            Self::Spill(spill) => spill.get_or_insert_with(|| Spill::new(now).into()),
+            Self::Writer(_) => unreachable!("the writer has just been moved"),
+        }
+    }
 }
 
 impl Waiters {
     /// Returns `false` if another task has the place.
     #[inline(always)]
     fn add_inline(&mut self, wanted: Ready, waker: &Waker) -> bool {
-        let place = match wanted {
-            Ready::READ => &mut self.reader,
-            Ready::WRITE => &mut self.writer,
+        match (wanted, &mut self.reader, &mut self.others) {
+            (Ready::READ, Some(known), _) | (Ready::WRITE, _, OtherWaiters::Writer(known)) => {
+                return known.will_wake(waker);
+            }
+            (Ready::READ, place @ None, _) => *place = Some(waker.clone()),
+            (Ready::WRITE, _, place @ OtherWaiters::Spill(None)) => {
+                *place = OtherWaiters::Writer(waker.clone());
+            }
             _ => return false,
-        };
-        match place {
-            Some(known) => known.will_wake(waker),
-            None => place.replace(waker.clone()).is_none(),
         }
+        true
     }
 
     /// Takes the lock's guard, since swept wakers must be woken without it.
     #[cold]
     fn spill(mut locked: impl DerefMut<Target = Self>, wanted: Ready, waker: &Waker) {
         let now = Instant::now();
-        let spill = locked.spill.get_or_insert_with(|| Spill::new(now).into());
+        let spill = locked.others.spill(now);
         let swept = spill.add(wanted, waker, now);
         drop(locked);
         swept
@@ -173,11 +204,16 @@ impl Waiters {
         if let Some(reader) = self.reader.take_if(|_| ready.ends_wait_for(Ready::READ)) {
             woken.push(reader);
         }
-        if let Some(writer) = self.writer.take_if(|_| ready.ends_wait_for(Ready::WRITE)) {
-            woken.push(writer);
-        }
-        if self.spill.is_some() {
-            Spill::take(&mut self.spill, ready, woken);
+        match &mut self.others {
+            OtherWaiters::Spill(None) => {}
+            OtherWaiters::Spill(spill) => Spill::take(spill, ready, woken),
+            OtherWaiters::Writer(_) => {
+                if ready.ends_wait_for(Ready::WRITE)
+                    && let OtherWaiters::Writer(writer) = std::mem::take(&mut self.others)
+                {
+                    woken.push(writer);
+                }
+            }
         }
     }
 }
@@ -285,6 +321,26 @@ mod tests {
 
         readiness.clear(Ready::READ, readiness.snapshot());
         assert!(!readiness.snapshot().has(Ready::READ));
+    }
+
+    #[test]
+    fn a_writer_is_woken_once_and_only_for_writing_whether_it_comes_before_a_spill_or_after() {
+        for order in [
+            [Ready::WRITE, Ready::PEER_CLOSED],
+            [Ready::PEER_CLOSED, Ready::WRITE],
+        ] {
+            let (readiness, waker) = (Readiness::new(Ready::NONE), Arc::new(Task).into());
+            for wanted in order.repeat(2) {
+                assert!(readiness.poll(wanted, &waker).is_pending());
+            }
+            let woken_by =
+                [Ready::READ, Ready::WRITE, Ready::WRITE, Ready::PEER_CLOSED].map(|event| {
+                    let mut woken = Vec::new();
+                    readiness.set(event, &mut woken);
+                    woken.len()
+                });
+            assert_eq!(woken_by, [0, 1, 0, 1]);
+        }
     }
 
     #[test]

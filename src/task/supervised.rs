@@ -15,9 +15,17 @@ use crate::panic::{self, Contained, Payload};
 pin_project! {
     pub(super) struct Supervised<F, M> {
         #[pin]
-        future: Option<F>,
+        live: Option<Live<F>>,
         // Turns the future's output into the handle's.
         finish: M,
+    }
+}
+
+pin_project! {
+    /// The record has spare bit patterns, so an `Option` of both takes no word for its tag.
+    struct Live<F> {
+        #[pin]
+        future: F,
         record: TaskRecord,
     }
 }
@@ -26,9 +34,8 @@ impl<F, M> Supervised<F, M> {
     #[inline]
     pub(super) fn new(future: F, finish: M, record: TaskRecord) -> Self {
         Self {
-            future: Some(future),
+            live: Some(Live { future, record }),
             finish,
-            record,
         }
     }
 }
@@ -43,27 +50,26 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let future = this
-            .future
-            .as_mut()
-            .as_pin_mut()
-            .filter(|_| this.record.begin_poll(cx.waker()));
+        let live = this.live.as_mut().as_pin_mut();
+        let live = live.expect("an ended task is not polled").project();
+        let future = Some(live.future).filter(|_| live.record.begin_poll(cx.waker()));
         let mut outcome = match future.map(|future| panic::catch(|| future.poll(cx))) {
             Some(Ok(Poll::Pending)) => {
-                this.record.wait(cx.waker());
+                live.record.wait(cx.waker());
                 return Poll::Pending;
             }
             Some(Ok(Poll::Ready(output))) => (this.finish)(output),
             Some(Err(payload)) => {
-                panic::report(&this.record.info, &payload);
+                panic::report(&live.record.info, &payload);
                 Err(JoinError::panicked(payload))
             }
             None => Err(JoinError::cancelled()),
         };
-        if let Err(payload) = panic::catch(|| this.future.set(None)) {
-            outcome = after_failed_drop(outcome, payload, &this.record.info);
+        let record = live.record.clone();
+        if let Err(payload) = panic::catch(|| this.live.set(None)) {
+            outcome = after_failed_drop(outcome, payload, &record.info);
         }
-        this.record.end();
+        record.end();
         Poll::Ready(Contained::new(outcome))
     }
 }
@@ -82,4 +88,19 @@ fn after_failed_drop<T>(
     panic::report(task, &payload);
     drop(Contained::new(outcome));
     Err(JoinError::panicked(payload))
+}
+
+#[cfg(all(test, target_pointer_width = "64"))]
+mod tests {
+    use super::*;
+    use crate::event_loop::TaskMeta;
+
+    /// That is the most that takes the allocator's fastest path.
+    #[test]
+    fn a_local_task_with_a_future_of_two_words_fits_in_120_bytes() {
+        /// async-task's header, and the thread id that it keeps beside a local future.
+        const ASYNC_TASK: usize = 40 + 8;
+        let ours = size_of::<TaskMeta>() + size_of::<Supervised<[u64; 2], ()>>();
+        assert!(ASYNC_TASK + ours <= 120, "{ours} bytes");
+    }
 }

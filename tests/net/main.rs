@@ -23,6 +23,7 @@ mod front_page;
 mod limits;
 mod listeners;
 mod model;
+mod peer_addrs;
 mod per_channel;
 mod readiness;
 mod relay;
