@@ -4,6 +4,7 @@
 //! task ends in the same place, where panics are caught and its handle gets an answer.
 
 use std::cell::Cell;
+use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -17,6 +18,7 @@ pub(crate) type AbortFlag = Arc<AtomicBool>;
 
 /// What a task's waker, its handle and its loop all need to know.
 pub(crate) struct TaskMeta {
+    pub(crate) id: NonZeroU64,
     pub(super) event_loop: LoopId,
     /// Allocated when somebody first asks for the power to abort.
     aborted: OnceLock<AbortFlag>,
@@ -24,8 +26,9 @@ pub(crate) struct TaskMeta {
 
 impl TaskMeta {
     #[inline]
-    pub(crate) fn new(event_loop: LoopId, aborted: Option<AbortFlag>) -> Self {
+    pub(crate) fn new(id: NonZeroU64, event_loop: LoopId, aborted: Option<AbortFlag>) -> Self {
         Self {
+            id,
             event_loop,
             aborted: aborted.map_or_else(OnceLock::new, OnceLock::from),
         }
@@ -55,6 +58,8 @@ pub(crate) enum Cancellation {
 thread_local! {
     /// async-task does not show a future its metadata, so `cancel` passes its reason through here.
     static REASON: Cell<Option<Cancellation>> = const { Cell::new(None) };
+    /// The id of the task that is being polled or cancelled.
+    static RUNNING: Cell<Option<NonZeroU64>> = const { Cell::new(None) };
 }
 
 /// Polls a task, or cancels it if it has been aborted.
@@ -63,13 +68,35 @@ pub(crate) fn run(runnable: Runnable) {
     if runnable.metadata().is_aborted() {
         cancel(runnable, Cancellation::Aborted);
     } else {
-        runnable.run();
+        as_task(runnable.metadata().id, || runnable.run());
     }
 }
 
 pub(crate) fn cancel(runnable: Runnable, reason: Cancellation) {
     REASON.set(Some(reason));
-    runnable.run();
+    as_task(runnable.metadata().id, || runnable.run());
+}
+
+/// Has [`running_task`] give `id` while `code` runs. Calls nest, since one task may cancel another
+/// that never arrived, or turn a test channel's loop.
+#[inline]
+pub(crate) fn as_task<T>(id: NonZeroU64, code: impl FnOnce() -> T) -> T {
+    struct Outer(Option<NonZeroU64>);
+
+    impl Drop for Outer {
+        #[inline]
+        fn drop(&mut self) {
+            RUNNING.set(self.0);
+        }
+    }
+
+    let _outer = Outer(RUNNING.replace(Some(id)));
+    code()
+}
+
+#[inline]
+pub(crate) fn running_task() -> Option<NonZeroU64> {
+    RUNNING.get()
 }
 
 /// Why the task whose poll has just begun must drop its future, if it must.

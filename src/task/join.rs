@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Wake, Waker};
 
+use super::id::Id;
 use super::join_error::JoinError;
 use crate::event_loop::cancel::AbortFlag;
 use crate::event_loop::{EventLoop, Runnable, SpawnError, TaskMeta, budget, task};
@@ -17,7 +18,8 @@ type Task<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
 ///
 /// It always resolves: also when the task panics, is aborted, is refused, or is dropped by a
 /// shutdown. By then the task's future has been dropped, and a panic in its destructor counts as
-/// the task's. Dropping the handle lets the task go on.
+/// the task's. Dropping the handle lets the task go on, unless it was made to
+/// [abort on drop](Self::abort_on_drop).
 ///
 /// ```
 /// # loopgroup::block_on(async {
@@ -44,7 +46,7 @@ enum Link<T> {
         task: Option<Task<T>>,
         waker: Waker,
     },
-    Rejected(SpawnError),
+    Rejected(Id, SpawnError),
 }
 
 impl<T> JoinHandle<T> {
@@ -65,8 +67,20 @@ impl<T> JoinHandle<T> {
         }
     }
 
+    #[cold]
     pub(super) fn rejected(error: SpawnError) -> Self {
-        Self(Link::Rejected(error))
+        Self(Link::Rejected(Id::next(), error))
+    }
+
+    /// The task's id. A task that its loop refused has one too.
+    #[must_use]
+    pub fn id(&self) -> Id {
+        match &self.0 {
+            Link::Spawned { task, .. } => {
+                Id(task.as_ref().expect("only the drop takes it").metadata().id)
+            }
+            Link::Rejected(id, _) => *id,
+        }
     }
 
     /// Lets the task go on unobserved, and tells whether its loop took it.
@@ -77,7 +91,7 @@ impl<T> JoinHandle<T> {
     pub fn detach(self) -> Result<(), SpawnError> {
         match &self.0 {
             Link::Spawned { .. } => Ok(()),
-            Link::Rejected(error) => Err(error.clone()),
+            Link::Rejected(_, error) => Err(error.clone()),
         }
     }
 
@@ -90,13 +104,15 @@ impl<T> JoinHandle<T> {
 
     /// A handle that can only abort, and that is `Send` whatever the task's output is.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(match &self.0 {
+        let target = match &self.0 {
             Link::Spawned {
                 task: Some(task),
                 waker,
             } => Some((task.metadata().abort_flag(), waker.clone())),
             _ => None,
-        })
+        };
+        let id = self.id();
+        AbortHandle { id, target }
     }
 
     /// Whether the task has ended, so that awaiting this handle would not wait.
@@ -109,10 +125,22 @@ impl<T> JoinHandle<T> {
         }
     }
 
+    /// Polls at no cost to the budget. `waker` must not panic.
+    pub(super) fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, JoinError>> {
+        match &mut self.0 {
+            Link::Spawned { task, .. } => {
+                let task = Pin::new(task.as_mut().expect("only the drop takes it"));
+                let polled = task.poll(&mut Context::from_waker(waker));
+                polled.map(Contained::into_inner)
+            }
+            Link::Rejected(_, error) => Poll::Ready(Err(error.clone().into())),
+        }
+    }
+
     pub(super) fn waker(&self) -> &Waker {
         match &self.0 {
             Link::Spawned { waker, .. } => waker,
-            Link::Rejected(_) => Waker::noop(),
+            Link::Rejected(..) => Waker::noop(),
         }
     }
 }
@@ -133,7 +161,7 @@ impl<T> Future for JoinHandle<T> {
                 polled.map(Contained::into_inner)
             }
             // A task that retries refused spawns must still let its loop get on.
-            Link::Rejected(error) => budget::poll_spend(cx).map(|()| Err(error.clone().into())),
+            Link::Rejected(_, error) => budget::poll_spend(cx).map(|()| Err(error.clone().into())),
         }
     }
 }
@@ -152,6 +180,7 @@ impl<T> Drop for JoinHandle<T> {
 impl<T> fmt::Debug for JoinHandle<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("JoinHandle")
+            .field("id", &self.id())
             .field("is_finished", &self.is_finished())
             .finish()
     }
@@ -174,12 +203,22 @@ impl Wake for ForeignWaker {
 
 /// Aborts a task from any thread. Made by [`JoinHandle::abort_handle`].
 #[derive(Clone, Debug)]
-pub struct AbortHandle(Option<(AbortFlag, Waker)>);
+pub struct AbortHandle {
+    id: Id,
+    /// None for a task that its loop refused.
+    target: Option<(AbortFlag, Waker)>,
+}
 
 impl AbortHandle {
+    /// The task's id.
+    #[must_use]
+    pub fn id(&self) -> Id {
+        self.id
+    }
+
     /// Has the task's loop drop its future instead of polling it again.
     pub fn abort(&self) {
-        if let Some((aborted, waker)) = &self.0 {
+        if let Some((aborted, waker)) = &self.target {
             aborted.store(true, Ordering::Relaxed); // The wake-up publishes it.
             waker.wake_by_ref();
         }

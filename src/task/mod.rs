@@ -11,15 +11,22 @@
 //!
 //! A panic ends only its own task. It is logged through `tracing`, counted in the
 //! [metrics](crate::Metrics::panics), and returned by the task's [`JoinHandle`].
+//!
+//! A task outlives its handle. To tie tasks to an owner, keep them in a [`JoinSet`] or an
+//! [`AbortOnDropHandle`].
 
 #[macro_use]
 mod spawn;
 
+mod abort_on_drop;
 mod block_on;
 mod blocking;
 mod builder;
+mod id;
 mod join;
 mod join_error;
+mod join_queue;
+mod join_set;
 mod loop_bound;
 mod pool;
 mod scope;
@@ -29,11 +36,14 @@ mod supervised;
 mod until_shutdown;
 mod yield_now;
 
+pub use abort_on_drop::AbortOnDropHandle;
 pub use blocking::spawn_blocking;
 pub(crate) use blocking::unblock;
 pub use builder::Builder;
+pub use id::{Id, id, try_id};
 pub use join::{AbortHandle, JoinHandle};
 pub use join_error::JoinError;
+pub use join_set::JoinSet;
 pub(crate) use scope::{Membership, Scope};
 pub use shutting_down::ShuttingDown;
 pub use spawn::spawn_local;

@@ -1,5 +1,6 @@
 //! Starting tasks and closures on a loop.
 
+use super::id::Id;
 use super::join::JoinHandle;
 use super::join_error::JoinError;
 use super::loop_bound::LoopBound;
@@ -172,7 +173,7 @@ where
 
 #[inline]
 fn builder(on: &EventLoop, aborted: Option<AbortFlag>) -> async_task::Builder<TaskMeta> {
-    async_task::Builder::new().metadata(TaskMeta::new(on.id(), aborted))
+    async_task::Builder::new().metadata(TaskMeta::new(Id::next().0, on.id(), aborted))
 }
 
 #[cold]

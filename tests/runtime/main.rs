@@ -5,6 +5,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod abort_on_drop;
 mod big_futures;
 mod block_on;
 mod blocking;
@@ -17,12 +18,14 @@ mod faulty_log;
 mod fixtures;
 mod foreign_executors;
 mod interval_resets;
+mod join_set;
 mod metrics;
 mod panics;
 mod random_lives;
 mod report;
 mod scheduling;
 mod shutdown;
+mod task_ids;
 mod tasks;
 mod teardown;
 mod thread_locals;
