@@ -47,7 +47,7 @@ has!([Send + Sync + Unpin + Debug + Clone]
     net::ChannelId, net::ChannelInfo,
     pipeline::Broadcast, pipeline::ChannelHandle<String>, pipeline::ChannelSet<String>,
     pipeline::Ending, pipeline::Idle, pipeline::Logging, pipeline::SlowMember,
-    task::AbortHandle, task::Builder, task::TaskInfo,
+    task::AbortHandle, task::Builder, task::Id, task::TaskInfo,
     time::MissedTicks,
 );
 
@@ -60,13 +60,15 @@ has!([Send + Sync + Unpin + Debug]
     net::SourceChannel<net::mio::net::UdpSocket>, net::TcpChannel, net::TcpListener, net::UdpChannel,
     pipeline::Framed<TcpChannel, codec::LinesCodec>, pipeline::Switched<TcpChannel>,
     signal::ShutdownSignal,
+    task::AbortOnDropHandle<String>, task::JoinSet<String>,
     task::JoinHandle<String>, task::ShuttingDown, task::UntilShutdown<Pending<()>>,
     time::Interval, time::Sleep, time::Timeout<Pending<()>>,
 );
 
 #[cfg(unix)]
 has!([Send + Sync + Unpin + Debug]
-    net::PeerCredentials, net::UnixChannel, net::UnixListener, signal::Signal, signal::Signals,
+    net::PeerCredentials, net::UnixChannel, net::UnixDatagramChannel, net::UnixListener,
+    signal::Signal, signal::Signals,
     loopgroup::Server<std::os::unix::net::SocketAddr>,
 );
 
@@ -92,7 +94,9 @@ local!(
     pipeline::TestChannel,
     task::LocalSpawner,
 );
-lacks!([Send] task::JoinHandle<Rc<str>>);
+lacks!([Send] task::JoinHandle<Rc<str>>, task::AbortOnDropHandle<Rc<str>>, task::JoinSet<Rc<str>>);
+has!([Send + Unpin] task::JoinSet<(std::cell::Cell<u8>, PhantomPinned)>);
+has!([Copy + Ord + std::hash::Hash + std::fmt::Display] task::Id);
 has!([Send + Sync + Unpin + Debug + net::Channel] pipeline::TestStream);
 lacks!([Unpin] task::UntilShutdown<PhantomPinned>, time::Timeout<PhantomPinned>);
 
@@ -168,6 +172,8 @@ mod futures_are_send {
         spawnable(net::TcpListener::bind(""));
         send(listener.accept());
         send(channel.peek(&mut []));
+        send(channel.readable());
+        send(channel.writable());
         send(channel.closed());
         send(net::close_gracefully(channel));
         send(net::copy_bidirectional(channel, channel));
@@ -196,6 +202,20 @@ mod futures_are_send {
         spawnable(Bootstrap::new().connect_unix(""));
         send(listener.accept());
         send(signals.recv());
+    };
+
+    #[cfg(unix)]
+    const _: fn(&net::UnixDatagramChannel) = |channel| {
+        send(channel.send(&[]));
+        send(channel.send_to(&[], ""));
+        send(channel.recv_from(&mut []));
+    };
+
+    const _: fn(task::JoinSet<std::cell::Cell<u8>>) = |mut set| {
+        send(set.join_next());
+        send(set.join_next_with_id());
+        send(set.shutdown());
+        spawnable(set.join_all());
     };
 
     const _: fn(&pipeline::ChannelHandle<String>, &pipeline::ChannelSet<String>) = |handle, set| {

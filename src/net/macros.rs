@@ -71,6 +71,39 @@ macro_rules! socket_channel {
     };
 }
 
+/// A socket that carries datagrams, between addresses of type `$addr`.
+macro_rules! datagram_channel {
+    ($name:ident, $addr:ty) => {
+        socket_channel!($name);
+
+        impl $name {
+            /// Sends one datagram to the connected peer.
+            pub async fn send(&self, datagram: &[u8]) -> std::io::Result<usize> {
+                self.io
+                    .complete(|socket, cx| socket.poll_send(cx, datagram))
+                    .await
+            }
+
+            /// Receives one datagram from the connected peer, and returns its length.
+            pub async fn recv(&self, buf: &mut [u8]) -> std::io::Result<usize> {
+                Ok(self.recv_from(buf).await?.0)
+            }
+
+            /// Receives one datagram, and returns its length and its sender.
+            pub async fn recv_from(&self, buf: &mut [u8]) -> std::io::Result<(usize, $addr)> {
+                self.io
+                    .complete(|socket, cx| socket.poll_recv_from(cx, buf))
+                    .await
+            }
+
+            /// The connected peer.
+            pub fn peer_addr(&self) -> std::io::Result<$addr> {
+                self.io.source().get_ref().peer_addr()
+            }
+        }
+    };
+}
+
 /// A socket that carries a stream of bytes.
 macro_rules! stream_channel {
     ($name:ident, $unacknowledged:expr) => {
@@ -108,12 +141,93 @@ macro_rules! stream_channel {
             }
         }
 
+        stream_channel!(@reading $name, this => this);
+        stream_channel!(@reading $crate::net::ReadHalf<$name>, this => this.channel());
+        stream_channel!(@writing $name, this => this);
+        stream_channel!(@writing $crate::net::WriteHalf<$name>, this => this.channel());
         stream_channel!(@read $name, this => this);
         stream_channel!(@read &$name, this => this);
         stream_channel!(@read $crate::net::ReadHalf<$name>, this => this.channel());
         stream_channel!(@write $name, this => this);
         stream_channel!(@write &$name, this => this);
         stream_channel!(@write $crate::net::WriteHalf<$name>, this => this.channel());
+    };
+
+    (@reading $reader:ty, $this:ident => $channel:expr) => {
+        impl $reader {
+            /// Waits until there is input, EOF or an error for [`try_read`](Self::try_read).
+            ///
+            /// That call may still give `WouldBlock`, as when another task reads first. Wait
+            /// again then. [`TcpChannel`](crate::net::TcpChannel) has an example.
+            ///
+            /// # Errors
+            ///
+            /// Fails once the channel's loop has stopped. The error of a broken connection comes
+            /// either from here or from the read.
+            ///
+            /// # Cancel safety
+            ///
+            /// Nothing is consumed, so nothing is lost if this future is dropped.
+            pub async fn readable(&self) -> std::io::Result<()> {
+                let $this = self;
+                $channel.io.complete($crate::sys::Socket::poll_readable).await
+            }
+
+            /// Reads what has arrived, without waiting. Returns 0 at EOF.
+            ///
+            /// # Errors
+            ///
+            /// Fails with `WouldBlock` if nothing has arrived, and otherwise as a read does.
+            pub fn try_read(&self, buf: &mut [u8]) -> std::io::Result<usize> {
+                let $this = self;
+                $channel.io.attempt(|socket, cx| socket.try_read(cx, buf))
+            }
+
+            /// Waits for input and copies it to `buf`, but leaves it to be read. Returns 0 at EOF.
+            ///
+            /// # Errors
+            ///
+            /// Fails as a read does.
+            ///
+            /// # Cancel safety
+            ///
+            /// Nothing is consumed, so nothing is lost if this future is dropped.
+            pub async fn peek(&self, buf: &mut [u8]) -> std::io::Result<usize> {
+                let $this = self;
+                $channel.io.complete(|socket, cx| socket.poll_peek(cx, buf)).await
+            }
+        }
+    };
+
+    (@writing $writer:ty, $this:ident => $channel:expr) => {
+        impl $writer {
+            /// Waits until [`try_write`](Self::try_write) is worth calling.
+            ///
+            /// A channel counts as writable until a write finds it full, so that call may still
+            /// give `WouldBlock`. Wait again then.
+            ///
+            /// # Errors
+            ///
+            /// Fails once the channel's loop has stopped.
+            ///
+            /// # Cancel safety
+            ///
+            /// This future changes nothing, and may be dropped at any time.
+            pub async fn writable(&self) -> std::io::Result<()> {
+                let $this = self;
+                $channel.io.complete($crate::sys::Socket::poll_writable).await
+            }
+
+            /// Writes as much of `buf` as there is room for, without waiting, and returns how much.
+            ///
+            /// # Errors
+            ///
+            /// Fails with `WouldBlock` if there is no room, and otherwise as a write does.
+            pub fn try_write(&self, buf: &[u8]) -> std::io::Result<usize> {
+                let $this = self;
+                $channel.io.attempt(|socket, cx| socket.try_write(cx, buf))
+            }
+        }
     };
 
     (@read $reader:ty, $this:ident => $channel:expr) => {

@@ -45,6 +45,8 @@ mod udp;
 #[cfg(unix)]
 mod unix;
 #[cfg(unix)]
+mod unix_datagram;
+#[cfg(unix)]
 mod unix_listener;
 
 pub use attributes::Attributes;
@@ -64,6 +66,8 @@ pub use tcp_listener::TcpListener;
 pub use udp::UdpChannel;
 #[cfg(unix)]
 pub use unix::{PeerCredentials, UnixChannel};
+#[cfg(unix)]
+pub use unix_datagram::UnixDatagramChannel;
 #[cfg(unix)]
 pub use unix_listener::UnixListener;
 #[doc(no_inline)]

@@ -31,6 +31,34 @@ use crate::sys::{self, Socket};
 /// # std::io::Result::Ok(()) })?;
 /// # std::io::Result::Ok(())
 /// ```
+///
+/// With [`readable`](Self::readable) and [`try_read`](Self::try_read), a task holds no buffer
+/// while it waits:
+///
+/// ```
+/// use loopgroup::net::{TcpChannel, TcpListener};
+/// use std::io::{self, ErrorKind};
+///
+/// async fn next_chunk(channel: &TcpChannel) -> io::Result<Vec<u8>> {
+///     loop {
+///         channel.readable().await?;
+///         let mut buf = [0; 4096];
+///         match channel.try_read(&mut buf) {
+///             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+///             result => return Ok(buf[..result?].to_vec()),
+///         }
+///     }
+/// }
+///
+/// # loopgroup::block_on(async {
+/// let listener = TcpListener::bind("127.0.0.1:0").await?;
+/// let client = TcpChannel::connect(listener.local_addr()?).await?;
+/// client.writable().await?;
+/// assert_eq!(client.try_write(b"ping")?, 4);
+/// assert_eq!(next_chunk(&listener.accept().await?.0).await?, b"ping");
+/// # io::Result::Ok(()) })?;
+/// # io::Result::Ok(())
+/// ```
 pub struct TcpChannel {
     pub(crate) io: Registered<Socket<TcpStream>>,
 }
@@ -89,21 +117,6 @@ impl TcpChannel {
             .info()
             .peer_addr()
             .expect("a TCP channel is registered with its peer")
-    }
-
-    /// Waits for input and copies it to `buf`, but leaves it to be read. Returns 0 at EOF.
-    ///
-    /// # Errors
-    ///
-    /// Fails as a read does.
-    ///
-    /// # Cancel safety
-    ///
-    /// Nothing is consumed, so nothing is lost if this future is dropped.
-    pub async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
-        self.io
-            .complete(|socket, cx| socket.poll_peek(cx, buf))
-            .await
     }
 
     /// Whether `TCP_NODELAY` is on.

@@ -34,7 +34,7 @@ pub struct UdpChannel {
     pub(crate) io: Registered<Socket<UdpSocket>>,
 }
 
-socket_channel!(UdpChannel);
+datagram_channel!(UdpChannel, SocketAddr);
 
 impl UdpChannel {
     /// Binds the first address of `addr` that can be bound, on the current loop.
@@ -73,47 +73,23 @@ impl UdpChannel {
             .await
     }
 
-    /// Sends one datagram to the connected peer.
-    pub async fn send(&self, datagram: &[u8]) -> io::Result<usize> {
-        self.io
-            .complete(|socket, cx| socket.poll_send(cx, datagram, None))
-            .await
-    }
-
     /// Sends one datagram to `target`. For a host name, [`resolve`](super::resolve) gives the address.
     pub async fn send_to(&self, datagram: &[u8], target: SocketAddr) -> io::Result<usize> {
         self.io
-            .complete(|socket, cx| socket.poll_send(cx, datagram, Some(target)))
-            .await
-    }
-
-    /// Receives one datagram from the connected peer, and returns its length.
-    pub async fn recv(&self, buf: &mut [u8]) -> io::Result<usize> {
-        Ok(self.recv_from(buf).await?.0)
-    }
-
-    /// Receives one datagram, and returns its length and its sender.
-    pub async fn recv_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.io
-            .complete(|socket, cx| socket.poll_recv(cx, buf, false))
+            .complete(|socket, cx| socket.poll_send_to(cx, datagram, target))
             .await
     }
 
     /// Like [`recv_from`](Self::recv_from), but leaves the datagram to be received.
     pub async fn peek_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         self.io
-            .complete(|socket, cx| socket.poll_recv(cx, buf, true))
+            .complete(|socket, cx| socket.poll_peek_from(cx, buf))
             .await
     }
 
     /// The bound address, with the port that the system chose for port 0.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         self.io.source().get_ref().local_addr()
-    }
-
-    /// The connected peer.
-    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().get_ref().peer_addr()
     }
 
     /// Allows or forbids sending to a broadcast address.

@@ -6,7 +6,7 @@ use std::task::Poll;
 
 use mio::event::Source;
 
-use super::mio_backend::{MioListener, MioSocket, MioSource, MioStream};
+use super::mio_backend::{MioDatagram, MioListener, MioSocket, MioSource, MioStream};
 use super::readiness::Ready;
 use super::selector::{IoContext, SelectorHandle};
 
@@ -86,6 +86,27 @@ impl<K: MioStream> Socket<K> {
         }
     }
 
+    /// Fails with `WouldBlock` where `poll_read` would wait.
+    pub(crate) fn try_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Self::Mio(source) => K::try_read(source, cx.mio(), buf),
+        }
+    }
+
+    /// As `poll_read`, but the input is left to be read.
+    pub(crate) fn poll_peek(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
+        match self {
+            Self::Mio(source) => source.poll_io(cx.mio(), Ready::READ, |it| K::peek(it, buf)),
+        }
+    }
+
+    /// Resolves when `try_read` has input, EOF or an error to give.
+    pub(crate) fn poll_readable(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
+        match self {
+            Self::Mio(source) => K::poll_readable(source, cx.mio()),
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn poll_write(&self, cx: IoContext<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         match self {
@@ -101,6 +122,20 @@ impl<K: MioStream> Socket<K> {
     ) -> Poll<io::Result<usize>> {
         match self {
             Self::Mio(source) => K::poll_write_vectored(source, cx.mio(), bufs),
+        }
+    }
+
+    /// Fails with `WouldBlock` where `poll_write` would wait.
+    pub(crate) fn try_write(&self, cx: IoContext<'_>, buf: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Mio(source) => K::try_write(source, cx.mio(), buf),
+        }
+    }
+
+    /// Waits only while the last write was refused, and nothing has made room since.
+    pub(crate) fn poll_writable(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
+        match self {
+            Self::Mio(_) => cx.mio().poll_ready(Ready::WRITE).map_ok(drop),
         }
     }
 
@@ -135,12 +170,6 @@ impl Socket<std::net::TcpStream> {
             Self::Mio(source) => source.poll_connect(cx.mio()),
         }
     }
-
-    pub(crate) fn poll_peek(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
-        match self {
-            Self::Mio(source) => source.poll_io(cx.mio(), Ready::READ, |stream| stream.peek(buf)),
-        }
-    }
 }
 
 impl<K: ListenerKind> Socket<K> {
@@ -152,28 +181,70 @@ impl<K: ListenerKind> Socket<K> {
 }
 
 /// Datagrams.
-impl Socket<UdpSocket> {
-    /// With no `target`, the datagram goes to the connected peer.
-    pub(crate) fn poll_send(
-        &self,
-        cx: IoContext<'_>,
-        datagram: &[u8],
-        target: Option<SocketAddr>,
-    ) -> Poll<io::Result<usize>> {
+impl<K: MioDatagram> Socket<K> {
+    /// The datagram goes to the connected peer.
+    pub(crate) fn poll_send(&self, cx: IoContext<'_>, datagram: &[u8]) -> Poll<io::Result<usize>> {
         match self {
-            Self::Mio(source) => source.poll_send(cx.mio(), datagram, target),
+            Self::Mio(source) => {
+                source.poll_datagram(cx.mio(), Ready::WRITE, |socket| K::send(socket, datagram))
+            }
         }
     }
 
-    /// A datagram longer than `buf` loses its tail. With `peek` it is left to be received again.
-    pub(crate) fn poll_recv(
+    /// A datagram longer than `buf` loses its tail.
+    pub(crate) fn poll_recv_from(
         &self,
         cx: IoContext<'_>,
         buf: &mut [u8],
-        peek: bool,
+    ) -> Poll<io::Result<(usize, K::Addr)>> {
+        match self {
+            Self::Mio(source) => {
+                source.poll_datagram(cx.mio(), Ready::READ, |socket| K::recv_from(socket, buf))
+            }
+        }
+    }
+}
+
+#[cfg(unix)]
+impl Socket<std::os::unix::net::UnixDatagram> {
+    /// Fails with `WouldBlock` if the target's queue is full. No event tells when it has room again.
+    pub(crate) fn try_send_to(
+        &self,
+        cx: IoContext<'_>,
+        datagram: &[u8],
+        target: &socket2::SockAddr,
+    ) -> io::Result<usize> {
+        match self {
+            // One full target says nothing of this socket's readiness, so none is cleared.
+            Self::Mio(source) => source.try_io(cx.mio(), Ready::NONE, |socket| {
+                socket2::SockRef::from(socket).send_to(datagram, target)
+            }),
+        }
+    }
+}
+
+impl Socket<UdpSocket> {
+    pub(crate) fn poll_send_to(
+        &self,
+        cx: IoContext<'_>,
+        datagram: &[u8],
+        target: SocketAddr,
+    ) -> Poll<io::Result<usize>> {
+        match self {
+            Self::Mio(source) => source.poll_datagram(cx.mio(), Ready::WRITE, |socket| {
+                socket.send_to(datagram, target)
+            }),
+        }
+    }
+
+    /// As `poll_recv_from`, but the datagram is left to be received again.
+    pub(crate) fn poll_peek_from(
+        &self,
+        cx: IoContext<'_>,
+        buf: &mut [u8],
     ) -> Poll<io::Result<(usize, SocketAddr)>> {
         match self {
-            Self::Mio(source) => source.poll_recv(cx.mio(), buf, peek),
+            Self::Mio(source) => source.poll_peek_from(cx.mio(), buf),
         }
     }
 

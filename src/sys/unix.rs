@@ -2,11 +2,11 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use socket2::{Domain, SockAddr, Socket};
+use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::tcp::{listen, stream_socket};
 use crate::io_error::{Doing, invalid};
@@ -45,7 +45,7 @@ pub(crate) fn peer_credentials(_socket: &impl AsFd) -> io::Result<(u32, u32, Opt
 }
 
 /// The system would make up a name for an empty path, and cut a file's path short at a NUL.
-fn address(path: &Path) -> io::Result<SockAddr> {
+pub(crate) fn address(path: &Path) -> io::Result<SockAddr> {
     let problem = match path.as_os_str().as_encoded_bytes() {
         [] => "the path is empty",
         [1..=u8::MAX, rest @ ..] if rest.contains(&0) => "the path has a NUL byte in it",
@@ -60,28 +60,46 @@ pub(crate) fn listen_at(
     backlog: u32,
     configure: impl FnOnce(&Socket) -> io::Result<()>,
 ) -> io::Result<(UnixListener, Option<SocketFile>)> {
-    let bind = || {
-        let (socket, addr) = (stream_socket(Domain::UNIX)?, address(path)?);
+    let start = || {
+        let socket = stream_socket(Domain::UNIX)?;
         configure(&socket)?;
-        socket
-            .bind(&addr)
-            .map_err(|error| explain(error, path, &addr))?;
-        let file = SocketFile::at(path);
+        let file = bind(&socket, path)?;
         listen(&socket, backlog)?;
         Ok((socket.into(), file))
     };
-    bind().doing(|| format!("cannot bind {}", path.display()))
+    start().doing(|| format!("cannot bind {}", path.display()))
+}
+
+pub(crate) fn bind_datagram(path: &Path) -> io::Result<(UnixDatagram, Option<SocketFile>)> {
+    let start = || {
+        let socket = Socket::new(Domain::UNIX, Type::DGRAM, None)?;
+        let file = bind(&socket, path)?;
+        Ok((socket.into(), file))
+    };
+    start().doing(|| format!("cannot bind {}", path.display()))
+}
+
+fn bind(socket: &Socket, path: &Path) -> io::Result<Option<SocketFile>> {
+    let addr = address(path)?;
+    match socket.bind(&addr) {
+        Ok(()) => Ok(SocketFile::at(path)),
+        Err(error) => Err(explain(error, socket.r#type()?, path, &addr)),
+    }
 }
 
 /// The system says "address in use" whatever is in the way.
-fn explain(error: io::Error, path: &Path, addr: &SockAddr) -> io::Error {
+fn explain(error: io::Error, kind: Type, path: &Path, addr: &SockAddr) -> io::Error {
     let Some(file) = fs::symlink_metadata(path)
         .ok()
         .filter(|_| error.kind() == io::ErrorKind::AddrInUse)
     else {
         return error;
     };
-    let connect = || stream_socket(Domain::UNIX)?.connect(addr);
+    let connect = || {
+        let socket = Socket::new(Domain::UNIX, kind, None)?;
+        socket.set_nonblocking(true)?;
+        socket.connect(addr)
+    };
     let obstacle = if file.file_type().is_socket() {
         match connect() {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {

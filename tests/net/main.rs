@@ -32,3 +32,4 @@ mod signals;
 mod sources;
 mod udp;
 mod unix;
+mod unix_datagrams;

@@ -11,7 +11,7 @@ use socket2::SockRef;
 use super::selector::EDGE_TRIGGERED;
 use super::source::{MioContext, MioSource};
 use super::syscall::{self, AsOsSocket};
-use crate::sys::readiness::Ready;
+use crate::sys::readiness::{Ready, Snapshot};
 
 const BOTH: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
@@ -58,7 +58,26 @@ pub(crate) trait MioStream: MioSocket {
     /// mio's `try_io`, which rearms a selector that is not edge-triggered if `call` would block.
     fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T>;
 
+    /// Copies input to `buf`, and leaves it to be read. It rearms as `call` does.
+    fn peek(socket: &Self::Source, buf: &mut [u8]) -> io::Result<usize>;
+
     /// Spares the next call a read that could only block.
+    #[inline(always)]
+    fn read(
+        socket: &Self::Source,
+        cx: MioContext<'_>,
+        seen: Snapshot,
+        buf: &mut [u8],
+    ) -> io::Result<usize> {
+        let count = Self::call(socket, || syscall::read(socket, buf))?;
+        // EOF and the data behind an urgent byte have had their event, and will get no other.
+        let more_behind = seen.has(Ready::PEER_CLOSED | Ready::STOPS_SHORT);
+        if SHORT_READ_EMPTIES && 0 < count && count < buf.len() && !more_behind {
+            cx.readiness.clear(Ready::READ, seen);
+        }
+        Ok(count)
+    }
+
     #[inline(always)]
     fn poll_read(
         source: &MioSource<Self::Source>,
@@ -66,14 +85,26 @@ pub(crate) trait MioStream: MioSocket {
         buf: &mut [u8],
     ) -> Poll<io::Result<usize>> {
         let socket = source.get_ref();
+        source.poll_seeing(cx, Ready::READ, |seen| Self::read(socket, cx, seen, buf))
+    }
+
+    fn try_read(
+        source: &MioSource<Self::Source>,
+        cx: MioContext<'_>,
+        buf: &mut [u8],
+    ) -> io::Result<usize> {
+        let seen = cx.readiness.snapshot();
+        source.try_io(cx, Ready::READ, |socket| Self::read(socket, cx, seen, buf))
+    }
+
+    /// The cached readiness may be only a new socket's guess, so a peek confirms it.
+    fn poll_readable(source: &MioSource<Self::Source>, cx: MioContext<'_>) -> Poll<io::Result<()>> {
         source.poll_seeing(cx, Ready::READ, |seen| {
-            let count = Self::call(socket, || syscall::read(socket, buf))?;
-            // EOF and the data behind an urgent byte have had their event, and will get no other.
-            let more_behind = seen.has(Ready::PEER_CLOSED | Ready::STOPS_SHORT);
-            if SHORT_READ_EMPTIES && 0 < count && count < buf.len() && !more_behind {
-                cx.readiness.clear(Ready::READ, seen);
+            // A peek would take the error of a reset away from the read.
+            if seen.has(Ready::PEER_CLOSED) {
+                return Ok(());
             }
-            Ok(count)
+            Self::peek(source.get_ref(), &mut [0]).map(drop)
         })
     }
 
@@ -110,6 +141,16 @@ pub(crate) trait MioStream: MioSocket {
         })
     }
 
+    fn try_write(
+        source: &MioSource<Self::Source>,
+        cx: MioContext<'_>,
+        buf: &[u8],
+    ) -> io::Result<usize> {
+        source.try_io(cx, Ready::WRITE, |socket| {
+            Self::call(socket, || syscall::write(socket, buf))
+        })
+    }
+
     fn shut_down_writing(source: &MioSource<Self::Source>) -> io::Result<()> {
         match SockRef::from(source.get_ref()).shutdown(Shutdown::Write) {
             Err(error) if error.kind() == io::ErrorKind::NotConnected => Ok(()),
@@ -135,6 +176,10 @@ impl MioStream for TcpStream {
     #[inline(always)]
     fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         socket.try_io(call)
+    }
+
+    fn peek(socket: &Self::Source, buf: &mut [u8]) -> io::Result<usize> {
+        socket.peek(buf)
     }
 }
 
@@ -180,40 +225,52 @@ impl MioListener for TcpListener {
     }
 }
 
-impl MioSource<mio::net::UdpSocket> {
-    pub(in crate::sys) fn poll_send(
-        &self,
-        cx: MioContext<'_>,
-        datagram: &[u8],
-        target: Option<SocketAddr>,
-    ) -> Poll<io::Result<usize>> {
-        self.poll_datagram(cx, Ready::WRITE, |socket| match target {
-            Some(target) => socket.send_to(datagram, target),
-            None => socket.send(datagram),
-        })
-    }
+/// The calls that a datagram socket makes within [`MioSource::poll_datagram`].
+pub(crate) trait MioDatagram: MioSocket {
+    type Addr;
 
-    pub(in crate::sys) fn poll_recv(
+    fn send(socket: &Self::Source, datagram: &[u8]) -> io::Result<usize>;
+    fn recv_from(socket: &Self::Source, buf: &mut [u8]) -> io::Result<(usize, Self::Addr)>;
+}
+
+macro_rules! mio_datagram {
+    ($std:ty, $addr:ty) => {
+        impl MioDatagram for $std {
+            type Addr = $addr;
+
+            fn send(socket: &Self::Source, datagram: &[u8]) -> io::Result<usize> {
+                socket.send(datagram)
+            }
+
+            fn recv_from(socket: &Self::Source, buf: &mut [u8]) -> io::Result<(usize, $addr)> {
+                syscall::truncating(buf, |buf| socket.recv_from(buf))
+            }
+        }
+    };
+}
+
+mio_datagram!(UdpSocket, SocketAddr);
+
+impl MioSource<mio::net::UdpSocket> {
+    pub(in crate::sys) fn poll_peek_from(
         &self,
         cx: MioContext<'_>,
         buf: &mut [u8],
-        peek: bool,
     ) -> Poll<io::Result<(usize, SocketAddr)>> {
         self.poll_datagram(cx, Ready::READ, |socket| {
-            syscall::truncating(buf, |buf| match peek {
-                true => socket.peek_from(buf),
-                false => socket.recv_from(buf),
-            })
+            syscall::truncating(buf, |buf| socket.peek_from(buf))
         })
     }
+}
 
+impl<S: Source + AsOsSocket> MioSource<S> {
     /// The poll(2) selector lets go of a source at its first error, and mio then gives `NotFound`
-    /// in place of `WouldBlock`. This undoes both, since a UDP socket outlives its errors.
+    /// in place of `WouldBlock`. This undoes both, since a datagram socket outlives its errors.
     pub(crate) fn poll_datagram<T>(
         &self,
         cx: MioContext<'_>,
         wanted: Ready,
-        mut operation: impl FnMut(&mio::net::UdpSocket) -> io::Result<T>,
+        mut operation: impl FnMut(&S) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
         self.poll_io(cx, wanted, |socket| {
             let result = operation(socket);
@@ -229,7 +286,9 @@ impl MioSource<mio::net::UdpSocket> {
 
 #[cfg(unix)]
 mod unix {
-    use std::os::unix::net::{UnixListener, UnixStream};
+    use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+
+    use rustix::net::{RecvFlags, recv};
 
     use super::*;
 
@@ -237,11 +296,17 @@ mod unix {
     mio_socket!(UnixStream => mio::net::UnixStream, BOTH,
         assumed: Ready::READ.union(Ready::WRITE).union(Ready::STOPS_SHORT));
     mio_socket!(UnixListener => mio::net::UnixListener, Interest::READABLE);
+    mio_socket!(UnixDatagram => mio::net::UnixDatagram, BOTH);
+    mio_datagram!(UnixDatagram, std::os::unix::net::SocketAddr);
 
     impl MioStream for UnixStream {
         #[inline(always)]
         fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
             socket.try_io(call)
+        }
+
+        fn peek(socket: &Self::Source, buf: &mut [u8]) -> io::Result<usize> {
+            socket.try_io(|| Ok(recv(socket, buf, RecvFlags::PEEK)?.0))
         }
     }
 

@@ -121,9 +121,11 @@ impl<S: Source> MioSource<S> {
     #[cfg(unix)]
     pub(super) fn rearm(&self, handle: &MioHandle, interest: Interest) -> io::Result<()>
     where
-        S: std::os::fd::AsRawFd,
+        S: std::os::fd::AsFd,
     {
-        let source = &mut mio::unix::SourceFd(&self.source.as_raw_fd());
+        use std::os::fd::AsRawFd;
+
+        let source = &mut mio::unix::SourceFd(&self.source.as_fd().as_raw_fd());
         let token = Token(self.token as usize);
         handle.with_registry(|registry| {
             let rearmed = registry.reregister(source, token, interest);

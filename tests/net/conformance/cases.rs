@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::io::{ErrorKind, IoSlice, IoSliceMut};
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures::future::join_all;
 use futures::{AsyncReadExt, AsyncWriteExt, join};
@@ -259,4 +260,141 @@ pub(super) async fn it_fails_once_its_loop_has_stopped<T: Transport>() {
         ErrorKind::Other,
         &["home-0", "stopped"],
     );
+}
+
+pub(super) async fn readable_waits_for_input_or_eof_and_consumes_nothing<T: Transport>() {
+    let (near, mut far) = T::pair().await;
+    let mut buf = [0; 8];
+    for (message, room) in [(&b"short"[..], 8), (b"full", 4), (b"", 8)] {
+        let mut readable = task::spawn(near.readable());
+        assert_pending!(readable.poll());
+        assert_fails(near.try_read(&mut buf), ErrorKind::WouldBlock, &[]);
+        match message {
+            b"" => far.close().await.unwrap(),
+            _ => far.write_all(message).await.unwrap(),
+        }
+        until(|| readable.is_woken()).await;
+        assert_ready_ok!(readable.poll());
+        near.readable().await.unwrap();
+        let len = near.try_read(&mut buf[..room]).unwrap();
+        assert_eq!(&buf[..len], message);
+    }
+}
+
+pub(super) async fn try_read_and_try_write_carry_every_byte_in_order<T: Transport>() {
+    let (near, far) = cramped::<T>().await;
+    let (sent, mut received) = (pattern(PLENTY), Vec::new());
+    let send = async {
+        let (near, mut unsent) = (near, &sent[..]);
+        while !unsent.is_empty() {
+            near.writable().await.unwrap();
+            match near.try_write(unsent) {
+                Ok(len) => unsent = &unsent[len..],
+                refused => assert_fails(refused, ErrorKind::WouldBlock, &[]),
+            }
+        }
+    };
+    let receive = async {
+        let mut buf = [0; 5000];
+        loop {
+            far.readable().await.unwrap();
+            match far.try_read(&mut buf).unwrap() {
+                0 => break,
+                len => received.extend_from_slice(&buf[..len]),
+            }
+        }
+    };
+    join!(send, receive);
+    assert!(received == sent);
+}
+
+pub(super) async fn writable_waits_from_a_refused_write_until_there_is_room<T: Transport>() {
+    let (near, mut far) = cramped::<T>().await;
+    let (chunk, mut written) = (pattern(64 << 10), 0);
+    // Acknowledgements make room for a while, though the peer reads nothing.
+    while task::spawn(near.writable()).poll().is_ready() {
+        while let Ok(len) = near.try_write(&chunk) {
+            written += len;
+        }
+        assert_pending!(task::spawn(near.writable()).poll());
+        until_quiet(&this_loop()).await;
+    }
+    let mut writable = task::spawn(near.writable());
+    assert_pending!(writable.poll());
+    far.read_exact(&mut vec![0; written]).await.unwrap();
+    until(|| writable.is_woken()).await;
+    assert_ready_ok!(writable.poll());
+    assert_eq!(near.try_write(b"x").unwrap(), 1);
+}
+
+pub(super) async fn peek_waits_for_input_and_leaves_it<T: Transport>() {
+    let (mut near, mut far) = T::pair().await;
+    let mut buf = [0; 8];
+    assert_pending!(task::spawn(near.peek(&mut buf)).poll());
+    far.write_all(b"hello").await.unwrap();
+    assert_eq!(near.peek(&mut buf[..2]).await.unwrap(), 2);
+    assert_eq!(near.peek(&mut buf).await.unwrap(), 5);
+    assert_eq!(&buf[..5], b"hello");
+    assert_reads(&mut near, b"hello").await;
+    drop(far);
+    assert_eq!(near.peek(&mut buf).await.unwrap(), 0);
+}
+
+pub(super) async fn a_reset_ends_the_waits_and_is_left_for_the_attempts<T: Transport>() {
+    let (near, far) = T::pair().await;
+    near.try_write(b"unread").unwrap();
+    far.readable().await.unwrap();
+    SockRef::from(&far.shared())
+        .set_linger(Some(Duration::ZERO))
+        .unwrap();
+    drop(far);
+    near.closed().await;
+    near.readable().await.unwrap();
+    near.writable().await.unwrap();
+    assert_fails(near.try_read(&mut [0]), ErrorKind::ConnectionReset, &[]);
+    assert_fails(near.try_write(b"x"), ErrorKind::BrokenPipe, &[]);
+}
+
+pub(super) async fn input_wakes_every_task_that_waits_for_readable<T: Transport>() {
+    let (near, far) = T::pair().await;
+    let near = Rc::new(near);
+    let waiters = [(); 10].map(|()| {
+        let near = near.clone();
+        spawn_local(async move { near.readable().await.unwrap() })
+    });
+    until_quiet(&this_loop()).await;
+    assert!(!waiters.iter().any(|waiter| waiter.is_finished()));
+    far.try_write(b"x").unwrap();
+    assert!(join_all(waiters).await.iter().all(Result::is_ok));
+}
+
+pub(super) async fn a_task_that_is_always_ready_still_yields<T: Transport>() {
+    let (near, far) = T::pair().await;
+    far.try_write(b"x").unwrap();
+    near.readable().await.unwrap();
+    for reads in [true, false] {
+        let other = spawn_local(async {});
+        for _ in 0..1000 {
+            match reads {
+                true => near.readable().await.unwrap(),
+                false => near.writable().await.unwrap(),
+            }
+        }
+        assert!(other.is_finished());
+    }
+}
+
+pub(super) async fn waits_and_attempts_fail_once_the_loop_has_stopped<T: Transport>() {
+    let home = group("home", 1);
+    let (near, _far) = home.spawn(T::pair()).await.unwrap();
+    let (waiting, _) = join!(near.readable(), async { home.shutdown_now().await });
+    for result in [
+        waiting,
+        near.writable().await,
+        near.peek(&mut [0]).await.map(drop),
+        near.try_read(&mut [0]).map(drop),
+        near.try_write(b"x").map(drop),
+    ] {
+        assert_fails(result, ErrorKind::Other, &["home-0", "stopped"]);
+    }
 }

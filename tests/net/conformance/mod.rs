@@ -21,6 +21,11 @@ trait End: AsyncRead + AsyncWrite + Send + Sync + Unpin + 'static {
     /// The whole channel, by reference.
     fn shared(&self) -> impl AsyncRead + AsyncWrite + AsFd + Channel + Unpin;
     async fn closed(&self);
+    fn try_read(&self, buf: &mut [u8]) -> io::Result<usize>;
+    fn try_write(&self, buf: &[u8]) -> io::Result<usize>;
+    async fn readable(&self) -> io::Result<()>;
+    async fn writable(&self) -> io::Result<()>;
+    async fn peek(&self, buf: &mut [u8]) -> io::Result<usize>;
 }
 
 struct TcpV4;
@@ -64,6 +69,21 @@ macro_rules! ends {
             async fn closed(&self) {
                 <$channel>::closed(self).await
             }
+            fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
+                <$channel>::try_read(self, buf)
+            }
+            fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
+                <$channel>::try_write(self, buf)
+            }
+            async fn readable(&self) -> io::Result<()> {
+                <$channel>::readable(self).await
+            }
+            async fn writable(&self) -> io::Result<()> {
+                <$channel>::writable(self).await
+            }
+            async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
+                <$channel>::peek(self, buf).await
+            }
         }
 
         impl End for Halves<$channel> {
@@ -72,6 +92,21 @@ macro_rules! ends {
             }
             async fn closed(&self) {
                 self.0.1.channel().closed().await
+            }
+            fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
+                self.0.0.try_read(buf)
+            }
+            fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
+                self.0.1.try_write(buf)
+            }
+            async fn readable(&self) -> io::Result<()> {
+                self.0.0.readable().await
+            }
+            async fn writable(&self) -> io::Result<()> {
+                self.0.1.writable().await
+            }
+            async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
+                self.0.0.peek(buf).await
             }
         }
 
@@ -174,5 +209,18 @@ suite! {
         our_own_close_is_not_the_peer_going,
         another_thread_can_use_it_and_is_counted,
         it_fails_once_its_loop_has_stopped,
+        readable_waits_for_input_or_eof_and_consumes_nothing,
+        try_read_and_try_write_carry_every_byte_in_order,
+        writable_waits_from_a_refused_write_until_there_is_room,
+        peek_waits_for_input_and_leaves_it,
+        input_wakes_every_task_that_waits_for_readable,
+        a_task_that_is_always_ready_still_yields,
+        waits_and_attempts_fail_once_the_loop_has_stopped,
     ]
+}
+
+// Dropping a writing half sends EOF, which would come before the reset.
+suite! {
+    [tcp_whole: TcpV4, unix_whole: Unix]
+    [a_reset_ends_the_waits_and_is_left_for_the_attempts,]
 }
