@@ -5,6 +5,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod abort_on_drop;
 mod big_futures;
 mod block_on;
 mod blocking;
@@ -16,6 +17,8 @@ mod examples;
 mod faulty_log;
 mod fixtures;
 mod foreign_executors;
+mod interval_resets;
+mod join_set;
 mod loop_locals;
 mod metrics;
 mod panics;
@@ -24,6 +27,7 @@ mod report;
 mod run;
 mod scheduling;
 mod shutdown;
+mod task_ids;
 mod tasks;
 mod teardown;
 mod thread_locals;
