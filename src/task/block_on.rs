@@ -84,9 +84,10 @@ fn drive<F: Future>(driver: &mut Driver, info: TaskInfo, future: F) -> io::Resul
         if is_over.get() {
             return cancel::cancel(task, Cancellation::LoopStopped);
         }
+        let id = task.metadata().id;
         cancel::run(task);
         if due.take()
-            && let Poll::Ready(value) = future.as_mut().poll(&mut cx)
+            && let Poll::Ready(value) = cancel::as_task(id, || future.as_mut().poll(&mut cx))
         {
             output = Some(value);
             is_over.set(true);
