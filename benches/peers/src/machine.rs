@@ -60,6 +60,25 @@ impl Machine {
     }
 }
 
+/// Gives this thread a table of descriptors of its own, since the limit is on each table and a row
+/// may hold thousands of connections to every contestant at once.
+///
+/// With `batch`, this thread and the processes that it starts do not preempt whoever wakes them.
+/// Server and load then take long turns, and each finds a full batch of work.
+pub fn prepare_lane(batch: bool) -> io::Result<()> {
+    let priority = libc::sched_param { sched_priority: 0 };
+    // SAFETY: a lane closes every descriptor that it opens, and is handed none by another thread.
+    // The second call only reads `priority`.
+    let failed = unsafe {
+        libc::unshare(libc::CLONE_FILES) != 0
+            || batch && libc::sched_setscheduler(0, libc::SCHED_BATCH, &priority) != 0
+    };
+    if failed {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}
+
 /// The versions of the compilers and of every runtime.
 pub fn versions() -> String {
     let crates = [

@@ -5,16 +5,18 @@ use std::time::Duration;
 
 use lexopt::prelude::*;
 
-use crate::roster::EVERYONE;
-use crate::rows::{self, Row};
+use crate::roster::{BASELINE, EVERYONE, LOOPGROUP, TWIN};
+use crate::rows::{self, Method, Row};
 
 const USAGE: &str = "\
 Measures loopgroup side by side with other runtimes.
 
-  --rows A,B       rows to run; `timers` stands for every `timers-*` (default: all)
-  --runtimes A,B   runtimes to run (default: all)
+  --rows A,B       rows to run (default: all); `network` stands for every row measured in slices,
+                   and a stem such as `timers` for every `timers-*`
+  --runtimes A,B   runtimes to run beside loopgroup (default: all)
+  --baseline PATH  another build of `on-loopgroup`, to run in every row
   --rounds N       rounds for each contestant (default: 9)
-  --seconds S      length of a round (default: 0.25)
+  --seconds S      each contestant's time in a round (default: 0.25)
   --rate N         messages a second in the `latency` row (default: 30000)
   --out FOLDER     also write results.md and results.svg there";
 
@@ -24,6 +26,7 @@ pub struct Options {
     pub rounds: usize,
     pub duration: Duration,
     pub rate: u32,
+    pub baseline: Option<PathBuf>,
     pub out: Option<PathBuf>,
 }
 
@@ -35,6 +38,7 @@ impl Options {
             rounds: 9,
             duration,
             rate: 30_000,
+            baseline: None,
             out: None,
         };
         while let Some(arg) = parser.next()? {
@@ -46,6 +50,13 @@ impl Options {
                 Long("seconds") => {
                     let seconds = within(&mut parser, "--seconds", 0.01, 60.0)?;
                     options.duration = Duration::from_secs_f64(seconds);
+                }
+                Long("baseline") => {
+                    let path = PathBuf::from(parser.value()?);
+                    let found = path
+                        .canonicalize()
+                        .map_err(|error| format!("--baseline {}: {error}", path.display()))?;
+                    options.baseline = Some(found);
                 }
                 Long("out") => options.out = Some(parser.value()?.into()),
                 Short('h') | Long("help") => {
@@ -59,13 +70,27 @@ impl Options {
         if options.rows.is_empty() {
             return Err("none of those runtimes takes part in those rows".into());
         }
+        for row in &mut options.rows {
+            let contestants = &mut row.contestants;
+            if !contestants.contains(&LOOPGROUP) {
+                contestants.insert(0, LOOPGROUP);
+            }
+            contestants.extend(options.baseline.as_ref().map(|_| BASELINE));
+            if matches!(row.method, Method::Sliced(_)) {
+                // As far from the first copy as the rotation allows, so as not to flatter the method.
+                contestants.insert(contestants.len().div_ceil(2), TWIN);
+            }
+        }
         Ok(options)
     }
 
     fn keep_rows(&mut self, list: &str) -> Result<(), String> {
-        let is =
-            |row: &Row, name: &str| row.name == name || row.name.starts_with(&format!("{name}-"));
         let all = rows::all();
+        let is = |row: &Row, name: &str| match name {
+            "network" => matches!(row.method, Method::Sliced(_)),
+            _ if all.iter().any(|row| row.name == name) => row.name == name,
+            _ => row.name.starts_with(&format!("{name}-")),
+        };
         if let Some(name) = list
             .split(',')
             .find(|name| !all.iter().any(|row| is(row, name)))

@@ -18,6 +18,18 @@ pub enum Absence {
     Failed(io::Error),
 }
 
+impl Absence {
+    /// Adds what the server said to a failure.
+    pub fn with(self, complaints: &str) -> Self {
+        match self {
+            Self::Failed(error) if !complaints.is_empty() => {
+                io::Error::other(format!("{error}; the server said: {complaints}")).into()
+            }
+            other => other,
+        }
+    }
+}
+
 impl fmt::Display for Absence {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -43,10 +55,11 @@ pub struct Process {
 
 impl Process {
     /// Runs `command_line` on `cpus` and waits until it says that it has started.
-    pub fn start(command_line: &[String], cpus: &[usize]) -> io::Result<Self> {
+    pub fn start(command_line: &[String], backend: &str, cpus: &[usize]) -> io::Result<Self> {
         let mut command = Command::new(&command_line[0]);
         command.args(&command_line[1..]);
         command
+            .env("LOOPGROUP_BACKEND", backend)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
@@ -94,29 +107,36 @@ impl Process {
         number(&self.next_line(PATIENCE)?)
     }
 
-    /// User and kernel time of all threads. Exact while they sleep, else up to a tick behind.
-    pub fn cpu_seconds(&self) -> io::Result<f64> {
-        let mut nanoseconds = 0.0;
-        for task in fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
-            let times = fs::read_to_string(task?.path().join("schedstat"))?;
-            nanoseconds += number(times.split(' ').next().unwrap_or_default())?;
+    /// User and kernel time of all threads: to the nanosecond while none of them is on a core,
+    /// else up to a tick behind.
+    pub fn cpu_micros(&self) -> io::Result<f64> {
+        let (mut clock, mut time) = (0, libc::timespec::default());
+        // SAFETY: each call only writes to the local that it is given.
+        let failed = unsafe {
+            libc::clock_getcpuclockid(self.child.id().cast_signed(), &mut clock) != 0
+                || libc::clock_gettime(clock, &mut time) != 0
+        };
+        if failed {
+            return Err(io::Error::other("cannot read the server's CPU clock"));
         }
-        Ok(nanoseconds / 1e9)
+        Ok(time.tv_sec as f64 * 1e6 + time.tv_nsec as f64 / 1e3)
     }
 
     pub fn resident_bytes(&self) -> io::Result<f64> {
         bytes_field(&format!("/proc/{}/smaps_rollup", self.child.id()), "Rss")
     }
 
-    /// Waits until the process has gone quiet, so that it takes no time from the next round.
+    /// Waits until the process has no runnable thread, so that its work ends within its own turn.
     pub fn settle(&self) -> io::Result<()> {
         let deadline = Instant::now() + PATIENCE;
         while Instant::now() < deadline {
-            let before = self.cpu_seconds()?;
-            thread::sleep(Duration::from_millis(10));
-            if self.cpu_seconds()? - before < 0.001 {
+            // A thread that exits meanwhile has no file to read, and is not runnable.
+            let mut threads = fs::read_dir(format!("/proc/{}/task", self.child.id()))?
+                .flat_map(|task| fs::read_to_string(task?.path().join("stat")));
+            if !threads.any(|stat| stat.contains(") R ")) {
                 return Ok(());
             }
+            thread::sleep(Duration::from_micros(100));
         }
         Err(io::Error::other(format!(
             "still busy {PATIENCE:?} after the load stopped"

@@ -1,17 +1,19 @@
 //! Takes a row's contestants through interleaved rounds.
 
-use std::io;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use contestant::Order;
 
-use crate::machine::Machine;
+use crate::load::Fleet;
+use crate::machine::{self, Machine};
 use crate::options::Options;
 use crate::process::{Absence, Process};
 use crate::roster::{Contestant, NETTY};
 use crate::rows::{Method, Row};
-use crate::standings::{Entry, Standings, figure};
-use crate::traffic::{self, Round, Traffic};
+use crate::standings::{Entry, Standings};
+use crate::traffic::{self, Pattern, Round, SLICE, Traffic};
 
 /// The JIT compiler shares the server's one core, so it needs this long.
 const JVM_WARM_UP: Duration = Duration::from_secs(5);
@@ -22,6 +24,15 @@ pub struct Race<'a> {
     pub machine: &'a Machine,
 }
 
+/// What a contestant keeps from one turn to the next.
+#[derive(Default)]
+struct Kept {
+    fleet: Option<Fleet>,
+    server: Option<Process>,
+}
+
+type Outcome = Result<Vec<f64>, Absence>;
+
 impl<'a> Race<'a> {
     pub fn run(&self) -> Standings<'a> {
         let rounds = match self.row.method {
@@ -29,52 +40,83 @@ impl<'a> Race<'a> {
             _ if self.row.slow => self.options.rounds.div_ceil(3),
             _ => self.options.rounds,
         };
-        let mut entries: Vec<_> = self
-            .row
-            .contestants
-            .iter()
-            .copied()
-            .map(Entry::new)
-            .collect();
-        let mut servers: Vec<_> = entries.iter().map(|_| None).collect();
-        for round in 0..rounds {
-            eprint!("  round {}/{rounds}:", round + 1);
-            // Each round starts one place further on, so that no contestant is always first.
-            for place in 0..entries.len() {
-                let index = (round + place) % entries.len();
-                let entry = &mut entries[index];
-                if entry.absence.is_some() {
-                    continue;
-                }
-                match self.measure(entry.contestant, &mut servers[index]) {
-                    Ok(figures) => {
-                        eprint!("  [{}] {}", entry.contestant.label, figure(figures[0]));
-                        entry.rounds.push(figures);
-                    }
-                    Err(absence) => {
-                        eprint!("  [{}] {absence}", entry.contestant.label);
-                        entry.absence = Some(absence);
-                        servers[index] = None;
+        // Turn 0 of a sliced round starts the servers, and gives no sample.
+        let turns = match self.row.method {
+            Method::Sliced(_) => 0..=self.options.duration.div_duration_f64(SLICE).ceil() as usize,
+            _ => 1..=1,
+        };
+        let contestants = &self.row.contestants;
+        let mut entries: Vec<_> = contestants.iter().copied().map(Entry::new).collect();
+        thread::scope(|scope| {
+            let lanes = contestants.iter().map(|&who| {
+                let ((start, turns), (report, outcomes)) = (mpsc::channel(), mpsc::channel());
+                scope.spawn(move || self.lane(who, &turns, &report));
+                (start, outcomes)
+            });
+            let lanes: Vec<_> = lanes.collect();
+            for round in 0..rounds {
+                entries.iter_mut().for_each(Entry::begin_round);
+                for turn in turns.clone() {
+                    for index in running_order(entries.len(), round, turn) {
+                        let (entry, (start, outcomes)) = (&mut entries[index], &lanes[index]);
+                        if entry.absence.is_some() {
+                            continue;
+                        }
+                        start.send(turn).expect("a lane waits for its turn");
+                        match outcomes.recv().expect("a lane does not panic") {
+                            Ok(_) if turn == 0 => {}
+                            Ok(figures) => entry.rounds[round].push(figures),
+                            Err(absence) => {
+                                eprintln!("  {} {absence}", entry.contestant.label);
+                                entry.absence = Some(absence);
+                            }
+                        }
                     }
                 }
             }
-            eprintln!();
-        }
+        });
         Standings {
             row: self.row,
             entries,
         }
     }
 
-    /// One round for one contestant. `kept` holds its server from one round to the next.
-    fn measure(&self, who: Contestant, kept: &mut Option<Process>) -> Result<Vec<f64>, Absence> {
+    /// Takes one contestant's turns, on a thread that holds its server and its connections.
+    fn lane(&self, who: Contestant, turns: &Receiver<usize>, report: &Sender<Outcome>) {
+        let mut kept = Kept::default();
+        let mut ready = Some(machine::prepare_lane(self.is_sliced()));
+        for turn in turns {
+            let outcome = match ready.take() {
+                Some(Err(error)) => Err(error.into()),
+                _ => self.measure(who, turn, &mut kept),
+            };
+            let outcome = outcome.map_err(|absence| match kept.server.take() {
+                Some(server) => absence.with(&server.complaints()),
+                None => absence,
+            });
+            report.send(outcome).expect("the race waits for each turn");
+        }
+    }
+
+    fn measure(&self, who: Contestant, turn: usize, kept: &mut Kept) -> Outcome {
         let duration = self.options.duration;
         match self.row.method {
+            Method::Sliced(pattern) => {
+                if turn == 0 {
+                    self.begin_slices(who, pattern, kept)?;
+                }
+                let (server, fleet) = (kept.server.as_ref().zip(kept.fleet.as_mut()))
+                    .expect("turn 0 starts the server");
+                Ok(pattern.slice(server, fleet)?)
+            }
             Method::Load(traffic) => {
-                let server = match kept {
-                    Some(server) => server,
-                    None => kept.insert(self.start_warm(who, traffic)?),
-                };
+                let fresh = kept.server.is_none();
+                let server = self.server(who, &mut kept.server)?;
+                let start = Instant::now();
+                // Whole rounds, so that the compiler also sees connections open and close.
+                while fresh && who == NETTY && start.elapsed() < JVM_WARM_UP {
+                    self.load(server, traffic, JVM_WARM_UP / 8)?;
+                }
                 Ok(self.load(server, traffic, duration * traffic.lengthening())?)
             }
             Method::Workload => Ok(self.start(who, &[])?.figures(duration)?),
@@ -88,55 +130,81 @@ impl<'a> Race<'a> {
         }
     }
 
+    /// Gives `who` fresh connections to a fresh process. A JVM is kept, being slow to warm up.
+    fn begin_slices(&self, who: Contestant, load: Pattern, kept: &mut Kept) -> Result<(), Absence> {
+        kept.fleet = None;
+        kept.server.take_if(|_| who != NETTY);
+        let cold_jvm = who == NETTY && kept.server.is_none();
+        let server = self.server(who, &mut kept.server)?;
+        let fleet = kept.fleet.insert(load.connect(server)?);
+        // New connections start with small windows and an eager acknowledgement of every segment.
+        load.drive(fleet, if cold_jvm { JVM_WARM_UP } else { 2 * SLICE })?;
+        Ok(())
+    }
+
+    fn server<'k>(
+        &self,
+        who: Contestant,
+        kept: &'k mut Option<Process>,
+    ) -> Result<&'k Process, Absence> {
+        Ok(match kept {
+            Some(server) => server,
+            None => kept.insert(self.start(who, &[])?),
+        })
+    }
+
     fn start(&self, who: Contestant, tool: &[String]) -> Result<Process, Absence> {
-        let order = Order {
-            variant: who.variant.to_owned(),
+        let mut order = Order {
             // With no network in the way, half a round is as steady as a whole one.
             seconds: self.options.duration.as_secs_f64() / 2.0,
             load_cpu: self.machine.load_cpu(),
             ..self.row.order.clone()
         };
-        let program = who.command_line().map_err(Absence::Skipped)?;
+        if !who.variant.is_empty() {
+            order.variant = who.variant.to_owned();
+        }
+        let baseline = self.options.baseline.as_deref();
+        let program = who.command_line(baseline).map_err(Absence::Skipped)?;
         let command_line = [tool, &program, &order.to_args()].concat();
-        Process::start(&command_line, &self.server_cpus()).map_err(Absence::Skipped)
-    }
-
-    fn start_warm(&self, who: Contestant, traffic: Traffic) -> Result<Process, Absence> {
-        if traffic == Traffic::Wrk {
-            traffic::find_wrk().map_err(Absence::Skipped)?;
-        }
-        // A batch process does not preempt the one that wakes it, so each finds a full batch.
-        let batch = ["chrt", "--batch", "0"].map(String::from);
-        let server = self.start(who, if self.row.same_core { &batch } else { &[] })?;
-        let start = Instant::now();
-        // Whole rounds, so that the compiler also sees connections open and close.
-        while who == NETTY && start.elapsed() < JVM_WARM_UP {
-            self.load(&server, traffic, JVM_WARM_UP / 8)?;
-        }
-        Ok(server)
+        Process::start(&command_line, who.backend, &self.server_cpus()).map_err(Absence::Skipped)
     }
 
     fn load(&self, server: &Process, traffic: Traffic, duration: Duration) -> io::Result<Vec<f64>> {
-        let shared_core = self.server_cpus().contains(&self.machine.load_cpu());
         let round = Round {
             server,
             duration,
             rate: self.options.rate,
-            shared_core,
+            shared_core: self.server_cpus().contains(&self.machine.load_cpu()),
         };
-        round
-            .run(traffic)
-            .map_err(|error| match server.complaints() {
-                complaints if complaints.is_empty() => error,
-                complaints => io::Error::other(format!("{error}; the server said: {complaints}")),
-            })
+        round.run(traffic)
+    }
+
+    fn is_sliced(&self) -> bool {
+        matches!(self.row.method, Method::Sliced(_))
     }
 
     fn server_cpus(&self) -> Vec<usize> {
-        if self.row.same_core {
+        if self.is_sliced() {
             vec![self.machine.load_cpu()]
         } else {
             self.machine.server_cpus(self.row.order.loops)
         }
+    }
+}
+
+/// Each turn starts one place further on, and every other round runs backwards, so that no
+/// contestant is always first or always finds the caches as one other left them.
+fn running_order(count: usize, round: usize, turn: usize) -> impl Iterator<Item = usize> {
+    let places = (0..count).map(move |place| (round / 2 + turn + place) % count);
+    places.map(move |place| [place, count - 1 - place][round % 2])
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_order_rotates_by_turn_and_reverses_by_round() {
+        let orders = [(0, 0), (0, 1), (1, 0), (2, 0)]
+            .map(|(round, turn)| super::running_order(3, round, turn).collect::<Vec<_>>());
+        assert_eq!(orders, [[0, 1, 2], [1, 2, 0], [2, 1, 0], [1, 2, 0]]);
     }
 }

@@ -13,14 +13,27 @@ pub struct Contestant {
     /// What `--runtimes` calls it.
     pub runtime: &'static str,
     program: &'static str,
+    /// Replaces the row's variant, unless empty.
     pub variant: &'static str,
+    /// The value of `LOOPGROUP_BACKEND` in its environment.
+    pub backend: &'static str,
 }
 
 pub const LOOPGROUP: Contestant = usual("loopgroup", "on-loopgroup");
 pub const LOOPGROUP_BUSY: Contestant = LOOPGROUP.variant("loopgroup, busy polling", "busy");
-pub const LOOPGROUP_BOSS: Contestant = LOOPGROUP.variant("loopgroup, separate boss", "boss");
+pub const LOOPGROUP_URING: Contestant = Contestant {
+    backend: "io-uring",
+    ..usual("loopgroup-uring", "on-loopgroup").variant("loopgroup, io_uring", "")
+};
+pub const WITH_TOKIO: Contestant =
+    usual("loopgroup-tokio", "on-loopgroup").variant("loopgroup, with_tokio", "tokio");
+/// The same program again, whose ratio to the first shows the error of the method.
+pub const TWIN: Contestant = LOOPGROUP.variant("loopgroup, second copy", "");
+/// The program that `--baseline` names.
+pub const BASELINE: Contestant = usual("baseline", "on-loopgroup");
 pub const TOKIO: Contestant = usual("tokio", "on-tokio");
-pub const TOKIO_SEND: Contestant = TOKIO.variant("tokio, send per line", "send");
+pub const TOKIO_SEND: Contestant = TOKIO.variant("tokio, Framed", "send");
+pub const TOKIO_RAW: Contestant = TOKIO.variant("tokio, raw echo", "raw");
 pub const TOKIO_MT: Contestant = usual("tokio-mt", "on-tokio").variant("tokio, multi-thread", "mt");
 pub const SMOL: Contestant = usual("smol", "on-smol");
 pub const MONOIO: Contestant = usual("monoio", "on-monoio");
@@ -29,10 +42,22 @@ pub const COMPIO: Contestant = usual("compio", "on-compio");
 pub const NETTY: Contestant = usual("netty", "OnNetty").variant("Netty", "");
 pub const FLOOR: Contestant = usual("mio", "on-mio").variant("mio floor", "");
 pub const FLOOR_SPIN: Contestant = FLOOR.variant("mio floor, spinning", "spin");
+pub const URING_FLOOR: Contestant = usual("uring", "on-uring").variant("io_uring floor", "");
 
 /// Every runtime, set up in its usual way.
-pub const EVERYONE: [Contestant; 9] = [
-    LOOPGROUP, TOKIO, TOKIO_MT, SMOL, MONOIO, GLOMMIO, COMPIO, NETTY, FLOOR,
+pub const EVERYONE: [Contestant; 12] = [
+    LOOPGROUP,
+    LOOPGROUP_URING,
+    WITH_TOKIO,
+    TOKIO,
+    TOKIO_MT,
+    SMOL,
+    MONOIO,
+    GLOMMIO,
+    COMPIO,
+    NETTY,
+    FLOOR,
+    URING_FLOOR,
 ];
 
 const fn usual(runtime: &'static str, program: &'static str) -> Contestant {
@@ -41,6 +66,7 @@ const fn usual(runtime: &'static str, program: &'static str) -> Contestant {
         runtime,
         program,
         variant: "",
+        backend: "mio",
     }
 }
 
@@ -54,11 +80,18 @@ impl Contestant {
     }
 
     pub fn is_ours(self) -> bool {
-        self.runtime == LOOPGROUP.runtime
+        self.program == LOOPGROUP.program
+    }
+
+    pub fn is_floor(self) -> bool {
+        [FLOOR.program, URING_FLOOR.program].contains(&self.program)
     }
 
     /// The program and the arguments that come before the order.
-    pub fn command_line(self) -> io::Result<Vec<String>> {
+    pub fn command_line(self, baseline: Option<&Path>) -> io::Result<Vec<String>> {
+        if let Some(program) = baseline.filter(|_| self == BASELINE) {
+            return Ok(vec![program.display().to_string()]);
+        }
         if self != NETTY {
             let program = env::current_exe()?.with_file_name(self.program);
             return Ok(vec![program.display().to_string()]);
@@ -112,11 +145,9 @@ pub fn scratch() -> io::Result<PathBuf> {
 
 const JARS: &str = "/usr/share/java";
 
-const JVM_OPTIONS: [&str; 7] = [
+const JVM_OPTIONS: [&str; 6] = [
     "-XX:+UseSerialGC",
     "-Xms256m",
-    // A compiler thread that exits would take its CPU time out of the process's sum.
-    "-XX:-UseDynamicNumberOfCompilerThreads",
     "-Dio.netty.leakDetection.level=disabled",
     // These let Netty swap the selector's key set for an array, and reach direct buffers' memory.
     "-Dio.netty.tryReflectionSetAccessible=true",

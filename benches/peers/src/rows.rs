@@ -5,7 +5,7 @@ use contestant::{Job, Order};
 use crate::count::Counter;
 use crate::load::LINE;
 use crate::roster::*;
-use crate::traffic::Traffic;
+use crate::traffic::{Pattern, Traffic};
 
 pub struct Row {
     /// What `--rows` calls it.
@@ -16,17 +16,17 @@ pub struct Row {
     /// One for each figure that the method gives. The first is the row's headline.
     pub metrics: &'static [Metric],
     pub contestants: Vec<Contestant>,
-    /// The peers that the summary compares loopgroup with, besides the best other runtime.
-    pub rivals: Vec<Contestant>,
+    /// Whom every ratio is to.
+    pub reference: Contestant,
     pub note: &'static str,
-    /// Whether the server runs on the load's core, so that the two take turns.
-    pub same_core: bool,
     /// Whether a round is so costly that the row takes a third as many.
     pub slow: bool,
 }
 
 #[derive(Clone, Copy)]
 pub enum Method {
+    /// New servers each round, all on the load's core, and driven in turn for a slice each.
+    Sliced(Pattern),
     /// A server that lives through all rounds, under load.
     Load(Traffic),
     /// A new process each round, which times itself.
@@ -57,16 +57,71 @@ const fn less(unit: &'static str) -> Metric {
     }
 }
 
-pub const CPU: Metric = less("server CPU µs each");
-const LOAD: Metric = more("load busy %");
-const RESIDENT: Metric = less("resident MiB");
-const MESSAGES: &[Metric] = &[more("messages/s"), CPU, LOAD, RESIDENT];
+const CPU: Metric = less("CPU µs");
+/// Who takes part in every row of echoes or lines.
+const CORE: [Contestant; 5] = [LOOPGROUP, LOOPGROUP_URING, TOKIO, FLOOR, URING_FLOOR];
 
 pub fn all() -> Vec<Row> {
-    [echo(), tasks(), timers(), protocols(), scale()]
+    [network(), echo(), tasks(), timers(), scale()]
         .into_iter()
         .flatten()
         .collect()
+}
+
+fn network() -> Vec<Row> {
+    let sliced = |name, title, job, pattern| {
+        let metrics = const { &[CPU, less("resident MiB")] };
+        Row::new(name, title, job, Method::Sliced(pattern), metrics).between(&CORE)
+    };
+    let echo = |name, title, connections, bytes| {
+        sliced(
+            name,
+            title,
+            Job::Echo,
+            Pattern::PingPong { connections, bytes },
+        )
+    };
+    let lines = |name, title, connections, count: usize| {
+        let bytes = count * LINE;
+        sliced(
+            name,
+            title,
+            Job::Lines,
+            Pattern::PingPong { connections, bytes },
+        )
+    };
+    let accept = |name, title| sliced(name, title, Job::Echo, Pattern::Reconnect);
+    vec![
+        echo("echo", "Echo, 64 B, 256 connections", 256, 64)
+            .between(&EVERYONE)
+            .note("The Rust servers read and write their socket. Netty has only its pipeline."),
+        echo("echo-1", "Echo, 64 B, one connection", 1, 64).and(&[WITH_TOKIO, MONOIO]),
+        echo("echo-4k", "Echo, 64 B, 4,000 connections", 4000, 64).slow(),
+        echo("large", "Echo, 64 KiB, 16 connections", 16, 64 * 1024)
+            .size(64 * 1024)
+            .and(&[MONOIO, NETTY])
+            .note("The io_uring floor copies each reply once, and the mio floor does not."),
+        lines("line", "One line at a time, 256 connections", 256, 1)
+            .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO_RAW, TOKIO_SEND, FLOOR, URING_FLOOR])
+            .against(TOKIO_RAW)
+            .note("Lines are 32 B. The reference is tokio's raw echo, which looks for no lines."),
+        lines("lines", "16 pipelined lines, 64 connections", 64, 16)
+            .and(&[TOKIO_SEND, NETTY])
+            .note(
+                "A request is all 16 lines. tokio forwards a `FramedRead` to a `FramedWrite`, which \
+                 flushes only when the input would wait; its `Framed` sends each line. The floors \
+                 find and copy each line, and make no `String` of it.",
+            ),
+        sliced("http", "hyper hello-world, 64 connections", Job::Http, Pattern::Http)
+            .between(&[LOOPGROUP, LOOPGROUP_URING, WITH_TOKIO, TOKIO, TOKIO_MT]),
+        sliced("broadcast", "Broadcast of a line to 1,000 connections", Job::Broadcast, Pattern::Broadcast)
+            .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO, NETTY])
+            .note("A request is one delivery."),
+        accept("accept", "Connect, echo a line and reset").and(&[NETTY]),
+        accept("accept-boss", "Connect, echo a line and reset, with a separate boss")
+            .variant("boss")
+            .note("Only loopgroup has a second thread, whose CPU time counts too."),
+    ]
 }
 
 fn echo() -> Vec<Row> {
@@ -75,24 +130,6 @@ fn echo() -> Vec<Row> {
         Row::new(name, title, Job::Echo, Method::Count(counter), metrics).between(&in_rust)
     };
     vec![
-        Row::ping_pong("echo", "Echo, 64 B, 256 connections", Job::Echo, 256, 64)
-            .between(&EVERYONE)
-            .against(&[FLOOR, TOKIO, NETTY])
-            .note(
-                "The Rust servers read and write their socket. \
-                 Netty has no way round its pipeline.",
-            ),
-        Row::ping_pong(
-            "one-core",
-            "Echo with the load on the same core",
-            Job::Echo,
-            256,
-            64,
-        )
-        .same_core()
-        .between(&[LOOPGROUP, TOKIO, MONOIO, COMPIO, FLOOR])
-        .against(&[FLOOR, TOKIO])
-        .note("Server and load take turns, so server CPU does not depend on which is faster."),
         Row::new(
             "latency",
             "Echo at a fixed rate, 64 B, 256 connections",
@@ -107,7 +144,7 @@ fn echo() -> Vec<Row> {
             Counter::Instructions,
             const { &[less("instructions")] },
         )
-        .between(&[LOOPGROUP, TOKIO, TOKIO_MT, SMOL, FLOOR])
+        .between(&[LOOPGROUP, WITH_TOKIO, TOKIO, TOKIO_MT, SMOL, FLOOR])
         .note("The io_uring runtimes are left out: under valgrind 3.19 they do not exit."),
         count(
             "syscalls",
@@ -127,23 +164,38 @@ fn echo() -> Vec<Row> {
             "Round trip on one connection, 64 B",
             Job::Echo,
             1,
-            64,
         )
-        .between(&[LOOPGROUP, LOOPGROUP_BUSY, TOKIO, FLOOR, FLOOR_SPIN]),
-        Row::ping_pong(
-            "large",
-            "Echo, 64 KiB, 16 connections",
-            Job::Echo,
-            16,
-            64 * 1024,
+        .between(&[
+            LOOPGROUP,
+            LOOPGROUP_URING,
+            LOOPGROUP_BUSY,
+            TOKIO,
+            FLOOR,
+            FLOOR_SPIN,
+        ]),
+        Row::new(
+            "flood",
+            "A quiet line connection beside a flooding one",
+            Job::Lines,
+            Method::Load(Traffic::Flood),
+            const { &[less("p99 µs"), less("p50 µs"), more("flood lines/s")] },
         )
-        .size(64 * 1024)
-        .between(&[LOOPGROUP, TOKIO, MONOIO, NETTY, FLOOR]),
+        .between(&[LOOPGROUP, TOKIO, NETTY])
+        .note("The quiet one sends 2,000 lines a second. The flood keeps 1 MiB in flight."),
     ]
 }
 
 fn tasks() -> Vec<Row> {
-    let local = [LOOPGROUP, TOKIO, TOKIO_MT, SMOL, MONOIO, GLOMMIO, COMPIO];
+    let local = [
+        LOOPGROUP,
+        LOOPGROUP_URING,
+        TOKIO,
+        TOKIO_MT,
+        SMOL,
+        MONOIO,
+        GLOMMIO,
+        COMPIO,
+    ];
     vec![
         Row::timed("spawn", "Local spawn and join", Job::Spawn).between(&local),
         Row::timed("wake", "Wake and poll", Job::Wake)
@@ -154,7 +206,7 @@ fn tasks() -> Vec<Row> {
             "Spawn from another thread",
             Job::RemoteSpawn,
         )
-        .between(&[LOOPGROUP, TOKIO, TOKIO_MT, SMOL]),
+        .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO, TOKIO_MT, SMOL]),
     ]
 }
 
@@ -206,72 +258,17 @@ fn timers() -> Vec<Row> {
             Method::Workload,
             const { &[less("p50 µs"), less("p99 µs"), less("CPU µs each")] },
         )
-        .between(&[LOOPGROUP, TOKIO, SMOL, GLOMMIO, COMPIO])
-        .against(&[SMOL]),
-    ]
-}
-
-fn protocols() -> Vec<Row> {
-    vec![
-        Row::ping_pong(
-            "lines",
-            "16 pipelined lines, 64 connections",
-            Job::Lines,
-            64,
-            16 * LINE,
-        )
-        .between(&[LOOPGROUP, TOKIO, TOKIO_SEND, NETTY, FLOOR])
-        .note(
-            "Lines are 32 B. tokio forwards a `FramedRead` to a `FramedWrite`, which batches, \
-             unless labelled. The floor finds and copies each line, and makes no `String` of it.",
-        ),
-        Row::new(
-            "http",
-            "hyper hello-world under wrk, 64 connections",
-            Job::Http,
-            Method::Load(Traffic::Wrk),
-            const { &[more("requests/s"), CPU, RESIDENT] },
-        )
-        .between(&[LOOPGROUP, TOKIO, TOKIO_MT]),
-        Row::new(
-            "broadcast",
-            "Broadcast of a line to 1,000 connections",
-            Job::Broadcast,
-            Method::Load(Traffic::Broadcast),
-            const { &[more("deliveries/s"), CPU, LOAD, RESIDENT] },
-        )
-        .between(&[LOOPGROUP, TOKIO, NETTY]),
-        Row::new(
-            "flood",
-            "A quiet line connection beside a flooding one",
-            Job::Lines,
-            Method::Load(Traffic::Flood),
-            const { &[less("p99 µs"), less("p50 µs"), more("flood lines/s")] },
-        )
-        .between(&[LOOPGROUP, TOKIO, NETTY])
-        .note("The quiet one sends 2,000 lines a second. The flood keeps 1 MiB in flight."),
+        .between(&[LOOPGROUP, TOKIO, SMOL, GLOMMIO, COMPIO]),
     ]
 }
 
 fn scale() -> Vec<Row> {
-    let connections = |name, title, count| {
-        Row::ping_pong(name, title, Job::Echo, count, 64).between(&[LOOPGROUP, TOKIO, FLOOR])
-    };
     let loops = |name, title, loops| {
-        let mut row = Row::ping_pong(name, title, Job::Compute, 256, 64);
+        let mut row = Row::ping_pong(name, title, Job::Compute, 256);
         row.order.loops = loops;
-        row.between(&[LOOPGROUP, TOKIO_MT]).against(&[TOKIO_MT])
+        row.between(&[LOOPGROUP, TOKIO_MT]).against(TOKIO_MT)
     };
     vec![
-        Row::new(
-            "accept",
-            "Connect, echo a line and reset, 64 at a time",
-            Job::Echo,
-            Method::Load(Traffic::Reconnect),
-            const { &[more("connections/s"), CPU, LOAD, RESIDENT] },
-        )
-        .between(&[LOOPGROUP, LOOPGROUP_BOSS, TOKIO, NETTY, FLOOR])
-        .note("The handshake runs on the load's core and limits the rate: compare server CPU."),
         Row::new(
             "idle",
             "Memory per idle line connection, over 15,000",
@@ -279,8 +276,7 @@ fn scale() -> Vec<Row> {
             Method::IdleMemory,
             const { &[less("bytes"), less("MiB for a million (estimate)")] },
         )
-        .between(&[LOOPGROUP, TOKIO, NETTY, FLOOR])
-        .against(&[TOKIO, NETTY])
+        .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO, NETTY, FLOOR])
         .slow()
         .note(
             "Growth in resident memory; for Netty, in the heap that survives a full collection, \
@@ -288,8 +284,6 @@ fn scale() -> Vec<Row> {
              sockets is in neither. Most of tokio's is the buffers that its framing keeps for each \
              connection, where a pipeline borrows the loop's.",
         ),
-        connections("connections-1k", "Echo, 64 B, 1,000 connections", 1000),
-        connections("connections-15k", "Echo, 64 B, 15,000 connections", 15_000).slow(),
         loops("loops-1", "Echo with hashing, on one loop", 1),
         loops("loops-2", "Echo with hashing, on two loops", 2)
             .note("On a machine with two cores, the second loop shares the load's."),
@@ -304,35 +298,26 @@ impl Row {
         method: Method,
         metrics: &'static [Metric],
     ) -> Self {
-        let (order, contestants, rivals) = (Order::new(job), Vec::new(), vec![TOKIO]);
         Self {
             name,
             title,
-            order,
+            order: Order::new(job),
             method,
             metrics,
-            contestants,
-            rivals,
+            contestants: Vec::new(),
+            reference: TOKIO,
             note: "",
-            same_core: false,
             slow: false,
         }
     }
 
-    fn ping_pong(
-        name: &'static str,
-        title: &'static str,
-        job: Job,
-        connections: usize,
-        bytes: usize,
-    ) -> Self {
-        Self::new(
-            name,
-            title,
-            job,
-            Method::Load(Traffic::PingPong { connections, bytes }),
-            MESSAGES,
-        )
+    fn ping_pong(name: &'static str, title: &'static str, job: Job, connections: usize) -> Self {
+        let load = Traffic::Full(Pattern::PingPong {
+            connections,
+            bytes: 64,
+        });
+        let metrics = const { &[more("messages/s"), CPU] };
+        Self::new(name, title, job, Method::Load(load), metrics)
     }
 
     fn timed(name: &'static str, title: &'static str, job: Job) -> Self {
@@ -344,11 +329,9 @@ impl Row {
         self
     }
 
-    fn same_core(self) -> Self {
-        Self {
-            same_core: true,
-            ..self
-        }
+    fn variant(mut self, variant: &str) -> Self {
+        self.order.variant = variant.to_owned();
+        self
     }
 
     fn slow(self) -> Self {
@@ -362,11 +345,13 @@ impl Row {
         }
     }
 
-    fn against(self, rivals: &[Contestant]) -> Self {
-        Self {
-            rivals: rivals.to_vec(),
-            ..self
-        }
+    fn and(mut self, contestants: &[Contestant]) -> Self {
+        self.contestants.extend(contestants);
+        self
+    }
+
+    fn against(self, reference: Contestant) -> Self {
+        Self { reference, ..self }
     }
 
     fn note(self, note: &'static str) -> Self {

@@ -1,8 +1,8 @@
 //! The figures of a finished row, and their summaries.
 
 use crate::process::Absence;
-use crate::roster::{Contestant, FLOOR};
-use crate::rows::{Metric, Row};
+use crate::roster::Contestant;
+use crate::rows::Row;
 
 pub struct Standings<'a> {
     pub row: &'a Row,
@@ -11,8 +11,8 @@ pub struct Standings<'a> {
 
 pub struct Entry {
     pub contestant: Contestant,
-    /// For each round, a figure for each of the row's metrics.
-    pub rounds: Vec<Vec<f64>>,
+    /// For each round, for each of its turns, a figure for each of the row's metrics.
+    pub rounds: Vec<Vec<Vec<f64>>>,
     pub absence: Option<Absence>,
 }
 
@@ -22,36 +22,36 @@ impl Standings<'_> {
         self.entries.iter().filter(|entry| entry.absence.is_none())
     }
 
-    /// How many times better `ours` did than `theirs`, if the row has `metric` and neither is zero.
-    ///
-    /// Rounds are compared in pairs, so that a slow spell of the machine cancels.
-    pub fn lead(&self, metric: Metric, ours: &Entry, theirs: &Entry) -> Option<Spread> {
-        let column = self.row.metrics.iter().position(|&other| other == metric)?;
-        let leads = ours
-            .rounds
-            .iter()
-            .zip(&theirs.rounds)
-            .map(|(ours, theirs)| {
-                let (ours, theirs) = (ours[column], theirs[column]);
-                let lead = if metric.more_is_better {
-                    ours / theirs
-                } else {
-                    theirs / ours
-                };
-                (ours.min(theirs) >= SMALLEST_SHOWN).then_some(lead)
-            });
-        Some(Spread::of(leads.collect::<Option<_>>()?))
+    pub fn finisher(&self, who: Contestant) -> Option<&Entry> {
+        self.finishers().find(|entry| entry.contestant == who)
     }
 
-    /// The runtime against which `ours` did worst. The floor is no runtime.
-    pub fn best_peer(&self, ours: &Entry) -> Option<&Entry> {
+    /// How many times better `who` did than `other` in the headline figure, if both have one and
+    /// neither is zero.
+    ///
+    /// Figures of the same turn are compared, so that a slow spell of the machine cancels.
+    pub fn ratio(&self, who: Contestant, other: Contestant) -> Option<Spread> {
+        let (mut over, mut under) = (self.finisher(other)?, self.finisher(who)?);
+        if self.row.metrics[0].more_is_better {
+            (over, under) = (under, over);
+        }
+        let rounds = over.rounds.iter().zip(&under.rounds).map(|(over, under)| {
+            let turns = over.iter().zip(under).map(|(over, under)| {
+                (over[0].min(under[0]) >= SMALLEST_SHOWN).then_some(over[0] / under[0])
+            });
+            turns.collect()
+        });
+        Some(Spread::of(rounds.collect::<Option<_>>()?))
+    }
+
+    /// The other runtime that did best, apart from the reference, and its ratio to that.
+    pub fn best_peer(&self) -> Option<(Contestant, f64)> {
+        let reference = self.row.reference;
         self.finishers()
-            .filter(|entry| {
-                !entry.contestant.is_ours() && entry.contestant.runtime != FLOOR.runtime
-            })
-            .filter_map(|entry| Some((entry, self.lead(self.row.metrics[0], ours, entry)?)))
-            .min_by(|(_, one), (_, other)| one.median.total_cmp(&other.median))
-            .map(|(entry, _)| entry)
+            .map(|entry| entry.contestant)
+            .filter(|&who| !who.is_ours() && !who.is_floor() && who != reference)
+            .filter_map(|who| Some((who, self.ratio(who, reference)?.median)))
+            .max_by(|(_, one), (_, other)| one.total_cmp(other))
     }
 }
 
@@ -64,11 +64,17 @@ impl Entry {
         }
     }
 
+    pub fn begin_round(&mut self) {
+        self.rounds.push(Vec::new());
+    }
+
     pub fn spread(&self, column: usize) -> Spread {
-        Spread::of(self.rounds.iter().map(|figures| figures[column]).collect())
+        let column = |turns: &Vec<Vec<f64>>| turns.iter().map(|turn| turn[column]).collect();
+        Spread::of(self.rounds.iter().map(column).collect())
     }
 }
 
+/// The median of all turns, between the least and the most of the rounds' medians.
 #[derive(Debug, PartialEq)]
 pub struct Spread {
     pub least: f64,
@@ -77,16 +83,20 @@ pub struct Spread {
 }
 
 impl Spread {
-    fn of(mut values: Vec<f64>) -> Self {
-        values.sort_by(f64::total_cmp);
-        let last = values.len() - 1;
-        let median = values[last / 2].midpoint(values[last.div_ceil(2)]);
+    fn of(rounds: Vec<Vec<f64>>) -> Self {
+        let medians = rounds.iter().cloned().map(median);
         Self {
-            least: values[0],
-            median,
-            most: values[last],
+            least: medians.clone().fold(f64::INFINITY, f64::min),
+            median: median(rounds.concat()),
+            most: medians.fold(0.0, f64::max),
         }
     }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    let last = values.len() - 1;
+    values[last / 2].midpoint(values[last.div_ceil(2)])
 }
 
 const SMALLEST_SHOWN: f64 = 0.005;
@@ -106,40 +116,27 @@ pub fn figure(value: f64) -> String {
 mod tests {
     use super::*;
     use crate::roster::{LOOPGROUP, TOKIO};
-    use crate::rows::{self, CPU};
 
     #[test]
-    fn the_median_of_an_even_count_lies_between_the_middle_two() {
-        let spread = Spread::of(vec![9.0, 1.0, 4.0, 2.0]);
-        assert_eq!(
-            spread,
-            Spread {
-                least: 1.0,
-                median: 3.0,
-                most: 9.0
-            }
-        );
-        assert_eq!(Spread::of(vec![9.0, 1.0, 4.0]).median, 4.0);
-    }
-
-    #[test]
-    fn a_lead_is_above_one_for_more_throughput_and_for_less_cpu() {
-        let rows = rows::all();
-        let row = rows.iter().find(|row| row.name == "echo").unwrap();
-        let standings = Standings {
-            row,
-            entries: Vec::new(),
+    fn a_ratio_pairs_the_slices_of_one_turn() {
+        let rows = crate::rows::all();
+        let entry = |who, rounds: [[f64; 3]; 2]| Entry {
+            rounds: rounds
+                .map(|round| round.map(|cpu| vec![cpu]).to_vec())
+                .to_vec(),
+            ..Entry::new(who)
         };
-        let ours = Entry {
-            rounds: vec![vec![300.0, 2.0]],
-            ..Entry::new(LOOPGROUP)
+        let ratio = |name| {
+            let row = rows.iter().find(|row| row.name == name).unwrap();
+            let entries = vec![
+                entry(LOOPGROUP, [[1.0, 8.0, 2.0], [1.0, 1.0, 8.0]]),
+                entry(TOKIO, [[2.0, 16.0, 1.0], [4.0, 4.0, 32.0]]),
+            ];
+            let spread = Standings { row, entries }.ratio(LOOPGROUP, TOKIO).unwrap();
+            [spread.least, spread.median, spread.most]
         };
-        let theirs = Entry {
-            rounds: vec![vec![100.0, 8.0]],
-            ..Entry::new(TOKIO)
-        };
-        let lead = |metric| standings.lead(metric, &ours, &theirs).unwrap().median;
-        assert_eq!([lead(row.metrics[0]), lead(CPU)], [3.0, 4.0]);
+        assert_eq!(ratio("echo"), [2.0, 3.0, 4.0]);
+        assert_eq!(ratio("round-trip"), [0.25, 0.375, 0.5], "more is better");
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::rows::CPU;
+use crate::roster::*;
 use crate::standings::{Entry, Spread, Standings, figure};
 
 pub struct Table<'a> {
@@ -18,77 +18,65 @@ impl Display for Table<'_> {
         }
         writeln!(
             out,
-            "\nEach figure is the median of the rounds, with the least and the most in brackets. \
-             A lead is how many times better loopgroup did in the same round, again as a median: \
-             under 1 is a loss. The summary sets loopgroup against its usual rivals and against \
-             the runtime that did best."
+            "\nFigures are medians, with the least and the most of the rounds in brackets. A ratio \
+             is how many times better a contestant did than tokio in the same turn: under 1 is a \
+             loss. \"Over baseline\" and \"Over itself\" set loopgroup against another build and \
+             against a second copy; the latter should be 1.00 ± 0.01.\n\n### Summary\n"
         )?;
-        let summary: Vec<_> = self.results.iter().flat_map(summary_lines).collect();
-        if !summary.is_empty() {
-            let heads = [
-                "Work",
-                "Unit",
-                "loopgroup",
-                "Peer",
-                "Peer's",
-                "Lead",
-                "Lead in server CPU",
-            ];
-            writeln!(out, "\n### Summary\n")?;
-            grid(out, heads.map(String::from).to_vec(), summary)?;
-        }
+        let lines = self.results.iter().map(summary_line).collect();
+        grid(out, SUMMARY.map(String::from).to_vec(), lines)?;
         self.results
             .iter()
             .try_for_each(|standings| section(out, standings))
     }
 }
 
-/// A line for each pairing of a loopgroup contestant with one of the row's rivals, or with the
-/// best other runtime.
-fn summary_lines(standings: &Standings<'_>) -> Vec<Vec<String>> {
+const SUMMARY: [&str; 10] = [
+    "Work",
+    "tokio",
+    "loopgroup",
+    "On io_uring",
+    "`with_tokio`",
+    "mio floor",
+    "io_uring floor",
+    "Best other",
+    "Over baseline",
+    "Over itself",
+];
+
+fn summary_line(standings: &Standings<'_>) -> Vec<String> {
     let row = standings.row;
-    let mut lines = Vec::new();
-    for ours in standings
-        .finishers()
-        .filter(|entry| entry.contestant.is_ours())
-    {
-        let set_up = ours
-            .contestant
-            .label
-            .trim_start_matches(ours.contestant.runtime);
-        let best = standings.best_peer(ours).map(|entry| entry.contestant);
-        for rival in standings.finishers().filter(|entry| {
-            row.rivals.contains(&entry.contestant) || Some(entry.contestant) == best
-        }) {
-            lines.push(vec![
-                format!("{}{set_up}", row.title),
-                row.metrics[0].unit.to_owned(),
-                figure(ours.spread(0).median),
-                rival.contestant.label.to_owned(),
-                figure(rival.spread(0).median),
-                times(standings.lead(row.metrics[0], ours, rival)),
-                times(standings.lead(CPU, ours, rival)),
-            ]);
-        }
-    }
-    lines
+    let ratio = |who, other, digits: usize| {
+        let ratio = standings.ratio(who, other);
+        ratio.map(|ratio| format!("{:.digits$}×", ratio.median))
+    };
+    let unit = row.metrics[0].unit;
+    let reference = standings.finisher(row.reference);
+    let mut cells = vec![
+        Some(row.title.to_owned()),
+        reference.map(|entry| format!("{} {unit}", figure(entry.spread(0).median))),
+    ];
+    let columns = [LOOPGROUP, LOOPGROUP_URING, WITH_TOKIO, FLOOR, URING_FLOOR];
+    cells.extend(columns.map(|who| ratio(who, row.reference, 2)));
+    let best = standings.best_peer();
+    cells.push(best.map(|(who, ratio)| format!("{ratio:.2}× {}", who.label)));
+    cells.extend([BASELINE, TWIN].map(|other| ratio(LOOPGROUP, other, 3)));
+    cells.into_iter().map(Option::unwrap_or_default).collect()
 }
 
 fn section(out: &mut Formatter<'_>, standings: &Standings<'_>) -> fmt::Result {
     let row = standings.row;
-    let ours = standings
-        .finishers()
-        .find(|entry| entry.contestant.is_ours());
+    let others = [row.reference, LOOPGROUP];
     let mut heads = vec!["Runtime".to_owned()];
     heads.extend(row.metrics.iter().map(|metric| metric.unit.to_owned()));
-    heads.extend(ours.map(|_| "Lead".to_owned()));
+    heads.extend(others.map(|other| format!("Over {}", other.label)));
     let lines = standings.finishers().map(|entry| {
-        let mut cells = vec![entry.contestant.label.to_owned()];
+        let who = entry.contestant;
+        let mut cells = vec![who.label.to_owned()];
         cells.extend((0..row.metrics.len()).map(|column| cell(entry, column)));
-        cells.extend(ours.map(|ours| {
-            let lead = standings.lead(row.metrics[0], ours, entry);
-            times(lead.filter(|_| !entry.contestant.is_ours()))
-        }));
+        cells.extend(
+            others.map(|other| times(standings.ratio(who, other).filter(|_| who != other))),
+        );
         cells
     });
 
@@ -113,28 +101,34 @@ fn cell(entry: &Entry, column: usize) -> String {
     }
 }
 
-fn times(lead: Option<Spread>) -> String {
-    lead.map_or_else(String::new, |lead| {
-        if lead.least == lead.most {
-            format!("{:.2}×", lead.median)
+fn times(ratio: Option<Spread>) -> String {
+    ratio.map_or_else(String::new, |ratio| {
+        if ratio.least == ratio.most {
+            format!("{:.3}×", ratio.median)
         } else {
-            format!("{:.2}× ({:.2}–{:.2})", lead.median, lead.least, lead.most)
+            format!(
+                "{:.3}× ({:.2}–{:.2})",
+                ratio.median, ratio.least, ratio.most
+            )
         }
     })
 }
 
-/// Columns are padded so that the table also reads well in a terminal.
+/// Columns are padded so that the table also reads well in a terminal. Empty ones are left out.
 fn grid(out: &mut Formatter<'_>, heads: Vec<String>, mut lines: Vec<Vec<String>>) -> fmt::Result {
     let width = |column: usize| {
         let cells = lines.iter().chain([&heads]).map(|cells| &cells[column]);
         cells.map(|cell| cell.chars().count()).fold(3, usize::max)
     };
     let widths: Vec<_> = (0..heads.len()).map(width).collect();
+    let filled: Vec<_> = (0..heads.len())
+        .filter(|&column| lines.iter().any(|cells| !cells[column].is_empty()))
+        .collect();
     let rule = widths.iter().map(|&width| "-".repeat(width)).collect();
     lines.splice(..0, [heads, rule]);
     for cells in lines {
-        for (cell, &width) in cells.iter().zip(&widths) {
-            write!(out, "| {cell:width$} ")?;
+        for &column in &filled {
+            write!(out, "| {:1$} ", cells[column], widths[column])?;
         }
         writeln!(out, "|")?;
     }
@@ -144,23 +138,25 @@ fn grid(out: &mut Formatter<'_>, heads: Vec<String>, mut lines: Vec<Vec<String>>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::roster::{FLOOR, LOOPGROUP, LOOPGROUP_BUSY, SMOL, TOKIO};
 
     #[test]
     fn the_summary_shows_losses_as_well_as_wins() {
         let rows = crate::rows::all();
-        let row = rows.iter().find(|row| row.name == "round-trip").unwrap();
-        let entry = |contestant, rate, cpu| Entry {
-            rounds: vec![vec![rate, cpu, 50.0, 3.0]],
+        let row = rows.iter().find(|row| row.name == "echo").unwrap();
+        let entry = |(contestant, cpu)| Entry {
+            rounds: vec![vec![vec![cpu, 3.0]]],
             ..Entry::new(contestant)
         };
-        let entries = vec![
-            entry(LOOPGROUP, 300.0, 5.0),
-            entry(LOOPGROUP_BUSY, 800.0, 20.0),
-            entry(TOKIO, 400.0, 10.0),
-            entry(SMOL, 600.0, 5.0),
-            entry(FLOOR, 900.0, 5.0),
+        let figures = [
+            (LOOPGROUP, 5.0),
+            (TWIN, 5.05),
+            (BASELINE, 6.0),
+            (TOKIO, 4.0),
+            (SMOL, 8.0),
+            (MONOIO, 2.0),
+            (FLOOR, 1.0),
         ];
+        let entries = figures.map(entry).into();
         let table = Table {
             conditions: &[],
             results: &[Standings { row, entries }],
@@ -168,10 +164,9 @@ mod tests {
         .to_string();
         let table = table.split_whitespace().collect::<Vec<_>>().join(" ");
         for line in [
-            "64 B | messages/s | 300 | tokio | 400 | 0.75× | 2.00× |",
-            "64 B, busy polling | messages/s | 800 | tokio | 400 | 2.00× | 0.50× |",
-            "64 B | messages/s | 300 | smol | 600 | 0.50× | 1.00× |",
-            "| tokio | 400 | 10.0 | 50.0 | 3.00 | 0.75× |",
+            "| loopgroup | mio floor | Best other | Over baseline | Over itself |",
+            "| 4.00 CPU µs | 0.80× | 4.00× | 2.00× monoio | 1.200× | 1.010× |",
+            "| smol | 8.00 | 3.00 | 0.500× | 0.625× |",
         ] {
             assert!(table.contains(line), "no `{line}` in {table}");
         }

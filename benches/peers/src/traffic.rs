@@ -1,27 +1,64 @@
-//! One round of load on a running server, turned into figures.
+//! Load on a running server, turned into figures.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::process::Command;
+use std::io;
 use std::time::{Duration, Instant};
 
-use contestant::{percentile, server::GREETING};
+use contestant::percentile;
 
-use crate::load::{self, Fleet, LINE, PATIENCE, Schedule};
-use crate::machine::number;
-use crate::process::{self, Process};
-use crate::roster::package_file;
+use crate::load::{self, Fleet, LINE, Protocol, Schedule};
+use crate::process::Process;
 
 const MIB: f64 = 1024.0 * 1024.0;
+/// Short enough that the machine's speed hardly changes between one contestant's and another's.
+pub const SLICE: Duration = Duration::from_millis(15);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Traffic {
+/// Load that keeps a server as busy as it can.
+#[derive(Clone, Copy)]
+pub enum Pattern {
     PingPong { connections: usize, bytes: usize },
-    Paced,
-    Flood,
     Reconnect,
     Broadcast,
-    Wrk,
+    Http,
+}
+
+impl Pattern {
+    pub fn connect(self, server: &Process) -> io::Result<Fleet> {
+        let address = server.address()?;
+        match self {
+            Self::PingPong { connections, .. } => Fleet::open(address, connections),
+            Self::Reconnect => Fleet::open(address, 64),
+            Self::Broadcast => Fleet::open(address, 1000),
+            Self::Http => Fleet::speaking(Protocol::Http, address, 64),
+        }
+    }
+
+    /// Makes requests for `duration`, waits for the last replies, and gives their number.
+    pub fn drive(self, fleet: &mut Fleet, duration: Duration) -> io::Result<u64> {
+        let end = Instant::now() + duration;
+        match self {
+            Self::PingPong { bytes, .. } => load::ping_pong(fleet, bytes, |_| Instant::now() < end),
+            Self::Reconnect => load::reconnect(fleet, end),
+            Self::Broadcast => load::broadcast(fleet, end),
+            Self::Http => load::ping_pong(fleet, LINE, |_| Instant::now() < end),
+        }
+    }
+
+    /// Drives one slice. Gives server CPU for each request, and memory.
+    pub fn slice(self, server: &Process, fleet: &mut Fleet) -> io::Result<Vec<f64>> {
+        let before = server.cpu_micros()?;
+        let requests = self.drive(fleet, SLICE)? as f64;
+        server.settle()?;
+        let cpu = (server.cpu_micros()? - before) / requests;
+        Ok(vec![cpu, server.resident_bytes()? / MIB])
+    }
+}
+
+/// Load that is measured by the wall clock, from a core of its own.
+#[derive(Clone, Copy)]
+pub enum Traffic {
+    Full(Pattern),
+    Paced,
+    Flood,
 }
 
 impl Traffic {
@@ -29,7 +66,7 @@ impl Traffic {
     pub fn lengthening(self) -> u32 {
         match self {
             Self::Paced | Self::Flood => 4,
-            _ => 1,
+            Self::Full(_) => 1,
         }
     }
 }
@@ -46,44 +83,25 @@ pub struct Round<'a> {
 impl Round<'_> {
     pub fn run(&self, traffic: Traffic) -> io::Result<Vec<f64>> {
         let figures = match traffic {
-            Traffic::PingPong { connections, bytes } => self.saturate(connections, |fleet, end| {
-                load::ping_pong(fleet, bytes, |_| Instant::now() < end)
-            }),
-            Traffic::Reconnect => self.saturate(64, load::reconnect),
-            Traffic::Broadcast => self.saturate(1000, load::broadcast),
+            Traffic::Full(pattern) => self.saturate(pattern),
             Traffic::Paced => self.paced(),
             Traffic::Flood => self.flood(),
-            Traffic::Wrk => self.wrk(),
         }?;
         self.server.settle()?;
         Ok(figures)
     }
 
-    /// Gives operations a second, server CPU for each, how busy the load was, and memory.
-    fn saturate(
-        &self,
-        connections: usize,
-        pattern: impl Fn(&mut Fleet, Instant) -> io::Result<u64>,
-    ) -> io::Result<Vec<f64>> {
-        let mut fleet = Fleet::open(self.server.address()?, connections)?;
-        if self.shared_core {
-            fleet.sleep_when_idle();
+    /// Gives requests a second, and server CPU for each.
+    fn saturate(&self, pattern: Pattern) -> io::Result<Vec<f64>> {
+        let mut fleet = pattern.connect(self.server)?;
+        if !self.shared_core {
+            fleet.spin();
         }
-        // New connections start with small windows and an eager acknowledgement of every segment.
-        pattern(&mut fleet, Instant::now() + self.duration / 10)?;
-
-        let (cpu, idle) = (self.server.cpu_seconds()?, fleet.idle());
-        let (start, load_cpu) = (Instant::now(), contestant::cpu_seconds());
-        let operations = pattern(&mut fleet, start + self.duration)? as f64;
-        let seconds = start.elapsed().as_secs_f64();
-        let load_cpu = contestant::cpu_seconds() - load_cpu;
-        let busy = (load_cpu - (fleet.idle() - idle).as_secs_f64()).max(0.0) / seconds;
-        Ok(vec![
-            operations / seconds,
-            self.cpu_micros_since(cpu)? / operations,
-            busy * 100.0,
-            self.server.resident_bytes()? / MIB,
-        ])
+        pattern.drive(&mut fleet, self.duration / 10)?;
+        let (cpu, start) = (self.server.cpu_micros()?, Instant::now());
+        let requests = pattern.drive(&mut fleet, self.duration)? as f64;
+        let rate = requests / start.elapsed().as_secs_f64();
+        Ok(vec![rate, (self.server.cpu_micros()? - cpu) / requests])
     }
 
     /// Gives p99, p99.9, p50 and server CPU for each message.
@@ -96,12 +114,12 @@ impl Round<'_> {
             flood: 0,
         };
         load::paced(&mut fleet, &schedule(self.duration / 10))?;
-        let cpu = self.server.cpu_seconds()?;
+        let cpu = self.server.cpu_micros()?;
         let micros = load::paced(&mut fleet, &schedule(self.duration))?.micros;
         let mut figures = [99.0, 99.9, 50.0]
             .map(|percent| percentile(&micros, percent))
             .to_vec();
-        figures.push(self.cpu_micros_since(cpu)? / micros.len() as f64);
+        figures.push((self.server.cpu_micros()? - cpu) / micros.len() as f64);
         Ok(figures)
     }
 
@@ -121,67 +139,6 @@ impl Round<'_> {
             percentile(&outcome.micros, 50.0),
             (outcome.flooded / LINE) as f64 / outcome.elapsed.as_secs_f64(),
         ])
-    }
-
-    /// Gives requests a second, server CPU for each, and memory.
-    fn wrk(&self) -> io::Result<Vec<f64>> {
-        let address = self.server.address()?;
-        let response_length = check_response(address)? as f64;
-        let cpu = self.server.cpu_seconds()?;
-        let output = process::output(
-            Command::new("wrk")
-                .args(["--threads=1", "--connections=64", "--script"])
-                .arg(package_file("summary.lua"))
-                .arg(format!("--duration={}", self.duration.as_secs_f64().ceil()))
-                .arg(format!("http://{address}/")),
-        )?;
-        let summary = output.lines().last().unwrap_or_default();
-        match summary
-            .split(' ')
-            .map(number)
-            .collect::<io::Result<Vec<_>>>()?[..]
-        {
-            [requests, bytes, micros, 0.0]
-                if requests > 0.0 && bytes == requests * response_length =>
-            {
-                Ok(vec![
-                    requests / micros * 1e6,
-                    self.cpu_micros_since(cpu)? / requests,
-                    self.server.resident_bytes()? / MIB,
-                ])
-            }
-            _ => Err(io::Error::other(format!(
-                "expected responses of {response_length} bytes and no errors; \
-                 wrk's requests, bytes, microseconds and errors were {summary}"
-            ))),
-        }
-    }
-
-    fn cpu_micros_since(&self, cpu_seconds: f64) -> io::Result<f64> {
-        Ok((self.server.cpu_seconds()? - cpu_seconds) * 1e6)
-    }
-}
-
-pub fn find_wrk() -> io::Result<()> {
-    // `--version` ends with a failure status, so only a failure to launch tells anything.
-    match Command::new("wrk").arg("--version").output() {
-        Ok(_) => Ok(()),
-        Err(error) => Err(io::Error::other(format!("cannot run wrk: {error}"))),
-    }
-}
-
-/// Checks one HTTP response in full and gives its length, which wrk's totals must then agree with.
-fn check_response(address: SocketAddr) -> io::Result<usize> {
-    let mut stream = TcpStream::connect(address)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")?;
-    let mut buffer = [0; 1024];
-    let length = stream.read(&mut buffer)?;
-    let response = String::from_utf8_lossy(&buffer[..length]);
-    if response.starts_with("HTTP/1.1 200 ") && response.ends_with(&format!("\r\n\r\n{GREETING}")) {
-        Ok(length)
-    } else {
-        Err(io::Error::other(format!("wrong response: {response:?}")))
     }
 }
 

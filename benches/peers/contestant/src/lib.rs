@@ -50,7 +50,7 @@ pub fn percentile(sorted: &[f64], percent: f64) -> f64 {
 }
 
 /// The CPU time that this process has used.
-pub fn cpu_seconds() -> f64 {
+fn cpu_seconds() -> f64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }

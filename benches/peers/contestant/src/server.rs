@@ -50,6 +50,23 @@ pub async fn echo(
     }
 }
 
+/// Finds each line in `bytes` and copies it to `replies`, as a server that looked at lines would
+/// have to. `partial` holds an unfinished line between calls.
+#[inline]
+pub fn copy_lines(bytes: &[u8], partial: &mut Vec<u8>, replies: &mut Vec<u8>) -> io::Result<()> {
+    let mut start = 0;
+    for end in memchr::memchr_iter(b'\n', bytes) {
+        replies.append(partial);
+        replies.extend_from_slice(&bytes[start..=end]);
+        start = end + 1;
+    }
+    partial.extend_from_slice(&bytes[start..]);
+    if partial.len() > MAX_LINE {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    Ok(())
+}
+
 /// Hashes `bytes` many times over, so that a request costs the server far more than the client.
 #[inline(never)]
 pub fn compute(bytes: &[u8]) {

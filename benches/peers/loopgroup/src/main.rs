@@ -1,7 +1,8 @@
-//! loopgroup. The variant `busy` polls before it sleeps, and `boss` accepts on a second loop.
+//! loopgroup. The variant `busy` polls before it sleeps, `boss` accepts on a second loop, and
+//! `tokio` gives each loop a tokio runtime.
 
-use std::io;
 use std::time::Duration;
+use std::{env, fs, io};
 
 use bytes::Bytes;
 use contestant::{Job, Order, server, workload};
@@ -14,17 +15,32 @@ use loopgroup::{EventLoopGroup, ServerBootstrap, task, time};
 
 fn main() {
     contestant::run(|order| {
-        let mut builder = EventLoopGroup::builder().size(order.loops);
-        if order.variant == "busy" {
-            builder = builder.busy_poll(Duration::from_micros(200));
+        let builder = EventLoopGroup::builder().size(order.loops);
+        let group = match order.variant.as_str() {
+            "busy" => builder.busy_poll(Duration::from_micros(200)).build()?,
+            "tokio" => builder.with_tokio().build()?,
+            _ => builder.build()?,
+        };
+        if env::var("LOOPGROUP_BACKEND").is_ok_and(|backend| backend == "io-uring") {
+            loopgroup::block_on(group.spawn(async { find_ring() }))??;
         }
-        let group = builder.build()?;
         if order.job == Job::RemoteSpawn {
             return workload::spawn_remotely(&order, |task| drop(group.spawn(task)));
         }
         let workers = group.clone();
         loopgroup::block_on(group.spawn_with(async move || work(&order, &workers).await))?
     })
+}
+
+/// Keeps a build that ignores `LOOPGROUP_BACKEND` from passing mio's figures off as io_uring's.
+fn find_ring() -> io::Result<()> {
+    let mut files = fs::read_dir("/proc/self/fd")?.flat_map(|file| fs::read_link(file?.path()));
+    if files.any(|file| file.as_os_str() == "anon_inode:[io_uring]") {
+        return Ok(());
+    }
+    Err(io::Error::other(
+        "no ring was opened: is the feature `io-uring` on in loopgroup/Cargo.toml?",
+    ))
 }
 
 async fn work(order: &Order, group: &EventLoopGroup) -> io::Result<()> {

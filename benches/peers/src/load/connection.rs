@@ -1,6 +1,6 @@
 //! One client connection, which checks every byte that comes back.
 
-use std::io::{self, ErrorKind::WouldBlock};
+use std::io::{self, ErrorKind::WouldBlock, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -36,9 +36,23 @@ fn text(position: usize, length: usize) -> &'static [u8] {
     &TEXT[position % PERIOD..][..length]
 }
 
+const HTTP_REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
+/// A `?` stands for any byte.
+pub(super) const HTTP_RESPONSE: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-length: 13\r\n\
+    date: ???, ?? ??? ???? ??:??:?? GMT\r\n\r\nHello, World!";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Protocol {
+    /// The text comes back as it was sent.
+    Echo,
+    /// Every request is the same `GET`, whatever length is asked for.
+    Http,
+}
+
 pub struct Connection {
     pub(super) stream: TcpStream,
-    // Positions in the text: `received <= sent <= queued`.
+    protocol: Protocol,
+    // Positions in the text, or in the run of HTTP responses: `received <= sent <= queued`.
     received: usize,
     sent: usize,
     queued: usize,
@@ -46,7 +60,7 @@ pub struct Connection {
 
 impl Connection {
     /// Opens the `serial`th connection to `server`.
-    pub fn open(server: SocketAddr, serial: usize) -> io::Result<Self> {
+    pub fn open(server: SocketAddr, protocol: Protocol, serial: usize) -> io::Result<Self> {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
         // Closing by reset leaves no port in TIME_WAIT for later rounds to run short of.
         socket.set_linger(Some(Duration::ZERO))?;
@@ -59,10 +73,14 @@ impl Connection {
         socket.bind(&SocketAddr::from((source, 0)).into())?;
         socket.connect(&server.into())?;
         socket.set_nonblocking(true)?;
-        let start = serial * LINE;
+        let start = match protocol {
+            Protocol::Echo => serial * LINE,
+            Protocol::Http => 0,
+        };
         let stream = TcpStream::from_std(socket.into());
         Ok(Self {
             stream,
+            protocol,
             received: start,
             sent: start,
             queued: start,
@@ -81,6 +99,12 @@ impl Connection {
 
     /// Sends the next `bytes` of the text, or as much as fits for now.
     pub fn request(&mut self, bytes: usize) -> io::Result<()> {
+        if self.protocol == Protocol::Http {
+            self.queued += HTTP_RESPONSE.len();
+            self.sent = self.queued;
+            // The last request has been answered, so the socket has room for this one.
+            return (&self.stream).write_all(HTTP_REQUEST);
+        }
         self.queued += bytes;
         self.flush()
     }
@@ -101,6 +125,16 @@ impl Connection {
         Ok(())
     }
 
+    fn expects(&self, bytes: &[u8]) -> bool {
+        match self.protocol {
+            Protocol::Echo => bytes == text(self.received, bytes.len()),
+            Protocol::Http => {
+                let rest = &HTTP_RESPONSE[self.received % HTTP_RESPONSE.len()..];
+                (bytes.iter().zip(rest)).all(|(&byte, &due)| byte == due || due == b'?')
+            }
+        }
+    }
+
     /// Reads and checks all that has arrived, and gives its length.
     pub(super) fn receive(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let before = self.received;
@@ -110,8 +144,8 @@ impl Connection {
                 Err(error) if error.kind() == WouldBlock => break,
                 read => read?,
             };
-            if self.received + read > self.sent || buffer[..read] != *text(self.received, read) {
-                let start = buffer[..read.min(2 * LINE)].escape_ascii();
+            if self.received + read > self.sent || !self.expects(&buffer[..read]) {
+                let start = buffer[..read.min(4 * LINE)].escape_ascii();
                 return Err(io::Error::other(format!(
                     "wrong reply of {read} bytes: \"{start}\""
                 )));

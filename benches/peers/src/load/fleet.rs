@@ -8,39 +8,43 @@ use contestant::socket::Buffer;
 use mio::{Events, Interest, Poll, Token};
 
 use super::PATIENCE;
-use super::connection::{Connection, LINE};
+use super::connection::{Connection, LINE, Protocol};
 
 pub struct Fleet {
     pub(super) connections: Vec<Connection>,
     server: SocketAddr,
+    protocol: Protocol,
     opened: usize,
     poll: Poll,
     events: Events,
     buffer: Buffer,
     wait: Duration,
-    idle: Duration,
-    last_reply: Instant,
+    silent_since: Option<Instant>,
 }
 
 impl Fleet {
-    /// Opens `count` connections, each of which echoes one line.
+    /// Opens `count` connections, each of which makes one request.
     pub fn open(server: SocketAddr, count: usize) -> io::Result<Self> {
+        Self::speaking(Protocol::Echo, server, count)
+    }
+
+    pub fn speaking(protocol: Protocol, server: SocketAddr, count: usize) -> io::Result<Self> {
         let mut fleet = Self {
             connections: Vec::new(),
             server,
+            protocol,
             opened: 0,
             poll: Poll::new()?,
             events: Events::with_capacity(1024),
             buffer: Buffer::default(),
-            wait: Duration::ZERO,
-            idle: Duration::ZERO,
-            last_reply: Instant::now(),
+            wait: Duration::from_millis(100),
+            silent_since: None,
         };
         fleet.grow(count)?;
         Ok(fleet)
     }
 
-    /// Opens `count` more connections, each of which echoes one line.
+    /// Opens `count` more connections, each of which makes one request.
     pub fn grow(&mut self, count: usize) -> io::Result<()> {
         for opened in 1..=count {
             let connection = self.connect(self.connections.len())?;
@@ -53,21 +57,14 @@ impl Fleet {
         Ok(())
     }
 
-    /// Sleeps when there is nothing to do, for a load that shares its core with the server.
-    ///
-    /// Otherwise the load spins, so that the server never pays for waking it.
-    pub fn sleep_when_idle(&mut self) {
-        self.wait = Duration::from_millis(100);
-    }
-
-    /// Time spent spinning so far.
-    pub fn idle(&self) -> Duration {
-        self.idle
+    /// Spins when there is nothing to do, so that a server on another core never pays for a wake.
+    pub fn spin(&mut self) {
+        self.wait = Duration::ZERO;
     }
 
     /// Makes a connection for the place `index` and sends a line on it.
     pub(super) fn connect(&mut self, index: usize) -> io::Result<Connection> {
-        let mut connection = Connection::open(self.server, self.opened)?;
+        let mut connection = Connection::open(self.server, self.protocol, self.opened)?;
         self.opened += 1;
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll
@@ -82,21 +79,17 @@ impl Fleet {
         &mut self,
         mut replied: impl FnMut(&mut Connection, usize, usize) -> io::Result<()>,
     ) -> io::Result<()> {
-        let start = Instant::now();
         match self.poll.poll(&mut self.events, Some(self.wait)) {
             Err(error) if error.kind() == io::ErrorKind::Interrupted => return Ok(()),
             polled => polled?,
         }
         if self.events.is_empty() {
-            if self.wait.is_zero() {
-                self.idle += start.elapsed();
-            }
-            if start - self.last_reply > PATIENCE {
+            if self.silent_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 return Err(io::Error::other(format!("no reply for {PATIENCE:?}")));
             }
             return Ok(());
         }
-        self.last_reply = start;
+        self.silent_since = None;
         for event in &self.events {
             let Token(index) = event.token();
             let connection = &mut self.connections[index];

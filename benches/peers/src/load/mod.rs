@@ -8,7 +8,7 @@ mod tests;
 use std::io;
 use std::time::{Duration, Instant};
 
-pub use connection::LINE;
+pub use connection::{LINE, Protocol};
 pub use fleet::Fleet;
 
 /// How long a contestant may stay silent before it is given up.
@@ -97,6 +97,7 @@ pub fn paced(fleet: &mut Fleet, schedule: &Schedule) -> io::Result<Latencies> {
         duration,
         flood,
     } = schedule;
+    fleet.spin();
     let lanes = fleet.connections.len() - usize::from(flood > 0);
     let total = (duration.as_secs_f64() * f64::from(per_second)).ceil() as usize;
     let mut latencies = Latencies {

@@ -51,6 +51,24 @@ fn a_stale_reply_fails_the_round() {
 }
 
 #[test]
+fn an_http_response_may_differ_only_in_its_date() {
+    let right = String::from_utf8_lossy(connection::HTTP_RESPONSE).replace('?', "7");
+    let wrong = right.replace("World", "Wurld");
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    thread::spawn(move || {
+        let (mut stream, _) = listener.accept().unwrap();
+        for response in [right, wrong] {
+            assert_ne!(stream.read(&mut [0; 1024]).unwrap(), 0);
+            stream.write_all(response.as_bytes()).unwrap();
+        }
+    });
+    let mut fleet = Fleet::speaking(Protocol::Http, address, 1).unwrap();
+    let error = ping_pong(&mut fleet, LINE, |_| false).unwrap_err();
+    assert!(error.to_string().starts_with("wrong reply"), "{error}");
+}
+
+#[test]
 fn a_stall_counts_against_every_message_that_it_delays() {
     // Nothing is answered until the last of 100 messages, due a millisecond apart, has arrived.
     let address = server(|mut stream| {

@@ -18,7 +18,9 @@ fn main() {
         Job::Lines => {
             let mut replies = Vec::new();
             serve(&order, |connection, bytes| {
-                connection.echo_lines(bytes, &mut replies)
+                replies.clear();
+                server::copy_lines(bytes, &mut connection.partial_line, &mut replies)?;
+                connection.send(&replies)
             })
         }
         _ => order.unsupported(),
@@ -120,21 +122,5 @@ impl Connection {
             bytes = &bytes[written.inspect_err(|_| self.unsent = bytes.to_vec())?..];
         }
         Ok(())
-    }
-
-    /// Finds and copies each line, as a server that looked at them would have to.
-    fn echo_lines(&mut self, bytes: &[u8], replies: &mut Vec<u8>) -> io::Result<()> {
-        replies.clear();
-        let mut start = 0;
-        for end in memchr::memchr_iter(b'\n', bytes) {
-            replies.append(&mut self.partial_line);
-            replies.extend_from_slice(&bytes[start..=end]);
-            start = end + 1;
-        }
-        self.partial_line.extend_from_slice(&bytes[start..]);
-        if self.partial_line.len() > server::MAX_LINE {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
-        self.send(replies)
     }
 }

@@ -9,7 +9,7 @@ use monoio::{IoUringDriver, RuntimeBuilder};
 
 fn main() {
     contestant::run(|order| {
-        let mut ring = io_uring::IoUring::builder();
+        let mut ring = monoio_uring::IoUring::builder();
         // Completions are processed when the loop asks for them, instead of interrupting it.
         ring.setup_coop_taskrun()
             .setup_single_issuer()

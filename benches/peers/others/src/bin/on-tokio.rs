@@ -1,4 +1,5 @@
-//! tokio. The variant `mt` takes the multi-thread scheduler, and `send` flushes after every line.
+//! tokio. The variant `mt` takes the multi-thread scheduler. Given lines, `send` flushes after
+//! each one, and `raw` echoes the bytes without looking for any.
 
 use std::{future, io, thread};
 
@@ -37,6 +38,7 @@ async fn work(order: Order) -> io::Result<()> {
     match order.job {
         Job::Echo => serve(|stream| echo(stream, size, |_| ())).await,
         Job::Compute => serve(|stream| echo(stream, size, server::compute)).await,
+        Job::Lines if order.variant == "raw" => serve(|stream| echo(stream, size, |_| ())).await,
         Job::Lines if order.variant == "send" => serve(send_each_line).await,
         Job::Lines => serve(forward_lines).await,
         Job::Broadcast => {
