@@ -90,7 +90,9 @@ fn network() -> Vec<Row> {
             Pattern::PingPong { connections, bytes },
         )
     };
-    let accept = |name, title| sliced(name, title, Job::Echo, Pattern::Reconnect);
+    let accept = |name, title, connections| {
+        sliced(name, title, Job::Echo, Pattern::Reconnect { connections })
+    };
     vec![
         echo("echo", "Echo, 64 B, 256 connections", 256, 64)
             .between(&EVERYONE)
@@ -117,10 +119,11 @@ fn network() -> Vec<Row> {
         sliced("broadcast", "Broadcast of a line to 1,000 connections", Job::Broadcast, Pattern::Broadcast)
             .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO, NETTY])
             .note("A request is one delivery."),
-        accept("accept", "Connect, echo a line and reset").and(&[NETTY]),
-        accept("accept-boss", "Connect, echo a line and reset, with a separate boss")
-            .variant("boss")
-            .note("Only loopgroup has a second thread, whose CPU time counts too."),
+accept("accept", "Connect, echo a line and reset, 64 at a time", 64).and(&[NETTY]),
+accept("accept-boss", "Accept with a separate boss, 64 at a time", 64).variant("boss")
+.note("Only loopgroup has a second thread, whose CPU time counts too."),
+accept("accept-boss-1", "Accept with a separate boss, one at a time", 1).variant("boss")
+.note("With no batch to share it, each connection pays for waking the worker."),
     ]
 }
 

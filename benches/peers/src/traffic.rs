@@ -16,7 +16,7 @@ pub const SLICE: Duration = Duration::from_millis(15);
 #[derive(Clone, Copy)]
 pub enum Pattern {
     PingPong { connections: usize, bytes: usize },
-    Reconnect,
+    Reconnect { connections: usize },
     Broadcast,
     Http,
 }
@@ -25,8 +25,9 @@ impl Pattern {
     pub fn connect(self, server: &Process) -> io::Result<Fleet> {
         let address = server.address()?;
         match self {
-            Self::PingPong { connections, .. } => Fleet::open(address, connections),
-            Self::Reconnect => Fleet::open(address, 64),
+            Self::PingPong { connections, .. } | Self::Reconnect { connections } => {
+                Fleet::open(address, connections)
+            }
             Self::Broadcast => Fleet::open(address, 1000),
             Self::Http => Fleet::speaking(Protocol::Http, address, 64),
         }
@@ -37,7 +38,7 @@ impl Pattern {
         let end = Instant::now() + duration;
         match self {
             Self::PingPong { bytes, .. } => load::ping_pong(fleet, bytes, |_| Instant::now() < end),
-            Self::Reconnect => load::reconnect(fleet, end),
+            Self::Reconnect { .. } => load::reconnect(fleet, end),
             Self::Broadcast => load::broadcast(fleet, end),
             Self::Http => load::ping_pong(fleet, LINE, |_| Instant::now() < end),
         }
