@@ -62,6 +62,7 @@ impl Counter {
             server.ask()?;
         }
         let mut fleet = Fleet::open(server.address()?, CONNECTIONS)?;
+        fleet.spin();
         // A tool slows the server so much that a free-running client would have its next request
         // there before the next read, and the server would never have to wait for readiness.
         for _ in 0..waves {

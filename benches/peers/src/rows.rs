@@ -58,7 +58,7 @@ const fn less(unit: &'static str) -> Metric {
 }
 
 const CPU: Metric = less("CPU µs");
-/// Who takes part in every row of echoes or lines.
+/// Who takes part in a network row, unless it says otherwise.
 const CORE: [Contestant; 5] = [LOOPGROUP, LOOPGROUP_URING, TOKIO, FLOOR, URING_FLOOR];
 
 pub fn all() -> Vec<Row> {
@@ -73,23 +73,10 @@ fn network() -> Vec<Row> {
         let metrics = const { &[CPU, less("resident MiB")] };
         Row::new(name, title, job, Method::Sliced(pattern), metrics).between(&CORE)
     };
-    let echo = |name, title, connections, bytes| {
-        sliced(
-            name,
-            title,
-            Job::Echo,
-            Pattern::PingPong { connections, bytes },
-        )
-    };
-    let lines = |name, title, connections, count: usize| {
-        let bytes = count * LINE;
-        sliced(
-            name,
-            title,
-            Job::Lines,
-            Pattern::PingPong { connections, bytes },
-        )
-    };
+    let ping_pong = |connections, bytes| Pattern::PingPong { connections, bytes };
+    let echo = |name, title, count, bytes| sliced(name, title, Job::Echo, ping_pong(count, bytes));
+    let lines =
+        |name, title, count, bytes| sliced(name, title, Job::Lines, ping_pong(count, bytes));
     let accept = |name, title, connections| {
         sliced(name, title, Job::Echo, Pattern::Reconnect { connections })
     };
@@ -103,27 +90,48 @@ fn network() -> Vec<Row> {
             .size(64 * 1024)
             .and(&[MONOIO, NETTY])
             .note("The io_uring floor copies each reply once, and the mio floor does not."),
-        lines("line", "One line at a time, 256 connections", 256, 1)
-            .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO_RAW, TOKIO_SEND, FLOOR, URING_FLOOR])
+        lines("line", "One line at a time, 256 connections", 256, LINE)
+            .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO_RAW, TOKIO_SEND])
+            .and(&[FLOOR, URING_FLOOR])
             .against(TOKIO_RAW)
             .note("Lines are 32 B. The reference is tokio's raw echo, which looks for no lines."),
-        lines("lines", "16 pipelined lines, 64 connections", 64, 16)
+        lines("lines", "16 pipelined lines, 64 connections", 64, 16 * LINE)
             .and(&[TOKIO_SEND, NETTY])
             .note(
-                "A request is all 16 lines. tokio forwards a `FramedRead` to a `FramedWrite`, which \
-                 flushes only when the input would wait; its `Framed` sends each line. The floors \
-                 find and copy each line, and make no `String` of it.",
+                "A request is all 16 lines. tokio forwards a `FramedRead` to a `FramedWrite`, \
+                 which flushes only when the input would wait; its `Framed` sends each line. \
+                 The floors find and copy each line, and make no `String` of it.",
             ),
-        sliced("http", "hyper hello-world, 64 connections", Job::Http, Pattern::Http)
-            .between(&[LOOPGROUP, LOOPGROUP_URING, WITH_TOKIO, TOKIO, TOKIO_MT]),
-        sliced("broadcast", "Broadcast of a line to 1,000 connections", Job::Broadcast, Pattern::Broadcast)
-            .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO, NETTY])
-            .note("A request is one delivery."),
-accept("accept", "Connect, echo a line and reset, 64 at a time", 64).and(&[NETTY]),
-accept("accept-boss", "Accept with a separate boss, 64 at a time", 64).variant("boss")
-.note("Only loopgroup has a second thread, whose CPU time counts too."),
-accept("accept-boss-1", "Accept with a separate boss, one at a time", 1).variant("boss")
-.note("With no batch to share it, each connection pays for waking the worker."),
+        sliced(
+            "http",
+            "hyper hello-world, 64 connections",
+            Job::Http,
+            Pattern::Http,
+        )
+        .between(&[LOOPGROUP, LOOPGROUP_URING, WITH_TOKIO, TOKIO, TOKIO_MT]),
+        sliced(
+            "broadcast",
+            "Broadcast of a line to 1,000 connections",
+            Job::Broadcast,
+            Pattern::Broadcast,
+        )
+        .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO, NETTY])
+        .note("A request is one delivery."),
+        accept("accept", "Connect, echo a line and reset, 64 at a time", 64).and(&[NETTY]),
+        accept(
+            "accept-boss",
+            "Accept with a separate boss, 64 at a time",
+            64,
+        )
+        .variant("boss")
+        .note("Only loopgroup has a second thread, whose CPU time counts too."),
+        accept(
+            "accept-boss-1",
+            "Accept with a separate boss, one at a time",
+            1,
+        )
+        .variant("boss")
+        .note("With no batch to share it, each connection pays for waking the worker."),
     ]
 }
 
