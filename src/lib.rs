@@ -70,6 +70,7 @@ pub use group::{
     EventLoopGroup, GroupBuilder, LoopLocal, LoopThread, Reservation, Stall, TaskDump,
     ThreadPerChannelGroup, WorkerGroup, chooser,
 };
+pub use sys::Backend;
 pub use task::entry::{block_on, shutting_down, until_shutdown};
 
 /// Has the manual's code compiled as doctests.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::latch::Latch;
 use super::task_info::TaskInfo;
+use crate::sys::Backend;
 use crate::sys::thread::CpuMask;
 
 /// A loop's settings. `GroupBuilder` explains most of them.
@@ -12,6 +13,7 @@ use crate::sys::thread::CpuMask;
 pub(crate) struct LoopConfig {
     pub(crate) name: String,
     pub(crate) index: usize,
+    pub(crate) backend: Backend,
     pub(crate) io_ratio: u32,
     pub(crate) max_pending_tasks: Option<usize>,
     pub(crate) busy_poll: Duration,
@@ -29,6 +31,7 @@ impl LoopConfig {
         Self {
             name,
             index: 0,
+            backend: Backend::Mio,
             io_ratio: 50,
             max_pending_tasks: None,
             busy_poll: Duration::ZERO,

@@ -111,9 +111,13 @@ impl Driver {
         self.local.enter()
     }
 
-    /// Drops every task and fails every channel. The loop must be entered.
+    /// Drops every task, fails every channel, and sends what they had buffered. The loop must be entered.
     pub(crate) fn tear_down(self) {
         teardown::tear_down(&self.local);
+        // A loop that waits for its peers is asleep, and no report may call it stuck.
+        self.fall_asleep(Wait::Forever);
+        self.selector.finish();
+        self.local.shared().inbox.mark_awake();
     }
 
     /// Ends a standalone loop. It must be entered.

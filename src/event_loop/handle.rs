@@ -16,7 +16,7 @@ use super::task_list::{PollTracker, TaskList};
 use super::tokio_runtime::TokioRuntime;
 use crate::panic::{self, Contained};
 use crate::sync::{AtomicBool, Mutex, Ordering, fence, lock};
-use crate::sys::{Selector, SelectorHandle};
+use crate::sys::{Backend, Selector, SelectorHandle};
 
 /// A handle to one event loop: a thread with its own selector, task queues and timers.
 ///
@@ -122,7 +122,7 @@ pub(crate) struct Shared {
 impl EventLoop {
     /// Opens the selector. The thread starts on first use.
     pub(crate) fn open(config: LoopConfig, observer: Arc<dyn LoopObserver>) -> io::Result<Self> {
-        let (undriven, selector) = Selector::open()?;
+        let (undriven, selector) = Selector::open(config.backend)?;
         let poll_tracker = config.track_polls.then(Arc::default);
         let shared = Arc::new(Shared {
             id: LoopId::next(),
@@ -159,6 +159,11 @@ impl EventLoop {
     /// The loop's position in its group's [`loops`](crate::EventLoopGroup::loops).
     pub fn index(&self) -> usize {
         self.shared.config.index
+    }
+
+    /// The back end that the loop runs on.
+    pub fn backend(&self) -> Backend {
+        self.shared.config.backend
     }
 
     /// Where the loop is in its life.

@@ -34,10 +34,11 @@ pub(super) async fn run_until(
     let mut cut_short = 0;
     while !done() {
         let wait = driver.fall_asleep(driver.max_wait());
-        if wait == Wait::No {
+        let timeout = driver.selector.prepare_wait(wait);
+        if timeout == Some(Duration::ZERO) {
+            local.shared().inbox.mark_awake();
             away(&local, yield_now()).await;
         } else {
-            let timeout = driver.selector.prepare_wait(wait);
             let by_events = away(&local, sleep(&local, &watch, timeout)).await;
             driver.wake_up();
             cut_short = if by_events? { 0 } else { cut_short + 1 };

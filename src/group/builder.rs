@@ -16,6 +16,7 @@ use crate::event_loop::{EventLoop, LoopConfig, TaskInfo};
 use crate::io_error::invalid;
 use crate::panic::Contained;
 use crate::sync::lock;
+use crate::sys::Backend;
 use crate::sys::thread::{CpuMask, available_cpus};
 
 const THREADS_VARIABLE: &str = "LOOPGROUP_THREADS";
@@ -39,6 +40,7 @@ type ChooserFactory = Box<dyn Fn(&[EventLoop]) -> Box<dyn Chooser> + Send>;
 #[must_use = "a builder does nothing until it builds"]
 pub struct GroupBuilder {
     size: usize,
+    backend: Option<Backend>,
     config: LoopConfig,
     threads: ThreadConfig,
     stall_threshold: Option<Duration>,
@@ -81,6 +83,7 @@ impl GroupBuilder {
         static GROUPS: AtomicUsize = AtomicUsize::new(1);
         Self {
             size: 0,
+            backend: None,
             threads: ThreadConfig::default(),
             stall_threshold: None,
             config: LoopConfig::named(format!(
@@ -105,6 +108,23 @@ impl GroupBuilder {
     /// The default is `loopgroup-N`. Linux shows the first 15 bytes of a thread's name.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.config.name = name.into();
+        self
+    }
+
+    /// How the loops move bytes. The default is `LOOPGROUP_BACKEND`, or else mio. A
+    /// thread-per-channel group ignores the variable, since handlers that block would hold back
+    /// buffered writes.
+    ///
+    /// ```
+    /// use loopgroup::{Backend, EventLoopGroup};
+    ///
+    /// let on = |backend| EventLoopGroup::builder().backend(backend).build();
+    /// let group = on(Backend::IoUring).or_else(|_| on(Backend::Mio))?;
+    /// println!("running on {}", group.next().backend());
+    /// # std::io::Result::Ok(())
+    /// ```
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.backend = Some(backend);
         self
     }
 
@@ -257,14 +277,15 @@ impl GroupBuilder {
     ///
     /// # Errors
     ///
-    /// Fails if a setting or `LOOPGROUP_THREADS` is invalid, or if a selector cannot be opened. In
-    /// that case the earlier ones are closed.
+    /// Fails if a setting, `LOOPGROUP_THREADS` or `LOOPGROUP_BACKEND` is invalid, if the back end
+    /// is not available, or if a selector cannot be opened. The earlier ones are then closed.
     pub fn build(mut self) -> io::Result<EventLoopGroup> {
         let size = if self.size == 0 {
             default_size()?
         } else {
             self.size
         };
+        self.backend = Some(self.backend.map_or_else(Backend::from_env, Ok)?);
         let make_chooser = std::mem::replace(&mut self.chooser, Box::new(chooser::round_robin));
         let owner = self.start(size)?;
         Ok(EventLoopGroup::assemble(owner, make_chooser))
@@ -293,6 +314,7 @@ impl GroupBuilder {
 
     fn start(mut self, size: usize) -> io::Result<OwnedLoops> {
         self.check()?;
+        self.config.backend = self.backend.unwrap_or_default();
         self.config.cpu_mask = CpuMask::of_this_thread();
         let name = format!("group {}", self.config.name);
         let drain = Drain::new(name, self.shutdown_timeout, self.quiet_period);

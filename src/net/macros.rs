@@ -27,11 +27,11 @@ macro_rules! channel {
             }
 
             $(fn unacknowledged_bytes(&self) -> Option<usize> {
-                $unacknowledged(self.io.source().get_ref())
+                Some($unacknowledged(self.io.source().get_ref())? + self.unsent())
             }
 
             fn queued_bytes(&self) -> Option<usize> {
-                $crate::sys::tcp::send_queue(self.io.source().get_ref())
+                Some($crate::sys::tcp::send_queue(self.io.source().get_ref())? + self.unsent())
             })?
         }
 
@@ -137,7 +137,11 @@ macro_rules! stream_channel {
             }
 
             fn send_eof(&self) -> std::io::Result<()> {
-                self.io.source().shut_down_writing()
+                self.io.lend(std::task::Waker::noop(), $crate::sys::Socket::shut_down_writing)
+            }
+
+            fn unsent(&self) -> usize {
+                self.io.lend(std::task::Waker::noop(), $crate::sys::Socket::unsent)
             }
         }
 
@@ -254,7 +258,8 @@ macro_rules! stream_channel {
     };
 
     (@write $writer:ty, $this:ident => $channel:expr) => {
-        /// Nothing is buffered, so `flush` does nothing. `close` sends EOF and leaves reading open.
+        /// `flush` waits for what [io_uring](crate::Backend::IoUring) has buffered. mio buffers
+        /// nothing. `close` flushes, sends EOF and leaves reading open.
         impl futures_io::AsyncWrite for $writer {
             #[inline]
             fn poll_write(
@@ -281,15 +286,16 @@ macro_rules! stream_channel {
                 cx: &mut std::task::Context<'_>,
             ) -> std::task::Poll<std::io::Result<()>> {
                 let $this = &*self;
-                $channel.io.lend(cx.waker(), $crate::sys::Socket::poll_flush)
+                $channel.io.poll_free(cx, $crate::sys::Socket::poll_flush)
             }
 
             fn poll_close(
                 self: std::pin::Pin<&mut Self>,
-                _: &mut std::task::Context<'_>,
+                cx: &mut std::task::Context<'_>,
             ) -> std::task::Poll<std::io::Result<()>> {
                 let $this = &*self;
-                std::task::Poll::Ready($channel.send_eof())
+                let flushed = $channel.io.poll_free(cx, $crate::sys::Socket::poll_flush);
+                flushed.map(|flushed| flushed.and_then(|()| $channel.send_eof()))
             }
         }
     };

@@ -106,6 +106,16 @@ impl<S: Attached> Registered<S> {
         Poll::Ready(result.map_err(|error| self.explain(error)))
     }
 
+    /// Polls an operation that costs no budget.
+    #[inline]
+    pub(super) fn poll_free<T>(
+        &self,
+        cx: &Context<'_>,
+        operation: impl FnOnce(&S, IoContext<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        (self.lend(cx.waker(), operation)).map_err(|error| self.explain(error))
+    }
+
     /// Polls an operation until it is done.
     pub(crate) async fn complete<T>(
         &self,
@@ -123,7 +133,7 @@ impl<S: Attached> Registered<S> {
         result.map_err(|error| self.explain(error))
     }
 
-    /// Runs an operation that costs no budget.
+    /// Runs an operation with what it needs of the loop.
     #[inline(always)]
     pub(super) fn lend<T>(
         &self,

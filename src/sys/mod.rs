@@ -1,9 +1,10 @@
 //! The back ends, and every call to the operating system. Nothing here knows of loops or tasks.
 //!
-//! [`Selector`] and [`Socket`] are the seam. Each is an enum with a variant for each back end, and
-//! their methods are whole operations, such as "wait" or "read". How an operation comes about is
-//! the back end's affair. With one variant, the enums cost nothing.
+//! [`Selector`] and [`Socket`] are the seam. Their methods are whole operations, such as "wait" or
+//! "read", and how an operation comes about is the back end's affair. Both are enums, which cost
+//! nothing while they have one variant.
 
+mod backend;
 pub(crate) mod lookup;
 mod mio_backend;
 mod readiness;
@@ -16,9 +17,12 @@ pub(crate) mod thread;
 mod tokio_watch;
 #[cfg(unix)]
 pub(crate) mod unix;
+#[cfg(all(feature = "io-uring", target_os = "linux"))]
+mod uring_backend;
 
 use std::time::Instant;
 
+pub use backend::Backend;
 pub(crate) use mio_backend::{EDGE_TRIGGERED, MioSource, Wait};
 pub(crate) use readiness::{Readiness, Ready};
 pub(crate) use selector::{IoContext, Selector, SelectorHandle};

@@ -31,7 +31,7 @@ impl Ready {
     }
 
     #[inline]
-    fn intersects(self, other: Self) -> bool {
+    pub(super) fn intersects(self, other: Self) -> bool {
         self.0 & other.0 != 0
     }
 

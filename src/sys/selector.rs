@@ -3,18 +3,37 @@
 use std::io;
 use std::task::Waker;
 
+use super::backend::Backend;
 use super::mio_backend::{MioContext, MioHandle, MioSelector, Wait};
 use super::readiness::{Readiness, Ready};
+#[cfg(all(feature = "io-uring", target_os = "linux"))]
+use super::uring_backend::{UringHandle, UringSelector};
 
 /// The side of a back end that one thread owns.
 pub(crate) enum Selector {
     Mio(MioSelector),
+    #[cfg(all(feature = "io-uring", target_os = "linux"))]
+    Uring(Box<UringSelector>),
 }
 
 impl Selector {
-    pub(crate) fn open() -> io::Result<(Self, SelectorHandle)> {
-        let (selector, handle) = MioSelector::open()?;
-        Ok((Self::Mio(selector), SelectorHandle::Mio(handle)))
+    pub(crate) fn open(backend: Backend) -> io::Result<(Self, SelectorHandle)> {
+        match backend {
+            Backend::Mio => {
+                let (selector, handle) = MioSelector::open()?;
+                Ok((Self::Mio(selector), SelectorHandle::Mio(handle)))
+            }
+            #[cfg(all(feature = "io-uring", target_os = "linux"))]
+            Backend::IoUring => {
+                let (selector, handle) = UringSelector::open()?;
+                Ok((Self::Uring(selector.into()), SelectorHandle::Uring(handle)))
+            }
+            #[cfg(not(all(feature = "io-uring", target_os = "linux")))]
+            Backend::IoUring => Err(io::Error::new(
+                io::ErrorKind::Unsupported,
+                "the io-uring back end needs Linux, and loopgroup's `io-uring` feature",
+            )),
+        }
     }
 
     /// For a caller that waits in its own way until the selector has events: returns the timeout
@@ -23,6 +42,11 @@ impl Selector {
     pub(crate) fn prepare_wait(&mut self, wait: Wait) -> Option<std::time::Duration> {
         match self {
             Self::Mio(selector) => selector.prepare_wait(wait),
+            #[cfg(all(feature = "io-uring", target_os = "linux"))]
+            Self::Uring(selector) => {
+                let wait = selector.fall_asleep(wait);
+                selector.mio.prepare_wait(wait)
+            }
         }
     }
 
@@ -37,6 +61,17 @@ impl Selector {
     ) -> io::Result<()> {
         match self {
             Self::Mio(selector) => selector.wait(wait, sources, record),
+            #[cfg(all(feature = "io-uring", target_os = "linux"))]
+            Self::Uring(selector) => selector.wait(wait, sources, record),
+        }
+    }
+
+    /// Sends the output that the back end has accepted and still holds. It may block for that.
+    pub(crate) fn finish(self) {
+        match self {
+            Self::Mio(_) => {}
+            #[cfg(all(feature = "io-uring", target_os = "linux"))]
+            Self::Uring(selector) => selector.finish(),
         }
     }
 }
@@ -44,6 +79,8 @@ impl Selector {
 /// The side of a back end that any thread may use.
 pub(crate) enum SelectorHandle {
     Mio(MioHandle),
+    #[cfg(all(feature = "io-uring", target_os = "linux"))]
+    Uring(UringHandle),
 }
 
 impl SelectorHandle {
@@ -54,7 +91,11 @@ impl SelectorHandle {
 
     /// Lets go of every descriptor, so that a handle which outlives its selector holds none.
     pub(crate) fn close(&self) {
-        self.mio().close();
+        match self {
+            Self::Mio(handle) => handle.close(),
+            #[cfg(all(feature = "io-uring", target_os = "linux"))]
+            Self::Uring(handle) => handle.close(),
+        }
     }
 
     /// Every back end takes mio's sources, since `SourceChannel` does.
@@ -62,6 +103,8 @@ impl SelectorHandle {
     pub(crate) fn mio(&self) -> &MioHandle {
         match self {
             Self::Mio(handle) => handle,
+            #[cfg(all(feature = "io-uring", target_os = "linux"))]
+            Self::Uring(handle) => handle.mio(),
         }
     }
 }

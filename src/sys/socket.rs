@@ -9,6 +9,19 @@ use mio::event::Source;
 use super::mio_backend::{MioDatagram, MioListener, MioSocket, MioSource, MioStream};
 use super::readiness::Ready;
 use super::selector::{IoContext, SelectorHandle};
+#[cfg(all(feature = "io-uring", target_os = "linux"))]
+use super::uring_backend::UringStream;
+
+/// On a loop that has a ring, returns what that back end's form of a stream's operation gives.
+macro_rules! if_on_ring {
+    ($socket:ident, $cx:ident, $($operation:tt)+) => {
+        #[cfg(all(feature = "io-uring", target_os = "linux"))]
+        if let (Self::Mio(source), SelectorHandle::Uring(handle)) = ($socket, $cx.selector) {
+            let cx = $cx.mio();
+            return UringStream::<K> { source, cx, handle }.$($operation)+;
+        }
+    };
+}
 
 /// One of the standard library's socket types. Sockets cross the seam as these, in nonblocking mode.
 pub(crate) trait SocketKind: MioSocket {}
@@ -32,13 +45,17 @@ impl<S: Source> Attached for MioSource<S> {
     }
 }
 
-/// A socket in the hands of a back end.
+/// A socket in the hands of a back end. io_uring's are registered with mio too.
 pub(crate) enum Socket<K: SocketKind> {
     Mio(MioSource<K::Source>),
 }
 
 impl<K: SocketKind> Attached for Socket<K> {
     fn detach(&mut self, selector: &SelectorHandle) -> usize {
+        #[cfg(all(feature = "io-uring", target_os = "linux"))]
+        if let (Self::Mio(source), SelectorHandle::Uring(handle)) = (&*self, selector) {
+            handle.detach(source.token(), source.get_ref());
+        }
         match self {
             Self::Mio(source) => source.detach(selector),
         }
@@ -51,11 +68,7 @@ impl<K: SocketKind> Socket<K> {
 
     /// Has `selector` report the socket's events under `token`.
     pub(crate) fn attach(socket: K, selector: &SelectorHandle, token: usize) -> io::Result<Self> {
-        match selector {
-            SelectorHandle::Mio(handle) => {
-                MioSource::register(socket.into_source(), K::INTEREST, handle, token).map(Self::Mio)
-            }
-        }
+        MioSource::register(socket.into_source(), K::INTEREST, selector.mio(), token).map(Self::Mio)
     }
 
     /// The system's socket, for its addresses, its options and its descriptor.
@@ -71,6 +84,7 @@ impl<K: SocketKind> Socket<K> {
 impl<K: MioStream> Socket<K> {
     #[inline(always)]
     pub(crate) fn poll_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
+        if_on_ring!(self, cx, poll_read(buf));
         match self {
             Self::Mio(source) => K::poll_read(source, cx.mio(), buf),
         }
@@ -81,6 +95,7 @@ impl<K: MioStream> Socket<K> {
         cx: IoContext<'_>,
         bufs: &mut [IoSliceMut<'_>],
     ) -> Poll<io::Result<usize>> {
+        if_on_ring!(self, cx, poll_read_vectored(bufs));
         match self {
             Self::Mio(source) => K::poll_read_vectored(source, cx.mio(), bufs),
         }
@@ -88,6 +103,7 @@ impl<K: MioStream> Socket<K> {
 
     /// Fails with `WouldBlock` where `poll_read` would wait.
     pub(crate) fn try_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> io::Result<usize> {
+        if_on_ring!(self, cx, try_read(buf));
         match self {
             Self::Mio(source) => K::try_read(source, cx.mio(), buf),
         }
@@ -95,6 +111,7 @@ impl<K: MioStream> Socket<K> {
 
     /// As `poll_read`, but the input is left to be read.
     pub(crate) fn poll_peek(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
+        if_on_ring!(self, cx, poll_peek(buf));
         match self {
             Self::Mio(source) => source.poll_io(cx.mio(), Ready::READ, |it| K::peek(it, buf)),
         }
@@ -102,6 +119,7 @@ impl<K: MioStream> Socket<K> {
 
     /// Resolves when `try_read` has input, EOF or an error to give.
     pub(crate) fn poll_readable(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
+        if_on_ring!(self, cx, poll_readable());
         match self {
             Self::Mio(source) => K::poll_readable(source, cx.mio()),
         }
@@ -109,6 +127,7 @@ impl<K: MioStream> Socket<K> {
 
     #[inline(always)]
     pub(crate) fn poll_write(&self, cx: IoContext<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        if_on_ring!(self, cx, poll_write(&[IoSlice::new(buf)]));
         match self {
             Self::Mio(source) => K::poll_write(source, cx.mio(), buf),
         }
@@ -120,6 +139,7 @@ impl<K: MioStream> Socket<K> {
         cx: IoContext<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        if_on_ring!(self, cx, poll_write(bufs));
         match self {
             Self::Mio(source) => K::poll_write_vectored(source, cx.mio(), bufs),
         }
@@ -127,6 +147,7 @@ impl<K: MioStream> Socket<K> {
 
     /// Fails with `WouldBlock` where `poll_write` would wait.
     pub(crate) fn try_write(&self, cx: IoContext<'_>, buf: &[u8]) -> io::Result<usize> {
+        if_on_ring!(self, cx, try_write(buf));
         match self {
             Self::Mio(source) => K::try_write(source, cx.mio(), buf),
         }
@@ -141,14 +162,22 @@ impl<K: MioStream> Socket<K> {
 
     /// Resolves when all that was written has been handed to the system.
     #[inline]
-    pub(crate) fn poll_flush(&self, _: IoContext<'_>) -> Poll<io::Result<()>> {
+    pub(crate) fn poll_flush(&self, _cx: IoContext<'_>) -> Poll<io::Result<()>> {
+        if_on_ring!(self, _cx, poll_flush());
         match self {
             Self::Mio(_) => Poll::Ready(Ok(())),
         }
     }
 
+    /// How much of what was written has not been handed to the system.
+    pub(crate) fn unsent(&self, _cx: IoContext<'_>) -> usize {
+        if_on_ring!(self, _cx, unsent());
+        0
+    }
+
     /// Sends EOF behind all that was written.
-    pub(crate) fn shut_down_writing(&self) -> io::Result<()> {
+    pub(crate) fn shut_down_writing(&self, _cx: IoContext<'_>) -> io::Result<()> {
+        if_on_ring!(self, _cx, shut_down_writing());
         match self {
             Self::Mio(source) => K::shut_down_writing(source),
         }

@@ -36,6 +36,8 @@ mod system {
         pub(crate) fn new(selector: &Selector) -> io::Result<Self> {
             let descriptor = match selector {
                 Selector::Mio(selector) => selector.poll.as_raw_fd(),
+                #[cfg(all(feature = "io-uring", target_os = "linux"))]
+                Selector::Uring(selector) => selector.mio.poll.as_raw_fd(),
             };
             AsyncFd::with_interest(descriptor, Interest::READABLE).map(Self)
         }

@@ -13,6 +13,7 @@ use crate::event_loop::cancel::{self, Cancellation};
 use crate::event_loop::{Driver, LoopConfig, TaskInfo, local, run_until};
 use crate::io_error::Doing;
 use crate::panic;
+use crate::sys::Backend;
 
 /// Turns the calling thread into an event loop until `future` ends, and returns its output.
 ///
@@ -29,8 +30,8 @@ use crate::panic;
 ///
 /// # Panics
 ///
-/// Panics if the calling thread already runs a loop, if the system cannot give it a selector, or
-/// if `future` panics.
+/// Panics if the calling thread already runs a loop, if the system cannot give it a selector, if
+/// `LOOPGROUP_BACKEND` names no available [`Backend`], or if `future` panics.
 #[track_caller]
 pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
     local::forbid("`block_on`", "`.await` the future instead");
@@ -50,6 +51,7 @@ pub(crate) fn try_block_on<F: IntoFuture>(
     let info = TaskInfo::here().named("block_on").in_background();
     let mut config = LoopConfig::named("block_on".to_owned());
     config.tokio_task = tokio_task;
+    config.backend = Backend::from_env()?;
     let mut driver =
         Driver::standalone(config).doing(|| "`block_on` cannot open a selector".to_owned())?;
     let (entered, event_loop) = (driver.enter(), driver.local.handle.clone());

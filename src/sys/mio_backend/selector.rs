@@ -22,7 +22,8 @@ pub(crate) const EDGE_TRIGGERED: bool = cfg!(all(
     not(mio_unsupported_force_poll_poll)
 ));
 
-const WAKER: Token = Token(usize::MAX - 1);
+/// Its events end a wait, and are not recorded.
+pub(in crate::sys) const WAKER: Token = Token(usize::MAX - 1);
 const ALARM: Token = Token(usize::MAX - 2);
 const EVENTS_PER_CALL: usize = 1024;
 
@@ -116,7 +117,7 @@ impl MioHandle {
         open.as_ref().map_or(Ok(()), |(_, waker)| waker.wake())
     }
 
-    pub(super) fn with_registry(
+    pub(in crate::sys) fn with_registry(
         &self,
         call: impl FnOnce(&Registry) -> io::Result<()>,
     ) -> io::Result<()> {

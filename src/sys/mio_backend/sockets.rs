@@ -55,6 +55,10 @@ mio_socket!(UdpSocket => mio::net::UdpSocket, BOTH);
 const SHORT_READ_EMPTIES: bool = EDGE_TRIGGERED && cfg!(target_os = "linux");
 
 pub(crate) trait MioStream: MioSocket {
+    /// Whether io_uring may read it ahead. That would drop the descriptors in a Unix stream.
+    #[cfg(all(feature = "io-uring", target_os = "linux"))]
+    const SUITS_MULTISHOT: bool = false;
+
     /// mio's `try_io`, which rearms a selector that is not edge-triggered if `call` would block.
     fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T>;
 
@@ -173,6 +177,9 @@ fn would_block() -> io::Result<()> {
 }
 
 impl MioStream for TcpStream {
+    #[cfg(all(feature = "io-uring", target_os = "linux"))]
+    const SUITS_MULTISHOT: bool = true;
+
     #[inline(always)]
     fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         socket.try_io(call)

@@ -59,6 +59,11 @@ impl<S: Source> MioSource<S> {
     pub(in crate::sys) fn deregister(&mut self, handle: &MioHandle) -> usize {
         // This fails only for a source that the selector has already let go of.
         let _ = handle.with_registry(|registry| registry.deregister(&mut self.source));
+        self.token()
+    }
+
+    #[inline]
+    pub(in crate::sys) fn token(&self) -> usize {
         self.token as usize
     }
 
@@ -80,7 +85,7 @@ impl<S: Source> MioSource<S> {
 
     /// As `poll_io`, and the operation is told what readiness it is tried on.
     #[inline(always)]
-    pub(super) fn poll_seeing<T>(
+    pub(in crate::sys) fn poll_seeing<T>(
         &self,
         cx: MioContext<'_>,
         wanted: Ready,
@@ -126,7 +131,7 @@ impl<S: Source> MioSource<S> {
         use std::os::fd::AsRawFd;
 
         let source = &mut mio::unix::SourceFd(&self.source.as_fd().as_raw_fd());
-        let token = Token(self.token as usize);
+        let token = Token(self.token());
         handle.with_registry(|registry| {
             let rearmed = registry.reregister(source, token, interest);
             match rearmed.or_else(|_| registry.register(source, token, interest)) {

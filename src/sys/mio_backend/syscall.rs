@@ -6,12 +6,12 @@ pub(crate) use std::os::fd::AsFd as AsOsSocket;
 #[cfg(windows)]
 pub(crate) use std::os::windows::io::AsSocket as AsOsSocket;
 
-pub(super) use system::{read, write, write_vectored};
+pub(in crate::sys) use system::{read, write, write_vectored};
 
 /// `IOV_MAX`: the system refuses more buffers in one call.
 const MOST_SLICES: usize = 1024;
 
-pub(super) fn read_vectored(
+pub(in crate::sys) fn read_vectored(
     socket: &impl AsOsSocket,
     bufs: &mut [IoSliceMut<'_>],
 ) -> io::Result<usize> {

@@ -1,0 +1,60 @@
+//! The choice of a back end.
+
+use std::{env, fmt, io};
+
+use crate::io_error::invalid;
+
+const VARIABLE: &str = "LOOPGROUP_BACKEND";
+
+/// How a loop moves bytes. Channels have the same types and traits on every back end.
+///
+/// A group has the one given to [`GroupBuilder::backend`](crate::GroupBuilder::backend). Otherwise
+/// it has the one named by the environment variable `LOOPGROUP_BACKEND`, `mio` or `io-uring`, and
+/// so does [`block_on`](crate::block_on). If that is unset or empty, it is mio.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Backend {
+    /// Waits for readiness, and then makes one system call for each read or write.
+    #[default]
+    Mio,
+    /// Makes the small reads and writes of all a loop's stream channels in one system call. That
+    /// pays with many busy connections, and costs a little with one.
+    ///
+    /// It needs the `io-uring` feature, and Linux 6.1 or later with io_uring permitted. What differs:
+    ///
+    /// - **A write of up to 4 KiB is buffered** until the loop's turn ends, which is at most 16 KiB
+    ///   for a channel. `flush` and `close` wait until the system has it. Flush before you block
+    ///   the thread, exit the process, or use the channel's descriptor yourself.
+    /// - **Its error comes later,** from the next write, flush or close.
+    /// - **It is sent even if the channel is dropped.** If the peer takes nothing for 30 s, or for
+    ///   1 s once the loop is ending, the connection is reset instead.
+    /// - **A TCP channel with small reads is read ahead,** so read it through the channel and not
+    ///   through its descriptor. That stops once 16 KiB are unread, with at most 1 MiB under way.
+    ///
+    /// An idle channel holds no buffer. Each loop maps 1 MiB to receive into.
+    IoUring,
+}
+
+impl Backend {
+    /// The back end of a loop whose maker has not chosen one.
+    pub(crate) fn from_env() -> io::Result<Self> {
+        let value = env::var_os(VARIABLE).unwrap_or_default();
+        match value.as_encoded_bytes().trim_ascii() {
+            b"" | b"mio" => Ok(Self::Mio),
+            b"io-uring" => Ok(Self::IoUring),
+            _ => Err(invalid(format!(
+                "{VARIABLE} is {value:?}: it must be `mio` or `io-uring`"
+            ))),
+        }
+    }
+}
+
+/// The name that `LOOPGROUP_BACKEND` takes.
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Mio => "mio",
+            Self::IoUring => "io-uring",
+        })
+    }
+}

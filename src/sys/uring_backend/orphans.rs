@@ -1,0 +1,97 @@
+//! Output that was accepted, and whose stream has been dropped while the socket was full.
+
+use std::io;
+use std::net::Shutdown;
+use std::time::{Duration, Instant};
+
+use nix::libc::MSG_NOSIGNAL;
+use socket2::{SockRef, Socket};
+
+use crate::sys::now;
+
+/// A socket says "writable" only when it has much room, and an orphan needs little. So it tries this
+/// often, and waits for no event.
+pub(super) const RETRY_PERIOD: Duration = Duration::from_millis(10);
+/// How long an orphan waits for a peer that takes nothing.
+const LONGEST_STALL: Duration = Duration::from_secs(30);
+
+pub(super) struct Orphan {
+    /// A duplicate, which keeps the connection open.
+    socket: Socket,
+    unsent: Vec<u8>,
+    sends_eof: bool,
+    moved_at: Instant,
+}
+
+impl Orphan {
+    /// Sends `unsent`, and then EOF if asked. Returns an orphan if the socket takes only a part.
+    pub(super) fn send_or_adopt(
+        socket: SockRef<'_>,
+        mut unsent: Vec<u8>,
+        sends_eof: bool,
+    ) -> Option<Self> {
+        if send(&socket, &mut unsent, sends_eof) {
+            return None;
+        }
+        let duplicate = socket
+            .try_clone()
+            .inspect_err(|error| give_up(&socket, unsent.len(), error));
+        Some(Self {
+            socket: duplicate.ok()?,
+            unsent,
+            sends_eof,
+            moved_at: now(),
+        })
+    }
+
+    pub(super) fn unsent(&self) -> usize {
+        self.unsent.len()
+    }
+
+    /// Tries to send, and returns whether the orphan is still worth keeping.
+    pub(super) fn retry(&mut self, now: Instant) -> bool {
+        let before = self.unsent.len();
+        let is_done = send(&self.socket, &mut self.unsent, self.sends_eof);
+        if self.unsent.len() < before {
+            self.moved_at = now;
+        }
+        !is_done && now - self.moved_at < LONGEST_STALL
+    }
+}
+
+impl Drop for Orphan {
+    fn drop(&mut self) {
+        if !self.unsent.is_empty() {
+            give_up(&self.socket, self.unsent.len(), &"its peer does not read");
+        }
+    }
+}
+
+/// Returns whether nothing is left to do, as after an error, which nobody waits to hear of.
+fn send(socket: &Socket, unsent: &mut Vec<u8>, then_eof: bool) -> bool {
+    if !unsent.is_empty() {
+        match socket.send_with_flags(unsent, MSG_NOSIGNAL) {
+            Ok(count) => drop(unsent.drain(..count)),
+            Err(error) if would_block(&error) => {}
+            Err(_) => unsent.clear(),
+        }
+    }
+    if unsent.is_empty() && then_eof {
+        let _ = socket.shutdown(Shutdown::Write);
+    }
+    unsent.is_empty()
+}
+
+fn would_block(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
+        || error.raw_os_error() == Some(nix::libc::EINPROGRESS)
+}
+
+/// Has the close reset the connection, so that the peer does not take what it got for the whole.
+fn give_up(socket: &Socket, unsent: usize, cause: &dyn std::fmt::Display) {
+    log!(
+        debug,
+        "a dropped channel gives up its last {unsent} bytes: {cause}"
+    );
+    let _ = socket.set_linger(Some(Duration::ZERO));
+}

@@ -1,0 +1,248 @@
+//! The ring and the buffers that it receives into. All of this back end's `unsafe` is here.
+//!
+//! With `DEFER_TASKRUN` the kernel works on requests only inside this thread's `io_uring_enter`,
+//! and a send with `MSG_DONTWAIT` has ended by then. So memory is shared with the kernel only for
+//! the duration of [`Ring::exchange`].
+
+#![expect(unsafe_code, reason = "io_uring is handed raw addresses")]
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::sync::atomic::{AtomicU16, Ordering, fence};
+
+use io_uring::types::{BufRingEntry, CancelBuilder, Fd};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
+use nix::libc::{MSG_DONTWAIT, MSG_NOSIGNAL};
+use rustix::io::Errno;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+
+/// The queues count against `RLIMIT_MEMLOCK`, so they are small. A longer batch takes several calls.
+const SUBMISSIONS: u32 = 128;
+const COMPLETIONS: u32 = 512;
+const BUFFERS: u16 = 256;
+/// A little under a page, so that the buffers do not all start in the same cache set.
+pub(super) const BUFFER_SIZE: usize = 4032;
+const BUFFER_GROUP: u16 = 0;
+/// The mapping holds the list of free buffers, and then the buffers.
+const LIST_SIZE: usize = BUFFERS as usize * size_of::<BufRingEntry>();
+const MAPPING_SIZE: usize = LIST_SIZE + BUFFERS as usize * BUFFER_SIZE;
+
+/// The `user_data` of a send is this plus its index. A receive's is its id, which is smaller.
+const SEND: u64 = 1 << 63;
+const CANCEL: u64 = u64::MAX;
+
+/// Ids are below 2⁶³.
+#[derive(Clone, Copy)]
+pub(super) enum Request {
+    Receive { id: u64, socket: RawFd },
+    Cancel { id: u64 },
+}
+
+pub(super) struct Outgoing {
+    pub(super) token: usize,
+    pub(super) socket: RawFd,
+    pub(super) bytes: Vec<u8>,
+    pub(super) sent: Result<usize, Errno>,
+}
+
+/// One completion of a multishot receive. No bytes means EOF.
+pub(super) struct Received<'a> {
+    pub(super) id: u64,
+    pub(super) bytes: Result<&'a [u8], Errno>,
+    pub(super) is_last: bool,
+}
+
+pub(super) struct Ring {
+    ring: IoUring,
+    mapping: *mut u8,
+    /// How many buffers have been offered so far.
+    offered: u16,
+    enabled: bool,
+}
+
+// SAFETY: the mapping belongs to this value alone, as a `Box`'s memory does. The kernel refuses a
+// call from any thread but the one that enabled the ring.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    /// The ring belongs to the thread that first calls `exchange`. It signals `bell`, an eventfd,
+    /// while [asked to](Self::set_bell).
+    pub(super) fn open(bell: BorrowedFd<'_>) -> io::Result<Self> {
+        let ring = IoUring::builder()
+            .setup_cqsize(COMPLETIONS)
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .setup_taskrun_flag()
+            .setup_submit_all()
+            .setup_r_disabled()
+            .build(SUBMISSIONS)?;
+        ring.submitter().register_eventfd(bell.as_raw_fd())?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the system chooses the address, so nothing is overwritten.
+        let mapping = unsafe {
+            mmap_anonymous(
+                std::ptr::null_mut(),
+                MAPPING_SIZE,
+                access,
+                MapFlags::PRIVATE,
+            )
+        }?;
+        let mut ring = Self {
+            ring,
+            mapping: mapping.cast(),
+            offered: 0,
+            enabled: false,
+        };
+        let (submitter, list) = (ring.ring.submitter(), mapping as u64);
+        // SAFETY: the list is page-aligned and zeroed, and the drop unregisters it before unmapping.
+        unsafe { submitter.register_buf_ring_with_flags(list, BUFFERS, BUFFER_GROUP, 0) }?;
+        (0..BUFFERS).for_each(|buffer| ring.offer(buffer));
+        ring.set_bell(false);
+        Ok(ring)
+    }
+
+    /// After turning the bell on, ask `has_work`: it rings only for the first work that arrives.
+    pub(super) fn set_bell(&mut self, on: bool) {
+        if on {
+            self.ring.completion().enable_eventfd();
+            fence(Ordering::SeqCst); // The kernel raises its flag, and then looks at ours.
+        } else {
+            self.ring.completion().disable_eventfd();
+        }
+    }
+
+    /// Whether `exchange` would deliver something.
+    pub(super) fn has_work(&mut self) -> bool {
+        let (_, submissions, completions) = self.ring.split();
+        submissions.taskrun() || submissions.cq_overflow() || !completions.is_empty()
+    }
+
+    /// Submits `requests`, makes all of `sends`, and passes on what has been received. Never blocks.
+    pub(super) fn exchange(
+        &mut self,
+        requests: &[Request],
+        sends: &mut [Outgoing],
+        mut deliver: impl FnMut(Received<'_>),
+    ) -> io::Result<()> {
+        if !self.enabled {
+            self.ring.submitter().register_enable_rings()?;
+            self.enabled = true;
+        }
+        let (mut next, mut unanswered) = (0, sends.len());
+        loop {
+            let mut queue = self.ring.submission();
+            while next < requests.len() + sends.len() && !queue.is_full() {
+                let entry = match next.checked_sub(requests.len()) {
+                    None => request_entry(requests[next]),
+                    Some(index) => send_entry(&sends[index], index),
+                };
+                // SAFETY: only a send names memory. Its bytes stay borrowed until it has been
+                // answered, or are leaked if this call fails before that.
+                unsafe { queue.push(&entry) }.expect("the queue has room");
+                next += 1;
+            }
+            drop(queue);
+            if let Err(error) = self.enter() {
+                (sends.iter_mut())
+                    .for_each(|send| std::mem::forget(std::mem::take(&mut send.bytes)));
+                return Err(error);
+            }
+            while let Some(completion) = { self.ring.completion().next() } {
+                let result = completion.result();
+                let result = usize::try_from(result).map_err(|_| Errno::from_raw_os_error(-result));
+                match completion.user_data() {
+                    CANCEL => {}
+                    id @ ..SEND => self.receive(id, result, completion.flags(), &mut deliver),
+                    send => {
+                        sends[(send - SEND) as usize].sent = result;
+                        unanswered -= 1;
+                    }
+                }
+            }
+            if unanswered == 0 && next >= requests.len() && self.ring.submission().is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    fn enter(&mut self) -> io::Result<()> {
+        let (count, flags) = (
+            self.ring.submission().len() as u32,
+            EnterFlags::GETEVENTS.bits(),
+        );
+        // SAFETY: the flags ask for no argument, and `exchange` vouches for the entries.
+        let entered = unsafe { self.ring.submitter().enter::<()>(count, 0, flags, None) };
+        match entered.as_ref().map_err(Errno::from_io_error) {
+            // The caller empties the completion queue, and tries again.
+            Err(Some(Errno::INTR | Errno::BUSY | Errno::AGAIN)) => Ok(()),
+            _ => entered.map(drop),
+        }
+    }
+
+    fn receive(
+        &mut self,
+        id: u64,
+        result: Result<usize, Errno>,
+        flags: u32,
+        deliver: &mut impl FnMut(Received<'_>),
+    ) {
+        let buffer = cqueue::buffer_select(flags);
+        let bytes = result.map(|len| match buffer {
+            // SAFETY: the kernel has written `len` bytes to one of the buffers that were offered,
+            // and leaves it alone until it is offered again, after `deliver` has returned.
+            Some(buffer) => unsafe { std::slice::from_raw_parts(self.address(buffer), len) },
+            None => &[][..],
+        });
+        let is_last = !cqueue::more(flags);
+        deliver(Received { id, bytes, is_last });
+        buffer.into_iter().for_each(|buffer| self.offer(buffer));
+    }
+
+    fn address(&self, buffer: u16) -> *mut u8 {
+        self.mapping
+            .wrapping_add(LIST_SIZE + usize::from(buffer) * BUFFER_SIZE)
+    }
+
+    fn offer(&mut self, buffer: u16) {
+        let list = self.mapping.cast::<BufRingEntry>();
+        // SAFETY: the index is within the list. The list has a place for every buffer, so the
+        // kernel is done with this one.
+        let entry = unsafe { &mut *list.add(usize::from(self.offered % BUFFERS)) };
+        entry.set_addr(self.address(buffer) as u64);
+        entry.set_len(BUFFER_SIZE as u32);
+        entry.set_bid(buffer);
+        self.offered = self.offered.wrapping_add(1);
+        // SAFETY: the tail is an aligned `u16` in the list's first entry, and only this writes it.
+        let tail = unsafe { AtomicU16::from_ptr(BufRingEntry::tail(list).cast_mut()) };
+        tail.store(self.offered, Ordering::Release); // Publishes the entry to the kernel.
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        let submitter = self.ring.submitter();
+        if self.enabled {
+            // A receive keeps its socket open, and closing the ring would end it only later.
+            let _ = submitter.register_sync_cancel(None, CancelBuilder::any());
+        }
+        if submitter.unregister_buf_ring(BUFFER_GROUP).is_ok() || !self.enabled {
+            // SAFETY: the kernel has let go of the buffers, or never had a request to use them for.
+            let _ = unsafe { munmap(self.mapping.cast(), MAPPING_SIZE) };
+        }
+    }
+}
+
+fn request_entry(request: Request) -> squeue::Entry {
+    match request {
+        Request::Receive { id, socket } => opcode::RecvMulti::new(Fd(socket), BUFFER_GROUP)
+            .build()
+            .user_data(id),
+        Request::Cancel { id } => opcode::AsyncCancel::new(id).build().user_data(CANCEL),
+    }
+}
+
+fn send_entry(send: &Outgoing, index: usize) -> squeue::Entry {
+    let (bytes, len) = (send.bytes.as_ptr(), send.bytes.len() as u32);
+    let entry = opcode::Send::new(Fd(send.socket), bytes, len).flags(MSG_DONTWAIT | MSG_NOSIGNAL);
+    entry.build().user_data(SEND + index as u64)
+}

@@ -1,0 +1,279 @@
+//! A loop's ring, between two of mio's waits.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Interest, Token};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
+use socket2::SockRef;
+
+use super::orphans::{Orphan, RETRY_PERIOD};
+use super::ring::{Outgoing, Request, Ring};
+use super::streams::{Buffered, Effect, Streams};
+use crate::io_error::Doing;
+use crate::sync::{Mutex, lock};
+use crate::sys::mio_backend::{EDGE_TRIGGERED, MioHandle, MioSelector, MioSocket, WAKER, Wait};
+use crate::sys::now;
+use crate::sys::readiness::Ready;
+
+/// Recent kernels do the work of about this many receives in one call, and leave the rest.
+const RECEIVES_PER_CALL: usize = 20;
+/// How long a loop that ends waits for peers that take none of its output.
+const LAST_STALL: Duration = Duration::from_secs(1);
+
+pub(crate) struct UringSelector {
+    pub(in crate::sys) mio: MioSelector,
+    ring: Ring,
+    /// Never read: each signal is a new edge.
+    _bell: OwnedFd,
+    handle: UringHandle,
+    /// These three are empty between waits, and kept for their room.
+    requests: Vec<Request>,
+    sends: Vec<Outgoing>,
+    writable: Vec<usize>,
+}
+
+#[derive(Clone)]
+pub(crate) struct UringHandle(Arc<UringShared>);
+
+struct UringShared {
+    mio: MioHandle,
+    state: Mutex<UringState>,
+}
+
+#[derive(Default)]
+struct UringState {
+    streams: Streams,
+    orphans: Vec<Orphan>,
+    /// When the orphans are tried next, if the loop knows of them.
+    retry_at: Option<Instant>,
+    /// If so, whoever gives the loop work must wake it.
+    is_asleep: bool,
+    is_closed: bool,
+}
+
+impl UringState {
+    fn has_news(&self) -> bool {
+        self.streams.has_requests() || (self.retry_at.is_none() && !self.orphans.is_empty())
+    }
+}
+
+impl UringSelector {
+    pub(crate) fn open() -> io::Result<(Self, UringHandle)> {
+        if !EDGE_TRIGGERED {
+            let cause = "the io_uring back end needs mio to use epoll";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
+        }
+        let (mio, handle) = MioSelector::open()?;
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let source = &mut SourceFd(&bell.as_raw_fd());
+        handle.with_registry(|registry| registry.register(source, WAKER, Interest::READABLE))?;
+        let ring = Ring::open(bell.as_fd());
+        let hint = ring.as_ref().err().map_or("", hint_for);
+        let ring = ring.doing(|| format!("cannot set up io_uring{hint}"))?;
+        let handle = UringHandle(Arc::new(UringShared {
+            mio: handle,
+            state: Mutex::default(),
+        }));
+        let selector = Self {
+            mio,
+            ring,
+            _bell: bell,
+            handle: handle.clone(),
+            requests: Vec::new(),
+            sends: Vec::new(),
+            writable: Vec::new(),
+        };
+        Ok((selector, handle))
+    }
+
+    /// Shortens `wait` to what the ring allows, and has the ring end it when there is work.
+    pub(crate) fn fall_asleep(&mut self, wait: Wait) -> Wait {
+        if wait == Wait::No {
+            return wait;
+        }
+        let mut state = lock(&self.handle.0.state);
+        self.ring.set_bell(true);
+        state.is_asleep = !state.has_news() && !self.ring.has_work();
+        match state.retry_at {
+            _ if !state.is_asleep => Wait::No,
+            Some(at) if !matches!(wait, Wait::Until(sooner) if sooner < at) => Wait::Until(at),
+            _ => wait,
+        }
+    }
+
+    /// Sends the last turn's output, waits unless that has brought news, and receives.
+    pub(crate) fn wait(
+        &mut self,
+        wait: Wait,
+        sources: usize,
+        mut record: impl FnMut(usize, Ready),
+    ) -> io::Result<()> {
+        let has_news = self.exchange(sources, &mut record)?;
+        let wait = self.fall_asleep(if has_news { Wait::No } else { wait });
+        self.mio.wait(wait, sources, |token, ready| {
+            if ready.intersects(Ready::WRITE) {
+                self.writable.push(token);
+            }
+            record(token, ready);
+        })?;
+        if wait != Wait::No || !self.writable.is_empty() {
+            self.exchange(sources, &mut record)?;
+        }
+        Ok(())
+    }
+
+    /// Enters the ring until it has no more to do, or every source has had its chance. Returns
+    /// whether anything was recorded.
+    fn exchange(
+        &mut self,
+        sources: usize,
+        record: &mut impl FnMut(usize, Ready),
+    ) -> io::Result<bool> {
+        let (shared, mut recorded) = (&*self.handle.0, false);
+        let mut state = lock(&shared.state);
+        state.is_asleep = false;
+        self.ring.set_bell(false);
+        let streams = &mut state.streams;
+        self.writable
+            .drain(..)
+            .for_each(|token| streams.note_writable(token));
+        let effect = &mut |effect| match effect {
+            Effect::Ready(token, ready) => {
+                recorded = true;
+                record(token, ready);
+            }
+            Effect::Watch {
+                token,
+                socket,
+                input,
+            } => {
+                let all = <std::net::TcpStream as MioSocket>::INTEREST;
+                let interest = if input { all } else { Interest::WRITABLE };
+                // epoll allocates nothing for a change, so this fails only once it is closed.
+                let _ = (shared.mio).with_registry(|it| {
+                    it.reregister(&mut SourceFd(&socket), Token(token), interest)
+                });
+            }
+        };
+        for _ in 0..sources / RECEIVES_PER_CALL + 2 {
+            if !streams.has_requests() && !self.ring.has_work() {
+                break;
+            }
+            streams.take_requests(&mut self.requests, &mut self.sends, effect);
+            let deliver =
+                |received: super::ring::Received<'_>| streams.note_received(received, effect);
+            self.ring
+                .exchange(&self.requests, &mut self.sends, deliver)?;
+            self.requests.clear();
+            self.sends
+                .drain(..)
+                .for_each(|send| streams.note_sent(send, effect));
+        }
+        if !state.orphans.is_empty() {
+            let orphans = std::mem::take(&mut state.orphans);
+            let retry_at = state.retry_at;
+            drop(state);
+            self.retry_orphans(orphans, retry_at);
+        }
+        Ok(recorded)
+    }
+
+    /// The table is unlocked meanwhile, since giving up is logged, and a subscriber may write.
+    fn retry_orphans(&self, mut orphans: Vec<Orphan>, mut retry_at: Option<Instant>) {
+        let now = now();
+        if retry_at.is_none_or(|at| at <= now) {
+            orphans.retain_mut(|orphan| orphan.retry(now));
+            retry_at = (!orphans.is_empty()).then(|| now + RETRY_PERIOD);
+        }
+        let mut state = lock(&self.handle.0.state);
+        state.orphans.append(&mut orphans);
+        state.retry_at = retry_at;
+    }
+
+    /// Blocks until all output has been sent, or none has moved for a while.
+    pub(crate) fn finish(mut self) {
+        let (mut before, mut moved_at) = (usize::MAX, now());
+        while self.exchange(0, &mut |_, _| {}).is_ok() {
+            let mut state = lock(&self.handle.0.state);
+            let unsent =
+                state.streams.retry_all() + state.orphans.iter().map(Orphan::unsent).sum::<usize>();
+            drop(state);
+            if std::mem::replace(&mut before, unsent) != unsent {
+                moved_at = now();
+            }
+            if unsent == 0 || now() - moved_at >= LAST_STALL {
+                break;
+            }
+            std::thread::sleep(RETRY_PERIOD);
+        }
+    }
+}
+
+fn hint_for(error: &io::Error) -> &'static str {
+    match Errno::from_io_error(error) {
+        Some(Errno::INVAL) => " (it needs Linux 6.1 or later)",
+        Some(Errno::PERM | Errno::NOSYS) => {
+            " (the kernel, `kernel.io_uring_disabled` or a seccomp filter forbids it)"
+        }
+        Some(Errno::NOMEM) => " (locked memory has run out: see `ulimit -l`)",
+        _ => "",
+    }
+}
+
+impl UringHandle {
+    #[inline]
+    pub(crate) fn mio(&self) -> &MioHandle {
+        &self.0.mio
+    }
+
+    pub(crate) fn close(&self) {
+        self.0.mio.close();
+        let _dropped_after_the_lock = self.change(|state| {
+            state.is_closed = true;
+            std::mem::take(&mut state.orphans)
+        });
+    }
+
+    /// Calls `code` with the table locked.
+    #[inline]
+    pub(super) fn with_stream<T>(
+        &self,
+        token: usize,
+        socket: &impl AsFd,
+        code: impl FnOnce(&mut Buffered<'_>) -> T,
+    ) -> T {
+        self.change(|state| code(&mut state.streams.stream(token, socket.as_fd().as_raw_fd())))
+    }
+
+    /// Must precede the closing of any socket.
+    pub(crate) fn detach(&self, token: usize, socket: &impl AsFd) {
+        let unsent = self.change(|state| state.streams.remove(token));
+        self.send_last(socket, unsent, false);
+    }
+
+    /// Sends what a stream has left, and EOF if asked: now, or else as the socket takes it.
+    pub(super) fn send_last(&self, socket: &impl AsFd, unsent: Vec<u8>, sends_eof: bool) {
+        if let Some(orphan) = Orphan::send_or_adopt(SockRef::from(socket), unsent, sends_eof) {
+            // A loop that has ended would never try again, so the orphan is dropped, after the lock.
+            let mut orphan = Some(orphan);
+            self.change(|state| state.orphans.extend(orphan.take_if(|_| !state.is_closed)));
+        }
+    }
+
+    #[inline]
+    fn change<T>(&self, code: impl FnOnce(&mut UringState) -> T) -> T {
+        let mut state = lock(&self.0.state);
+        let result = code(&mut state);
+        if state.is_asleep && state.has_news() {
+            state.is_asleep = false;
+            // An eventfd's write fails only at a count that is never reached.
+            let _ = self.0.mio.wake();
+        }
+        result
+    }
+}
