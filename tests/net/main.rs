@@ -20,6 +20,8 @@ mod cost;
 mod draining;
 mod examples;
 mod front_page;
+#[cfg(feature = "io-uring")]
+mod io_uring;
 mod limits;
 mod listeners;
 mod model;

@@ -95,3 +95,27 @@ fn give_up(socket: &Socket, unsent: usize, cause: &dyn std::fmt::Display) {
     );
     let _ = socket.set_linger(Some(Duration::ZERO));
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn an_orphan_is_kept_until_its_peer_has_taken_nothing_for_the_longest_stall() {
+        let (near, mut far) = UnixStream::pair().unwrap();
+        near.set_nonblocking(true).unwrap();
+        let mut orphan = Orphan::send_or_adopt((&near).into(), vec![0; 16 << 20], false).unwrap();
+        let almost = LONGEST_STALL - RETRY_PERIOD;
+        let first_read = orphan.moved_at + almost;
+        assert!(orphan.retry(first_read));
+
+        let sent = (16 << 20) - orphan.unsent();
+        far.read_exact(&mut vec![0; sent]).unwrap();
+        assert!(orphan.retry(first_read));
+        assert!(orphan.retry(first_read + almost));
+        assert!(!orphan.retry(first_read + LONGEST_STALL));
+    }
+}

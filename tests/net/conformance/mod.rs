@@ -7,10 +7,10 @@ use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use futures::{AsyncRead, AsyncWrite};
+use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use loopgroup::net::{Channel, ReadHalf, TcpChannel, UnixChannel, UnixListener, WriteHalf};
 
-use crate::fixtures::{ANY_PORT, Scratch, tcp_pair};
+use crate::fixtures::{ANY_PORT, Scratch, next_turn, tcp_pair};
 
 trait Transport: 'static {
     type End: End;
@@ -30,6 +30,8 @@ trait End: AsyncRead + AsyncWrite + Send + Sync + Unpin + 'static {
 
 struct TcpV4;
 struct TcpV6;
+/// After a few small messages, from when io_uring reads a channel ahead.
+struct TcpUsed;
 struct Unix;
 struct TcpHalves;
 struct UnixHalves;
@@ -45,6 +47,19 @@ impl Transport for TcpV6 {
     type End = TcpChannel;
     async fn pair() -> (TcpChannel, TcpChannel) {
         tcp_pair("[::1]:0").await
+    }
+}
+
+impl Transport for TcpUsed {
+    type End = TcpChannel;
+    async fn pair() -> (TcpChannel, TcpChannel) {
+        let (near, far) = tcp_pair(ANY_PORT).await;
+        for (mut from, mut to) in [(&near, &far), (&far, &near)].repeat(4) {
+            from.write_all(b"!").await.unwrap();
+            assert_eq!(to.read(&mut [0; 8]).await.unwrap(), 1);
+        }
+        next_turn().await;
+        (near, far)
     }
 }
 
@@ -190,7 +205,10 @@ macro_rules! suite {
 }
 
 suite! {
-    [tcp_v4: TcpV4, tcp_v6: TcpV6, unix: Unix, tcp_halves: TcpHalves, unix_halves: UnixHalves]
+    [
+        tcp_v4: TcpV4, tcp_v6: TcpV6, tcp_used: TcpUsed, unix: Unix,
+        tcp_halves: TcpHalves, unix_halves: UnixHalves
+    ]
     [
         bytes_cross_both_ways_at_once_intact,
         vectored_writes_and_reads_use_every_buffer,
@@ -221,6 +239,6 @@ suite! {
 
 // Dropping a writing half sends EOF, which would come before the reset.
 suite! {
-    [tcp_whole: TcpV4, unix_whole: Unix]
+    [tcp_whole: TcpV4, tcp_used_whole: TcpUsed, unix_whole: Unix]
     [a_reset_ends_the_waits_and_is_left_for_the_attempts,]
 }

@@ -1,0 +1,316 @@
+//! What is particular to the io_uring back end. `LOOPGROUP_BACKEND=io-uring` runs all else on it.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+use std::{env, thread};
+
+use futures::future::join_all;
+use futures::{AsyncReadExt, AsyncWriteExt, executor};
+use loopgroup::net::socket2::SockRef;
+use loopgroup::net::{TcpChannel, TcpListener};
+use loopgroup::{Backend, EventLoop, EventLoopGroup, task};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+use crate::fixtures::*;
+use crate::support::{PATIENCE, descriptors, isolated, run, set_descriptor_limit};
+
+fn ring_group() -> io::Result<EventLoopGroup> {
+    let builder = EventLoopGroup::builder().size(1);
+    builder.backend(Backend::IoUring).build()
+}
+
+/// Runs `test` in a process whose loops have rings, or says why it cannot.
+fn on_rings(test: impl FnOnce()) {
+    let is_asked_for = env::var("LOOPGROUP_BACKEND").is_ok_and(|it| it == "io-uring");
+    if !is_asked_for && let Err(error) = ring_group() {
+        let this = thread::current();
+        // `eprintln` would be captured.
+        return writeln!(io::stderr(), "skipped {}: {error}", this.name().unwrap()).unwrap();
+    }
+    isolated(&[("LOOPGROUP_BACKEND", "io-uring")], test);
+}
+
+/// A channel that the ring receives for, and its blocking peer. Their sockets hold little.
+async fn armed_pair() -> (TcpChannel, TcpStream) {
+    let listener = TcpListener::bind(ANY_PORT).await.unwrap();
+    let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    peer.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut channel = listener.accept().await.unwrap().0;
+    for socket in [SockRef::from(&peer), SockRef::from(&channel)] {
+        socket.set_tcp_nodelay(true).unwrap();
+        socket.set_send_buffer_size(32 * 1024).unwrap();
+        socket.set_recv_buffer_size(128 * 1024).unwrap();
+    }
+    for _ in 0..4 {
+        peer.write_all(b"w").unwrap();
+        assert_eq!(channel.read(&mut [0; 8]).await.unwrap(), 1);
+    }
+    next_turn().await;
+    (channel, peer)
+}
+
+/// Writes the pattern in small pieces until both the socket and the channel's buffer are full.
+async fn fill(channel: &TcpChannel) -> usize {
+    let (bytes, mut written) = (pattern(4 << 20), 0);
+    let mut refusals = 0;
+    while refusals < 3 {
+        match channel.try_write(&bytes[written..][..1000]) {
+            Ok(count) => (written, refusals) = (written + count, 0),
+            Err(error) => {
+                assert_eq!(error.kind(), ErrorKind::WouldBlock);
+                refusals += 1;
+                // Longer than a delayed acknowledgement, which would make room.
+                loopgroup::time::sleep(Duration::from_millis(refusals * refusals * 10)).await;
+            }
+        }
+    }
+    written
+}
+
+fn read_all(mut peer: TcpStream) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    peer.read_to_end(&mut bytes).map(|_| bytes)
+}
+
+#[test]
+fn the_builder_chooses_over_the_environment_and_a_loop_tells_which_it_has() {
+    on_rings(|| {
+        let backend_of = |group: EventLoopGroup| {
+            run(group.spawn(async { EventLoop::current().unwrap().backend() })).unwrap()
+        };
+        let on_mio = EventLoopGroup::builder().backend(Backend::Mio).build();
+        assert_eq!(backend_of(on_mio.unwrap()), Backend::Mio);
+        assert_eq!(backend_of(group("unchosen", 1)), Backend::IoUring);
+        assert_eq!(run(async { this_loop().backend() }), Backend::IoUring);
+    });
+}
+
+#[test]
+fn an_unknown_backend_is_an_error_that_names_the_variable() {
+    isolated(&[("LOOPGROUP_BACKEND", "uring")], || {
+        let built = EventLoopGroup::builder().build();
+        let words = ["LOOPGROUP_BACKEND", "\"uring\"", "io-uring"];
+        assert_fails(built, ErrorKind::InvalidInput, &words);
+        let chosen = EventLoopGroup::builder().backend(Backend::Mio).build();
+        assert!(chosen.is_ok());
+    });
+}
+
+#[test]
+fn a_group_that_cannot_lock_memory_fails_with_the_cause_and_leaks_nothing() {
+    on_rings(|| {
+        let mut sets = capabilities(None).unwrap();
+        sets.effective.remove(CapabilitySet::IPC_LOCK);
+        set_capabilities(None, sets).unwrap();
+        // One page. The kernel takes a limit of zero for none.
+        let (current, maximum) = (Some(4096), Some(4096));
+        setrlimit(Resource::Memlock, Rlimit { current, maximum }).unwrap();
+        let before = descriptors();
+        let words = ["io_uring", "ulimit -l"];
+        assert_fails(ring_group(), ErrorKind::OutOfMemory, &words);
+        assert_eq!(descriptors(), before);
+    });
+}
+
+#[test]
+fn a_flood_that_nobody_reads_meets_backpressure_and_loses_nothing() {
+    on_rings(|| {
+        run(async {
+            let (mut flooded, mut flooder) = armed_pair().await;
+            let (mut other, mut other_peer) = armed_pair().await;
+            flooder.set_nonblocking(true).unwrap();
+            let (bytes, mut sent) = (pattern(2 << 20), 0);
+            while let Ok(count) = flooder.write(&bytes[sent..][..1000]) {
+                sent += count;
+                assert!(sent < 1 << 20, "the channel takes input without bound");
+                next_turn().await;
+            }
+            other_peer.write_all(b"still served").unwrap();
+            assert_reads(&mut other, b"still served").await;
+            assert_reads(&mut flooded, &bytes[..sent]).await;
+        })
+    });
+}
+
+#[test]
+fn more_messages_at_once_than_the_ring_has_buffers_or_entries_all_arrive_in_order() {
+    on_rings(|| {
+        set_descriptor_limit(2048);
+        run(async {
+            let mut peers = Vec::new();
+            for _ in 0..700 {
+                let (channel, peer) = armed_pair().await;
+                task::spawn_local(echo(channel));
+                peers.push(peer);
+            }
+            for round in 0..5 {
+                // The loop is blocked meanwhile, so it finds all of these at once.
+                let message = |index| format!("round {round} of peer {index:03}");
+                for (index, peer) in peers.iter_mut().enumerate() {
+                    peer.write_all(message(index).as_bytes()).unwrap();
+                }
+                for (index, peer) in peers.iter_mut().enumerate() {
+                    let mut reply = vec![0; message(index).len()];
+                    peer.set_nonblocking(true).unwrap();
+                    until(|| peer.read_exact(&mut reply).is_ok()).await;
+                    assert_eq!(reply, message(index).as_bytes());
+                }
+            }
+            until_quiet(&this_loop()).await;
+        })
+    });
+}
+
+#[test]
+fn a_small_write_waits_for_the_end_of_the_turn_or_a_flush() {
+    on_rings(|| {
+        run(async {
+            let (mut channel, mut peer) = armed_pair().await;
+            peer.set_nonblocking(true).unwrap();
+            channel.write_all(b"hello").await.unwrap();
+            assert_fails(peer.read(&mut [0; 8]), ErrorKind::WouldBlock, &[]);
+            channel.flush().await.unwrap();
+            peer.set_nonblocking(false).unwrap();
+            assert_eq!(peer.read(&mut [0; 8]).unwrap(), 5);
+        })
+    });
+}
+
+#[test]
+fn a_write_arrives_though_its_channel_is_dropped_or_its_loop_ends_at_once() {
+    on_rings(|| {
+        let write = || async {
+            let (mut channel, peer) = armed_pair().await;
+            channel.write_all(b"last words").await.unwrap();
+            (channel, peer)
+        };
+        run(async {
+            let (channel, peer) = write().await;
+            drop(channel);
+            next_turn().await;
+            assert_eq!(read_all(peer).unwrap(), b"last words");
+        });
+
+        let (_outlives_its_loop, mut peer) = run(write());
+        assert_eq!(peer.read(&mut [0; 16]).unwrap(), 10);
+
+        let group = group("writer", 1);
+        let peer = run(group.spawn(async move { write().await.1 })).unwrap();
+        run(group.shutdown_gracefully());
+        assert_eq!(read_all(peer).unwrap(), b"last words");
+    });
+}
+
+#[test]
+fn output_that_a_dropped_channel_leaves_in_a_full_socket_is_sent_when_the_peer_reads() {
+    on_rings(|| {
+        run(async {
+            let (channel, peer) = armed_pair().await;
+            let written = fill(&channel).await;
+            drop(channel);
+            next_turn().await;
+            let read = task::spawn_blocking(|| read_all(peer)).await.unwrap();
+            assert!(read.unwrap() == pattern(written));
+        })
+    });
+}
+
+#[test]
+fn a_loop_that_ends_resets_a_peer_that_never_reads_and_frees_the_descriptor() {
+    on_rings(|| {
+        let before = descriptors();
+        let peer = run(async {
+            let (channel, peer) = armed_pair().await;
+            fill(&channel).await;
+            peer
+        });
+        assert_eq!(descriptors(), before + 1);
+        assert_fails(read_all(peer), ErrorKind::ConnectionReset, &[]);
+    });
+}
+
+#[test]
+fn small_and_large_writes_keep_their_order_through_partial_sends() {
+    on_rings(|| {
+        run(async {
+            let (mut channel, peer) = armed_pair().await;
+            let (bytes, mut written) = (pattern(4 << 20), fill(&channel).await);
+            let reader = task::spawn_blocking(|| read_all(peer));
+            for len in [1, 4096, 4097, 300, 70_000, 4000, 4000].repeat(30) {
+                channel.write_all(&bytes[written..][..len]).await.unwrap();
+                written += len;
+            }
+            channel.close().await.unwrap();
+            assert!(reader.await.unwrap().unwrap() == bytes[..written]);
+        })
+    });
+}
+
+#[test]
+fn the_error_of_a_send_comes_from_the_next_write_flush_or_close() {
+    on_rings(|| {
+        run(async {
+            for next in ["write", "flush", "close"] {
+                let (mut channel, peer) = armed_pair().await;
+                let peer = loopgroup::net::socket2::Socket::from(peer);
+                peer.set_linger(Some(Duration::ZERO)).unwrap();
+                drop(peer);
+                channel.closed().await;
+                channel.write_all(b"too late").await.unwrap();
+                next_turn().await;
+                let result = match next {
+                    "write" => channel.write_all(b"more").await,
+                    "flush" => channel.flush().await,
+                    _ => channel.close().await,
+                };
+                let kind = result.expect_err(next).kind();
+                assert!([ErrorKind::BrokenPipe, ErrorKind::ConnectionReset].contains(&kind));
+            }
+        })
+    });
+}
+
+#[test]
+fn a_channel_dropped_while_receiving_closes_and_leaves_nothing_to_the_next_in_its_place() {
+    on_rings(|| {
+        run(async {
+            let (quiet, peer) = armed_pair().await;
+            drop(quiet);
+            next_turn().await;
+            assert_eq!(read_all(peer).unwrap(), b"");
+
+            let listener = TcpListener::bind(ANY_PORT).await.unwrap();
+            let mut new_peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            let (old, mut old_peer) = armed_pair().await;
+            old_peer.write_all(b"for the old").unwrap();
+            drop(old);
+            let mut new = listener.accept().await.unwrap().0;
+            next_turn().await;
+            new_peer.write_all(b"for the new").unwrap();
+            assert_reads(&mut new, b"for the new").await;
+        })
+    });
+}
+
+#[test]
+fn other_threads_read_and_write_the_same_bytes_while_the_loop_sleeps() {
+    on_rings(|| {
+        let group = group("owner", 1);
+        let pairs = run(group.spawn(join_all([armed_pair(), armed_pair()]))).unwrap();
+        thread::scope(|scope| {
+            for (channel, mut peer) in pairs {
+                scope.spawn(|| executor::block_on(echo(channel)).unwrap());
+                scope.spawn(move || {
+                    for message in pattern(100_000).chunks(97) {
+                        let mut reply = vec![0; message.len()];
+                        peer.write_all(message).unwrap();
+                        peer.read_exact(&mut reply).unwrap();
+                        assert_eq!(reply, message);
+                    }
+                });
+            }
+        });
+    });
+}
