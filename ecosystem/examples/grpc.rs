@@ -22,7 +22,6 @@ use axum::routing::post;
 use futures::{Stream, TryStreamExt};
 use loopgroup::interop::hyper1;
 use loopgroup::net::TcpChannel;
-use loopgroup::{EventLoopGroup, ServerBootstrap};
 use tonic::server::Grpc;
 use tonic::{Request, Response, Status, Streaming};
 use tonic_prost::ProstCodec;
@@ -71,18 +70,13 @@ fn main() -> io::Result<()> {
         .nth(1)
         .unwrap_or_else(|| "127.0.0.1:50051".into());
     let routes = routes();
-    let boss = EventLoopGroup::new(1)?;
-    let workers = EventLoopGroup::new(0)?;
-    loopgroup::block_on(async {
-        let server = ServerBootstrap::new(&boss, &workers)
+    loopgroup::run(async |groups| {
+        let server = groups
+            .server()
             .child_handler(async |channel: TcpChannel| hyper1::serve(channel, routes).await)
             .bind(addr)
             .await?;
-        let stop = loopgroup::signal::shutdown()?;
         println!("listening on {}", server.local_addr());
-        stop.await;
-        boss.shutdown_gracefully().await;
-        workers.shutdown_gracefully().await;
         Ok(())
     })
 }

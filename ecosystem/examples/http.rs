@@ -11,7 +11,6 @@ use axum::body::Body;
 use axum::routing::{get, post};
 use loopgroup::interop::hyper1;
 use loopgroup::net::TcpChannel;
-use loopgroup::{EventLoopGroup, ServerBootstrap};
 
 fn main() -> io::Result<()> {
     let addr = env::args()
@@ -24,18 +23,13 @@ fn main() -> io::Result<()> {
         // Prepares the routes once, instead of for each request.
         .with_state(());
 
-    let boss = EventLoopGroup::new(1)?;
-    let workers = EventLoopGroup::new(0)?;
-    loopgroup::block_on(async {
-        let server = ServerBootstrap::new(&boss, &workers)
+    loopgroup::run(async |groups| {
+        let server = groups
+            .server()
             .child_handler(async |channel: TcpChannel| hyper1::serve(channel, app).await)
             .bind(addr)
             .await?;
-        let stop = loopgroup::signal::shutdown()?;
         println!("listening on {}", server.local_addr());
-        stop.await;
-        boss.shutdown_gracefully().await;
-        workers.shutdown_gracefully().await;
         Ok(())
     })
 }

@@ -15,7 +15,6 @@ use axum::routing::get;
 use loopgroup::interop::hyper1;
 use loopgroup::interop::rustls023::{Acceptor, rustls};
 use loopgroup::net::TcpChannel;
-use loopgroup::{EventLoopGroup, ServerBootstrap};
 
 fn main() -> io::Result<()> {
     let argument = |index, default: &str| env::args().nth(index).unwrap_or_else(|| default.into());
@@ -29,20 +28,15 @@ fn main() -> io::Result<()> {
     let hello = async |version: Version| format!("Hello over {version:?}!");
     let app = Router::new().route("/", get(hello)).with_state(());
 
-    let boss = EventLoopGroup::new(1)?;
-    let workers = EventLoopGroup::new(0)?;
-    loopgroup::block_on(async {
-        let server = ServerBootstrap::new(&boss, &workers)
+    loopgroup::run(async |groups| {
+        let server = groups
+            .server()
             .child_handler(async move |channel: TcpChannel| {
                 hyper1::serve(tls.accept(channel).await?, app).await
             })
             .bind(argument(1, "127.0.0.1:8443"))
             .await?;
-        let stop = loopgroup::signal::shutdown()?;
         println!("listening on {}", server.local_addr());
-        stop.await;
-        boss.shutdown_gracefully().await;
-        workers.shutdown_gracefully().await;
         Ok(())
     })
 }

@@ -10,24 +10,15 @@ use async_tungstenite::tungstenite::protocol::frame::{CloseFrame, coding::CloseC
 use futures::StreamExt;
 use loopgroup::net::TcpChannel;
 use loopgroup::time::timeout;
-use loopgroup::{EventLoopGroup, ServerBootstrap, until_shutdown};
+use loopgroup::until_shutdown;
 
 fn main() -> io::Result<()> {
     let addr = env::args()
         .nth(1)
         .unwrap_or_else(|| "127.0.0.1:9001".into());
-    let boss = EventLoopGroup::new(1)?;
-    let workers = EventLoopGroup::new(0)?;
-    loopgroup::block_on(async {
-        let server = ServerBootstrap::new(&boss, &workers)
-            .child_handler(echo)
-            .bind(addr)
-            .await?;
-        let stop = loopgroup::signal::shutdown()?;
+    loopgroup::run(async |groups| {
+        let server = groups.server().child_handler(echo).bind(addr).await?;
         println!("listening on {}", server.local_addr());
-        stop.await;
-        boss.shutdown_gracefully().await;
-        workers.shutdown_gracefully().await;
         Ok(())
     })
 }
