@@ -512,3 +512,20 @@ fn a_response_survives_the_header_timeout_and_input_after_it() {
         });
     }
 }
+
+#[test]
+fn axums_connect_info_comes_from_a_layer() {
+    use axum::extract::ConnectInfo;
+    use tower::Layer;
+
+    run(async {
+        let (mut client, channel) = pair().await;
+        let peer = async |ConnectInfo(peer): ConnectInfo<std::net::SocketAddr>| format!("{peer}!");
+        let app = Router::new().route("/", get(peer));
+        let app = axum::Extension(ConnectInfo(channel.peer_addr())).layer(app);
+        spawn_local(serve(channel, app));
+        client.write_all(GET).await.unwrap();
+        let expected = format!("\r\n{}!", client.local_addr().unwrap());
+        assert!(read_through(&mut client, "!").await.ends_with(&expected));
+    });
+}

@@ -16,6 +16,9 @@ mod pem;
 mod pipelines;
 mod quic;
 mod reactors;
+#[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
+mod real_servers;
 mod tls;
+#[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
+mod tokio_crates;
 mod tokio_traits;
-mod ways_round;

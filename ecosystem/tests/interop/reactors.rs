@@ -8,11 +8,11 @@ use loopgroup::task::spawn_local;
 use crate::fixtures::*;
 use crate::support::{isolated, run, thread_names};
 
-/// The threads that tokio, async-compat and async-io start for their reactors.
-pub(crate) fn other_reactors(pid: u32) -> Vec<String> {
+/// The threads that tokio and async-io start for their reactors.
+fn other_reactors(pid: u32) -> Vec<String> {
     let mut names = thread_names(pid);
     names.retain(|name| {
-        ["tokio-", "async-compat", "async-io"]
+        ["tokio-", "async-io"]
             .iter()
             .any(|known| name.starts_with(known))
     });
