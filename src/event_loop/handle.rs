@@ -122,7 +122,7 @@ pub(crate) struct Shared {
 impl EventLoop {
     /// Opens the selector. The thread starts on first use.
     pub(crate) fn open(config: LoopConfig, observer: Arc<dyn LoopObserver>) -> io::Result<Self> {
-        let (undriven, selector) = Selector::open(config.backend)?;
+        let (undriven, selector) = Selector::open(config.backend, config.tokio_task.is_none())?;
         let poll_tracker = config.track_polls.then(Arc::default);
         let shared = Arc::new(Shared {
             id: LoopId::next(),

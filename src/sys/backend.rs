@@ -30,6 +30,9 @@ pub enum Backend {
     ///   1 s once the loop is ending, the connection is reset instead.
     /// - **A TCP channel with small reads is read ahead,** so read it through the channel and not
     ///   through its descriptor. That stops once 16 KiB are unread, with at most 1 MiB under way.
+    ///   A loop that shares its thread with tokio batches only its writes.
+    /// - **Closing a ring interrupts the thread that made it** once, as a signal does. A blocking
+    ///   call with a timeout may then fail with `Interrupted`.
     ///
     /// An idle channel holds no buffer. Each loop maps 1 MiB to receive into.
     IoUring,

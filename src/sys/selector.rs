@@ -17,7 +17,11 @@ pub(crate) enum Selector {
 }
 
 impl Selector {
-    pub(crate) fn open(backend: Backend) -> io::Result<(Self, SelectorHandle)> {
+    /// A loop that `_waits_itself` blocks nowhere but in [`wait`](Self::wait).
+    pub(crate) fn open(
+        backend: Backend,
+        _waits_itself: bool,
+    ) -> io::Result<(Self, SelectorHandle)> {
         match backend {
             Backend::Mio => {
                 let (selector, handle) = MioSelector::open()?;
@@ -25,7 +29,7 @@ impl Selector {
             }
             #[cfg(all(feature = "io-uring", target_os = "linux"))]
             Backend::IoUring => {
-                let (selector, handle) = UringSelector::open()?;
+                let (selector, handle) = UringSelector::open(_waits_itself)?;
                 Ok((Self::Uring(selector.into()), SelectorHandle::Uring(handle)))
             }
             #[cfg(not(all(feature = "io-uring", target_os = "linux")))]

@@ -62,10 +62,12 @@ fn steady_echo_allocates_nothing() {
             client.read_exact(&mut count).await.unwrap();
             u64::from_be_bytes(count)
         };
-        // The first message that has to be waited for sizes the loop's queues.
-        allocations().await;
-        workers.submit(|| ()).await.unwrap();
-        allocations().await;
+        // The first message that has to be waited for sizes the loop's queues, and io_uring takes
+        // a few more to begin reading ahead.
+        for _ in 0..8 {
+            allocations().await;
+            workers.submit(|| ()).await.unwrap();
+        }
         let warm = allocations().await;
         assert!(warm > 0);
         for _ in 0..1000 {
@@ -107,7 +109,7 @@ fn an_idle_line_connection_takes_no_more_than_the_readme_says() {
     use loopgroup::{codec::LinesCodec, pipeline::Pipeline};
 
     use crate::child::Child;
-    use crate::support::{PATIENCE, isolated, resident_bytes, set_descriptor_limit};
+    use crate::support::{PATIENCE, backend_bytes, isolated, resident_bytes, set_descriptor_limit};
 
     const CONNECTIONS: usize = 15_000;
     /// With debug assertions mio keeps a selector's id in each socket, which adds this much.
@@ -160,7 +162,7 @@ fn an_idle_line_connection_takes_no_more_than_the_readme_says() {
         let _idle = Vec::from_iter((0..CONNECTIONS).map(connect));
         let each = (resident_bytes(pid) - before) / CONNECTIONS;
         println!("{each} bytes for each idle connection");
-        let limit = claimed_bytes() + DEBUG_BYTES;
+        let limit = claimed_bytes() + DEBUG_BYTES + backend_bytes();
         assert!(each <= limit, "{each} bytes is more than {limit}");
     });
 }

@@ -10,8 +10,6 @@ use futures::{AsyncReadExt, AsyncWriteExt, executor};
 use loopgroup::net::socket2::SockRef;
 use loopgroup::net::{TcpChannel, TcpListener};
 use loopgroup::{Backend, EventLoop, EventLoopGroup, task};
-use rustix::process::{Resource, Rlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
 use crate::fixtures::*;
 use crate::support::{PATIENCE, descriptors, isolated, run, set_descriptor_limit};
@@ -98,19 +96,66 @@ fn an_unknown_backend_is_an_error_that_names_the_variable() {
     });
 }
 
+/// Has the kernel refuse this thread any ring, as a container's default seccomp filter does.
+#[allow(unsafe_code)]
+fn forbid_rings() {
+    use nix::libc::*;
+
+    let step = |code: u32, jf, k| sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf,
+        k,
+    };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, 1, SYS_io_uring_setup as u32),
+        step(BPF_RET, 0, SECCOMP_RET_ERRNO | EPERM as u32),
+        step(BPF_RET, 0, SECCOMP_RET_ALLOW),
+    ];
+    let program = sock_fprog {
+        len: 4,
+        filter: steps.as_mut_ptr(),
+    };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: the kernel only reads the program, which has the stated length.
+    let result = unsafe { prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER as c_ulong, &program) };
+    assert_eq!(result, 0);
+}
+
 #[test]
-fn a_group_that_cannot_lock_memory_fails_with_the_cause_and_leaks_nothing() {
-    on_rings(|| {
-        let mut sets = capabilities(None).unwrap();
-        sets.effective.remove(CapabilitySet::IPC_LOCK);
-        set_capabilities(None, sets).unwrap();
-        // One page. The kernel takes a limit of zero for none.
-        let (current, maximum) = (Some(4096), Some(4096));
-        setrlimit(Resource::Memlock, Rlimit { current, maximum }).unwrap();
+fn a_group_that_may_not_have_rings_fails_with_the_cause_and_leaks_nothing() {
+    isolated(&[], || {
+        forbid_rings();
         let before = descriptors();
-        let words = ["io_uring", "ulimit -l"];
-        assert_fails(ring_group(), ErrorKind::OutOfMemory, &words);
+        let words = ["io_uring", "seccomp"];
+        assert_fails(ring_group(), ErrorKind::PermissionDenied, &words);
         assert_eq!(descriptors(), before);
+    });
+}
+
+/// The ring must wake its loop, and through it mio's events must too.
+#[test]
+fn a_loop_that_sleeps_in_its_ring_wakes_for_input_timers_tasks_and_other_channels() {
+    on_rings(|| {
+        let group = group("sleeper", 1);
+        let (channel, mut peer) = run(group.spawn(armed_pair())).unwrap();
+        group.spawn(echo(channel));
+        let listener = run(group.spawn(TcpListener::bind(ANY_PORT)))
+            .unwrap()
+            .unwrap();
+        let addr = listener.local_addr().unwrap();
+        let accepted = group.spawn(async move { listener.accept().await.map(drop) });
+        let quiet = || run(until_quiet(&group.next()));
+
+        quiet();
+        peer.write_all(b"?").unwrap();
+        peer.read_exact(&mut [0]).unwrap();
+        quiet();
+        run(group.spawn(async { loopgroup::time::sleep(Duration::from_millis(5)).await })).unwrap();
+        quiet();
+        let _client = TcpStream::connect(addr).unwrap();
+        run(accepted).unwrap().unwrap();
     });
 }
 
@@ -194,7 +239,7 @@ fn a_write_arrives_though_its_channel_is_dropped_or_its_loop_ends_at_once() {
         });
 
         let (_outlives_its_loop, mut peer) = run(write());
-        assert_eq!(peer.read(&mut [0; 16]).unwrap(), 10);
+        peer.read_exact(&mut [0; 10]).unwrap();
 
         let group = group("writer", 1);
         let peer = run(group.spawn(async move { write().await.1 })).unwrap();
@@ -257,7 +302,6 @@ fn the_error_of_a_send_comes_from_the_next_write_flush_or_close() {
                 let peer = loopgroup::net::socket2::Socket::from(peer);
                 peer.set_linger(Some(Duration::ZERO)).unwrap();
                 drop(peer);
-                channel.closed().await;
                 channel.write_all(b"too late").await.unwrap();
                 next_turn().await;
                 let result = match next {

@@ -29,6 +29,7 @@ fn data_behind_a_tcp_urgent_byte_is_read() {
         run(async {
             let (mut near, mut far) = tcp_pair(ANY_PORT).await;
             far.write_all(b"ab").await.unwrap();
+            far.flush().await.unwrap();
             SockRef::from(&far).send_out_of_band(b"!").unwrap();
             far.write_all(b"cd").await.unwrap();
             if event_comes_first {

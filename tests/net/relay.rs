@@ -58,6 +58,7 @@ fn a_buffering_stream_is_flushed_when_its_source_fails() {
             (UnixChannel::pair().unwrap(), UnixChannel::pair().unwrap());
         // Closing over unread input resets the connection.
         back.write_all(b"unread").await.unwrap();
+        back.flush().await.unwrap();
         server.write_all(b"last words").await.unwrap();
         drop(server);
         back.closed().await;

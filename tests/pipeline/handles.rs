@@ -96,6 +96,8 @@ fn a_full_mailbox_refuses_or_suspends_and_a_close_still_sends_all_of_it() {
 #[test]
 fn the_writer_hears_that_the_encoder_refused_its_message() {
     let (group, mut client, handle) = connected();
+    // Before the pipeline runs, a refusal is only logged.
+    assert_eq!(client.ask("running"), "running");
     assert_eq!(
         run(handle.write("two\nlines")).unwrap_err().kind(),
         ErrorKind::InvalidInput

@@ -106,7 +106,8 @@ fn running_out_of_descriptors_at_the_third_loop_releases_the_first_two() {
             for size in [4, usize::MAX] {
                 let error = builder(size).build().unwrap_err();
                 assert_says(&error, &format!("event loop test-2, in a group of {size}"));
-                let cause: &io::Error = error.source().unwrap().downcast_ref().unwrap();
+                let causes = std::iter::successors(error.source(), |&cause| cause.source());
+                let cause: &io::Error = causes.last().unwrap().downcast_ref().unwrap();
                 assert_eq!(Errno::from_io_error(cause), Some(Errno::MFILE));
                 assert_eq!(descriptors(), before);
             }

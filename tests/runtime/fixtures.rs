@@ -233,9 +233,11 @@ pub(crate) fn greet(addr: SocketAddr) -> TcpStream {
 pub(crate) fn is_served(addr: SocketAddr) -> bool {
     let mut client = TcpStream::connect(addr).unwrap();
     client.set_read_timeout(Some(PATIENCE)).unwrap();
-    let reply = client.write_all(b"?").and_then(|()| client.read(&mut [0]));
+    let reply = client
+        .write_all(b"?")
+        .and_then(|()| client.read_exact(&mut [0]));
     if let Err(error) = &reply {
         assert_ne!(error.kind(), io::ErrorKind::WouldBlock, "it does neither");
     }
-    matches!(reply, Ok(1))
+    reply.is_ok()
 }

@@ -233,7 +233,8 @@ fn slow_polls_behind_quick_ones_cannot_stretch_a_turn() {
         });
         let turns = run(turns).unwrap();
         let most = turns.chunk_by(|a, b| a == b).map(<[_]>::len).max().unwrap();
-        assert!(most <= 32, "{most} slow polls in one turn");
+        // Four fit in the queue's 495 µs, and 32 more may run before the clock is read again.
+        assert!(most <= 4 + 32, "{most} slow polls in one turn");
     }
 }
 

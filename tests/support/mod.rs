@@ -46,6 +46,14 @@ pub fn run_within<T>(limit: Duration, future: impl Future<Output = T>) -> T {
     loopgroup::block_on(timeout_at(deadline, until_deadline)).expect("the test hangs")
 }
 
+/// What the back end under test takes for each stream, beyond what mio does.
+pub fn backend_bytes() -> usize {
+    match run(async { loopgroup::EventLoop::current().unwrap().backend() }) {
+        loopgroup::Backend::IoUring => 24,
+        _ => 0,
+    }
+}
+
 /// Blocks until a condition holds that no event announces.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {

@@ -64,6 +64,7 @@ pub(crate) async fn pair() -> (TcpChannel, TcpChannel) {
 pub(crate) async fn dial(addr: SocketAddr, opening: &[u8]) -> TcpChannel {
     let mut channel = TcpChannel::connect(addr).await.unwrap();
     channel.write_all(opening).await.unwrap();
+    channel.flush().await.unwrap();
     channel
 }
 

@@ -6,8 +6,6 @@ mod sockets;
 mod source;
 pub(super) mod syscall;
 
-#[cfg(all(feature = "io-uring", target_os = "linux"))]
-pub(super) use selector::WAKER;
 pub(crate) use selector::{EDGE_TRIGGERED, MioHandle, MioSelector, Wait};
 pub(crate) use sockets::{MioDatagram, MioListener, MioSocket, MioStream};
 pub(crate) use source::{MioContext, MioSource};

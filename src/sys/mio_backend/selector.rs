@@ -23,7 +23,7 @@ pub(crate) const EDGE_TRIGGERED: bool = cfg!(all(
 ));
 
 /// Its events end a wait, and are not recorded.
-pub(in crate::sys) const WAKER: Token = Token(usize::MAX - 1);
+const WAKER: Token = Token(usize::MAX - 1);
 const ALARM: Token = Token(usize::MAX - 2);
 const EVENTS_PER_CALL: usize = 1024;
 

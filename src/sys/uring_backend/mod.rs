@@ -7,9 +7,11 @@
 //! - **A TCP stream whose reads are small** gets a multishot receive. The loop copies what that
 //!   delivers to the stream's buffer. Large input, or a backlog, hands the stream back to mio.
 //!
-//! The ring is entered only by the loop's thread, under the lock of the [`streams`] table, and never
-//! to wait. So no operation is in flight on a stream's memory while anybody else can reach it. To
-//! wait, the loop sleeps in mio, which watches an eventfd that the ring signals.
+//! Only the loop's thread enters the ring. It sends under the lock of the [`streams`] table, so no
+//! operation is in flight on a stream's memory while anybody else can reach it.
+//!
+//! While there are receives the loop sleeps in the ring, which watches mio's descriptor. The other
+//! way round would need an eventfd, which some kernels signal only milliseconds later.
 
 mod operations;
 mod orphans;

@@ -78,7 +78,7 @@ impl<K: MioStream> UringStream<'_, K> {
             }
             let read = K::read(self.source.get_ref(), self.cx, seen, buf);
             match &read {
-                _ if !K::SUITS_MULTISHOT => {}
+                _ if !K::SUITS_MULTISHOT || !self.handle.reads_ahead() => {}
                 Ok(count) => stream.note_read(*count, (1..buf.len()).contains(count)),
                 Err(error) => stream.note_read(0, error.kind() == io::ErrorKind::WouldBlock),
             }
@@ -87,17 +87,19 @@ impl<K: MioStream> UringStream<'_, K> {
     }
 
     pub(crate) fn poll_write(&self, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
-        self.source
-            .poll_io(self.cx, Ready::WRITE, |_| self.write(slices))
+        (self.source).poll_seeing(self.cx, Ready::WRITE, |seen| self.write(seen, slices))
     }
 
     pub(crate) fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
-        (self.source).try_io(self.cx, Ready::WRITE, |_| self.write(&[IoSlice::new(buf)]))
+        let (seen, slices) = (self.cx.readiness.snapshot(), [IoSlice::new(buf)]);
+        (self.source).try_io(self.cx, Ready::WRITE, |_| self.write(seen, &slices))
     }
 
     #[inline]
-    fn write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.locked(|stream| match (stream.write(slices)?, slices) {
+    fn write(&self, seen: Snapshot, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        // Only the system can tell whether a peer that has closed is still reading.
+        let may_fail = seen.has(Ready::PEER_CLOSED);
+        self.locked(|stream| match (stream.write(slices, may_fail)?, slices) {
             (Some(count), _) => Ok(count),
             (None, [only]) => syscall::write(self.source.get_ref(), only),
             (None, _) => syscall::write_vectored(self.source.get_ref(), slices),

@@ -1,18 +1,19 @@
 //! The ring and the buffers that it receives into. All of this back end's `unsafe` is here.
 //!
 //! With `DEFER_TASKRUN` the kernel works on requests only inside this thread's `io_uring_enter`,
-//! and a send with `MSG_DONTWAIT` has ended by then. So memory is shared with the kernel only for
-//! the duration of [`Ring::exchange`].
+//! and a send with `MSG_DONTWAIT` has ended by then. So a stream's memory is shared with the kernel
+//! only for the duration of [`Ring::exchange`].
 
 #![expect(unsafe_code, reason = "io_uring is handed raw addresses")]
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::sync::atomic::{AtomicU16, Ordering, fence};
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::Duration;
 
-use io_uring::types::{BufRingEntry, CancelBuilder, Fd};
+use io_uring::types::{BufRingEntry, CancelBuilder, Fd, SubmitArgs};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
-use nix::libc::{MSG_DONTWAIT, MSG_NOSIGNAL};
+use nix::libc::{MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN};
 use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
@@ -30,6 +31,7 @@ const MAPPING_SIZE: usize = LIST_SIZE + BUFFERS as usize * BUFFER_SIZE;
 /// The `user_data` of a send is this plus its index. A receive's is its id, which is smaller.
 const SEND: u64 = 1 << 63;
 const CANCEL: u64 = u64::MAX;
+const WATCH: u64 = u64::MAX - 1;
 
 /// Ids are below 2⁶³.
 #[derive(Clone, Copy)]
@@ -58,6 +60,9 @@ pub(super) struct Ring {
     /// How many buffers have been offered so far.
     offered: u16,
     enabled: bool,
+    /// How many receives have not had their last completion.
+    receives: usize,
+    is_watching: bool,
 }
 
 // SAFETY: the mapping belongs to this value alone, as a `Box`'s memory does. The kernel refuses a
@@ -65,9 +70,8 @@ pub(super) struct Ring {
 unsafe impl Send for Ring {}
 
 impl Ring {
-    /// The ring belongs to the thread that first calls `exchange`. It signals `bell`, an eventfd,
-    /// while [asked to](Self::set_bell).
-    pub(super) fn open(bell: BorrowedFd<'_>) -> io::Result<Self> {
+    /// The ring belongs to the thread that first calls `exchange`.
+    pub(super) fn open() -> io::Result<Self> {
         let ring = IoUring::builder()
             .setup_cqsize(COMPLETIONS)
             .setup_single_issuer()
@@ -76,7 +80,6 @@ impl Ring {
             .setup_submit_all()
             .setup_r_disabled()
             .build(SUBMISSIONS)?;
-        ring.submitter().register_eventfd(bell.as_raw_fd())?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the system chooses the address, so nothing is overwritten.
         let mapping = unsafe {
@@ -92,23 +95,39 @@ impl Ring {
             mapping: mapping.cast(),
             offered: 0,
             enabled: false,
+            receives: 0,
+            is_watching: false,
         };
         let (submitter, list) = (ring.ring.submitter(), mapping as u64);
         // SAFETY: the list is page-aligned and zeroed, and the drop unregisters it before unmapping.
         unsafe { submitter.register_buf_ring_with_flags(list, BUFFERS, BUFFER_GROUP, 0) }?;
         (0..BUFFERS).for_each(|buffer| ring.offer(buffer));
-        ring.set_bell(false);
         Ok(ring)
     }
 
-    /// After turning the bell on, ask `has_work`: it rings only for the first work that arrives.
-    pub(super) fn set_bell(&mut self, on: bool) {
-        if on {
-            self.ring.completion().enable_eventfd();
-            fence(Ordering::SeqCst); // The kernel raises its flag, and then looks at ours.
-        } else {
-            self.ring.completion().disable_eventfd();
+    /// Whether something is under way that only [`sleep`](Self::sleep) would wake up for.
+    pub(super) fn is_busy(&self) -> bool {
+        self.receives > 0 || self.is_watching
+    }
+
+    /// Whether the descriptor given to `sleep` has had nothing to read, as of the last `exchange`.
+    pub(super) fn is_watching(&self) -> bool {
+        self.is_watching
+    }
+
+    /// Blocks until `exchange` has something to deliver, or `watched` is readable. It may end early.
+    pub(super) fn sleep(&mut self, watched: RawFd, timeout: Option<Duration>) -> io::Result<()> {
+        if !std::mem::replace(&mut self.is_watching, true) {
+            let watch = opcode::PollAdd::new(Fd(watched), POLLIN as u32).build();
+            // SAFETY: the entry names no memory.
+            let pushed = unsafe { self.ring.submission().push(&watch.user_data(WATCH)) };
+            pushed.expect("an exchange leaves the queue empty");
         }
+        let Some(timeout) = timeout.map(Into::into) else {
+            return self.enter(1);
+        };
+        let until_timeout = SubmitArgs::new().timespec(&timeout);
+        unless_passing(self.ring.submitter().submit_with_args(1, &until_timeout))
     }
 
     /// Whether `exchange` would deliver something.
@@ -128,6 +147,8 @@ impl Ring {
             self.ring.submitter().register_enable_rings()?;
             self.enabled = true;
         }
+        let is_receive = |request: &&Request| matches!(request, Request::Receive { .. });
+        self.receives += requests.iter().filter(is_receive).count();
         let (mut next, mut unanswered) = (0, sends.len());
         loop {
             let mut queue = self.ring.submission();
@@ -141,8 +162,11 @@ impl Ring {
                 unsafe { queue.push(&entry) }.expect("the queue has room");
                 next += 1;
             }
+            let must_enter = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
             drop(queue);
-            if let Err(error) = self.enter() {
+            if (must_enter || unanswered > 0)
+                && let Err(error) = self.enter(0)
+            {
                 (sends.iter_mut())
                     .for_each(|send| std::mem::forget(std::mem::take(&mut send.bytes)));
                 return Err(error);
@@ -152,6 +176,7 @@ impl Ring {
                 let result = usize::try_from(result).map_err(|_| Errno::from_raw_os_error(-result));
                 match completion.user_data() {
                     CANCEL => {}
+                    WATCH => self.is_watching = false,
                     id @ ..SEND => self.receive(id, result, completion.flags(), &mut deliver),
                     send => {
                         sends[(send - SEND) as usize].sent = result;
@@ -165,18 +190,17 @@ impl Ring {
         }
     }
 
-    fn enter(&mut self) -> io::Result<()> {
-        let (count, flags) = (
-            self.ring.submission().len() as u32,
-            EnterFlags::GETEVENTS.bits(),
+    fn enter(&mut self, awaited: u32) -> io::Result<()> {
+        let mut flags = EnterFlags::GETEVENTS;
+        // Otherwise `top` shows an idle loop as waiting for a disk.
+        flags.set(
+            EnterFlags::NO_IOWAIT,
+            self.ring.params().is_feature_no_iowait(),
         );
-        // SAFETY: the flags ask for no argument, and `exchange` vouches for the entries.
-        let entered = unsafe { self.ring.submitter().enter::<()>(count, 0, flags, None) };
-        match entered.as_ref().map_err(Errno::from_io_error) {
-            // The caller empties the completion queue, and tries again.
-            Err(Some(Errno::INTR | Errno::BUSY | Errno::AGAIN)) => Ok(()),
-            _ => entered.map(drop),
-        }
+        let count = self.ring.submission().len() as u32;
+        let submitter = self.ring.submitter();
+        // SAFETY: the flags ask for no argument, and whoever pushed the entries vouches for them.
+        unless_passing(unsafe { submitter.enter::<()>(count, awaited, flags.bits(), None) })
     }
 
     fn receive(
@@ -194,6 +218,7 @@ impl Ring {
             None => &[][..],
         });
         let is_last = !cqueue::more(flags);
+        self.receives -= usize::from(is_last);
         deliver(Received { id, bytes, is_last });
         buffer.into_iter().for_each(|buffer| self.offer(buffer));
     }
@@ -229,6 +254,14 @@ impl Drop for Ring {
             // SAFETY: the kernel has let go of the buffers, or never had a request to use them for.
             let _ = unsafe { munmap(self.mapping.cast(), MAPPING_SIZE) };
         }
+    }
+}
+
+/// After any of these errors, the caller empties the completion queue and tries again.
+fn unless_passing(entered: io::Result<usize>) -> io::Result<()> {
+    match entered.as_ref().map_err(Errno::from_io_error) {
+        Err(Some(Errno::INTR | Errno::BUSY | Errno::AGAIN | Errno::TIME)) => Ok(()),
+        _ => entered.map(drop),
     }
 }
 

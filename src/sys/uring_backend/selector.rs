@@ -1,13 +1,12 @@
-//! A loop's ring, between two of mio's waits.
+//! A loop's ring and its mio selector, and waiting for both.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use socket2::SockRef;
 
@@ -16,7 +15,7 @@ use super::ring::{Outgoing, Request, Ring};
 use super::streams::{Buffered, Effect, Streams};
 use crate::io_error::Doing;
 use crate::sync::{Mutex, lock};
-use crate::sys::mio_backend::{EDGE_TRIGGERED, MioHandle, MioSelector, MioSocket, WAKER, Wait};
+use crate::sys::mio_backend::{EDGE_TRIGGERED, MioHandle, MioSelector, MioSocket, Wait};
 use crate::sys::now;
 use crate::sys::readiness::Ready;
 
@@ -28,8 +27,6 @@ const LAST_STALL: Duration = Duration::from_secs(1);
 pub(crate) struct UringSelector {
     pub(in crate::sys) mio: MioSelector,
     ring: Ring,
-    /// Never read: each signal is a new edge.
-    _bell: OwnedFd,
     handle: UringHandle,
     /// These three are empty between waits, and kept for their room.
     requests: Vec<Request>,
@@ -42,6 +39,7 @@ pub(crate) struct UringHandle(Arc<UringShared>);
 
 struct UringShared {
     mio: MioHandle,
+    reads_ahead: bool,
     state: Mutex<UringState>,
 }
 
@@ -63,26 +61,24 @@ impl UringState {
 }
 
 impl UringSelector {
-    pub(crate) fn open() -> io::Result<(Self, UringHandle)> {
+    /// Only a loop that does its own waiting can hear of receives, so only that reads ahead.
+    pub(crate) fn open(waits_itself: bool) -> io::Result<(Self, UringHandle)> {
         if !EDGE_TRIGGERED {
             let cause = "the io_uring back end needs mio to use epoll";
             return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
         }
         let (mio, handle) = MioSelector::open()?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let source = &mut SourceFd(&bell.as_raw_fd());
-        handle.with_registry(|registry| registry.register(source, WAKER, Interest::READABLE))?;
-        let ring = Ring::open(bell.as_fd());
+        let ring = Ring::open();
         let hint = ring.as_ref().err().map_or("", hint_for);
         let ring = ring.doing(|| format!("cannot set up io_uring{hint}"))?;
         let handle = UringHandle(Arc::new(UringShared {
             mio: handle,
+            reads_ahead: waits_itself,
             state: Mutex::default(),
         }));
         let selector = Self {
             mio,
             ring,
-            _bell: bell,
             handle: handle.clone(),
             requests: Vec::new(),
             sends: Vec::new(),
@@ -91,14 +87,13 @@ impl UringSelector {
         Ok((selector, handle))
     }
 
-    /// Shortens `wait` to what the ring allows, and has the ring end it when there is work.
+    /// Shortens `wait` to what the streams allow, and has whoever gives them work end it.
     pub(crate) fn fall_asleep(&mut self, wait: Wait) -> Wait {
         if wait == Wait::No {
             return wait;
         }
         let mut state = lock(&self.handle.0.state);
-        self.ring.set_bell(true);
-        state.is_asleep = !state.has_news() && !self.ring.has_work();
+        state.is_asleep = !state.has_news();
         match state.retry_at {
             _ if !state.is_asleep => Wait::No,
             Some(at) if !matches!(wait, Wait::Until(sooner) if sooner < at) => Wait::Until(at),
@@ -114,7 +109,16 @@ impl UringSelector {
         mut record: impl FnMut(usize, Ready),
     ) -> io::Result<()> {
         let has_news = self.exchange(sources, &mut record)?;
-        let wait = self.fall_asleep(if has_news { Wait::No } else { wait });
+        let mut wait = self.fall_asleep(if has_news { Wait::No } else { wait });
+        if wait != Wait::No && self.ring.is_busy() {
+            let timeout = self.mio.prepare_wait(wait);
+            self.ring.sleep(self.mio.poll.as_raw_fd(), timeout)?;
+            self.exchange(sources, &mut record)?;
+            wait = Wait::No;
+        }
+        if self.ring.is_watching() {
+            return Ok(());
+        }
         self.mio.wait(wait, sources, |token, ready| {
             if ready.intersects(Ready::WRITE) {
                 self.writable.push(token);
@@ -137,7 +141,6 @@ impl UringSelector {
         let (shared, mut recorded) = (&*self.handle.0, false);
         let mut state = lock(&shared.state);
         state.is_asleep = false;
-        self.ring.set_bell(false);
         let streams = &mut state.streams;
         self.writable
             .drain(..)
@@ -229,6 +232,11 @@ impl UringHandle {
     #[inline]
     pub(crate) fn mio(&self) -> &MioHandle {
         &self.0.mio
+    }
+
+    #[inline]
+    pub(super) fn reads_ahead(&self) -> bool {
+        self.0.reads_ahead
     }
 
     pub(crate) fn close(&self) {

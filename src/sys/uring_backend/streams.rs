@@ -348,12 +348,16 @@ impl Buffered<'_> {
         error.map_or(Ok(()), |errno| Err(errno.into()))
     }
 
-    /// Takes all of a small write. `None` means that it is to go to the system.
+    /// Takes all of a small write, unless it `may_fail`. `None` means that it is to go to the system.
     #[inline]
-    pub(super) fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<Option<usize>> {
+    pub(super) fn write(
+        &mut self,
+        slices: &[IoSlice<'_>],
+        may_fail: bool,
+    ) -> io::Result<Option<usize>> {
         let len = slices.iter().map(|slice| slice.len()).sum();
         let is_small = (1..=LARGEST_BUFFERED_WRITE).contains(&len);
-        if !is_small || self.slot.output_ended || self.unsent() + len > OUTPUT_LIMIT {
+        if !is_small || may_fail || self.slot.output_ended || self.unsent() + len > OUTPUT_LIMIT {
             return self.check_flushed().map(|()| None);
         }
         let buffers = self.buffers();
