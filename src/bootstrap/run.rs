@@ -21,7 +21,7 @@ use crate::{sys, task};
 /// 1. It makes a boss group of one loop and a worker group of the default size, and catches Ctrl-C
 ///    and SIGTERM as [`signal::shutdown`] does.
 /// 2. It runs `set_up` on the calling thread, which is a loop as under [`block_on`](crate::block_on).
-///    What that returns is kept until the end.
+///    That should return once it has bound its servers. What it returns is kept until the end.
 /// 3. It waits for a signal, for a loop to die, or for somebody to shut either group down. A signal
 ///    or a death that comes during `set_up` drops it.
 /// 4. It **always** drains, after an error or a panic in `set_up` too: the boss, the workers, and
@@ -44,10 +44,12 @@ use crate::{sys, task};
 /// Returns the error of `set_up`, or of step 1. Otherwise it fails if the drain was not
 /// [clean](ShutdownReport::is_clean): with the kind `Other` if a loop died, and else `TimedOut`.
 /// That error holds the [`ShutdownReport`], which `io::Error::downcast` gives back.
+/// After a clean drain it fails with `Interrupted` if a signal has cut `set_up` short.
 ///
 /// # Panics
 ///
-/// Panics if the calling thread already runs a loop. A panic in `set_up` goes on after the drain.
+/// Panics if the calling thread already runs a loop, or under `Runner::with_tokio` a tokio runtime:
+/// remove `#[tokio::main]`. A panic in `set_up` goes on after the drain.
 #[track_caller]
 pub fn run<T, E: From<io::Error>>(
     set_up: impl AsyncFnOnce(&Groups) -> Result<T, E>,
@@ -144,7 +146,7 @@ impl Runner {
                 Err(error) => Ok(Err(error.into())),
             };
             let drained = drain(&groups).await;
-            served.map(|served| served.and_then(|_kept| Ok(drained?)))
+            served.map(|served| served.and_then(|kept| Ok(drained.and(finished(kept))?)))
         });
         outcome?.unwrap_or_else(|payload| resume_unwind(payload))
     }
@@ -211,6 +213,13 @@ async fn serve<T, E>(
         poll_fn(|cx| stop.poll(cx, true)).await;
     }
     outcome
+}
+
+fn finished<T>(set_up: Option<T>) -> io::Result<()> {
+    let cause = "a signal came before the set-up had returned, and cut it short: \
+        spawn what is to go on running, and do not await it there";
+    let interrupted = || io::Error::new(io::ErrorKind::Interrupted, cause);
+    set_up.map(drop).ok_or_else(interrupted)
 }
 
 async fn drain(groups: &Groups) -> io::Result<()> {

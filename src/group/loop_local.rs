@@ -67,7 +67,8 @@ impl<T: 'static> LoopLocal<T> {
     ///
     /// That happens after the drain, when the group has no task left, and within the same timeout.
     /// Keys are cleaned up one after another, the newest first. If the time is up before or during a
-    /// clean-up, the report lists it as cut, and the value is only dropped.
+    /// clean-up, the report lists it as cut, and the value is only dropped. So a drain that times out
+    /// leaves no time for any. A panic in one is logged, as that of any task is.
     ///
     /// ```
     /// # use std::{io, rc::Rc};
@@ -120,7 +121,9 @@ impl<T: 'static> LoopLocal<T> {
         let Some(value) = self.try_get() else {
             let here = EventLoop::current().map(|it| format!("event loop {}", it.name()));
             let here = here.unwrap_or_else(|| "a thread that runs no loop".to_owned());
-            panic!("{self:?} has no value on {here}: only its group's running loops have one");
+            panic!(
+                "{self:?} has no value on {here}: use it in a task of its group, as with `spawn_with`"
+            );
         };
         value
     }

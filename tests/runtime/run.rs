@@ -62,7 +62,7 @@ fn a_signal_drains_the_connections_and_every_loop() {
 }
 
 #[test]
-fn a_signal_during_the_set_up_drops_it_and_drains() {
+fn a_signal_during_the_set_up_drops_it_drains_and_is_an_error() {
     isolated(&[], || {
         let journal = Journal::new();
         let ran = loopgroup::run(async |groups| {
@@ -70,7 +70,7 @@ fn a_signal_during_the_set_up_drops_it_and_drains() {
             send_sigterm();
             pending::<io::Result<()>>().await
         });
-        ran.unwrap();
+        assert_eq!(ran.unwrap_err().kind(), io::ErrorKind::Interrupted);
         assert_drained(&journal);
     });
 }
