@@ -27,7 +27,8 @@ pub enum Backend {
     ///   the thread, exit the process, or use the channel's descriptor yourself.
     /// - **Its error comes later,** from the next write, flush or close.
     /// - **It is sent even if the channel is dropped.** If the peer takes nothing for 30 s, or for
-    ///   1 s once the loop is ending, the connection is reset instead.
+    ///   1 s once the loop is ending, the connection is reset instead. So it is if the peer goes on
+    ///   sending, as with any closed socket.
     /// - **A TCP channel with small reads is read ahead,** so read it through the channel and not
     ///   through its descriptor. That stops once 16 KiB are unread, with at most 1 MiB under way.
     ///   A loop that shares its thread with tokio batches only its writes.

@@ -263,6 +263,22 @@ fn output_that_a_dropped_channel_leaves_in_a_full_socket_is_sent_when_the_peer_r
 }
 
 #[test]
+fn a_dropped_channel_with_output_left_resets_a_peer_that_goes_on_writing() {
+    on_rings(|| {
+        run(async {
+            let (channel, mut peer) = armed_pair().await;
+            fill(&channel).await;
+            drop(channel);
+            // Well within the 30 s that a silent peer gets.
+            peer.set_write_timeout(Some(Duration::from_secs(20)))
+                .unwrap();
+            let written = task::spawn_blocking(move || peer.write_all(&pattern(8 << 20))).await;
+            assert_ne!(written.unwrap().unwrap_err().kind(), ErrorKind::WouldBlock);
+        })
+    });
+}
+
+#[test]
 fn a_loop_that_ends_resets_a_peer_that_never_reads_and_frees_the_descriptor() {
     on_rings(|| {
         let before = descriptors();

@@ -57,8 +57,8 @@ impl<K: MioStream> UringStream<'_, K> {
 
     pub(crate) fn poll_readable(&self) -> Poll<io::Result<()>> {
         self.source.poll_seeing(self.cx, Ready::READ, |seen| {
-            self.locked(|stream| match stream.input()? {
-                None if !seen.has(Ready::PEER_CLOSED) => {
+            self.locked(|stream| match stream.input_or_error()? {
+                false if !seen.has(Ready::PEER_CLOSED) => {
                     K::peek(self.source.get_ref(), &mut [0]).map(drop)
                 }
                 _ => Ok(()),

@@ -1,6 +1,7 @@
 //! Output that was accepted, and whose stream has been dropped while the socket was full.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
@@ -55,7 +56,13 @@ impl Orphan {
         if self.unsent.len() < before {
             self.moved_at = now;
         }
-        !is_done && now - self.moved_at < LONGEST_STALL
+        !is_done && now - self.moved_at < LONGEST_STALL && !self.has_unwanted_input()
+    }
+
+    /// A closed socket answers input with a reset. Without that, a peer that reads only once it has
+    /// written would wait for the orphan, and the orphan for the peer.
+    fn has_unwanted_input(&self) -> bool {
+        !self.sends_eof && matches!(self.socket.peek(&mut [MaybeUninit::uninit()]), Ok(1..))
     }
 }
 

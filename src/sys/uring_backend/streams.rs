@@ -309,6 +309,16 @@ impl Buffered<'_> {
         }
     }
 
+    /// Whether [`input`](Self::input) has either to give. The error is left for it.
+    pub(super) fn input_or_error(&mut self) -> io::Result<bool> {
+        let has_error = self
+            .slot
+            .buffers
+            .as_ref()
+            .is_some_and(|it| it.read_error.is_some());
+        Ok(has_error || self.input()?.is_some())
+    }
+
     /// Returns whether the next read would have to wait for the ring.
     #[inline]
     pub(super) fn consume(&mut self, count: usize) -> bool {
