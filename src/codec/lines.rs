@@ -120,11 +120,22 @@ fn to_string(line: &[u8]) -> io::Result<String> {
 #[inline]
 #[expect(unsafe_code, reason = "no safe call turns checked ASCII into a `str`")]
 fn text(line: &[u8]) -> Result<&str, Utf8Error> {
-    if line.is_ascii() {
+    if is_ascii(line) {
         // SAFETY: ASCII is valid UTF-8.
         return Ok(unsafe { str::from_utf8_unchecked(line) });
     }
     str::from_utf8(line)
+}
+
+/// The standard library's goes through a short line's last bytes one by one.
+#[inline]
+fn is_ascii(line: &[u8]) -> bool {
+    let Some(last) = line.last_chunk().filter(|_| line.len() <= 64) else {
+        return line.is_ascii();
+    };
+    let words = line.as_chunks().0.iter().chain([last]);
+    let bits = words.fold(0, |bits, word| bits | u64::from_ne_bytes(*word));
+    bits & u64::from_ne_bytes([0x80; 8]) == 0
 }
 
 impl Encoder for LinesCodec {
@@ -137,7 +148,7 @@ impl Encoder for LinesCodec {
         }
         let ending = self.0.ending(line.as_bytes())?;
         dst.put_slice(line.as_bytes());
-        dst.put_slice(ending);
+        ending.put(dst);
         let _ = SPARE.try_with(|spare| spare.set(line));
         Ok(())
     }
@@ -218,13 +229,13 @@ impl ByteLinesCodec {
     fn put_line(&self, line: impl AsRef<[u8]> + Into<Bytes>, dst: &mut WriteBuf) -> io::Result<()> {
         let ending = self.ending(line.as_ref())?;
         dst.put_owned(line);
-        dst.put_slice(ending);
+        ending.put(dst);
         Ok(())
     }
 
     /// What must follow this line, if it may be sent.
     #[inline(always)]
-    fn ending(&self, bytes: &[u8]) -> io::Result<&'static [u8]> {
+    fn ending(&self, bytes: &[u8]) -> io::Result<LineEnding> {
         let forbidden = if self.crlf {
             memchr2(b'\r', b'\n', bytes)
         } else {
@@ -234,7 +245,22 @@ impl ByteLinesCodec {
             return Err(FrameError::ContainsDelimiter { offset }.refused());
         }
         let crlf = self.crlf || bytes.ends_with(b"\r");
-        Ok(if crlf { b"\r\n" } else { b"\n" })
+        Ok(LineEnding { crlf })
+    }
+}
+
+struct LineEnding {
+    crlf: bool,
+}
+
+impl LineEnding {
+    /// A slice of a known length is copied without a call.
+    #[inline(always)]
+    fn put(self, dst: &mut WriteBuf) {
+        if self.crlf {
+            dst.put_slice(b"\r");
+        }
+        dst.put_slice(b"\n");
     }
 }
 
@@ -273,5 +299,21 @@ pub(super) fn search(bytes: &[u8]) -> Terminator {
     match memchr(b'\n', bytes) {
         Some(lf) => Terminator::At(before_cr(lf)..lf + 1),
         None => Terminator::NotBefore(before_cr(bytes.len())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    /// `text` is sound only if this is right.
+    #[test]
+    fn a_high_bit_is_found_at_every_place_in_every_length() {
+        for len in 0..=80 {
+            assert!(super::is_ascii(&vec![0x7f; len]));
+            for place in 0..len {
+                let mut line = vec![b'a'; len];
+                line[place] = 0x80;
+                assert!(!super::is_ascii(&line), "{place} of {len}");
+            }
+        }
     }
 }

@@ -107,6 +107,7 @@ impl WriteBuf {
 
     /// Makes the capacity of `storage` the tail, unless the tail holds bytes. Whichever of the two
     /// is not used is dropped.
+    #[inline]
     pub(crate) fn lend(&mut self, mut storage: BytesMut) {
         if self.tail.is_empty() {
             storage.clear();
@@ -116,11 +117,15 @@ impl WriteBuf {
 
     /// Leaves an empty buffer with no heap memory, and returns the tail's storage. A buffer that
     /// holds bytes keeps everything, and the result has no capacity.
+    #[inline]
     pub(crate) fn take_storage(&mut self) -> BytesMut {
         if !self.is_empty() {
             return BytesMut::new();
         }
-        let mut storage = mem::take(self).tail;
+        if self.queue.is_some() {
+            self.queue = None;
+        }
+        let mut storage = mem::take(&mut self.tail);
         // Partial writes and chunks eat capacity from the front. Asking for more wins it back, and
         // fails only if there is none to win.
         let _ = storage.try_reclaim(storage.capacity() + 1);

@@ -1,7 +1,10 @@
-//! The timer store: a heap that knows where each timer sits, so that any can be removed.
+//! The timer store. It knows where each timer sits, so that any can be removed.
 //!
 //! Most timers are timeouts, which are cancelled soon after they are armed. So a new timer first
-//! waits in an unsorted list, and enters the heap only when that list is full or one in it may be due.
+//! waits in an unsorted list, and is sorted only when that list is full or one in it may be due.
+//!
+//! Timeouts of one length are due in the order of their arming. Those are sorted by joining the
+//! end of a linked [`Line`], which they leave in constant time, and only the others need the heap.
 //!
 //! It is handed the time and calls no waker. Wakers that it lets go of are returned, because
 //! dropping one may run code that comes back to the store.
@@ -27,7 +30,8 @@ pub(crate) struct TimerKey {
 
 pub(crate) struct Timers {
     heap: Vec<Node>,
-    /// The slots of the timers that are not in the heap yet.
+    line: Line,
+    /// The slots of the timers that are in neither yet.
     unsorted: Vec<usize>,
     /// None of those is due before this. The timer that set it may have been cancelled.
     unsorted_from: Instant,
@@ -63,10 +67,41 @@ struct Entry {
     place: Place,
 }
 
+impl Entry {
+    #[inline]
+    fn fires_before(&self, other: &Self) -> bool {
+        (self.deadline, self.order) < (other.deadline, other.order)
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Place {
     Heap(usize),
+    Line(Link, Link),
     Unsorted(usize),
+}
+
+/// Timers in the order in which they fire. Each one's place names the one before and the one after.
+#[derive(Default)]
+struct Line {
+    first: Link,
+    last: Link,
+    /// Whether the newest timer was due too early to join.
+    has_refused: bool,
+}
+
+/// A slot, or none, in half a word.
+#[derive(Clone, Copy, Default)]
+struct Link(u32);
+
+impl Link {
+    fn to(slot: usize) -> Self {
+        Self(u32::try_from(slot + 1).expect("a loop has fewer than 2³² timers"))
+    }
+
+    fn slot(self) -> Option<usize> {
+        (self.0 as usize).checked_sub(1)
+    }
 }
 
 impl Timers {
@@ -74,6 +109,7 @@ impl Timers {
     pub(crate) fn new(origin: Instant) -> Self {
         Self {
             heap: Vec::new(),
+            line: Line::default(),
             unsorted: Vec::new(),
             unsorted_from: origin,
             entries: Slab::new(),
@@ -90,13 +126,14 @@ impl Timers {
     /// When the next timer is due.
     pub(crate) fn next_deadline(&mut self) -> Option<Instant> {
         self.sort();
-        self.first_in_heap()
+        self.first_sorted().map(|slot| self.entries[slot].deadline)
     }
 
     /// When to ask again for due timers. It may be before the next deadline, and is never after it.
     pub(crate) fn next_look(&self) -> Option<Instant> {
         let unsorted = (!self.unsorted.is_empty()).then_some(self.unsorted_from);
-        self.first_in_heap().into_iter().chain(unsorted).min()
+        let sorted = self.first_sorted().map(|slot| self.entries[slot].deadline);
+        sorted.into_iter().chain(unsorted).min()
     }
 
     /// `order` breaks ties between equal deadlines.
@@ -136,6 +173,7 @@ impl Timers {
             self.entries[slot].deadline = deadline;
             match place {
                 Place::Heap(position) => self.sift_up(self.node(slot), position),
+                Place::Line(..) => self.move_to_heap(slot),
                 Place::Unsorted(_) => self.unsorted_from = self.unsorted_from.min(deadline),
             }
         }
@@ -144,11 +182,7 @@ impl Timers {
     #[inline]
     pub(crate) fn cancel(&mut self, key: TimerKey) -> Option<Waker> {
         let (slot, place) = self.find(key)?;
-        match place {
-            Place::Heap(position) => self.take_from_heap(position),
-            Place::Unsorted(position) => self.take_from_unsorted(position),
-        }
-        Some(self.entries.remove(slot).waker)
+        Some(self.remove(slot, place))
     }
 
     /// Removes the earliest timer, if it is due.
@@ -156,9 +190,8 @@ impl Timers {
         if self.next_look()? > now || self.next_deadline()? > now {
             return None;
         }
-        let slot = self.heap[0].slot;
-        self.take_from_heap(0);
-        Some(self.entries.remove(slot).waker)
+        let slot = self.first_sorted()?;
+        Some(self.remove(slot, self.entries[slot].place))
     }
 
     /// How many timers the store has room for.
@@ -172,9 +205,14 @@ impl Timers {
             let entry = self.entries.get(*slot);
             entry.is_some_and(|entry| entry.generation == generation)
         });
+        // A timer in the line could not be moved without its neighbours.
+        while let Some(slot) = self.line.first.slot() {
+            self.move_to_heap(slot);
+        }
         self.entries.compact(|entry, _, slot| {
             match entry.place {
                 Place::Heap(position) => self.heap[position].slot = slot,
+                Place::Line(..) => unreachable!("the line is empty"),
                 Place::Unsorted(position) => self.unsorted[position] = slot,
             }
             self.moved.insert(entry.generation, slot);
@@ -187,6 +225,7 @@ impl Timers {
     /// Removes every timer.
     pub(crate) fn drain(&mut self) -> impl Iterator<Item = Waker> {
         self.heap.clear();
+        self.line = Line::default();
         self.unsorted.clear();
         self.entries.drain().map(|entry| entry.waker)
     }
@@ -207,6 +246,16 @@ impl Timers {
     }
 
     #[inline]
+    fn remove(&mut self, slot: usize, place: Place) -> Waker {
+        match place {
+            Place::Heap(position) => self.take_from_heap(position),
+            Place::Line(before, after) => self.link(before, after),
+            Place::Unsorted(position) => self.take_from_unsorted(position),
+        }
+        self.entries.remove(slot).waker
+    }
+
+    #[inline]
     fn take_from_unsorted(&mut self, position: usize) {
         self.unsorted.swap_remove(position);
         if let Some(&moved) = self.unsorted.get(position) {
@@ -214,21 +263,68 @@ impl Timers {
         }
     }
 
-    // The heap.
-
-    fn first_in_heap(&self) -> Option<Instant> {
-        Some(self.entries[self.heap.first()?.slot].deadline)
+    fn first_sorted(&self) -> Option<usize> {
+        let in_heap = self.heap.first().map(|node| node.slot);
+        match (in_heap, self.line.first.slot()) {
+            (Some(a), Some(b)) if self.entries[b].fires_before(&self.entries[a]) => Some(b),
+            (a, b) => a.or(b),
+        }
     }
 
-    /// Moves every unsorted timer into the heap.
+    /// Moves every unsorted timer into the line or the heap.
     fn sort(&mut self) {
-        // Oldest first: those tend to be due first, and then none has to rise.
+        // Oldest first: those tend to be due first.
         for index in 0..self.unsorted.len() {
-            let node = self.node(self.unsorted[index]);
-            self.heap.push(node);
-            self.sift_up(node, self.heap.len() - 1);
+            let slot = self.unsorted[index];
+            let is_later = |&last: &usize| self.entries[slot].fires_before(&self.entries[last]);
+            let Some(later) = self.line.last.slot().filter(is_later) else {
+                self.join_line(slot);
+                continue;
+            };
+            self.add_to_heap(slot);
+            // A distant timer at the end must not keep all others out.
+            if std::mem::replace(&mut self.line.has_refused, true) {
+                self.move_to_heap(later);
+            }
         }
         self.unsorted.clear();
+    }
+
+    // The line.
+
+    #[inline]
+    fn join_line(&mut self, slot: usize) {
+        self.entries[slot].place = Place::Line(Link::default(), Link::default());
+        self.link(self.line.last, Link::to(slot));
+        (self.line.last, self.line.has_refused) = (Link::to(slot), false);
+    }
+
+    /// Makes two timers neighbours, which takes out any between them.
+    #[inline]
+    fn link(&mut self, before: Link, after: Link) {
+        match before.slot().map(|slot| &mut self.entries[slot].place) {
+            Some(Place::Line(_, next)) => *next = after,
+            _ => self.line.first = after,
+        }
+        match after.slot().map(|slot| &mut self.entries[slot].place) {
+            Some(Place::Line(previous, _)) => *previous = before,
+            _ => self.line.last = before,
+        }
+    }
+
+    fn move_to_heap(&mut self, slot: usize) {
+        if let Place::Line(before, after) = self.entries[slot].place {
+            self.link(before, after);
+            self.add_to_heap(slot);
+        }
+    }
+
+    // The heap.
+
+    fn add_to_heap(&mut self, slot: usize) {
+        let node = self.node(slot);
+        self.heap.push(node);
+        self.sift_up(node, self.heap.len() - 1);
     }
 
     fn node(&self, slot: usize) -> Node {

@@ -280,7 +280,7 @@ macro_rules! stream_channel {
                 $channel.io.poll(cx, |socket, cx| socket.poll_write_vectored(cx, bufs))
             }
 
-            #[inline]
+            #[inline(always)]
             fn poll_flush(
                 self: std::pin::Pin<&mut Self>,
                 cx: &mut std::task::Context<'_>,

@@ -107,7 +107,7 @@ impl<S: Attached> Registered<S> {
     }
 
     /// Polls an operation that costs no budget.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_free<T>(
         &self,
         cx: &Context<'_>,

@@ -15,13 +15,15 @@ use futures_io::AsyncRead;
 pub(crate) const SIZE: usize = 64 * 1024;
 const PAGE: usize = 4096;
 
+type Scratch = [u8; SIZE + PAGE];
+
 thread_local! {
     /// There is more than one only where readers are nested, as for TLS inside an HTTP tunnel.
-    static SPARE: RefCell<Vec<Box<[u8]>>> = const { RefCell::new(Vec::new()) };
+    static SPARE: RefCell<Vec<Box<Scratch>>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Reads at most `room` bytes and passes them to `deliver`. It gets none at EOF.
-#[inline]
+#[inline(always)]
 pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
     reader: Pin<&mut R>,
     cx: &mut Context<'_>,
@@ -33,7 +35,7 @@ pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
         .try_with(|spare| spare.borrow_mut().pop())
         .ok()
         .flatten();
-    let mut scratch = spare.unwrap_or_else(|| vec![0; SIZE + PAGE].into());
+    let mut scratch = spare.unwrap_or_else(allocate);
     // On some processors the kernel's copy is several times slower just past the start of a page.
     let mid_page = (PAGE + PAGE / 2 - scratch.as_ptr().addr() % PAGE) % PAGE;
     let window = &mut scratch[mid_page..][..room.min(SIZE)];
@@ -42,6 +44,13 @@ pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
         .map_ok(|len| deliver(&window[..len]));
     let _ = SPARE.try_with(|spare| spare.borrow_mut().push(scratch));
     read
+}
+
+#[cold]
+fn allocate() -> Box<Scratch> {
+    // `Box::new` would build it on the stack.
+    let zeroed = vec![0; size_of::<Scratch>()].try_into();
+    zeroed.expect("it has that length")
 }
 
 /// Reads once, throws the bytes away and counts them.

@@ -77,7 +77,10 @@ where
                 poll_fn(|cx| budget::poll_spend(cx)).await;
             }
             // Input that never lets up must not hold back a heartbeat.
-            if chain.outbox.life().is_open() && chain.outbox.take_writer_idle() {
+            if chain.outbox.writer_idle.get()
+                && chain.outbox.life().is_open()
+                && chain.outbox.take_writer_idle()
+            {
                 Box::pin(chain.raise(StageEvent::Idle(Idle::Writer), tail.closure)).await?;
             }
         }

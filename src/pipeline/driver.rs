@@ -110,12 +110,12 @@ where
     }
 
     /// Moves what was read while the handlers were busy to their input. Returns whether there was any.
-    #[inline]
+    #[inline(always)]
     fn take_read_ahead(&mut self) -> bool {
-        let ahead = self.io.outbox.read_ahead().map(|ahead| ahead.take());
-        let ahead = ahead.filter(|ahead| !ahead.is_empty());
+        let ahead = self.io.outbox.read_ahead();
+        let ahead = ahead.filter(|ahead| !ahead.borrow().is_empty());
         ahead
-            .map(|ahead| self.handlers.input.push(&ahead))
+            .map(|ahead| self.handlers.input.push(&ahead.take()))
             .is_some()
     }
 

@@ -61,7 +61,7 @@ impl Input {
     }
 
     /// Reads once.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_fill(
         &mut self,
         cx: &mut Context<'_>,
@@ -79,7 +79,7 @@ impl Input {
     }
 
     /// No bytes mean EOF.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, arrived: &[u8]) {
         self.at_eof = arrived.is_empty();
         if self.bytes.is_empty() {
@@ -131,8 +131,10 @@ impl Input {
             return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
         }
         if held <= COPIED_OUT {
-            let partial_frame = BytesMut::from(&self.bytes[..]);
-            let borrowed = std::mem::replace(&mut self.bytes, partial_frame);
+            let borrowed = std::mem::take(&mut self.bytes);
+            if held > 0 {
+                self.bytes = BytesMut::from(&borrowed[..]);
+            }
             if !std::mem::take(&mut self.oversized) {
                 pool::give_back(borrowed);
             }

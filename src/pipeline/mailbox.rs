@@ -215,7 +215,7 @@ impl<M> Mailbox<M> {
     pub(super) fn take(&self) -> Option<QueuedWrite<M>> {
         let mut state = lock(&self.state);
         let write = state.writes.pop_front();
-        if state.writes.is_empty() {
+        if state.writes.is_empty() && state.writes.capacity() > 4 {
             // An idle member of a set keeps room for one broadcast, not for its largest burst.
             state.writes.shrink_to(4);
         }

@@ -318,8 +318,8 @@ impl Outbox {
     #[inline]
     pub(super) fn driver_waits(&self, waker: &Waker) {
         let known = self.driver.take().filter(|known| known.will_wake(waker));
-        self.driver
-            .set(Some(known.unwrap_or_else(|| waker.clone())));
+        let waker = known.unwrap_or_else(|| waker.clone());
+        std::mem::forget(self.driver.replace(Some(waker))); // Forgets `None`, to skip a drop check.
         self.parked.set(true);
     }
 
@@ -341,8 +341,14 @@ impl Outbox {
     }
 
     /// If writers have just been `resumed`, no mailbox goes without a turn.
-    #[inline]
+    #[inline(always)]
     pub(super) fn collect_mail(&self, driver: &Waker, resumed: bool) {
+        if self.extras.get().is_some() {
+            self.collect_from_each(driver, resumed);
+        }
+    }
+
+    fn collect_from_each(&self, driver: &Waker, resumed: bool) {
         let phase = self.life().phase();
         self.for_each_mailbox(|mailbox| mailbox.collect(self, driver, resumed));
         if self.life().phase() != phase {
@@ -357,7 +363,10 @@ impl Outbox {
             return;
         };
         // An outbound stage that runs meanwhile may add one.
-        let nth = |index| extras.mailboxes.borrow().get(index).cloned();
-        (0..).map_while(nth).for_each(|mailbox| visit(&*mailbox));
+        let mut index = 0;
+        while let Some(mailbox) = { extras.mailboxes.borrow().get(index).cloned() } {
+            visit(&*mailbox);
+            index += 1;
+        }
     }
 }

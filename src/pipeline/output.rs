@@ -45,7 +45,7 @@ impl Drop for Undo<'_> {
 }
 
 /// Gives an empty queue's buffer back to the loop.
-#[inline]
+#[inline(always)]
 pub(super) fn release(queue: &mut WriteBuf) {
     let storage = queue.take_storage();
     if storage.capacity() > 0 {

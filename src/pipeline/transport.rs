@@ -112,7 +112,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
     // Output.
 
     /// Writes what it can without waiting.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pump(&mut self, cx: &mut Context<'_>) {
         self.outbox.driver_runs();
         if self.shutdown.poll_set(cx.waker()).is_ready() {
@@ -120,10 +120,12 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         }
         self.outbox.collect_mail(cx.waker(), false);
         let life = self.outbox.life();
-        if life.is_over() || (life.is_flushed() && life.takes_writes()) {
-            return;
+        if !life.is_over() && !(life.is_flushed() && life.takes_writes()) {
+            self.write_out(cx);
         }
+    }
 
+    fn write_out(&mut self, cx: &mut Context<'_>) {
         let mut wrote = false;
         let (output, yielded) = budget::apart(|| self.poll_output(cx, &mut wrote));
         let blocked = output.is_pending() && !yielded;
@@ -244,7 +246,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
     // Deadlines.
 
     /// Resolves to an idle event, or to the error of a timeout. Otherwise the driver now waits.
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_deadline(
         &mut self,
         cx: &mut Context<'_>,
@@ -273,6 +275,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         }
     }
 
+    #[inline(never)]
     fn poll_due(&mut self, cx: &mut Context<'_>, reading: bool) -> Poll<(DeadlineKind, Duration)> {
         let Some(Timing { deadlines, timer }) = self.timing.as_deref_mut() else {
             return Poll::Pending;
@@ -293,6 +296,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         Poll::Pending
     }
 
+    #[cold]
     fn expire(&self, kind: DeadlineKind, limit: Duration, awaiting: Awaiting) -> io::Result<Idle> {
         let life = self.outbox.life();
         let timeout = timed_out(match kind {

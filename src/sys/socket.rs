@@ -161,7 +161,7 @@ impl<K: MioStream> Socket<K> {
     }
 
     /// Resolves when all that was written has been handed to the system.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_flush(&self, _cx: IoContext<'_>) -> Poll<io::Result<()>> {
         if_on_ring!(self, _cx, poll_flush());
         match self {

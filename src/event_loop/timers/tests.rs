@@ -113,3 +113,22 @@ fn no_turn_has_more_than_a_listful_to_sort() {
         assert_eq!(due.count(), 1);
     }
 }
+
+#[test]
+fn timeouts_of_one_length_need_no_heap_even_beside_shorter_and_distant_timers() {
+    let origin = Instant::now();
+    let mut timers = Timers::new(origin);
+    let mut arm = |seconds| {
+        let deadline = origin + Duration::from_secs(seconds);
+        timers.arm(deadline, 0, Waker::noop().clone());
+    };
+    (0..3).for_each(|day| arm(86_400 * (day + 1)));
+    (0..100).for_each(|now| arm(now + 600));
+    for now in 100..200 {
+        arm(now + 600);
+        arm(now + 5);
+    }
+    timers.next_deadline();
+    let (distant, refused_behind_them, short) = (3, 4, 100);
+    assert_eq!(timers.heap.len(), distant + refused_behind_them + short);
+}

@@ -101,8 +101,14 @@ impl MioSelector {
 #[inline]
 fn flags(event: &Event) -> Ready {
     let when = |happened, flags| if happened { flags } else { Ready::NONE };
-    when(event.is_readable(), Ready::READ)
-        | when(event.is_writable() || event.is_write_closed(), Ready::WRITE)
+    let usual = when(event.is_readable(), Ready::READ) | when(event.is_writable(), Ready::WRITE);
+    let has_ended = event.is_error() || event.is_read_closed() || event.is_write_closed();
+    if !has_ended && !event.is_priority() {
+        return usual;
+    }
+    std::hint::cold_path();
+    usual
+        | when(event.is_write_closed(), Ready::WRITE)
         | when(event.is_error(), Ready::READ | Ready::WRITE)
         | when(event.is_read_closed(), Ready::READ | Ready::PEER_CLOSED)
         | when(event.is_priority(), Ready::STOPS_SHORT)

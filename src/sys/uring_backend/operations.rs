@@ -106,6 +106,8 @@ impl<K: MioStream> UringStream<'_, K> {
         })
     }
 
+    /// Never inlined, so that mio's flush, which does nothing, is.
+    #[inline(never)]
     pub(crate) fn poll_flush(&self) -> Poll<io::Result<()>> {
         loop {
             // A full socket leaves `WRITE` clear, and is no reason for a flush to wait. So the

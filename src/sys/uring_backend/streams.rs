@@ -196,6 +196,7 @@ impl Streams {
         } = send;
         let mut stream = self.known(token);
         match sent {
+            Ok(count) if count == bytes.len() => bytes.clear(),
             Ok(count) => drop(bytes.drain(..count)),
             // With TCP Fast Open the first send starts the handshake, and may have to wait for it.
             Err(Errno::AGAIN | Errno::INPROGRESS) => {}
@@ -420,7 +421,9 @@ impl Buffered<'_> {
     /// Returns how much is unread now.
     fn add_input(&mut self, bytes: &[u8]) -> usize {
         let buffers = self.buffers();
-        buffers.input.drain(..take(&mut buffers.consumed));
+        if buffers.consumed > 0 {
+            buffers.input.drain(..take(&mut buffers.consumed));
+        }
         buffers.input.extend_from_slice(bytes);
         buffers.input.len()
     }
