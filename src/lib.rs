@@ -29,7 +29,7 @@
 //! | For | See |
 //! | --- | --- |
 //! | Running futures | [`run`], [`block_on`], [`task`], [`time`] |
-//! | Setting up loops | [`GroupBuilder`], [`chooser`], [`LoopLocal`], [`ThreadPerChannelGroup`] |
+//! | Setting up loops | [`GroupBuilder`], [`Backend`], [`chooser`], [`LoopLocal`], [`ThreadPerChannelGroup`] |
 //! | How a loop shares its time | [Fairness](EventLoop#fairness) |
 //! | Servers, clients and sockets | [`ServerBootstrap`], [`Bootstrap`], [`net`] |
 //! | Protocols | [`pipeline`], [`codec`] |

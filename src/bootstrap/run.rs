@@ -14,7 +14,8 @@ use crate::event_loop::{EventLoop, LatchWait, TaskInfo, local};
 use crate::group::EventLoopGroup;
 use crate::panic::{self, Payload};
 use crate::signal::{self, ShutdownSignal};
-use crate::{sys, task};
+use crate::sys::{self, Backend};
+use crate::task;
 
 /// Runs a server from its start to its drain. [`Runner`] has the settings.
 ///
@@ -100,6 +101,7 @@ impl Groups {
 pub struct Runner {
     boss: Option<EventLoopGroup>,
     workers: Option<EventLoopGroup>,
+    backend: Option<Backend>,
     tokio_task: Option<TaskInfo>,
 }
 
@@ -121,6 +123,13 @@ impl Runner {
         self
     }
 
+    /// The back end of the calling thread and of the groups that the runner makes, in place of
+    /// `LOOPGROUP_BACKEND`. A group of your own keeps the one that it was built with.
+    pub fn backend(mut self, backend: Backend) -> Self {
+        self.backend = Some(backend);
+        self
+    }
+
     /// Lets crates written for tokio run in the set-up and on the workers. A group of your own
     /// must have been built [`with_tokio`](crate::GroupBuilder::with_tokio) to be the workers.
     #[cfg(feature = "tokio-runtime")]
@@ -137,9 +146,9 @@ impl Runner {
         set_up: impl AsyncFnOnce(&Groups) -> Result<T, E>,
     ) -> Result<(), E> {
         local::forbid("`run`", "call it from `main`");
-        let tokio_task = self.tokio_task.clone();
+        let (tokio_task, backend) = (self.tokio_task.clone(), self.backend);
         let groups = self.into_groups()?;
-        let outcome = task::try_block_on(tokio_task, async {
+        let outcome = task::try_block_on(tokio_task, backend, async {
             let mut stop = None;
             let served = match StopReasons::watch(&groups) {
                 Ok(reasons) => serve(stop.insert(reasons), async { set_up(&groups).await }).await,
@@ -152,9 +161,12 @@ impl Runner {
     }
 
     fn into_groups(self) -> io::Result<Groups> {
-        let boss = EventLoopGroup::builder().name("boss").size(1);
-        let workers = EventLoopGroup::builder().name("worker");
-        let workers = workers.tokio_task(self.tokio_task.clone());
+        let builder = || match self.backend {
+            Some(backend) => EventLoopGroup::builder().backend(backend),
+            None => EventLoopGroup::builder(),
+        };
+        let boss = builder().name("boss").size(1);
+        let workers = builder().name("worker").tokio_task(self.tokio_task.clone());
         let groups = Groups {
             boss: self.boss.map_or_else(|| boss.build(), Ok)?,
             workers: self.workers.map_or_else(|| workers.build(), Ok)?,

@@ -17,6 +17,7 @@ use super::config::LoopConfig;
 use super::directory::DirectoryEntry;
 use super::handle::{CALL_CULPRIT, EventLoop, LoopObserver, Message};
 use super::local::{Entered, Local};
+use super::task_info::TaskInfo;
 use super::{budget, clock, teardown};
 use crate::panic;
 use crate::sync::lock;
@@ -116,7 +117,10 @@ impl Driver {
         teardown::tear_down(&self.local);
         // A loop that waits for its peers is asleep, and no report may call it stuck.
         self.fall_asleep(Wait::Forever);
-        self.selector.finish();
+        if !self.selector.finish() {
+            let output = TaskInfo::here().named("the unflushed output of a channel");
+            self.local.shared().tasks.note_cut(output);
+        }
         self.local.shared().inbox.mark_awake();
     }
 

@@ -77,25 +77,25 @@ impl Entry {
 #[derive(Clone, Copy)]
 enum Place {
     Heap(usize),
-    Line(Link, Link),
+    Line(MaybeSlot, MaybeSlot),
     Unsorted(usize),
 }
 
 /// Timers in the order in which they fire. Each one's place names the one before and the one after.
 #[derive(Default)]
 struct Line {
-    first: Link,
-    last: Link,
+    first: MaybeSlot,
+    last: MaybeSlot,
     /// Whether the newest timer was due too early to join.
     has_refused: bool,
 }
 
 /// A slot, or none, in half a word.
 #[derive(Clone, Copy, Default)]
-struct Link(u32);
+struct MaybeSlot(u32);
 
-impl Link {
-    fn to(slot: usize) -> Self {
+impl MaybeSlot {
+    fn some(slot: usize) -> Self {
         Self(u32::try_from(slot + 1).expect("a loop has fewer than 2³² timers"))
     }
 
@@ -294,14 +294,14 @@ impl Timers {
 
     #[inline]
     fn join_line(&mut self, slot: usize) {
-        self.entries[slot].place = Place::Line(Link::default(), Link::default());
-        self.link(self.line.last, Link::to(slot));
-        (self.line.last, self.line.has_refused) = (Link::to(slot), false);
+        self.entries[slot].place = Place::Line(MaybeSlot::default(), MaybeSlot::default());
+        self.link(self.line.last, MaybeSlot::some(slot));
+        (self.line.last, self.line.has_refused) = (MaybeSlot::some(slot), false);
     }
 
     /// Makes two timers neighbours, which takes out any between them.
     #[inline]
-    fn link(&mut self, before: Link, after: Link) {
+    fn link(&mut self, before: MaybeSlot, after: MaybeSlot) {
         match before.slot().map(|slot| &mut self.entries[slot].place) {
             Some(Place::Line(_, next)) => *next = after,
             _ => self.line.first = after,

@@ -175,7 +175,7 @@ pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
     use crate::event_loop::{TaskInfo, local};
 
     local::forbid("`block_on`", "`.await` the future instead");
-    match crate::task::try_block_on(Some(TaskInfo::for_tokio()), future) {
+    match crate::task::try_block_on(Some(TaskInfo::for_tokio()), None, future) {
         Ok(output) => output,
         Err(error) => panic!("{error}"),
     }

@@ -223,6 +223,7 @@ macro_rules! stream_channel {
             }
 
             /// Writes as much of `buf` as there is room for, without waiting, and returns how much.
+            /// [io_uring](crate::Backend::IoUring) buffers it, as it does any write.
             ///
             /// # Errors
             ///

@@ -14,6 +14,9 @@ use crate::sys::{self, Socket};
 /// socket. If unread input is left then, the system resets the connection, and the peer may lose
 /// what it had not read yet: to be sure of a last reply, use [`close_gracefully`](super::close_gracefully).
 ///
+/// On [io_uring](crate::Backend::IoUring) small writes are buffered, so flush before you block the
+/// thread, exit the process or use the descriptor yourself.
+///
 /// ```
 /// use futures::{AsyncReadExt, AsyncWriteExt};
 /// use loopgroup::net::{TcpChannel, TcpListener};

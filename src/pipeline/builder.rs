@@ -157,6 +157,9 @@ impl<T, S> Pipeline<T, S> {
     /// Bytes that the system is still delivering count as moving. They are looked at once in each
     /// `limit`, so a peer that stops in mid-download can last up to twice as long.
     ///
+    /// Your own writes count, heartbeats and broadcasts too. To drop a peer that has fallen silent,
+    /// close the channel on [`Idle::Reader`].
+    ///
     /// # Panics
     ///
     /// Panics if `limit` is zero.
@@ -177,7 +180,8 @@ impl<T, S> Pipeline<T, S> {
     }
 
     /// Closes the channel with a `TimedOut` error when output is waiting and the peer has taken
-    /// none for `limit`, whatever it sends. There is none by default.
+    /// none for `limit`, whatever it sends. There is none by default. As with
+    /// [`idle_timeout`](Self::idle_timeout), that can take up to twice as long to notice.
     ///
     /// # Panics
     ///

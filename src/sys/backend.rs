@@ -1,8 +1,9 @@
 //! The choice of a back end.
 
+use std::str::FromStr;
 use std::{env, fmt, io};
 
-use crate::io_error::invalid;
+use crate::io_error::{Doing, invalid};
 
 const VARIABLE: &str = "LOOPGROUP_BACKEND";
 
@@ -10,7 +11,19 @@ const VARIABLE: &str = "LOOPGROUP_BACKEND";
 ///
 /// A group has the one given to [`GroupBuilder::backend`](crate::GroupBuilder::backend). Otherwise
 /// it has the one named by the environment variable `LOOPGROUP_BACKEND`, `mio` or `io-uring`, and
-/// so does [`block_on`](crate::block_on). If that is unset or empty, it is mio.
+/// so does [`block_on`](crate::block_on). If that is unset or empty, it is mio. A back end that is
+/// not available is an error, and never falls back.
+///
+/// ```no_run
+/// use loopgroup::{Backend, Runner};
+///
+/// let backend: Backend = std::env::args().nth(1).as_deref().unwrap_or("mio").parse()?;
+/// Runner::new().backend(backend).run(async |groups| {
+///     println!("serving on {}", groups.workers().next().backend());
+///     std::io::Result::Ok(())
+/// })?;
+/// # std::io::Result::Ok(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Backend {
@@ -22,18 +35,20 @@ pub enum Backend {
     ///
     /// It needs the `io-uring` feature, and Linux 6.1 or later with io_uring permitted. What differs:
     ///
-    /// - **A write of up to 4 KiB is buffered** until the loop's turn ends, which is at most 16 KiB
-    ///   for a channel. `flush` and `close` wait until the system has it. Flush before you block
-    ///   the thread, exit the process, or use the channel's descriptor yourself.
+    /// - **A write of up to 4 KiB is buffered** until the loop next looks for events, which a
+    ///   `yield_now` does not ensure. A channel holds at most 16 KiB. `flush` and `close` wait until
+    ///   the system has it. Flush before you block the thread, exit the process, or use the
+    ///   channel's descriptor yourself. Pipelines and the adapters flush for you.
     /// - **Its error comes later,** from the next write, flush or close.
     /// - **It is sent even if the channel is dropped.** If the peer takes nothing for 30 s, or for
     ///   1 s once the loop is ending, the connection is reset instead. So it is if the peer goes on
-    ///   sending, as with any closed socket.
+    ///   sending, as with any closed socket. That is logged as a warning, and a shutdown that has to
+    ///   do it is not clean.
     /// - **A TCP channel with small reads is read ahead,** so read it through the channel and not
     ///   through its descriptor. That stops once 16 KiB are unread, with at most 1 MiB under way.
     ///   A loop that shares its thread with tokio batches only its writes.
-    /// - **Closing a ring interrupts the thread that made it** once, as a signal does. A blocking
-    ///   call with a timeout may then fail with `Interrupted`.
+    /// - **Closing a ring interrupts the thread that made it** once, as a signal does. So just after
+    ///   `block_on` or a group has ended, a blocking call with a timeout may fail with `Interrupted`.
     ///
     /// An idle channel holds no buffer. Each loop maps 1 MiB to receive into.
     IoUring,
@@ -43,11 +58,38 @@ impl Backend {
     /// The back end of a loop whose maker has not chosen one.
     pub(crate) fn from_env() -> io::Result<Self> {
         let value = env::var_os(VARIABLE).unwrap_or_default();
-        match value.as_encoded_bytes().trim_ascii() {
-            b"" | b"mio" => Ok(Self::Mio),
-            b"io-uring" => Ok(Self::IoUring),
+        let backend = match value.to_string_lossy().trim() {
+            "" => Ok(Self::Mio),
+            name => name.parse().and_then(Self::if_built),
+        };
+        backend.doing(|| format!("cannot use {VARIABLE}"))
+    }
+
+    fn if_built(self) -> io::Result<Self> {
+        match self {
+            Self::IoUring if !cfg!(all(feature = "io-uring", target_os = "linux")) => {
+                Err(not_built())
+            }
+            _ => Ok(self),
+        }
+    }
+}
+
+pub(super) fn not_built() -> io::Error {
+    let cause = "the io-uring back end needs Linux, and loopgroup's `io-uring` feature";
+    io::Error::new(io::ErrorKind::Unsupported, cause)
+}
+
+/// Takes `mio` or `io-uring`.
+impl FromStr for Backend {
+    type Err = io::Error;
+
+    fn from_str(name: &str) -> io::Result<Self> {
+        match name {
+            "mio" => Ok(Self::Mio),
+            "io-uring" => Ok(Self::IoUring),
             _ => Err(invalid(format!(
-                "{VARIABLE} is {value:?}: it must be `mio` or `io-uring`"
+                "there is no back end named {name:?}: it must be `mio` or `io-uring`"
             ))),
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! [`Selector`] and [`Socket`] are the seam. Their methods are whole operations, such as "wait" or
 //! "read", and how an operation comes about is the back end's affair. Both are enums, which cost
-//! nothing while they have one variant.
+//! nothing in a build with one back end.
 
 mod backend;
 pub(crate) mod lookup;

@@ -33,10 +33,7 @@ impl Selector {
                 Ok((Self::Uring(selector.into()), SelectorHandle::Uring(handle)))
             }
             #[cfg(not(all(feature = "io-uring", target_os = "linux")))]
-            Backend::IoUring => Err(io::Error::new(
-                io::ErrorKind::Unsupported,
-                "the io-uring back end needs Linux, and loopgroup's `io-uring` feature",
-            )),
+            Backend::IoUring => Err(super::backend::not_built()),
         }
     }
 
@@ -71,9 +68,10 @@ impl Selector {
     }
 
     /// Sends the output that the back end has accepted and still holds. It may block for that.
-    pub(crate) fn finish(self) {
+    /// Returns whether all of it went.
+    pub(crate) fn finish(self) -> bool {
         match self {
-            Self::Mio(_) => {}
+            Self::Mio(_) => true,
             #[cfg(all(feature = "io-uring", target_os = "linux"))]
             Self::Uring(selector) => selector.finish(),
         }

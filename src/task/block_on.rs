@@ -35,23 +35,24 @@ use crate::sys::Backend;
 #[track_caller]
 pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
     local::forbid("`block_on`", "`.await` the future instead");
-    match try_block_on(None, future) {
+    match try_block_on(None, None, future) {
         Ok(output) => output,
         Err(error) => panic!("{error}"),
     }
 }
 
-/// `tokio_task` is as in a [`LoopConfig`]. The calling thread must run no loop.
+/// `tokio_task` is as in a [`LoopConfig`], and `backend` as in a builder. The calling thread must run no loop.
 #[inline(always)]
 #[track_caller]
 pub(crate) fn try_block_on<F: IntoFuture>(
     tokio_task: Option<TaskInfo>,
+    backend: Option<Backend>,
     future: F,
 ) -> io::Result<F::Output> {
     let info = TaskInfo::here().named("block_on").in_background();
     let mut config = LoopConfig::named("block_on".to_owned());
     config.tokio_task = tokio_task;
-    config.backend = Backend::from_env()?;
+    config.backend = backend.map_or_else(Backend::from_env, Ok)?;
     let mut driver =
         Driver::standalone(config).doing(|| "`block_on` cannot open a selector".to_owned())?;
     let (entered, event_loop) = (driver.enter(), driver.local.handle.clone());

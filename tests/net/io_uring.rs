@@ -96,9 +96,9 @@ fn an_unknown_backend_is_an_error_that_names_the_variable() {
     });
 }
 
-/// Has the kernel refuse this thread any ring, as a container's default seccomp filter does.
+/// Has the kernel refuse this thread a system call, as a container's default seccomp filter does.
 #[allow(unsafe_code)]
-fn forbid_rings() {
+fn forbid(call: nix::libc::c_long) {
     use nix::libc::*;
 
     let step = |code: u32, jf, k| sock_filter {
@@ -109,7 +109,7 @@ fn forbid_rings() {
     };
     let mut steps = [
         step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ | BPF_K, 1, SYS_io_uring_setup as u32),
+        step(BPF_JMP | BPF_JEQ | BPF_K, 1, call as u32),
         step(BPF_RET, 0, SECCOMP_RET_ERRNO | EPERM as u32),
         step(BPF_RET, 0, SECCOMP_RET_ALLOW),
     ];
@@ -125,12 +125,23 @@ fn forbid_rings() {
 
 #[test]
 fn a_group_that_may_not_have_rings_fails_with_the_cause_and_leaks_nothing() {
-    isolated(&[], || {
-        forbid_rings();
+    use nix::libc::{SYS_io_uring_enter, SYS_io_uring_register, SYS_io_uring_setup};
+
+    on_rings(|| {
         let before = descriptors();
-        let words = ["io_uring", "seccomp"];
-        assert_fails(ring_group(), ErrorKind::PermissionDenied, &words);
-        assert_eq!(descriptors(), before);
+        for call in [
+            SYS_io_uring_register,
+            SYS_io_uring_enter,
+            SYS_io_uring_setup,
+        ] {
+            let refused = thread::spawn(move || {
+                forbid(call);
+                ring_group()
+            });
+            let words = ["io_uring", "seccomp"];
+            assert_fails(refused.join().unwrap(), ErrorKind::PermissionDenied, &words);
+            assert_eq!(descriptors(), before);
+        }
     });
 }
 
@@ -289,6 +300,39 @@ fn a_loop_that_ends_resets_a_peer_that_never_reads_and_frees_the_descriptor() {
         });
         assert_eq!(descriptors(), before + 1);
         assert_fails(read_all(peer), ErrorKind::ConnectionReset, &[]);
+    });
+}
+
+#[test]
+fn a_shutdown_that_gives_up_output_is_not_clean() {
+    on_rings(|| {
+        let group = group("writer", 1);
+        let _peer = run(group.spawn(async {
+            let (channel, peer) = armed_pair().await;
+            fill(&channel).await;
+            peer
+        }));
+        let report = run(group.shutdown_gracefully());
+        assert!(!report.is_clean());
+        assert!(report.to_string().contains("unflushed output"), "{report}");
+    });
+}
+
+#[test]
+fn a_runner_gives_its_backend_to_every_loop_that_it_makes() {
+    on_rings(|| {
+        let runner = loopgroup::Runner::new().backend("mio".parse().unwrap());
+        let ran = runner.run(async |groups| {
+            let loops = [
+                &this_loop(),
+                &groups.boss().next(),
+                &groups.workers().next(),
+            ];
+            assert_eq!(loops.map(EventLoop::backend), [Backend::Mio; 3]);
+            groups.workers().shutdown_gracefully();
+            io::Result::Ok(())
+        });
+        ran.unwrap();
     });
 }
 

@@ -96,9 +96,11 @@ fn would_block(error: &io::Error) -> bool {
 
 /// Has the close reset the connection, so that the peer does not take what it got for the whole.
 fn give_up(socket: &Socket, unsent: usize, cause: &dyn std::fmt::Display) {
+    let peer = socket.peer_addr().ok().and_then(|peer| peer.as_socket());
+    let peer = peer.map_or_else(|| "a Unix socket".to_owned(), |peer| peer.to_string());
     log!(
-        debug,
-        "a dropped channel gives up its last {unsent} bytes: {cause}"
+        warn,
+        "resetting the connection with {peer}, whose channel was dropped with {unsent} bytes unflushed: {cause}"
     );
     let _ = socket.set_linger(Some(Duration::ZERO));
 }

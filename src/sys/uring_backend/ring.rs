@@ -80,6 +80,12 @@ impl Ring {
             .setup_submit_all()
             .setup_r_disabled()
             .build(SUBMISSIONS)?;
+        // A ring that is not enabled refuses this. Any other refusal is a filter's.
+        if let Err(error) = ring.submit()
+            && Errno::from_io_error(&error) != Some(Errno::BADFD)
+        {
+            return Err(error);
+        }
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the system chooses the address, so nothing is overwritten.
         let mapping = unsafe {

@@ -198,8 +198,8 @@ impl UringSelector {
         state.retry_at = retry_at;
     }
 
-    /// Blocks until all output has been sent, or none has moved for a while.
-    pub(crate) fn finish(mut self) {
+    /// Blocks until all output has been sent, or none has moved for a while. Returns which.
+    pub(crate) fn finish(mut self) -> bool {
         let (mut before, mut moved_at) = (usize::MAX, now());
         while self.exchange(0, &mut |_, _| {}).is_ok() {
             let mut state = lock(&self.handle.0.state);
@@ -210,10 +210,11 @@ impl UringSelector {
                 moved_at = now();
             }
             if unsent == 0 || now() - moved_at >= LAST_STALL {
-                break;
+                return unsent == 0;
             }
             std::thread::sleep(RETRY_PERIOD);
         }
+        false
     }
 }
 
