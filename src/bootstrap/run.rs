@@ -197,11 +197,15 @@ impl StopReasons {
         })
     }
 
-    /// A shutdown counts only once the set-up is over, which may itself be awaiting that shutdown.
+    /// A shutdown ends only a set-up that is over. One that is not may be awaiting that shutdown,
+    /// and is told through `shutting_down`.
     fn poll(&mut self, cx: &mut Context<'_>, is_set_up: bool) -> Poll<()> {
-        let shutdowns = self.shutdowns.iter_mut().filter(|_| is_set_up);
-        let mut latches = self.deaths.iter_mut().chain(shutdowns);
-        if latches.any(|latch| latch.poll_set(cx.waker()).is_ready()) {
+        let mut is_set = |latch: &mut LatchWait| latch.poll_set(cx.waker()).is_ready();
+        let is_shut_down = self.shutdowns.iter_mut().any(&mut is_set);
+        if is_shut_down {
+            local::with(|local| local.handle.shutting_down().set());
+        }
+        if (is_shut_down && is_set_up) || self.deaths.iter_mut().any(is_set) {
             return Poll::Ready(());
         }
         Pin::new(&mut self.signal).poll(cx)

@@ -104,9 +104,16 @@ impl DrainMachine {
                 deadline,
                 quiet,
             } => {
+                let quiet_period = match reading.has_clean_up {
+                    // The clean-ups get at least as much time.
+                    true => self
+                        .quiet_period
+                        .min(deadline.saturating_duration_since(now) / 2),
+                    false => self.quiet_period,
+                };
                 let quiet = reading.idle.filter(|_| !reading.more_to_come).map(|idle| {
                     let unbroken = quiet.filter(|(earlier, _)| *earlier == idle);
-                    unbroken.unwrap_or((idle, after(now, self.quiet_period)))
+                    unbroken.unwrap_or((idle, after(now, quiet_period)))
                 });
                 let end = quiet.map_or(deadline, |(_, enough)| enough.min(deadline));
                 if end <= now && now < deadline && reading.has_clean_up {

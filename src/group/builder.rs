@@ -247,7 +247,8 @@ impl GroupBuilder {
     }
 
     /// How long a graceful shutdown must have seen no task before it ends, so that work from
-    /// other threads can still come in. The default is none. The timeout holds all the same.
+    /// other threads can still come in. The default is none. The timeout holds all the same, and
+    /// where a [`LoopLocal`](crate::LoopLocal) has a clean-up, the period takes at most half of what is left.
     pub fn quiet_period(mut self, period: Duration) -> Self {
         self.quiet_period = period;
         self

@@ -11,6 +11,7 @@ use crate::drain::{CleanUp, Workload};
 use crate::event_loop::{EventLoop, TaskInfo, local};
 use crate::io_error::Doing;
 use crate::task::Spec;
+use crate::until_shutdown;
 
 type AnyError = Box<dyn Error + Send + Sync>;
 
@@ -44,8 +45,9 @@ impl<T: 'static> LoopLocal<T> {
     ///
     /// # Errors
     ///
-    /// Fails if `make` fails or panics on any loop, or if a loop has stopped. The error names the
-    /// loop, has the cause as its source, and keeps the kind of an `io::Error`.
+    /// Fails if `make` fails or panics on any loop, or if a loop has stopped. A shutdown drops a
+    /// call that has not returned. The error names the loop, has the cause as its source, and
+    /// keeps the kind of an `io::Error`.
     ///
     /// # Cancel safety
     ///
@@ -153,7 +155,9 @@ impl<T: 'static> LoopLocal<T> {
     {
         let task = origin.named("set-up of a LoopLocal");
         let made = group.gather(task, async move || {
-            let value = Rc::new(make().await.map_err(into_io_error)?);
+            let made = until_shutdown(make()).await;
+            let made = made.ok_or_else(|| io::Error::other("the loop is shutting down"))?;
+            let value = Rc::new(made.map_err(into_io_error)?);
             local::with(|local| local.set_value(self.key, value));
             io::Result::Ok(())
         });

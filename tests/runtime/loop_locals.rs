@@ -158,3 +158,22 @@ fn a_call_on_every_loop_fails_only_once_all_have_ended() {
     assert!(run(calls).unwrap_err().is_panic());
     assert_eq!(journal.entries().len(), 1);
 }
+
+#[test]
+fn a_quiet_period_leaves_time_for_the_clean_ups() {
+    let group = builder(1).quiet_period(ms(4000)).shutdown_timeout(ms(4000));
+    let (group, journal) = (group.build().unwrap(), Journal::new());
+    let its_journal = journal.clone();
+    let clean_up = async move |_| its_journal.note("cleaned up");
+    run(LoopLocal::with_clean_up(&group, index, clean_up)).unwrap();
+    assert!(run(group.shutdown_gracefully()).is_clean());
+    assert_eq!(journal.entries(), ["cleaned up"]);
+}
+
+#[test]
+fn a_shutdown_drops_a_set_up_that_has_not_returned() {
+    let group = group(2);
+    let made = LoopLocal::new(&group, pending::<io::Result<()>>);
+    assert!(run(group.shutdown_gracefully()).is_clean());
+    assert_says(run(made).unwrap_err(), "shutting down");
+}

@@ -179,3 +179,16 @@ fn a_set_up_may_await_the_shutdown_and_what_it_returns_outlives_the_drain() {
         assert_eq!(journal.entries(), [State::Terminated]);
     });
 }
+
+#[test]
+fn a_set_up_hears_of_the_workers_shutdown() {
+    isolated(&[], || {
+        let ran = loopgroup::run(async |groups| {
+            groups.workers().shutdown_gracefully();
+            let heard =
+                loopgroup::time::timeout(crate::support::PATIENCE, loopgroup::shutting_down());
+            heard.await.map_err(io::Error::other)
+        });
+        ran.unwrap();
+    });
+}

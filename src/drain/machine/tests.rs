@@ -54,7 +54,7 @@ fn run_one_drain(seed: u64) -> (bool, bool) {
     machine.begin(began, timeout);
 
     let (mut now, mut deadline) = (began, began + timeout);
-    let (mut quiet_since, mut cut_at) = ((None, began), None::<Instant>);
+    let (mut quiet, mut cut_at) = ((None, began), None::<Instant>);
     let mut moved_at = vec![(0, began)];
     loop {
         stir(&mut reading, &mut dice, cut_at.is_some());
@@ -64,8 +64,14 @@ fn run_one_drain(seed: u64) -> (bool, bool) {
             deadline = deadline.min(now + timeout);
         }
         let idle = reading.idle.filter(|_| !reading.more_to_come);
-        if quiet_since.0 != idle {
-            quiet_since = (idle, now);
+        if quiet.0 != idle {
+            let share = deadline.saturating_duration_since(now) / 2;
+            let longest = if reading.has_clean_up {
+                share
+            } else {
+                quiet_period
+            };
+            quiet = (idle, now + quiet_period.min(longest));
         }
         moved_at.resize(reading.loops.len(), (0, now));
         for (moved, event_loop) in moved_at.iter_mut().zip(&reading.loops) {
@@ -73,7 +79,7 @@ fn run_one_drain(seed: u64) -> (bool, bool) {
                 *moved = (event_loop.progress, now);
             }
         }
-        let quiet_until = idle.map(|_| quiet_since.1 + quiet_period);
+        let quiet_until = idle.map(|_| quiet.1);
         let cut_due = quiet_until.map_or(deadline, |enough| enough.min(deadline));
         let all_finished = reading.loops.iter().all(|event_loop| event_loop.finished);
 
