@@ -69,6 +69,16 @@ pub(crate) fn has_refused() -> bool {
     LEFT.get() < 0
 }
 
+/// Sends the task to the back of the queue if tokio would refuse it an operation.
+pub(crate) fn poll_tokio_has_some(_cx: &Context<'_>) -> Poll<()> {
+    #[cfg(feature = "tokio-runtime")]
+    if !tokio::task::coop::has_budget_remaining() {
+        _cx.waker().wake_by_ref();
+        return Poll::Pending;
+    }
+    Poll::Ready(())
+}
+
 /// Runs `io` on a fresh budget, and charges the task for one operation. Also returns whether `io`
 /// ran out. This keeps one half of a task, however busy, from starving the other.
 #[inline]

@@ -6,7 +6,7 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use futures_io::{AsyncRead, AsyncWrite};
@@ -57,17 +57,58 @@ pub async fn close_gracefully<C>(mut channel: C) -> io::Result<()>
 where
     C: Channel + AsyncRead + AsyncWrite + Unpin,
 {
-    poll_fn(|cx| Pin::new(&mut channel).poll_close(cx)).await?;
-    linger(&mut channel, QueueGauge::of_channel(), CLOSE_TIMEOUT).await
+    send_eof(&mut channel).await?;
+    let gauge = QueueGauge::of_channel();
+    linger(&mut channel, gauge, LingerLimits::DEFAULT).await
+}
+
+/// A channel with a buffer must flush first, and its peer may not read until it has written.
+async fn send_eof<C>(channel: &mut C) -> io::Result<()>
+where
+    C: Channel + AsyncRead + AsyncWrite + Unpin,
+{
+    let (mut delivery, mut has_input_ended) = (Delivery::new(time::now()), false);
+    loop {
+        let close = poll_fn(|cx| {
+            let closed = Pin::new(&mut *channel).poll_close(cx);
+            while closed.is_pending() && !has_input_ended {
+                ready!(budget::poll_spend(cx));
+                has_input_ended = !matches!(ready!(scratch::poll_discard(channel, cx)), Ok(1..));
+            }
+            closed
+        });
+        if let Ok(closed) = time::timeout(QUIET, close).await {
+            return closed;
+        }
+        let (now, queued) = (time::now(), channel.queued_bytes());
+        delivery.look(now, queued);
+        if queued.is_some() && now - delivery.moved_at() >= CLOSE_TIMEOUT {
+            let problem = format!("the peer has taken no output for {CLOSE_TIMEOUT:?}");
+            return Err(timed_out(problem));
+        }
+    }
+}
+
+/// How long a peer may take nothing of what it is owed.
+#[derive(Clone, Copy)]
+pub(crate) struct LingerLimits {
+    pub(crate) stall: Duration,
+    /// For a peer that sends nothing either.
+    pub(crate) idle: Duration,
+}
+
+impl LingerLimits {
+    pub(crate) const DEFAULT: Self = Self {
+        stall: CLOSE_TIMEOUT,
+        idle: Duration::MAX,
+    };
 }
 
 /// Returns when the peer has sent EOF, or has acknowledged everything and is not sending.
-///
-/// It fails if the peer takes nothing of what it is owed for `timeout`.
 pub(crate) async fn linger<T: AsyncRead + Unpin>(
     transport: &mut T,
     gauge: QueueGauge<T>,
-    timeout: Duration,
+    limits: LingerLimits,
 ) -> io::Result<()> {
     let began = time::now();
     let mut delivery = Delivery::new(began);
@@ -77,7 +118,7 @@ pub(crate) async fn linger<T: AsyncRead + Unpin>(
     let mut pause = Duration::ZERO;
     loop {
         let read = poll_fn(|cx| {
-            std::task::ready!(budget::poll_spend(cx));
+            ready!(budget::poll_spend(cx));
             match scratch::poll_discard(transport, cx) {
                 Poll::Pending if pause.is_zero() && !budget::has_refused() => Poll::Ready(None),
                 read => read.map(Some),
@@ -99,6 +140,11 @@ pub(crate) async fn linger<T: AsyncRead + Unpin>(
         if owed <= 1 && (!is_sending || still_for >= PATIENCE) {
             return Ok(());
         }
+        let is_silent = now - last_heard.unwrap_or(began) >= limits.idle;
+        let timeout = match is_silent {
+            true => limits.stall.min(limits.idle),
+            false => limits.stall,
+        };
         if owed > 1 && still_for >= timeout {
             let problem = format!("the peer has not taken the last {owed} bytes in {timeout:?}");
             return Err(timed_out(problem));

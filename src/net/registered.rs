@@ -9,12 +9,13 @@ use std::net::SocketAddr;
 use std::task::{Context, Poll, Waker, ready};
 
 use super::info::ChannelInfo;
-use crate::event_loop::{budget, local};
+use crate::event_loop::{TaskInfo, budget, local};
 use crate::io_error::Doing;
 use crate::panic;
 use crate::sys::{
     Attached, EDGE_TRIGGERED, IoContext, ListenerKind, Ready, SelectorHandle, Socket, SocketKind,
 };
+use crate::task::Spec;
 
 pub(crate) struct Registered<S: Attached> {
     source: S,
@@ -172,7 +173,12 @@ impl<S: Attached> Registered<S> {
 impl<S: Attached> Drop for Registered<S> {
     fn drop(&mut self) {
         let event_loop = self.info.event_loop();
-        let token = self.source.detach(&event_loop.shared.selector);
+        let (token, last_output) = self.source.detach(&event_loop.shared.selector);
+        if let Some(sent) = last_output {
+            // As a task, it is waited for by a drain.
+            let info = TaskInfo::here().named("the unflushed output of a dropped channel");
+            Spec::runtime(info).spawn(event_loop, sent);
+        }
         local::run_on(event_loop.id(), move |local| local.remove_source(token));
         self.repeat_wake_up();
         // Before the socket closes, so that a peer which reconnects at once finds the place free.

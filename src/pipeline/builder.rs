@@ -181,7 +181,8 @@ impl<T, S> Pipeline<T, S> {
 
     /// Closes the channel with a `TimedOut` error when output is waiting and the peer has taken
     /// none for `limit`, whatever it sends. There is none by default. As with
-    /// [`idle_timeout`](Self::idle_timeout), that can take up to twice as long to notice.
+    /// [`idle_timeout`](Self::idle_timeout), that can take up to twice as long to notice. Output that
+    /// the system has taken counts as waiting only once the channel is closing.
     ///
     /// # Panics
     ///

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::event_loop::clock::after;
 use crate::net::Delivery;
-use crate::net::linger::CLOSE_TIMEOUT;
+use crate::net::linger::{CLOSE_TIMEOUT, LingerLimits};
 
 /// What has not happened for a while.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -82,6 +82,18 @@ impl Deadlines {
         table.any(|deadline| deadline.kind == DeadlineKind::CloseTimeout)
     }
 
+    /// The timeouts go on while the system delivers the last output.
+    pub(super) fn linger_limits(&self) -> LingerLimits {
+        let period = |kind| {
+            let deadline = self.table.iter().find(|it| it.kind == kind);
+            deadline.map_or(Duration::MAX, |it| it.period)
+        };
+        LingerLimits {
+            stall: self.close_timeout.min(period(DeadlineKind::WriteStall)),
+            idle: period(DeadlineKind::IdleTimeout),
+        }
+    }
+
     #[inline]
     pub(super) fn note_read(&mut self, now: Instant) {
         self.last_read = now;
@@ -138,6 +150,11 @@ impl Deadlines {
         }
         let deadline = self.table.iter_mut().find(|it| it.kind == kind)?;
         deadline.from = now;
-        Some(deadline.period)
+        let period = deadline.period;
+        if kind == DeadlineKind::IdleTimeout {
+            // The handlers' goodbye has the close timeout.
+            self.table.retain(|it| it.kind != kind);
+        }
+        Some(period)
     }
 }

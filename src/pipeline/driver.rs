@@ -151,8 +151,8 @@ where
             None if life.phase() == Phase::Switched || life.has_peer_ended() => Ok(()),
             None => {
                 self.handlers.input.take_unread();
-                let timeout = io.close_timeout();
-                linger(&mut io.transport, io.gauge, timeout).await
+                let limits = io.linger_limits();
+                linger(&mut io.transport, io.gauge, limits).await
             }
         };
         match delivered {

@@ -183,6 +183,10 @@ impl Outbox {
         }
     }
 
+    pub(super) fn resolve_closing(&self) {
+        self.extras().closing.get().inspect(|latch| _ = latch.set());
+    }
+
     /// Where input waits that is read while the handlers are busy. None until that is called for.
     #[inline]
     pub(super) fn read_ahead(&self) -> Option<&RefCell<BytesMut>> {

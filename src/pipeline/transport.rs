@@ -19,7 +19,7 @@ use super::outbox::Outbox;
 use super::output;
 use crate::event_loop::{LatchWait, budget, local};
 use crate::io_error::{is_tls_hang_up, timed_out};
-use crate::net::linger::CLOSE_TIMEOUT;
+use crate::net::linger::{CLOSE_TIMEOUT, LingerLimits};
 use crate::net::{QueueGauge, scratch};
 use crate::time::{self, Sleep};
 
@@ -80,6 +80,11 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
     pub(super) fn close_timeout(&self) -> Duration {
         let timing = self.timing.as_ref();
         timing.map_or(CLOSE_TIMEOUT, |timing| timing.deadlines.close_timeout)
+    }
+
+    pub(super) fn linger_limits(&self) -> LingerLimits {
+        let timing = self.timing.as_ref();
+        timing.map_or(LingerLimits::DEFAULT, |it| it.deadlines.linger_limits())
     }
 
     /// Runs the handlers' `work`, and keeps the connection going whenever that waits.
@@ -195,15 +200,16 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
 
     /// Looks for the peer's EOF or reset, for whoever awaits `Context::closing`.
     fn read_ahead(&mut self, cx: &mut Context<'_>) {
-        let outbox = &*self.outbox;
+        let outbox = self.outbox.clone();
         let Some(ahead) = outbox.read_ahead() else {
             return;
         };
         while outbox.life().is_open() && !outbox.life().has_peer_ended() {
             let room = MOST_READ_AHEAD - ahead.borrow().len();
             if room == 0 {
+                // Input is still unread before that EOF, so the life must not count it as seen.
                 if outbox.info.has_peer_closed(cx.waker()) {
-                    outbox.note(LifeEvent::PeerEnded);
+                    outbox.resolve_closing();
                 }
                 return;
             }
@@ -218,7 +224,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
             };
             match read {
                 Poll::Pending => return,
-                Poll::Ready(Ok(1..)) => {}
+                Poll::Ready(Ok(1..)) => self.stamp(Deadlines::note_read),
                 Poll::Ready(Err(error)) if !is_tls_hang_up(&error) => outbox.fail(error),
                 // The next read for the handlers finds the EOF again.
                 Poll::Ready(_) => outbox.note(LifeEvent::PeerEnded),
@@ -237,8 +243,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
             && budget::poll_spend(cx).is_ready()
             && let Poll::Ready(read) = scratch::poll_discard(&mut self.transport, cx)
         {
-            if !matches!(read, Ok(1..)) {
-                self.outbox.note(LifeEvent::PeerEnded);
+            match read {
+                Ok(1..) => self.stamp(Deadlines::note_read),
+                _ => self.outbox.note(LifeEvent::PeerEnded),
             }
         }
     }
@@ -289,6 +296,10 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
                 timer.reset(at);
                 ready!(Pin::new(&mut *timer).poll(cx));
             }
+            // A read that tokio has refused says nothing of the peer.
+            if reading {
+                ready!(budget::poll_tokio_has_some(cx));
+            }
             if let Some(period) = deadlines.fire(kind, time::now(), queued) {
                 return Poll::Ready((kind, period));
             }
@@ -313,7 +324,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
                 format!("the peer has taken no output for {limit:?} while the channel was closing")
             }
         });
-        if life.is_flushed() || life.is_over() {
+        let is_stuck_in_system = kind == DeadlineKind::IdleTimeout
+            && self.gauge.unacknowledged(&self.transport) > Some(0);
+        if (life.is_flushed() && !is_stuck_in_system) || life.is_over() {
             return Err(timeout);
         }
         // Output that has not moved for so long is not worth waiting for.

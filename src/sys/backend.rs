@@ -30,8 +30,8 @@ pub enum Backend {
     /// Waits for readiness, and then makes one system call for each read or write.
     #[default]
     Mio,
-    /// Makes the small reads and writes of all a loop's stream channels in one system call. That
-    /// pays with many busy connections, and costs a little with one.
+    /// Makes the small reads and writes of all a loop's TCP channels in one system call. That pays
+    /// with many busy connections, and costs a little with one. Other channels work as on mio.
     ///
     /// It needs the `io-uring` feature, and Linux 6.1 or later with io_uring permitted. What differs:
     ///
@@ -40,13 +40,15 @@ pub enum Backend {
     ///   the system has it. Flush before you block the thread, exit the process, or use the
     ///   channel's descriptor yourself. Pipelines and the adapters flush for you.
     /// - **Its error comes later,** from the next write, flush or close.
-    /// - **It is sent even if the channel is dropped.** If the peer takes nothing for 30 s, or for
-    ///   1 s once the loop is ending, the connection is reset instead. So it is if the peer goes on
-    ///   sending, as with any closed socket. That is logged as a warning, and a shutdown that has to
-    ///   do it is not clean.
-    /// - **A TCP channel with small reads is read ahead,** so read it through the channel and not
+    /// - **It is sent even if the channel is dropped,** and a group's drain waits for that. If the
+    ///   socket is full, the connection is reset with a warning in these cases: the peer takes
+    ///   nothing for 30 s, or for 1 s once the loop has stopped; the peer goes on sending, as to any
+    ///   closed socket; or the process has no descriptor to spare.
+    /// - **A channel with small reads is read ahead,** so read it through the channel and not
     ///   through its descriptor. That stops once 16 KiB are unread, with at most 1 MiB under way.
-    ///   A loop that shares its thread with tokio batches only its writes.
+    ///   Its `try_read` finds only what had arrived when the loop last looked for events, and if it
+    ///   is dropped it closes at the next look. A loop that shares its thread with tokio does not
+    ///   read ahead.
     /// - **Closing a ring interrupts the thread that made it** once, as a signal does. So just after
     ///   `block_on` or a group has ended, a blocking call with a timeout may fail with `Interrupted`.
     ///

@@ -16,7 +16,9 @@ use super::uring_backend::UringStream;
 macro_rules! if_on_ring {
     ($socket:ident, $cx:ident, $($operation:tt)+) => {
         #[cfg(all(feature = "io-uring", target_os = "linux"))]
-        if let (Self::Mio(source), SelectorHandle::Uring(handle)) = ($socket, $cx.selector) {
+        if K::SUITS_RING
+            && let (Self::Mio(source), SelectorHandle::Uring(handle)) = ($socket, $cx.selector)
+        {
             let cx = $cx.mio();
             return UringStream::<K> { source, cx, handle }.$($operation)+;
         }
@@ -35,13 +37,16 @@ impl<K: MioListener> ListenerKind for K {}
 
 /// What is attached to a selector, and must be detached before it is dropped.
 pub(crate) trait Attached {
-    /// Returns the token that it had.
-    fn detach(&mut self, selector: &SelectorHandle) -> usize;
+    /// Returns the token that it had, and the output that the back end goes on sending, if any.
+    fn detach(&mut self, selector: &SelectorHandle) -> (usize, Option<LastOutput>);
 }
 
+/// Resolves when that output has been sent or given up.
+pub(crate) type LastOutput = futures_channel::oneshot::Receiver<()>;
+
 impl<S: Source> Attached for MioSource<S> {
-    fn detach(&mut self, selector: &SelectorHandle) -> usize {
-        self.deregister(selector.mio())
+    fn detach(&mut self, selector: &SelectorHandle) -> (usize, Option<LastOutput>) {
+        (self.deregister(selector.mio()), None)
     }
 }
 
@@ -51,10 +56,11 @@ pub(crate) enum Socket<K: SocketKind> {
 }
 
 impl<K: SocketKind> Attached for Socket<K> {
-    fn detach(&mut self, selector: &SelectorHandle) -> usize {
+    fn detach(&mut self, selector: &SelectorHandle) -> (usize, Option<LastOutput>) {
         #[cfg(all(feature = "io-uring", target_os = "linux"))]
-        if let (Self::Mio(source), SelectorHandle::Uring(handle)) = (&*self, selector) {
-            handle.detach(source.token(), source.get_ref());
+        if let (Self::Mio(source), SelectorHandle::Uring(handle)) = (&mut *self, selector) {
+            let output = handle.detach(source.token(), source.get_ref());
+            return (source.deregister(selector.mio()), output);
         }
         match self {
             Self::Mio(source) => source.detach(selector),

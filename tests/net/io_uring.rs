@@ -8,7 +8,7 @@ use std::{env, thread};
 use futures::future::join_all;
 use futures::{AsyncReadExt, AsyncWriteExt, executor};
 use loopgroup::net::socket2::SockRef;
-use loopgroup::net::{TcpChannel, TcpListener};
+use loopgroup::net::{TcpChannel, TcpListener, close_gracefully};
 use loopgroup::{Backend, EventLoop, EventLoopGroup, task};
 
 use crate::fixtures::*;
@@ -312,9 +312,107 @@ fn a_shutdown_that_gives_up_output_is_not_clean() {
             fill(&channel).await;
             peer
         }));
-        let report = run(group.shutdown_gracefully());
+        let report = run(group.shutdown_within(Duration::from_millis(50)));
         assert!(!report.is_clean());
         assert!(report.to_string().contains("unflushed output"), "{report}");
+    });
+}
+
+#[test]
+fn a_drain_waits_for_the_output_of_a_dropped_channel() {
+    on_rings(|| {
+        let group = group("writer", 1);
+        let (written, peer) = run(group.spawn(async {
+            let (channel, peer) = armed_pair().await;
+            (fill(&channel).await, peer)
+        }))
+        .unwrap();
+        let shutdown = group.shutdown_gracefully();
+        // Longer than a loop that has stopped would wait.
+        thread::sleep(Duration::from_millis(1500));
+        assert!(read_all(peer).unwrap() == pattern(written));
+        assert!(run(shutdown).is_clean());
+    });
+}
+
+#[test]
+fn a_dropped_write_half_sends_its_output_and_then_eof_and_takes_no_more() {
+    on_rings(|| {
+        run(async {
+            let (channel, peer) = armed_pair().await;
+            let written = fill(&channel).await;
+            let (reader, writer) = channel.into_split();
+            drop(writer);
+            assert_fails(
+                reader.channel().try_write(b"late"),
+                ErrorKind::BrokenPipe,
+                &[],
+            );
+            let read = task::spawn_blocking(|| read_all(peer)).await.unwrap();
+            assert!(read.unwrap() == pattern(written));
+        })
+    });
+}
+
+#[test]
+fn a_graceful_close_with_output_left_reads_a_peer_that_writes_first_and_gives_up_on_a_stalled_one()
+{
+    on_rings(|| {
+        run(async {
+            let (channel, mut peer) = armed_pair().await;
+            let written = fill(&channel).await;
+            let read = task::spawn_blocking(move || {
+                peer.write_all(&pattern(4 << 20)).unwrap();
+                read_all(peer)
+            });
+            close_gracefully(channel).await.unwrap();
+            assert!(read.await.unwrap().unwrap() == pattern(written));
+
+            let (channel, _stalled) = armed_pair().await;
+            fill(&channel).await;
+            loopgroup::time::pause();
+            assert_fails(close_gracefully(channel).await, ErrorKind::TimedOut, &[]);
+        })
+    });
+}
+
+#[test]
+fn a_read_that_is_told_of_a_failed_send_leaves_an_error_for_the_flush() {
+    on_rings(|| {
+        run(async {
+            let (mut channel, peer) = tcp_pair(ANY_PORT).await;
+            SockRef::from(&peer)
+                .set_linger(Some(Duration::ZERO))
+                .unwrap();
+            drop(peer);
+            channel.write_all(b"lost").await.unwrap();
+            channel.closed().await;
+            assert_fails(
+                channel.peek(&mut [0]).await,
+                ErrorKind::ConnectionReset,
+                &[],
+            );
+            assert_fails(
+                channel.read(&mut [0]).await,
+                ErrorKind::ConnectionReset,
+                &[],
+            );
+            assert_fails(channel.flush().await, ErrorKind::BrokenPipe, &[]);
+        })
+    });
+}
+
+#[test]
+fn a_channel_dropped_with_input_that_was_read_ahead_resets_its_peer() {
+    on_rings(|| {
+        run(async {
+            let (channel, mut peer) = armed_pair().await;
+            peer.write_all(b"unread").unwrap();
+            channel.readable().await.unwrap();
+            drop(channel);
+            next_turn().await;
+            assert_fails(read_all(peer), ErrorKind::ConnectionReset, &[]);
+        })
     });
 }
 

@@ -213,3 +213,64 @@ fn a_handler_that_awaits_closing_hears_of_a_sockets_eof_behind_a_backlog() {
     assert!(client.rest() == input.as_bytes());
     stop(&group);
 }
+
+/// Its reply fits in the system's buffers, and not in the client's window.
+fn narrow_client(server: &loopgroup::Server) -> Client {
+    let client = Client::connect(server.local_addr());
+    let socket = socket2::SockRef::from(client.socket());
+    socket.set_recv_buffer_size(64 * KIB).unwrap();
+    client
+}
+
+#[test]
+fn an_eof_behind_much_unread_input_does_not_cut_the_reply() {
+    let (group, server) = serve(1, async |channel: TcpChannel| {
+        let reply = async |_, ctx: &Context<bytes::Bytes>| {
+            ctx.write(&b"?"[..]).await?;
+            ctx.closing().await;
+            ctx.write(pattern(MIB)).await?;
+            ctx.close();
+            Ok(())
+        };
+        Pipeline::new(channel)
+            .codec(BytesCodec::new())
+            .run(reply)
+            .await
+    });
+    let mut client = narrow_client(&server);
+    client.send("!");
+    client.bytes(1);
+    client.send(pattern(100 * KIB));
+    client.socket().shutdown(Shutdown::Write).unwrap();
+    crate::support::eventually("the server is done", || server.metrics().open == 0);
+    assert!(client.rest() == pattern(MIB));
+    stop(&group);
+}
+
+#[test]
+fn the_timeouts_end_the_wait_for_a_reply_that_only_the_system_still_holds() {
+    let limit = std::time::Duration::from_millis(50);
+    for (is_idle, closes) in [(true, false), (true, true), (false, true)] {
+        let (sender, results) = std::sync::mpsc::channel();
+        let (group, server) = serve(1, async move |channel: TcpChannel| {
+            let pipeline = Pipeline::new(channel).codec(BytesCodec::new());
+            let pipeline = match is_idle {
+                true => pipeline.idle_timeout(limit),
+                false => pipeline.write_stall_timeout(limit),
+            };
+            let pipeline = pipeline.close_timeout(crate::support::NEVER);
+            pipeline.handle().write(pattern(512 * KIB)).await?;
+            if closes {
+                drop(pipeline.handle().close());
+            }
+            sender
+                .send(pipeline.run(async |_, _| Ok(())).await)
+                .unwrap();
+            Ok(())
+        });
+        let _stalled = narrow_client(&server);
+        let result = results.recv_timeout(crate::support::PATIENCE).unwrap();
+        assert_eq!(result.unwrap_err().kind(), ErrorKind::TimedOut);
+        stop(&group);
+    }
+}

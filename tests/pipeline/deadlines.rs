@@ -342,3 +342,44 @@ fn closing_resolves_at_a_timeout_while_the_handlers_can_still_say_goodbye() {
     assert_eq!(channel.take(), "bye\n");
     assert_ended_well(&mut channel);
 }
+
+#[test]
+fn input_that_is_read_past_a_handler_or_discarded_is_activity() {
+    for is_closing in [false, true] {
+        let (mut channel, _) = start(async move |stream, _| {
+            let wait = async |_, ctx: &Context<String>| {
+                if is_closing {
+                    ctx.write("stuck").await?;
+                    ctx.close();
+                }
+                ctx.closing().await;
+                Ok(())
+            };
+            lines(stream).idle_timeout(secs(3)).run(wait).await
+        });
+        channel.stall();
+        for _ in 0..5 {
+            channel.push("more\n");
+            channel.advance(secs(2));
+            assert!(!channel.is_closed());
+        }
+        channel.advance(secs(1));
+        assert_eq!(failure(&mut channel).kind(), ErrorKind::TimedOut);
+    }
+}
+
+#[test]
+fn after_the_idle_timeout_on_error_has_the_whole_close_timeout() {
+    let (mut channel, _) = start(async |stream, _| {
+        let sleeper = Sleeper {
+            on_active: 0,
+            on_error: 5,
+        };
+        let pipeline = lines(stream).handler(sleeper).idle_timeout(secs(1));
+        pipeline.close_timeout(secs(10)).run(echo).await
+    });
+    channel.advance(secs(5));
+    assert!(!channel.is_closed());
+    channel.advance(secs(2));
+    assert_ended_well(&mut channel);
+}

@@ -529,3 +529,31 @@ fn axums_connect_info_comes_from_a_layer() {
         assert!(read_through(&mut client, "!").await.ends_with(&expected));
     });
 }
+
+#[test]
+fn a_service_that_fails_does_not_cost_the_client_an_earlier_response() {
+    const LEN: usize = 256 << 10;
+    run(async {
+        let listener = loopgroup::net::TcpListener::bind("127.0.0.1:0")
+            .await
+            .unwrap();
+        let requests = [GET, b"GET /fail HTTP/1.1\r\n\r\n"].concat();
+        let mut client = dial_narrowly(listener.local_addr().unwrap(), &requests).await;
+        let channel = listener.accept().await.unwrap().0;
+        let (failing, mut failures) = futures::channel::mpsc::unbounded();
+        let service = service_fn(move |request: Request<Incoming>| {
+            std::future::ready(match request.uri().path() {
+                "/" => Ok(Response::new(Full::new(Bytes::from(payload(LEN))))),
+                _ => Err(io::Error::other(format!(
+                    "{:?}",
+                    failing.unbounded_send(())
+                ))),
+            })
+        });
+        let served = spawn_local(serve(channel, service));
+        futures::StreamExt::next(&mut failures).await;
+        client.write_all(GET).await.unwrap();
+        assert!(read_rest(client).await.ends_with(&payload(LEN)));
+        assert_eq!(served.await.unwrap().unwrap_err().kind(), ErrorKind::Other);
+    });
+}

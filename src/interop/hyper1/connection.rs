@@ -116,7 +116,7 @@ impl HttpConnection {
         })
         .await;
 
-        let Some(transport) = http1.into_parts().map(|parts| parts.io) else {
+        let Some(mut transport) = http1.into_parts().map(|parts| parts.io) else {
             self.activity.upgraded().wait_until_dropped().await;
             return ended;
         };
@@ -125,6 +125,11 @@ impl HttpConnection {
             Ok(()) | Err(ErrorKind::TimedOut) => has_served,
             // hyper has answered a malformed request with a status that says so.
             Err(ErrorKind::InvalidData) => true,
+            // The service has failed, perhaps behind responses that are still on their way.
+            Err(ErrorKind::Other) => {
+                transport.withhold_eof();
+                true
+            }
             Err(_) => false,
         };
         if !has_responded {
@@ -172,8 +177,11 @@ impl HttpConnection {
             let problem = "the client left in the middle of a request";
             return Err(io::Error::new(ErrorKind::ConnectionAborted, problem));
         }
-        ended?;
-        transport.finish().await
+        match ended.as_ref().map_err(io::Error::kind) {
+            // hyper has answered a protocol error with a GOAWAY.
+            Ok(()) | Err(ErrorKind::InvalidData) => ended.and(transport.finish().await),
+            Err(_) => ended,
+        }
     }
 
     #[inline]

@@ -33,7 +33,8 @@ const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 ///   and is waited for in a drain. Closing it on shutdown is up to that task. If a server's drain
 ///   times out, the socket is closed and that task's reads and writes fail.
 /// - **A half-close** counts as leaving, and requests in progress are dropped. HTTP/1 answers them
-///   if it is given `half_close(true)` through [`Http::http1`].
+///   if it is given `half_close(true)` through [`Http::http1`]. It hears of the client's leaving
+///   only once the input before that has been read, such as a body that the service has not taken.
 /// - **A TLS client** that leaves without a close_notify alert is treated as one that sent it,
 ///   since HTTP itself shows whether a request is whole. An upgraded stream reports the error.
 ///
@@ -55,7 +56,8 @@ const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// # Errors
 ///
-/// Fails with `TimedOut` at the header timeout, `InvalidData` for what is not HTTP,
+/// Fails with `TimedOut` at the header timeout, though over HTTP/2 that is an orderly close. It fails
+/// with `InvalidData` for what is not HTTP,
 /// `ConnectionAborted` if the client leaves in mid-request, and as the channel does. Over HTTP/1,
 /// an error from the service ends the connection and is returned; over HTTP/2 it resets one stream.
 ///

@@ -14,7 +14,7 @@ use super::streams::Http2Streams;
 use super::upgrade::{ServedChannel, Waiting};
 use crate::interop::adapter::retry_interrupted;
 use crate::io_error::is_tls_hang_up;
-use crate::net::linger::{CLOSE_TIMEOUT, linger};
+use crate::net::linger::{LingerLimits, linger};
 use crate::net::{QueueGauge, scratch};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
@@ -82,12 +82,16 @@ impl<C: ServedChannel> Transport<C> {
             // One try: this client has run out of time, and may never make room for TLS's alert.
             let _ = poll_fn(|cx| Poll::Ready(Pin::new(&mut self).poll_shutdown(cx))).await;
         }
-        match self.channel.take() {
-            Some(mut channel) => {
-                linger(&mut channel, QueueGauge::of_channel(), CLOSE_TIMEOUT).await
-            }
-            None => Ok(()),
-        }
+        let Some(mut channel) = self.channel.take() else {
+            return Ok(());
+        };
+        let gauge = QueueGauge::of_channel();
+        linger(&mut channel, gauge, LingerLimits::DEFAULT).await
+    }
+
+    /// Over TLS, an EOF would pass a response that was cut off as whole.
+    pub(super) fn withhold_eof(&mut self) {
+        self.close_begun = true;
     }
 
     #[inline]

@@ -55,9 +55,10 @@ mio_socket!(UdpSocket => mio::net::UdpSocket, BOTH);
 const SHORT_READ_EMPTIES: bool = EDGE_TRIGGERED && cfg!(target_os = "linux");
 
 pub(crate) trait MioStream: MioSocket {
-    /// Whether io_uring may read it ahead. That would drop the descriptors in a Unix stream.
+    /// Whether io_uring takes it on. A Unix stream would lose the descriptors that it carries, and
+    /// could not be reset when its output is given up.
     #[cfg(all(feature = "io-uring", target_os = "linux"))]
-    const SUITS_MULTISHOT: bool = false;
+    const SUITS_RING: bool = false;
 
     /// mio's `try_io`, which rearms a selector that is not edge-triggered if `call` would block.
     fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T>;
@@ -178,7 +179,7 @@ fn would_block() -> io::Result<()> {
 
 impl MioStream for TcpStream {
     #[cfg(all(feature = "io-uring", target_os = "linux"))]
-    const SUITS_MULTISHOT: bool = true;
+    const SUITS_RING: bool = true;
 
     #[inline(always)]
     fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {

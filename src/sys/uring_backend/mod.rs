@@ -1,10 +1,10 @@
 //! The back end that batches small transfers through io_uring.
 //!
 //! A system call for each message is most of what a runtime can save, and only where messages are
-//! small. So every socket is registered with mio as usual, and the ring takes over two things:
+//! small. So every socket is registered with mio as usual, and the ring takes over two things for TCP:
 //!
 //! - **Small writes** are copied to a buffer, and the loop sends those of all its streams in one call.
-//! - **A TCP stream whose reads are small** gets a multishot receive. The loop copies what that
+//! - **A stream whose reads are small** gets a multishot receive. The loop copies what that
 //!   delivers to the stream's buffer. Large input, or a backlog, hands the stream back to mio.
 //!
 //! Only the loop's thread enters the ring. It sends under the lock of the [`streams`] table, so no

@@ -50,7 +50,10 @@ impl<K: MioStream> UringStream<'_, K> {
         self.source.poll_io(self.cx, Ready::READ, |socket| {
             self.locked(|stream| match stream.input()? {
                 Some(mut input) => input.read(buf),
-                None => K::peek(socket, buf),
+                None => match K::peek(socket, buf)? {
+                    0 => stream.send_error().map_or(Ok(0), |errno| Err(errno.into())),
+                    count => Ok(count),
+                },
             })
         })
     }
@@ -78,7 +81,7 @@ impl<K: MioStream> UringStream<'_, K> {
             }
             let read = K::read(self.source.get_ref(), self.cx, seen, buf);
             match &read {
-                _ if !K::SUITS_MULTISHOT || !self.handle.reads_ahead() => {}
+                _ if !self.handle.reads_ahead() => {}
                 Ok(count) => stream.note_read(*count, (1..buf.len()).contains(count)),
                 Err(error) => stream.note_read(0, error.kind() == io::ErrorKind::WouldBlock),
             }
@@ -124,12 +127,10 @@ impl<K: MioStream> UringStream<'_, K> {
     }
 
     pub(crate) fn shut_down_writing(&self) -> io::Result<()> {
-        let unsent = self.locked(|stream| stream.end_output());
-        if unsent.is_empty() {
-            return K::shut_down_writing(self.source);
+        match self.locked(|stream| stream.end_output()) {
+            true => K::shut_down_writing(self.source),
+            false => Ok(()),
         }
-        self.handle.send_last(self.source.get_ref(), unsent, true);
-        Ok(())
     }
 
     pub(crate) fn unsent(&self) -> usize {

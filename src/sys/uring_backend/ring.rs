@@ -18,7 +18,7 @@ use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 /// The queues count against `RLIMIT_MEMLOCK`, so they are small. A longer batch takes several calls.
-const SUBMISSIONS: u32 = 128;
+pub(super) const SUBMISSIONS: u32 = 128;
 const COMPLETIONS: u32 = 512;
 const BUFFERS: u16 = 256;
 /// A little under a page, so that the buffers do not all start in the same cache set.
@@ -63,6 +63,8 @@ pub(super) struct Ring {
     /// How many receives have not had their last completion.
     receives: usize,
     is_watching: bool,
+    /// After an error its queue may hold entries that name closed descriptors.
+    has_failed: bool,
 }
 
 // SAFETY: the mapping belongs to this value alone, as a `Box`'s memory does. The kernel refuses a
@@ -103,6 +105,7 @@ impl Ring {
             enabled: false,
             receives: 0,
             is_watching: false,
+            has_failed: false,
         };
         let (submitter, list) = (ring.ring.submitter(), mapping as u64);
         // SAFETY: the list is page-aligned and zeroed, and the drop unregisters it before unmapping.
@@ -149,6 +152,9 @@ impl Ring {
         sends: &mut [Outgoing],
         mut deliver: impl FnMut(Received<'_>),
     ) -> io::Result<()> {
+        if self.has_failed {
+            return Err(io::Error::other("io_uring has failed"));
+        }
         if !self.enabled {
             self.ring.submitter().register_enable_rings()?;
             self.enabled = true;
@@ -175,6 +181,7 @@ impl Ring {
             {
                 (sends.iter_mut())
                     .for_each(|send| std::mem::forget(std::mem::take(&mut send.bytes)));
+                self.has_failed = true;
                 return Err(error);
             }
             while let Some(completion) = { self.ring.completion().next() } {

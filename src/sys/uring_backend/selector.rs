@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
+use nix::sys::socket::{Shutdown, shutdown};
 use rustix::io::Errno;
 use socket2::SockRef;
 
-use super::orphans::{Orphan, RETRY_PERIOD};
+use super::orphans::{Orphan, SHORTEST_PAUSE};
 use super::ring::{Outgoing, Request, Ring};
 use super::streams::{Buffered, Effect, Streams};
 use crate::io_error::Doing;
@@ -18,6 +19,7 @@ use crate::sync::{Mutex, lock};
 use crate::sys::mio_backend::{EDGE_TRIGGERED, MioHandle, MioSelector, MioSocket, Wait};
 use crate::sys::now;
 use crate::sys::readiness::Ready;
+use crate::sys::socket::LastOutput;
 
 /// Recent kernels do the work of about this many receives in one call, and leave the rest.
 const RECEIVES_PER_CALL: usize = 20;
@@ -47,7 +49,7 @@ struct UringShared {
 struct UringState {
     streams: Streams,
     orphans: Vec<Orphan>,
-    /// When the orphans are tried next, if the loop knows of them.
+    /// When an orphan is tried next, if the loop knows of them all.
     retry_at: Option<Instant>,
     /// If so, whoever gives the loop work must wake it.
     is_asleep: bool,
@@ -150,6 +152,8 @@ impl UringSelector {
                 recorded = true;
                 record(token, ready);
             }
+            // This fails only if the peer has gone.
+            Effect::SendEof(socket) => _ = shutdown(socket, Shutdown::Write),
             Effect::Watch {
                 token,
                 socket,
@@ -177,32 +181,34 @@ impl UringSelector {
                 .drain(..)
                 .for_each(|send| streams.note_sent(send, effect));
         }
-        if !state.orphans.is_empty() {
+        if !state.orphans.is_empty() && state.retry_at.is_none_or(|at| at <= now()) {
             let orphans = std::mem::take(&mut state.orphans);
-            let retry_at = state.retry_at;
             drop(state);
-            self.retry_orphans(orphans, retry_at);
+            recorded |= self.retry_orphans(orphans);
         }
         Ok(recorded)
     }
 
     /// The table is unlocked meanwhile, since giving up is logged, and a subscriber may write.
-    fn retry_orphans(&self, mut orphans: Vec<Orphan>, mut retry_at: Option<Instant>) {
-        let now = now();
-        if retry_at.is_none_or(|at| at <= now) {
-            orphans.retain_mut(|orphan| orphan.retry(now));
-            retry_at = (!orphans.is_empty()).then(|| now + RETRY_PERIOD);
-        }
+    /// Returns whether any has ended, which wakes a task.
+    fn retry_orphans(&self, mut orphans: Vec<Orphan>) -> bool {
+        let (now, before) = (now(), orphans.len());
+        orphans.retain_mut(|orphan| orphan.retry(now));
+        let has_ended = orphans.len() < before;
         let mut state = lock(&self.handle.0.state);
         state.orphans.append(&mut orphans);
-        state.retry_at = retry_at;
+        let soonest = state.orphans.iter().map(Orphan::retry_at).min();
+        state.retry_at = soonest.map(|at| at.max(now + SHORTEST_PAUSE));
+        has_ended
     }
 
     /// Blocks until all output has been sent, or none has moved for a while. Returns which.
     pub(crate) fn finish(mut self) -> bool {
         let (mut before, mut moved_at) = (usize::MAX, now());
-        while self.exchange(0, &mut |_, _| {}).is_ok() {
+        while self.exchange(usize::MAX, &mut |_, _| {}).is_ok() {
             let mut state = lock(&self.handle.0.state);
+            state.orphans.iter_mut().for_each(Orphan::hurry);
+            state.retry_at = None;
             let unsent =
                 state.streams.retry_all() + state.orphans.iter().map(Orphan::unsent).sum::<usize>();
             drop(state);
@@ -212,7 +218,7 @@ impl UringSelector {
             if unsent == 0 || now() - moved_at >= LAST_STALL {
                 return unsent == 0;
             }
-            std::thread::sleep(RETRY_PERIOD);
+            std::thread::sleep(SHORTEST_PAUSE);
         }
         false
     }
@@ -260,18 +266,23 @@ impl UringHandle {
     }
 
     /// Must precede the closing of any socket.
-    pub(crate) fn detach(&self, token: usize, socket: &impl AsFd) {
-        let unsent = self.change(|state| state.streams.remove(token));
-        self.send_last(socket, unsent, false);
-    }
-
-    /// Sends what a stream has left, and EOF if asked: now, or else as the socket takes it.
-    pub(super) fn send_last(&self, socket: &impl AsFd, unsent: Vec<u8>, sends_eof: bool) {
-        if let Some(orphan) = Orphan::send_or_adopt(SockRef::from(socket), unsent, sends_eof) {
-            // A loop that has ended would never try again, so the orphan is dropped, after the lock.
-            let mut orphan = Some(orphan);
-            self.change(|state| state.orphans.extend(orphan.take_if(|_| !state.is_closed)));
+    pub(crate) fn detach(&self, token: usize, socket: &impl AsFd) -> Option<LastOutput> {
+        let (left, socket) = (
+            self.change(|state| state.streams.remove(token)),
+            SockRef::from(socket),
+        );
+        if left.has_input {
+            // The system would reset the connection, if it still held that input.
+            let _ = socket.set_linger(Some(Duration::ZERO));
         }
+        let (orphan, sent) = Orphan::send_or_adopt(socket, left.output)?;
+        // A loop that has ended would never try again, so the orphan is dropped, after the lock.
+        let mut orphan = Some(orphan);
+        self.change(|state| {
+            state.orphans.extend(orphan.take_if(|_| !state.is_closed));
+            state.retry_at = None;
+        });
+        Some(sent)
     }
 
     #[inline]

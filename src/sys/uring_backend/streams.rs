@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 
 use rustix::io::Errno;
 
-use super::ring::{BUFFER_SIZE, Outgoing, Received, Request};
+use super::ring::{BUFFER_SIZE, Outgoing, Received, Request, SUBMISSIONS};
 use crate::sys::readiness::Ready;
 
 /// A larger write goes straight to the system: its copy would cost more than its call.
@@ -76,17 +76,27 @@ struct Buffers {
     is_blocked: bool,
     /// Whether somebody waits for `output` to empty.
     is_awaited: bool,
+    /// Whether EOF is to follow `output`.
+    owes_eof: bool,
 }
 
 /// What the table asks of its owner, besides the ring.
 pub(super) enum Effect {
     Ready(usize, Ready),
+    SendEof(RawFd),
     /// Have mio report this socket's input, or stop.
     Watch {
         token: usize,
         socket: RawFd,
         input: bool,
     },
+}
+
+/// What a stream still held when it was removed.
+#[derive(Default)]
+pub(super) struct Leftovers {
+    pub(super) output: Vec<u8>,
+    pub(super) has_input: bool,
 }
 
 impl Streams {
@@ -107,22 +117,24 @@ impl Streams {
         }
     }
 
-    /// Forgets a stream that is about to be closed. Returns the output that it had not sent.
-    pub(super) fn remove(&mut self, token: usize) -> Vec<u8> {
-        let Some(slot) = self.slots.get(token) else {
-            return Vec::new();
+    /// Forgets a stream that is about to be closed.
+    pub(super) fn remove(&mut self, token: usize) -> Leftovers {
+        let Some(slot) = self.slots.get_mut(token).map(take) else {
+            return Leftovers::default();
         };
         if slot.is_receiving() {
             let id = receive_id(token, slot.serial);
             self.cancels.push(Request::Cancel { id });
         }
-        let unsent = self.known(token).end_output();
-        self.slots[token] = Slot::default();
         while self.slots.pop_if(|slot| slot.is_vacant()).is_some() {}
         if self.slots.len() < self.slots.capacity() / 8 {
             self.slots.shrink_to(SPARES);
         }
-        unsent
+        slot.buffers
+            .map_or_else(Leftovers::default, |buffers| Leftovers {
+                has_input: !buffers.input.is_empty(),
+                output: buffers.output,
+            })
     }
 
     pub(super) fn has_requests(&self) -> bool {
@@ -147,8 +159,9 @@ impl Streams {
         buffers.map(|buffers| buffers.output.len()).sum()
     }
 
-    /// Moves what the ring is to do to `requests` and `sends`. Each send must come back through
-    /// `note_sent` before the table is unlocked.
+    /// Moves a batch of what the ring is to do to `requests` and `sends`. Each send must come back
+    /// through `note_sent` before the table is unlocked. A batch is small, since a receive that
+    /// is to be cancelled goes on until the next.
     pub(super) fn take_requests(
         &mut self,
         requests: &mut Vec<Request>,
@@ -156,7 +169,10 @@ impl Streams {
         effect: &mut impl FnMut(Effect),
     ) {
         requests.append(&mut self.cancels);
-        for token in self.listed.drain(..) {
+        for token in self
+            .listed
+            .drain(..self.listed.len().min(SUBMISSIONS as usize))
+        {
             let Some(slot) = self.slots.get_mut(token).filter(|slot| slot.is_listed) else {
                 continue;
             };
@@ -190,9 +206,9 @@ impl Streams {
     pub(super) fn note_sent(&mut self, send: Outgoing, effect: &mut impl FnMut(Effect)) {
         let Outgoing {
             token,
+            socket,
             mut bytes,
             sent,
-            ..
         } = send;
         let mut stream = self.known(token);
         match sent {
@@ -209,6 +225,9 @@ impl Streams {
         let buffers = stream.buffers();
         buffers.is_blocked = !bytes.is_empty();
         buffers.output = bytes;
+        if !buffers.is_blocked && take(&mut buffers.owes_eof) {
+            effect(Effect::SendEof(socket));
+        }
         if !buffers.is_blocked && take(&mut buffers.is_awaited) {
             effect(Effect::Ready(token, Ready::WRITE));
         }
@@ -349,14 +368,18 @@ impl Buffered<'_> {
     }
 
     /// A send takes the error of a reset off the socket, where a read then finds only EOF.
+    pub(super) fn send_error(&self) -> Option<Errno> {
+        let error = self.slot.buffers.as_ref()?.write_error;
+        error.filter(|errno| *errno != Errno::PIPE)
+    }
+
+    /// Gives a read that error. As with the system, a write then gets `EPIPE`.
     pub(super) fn check_eof(&mut self) -> io::Result<()> {
-        let error = self
-            .slot
-            .buffers
-            .as_mut()
-            .map(|buffers| &mut buffers.write_error);
-        let error = error.and_then(|error| error.take_if(|errno| *errno != Errno::PIPE));
-        error.map_or(Ok(()), |errno| Err(errno.into()))
+        let Some(errno) = self.send_error() else {
+            return Ok(());
+        };
+        self.buffers().write_error = Some(Errno::PIPE);
+        Err(errno.into())
     }
 
     /// Takes all of a small write, unless it `may_fail`. `None` means that it is to go to the system.
@@ -368,6 +391,9 @@ impl Buffered<'_> {
     ) -> io::Result<Option<usize>> {
         let len = slices.iter().map(|slice| slice.len()).sum();
         let is_small = (1..=LARGEST_BUFFERED_WRITE).contains(&len);
+        if self.slot.output_ended && self.unsent() > 0 {
+            return Err(Errno::PIPE.into());
+        }
         if !is_small || may_fail || self.slot.output_ended || self.unsent() + len > OUTPUT_LIMIT {
             return self.check_flushed().map(|()| None);
         }
@@ -405,17 +431,13 @@ impl Buffered<'_> {
             .map_or(0, |buffers| buffers.output.len())
     }
 
-    /// Returns the output that has not been sent, which is now the caller's to send.
-    pub(super) fn end_output(&mut self) -> Vec<u8> {
+    /// Returns whether the caller is to send EOF. Otherwise that follows the output.
+    pub(super) fn end_output(&mut self) -> bool {
         self.slot.output_ended = true;
-        let unsent = self
-            .slot
-            .buffers
-            .as_mut()
-            .filter(|it| !it.output.is_empty());
-        let unsent = unsent.map(|buffers| take(&mut buffers.output));
-        self.release_buffers();
-        unsent.unwrap_or_default()
+        if self.unsent() > 0 {
+            self.buffers().owes_eof = true;
+        }
+        self.unsent() == 0
     }
 
     /// Returns how much is unread now.

@@ -153,7 +153,10 @@ impl Model {
             Event::PeerReset => self.reset = true,
             Event::Shutdown | Event::CloseAsked | Event::ErrorNotTaken => self.begin_ending(),
             Event::TimePasses(until) => self.now = until,
-            Event::Read(count) => self.read += count,
+            Event::Read(count) => {
+                self.read += count;
+                self.note_input();
+            }
             Event::Sent { count, .. } => self.note_sent(count, limits),
             Event::Flushed if self.flushed == self.sent => {}
             Event::Flushed => {
@@ -161,10 +164,7 @@ impl Model {
                 self.note_sent(0, limits);
             }
             Event::TransportDropped => self.transport_dropped = true,
-            Event::Fed => {
-                self.last_read = self.now;
-                self.break_silence(Idle::Reader);
-            }
+            Event::Fed => self.note_input(),
             Event::Encoded(message) => self.note_encoded(message, limits),
             Event::Enter(call) => self.enter(call),
             Event::Leave => {
@@ -213,6 +213,11 @@ impl Model {
         self.encoded += message.size;
         self.last_encoded.insert(message.writer, message);
         self.in_mailbox.remove(&message);
+    }
+
+    fn note_input(&mut self) {
+        self.last_read = self.now;
+        self.break_silence(Idle::Reader);
     }
 
     fn note_sent(&mut self, count: usize, limits: &Limits) {
