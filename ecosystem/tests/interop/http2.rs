@@ -238,6 +238,29 @@ fn a_last_response_survives_a_window_update_after_the_close() {
 }
 
 #[test]
+fn a_protocol_error_does_not_cost_the_client_an_earlier_response_or_the_goaway() {
+    run(async {
+        let group = patient_group();
+        let app = Router::new().route("/", get(async || payload(16_000)));
+        let server = listen(&group, async |channel| serve(channel, app).await).await;
+        let mut client = dial_narrowly(server.local_addr(), &greeting_and_get()).await;
+        next_frame(&mut client, HEADERS).await;
+        // No data may be sent on stream 0. Each frame has a turn of the server's to itself.
+        for _ in 0..2 {
+            client.write_all(&frame(DATA, 0, 0, b"?")).await.unwrap();
+            client.flush().await.unwrap();
+            group
+                .spawn(async { time::sleep(SOON).await })
+                .await
+                .unwrap();
+        }
+        assert!(next_frame(&mut client, DATA).await == payload(16_000));
+        assert_eq!(next_frame(&mut client, GOAWAY).await[4..8], [0, 0, 0, 1]);
+        group.shutdown_gracefully().await;
+    });
+}
+
+#[test]
 fn a_quiet_tunnel_outlasts_the_header_timeout() {
     async fn tunnel(request: Request<Incoming>) -> Result<Response<String>, Infallible> {
         spawn_local(async move {

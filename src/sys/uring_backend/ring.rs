@@ -139,19 +139,20 @@ impl Ring {
         unless_passing(self.ring.submitter().submit_with_args(1, &until_timeout))
     }
 
-    /// Whether `exchange` would deliver something.
+    /// Whether `exchange` may deliver something. The kernel can leave its flag set with no work left.
     pub(super) fn has_work(&mut self) -> bool {
         let (_, submissions, completions) = self.ring.split();
         submissions.taskrun() || submissions.cq_overflow() || !completions.is_empty()
     }
 
     /// Submits `requests`, makes all of `sends`, and passes on what has been received. Never blocks.
+    /// Returns whether anything completed.
     pub(super) fn exchange(
         &mut self,
         requests: &[Request],
         sends: &mut [Outgoing],
         mut deliver: impl FnMut(Received<'_>),
-    ) -> io::Result<()> {
+    ) -> io::Result<bool> {
         if self.has_failed {
             return Err(io::Error::other("io_uring has failed"));
         }
@@ -161,7 +162,7 @@ impl Ring {
         }
         let is_receive = |request: &&Request| matches!(request, Request::Receive { .. });
         self.receives += requests.iter().filter(is_receive).count();
-        let (mut next, mut unanswered) = (0, sends.len());
+        let (mut next, mut unanswered, mut has_completed) = (0, sends.len(), false);
         loop {
             let mut queue = self.ring.submission();
             while next < requests.len() + sends.len() && !queue.is_full() {
@@ -185,6 +186,7 @@ impl Ring {
                 return Err(error);
             }
             while let Some(completion) = { self.ring.completion().next() } {
+                has_completed = true;
                 let result = completion.result();
                 let result = usize::try_from(result).map_err(|_| Errno::from_raw_os_error(-result));
                 match completion.user_data() {
@@ -198,7 +200,7 @@ impl Ring {
                 }
             }
             if unanswered == 0 && next >= requests.len() && self.ring.submission().is_empty() {
-                return Ok(());
+                return Ok(has_completed);
             }
         }
     }

@@ -174,12 +174,14 @@ impl UringSelector {
             streams.take_requests(&mut self.requests, &mut self.sends, effect);
             let deliver =
                 |received: super::ring::Received<'_>| streams.note_received(received, effect);
-            self.ring
-                .exchange(&self.requests, &mut self.sends, deliver)?;
+            let has_completed = (self.ring).exchange(&self.requests, &mut self.sends, deliver)?;
             self.requests.clear();
             self.sends
                 .drain(..)
                 .for_each(|send| streams.note_sent(send, effect));
+            if !has_completed && !streams.has_requests() {
+                break;
+            }
         }
         if !state.orphans.is_empty() && state.retry_at.is_none_or(|at| at <= now()) {
             let orphans = std::mem::take(&mut state.orphans);
