@@ -125,7 +125,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         }
         self.outbox.collect_mail(cx.waker(), false);
         let life = self.outbox.life();
-        if !life.is_over() && !(life.is_flushed() && life.takes_writes()) {
+        let is_at_rest = life.is_flushed() && life.takes_writes();
+        if !life.is_over() && !is_at_rest {
             self.write_out(cx);
         }
     }

@@ -233,8 +233,8 @@ fn timers() -> Vec<Row> {
     };
     let old = |name, title, pending| {
         among(Job::OldTimers, name, title, pending).note(
-            "All have one length, so the oldest is at the top of loopgroup's heap, \
-             which is its worst case.",
+            "All have one length, as idle timeouts do. loopgroup keeps those in a list, \
+             and others in a heap.",
         )
     };
     vec![
