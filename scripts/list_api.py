@@ -33,7 +33,7 @@ def promises(path, kind, page):
         required = ", ".join(sorted(re.findall(r'id="tymethod\.(\w+)"', page)))
         declaration = f"{declaration.split(' {')[0]}; requires [{required}]"
     elif "#[non_exhaustive]" in declaration or "private fields" in declaration:
-        declaration = declaration.split(" {")[0]
+        declaration = declaration.split(" {")[0].replace("(/* private fields */)", "")
     yield f"{path}: {declaration}"
 
     for variant, field in FIELD.findall(page):
