@@ -1,7 +1,7 @@
 //! A loop's ring and its mio selector, and waiting for both.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use super::ring::{Outgoing, Request, Ring};
 use super::streams::{Buffered, Effect, Streams};
 use crate::io_error::Doing;
 use crate::sync::{Mutex, lock};
-use crate::sys::mio_backend::{EDGE_TRIGGERED, MioHandle, MioSelector, MioSocket, Wait};
+use crate::sys::mio_backend::{MioHandle, MioSelector, MioSocket, Wait};
 use crate::sys::now;
 use crate::sys::readiness::Ready;
 use crate::sys::socket::LastOutput;
@@ -28,6 +28,7 @@ const LAST_STALL: Duration = Duration::from_secs(1);
 
 pub(crate) struct UringSelector {
     pub(in crate::sys) mio: MioSelector,
+    epoll: RawFd,
     ring: Ring,
     handle: UringHandle,
     /// These three are empty between waits, and kept for their room.
@@ -65,11 +66,11 @@ impl UringState {
 impl UringSelector {
     /// Only a loop that does its own waiting can hear of receives, so only that reads ahead.
     pub(crate) fn open(waits_itself: bool) -> io::Result<(Self, UringHandle)> {
-        if !EDGE_TRIGGERED {
+        let (mio, handle) = MioSelector::open()?;
+        let Some(epoll) = epoll_of(&mio) else {
             let cause = "the io_uring back end needs mio to use epoll";
             return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
-        }
-        let (mio, handle) = MioSelector::open()?;
+        };
         let ring = Ring::open();
         let hint = ring.as_ref().err().map_or("", hint_for);
         let ring = ring.doing(|| format!("cannot set up io_uring{hint}"))?;
@@ -80,6 +81,7 @@ impl UringSelector {
         }));
         let selector = Self {
             mio,
+            epoll,
             ring,
             handle: handle.clone(),
             requests: Vec::new(),
@@ -114,7 +116,7 @@ impl UringSelector {
         let mut wait = self.fall_asleep(if has_news { Wait::No } else { wait });
         if wait != Wait::No && self.ring.is_busy() {
             let timeout = self.mio.prepare_wait(wait);
-            self.ring.sleep(self.mio.poll.as_raw_fd(), timeout)?;
+            self.ring.sleep(self.epoll, timeout)?;
             self.exchange(sources, &mut record)?;
             wait = Wait::No;
         }
@@ -224,6 +226,13 @@ impl UringSelector {
         }
         false
     }
+}
+
+fn epoll_of(_mio: &MioSelector) -> Option<RawFd> {
+    #[cfg(not(mio_unsupported_force_poll_poll))]
+    return Some(_mio.poll.as_raw_fd());
+    #[cfg(mio_unsupported_force_poll_poll)]
+    None
 }
 
 fn hint_for(error: &io::Error) -> &'static str {
