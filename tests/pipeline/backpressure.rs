@@ -192,6 +192,8 @@ fn a_gibibyte_from_another_thread_waits_for_the_peer_and_arrives_in_order() {
     });
     let mut client = Client::connect(server.local_addr());
     let (handle, its_spy) = (handles.recv().unwrap(), spy.clone());
+    // Until the poll that sent the handle is over, the pipeline may not run, and writes do not wait.
+    crate::support::run(group.submit(|| ())).unwrap();
     let writer = thread::spawn(move || {
         block_on(write_a_gibibyte(&its_spy, async |bytes| {
             handle.write(bytes).await

@@ -22,7 +22,10 @@ fn connected() -> (EventLoopGroup, Client, ChannelHandle<String>) {
         pipeline.run(echo).await
     });
     let client = Client::connect(server.local_addr());
-    (group, client, handles.recv().unwrap())
+    let handle = handles.recv().unwrap();
+    // Until the poll that sent the handle is over, the pipeline may not run, and writes do not wait.
+    run(group.submit(|| ())).unwrap();
+    (group, client, handle)
 }
 
 #[test]

@@ -21,4 +21,6 @@ mod real_servers;
 mod tls;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
 mod tokio_crates;
+#[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
+mod tokio_streams;
 mod tokio_traits;

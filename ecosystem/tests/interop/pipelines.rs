@@ -7,11 +7,9 @@ use futures::{AsyncRead, AsyncWrite, AsyncWriteExt, join};
 use loopgroup::codec::LinesCodec;
 use loopgroup::interop::rustls023::Acceptor;
 use loopgroup::interop::tokio_util07::Codec;
-use loopgroup::interop::tokio1;
-use loopgroup::net::{Channel, ChannelInfo, TcpChannel};
-use loopgroup::pipeline::{Context, Handler, Idle, Next, Pipeline, Switched, TestChannel};
+use loopgroup::net::{Channel, TcpChannel};
+use loopgroup::pipeline::{Pipeline, Switched, TestChannel};
 use loopgroup::task::spawn_local;
-use loopgroup::time;
 use tokio_util::codec::LengthDelimitedCodec;
 
 use crate::fixtures::*;
@@ -167,58 +165,4 @@ fn a_tokio_util_codec_frames_a_pipeline_and_its_error_ends_it() {
         channel.result().unwrap().unwrap_err().to_string(),
         "frame size too big"
     );
-}
-
-struct FailsWhenIdle;
-
-impl Handler<String, String> for FailsWhenIdle {
-    type Out = String;
-
-    async fn on_message(
-        &mut self,
-        line: String,
-        _: &Context<String>,
-        next: &mut impl Next<String>,
-    ) -> io::Result<()> {
-        next.send(line).await
-    }
-
-    async fn on_idle(
-        &mut self,
-        _: Idle,
-        _: &Context<String>,
-        _: &mut impl Next<String>,
-    ) -> io::Result<()> {
-        Err(io::Error::other("idle"))
-    }
-}
-
-#[test]
-fn a_read_that_tokio_refuses_is_not_taken_for_silence() {
-    use tokio::task::coop::{consume_budget, has_budget_remaining};
-
-    let serve = async || {
-        time::pause();
-        let (near, far) = tokio::io::duplex(64);
-        let mut far = tokio1::Io::new(far);
-        far.write_all(b"first\n").await?;
-        let info = ChannelInfo::new(None)?;
-        let pipeline = Pipeline::with_info(tokio1::Io::new(near), info).codec(LinesCodec::new(80));
-        let pipeline = pipeline.idle_event(Idle::Reader, SOON);
-        let handle = async |line: String, ctx: &Context<String>| {
-            if line == "last" {
-                ctx.close();
-                return Ok(());
-            }
-            far.write_all(b"last\n").await?;
-            time::sleep(2 * SOON).await;
-            while has_budget_remaining() {
-                consume_budget().await;
-            }
-            Ok(())
-        };
-        pipeline.handler(FailsWhenIdle).run(handle).await
-    };
-    let group = crate::tokio_crates::tokio_group(1);
-    run(group.spawn_with(serve)).unwrap().unwrap();
 }

@@ -36,7 +36,7 @@ pub(crate) fn tokio_group(size: usize) -> EventLoopGroup {
     builder.shutdown_timeout(NEVER).build().unwrap()
 }
 
-fn run_on_a_tokio_loop(test: impl AsyncFnOnce() + Send + 'static) {
+pub(crate) fn run_on_a_tokio_loop(test: impl AsyncFnOnce() + Send + 'static) {
     let group = tokio_group(1);
     run(group.spawn_with(test)).unwrap();
 }
