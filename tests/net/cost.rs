@@ -114,6 +114,8 @@ fn an_idle_line_connection_takes_no_more_than_the_readme_says() {
     const CONNECTIONS: usize = 15_000;
     /// With debug assertions mio keeps a selector's id in each socket, which adds this much.
     const DEBUG_BYTES: usize = if cfg!(debug_assertions) { 32 } else { 0 };
+    /// The README rounds one measurement, and the heap grows in steps of up to 128 KiB.
+    const RESOLUTION: usize = (128 << 10) / CONNECTIONS;
 
     async fn echo_lines(channel: TcpChannel) -> std::io::Result<()> {
         Pipeline::new(channel)
@@ -162,7 +164,7 @@ fn an_idle_line_connection_takes_no_more_than_the_readme_says() {
         let _idle = Vec::from_iter((0..CONNECTIONS).map(connect));
         let each = (resident_bytes(pid) - before) / CONNECTIONS;
         println!("{each} bytes for each idle connection");
-        let limit = claimed_bytes() + DEBUG_BYTES + backend_bytes();
+        let limit = claimed_bytes() + RESOLUTION + DEBUG_BYTES + backend_bytes();
         assert!(each <= limit, "{each} bytes is more than {limit}");
     });
 }
