@@ -69,7 +69,9 @@ pub(crate) fn report(culprit: &dyn Display, payload: &Payload) {
 /// Drops a payload. Its destructor may panic, and so may the destructor of that panic's payload.
 #[cold]
 pub(crate) fn discard(payload: Payload) {
-    if let Err(second) = catch(|| drop(payload)) {
+    if let Err(second) = catch(|| drop(payload))
+        && !(second.is::<&str>() || second.is::<String>())
+    {
         std::mem::forget(second);
     }
 }

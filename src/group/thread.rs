@@ -1,7 +1,7 @@
 //! The threads of a group's loops, from their lazy start to their exit.
 
 use std::cell::Cell;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 use std::{fmt, io, thread};
 
@@ -32,7 +32,8 @@ pub(super) struct ThreadConfig {
 /// A group as its loops see it: it gives them threads, and counts them out.
 pub(super) struct GroupObserver {
     threads: ThreadConfig,
-    drain: Arc<Drain>,
+    /// Weak, since the drain keeps a report, which keeps loops, which keep this.
+    drain: Weak<Drain>,
     /// Loops that have not ended, plus one for as long as the group may add another.
     members: AtomicUsize,
     pub(super) first_death: Arc<Latch>,
@@ -43,7 +44,7 @@ impl GroupObserver {
     pub(super) fn new(threads: ThreadConfig, drain: Arc<Drain>) -> Arc<Self> {
         Arc::new(Self {
             threads,
-            drain,
+            drain: Arc::downgrade(&drain),
             members: AtomicUsize::new(1),
             first_death: Arc::default(),
             terminated: Arc::default(),
@@ -59,7 +60,11 @@ impl GroupObserver {
         if self.members.fetch_sub(1, Ordering::AcqRel) == 1 {
             self.terminated.set();
         }
-        self.drain.wake_supervisor();
+        self.wake_supervisor();
+    }
+
+    fn wake_supervisor(&self) {
+        self.drain.upgrade().inspect(|it| it.wake_supervisor());
     }
 }
 
@@ -87,7 +92,7 @@ impl LoopObserver for GroupObserver {
     }
 
     fn has_drained(&self) {
-        self.drain.wake_supervisor();
+        self.wake_supervisor();
     }
 
     fn has_died(&self) {

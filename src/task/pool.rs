@@ -143,13 +143,17 @@ mod tests {
     const PATIENCE: Duration = Duration::from_secs(60);
 
     fn pool(start_thread: fn(&'static Pool) -> io::Result<()>) -> &'static Pool {
-        Box::leak(Box::new(Pool {
+        /// Keeps them in sight of the leak checker.
+        static POOLS: Mutex<Vec<&Pool>> = Mutex::new(Vec::new());
+        let pool = &*Box::leak(Box::new(Pool {
             limit: 8,
             keep_idle_for: Duration::from_millis(200),
             start_thread,
             state: Mutex::default(),
             short_of_threads: AtomicBool::new(false),
-        }))
+        }));
+        lock(&POOLS).push(pool);
+        pool
     }
 
     fn start(pool: &'static Pool) -> io::Result<()> {

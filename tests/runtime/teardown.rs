@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::rc::Rc;
-use std::sync::{Barrier, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
 use std::task::{Poll, Waker};
 use std::{process, thread};
 
@@ -131,4 +131,16 @@ fn every_handle_resolves_though_threads_spawn_during_and_after_shutdown() {
             );
         }
     });
+}
+
+#[test]
+fn a_group_is_freed_though_its_report_names_its_loop() {
+    let held = Arc::new(());
+    let by_the_hook = held.clone();
+    let group = builder(1).on_thread_start(move |_| _ = by_the_hook.clone());
+    let group = group.build().unwrap();
+    group.spawn(std::future::pending::<()>());
+    assert!(!run(group.shutdown_within(ms(1))).is_clean());
+    drop(group);
+    eventually("the hook is dropped", || Arc::strong_count(&held) == 1);
 }
