@@ -75,6 +75,7 @@ fn tower_https_serve_dir_sends_a_file() {
         let manifest = fetch(server.local_addr(), "/Cargo.toml").await;
         assert_eq!(manifest, (200, include_str!("../../Cargo.toml").into()));
         assert_eq!(fetch(server.local_addr(), "/missing").await.0, 404);
+        assert!(group.shutdown_gracefully().await.is_clean());
     });
 }
 
