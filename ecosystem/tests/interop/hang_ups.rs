@@ -1,21 +1,23 @@
 //! Wrapped transports as they end: TLS peers that send no close_notify, and compressed streams.
 
 use std::io::{self, ErrorKind};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
 use async_compression::futures::bufread::GzipDecoder;
 use async_compression::futures::write::GzipEncoder;
-use futures::{AsyncReadExt, AsyncWrite, AsyncWriteExt, SinkExt, StreamExt, join};
+use futures::future::select;
+use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, SinkExt, StreamExt, join};
 use futures_rustls::{client, server};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use loopgroup::codec::LinesCodec;
 use loopgroup::interop::hyper1::{Io, serve};
-use loopgroup::net::TcpChannel;
+use loopgroup::net::{Channel, TcpChannel};
 use loopgroup::pipeline::{Framed, Pipeline};
 use loopgroup::task::spawn_local;
+use loopgroup::time;
 
 use crate::fixtures::*;
 use crate::support::run;
@@ -52,6 +54,34 @@ fn http_takes_a_hang_up_between_requests_for_a_close() {
             hang_up(&mut client).await;
             served.await.unwrap().unwrap();
         }
+    });
+}
+
+#[test]
+fn a_client_may_close_before_the_connection_is_polled_after_its_response() {
+    async fn exchange(
+        mut client: impl AsyncRead + AsyncWrite + Unpin,
+        server: impl AsyncRead + AsyncWrite + Channel + Unpin + Send + 'static,
+    ) {
+        let (tell, answered) = async_channel::bounded(1);
+        let service = service_fn(move |_: Request<Incoming>| {
+            tell.try_send(()).unwrap();
+            async { Response::builder().body("hello".to_owned()) }
+        });
+        let mut served = pin!(serve(server, service));
+        select(&mut served, pin!(answered.recv())).await;
+        read_through(&mut client, "hello").await;
+        client.close().await.unwrap();
+        time::sleep(SOON).await;
+        served.await.unwrap();
+    }
+
+    run(async {
+        let (mut client, server) = pair().await;
+        client.write_all(GET).await.unwrap();
+        exchange(client, server).await;
+        let (client, server) = session(GET).await;
+        exchange(client, server).await;
     });
 }
 

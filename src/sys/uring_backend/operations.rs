@@ -20,13 +20,19 @@ pub(crate) struct UringStream<'a, K: MioStream> {
 
 impl<K: MioStream> UringStream<'_, K> {
     pub(crate) fn poll_read(&self, buf: &mut [u8]) -> Poll<io::Result<usize>> {
-        (self.source).poll_seeing(self.cx, Ready::READ, |seen| self.read(seen, buf))
+        self.source.poll_seeing(self.cx, Ready::READ, |seen| {
+            self.locked(|stream| {
+                stream.yield_to_flush()?;
+                self.read(stream, seen, buf)
+            })
+        })
     }
 
     pub(crate) fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
         let seen = self.cx.readiness.snapshot();
-        self.source
-            .try_io(self.cx, Ready::READ, |_| self.read(seen, buf))
+        self.source.try_io(self.cx, Ready::READ, |_| {
+            self.locked(|stream| self.read(stream, seen, buf))
+        })
     }
 
     pub(crate) fn poll_read_vectored(
@@ -35,6 +41,7 @@ impl<K: MioStream> UringStream<'_, K> {
     ) -> Poll<io::Result<usize>> {
         self.source.poll_io(self.cx, Ready::READ, |socket| {
             self.locked(|stream| {
+                stream.yield_to_flush()?;
                 let Some(mut input) = stream.input()? else {
                     return syscall::read_vectored(socket, bufs)
                         .and_then(|count| unless_reset(stream, count));
@@ -70,23 +77,21 @@ impl<K: MioStream> UringStream<'_, K> {
     }
 
     #[inline]
-    fn read(&self, seen: Snapshot, buf: &mut [u8]) -> io::Result<usize> {
-        self.locked(|stream| {
-            if let Some(mut input) = stream.input()? {
-                let count = input.read(buf)?;
-                if stream.consume(count) {
-                    self.cx.readiness.clear(Ready::READ, seen);
-                }
-                return Ok(count);
+    fn read(&self, stream: &mut Buffered<'_>, seen: Snapshot, buf: &mut [u8]) -> io::Result<usize> {
+        if let Some(mut input) = stream.input()? {
+            let count = input.read(buf)?;
+            if stream.consume(count) {
+                self.cx.readiness.clear(Ready::READ, seen);
             }
-            let read = K::read(self.source.get_ref(), self.cx, seen, buf);
-            match &read {
-                _ if !self.handle.reads_ahead() => {}
-                Ok(count) => stream.note_read(*count, (1..buf.len()).contains(count)),
-                Err(error) => stream.note_read(0, error.kind() == io::ErrorKind::WouldBlock),
-            }
-            unless_reset(stream, read?)
-        })
+            return Ok(count);
+        }
+        let read = K::read(self.source.get_ref(), self.cx, seen, buf);
+        match &read {
+            _ if !self.handle.reads_ahead() => {}
+            Ok(count) => stream.note_read(*count, (1..buf.len()).contains(count)),
+            Err(error) => stream.note_read(0, error.kind() == io::ErrorKind::WouldBlock),
+        }
+        unless_reset(stream, read?)
     }
 
     pub(crate) fn poll_write(&self, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {

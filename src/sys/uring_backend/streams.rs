@@ -50,6 +50,8 @@ struct Slot {
     is_listed: bool,
     /// After EOF or a failure, writes go to the system, which refuses them.
     output_ended: bool,
+    /// A flush that had to wait is over, and has not been polled since.
+    flush_is_news: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -230,6 +232,7 @@ impl Streams {
         }
         if !buffers.is_blocked && take(&mut buffers.is_awaited) {
             effect(Effect::Ready(token, Ready::WRITE));
+            stream.slot.flush_is_news = true;
         }
         stream.release_buffers();
     }
@@ -329,6 +332,17 @@ impl Buffered<'_> {
         }
     }
 
+    /// Fails once with `Interrupted` after a flush has ended unseen, so that the task goes round
+    /// again. The input may be the answer to that output, which on mio never comes before the end
+    /// of the flush: hyper would take a client that read its response and left for one that gave up.
+    #[inline]
+    pub(super) fn yield_to_flush(&mut self) -> io::Result<()> {
+        match take(&mut self.slot.flush_is_news) {
+            true => Err(io::ErrorKind::Interrupted.into()),
+            false => Ok(()),
+        }
+    }
+
     /// Whether [`input`](Self::input) has either to give. The error is left for it.
     pub(super) fn input_or_error(&mut self) -> io::Result<bool> {
         let has_error = self
@@ -410,6 +424,7 @@ impl Buffered<'_> {
     /// Fails with `WouldBlock` while there is output, and then once with the error of its send.
     #[inline]
     pub(super) fn check_flushed(&mut self) -> io::Result<()> {
+        self.slot.flush_is_news = false;
         let Some(buffers) = &mut self.slot.buffers else {
             return Ok(());
         };

@@ -2,13 +2,13 @@
 
 mod closing;
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSliceMut, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 use std::{env, thread};
 
 use futures::future::join_all;
-use futures::{AsyncReadExt, AsyncWriteExt, executor};
+use futures::{AsyncReadExt, AsyncWriteExt, executor, poll};
 use loopgroup::net::socket2::SockRef;
 use loopgroup::net::{TcpChannel, TcpListener};
 use loopgroup::{Backend, EventLoop, EventLoopGroup, task};
@@ -337,6 +337,33 @@ fn other_threads_read_and_write_the_same_bytes_while_the_loop_sleeps() {
                         assert_eq!(reply, message);
                     }
                 });
+            }
+        });
+    });
+}
+
+#[test]
+fn a_task_that_reads_before_it_flushes_hears_of_the_flush_before_the_answer() {
+    on_rings(|| {
+        run(async {
+            let (mut channel, mut peer) = armed_pair().await;
+            for vectored in [false, true] {
+                channel.write_all(b"?").await.unwrap();
+                assert!(poll!(channel.flush()).is_pending());
+                next_turn().await;
+                peer.read_exact(&mut [0]).unwrap();
+                peer.write_all(b"!").unwrap();
+                channel.readable().await.unwrap();
+
+                let answer = &mut [0];
+                let early = match vectored {
+                    false => poll!(channel.read(answer)),
+                    true => poll!(channel.read_vectored(&mut [IoSliceMut::new(answer)])),
+                };
+                assert!(early.is_pending());
+                // A flush that was given up holds no read back for longer.
+                channel.read_exact(answer).await.unwrap();
+                assert_eq!(answer, b"!");
             }
         });
     });
