@@ -30,8 +30,9 @@ pub enum Backend {
     /// Waits for readiness, and then makes one system call for each read or write.
     #[default]
     Mio,
-    /// Makes the small reads and writes of all a loop's TCP channels in one system call. That pays
-    /// with many busy connections, and costs a little with one. Other channels work as on mio.
+    /// Makes the small reads and writes of all a loop's TCP channels in one system call. On some
+    /// machines that pays with many busy connections. With one it costs a little. Other channels
+    /// work as on mio.
     ///
     /// It needs the `io-uring` feature, and Linux 6.1 or later with io_uring permitted. What differs:
     ///
