@@ -7,15 +7,18 @@
 #![expect(unsafe_code, reason = "io_uring is handed raw addresses")]
 
 use std::io;
+use std::num::NonZero;
 use std::os::fd::RawFd;
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use io_uring::types::{BufRingEntry, CancelBuilder, Fd, SubmitArgs};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 use nix::libc::{MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN};
+// Unlike rustix's these call libc, where ThreadSanitizer sees that an address has been reused.
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use rustix::io::Errno;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
 /// The queues count against `RLIMIT_MEMLOCK`, so they are small. A longer batch takes several calls.
 pub(super) const SUBMISSIONS: u32 = 128;
@@ -56,7 +59,7 @@ pub(super) struct Received<'a> {
 
 pub(super) struct Ring {
     ring: IoUring,
-    mapping: *mut u8,
+    mapping: NonNull<u8>,
     /// How many buffers have been offered so far.
     offered: u16,
     enabled: bool,
@@ -88,16 +91,10 @@ impl Ring {
         {
             return Err(error);
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let size = const { NonZero::new(MAPPING_SIZE).unwrap() };
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the system chooses the address, so nothing is overwritten.
-        let mapping = unsafe {
-            mmap_anonymous(
-                std::ptr::null_mut(),
-                MAPPING_SIZE,
-                access,
-                MapFlags::PRIVATE,
-            )
-        }?;
+        let mapping = unsafe { mmap_anonymous(None, size, access, MapFlags::MAP_PRIVATE) }?;
         let mut ring = Self {
             ring,
             mapping: mapping.cast(),
@@ -107,7 +104,7 @@ impl Ring {
             is_watching: false,
             has_failed: false,
         };
-        let (submitter, list) = (ring.ring.submitter(), mapping as u64);
+        let (submitter, list) = (ring.ring.submitter(), mapping.as_ptr() as u64);
         // SAFETY: the list is page-aligned and zeroed, and the drop unregisters it before unmapping.
         unsafe { submitter.register_buf_ring_with_flags(list, BUFFERS, BUFFER_GROUP, 0) }?;
         (0..BUFFERS).for_each(|buffer| ring.offer(buffer));
@@ -240,11 +237,12 @@ impl Ring {
 
     fn address(&self, buffer: u16) -> *mut u8 {
         self.mapping
+            .as_ptr()
             .wrapping_add(LIST_SIZE + usize::from(buffer) * BUFFER_SIZE)
     }
 
     fn offer(&mut self, buffer: u16) {
-        let list = self.mapping.cast::<BufRingEntry>();
+        let list = self.mapping.cast::<BufRingEntry>().as_ptr();
         // SAFETY: the index is within the list. The list has a place for every buffer, so the
         // kernel is done with this one.
         let entry = unsafe { &mut *list.add(usize::from(self.offered % BUFFERS)) };
