@@ -103,6 +103,7 @@ impl<C: ServerChannel> AcceptTask<C> {
         let sent = match prepared {
             Ok((place, handler)) => Handoff::<C> {
                 accepted,
+                listener: self.listener.info().local_addr(),
                 setup: listening.setup.clone(),
                 handler,
                 permit,

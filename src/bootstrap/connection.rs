@@ -1,6 +1,7 @@
 //! A connection on its worker: from the bare socket to the end of its handler.
 
 use std::io;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -72,6 +73,7 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
 /// An accepted socket on its way to a worker.
 pub(super) struct Handoff<C: ServerChannel> {
     pub(super) accepted: C::Accepted,
+    pub(super) listener: Option<SocketAddr>,
     pub(super) setup: Arc<ChildSetup>,
     pub(super) handler: BoxedHandler<C>,
     pub(super) permit: Permit,
@@ -89,7 +91,7 @@ impl<C: ServerChannel> Handoff<C> {
     fn arrive(self, place: Reservation, membership: Membership) {
         let setup = &self.setup;
         let channel = panic::to_error("a child option", || {
-            let channel = C::adopt(self.accepted, setup.nodelay);
+            let channel = C::adopt(self.accepted, self.listener, setup.nodelay);
             drop(place);
             let channel = channel?;
             setup.options.apply(&channel.socket())?;

@@ -45,7 +45,8 @@ pub(super) async fn start<C: ServerChannel>(
 
     let mut registered = Vec::new();
     for (listener, place) in listeners {
-        let register = async move { Registered::socket(listener, None) };
+        let local = C::address(&listener);
+        let register = async move { Registered::socket(listener, local) };
         registered.push(
             Spec::runtime(info.clone())
                 .spawn(place.event_loop(), register)

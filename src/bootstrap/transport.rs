@@ -1,6 +1,7 @@
 //! What a server must know of TCP and of Unix sockets.
 
 use std::io;
+use std::net::SocketAddr;
 
 use socket2::SockRef;
 
@@ -12,18 +13,28 @@ pub(super) trait ServerChannel: Channel + Sized + 'static {
     /// A connection that is not registered anywhere.
     type Accepted: Send + 'static;
 
-    /// Makes it a channel of the current loop.
-    fn adopt(accepted: Self::Accepted, nodelay: bool) -> io::Result<Self>;
+    /// The listener's address, if it is an IP one.
+    fn address(listener: &Self::Listener) -> Option<SocketAddr>;
+    /// Makes it a channel of the current loop. `at` is its listener's address.
+    fn adopt(accepted: Self::Accepted, at: Option<SocketAddr>, nodelay: bool) -> io::Result<Self>;
     fn socket(&self) -> SockRef<'_>;
 }
 
 impl ServerChannel for TcpChannel {
     type Listener = std::net::TcpListener;
-    type Accepted = (std::net::TcpStream, std::net::SocketAddr);
+    type Accepted = (std::net::TcpStream, SocketAddr);
 
-    fn adopt((stream, peer): Self::Accepted, nodelay: bool) -> io::Result<Self> {
+    fn address(listener: &Self::Listener) -> Option<SocketAddr> {
+        listener.local_addr().ok()
+    }
+
+    fn adopt(
+        (stream, peer): Self::Accepted,
+        at: Option<SocketAddr>,
+        nodelay: bool,
+    ) -> io::Result<Self> {
         stream.set_nodelay(nodelay)?;
-        Self::register(stream, peer)
+        Self::register(stream, at, peer)
     }
 
     fn socket(&self) -> SockRef<'_> {
@@ -36,7 +47,11 @@ impl ServerChannel for crate::net::UnixChannel {
     type Listener = std::os::unix::net::UnixListener;
     type Accepted = std::os::unix::net::UnixStream;
 
-    fn adopt(stream: Self::Accepted, _: bool) -> io::Result<Self> {
+    fn address(_: &Self::Listener) -> Option<SocketAddr> {
+        None
+    }
+
+    fn adopt(stream: Self::Accepted, _: Option<SocketAddr>, _: bool) -> io::Result<Self> {
         Self::register(stream)
     }
 

@@ -77,7 +77,7 @@ impl FrameError {
 
     /// The error as an encoder returns it: the fault is the caller's, not the peer's.
     #[cold]
-    pub(super) fn refused(self) -> io::Error {
+    pub(crate) fn refused(self) -> io::Error {
         io::Error::new(io::ErrorKind::InvalidInput, self)
     }
 }

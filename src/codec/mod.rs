@@ -12,7 +12,9 @@
 //! | [`LengthFieldCodec`] | `Bytes` | where its header says | both directions |
 //! | [`BytesCodec`] | `Bytes` | wherever the read did | decoding |
 //!
-//! Apart from [`BytesCodec`], which has no framing, they all promise that:
+//! [`Stacked`] puts one codec inside another, as for compressed messages in length-prefixed frames.
+//!
+//! Apart from [`BytesCodec`], which has no framing, those in the table promise that:
 //!
 //! - the frames and the errors are the same however the input is split into reads;
 //! - a frame over the limit is reported as soon as that is certain, and is then skipped without
@@ -47,6 +49,7 @@ mod length_field;
 mod lines;
 mod pass_through;
 mod scanner;
+mod stacked;
 mod write_buf;
 
 use std::io;
@@ -59,10 +62,14 @@ pub use fixed_length::FixedLengthCodec;
 pub use length_field::LengthFieldCodec;
 pub use lines::{ByteLinesCodec, LinesCodec};
 pub use pass_through::BytesCodec;
+pub use stacked::Stacked;
 pub use write_buf::WriteBuf;
 
 #[doc(no_inline)]
 pub use bytes;
+
+/// Stops a decoder that has no maximum of its own.
+pub(crate) const DEFAULT_MAX_UNREAD: u32 = 64 << 20;
 
 /// Cuts frames from a stream of bytes.
 ///
@@ -123,6 +130,16 @@ pub trait Decoder {
             frame => Ok(frame),
         }
     }
+
+    /// How much input the decoder has moved to a buffer of its own, and has yet to decode.
+    ///
+    /// A decoder that leaves a frame in `src` until it is whole needs only the default of zero.
+    /// Otherwise a pipeline tells by this that an error has consumed something, and that a
+    /// [switch of protocol](crate::pipeline::Context::switch_protocol) would lose input.
+    #[inline]
+    fn undecoded_bytes(&self) -> usize {
+        0
+    }
 }
 
 /// Turns frames into bytes.
@@ -162,6 +179,29 @@ pub trait Encoder {
     /// Fails if the protocol cannot carry `item`. Check before writing, so that an error leaves
     /// `dst` as it was.
     fn encode(&mut self, item: Self::In, dst: &mut WriteBuf) -> io::Result<()>;
+
+    /// Appends whatever the encoder holds back, as a compressor does, since the output is about to
+    /// be sent. It may be called with nothing encoded since the last call.
+    ///
+    /// # Errors
+    ///
+    /// An error ends the connection.
+    #[inline]
+    fn encode_flush(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
+        let _ = dst;
+        Ok(())
+    }
+
+    /// Appends the output's last bytes, such as a trailer. It is called once, when all that was
+    /// encoded has been through [`encode_flush`](Self::encode_flush), unless the connection fails.
+    ///
+    /// # Errors
+    ///
+    /// An error ends the connection.
+    fn encode_eof(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
+        let _ = dst;
+        Ok(())
+    }
 }
 
 /// A decoder and an encoder make a codec.
@@ -175,6 +215,10 @@ impl<D: Decoder, E> Decoder for (D, E) {
     fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<D::Item>> {
         self.0.decode_eof(src)
     }
+
+    fn undecoded_bytes(&self) -> usize {
+        self.0.undecoded_bytes()
+    }
 }
 
 /// A decoder and an encoder make a codec.
@@ -183,6 +227,14 @@ impl<D, E: Encoder> Encoder for (D, E) {
 
     fn encode(&mut self, item: E::In, dst: &mut WriteBuf) -> io::Result<()> {
         self.1.encode(item, dst)
+    }
+
+    fn encode_flush(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
+        self.1.encode_flush(dst)
+    }
+
+    fn encode_eof(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
+        self.1.encode_eof(dst)
     }
 }
 
@@ -198,6 +250,10 @@ macro_rules! through_pointer {
             fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<C::Item>> {
                 (**self).decode_eof(src)
             }
+
+            fn undecoded_bytes(&self) -> usize {
+                (**self).undecoded_bytes()
+            }
         }
 
         impl<C: Encoder + ?Sized> Encoder for $pointer {
@@ -206,11 +262,26 @@ macro_rules! through_pointer {
             fn encode(&mut self, item: C::In, dst: &mut WriteBuf) -> io::Result<()> {
                 (**self).encode(item, dst)
             }
+
+            fn encode_flush(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
+                (**self).encode_flush(dst)
+            }
+
+            fn encode_eof(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
+                (**self).encode_eof(dst)
+            }
         }
     )+};
 }
 
 through_pointer!(Box<C>, &mut C);
+
+#[cold]
+pub(crate) fn no_frame_in(held: usize, limit: usize) -> io::Error {
+    let problem =
+        format!("the decoder has found no frame in {held} bytes, and the limit is {limit}");
+    io::Error::new(io::ErrorKind::InvalidData, problem)
+}
 
 /// Reports and drops the unfinished frame, if any: `discarded` bytes, followed by those in `src`.
 fn end_input<T>(src: &mut BytesMut, discarded: u64) -> io::Result<Option<T>> {

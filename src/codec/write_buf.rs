@@ -97,6 +97,18 @@ impl WriteBuf {
         }
     }
 
+    /// All the bytes in one piece, which takes a copy only if they are in several.
+    pub(crate) fn into_bytes(mut self) -> Bytes {
+        let len = self.len();
+        match self.queue.as_mut().map(|queue| &mut queue.chunks) {
+            None => self.tail.freeze(),
+            Some(chunks) if chunks.front().is_some_and(|first| first.len() == len) => {
+                mem::take(&mut chunks[0])
+            }
+            Some(_) => self.copy_to_bytes(len),
+        }
+    }
+
     /// Keeps only the first `len` bytes.
     pub(crate) fn truncate(&mut self, len: usize) {
         self.tail.truncate(len.saturating_sub(self.queued()));

@@ -67,17 +67,7 @@ macro_rules! define_io {
         }
 
         impl<T: $crate::net::Channel> $crate::net::Channel for Io<T> {
-            fn info(&self) -> &$crate::net::ChannelInfo {
-                self.stream.info()
-            }
-
-            fn unacknowledged_bytes(&self) -> Option<usize> {
-                self.stream.unacknowledged_bytes()
-            }
-
-            fn queued_bytes(&self) -> Option<usize> {
-                self.stream.queued_bytes()
-            }
+            $crate::net::channel_through!(this => &this.stream);
         }
 
         impl<T: futures_io::AsyncWrite> $write for Io<T> {

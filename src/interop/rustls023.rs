@@ -48,7 +48,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 pub use futures_rustls::{self, rustls};
 
 use crate::io_error::{invalid, timed_out};
-use crate::net::{Channel, ChannelInfo};
+use crate::net::{Channel, channel_through};
 use crate::pipeline::Switched;
 use crate::time;
 
@@ -325,45 +325,15 @@ impl Connector {
 }
 
 impl<C: Channel> Channel for server::TlsStream<C> {
-    fn info(&self) -> &ChannelInfo {
-        self.get_ref().0.info()
-    }
-
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        self.get_ref().0.unacknowledged_bytes()
-    }
-
-    fn queued_bytes(&self) -> Option<usize> {
-        self.get_ref().0.queued_bytes()
-    }
+    channel_through!(this => this.get_ref().0);
 }
 
 impl<C: Channel> Channel for client::TlsStream<C> {
-    fn info(&self) -> &ChannelInfo {
-        self.get_ref().0.info()
-    }
-
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        self.get_ref().0.unacknowledged_bytes()
-    }
-
-    fn queued_bytes(&self) -> Option<usize> {
-        self.get_ref().0.queued_bytes()
-    }
+    channel_through!(this => this.get_ref().0);
 }
 
 impl<C: Channel> Channel for TlsStream<C> {
-    fn info(&self) -> &ChannelInfo {
-        self.get_ref().0.info()
-    }
-
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        self.get_ref().0.unacknowledged_bytes()
-    }
-
-    fn queued_bytes(&self) -> Option<usize> {
-        self.get_ref().0.queued_bytes()
-    }
+    channel_through!(this => this.get_ref().0);
 }
 
 /// Plaintext that arrives later than this check is read as a TLS record, and fails the handshake.

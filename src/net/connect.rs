@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use socket2::Domain;
 
+use super::addresses::Addresses;
 use super::options::SocketOptions;
 use super::registered::Registered;
 use super::resolve::Target;
@@ -73,7 +74,9 @@ impl TcpConnector {
         }
         let connected = tcp::connect(&socket, addr)?;
         let ready = tcp::ASSUMED_WHILE_CONNECTING;
-        let stream = Registered::socket_assuming(socket.into(), ready, Some(addr))?;
+        let local = socket.local_addr().ok().and_then(|local| local.as_socket());
+        let addresses = Addresses::new(local, Some(addr));
+        let stream = Registered::socket_assuming(socket.into(), ready, addresses)?;
         Ok((stream, connected))
     }
 }

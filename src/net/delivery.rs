@@ -49,13 +49,14 @@ impl Delivery {
     }
 }
 
-/// Reads the system's queue of a transport that need not be a [`Channel`].
+/// Reads the system's queue, or gives it up, for a transport that need not be a [`Channel`].
 pub(crate) struct QueueGauge<T>(fn(&T, Question) -> Option<usize>);
 
-/// The two questions share one function, so that a connection stores one pointer.
+/// The questions share one function, so that a connection stores one pointer.
 enum Question {
     Unacknowledged,
     Queued,
+    Reset,
 }
 
 impl<T> QueueGauge<T> {
@@ -66,6 +67,10 @@ impl<T> QueueGauge<T> {
         Self(|channel, question| match question {
             Question::Unacknowledged => channel.unacknowledged_bytes(),
             Question::Queued => channel.queued_bytes(),
+            Question::Reset => {
+                channel.reset_on_drop();
+                None
+            }
         })
     }
 
@@ -79,6 +84,10 @@ impl<T> QueueGauge<T> {
 
     pub(crate) fn queued(self, transport: &T) -> Option<usize> {
         self.0(transport, Question::Queued)
+    }
+
+    pub(crate) fn reset_on_drop(self, transport: &T) {
+        self.0(transport, Question::Reset);
     }
 }
 

@@ -1,24 +1,25 @@
 //! A channel's identity, apart from its socket.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Poll, Waker};
 use std::{fmt, io};
 
+use super::addresses::Addresses;
 use super::attributes::Attributes;
 use crate::event_loop::{EventLoop, local};
 use crate::sys::{Readiness, Ready};
 
 /// Something with a channel's identity. Implement it for a wrapper around a channel, by passing
-/// on the inner one's, so that a pipeline can run over the wrapper.
+/// every method on to the inner one, so that a pipeline can run over the wrapper.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a `Channel`",
     note = "implement `Channel` for a wrapper around one; `Pipeline::with_info` takes any stream"
 )]
 pub trait Channel {
-    /// The channel's id, peer, loop and attributes.
+    /// The channel's id, addresses, loop and attributes.
     fn info(&self) -> &ChannelInfo;
 
     /// How many written bytes a reset could still keep from the peer, if that is known.
@@ -37,22 +38,45 @@ pub trait Channel {
     fn queued_bytes(&self) -> Option<usize> {
         self.unacknowledged_bytes()
     }
+
+    /// Gives up the output that has not been delivered, and has the channel's drop reset the
+    /// connection, so that the peer does not take what it got for the whole.
+    ///
+    /// Only TCP has a reset. For other channels, and by default, this does nothing.
+    fn reset_on_drop(&self) {}
 }
+
+/// The methods of a wrapper's `Channel`, which passes each on to the channel inside.
+macro_rules! channel_through {
+    ($this:ident => $inner:expr) => {
+        fn info(&self) -> &$crate::net::ChannelInfo {
+            let $this = self;
+            $crate::net::Channel::info($inner)
+        }
+
+        fn unacknowledged_bytes(&self) -> Option<usize> {
+            let $this = self;
+            $crate::net::Channel::unacknowledged_bytes($inner)
+        }
+
+        fn queued_bytes(&self) -> Option<usize> {
+            let $this = self;
+            $crate::net::Channel::queued_bytes($inner)
+        }
+
+        fn reset_on_drop(&self) {
+            let $this = self;
+            $crate::net::Channel::reset_on_drop($inner)
+        }
+    };
+}
+
+pub(crate) use channel_through;
 
 macro_rules! through_pointer {
     ($($pointer:ty),+) => {$(
         impl<C: Channel + ?Sized> Channel for $pointer {
-            fn info(&self) -> &ChannelInfo {
-                (**self).info()
-            }
-
-            fn unacknowledged_bytes(&self) -> Option<usize> {
-                (**self).unacknowledged_bytes()
-            }
-
-            fn queued_bytes(&self) -> Option<usize> {
-                (**self).queued_bytes()
-            }
+            channel_through!(this => &**this);
         }
     )+};
 }
@@ -69,7 +93,7 @@ impl fmt::Display for ChannelId {
     }
 }
 
-/// A channel's id, peer, loop and attributes. Clones share them, and do not keep the channel open.
+/// A channel's id, addresses, loop and attributes. Clones share them, and do not keep the channel open.
 #[derive(Clone)]
 pub struct ChannelInfo(pub(super) Arc<ChannelShared>);
 
@@ -79,34 +103,8 @@ pub(super) struct ChannelShared {
     pub(super) readiness: Readiness,
     id: ChannelId,
     event_loop: EventLoop,
-    peer: PeerAddr,
+    addresses: Addresses,
     attributes: Attributes,
-}
-
-/// An `Option<SocketAddr>` in a word less.
-enum PeerAddr {
-    Unknown,
-    Plain(IpAddr, u16),
-    /// An IPv6 address with a scope or a flow label, which few have.
-    Extended(Box<SocketAddr>),
-}
-
-impl PeerAddr {
-    fn new(addr: SocketAddr) -> Self {
-        if addr == SocketAddr::new(addr.ip(), addr.port()) {
-            Self::Plain(addr.ip(), addr.port())
-        } else {
-            Self::Extended(Box::new(addr))
-        }
-    }
-
-    fn get(&self) -> Option<SocketAddr> {
-        match self {
-            Self::Unknown => None,
-            Self::Plain(ip, port) => Some(SocketAddr::new(*ip, *port)),
-            Self::Extended(addr) => Some(**addr),
-        }
-    }
 }
 
 impl AsRef<Readiness> for ChannelShared {
@@ -122,10 +120,19 @@ impl ChannelInfo {
     ///
     /// Fails if the calling thread runs no loop.
     pub fn new(peer: Option<SocketAddr>) -> io::Result<Self> {
-        Self::assuming(Ready::NONE, peer)
+        Self::assuming(Ready::NONE, Addresses::new(None, peer))
     }
 
-    pub(super) fn assuming(ready: Ready, peer: Option<SocketAddr>) -> io::Result<Self> {
+    /// As [`new`](Self::new), for a stream whose two ends are both known.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the calling thread runs no loop.
+    pub fn between(local: SocketAddr, peer: SocketAddr) -> io::Result<Self> {
+        Self::assuming(Ready::NONE, Addresses::new(Some(local), Some(peer)))
+    }
+
+    pub(super) fn assuming(ready: Ready, addresses: Addresses) -> io::Result<Self> {
         static CHANNELS: AtomicU64 = AtomicU64::new(1);
         let event_loop = local::check("making a channel")?;
         let id = ChannelId(CHANNELS.fetch_add(1, Ordering::Relaxed));
@@ -133,7 +140,7 @@ impl ChannelInfo {
             readiness: Readiness::new(ready),
             id,
             event_loop,
-            peer: peer.map_or(PeerAddr::Unknown, PeerAddr::new),
+            addresses,
             attributes: Attributes::new(),
         })))
     }
@@ -151,7 +158,13 @@ impl ChannelInfo {
 
     /// The address at the other end of a TCP channel. It stays known after the peer has gone.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.0.peer.get()
+        self.0.addresses.peer()
+    }
+
+    /// The address at this end of a TCP channel, or the one that a TCP listener or a UDP channel was
+    /// bound to. It stays known after the channel has closed.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.0.addresses.local()
     }
 
     /// Values that code has attached to the channel, by type.

@@ -32,6 +32,12 @@ macro_rules! channel {
 
             fn queued_bytes(&self) -> Option<usize> {
                 Some($crate::sys::tcp::send_queue(self.io.source().get_ref())? + self.unsent())
+            }
+
+            fn reset_on_drop(&self) {
+                self.io.lend(std::task::Waker::noop(), $crate::sys::Socket::drop_unsent);
+                // This fails only on a connection that is over already.
+                let _ = socket2::SockRef::from(self).set_linger(Some(std::time::Duration::ZERO));
             })?
         }
 

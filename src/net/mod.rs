@@ -26,7 +26,9 @@
 #[macro_use]
 mod macros;
 
+mod addresses;
 mod attributes;
+mod boxed;
 mod closed;
 pub(crate) mod connect;
 mod copy;
@@ -34,6 +36,7 @@ mod delivery;
 mod halves;
 mod info;
 pub(crate) mod linger;
+mod messages;
 mod options;
 mod registered;
 pub(crate) mod resolve;
@@ -51,12 +54,16 @@ mod unix_listener;
 
 pub use attributes::Attributes;
 pub(crate) use attributes::Value as Attribute;
+pub use boxed::BoxChannel;
 pub use closed::Closed;
 pub use copy::copy_bidirectional;
 pub(crate) use delivery::{Delivery, QueueGauge};
 pub use halves::{ReadHalf, WriteHalf};
+pub(crate) use info::channel_through;
 pub use info::{Channel, ChannelId, ChannelInfo};
 pub use linger::close_gracefully;
+pub(crate) use messages::BoxError;
+pub use messages::MessageChannel;
 pub(crate) use options::SocketOptions;
 pub(crate) use registered::Registered;
 pub use resolve::{ToAddrs, resolve};

@@ -8,6 +8,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::task::{Context, Poll, Waker, ready};
 
+use super::addresses::Addresses;
 use super::info::ChannelInfo;
 use crate::event_loop::{TaskInfo, budget, local};
 use crate::io_error::Doing;
@@ -23,18 +24,18 @@ pub(crate) struct Registered<S: Attached> {
 }
 
 impl<K: SocketKind> Registered<Socket<K>> {
-    /// Registers a nonblocking socket with the current loop.
-    pub(crate) fn socket(socket: K, peer: Option<SocketAddr>) -> io::Result<Self> {
-        Self::socket_assuming(socket, Socket::<K>::ASSUMED, peer)
+    /// Registers a nonblocking socket, which has no peer's address, with the current loop.
+    pub(crate) fn socket(socket: K, local: Option<SocketAddr>) -> io::Result<Self> {
+        Self::socket_assuming(socket, Socket::<K>::ASSUMED, Addresses::new(local, None))
     }
 
     pub(super) fn socket_assuming(
         socket: K,
         ready: Ready,
-        peer: Option<SocketAddr>,
+        addresses: Addresses,
     ) -> io::Result<Self> {
         let attach = |selector: &_, token| Socket::attach(socket, selector, token);
-        Self::new(ChannelInfo::assuming(ready, peer)?, attach)
+        Self::new(ChannelInfo::assuming(ready, addresses)?, attach)
     }
 }
 

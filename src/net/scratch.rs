@@ -30,6 +30,19 @@ pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
     room: usize,
     deliver: impl FnOnce(&[u8]) -> T,
 ) -> Poll<io::Result<T>> {
+    lend(
+        room,
+        #[inline(always)]
+        |window| {
+            let read = reader.poll_read(cx, window);
+            read.map_ok(|len| deliver(&window[..len]))
+        },
+    )
+}
+
+/// Calls `read` with a buffer of at most `room` bytes.
+#[inline(always)]
+pub(crate) fn lend<T>(room: usize, read: impl FnOnce(&mut [u8]) -> T) -> T {
     // A `block_on` in the destructor of another thread-local may find this one gone.
     let spare = SPARE
         .try_with(|spare| spare.borrow_mut().pop())
@@ -38,10 +51,7 @@ pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
     let mut scratch = spare.unwrap_or_else(allocate);
     // On some processors the kernel's copy is several times slower just past the start of a page.
     let mid_page = (PAGE + PAGE / 2 - scratch.as_ptr().addr() % PAGE) % PAGE;
-    let window = &mut scratch[mid_page..][..room.min(SIZE)];
-    let read = reader
-        .poll_read(cx, window)
-        .map_ok(|len| deliver(&window[..len]));
+    let read = read(&mut scratch[mid_page..][..room.min(SIZE)]);
     let _ = SPARE.try_with(|spare| spare.borrow_mut().push(scratch));
     read
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 
+use super::addresses::Addresses;
 use super::connect::TcpConnector;
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
@@ -96,12 +97,20 @@ impl TcpChannel {
     pub fn from_std(stream: TcpStream) -> io::Result<Self> {
         let peer = stream.peer_addr()?;
         stream.set_nonblocking(true)?;
-        Self::register(stream, peer)
+        Self::register(stream, None, peer)
     }
 
-    pub(crate) fn register(stream: TcpStream, peer: SocketAddr) -> io::Result<Self> {
+    /// `listener` is the address at which it was accepted. Unless that stands for all of the
+    /// machine's, it spares a system call.
+    pub(crate) fn register(
+        stream: TcpStream,
+        listener: Option<SocketAddr>,
+        peer: SocketAddr,
+    ) -> io::Result<Self> {
+        let exact = listener.filter(|addr| !addr.ip().to_canonical().is_unspecified());
+        let addresses = Addresses::new(exact.or_else(|| stream.local_addr().ok()), Some(peer));
         Ok(Self {
-            io: Registered::socket(stream, Some(peer))?,
+            io: Registered::socket_assuming(stream, Socket::<TcpStream>::ASSUMED, addresses)?,
         })
     }
 

@@ -38,8 +38,9 @@ impl TcpListener {
     /// Fails if the calling thread runs no loop.
     pub fn from_std(listener: std::net::TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
+        let local = listener.local_addr().ok();
         Ok(Self {
-            io: Registered::socket(listener, None)?,
+            io: Registered::socket(listener, local)?,
         })
     }
 
@@ -56,7 +57,8 @@ impl TcpListener {
     pub async fn accept(&self) -> io::Result<(TcpChannel, SocketAddr)> {
         let (stream, peer) = self.io.accept().await?;
         stream.set_nodelay(true)?;
-        Ok((TcpChannel::register(stream, peer)?, peer))
+        let listener = self.io.info().local_addr();
+        Ok((TcpChannel::register(stream, listener, peer)?, peer))
     }
 
     /// The address that is listened on, with the port that the system chose for port 0.

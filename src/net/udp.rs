@@ -58,8 +58,9 @@ impl UdpChannel {
     /// Fails if the calling thread runs no loop.
     pub fn from_std(socket: UdpSocket) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
+        let local = socket.local_addr().ok();
         Ok(Self {
-            io: Registered::socket(socket, None)?,
+            io: Registered::socket(socket, local)?,
         })
     }
 

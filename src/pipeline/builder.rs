@@ -14,14 +14,14 @@ use super::dispatch::{Chain, Handlers};
 use super::driver::PipelineDriver;
 use super::handle::ChannelHandle;
 use super::handler::Handler;
-use super::input::{DEFAULT_LIMIT, Input, byte_limit};
+use super::input::{Input, byte_limit};
 use super::not_send::NotSend;
 use super::outbound::{Outbound, OutboundStage, Position};
-use super::outbox::Outbox;
+use super::outbox::{Carries, Outbox};
 use super::stages::{Head, Stages, WithHandler, WithOutbound};
 use super::switched::Switched;
 use super::transport::{PipelineIo, Timing};
-use crate::codec::{Decoder, Encoder};
+use crate::codec::{DEFAULT_MAX_UNREAD, Decoder, Encoder};
 use crate::event_loop::Latch;
 use crate::net::{Channel, ChannelInfo, QueueGauge};
 
@@ -103,8 +103,15 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
     where
         T: Channel,
     {
-        let info = channel.info().clone();
-        Self::over(channel, info, QueueGauge::of_channel())
+        let outbox = Outbox::new(channel.info().clone(), Carries::Bytes);
+        Self::with_outbox(channel, outbox)
+    }
+
+    pub(super) fn with_outbox(channel: T, outbox: Rc<Outbox>) -> Self
+    where
+        T: Channel,
+    {
+        Self::over(channel, outbox, QueueGauge::of_channel())
     }
 
     /// A pipeline over any stream, which takes its id, peer and attributes from `info`.
@@ -112,12 +119,16 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
     /// Such a stream cannot tell what its peer has received. So if the peer does not close too,
     /// closing takes a quarter of a second.
     pub fn with_info(stream: T, info: ChannelInfo) -> Self {
-        Self::over(stream, info, QueueGauge::unknown())
+        Self::over(
+            stream,
+            Outbox::new(info, Carries::Bytes),
+            QueueGauge::unknown(),
+        )
     }
 
-    fn over(transport: T, info: ChannelInfo, gauge: QueueGauge<T>) -> Self {
+    fn over(transport: T, outbox: Rc<Outbox>, gauge: QueueGauge<T>) -> Self {
         let outbox = Unstarted {
-            outbox: Outbox::new(info),
+            outbox,
             handed_over: false,
         };
         Self {
@@ -126,7 +137,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
                 gauge,
                 outbox,
                 timing: None,
-                max_unread: DEFAULT_LIMIT,
+                max_unread: DEFAULT_MAX_UNREAD,
                 close_on_shutdown: true,
             },
             stages: (),
@@ -134,7 +145,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
     }
 
     /// Sets the first stage, which turns bytes into messages and replies into bytes. A separate
-    /// decoder and encoder go in as a pair.
+    /// decoder and encoder go in as a pair, and one codec inside another as a
+    /// [`Stacked`](crate::codec::Stacked).
     pub fn codec<C>(
         self,
         codec: C,
@@ -142,10 +154,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
     where
         C: Decoder + Encoder + 'static,
     {
-        Pipeline {
-            base: self.base,
-            stages: Head(Position::new(RefCell::new(codec))),
-        }
+        self.map_stages(|()| Head(Position::new(RefCell::new(codec))))
     }
 }
 
@@ -169,7 +178,8 @@ impl<T, S> Pipeline<T, S> {
     }
 
     /// Calls the handlers' [`on_idle`](Handler::on_idle) each time that the channel has been idle,
-    /// in the given way, for another `period`. Each kind can have its own.
+    /// in the given way, for another `period`. Each kind can have its own, and a handler can
+    /// [change it](Context::set_idle_event).
     ///
     /// # Panics
     ///
@@ -254,6 +264,13 @@ impl<T, S> Pipeline<T, S> {
         self
     }
 
+    pub(super) fn map_stages<N>(self, wrap: impl FnOnce(S) -> N) -> Pipeline<T, N> {
+        Pipeline {
+            base: self.base,
+            stages: wrap(self.stages),
+        }
+    }
+
     fn deadlines(&mut self) -> &mut Deadlines {
         &mut self.base.timing.get_or_insert_with(Timing::new).deadlines
     }
@@ -263,7 +280,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     /// Adds an inbound stage.
     ///
     /// The stages form one nested type. With more than about ten handlers, the compiler asks for
-    /// `#![recursion_limit = "256"]` in your crate, which is enough for twenty.
+    /// `#![recursion_limit = "256"]` in your crate, which is enough for twenty. A
+    /// [boxed](Self::boxed) pipeline starts the count again.
     pub fn handler<H>(
         self,
         handler: H,
@@ -272,15 +290,12 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
         H: Handler<S::Message, S::Reply>,
     {
         let ctx = self.context();
-        Pipeline {
-            base: self.base,
-            stages: WithHandler {
-                earlier: self.stages,
-                handler,
-                ctx,
-                active: false,
-            },
-        }
+        self.map_stages(|earlier| WithHandler {
+            earlier,
+            handler,
+            ctx,
+            active: false,
+        })
     }
 
     /// Adds an outbound stage. What later stages write passes through it.
@@ -291,17 +306,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     where
         O: Outbound<S::Reply, In: 'static> + 'static,
     {
-        let position = Position::new(OutboundStage {
-            stage: RefCell::new(stage),
-            next: self.stages.position(),
-        });
-        Pipeline {
-            base: self.base,
-            stages: WithOutbound {
-                earlier: self.stages,
-                position,
-            },
-        }
+        let position = Position::new(OutboundStage::new(stage, self.stages.position()));
+        self.map_stages(|earlier| WithOutbound { earlier, position })
     }
 
     /// Adds a stage that does both. Its own writes do not pass through its outbound side.
@@ -374,7 +380,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     /// # std::io::Result::Ok(())
     /// ```
     ///
-    /// Its errors, panics and cancel safety are those of [`run`](Self::run).
+    /// Its errors, panics and cancel safety are those of [`run`](Self::run). It also fails if the
+    /// decoder [holds input](Decoder::undecoded_bytes) that the next protocol would miss.
     pub fn run_until_switch<F>(
         self,
         closure: F,

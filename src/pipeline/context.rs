@@ -1,15 +1,24 @@
 //! A stage's access to its channel.
 
+use std::any::Any;
+use std::net::SocketAddr;
 use std::rc::Rc;
+use std::time::Duration;
 use std::{fmt, io};
 
+use futures_channel::oneshot;
+
+use super::controls::NewPeriod;
+use super::deadlines::{DeadlineKind, Idle};
+use super::events::TimerId;
 use super::failure::TryWriteError;
 use super::handle::ChannelHandle;
 use super::life::LifeEvent;
 use super::mailbox_reader::MailboxReader;
 use super::outbound::Position;
-use super::outbox::Outbox;
+use super::outbox::{Carries, Outbox};
 use crate::net::ChannelInfo;
+use crate::time;
 
 /// A stage's access to its channel. It writes messages of type `Reply`, through the outbound
 /// stages that come before its own.
@@ -48,19 +57,24 @@ use crate::net::ChannelInfo;
 pub struct Context<Reply> {
     outbox: Rc<Outbox>,
     position: Rc<Position<Reply>>,
+    role: Role,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
     /// The pipeline's own contexts do not keep it open.
-    holds: bool,
+    Own,
+    Clone,
+    /// A clone that stands for one of the controls' `kept_peers`.
+    CloneFor(u32),
 }
 
 impl<Reply: 'static> Context<Reply> {
     /// A handle that writes from this position, from any thread.
     pub fn handle(&self) -> ChannelHandle<Reply> {
-        ChannelHandle::new(
-            self.position
-                .mailbox
-                .get_or_init(|| MailboxReader::open(&self.outbox, &self.position))
-                .clone(),
-        )
+        let open = || MailboxReader::open(&self.outbox, &self.position);
+        let mailbox = self.position.mailbox.get_or_init(open);
+        ChannelHandle::new(mailbox.clone(), self.datagram_peer())
     }
 }
 
@@ -69,13 +83,54 @@ impl<Reply> Context<Reply> {
         Self {
             outbox: outbox.clone(),
             position,
-            holds: false,
+            role: Role::Own,
         }
     }
 
-    /// The channel's id, peer address, loop and attributes.
+    /// The channel's id, addresses, loop and attributes.
     pub fn info(&self) -> &ChannelInfo {
         &self.outbox.info
+    }
+
+    /// Whom this context writes to, if that is known: a stream's peer, or in a
+    /// [datagram pipeline](super::Pipeline::datagrams) the sender of the message in hand.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.datagram_peer().or_else(|| self.info().peer_addr())
+    }
+
+    /// A clone that writes to `peer`. Its writes fail unless this is a
+    /// [datagram pipeline](super::Pipeline::datagrams).
+    #[must_use]
+    pub fn to(&self, peer: SocketAddr) -> Self {
+        self.clone_for(Some(peer))
+    }
+
+    fn datagram_peer(&self) -> Option<SocketAddr> {
+        let controls = self.outbox.controls_if_any()?;
+        match self.role {
+            Role::Own => controls.peer.get(),
+            Role::Clone => None,
+            Role::CloneFor(key) => controls.kept_peers.borrow()[key as usize],
+        }
+    }
+
+    #[inline]
+    fn has_own_peer(&self) -> bool {
+        self.outbox.carries == Carries::Datagrams || matches!(self.role, Role::CloneFor(_))
+    }
+
+    fn clone_for(&self, peer: Option<SocketAddr>) -> Self {
+        let key = self.outbox.controls().kept_peers.borrow_mut().insert(peer);
+        self.clone_as(Role::CloneFor(key as u32))
+    }
+
+    fn clone_as(&self, role: Role) -> Self {
+        self.outbox.note(LifeEvent::ContextCloned);
+        Self {
+            outbox: self.outbox.clone(),
+            position: self.position.clone(),
+            role,
+        }
     }
 
     /// Queues a message. If the channel is not [writable](Self::is_writable), it first waits
@@ -96,6 +151,35 @@ impl<Reply> Context<Reply> {
             Box::pin(self.outbox.resumption()).await;
         }
         self.put(message.into())
+    }
+
+    /// [Writes](Self::write) a message, and waits until it has gone to the transport and that has
+    /// been [flushed](Self::flush). A socket has then taken it, which is not to say that the peer has.
+    ///
+    /// To go on with the next message meanwhile, await this on a clone in a local task.
+    ///
+    /// # Errors
+    ///
+    /// Fails as `write` does, or if the channel ends before all of the message has gone.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this future is dropped, the message is sent whole or not at all.
+    pub async fn write_and_flush(&self, message: impl Into<Reply>) -> io::Result<()> {
+        self.write(message).await?;
+        self.flush().await
+    }
+
+    /// Queues a message however full the queue is, and [closes](Self::close) the channel behind it.
+    /// Only what already waits in a [handle](ChannelHandle)'s mailbox can follow it.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`write`](Self::write) does. The channel closes all the same.
+    pub fn write_and_close(&self, message: impl Into<Reply>) -> io::Result<()> {
+        let result = self.put(message.into());
+        self.close();
+        result
     }
 
     /// Queues a message if the channel [is writable](Self::is_writable), and never waits.
@@ -125,8 +209,11 @@ impl<Reply> Context<Reply> {
         if self.is_closed() {
             return Err(self.outbox.closed_error());
         }
-        let (stages, info) = (&self.position.stages, &self.outbox.info);
-        self.outbox.put(|queue| stages.put(message, info, queue))
+        let stages = &self.position.stages;
+        if self.has_own_peer() {
+            return self.outbox.put_for(self.datagram_peer(), stages, message);
+        }
+        self.outbox.put(stages, message)
     }
 
     /// Whether a write would be taken at once. It turns false when the queue passes the high
@@ -135,7 +222,9 @@ impl<Reply> Context<Reply> {
         self.outbox.is_writable() && !self.is_closed()
     }
 
-    /// Waits until all that is queued now has gone to the transport, and that has been flushed.
+    /// Waits until all that is queued now, and what the stages before this one hold back, has gone
+    /// to the transport, and that has been flushed.
+    ///
     /// What others queue meanwhile is not waited for. Output goes without this call too: use it to
     /// know, or to send a reply before starting a long computation.
     ///
@@ -147,13 +236,89 @@ impl<Reply> Context<Reply> {
     ///
     /// This future only waits. The output goes out even if it is dropped.
     pub async fn flush(&self) -> io::Result<()> {
-        self.outbox.flush().await
+        let (receipt, result) = oneshot::channel();
+        self.outbox.flush(&self.position.stages, receipt);
+        let closed = |_| Err(self.outbox.closed_error());
+        result.await.unwrap_or_else(closed)
     }
 
     /// Closes the channel once what has been written is sent. No further message is decoded, and
     /// later writes fail.
     pub fn close(&self) {
         self.outbox.note(LifeEvent::CloseAsked);
+    }
+
+    /// Ends the connection now: what is queued is dropped, and a TCP peer gets a reset.
+    ///
+    /// A handler's call that is in progress is dropped where it next waits. Then
+    /// [`on_error`](super::Handler::on_error) is offered a `ConnectionAborted` error, which `run`
+    /// returns unless it is taken. Once a close has sent its EOF, this does nothing.
+    pub fn abort(&self) {
+        self.outbox.abort();
+    }
+
+    /// Hands the handlers no more messages, from after the one in hand until
+    /// [`resume_reading`](Self::resume_reading). The peer feels backpressure.
+    ///
+    /// Writes, events, timers and timeouts go on, and a shutdown still closes the channel. As while
+    /// a handler waits, there is no [`Idle::Reader`] or [`Idle::All`] event, and the peer's end is
+    /// not noticed, except by [`closing`](Self::closing). Pauses are not counted: one resume ends all.
+    pub fn pause_reading(&self) {
+        self.outbox.control(|it| it.is_paused.set(true));
+    }
+
+    /// Ends a [pause](Self::pause_reading), if there is one.
+    pub fn resume_reading(&self) {
+        self.outbox.control(|it| it.is_paused.set(false));
+    }
+
+    /// Queues a value for the [`on_event`](super::Handler::on_event) of every handler, earlier ones
+    /// and this one too.
+    ///
+    /// # Errors
+    ///
+    /// Fails once the channel is closed, or its input has ended and the handlers are being told so.
+    pub fn send_event(&self, event: impl Any) -> io::Result<()> {
+        if !self.outbox.takes_events() {
+            return Err(self.outbox.closed_error());
+        }
+        let (event, peer) = (Box::new(event), self.datagram_peer());
+        (self.outbox).control(|it| it.events.borrow_mut().send(event, peer));
+        Ok(())
+    }
+
+    /// [Sends](Self::send_event) `event` after `delay`, unless the timer is cancelled or the
+    /// handlers take no more events by then. A timer does not keep the channel open.
+    pub fn set_timer(&self, delay: Duration, event: impl Any) -> TimerId {
+        if !self.outbox.takes_events() {
+            return TimerId::new(time::now());
+        }
+        let (event, peer) = (Box::new(event), self.datagram_peer());
+        (self.outbox).control(|it| it.events.borrow_mut().set_timer(delay, event, peer))
+    }
+
+    /// Makes sure that a timer's event does not come, even if it is due. Returns `false` if it had
+    /// come or been cancelled already.
+    pub fn cancel_timer(&self, timer: TimerId) -> bool {
+        let event = (self.outbox).control(|it| it.events.borrow_mut().cancel(timer));
+        event.is_some()
+    }
+
+    /// Sets an [idle event](super::Pipeline::idle_event)'s period anew, counting from now. `None` or
+    /// zero turns the event off.
+    pub fn set_idle_event(&self, kind: Idle, period: impl Into<Option<Duration>>) {
+        self.set_period(DeadlineKind::Event(kind), period.into());
+    }
+
+    /// Sets the [idle timeout](super::Pipeline::idle_timeout) anew, counting from now. `None` or
+    /// zero turns it off.
+    pub fn set_idle_timeout(&self, limit: impl Into<Option<Duration>>) {
+        self.set_period(DeadlineKind::IdleTimeout, limit.into());
+    }
+
+    fn set_period(&self, kind: DeadlineKind, period: Option<Duration>) {
+        let (period, from) = (period.filter(|period| !period.is_zero()), time::now());
+        (self.outbox).control(|it| it.change_period(NewPeriod { kind, period, from }));
     }
 
     /// Ends the pipeline after the message in hand, and leaves the channel open for another
@@ -180,18 +345,20 @@ impl<Reply> Context<Reply> {
 
 impl<Reply> Clone for Context<Reply> {
     fn clone(&self) -> Self {
-        self.outbox.note(LifeEvent::ContextCloned);
-        Self {
-            outbox: self.outbox.clone(),
-            position: self.position.clone(),
-            holds: true,
+        match self.has_own_peer() {
+            true => self.clone_for(self.datagram_peer()),
+            false => self.clone_as(Role::Clone),
         }
     }
 }
 
 impl<Reply> Drop for Context<Reply> {
     fn drop(&mut self) {
-        if self.holds {
+        if self.role != Role::Own {
+            if let Role::CloneFor(key) = self.role {
+                let peers = &self.outbox.controls().kept_peers;
+                peers.borrow_mut().remove(key as usize);
+            }
             self.outbox.note(LifeEvent::CloneDropped);
         }
     }

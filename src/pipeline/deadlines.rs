@@ -57,9 +57,13 @@ impl Deadlines {
     }
 
     pub(super) fn set(&mut self, kind: DeadlineKind, period: Duration, from: Instant) {
-        self.table.retain(|deadline| deadline.kind != kind);
+        self.unset(kind);
         self.table.reserve_exact(1);
         self.table.push(Deadline { kind, period, from });
+    }
+
+    pub(super) fn unset(&mut self, kind: DeadlineKind) {
+        self.table.retain(|deadline| deadline.kind != kind);
     }
 
     /// The pipeline begins to run, and may have been built long ago.
@@ -153,7 +157,7 @@ impl Deadlines {
         let period = deadline.period;
         if kind == DeadlineKind::IdleTimeout {
             // The handlers' goodbye has the close timeout.
-            self.table.retain(|it| it.kind != kind);
+            self.unset(kind);
         }
         Some(period)
     }

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::net::SocketAddr;
 use std::rc::Rc;
 
 use super::context::Context;
@@ -9,12 +10,14 @@ use super::deadlines::Idle;
 use super::failure::is_repetition;
 use super::input::Input;
 use super::life::LifeEvent;
-use super::outbox::Outbox;
+use super::outbox::{Carries, Outbox};
 use super::stages::{Event, StageEvent, Stages, ToClosure};
 use crate::event_loop::budget;
 
 /// How many messages cost as much of the task's budget as one I/O operation.
 const MESSAGES_PER_OPERATION: u32 = 8;
+/// After this many events in a row, input gets a turn.
+const EVENTS_IN_A_ROW: usize = 1024;
 
 pub(super) struct Handlers<S: Stages, F> {
     pub(super) input: Input,
@@ -32,6 +35,7 @@ pub(super) struct Chain<S: Stages> {
 pub(super) enum Trigger {
     Start,
     Input,
+    Events,
     Idle(Idle),
     Timeout(io::Error),
     End,
@@ -47,6 +51,9 @@ where
         match cause {
             Trigger::Input => self.deliver_frames().await,
             Trigger::Start => Box::pin(self.chain.activate()).await,
+            Trigger::Events => {
+                Box::pin(self.chain.raise_events(EVENTS_IN_A_ROW, &mut self.closure)).await
+            }
             Trigger::Idle(idle) => {
                 Box::pin(self.chain.raise(StageEvent::Idle(idle), &mut self.closure)).await
             }
@@ -63,14 +70,23 @@ where
         let mut tail = chain.tail(closure);
         let mut delivered = 0u32;
         while chain.outbox.life().is_open() {
-            let result = match input.next_frame(|bytes, at_eof| chain.stages.decode(bytes, at_eof))
-            {
+            if let Some(controls) = chain.outbox.controls_if_any() {
+                if controls.has_due_event() {
+                    Box::pin(chain.raise_events(EVENTS_IN_A_ROW, tail.closure)).await?;
+                }
+                let (outbox, controls) = (&chain.outbox, chain.outbox.controls());
+                if controls.is_paused.get() || !outbox.life().is_open() {
+                    controls.frames_wait.set(true);
+                    return Ok(());
+                }
+            }
+            let result = match chain.stages.next_frame(input) {
                 Ok(Some(frame)) => chain.stages.deliver(frame, &mut tail).await,
                 Ok(None) => break,
                 Err(error) => Err(error),
             };
             if let Err(error) = result {
-                chain.offer(error).await?;
+                chain.offer_and_go_on(error).await?;
             }
             delivered = delivered.wrapping_add(1);
             if delivered.is_multiple_of(MESSAGES_PER_OPERATION) {
@@ -109,14 +125,58 @@ impl<S: Stages> Chain<S> {
         }
     }
 
-    pub(super) async fn raise<F>(&mut self, event: StageEvent, closure: &mut F) -> io::Result<()>
+    pub(super) async fn raise<F>(
+        &mut self,
+        mut event: StageEvent,
+        closure: &mut F,
+    ) -> io::Result<()>
     where
         F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
     {
+        self.set_peer(match &event {
+            StageEvent::User(event) => event.peer,
+            StageEvent::Idle(_) | StageEvent::End(_) => None,
+        });
         let mut tail = self.tail(closure);
-        match self.stages.raise(event, &mut tail).await {
+        let result = match self.stages.raise(&mut event, &mut tail).await {
             Ok(()) => Ok(()),
-            Err(error) => self.offer(error).await,
+            Err(error) => self.offer_and_go_on(error).await,
+        };
+        self.set_peer(None);
+        result
+    }
+
+    /// Raises up to `most` of the events that are due.
+    pub(super) async fn raise_events<F>(&mut self, most: usize, closure: &mut F) -> io::Result<()>
+    where
+        F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
+    {
+        for _ in 0..most {
+            let due = self.outbox.controls().events.borrow_mut().pop_due();
+            let Some(event) = due.filter(|_| self.outbox.life().takes_writes()) else {
+                break;
+            };
+            Box::pin(self.raise(StageEvent::User(event), closure)).await?;
+            poll_fn(|cx| budget::poll_spend(cx)).await;
+        }
+        Ok(())
+    }
+
+    fn set_peer(&self, peer: Option<SocketAddr>) {
+        if let Some(controls) = self.outbox.controls_if_any() {
+            controls.peer.set(peer);
+        }
+    }
+
+    /// As `offer`, but a datagram socket outlives an error that no handler takes.
+    async fn offer_and_go_on(&mut self, error: io::Error) -> io::Result<()> {
+        match self.offer(error).await {
+            Err(error) if self.outbox.carries == Carries::Datagrams => {
+                let (info, peer) = (&self.outbox.info, self.outbox.controls().peer.get());
+                log!(debug, ?peer, "{info} goes on after an error: {error}");
+                Ok(())
+            }
+            result => result,
         }
     }
 

@@ -12,12 +12,15 @@ use futures_io::{AsyncRead, AsyncWrite};
 use super::context::Context;
 use super::deadlines::{Deadlines, Idle};
 use super::dispatch::{Handlers, Trigger};
+use super::failure::copy_of;
 use super::handler::Ending;
 use super::life::{LifeEvent, Phase};
+use super::outbox::Carries;
 use super::stages::{Event, StageEvent, Stages};
 use super::switched::Switched;
 use super::transport::{Awaiting, PipelineIo};
 use crate::event_loop::budget;
+use crate::io_error::invalid;
 use crate::net::linger::linger;
 use crate::time;
 
@@ -52,7 +55,7 @@ where
                 }
                 trigger = poll_fn(|cx| self.poll_trigger(cx)).await;
             }
-            end(self.into_switched())
+            end(self.into_switched()?)
         }
     }
 
@@ -69,7 +72,11 @@ where
     async fn step(&mut self, trigger: Trigger) -> ControlFlow<io::Result<()>> {
         let handled = match trigger {
             Trigger::Timeout(timeout) => Err(timeout),
-            trigger => self.io.alongside(pin!(self.handlers.handle(trigger))).await,
+            trigger => {
+                let last = self.handlers.chain.stages.position();
+                let work = pin!(self.handlers.handle(trigger));
+                self.io.alongside(&last.stages, work).await
+            }
         };
         match handled {
             Ok(Ok(())) if self.io.outbox.life().is_open() => Continue(()),
@@ -80,10 +87,48 @@ where
 
     #[inline]
     fn poll_trigger(&mut self, cx: &mut task::Context<'_>) -> Poll<Trigger> {
-        self.io.pump(cx);
+        self.pump(cx);
         if !self.io.outbox.life().is_open() {
             return Poll::Ready(Trigger::End);
         }
+        let Some(controls) = self.io.outbox.controls_if_any() else {
+            return self.poll_input(cx);
+        };
+        let trigger = if controls.is_paused.get() {
+            self.poll_paused(cx)
+        } else if controls.frames_wait.take() {
+            Poll::Ready(Trigger::Input)
+        } else {
+            self.poll_input(cx)
+        };
+        // Events come last, so that a flood of them holds back neither input nor deadlines.
+        let has_events = self.io.outbox.controls().has_due_event();
+        match trigger {
+            Poll::Pending if has_events && !budget::has_refused() => Poll::Ready(Trigger::Events),
+            trigger => trigger,
+        }
+    }
+
+    #[inline(always)]
+    fn pump(&mut self, cx: &mut task::Context<'_>) {
+        let last = self.handlers.chain.stages.position();
+        self.io.pump(cx, &last.stages);
+    }
+
+    fn poll_paused(&mut self, cx: &mut task::Context<'_>) -> Poll<Trigger> {
+        self.io.read_ahead(cx);
+        if !self.io.outbox.life().is_open() {
+            return Poll::Ready(Trigger::End);
+        }
+        if self.io.outbox.take_writer_idle() {
+            return Poll::Ready(Trigger::Idle(Idle::Writer));
+        }
+        let expired = self.io.poll_deadline(cx, Awaiting::Other);
+        expired.map(|expired| expired.map_or_else(Trigger::Timeout, Trigger::Idle))
+    }
+
+    #[inline(always)]
+    fn poll_input(&mut self, cx: &mut task::Context<'_>) -> Poll<Trigger> {
         // Input comes before deadlines: a peer is not idle just because the handlers were slow.
         let filled = match self.take_read_ahead() {
             true => Poll::Ready(Ok(())),
@@ -124,9 +169,9 @@ where
         self.io.begin_closing();
         self.io.outbox.note(LifeEvent::InputEnded);
         let unheard = copy_of(&timeout);
-        let offered = self
-            .io
-            .alongside(pin!(self.handlers.chain.offer(timeout)))
+        let last = self.handlers.chain.stages.position();
+        let offered = (self.io)
+            .alongside(&last.stages, pin!(self.handlers.chain.offer(timeout)))
             .await;
         self.io.outbox.note(LifeEvent::CloseAsked);
         self.finish(offered.unwrap_or(Err(unheard))).await
@@ -137,15 +182,20 @@ where
         if result.is_err() {
             self.io.outbox.note(LifeEvent::CloseAsked);
         } else if self.io.outbox.life().phase() == Phase::Finishing {
+            self.io.outbox.end_events();
             result = self
                 .raise_while_closing(StageEvent::End(self.ending()))
                 .await;
         }
+        self.io.outbox.drop_events();
         while let Some(idle) = poll_fn(|cx| self.poll_closing(cx)).await {
             result = result.and(self.raise_while_closing(StageEvent::Idle(idle)).await);
         }
 
         let (life, io) = (self.io.outbox.life(), &mut self.io);
+        if (io.outbox.controls_if_any()).is_some_and(|controls| controls.resets.get()) {
+            io.gauge.reset_on_drop(&io.transport);
+        }
         let delivered = match io.outbox.take_failure() {
             Some(failure) => Err(failure),
             None if life.phase() == Phase::Switched || life.has_peer_ended() => Ok(()),
@@ -178,9 +228,9 @@ where
     /// more will go out, or earlier to an event for the handlers, whose heartbeats keep the peer
     /// waiting for a slow reply.
     fn poll_closing(&mut self, cx: &mut task::Context<'_>) -> Poll<Option<Idle>> {
+        self.io.outbox.note(LifeEvent::HandlersFree);
+        self.pump(cx);
         let io = &mut self.io;
-        io.outbox.note(LifeEvent::HandlersFree);
-        io.pump(cx);
         if !io.outbox.life().is_over() {
             io.discard_input(cx);
             if let Poll::Ready(timeout) = io.poll_timeout(cx, Awaiting::Other) {
@@ -197,10 +247,18 @@ where
         }
     }
 
-    /// Returns an error that no handler has taken. A timeout becomes the channel's failure.
+    /// Raises `event`, behind any user events that are left. Returns an error that no handler has
+    /// taken. A timeout becomes the channel's failure.
     async fn raise_while_closing(&mut self, event: StageEvent) -> io::Result<()> {
         let Handlers { chain, closure, .. } = &mut self.handlers;
-        let handled = self.io.alongside(pin!(chain.raise(event, closure))).await;
+        let last = chain.stages.position();
+        let work = async {
+            if chain.outbox.controls_if_any().is_some() {
+                Box::pin(chain.raise_events(usize::MAX, closure)).await?;
+            }
+            Box::pin(chain.raise(event, closure)).await
+        };
+        let handled = self.io.alongside(&last.stages, pin!(work)).await;
         let outbox = &self.io.outbox;
         match handled {
             Ok(result) => result.inspect_err(|_| outbox.note(LifeEvent::CloseAsked)),
@@ -223,16 +281,22 @@ where
         offered.unwrap_or(Err(unheard))
     }
 
-    fn into_switched(mut self) -> Option<Switched<T>> {
+    fn into_switched(mut self) -> io::Result<Option<Switched<T>>> {
         self.take_read_ahead();
         let Self { io, mut handlers } = self;
         let unread = handlers.input.take_unread().freeze();
+        let held = handlers.chain.stages.undecoded_bytes();
         drop(handlers);
-        let switched = io.outbox.life().phase() == Phase::Switched;
-        switched.then(|| Switched::new(io.transport, unread, io.outbox.info.clone(), io.gauge))
+        if io.outbox.life().phase() != Phase::Switched {
+            Ok(None)
+        } else if io.outbox.carries != Carries::Bytes {
+            Err(invalid("only a pipeline over a stream can switch protocol"))
+        } else if held > 0 {
+            let problem = format!("cannot switch protocol: the decoder holds {held} more bytes");
+            Err(io::Error::new(io::ErrorKind::InvalidData, problem))
+        } else {
+            let info = io.outbox.info.clone();
+            Ok(Some(Switched::new(io.transport, unread, info, io.gauge)))
+        }
     }
-}
-
-fn copy_of(error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), error.to_string())
 }

@@ -15,6 +15,10 @@ pub(super) fn repeat(failure: &io::Error, channel: ChannelId) -> io::Error {
     io::Error::new(failure.kind(), RepeatedFailure { channel, message })
 }
 
+pub(super) fn copy_of(error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), error.to_string())
+}
+
 pub(super) fn is_repetition(error: &io::Error, channel: ChannelId) -> bool {
     let repeated = error.get_ref().and_then(|cause| cause.downcast_ref());
     repeated.is_some_and(|repeated: &RepeatedFailure| repeated.channel == channel)
@@ -39,7 +43,7 @@ impl fmt::Debug for RepeatedFailure {
 
 impl Error for RepeatedFailure {}
 
-/// Why a `try_write` did not queue its message.
+/// Why a `try_write` did not queue its message, or a `try_send_event` its event.
 #[non_exhaustive]
 pub enum TryWriteError<M> {
     /// It would have had to wait. This is the message.

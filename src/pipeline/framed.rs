@@ -9,10 +9,10 @@ use futures_core::Stream;
 use futures_io::{AsyncRead, AsyncWrite};
 use futures_sink::Sink;
 
-use super::input::{self, DEFAULT_LIMIT, Input, byte_limit};
+use super::input::{Input, byte_limit};
 use super::outbox::HIGH_WATERMARK;
 use super::output;
-use crate::codec::{Decoder, Encoder, WriteBuf};
+use crate::codec::{DEFAULT_MAX_UNREAD, Decoder, Encoder, WriteBuf};
 
 /// A stream and a codec as a [`Stream`] of decoded messages and a [`Sink`] of messages to encode.
 ///
@@ -41,8 +41,18 @@ pub struct Framed<T, C> {
     input: Input,
     output: WriteBuf,
     reading: Reading,
-    /// Whether the transport has begun to close, after which some refuse to be flushed.
-    closing: bool,
+    writing: Writing,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Writing {
+    Flushed,
+    /// The encoder may hold something back.
+    Encoded,
+    /// The encoder has given its last bytes.
+    Ended,
+    /// The transport has begun to close, after which some refuse to be flushed.
+    Closing,
 }
 
 #[derive(Clone, Copy)]
@@ -58,10 +68,10 @@ impl<T, C> Framed<T, C> {
         Self {
             transport,
             codec,
-            input: Input::new(DEFAULT_LIMIT),
+            input: Input::new(DEFAULT_MAX_UNREAD),
             output: WriteBuf::new(),
             reading: Reading::Bytes,
-            closing: false,
+            writing: Writing::Flushed,
         }
     }
 
@@ -87,7 +97,8 @@ impl<T, C> Framed<T, C> {
         &mut self.transport
     }
 
-    /// Goes on with another codec, which gets the bytes that this one has not decoded.
+    /// Goes on with another codec, which gets the bytes that this one has not decoded. What a
+    /// codec keeps in buffers of its own goes with it, so flush first.
     pub fn with_codec<D>(mut self, codec: D) -> Framed<T, D> {
         self.input.start_afresh();
         Framed {
@@ -96,7 +107,7 @@ impl<T, C> Framed<T, C> {
             input: self.input,
             output: self.output,
             reading: Reading::Frames,
-            closing: self.closing,
+            writing: self.writing,
         }
     }
 
@@ -129,8 +140,7 @@ impl<T: AsyncRead + Unpin, C: Decoder> Stream for Framed<T, C> {
                     Reading::Frames
                 }
                 Reading::Frames => {
-                    let decode = |bytes: &mut _, at_eof| input::decode(codec, bytes, at_eof);
-                    if let Some(frame) = input.next_frame(decode)? {
+                    if let Some(frame) = input.next_frame(codec)? {
                         return Poll::Ready(Some(Ok(frame)));
                     }
                     if input.has_ended() {
@@ -154,14 +164,21 @@ impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::In> for Framed<T, C> {
     }
 
     fn start_send(self: Pin<&mut Self>, item: C::In) -> io::Result<()> {
-        let Self { codec, output, .. } = self.get_mut();
-        output::append(output, |output| codec.encode(item, output))
+        let this = self.get_mut();
+        if this.writing == Writing::Flushed {
+            this.writing = Writing::Encoded;
+        }
+        output::append(&mut this.output, |output| this.codec.encode(item, output))
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        if this.closing && this.output.is_empty() {
+        if this.writing == Writing::Closing && this.output.is_empty() {
             return Poll::Ready(Ok(()));
+        }
+        if this.writing == Writing::Encoded {
+            this.writing = Writing::Flushed;
+            output::append(&mut this.output, |output| this.codec.encode_flush(output))?;
         }
         ready!(this.poll_write_down_to(cx, 0))?;
         output::release(&mut this.output);
@@ -169,8 +186,16 @@ impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::In> for Framed<T, C> {
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let this = &mut *self;
+        if this.writing < Writing::Ended {
+            this.writing = Writing::Ended;
+            output::append(&mut this.output, |output| {
+                this.codec.encode_flush(output)?;
+                this.codec.encode_eof(output)
+            })?;
+        }
         ready!(self.as_mut().poll_flush(cx))?;
-        self.closing = true;
+        self.writing = Writing::Closing;
         Pin::new(&mut self.transport).poll_close(cx)
     }
 }

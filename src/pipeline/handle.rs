@@ -1,20 +1,27 @@
 //! Writing to a pipeline from any thread.
 
+use std::any::Any;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::{fmt, io};
 
 use futures_channel::oneshot;
 
-use super::failure::{TryWriteError, repeat};
-use super::mailbox::{CloseRequest, Mailbox, NotPosted, QueuedWrite};
+use super::failure::{TryWriteError, closed_error, repeat};
+use super::flushes::sign;
+use super::mail::{Mail, MailOptions, MailedEvent, Payload};
+use super::mailbox::{CloseRequest, Mailbox, NoPlace, Poster};
 use crate::net::{ChannelInfo, Closed};
 
-/// Writes to a pipeline's channel, and closes it, from any thread.
+type Outcome = oneshot::Receiver<io::Result<()>>;
+
+/// Writes to a pipeline's channel, sends it events, and pauses or closes it, from any thread.
 ///
 /// It comes from [`Context::handle`](super::Context::handle), and is `Send + Sync` if `M` is
 /// `Send`. Messages written through a handle and its clones reach the peer in the order in which
 /// they were taken, whichever threads wrote them. They wait for the loop in a mailbox that holds
-/// 1,024. A handle does not keep its channel open, and fails once its pipeline has ended.
+/// 1,024, or [a number of bytes](Self::set_byte_limit). A handle does not keep its channel open, and
+/// fails once its pipeline has ended.
 /// A write through a context does not pass the mailbox, and can overtake what waits there.
 ///
 /// A handle keeps the channel's [attributes](crate::net::Attributes) alive. If it is one of them
@@ -37,16 +44,30 @@ use crate::net::{ChannelInfo, Closed};
 /// ```
 pub struct ChannelHandle<M> {
     pub(super) mailbox: Arc<Mailbox<M>>,
+    /// Where its datagrams go.
+    peer: Option<Box<SocketAddr>>,
 }
 
 impl<M> ChannelHandle<M> {
-    pub(super) fn new(mailbox: Arc<Mailbox<M>>) -> Self {
-        Self { mailbox }
+    pub(super) fn new(mailbox: Arc<Mailbox<M>>, peer: Option<SocketAddr>) -> Self {
+        let peer = peer.map(Box::new);
+        Self { mailbox, peer }
     }
 
-    /// The channel's id, peer address, loop and attributes.
+    /// The channel's id, addresses, loop and attributes.
     pub fn info(&self) -> &ChannelInfo {
         &self.mailbox.info
+    }
+
+    /// A handle that writes to `peer`. Its writes fail unless this is a
+    /// [datagram pipeline](super::Pipeline::datagrams).
+    #[must_use]
+    pub fn to(&self, peer: SocketAddr) -> Self {
+        Self::new(self.mailbox.clone(), Some(peer))
+    }
+
+    fn peer(&self) -> Option<SocketAddr> {
+        self.peer.as_deref().copied()
     }
 
     /// Writes a message, and waits until it is in the channel's write queue. So the writer is held
@@ -64,26 +85,78 @@ impl<M> ChannelHandle<M> {
     ///
     /// If this future is dropped, the message is sent whole or not at all.
     pub async fn write(&self, message: impl Into<M>) -> io::Result<()> {
-        let (receipt, result) = oneshot::channel();
-        let mut waiting = QueuedWrite {
-            message: message.into(),
-            receipt: Some(receipt),
+        self.post(Payload::Own(message.into()), false).await
+    }
+
+    /// Writes a message, and waits until it has gone to the transport and that has been flushed. A
+    /// socket has then taken it, which is not to say that the peer has.
+    ///
+    /// Unlike [`write`](Self::write) this waits for the pipeline to be run, so do not await it in the
+    /// task that is yet to do that.
+    ///
+    /// # Errors
+    ///
+    /// Fails as `write` does, or if the channel ends before all of the message has gone.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this future is dropped, the message is sent whole or not at all.
+    pub async fn write_and_flush(&self, message: impl Into<M>) -> io::Result<()> {
+        self.post(Payload::Own(message.into()), true).await
+    }
+
+    /// Waits as [`write_and_flush`](Self::write_and_flush) does, for all that this handle and its
+    /// clones have written so far. On a channel that is closing, it waits until that has closed.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the channel ends with its output undelivered.
+    ///
+    /// # Cancel safety
+    ///
+    /// This future only waits. The output goes out even if it is dropped.
+    pub async fn flush(&self) -> io::Result<()> {
+        let Some(result) = self.enter(Payload::Nothing, true).await else {
+            return self.closed().await;
         };
-        loop {
-            match self.mailbox.post(waiting) {
-                Ok(false) => return Ok(()),
-                Ok(true) => {
-                    return result
-                        .await
-                        .unwrap_or_else(|_| Err(self.mailbox.closed_error()));
-                }
-                Err(NotPosted::Closed(_)) => return Err(self.mailbox.closed_error()),
-                Err(NotPosted::Full { write, .. }) => {
-                    waiting = write;
-                    self.mailbox.change(true).await;
-                }
-            }
+        self.outcome(result).await
+    }
+
+    async fn post(&self, payload: Payload<M>, until_flushed: bool) -> io::Result<()> {
+        match self.enter(payload, until_flushed).await {
+            Some(result) => self.outcome(result).await,
+            None => Err(self.mailbox.closed_error()),
         }
+    }
+
+    /// Waits for a place in the mailbox. `None` means that the channel takes no more.
+    async fn enter(&self, payload: Payload<M>, until_flushed: bool) -> Option<Outcome> {
+        let (receipt, result) = oneshot::channel();
+        let mut options = Box::new(MailOptions {
+            receipt: Some(receipt),
+            until_flushed,
+            peer: self.peer(),
+        });
+        loop {
+            match self.mailbox.place_for(Poster::Writer) {
+                Ok(place) => {
+                    let at_once = !until_flushed && !place.has_started();
+                    let early = options.receipt.take_if(|_| at_once);
+                    let options = Some(options);
+                    place.post(Mail { payload, options });
+                    early.into_iter().for_each(|receipt| sign(receipt, Ok(())));
+                    return Some(result);
+                }
+                Err(NoPlace::Closed) => return None,
+                Err(NoPlace::Full { .. }) => {}
+            }
+            self.mailbox.change(Poster::Writer).await;
+        }
+    }
+
+    async fn outcome(&self, result: Outcome) -> io::Result<()> {
+        let closed = |_| Err(self.mailbox.closed_error());
+        result.await.unwrap_or_else(closed)
     }
 
     /// Puts a message in the mailbox, and never waits. If the encoder then refuses it, that is
@@ -93,30 +166,126 @@ impl<M> ChannelHandle<M> {
     ///
     /// Gives the message back if the mailbox is full or the channel is closed.
     pub fn try_write(&self, message: impl Into<M>) -> Result<(), TryWriteError<M>> {
-        self.mailbox
-            .post(QueuedWrite {
-                message: message.into(),
-                receipt: None,
-            })
-            .map_err(|refusal| match refusal {
-                NotPosted::Closed(message) => {
-                    TryWriteError::Closed(message, self.mailbox.closed_error())
-                }
-                NotPosted::Full { write, .. } => TryWriteError::Full(write.message),
-            })
-            .map(drop)
+        let message = message.into();
+        match self.mailbox.place_for(Poster::Writer) {
+            Ok(place) => place.post(self.mail(Payload::Own(message))),
+            Err(refusal) => return Err(self.give_back(message, refusal)),
+        }
+        Ok(())
+    }
+
+    /// Mail that wants no receipt.
+    pub(super) fn mail(&self, payload: Payload<M>) -> Mail<M> {
+        let options = self.peer().map(|peer| MailOptions {
+            peer: Some(peer),
+            ..MailOptions::default()
+        });
+        let options = options.map(Box::new);
+        Mail { payload, options }
+    }
+
+    fn give_back<T>(&self, item: T, refusal: NoPlace) -> TryWriteError<T> {
+        match refusal {
+            NoPlace::Closed => TryWriteError::Closed(item, self.mailbox.closed_error()),
+            NoPlace::Full { .. } => TryWriteError::Full(item),
+        }
     }
 
     /// Whether the channel is open and its mailbox has room.
     pub fn is_writable(&self) -> bool {
-        self.mailbox.has_room()
+        self.mailbox.place_for(Poster::Writer).is_ok()
+    }
+
+    /// Has the mailbox hold `bytes` in place of 1,024 messages, for this handle and all others from
+    /// the same position. It is full from that size on, so the last message may pass the limit.
+    ///
+    /// `size_of` tells how many bytes a message holds, and a few dozen are added for its place. It
+    /// runs while the mailbox is locked. The [write queue](super::Pipeline::watermarks) is not counted.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `bytes` is zero.
+    #[track_caller]
+    pub fn set_byte_limit(&self, bytes: usize, size_of: fn(&M) -> usize) {
+        self.mailbox.set_byte_limit(checked_limit(bytes), size_of);
+    }
+
+    /// Queues a value for the handlers' [`on_event`](super::Handler::on_event), and waits only while
+    /// the mailbox holds 1,024 events. Those do not wait behind its writes.
+    ///
+    /// # Errors
+    ///
+    /// Fails once the channel is closed, or its input has ended and the handlers are being told so.
+    ///
+    /// # Cancel safety
+    ///
+    /// If this future is dropped, the event has not been sent.
+    pub async fn send_event(&self, mut event: impl Any + Send) -> io::Result<()> {
+        loop {
+            match self.try_send_event(event) {
+                Err(TryWriteError::Full(returned)) => event = returned,
+                result => return Ok(result?),
+            }
+            self.mailbox.change(Poster::EventSender).await;
+        }
+    }
+
+    /// As [`send_event`](Self::send_event), but never waits.
+    ///
+    /// # Errors
+    ///
+    /// Gives the event back if the mailbox is full of them, or the handlers take no more.
+    pub fn try_send_event<E: Any + Send>(&self, event: E) -> Result<(), TryWriteError<E>> {
+        match self.mailbox.place_for(Poster::EventSender) {
+            Ok(place) => place.post_event(MailedEvent {
+                value: Box::new(event),
+                peer: self.peer(),
+            }),
+            Err(refusal) => return Err(self.give_back(event, refusal)),
+        }
+        Ok(())
+    }
+
+    /// [Pauses reading](super::Context::pause_reading) when the pipeline next waits, so it may
+    /// first handle some of what it has read.
+    pub fn pause_reading(&self) {
+        self.mailbox.request_pause(true);
+    }
+
+    /// Ends a pause, whoever began it.
+    pub fn resume_reading(&self) {
+        self.mailbox.request_pause(false);
     }
 
     /// Closes the channel, starting now, once everything written so far is sent. Returns
     /// [`closed`](Self::closed).
     pub fn close(&self) -> Closed<io::Result<()>> {
-        self.mailbox.request(CloseRequest::Close);
+        self.mailbox.request_close(CloseRequest::Close, None);
         self.closed()
+    }
+
+    /// Puts a last message in the mailbox however full that is, and [closes](Self::close) the channel
+    /// behind it, starting now.
+    ///
+    /// # Errors
+    ///
+    /// The future fails as `closed` does, or if the message came too late or was refused.
+    pub fn write_and_close(&self, message: impl Into<M>) -> Closed<io::Result<()>> {
+        let ((receipt, result), mut last) =
+            (oneshot::channel(), self.mail(Payload::Own(message.into())));
+        last.options.get_or_insert_default().receipt = Some(receipt);
+        self.mailbox.request_close(CloseRequest::Close, Some(last));
+        let (closed, too_late) = (self.closed(), closed_error(self.info()));
+        Closed::when(async move {
+            closed.await?;
+            result.await.unwrap_or(Err(too_late))
+        })
+    }
+
+    /// [Aborts](super::Context::abort) the connection, starting now, and drops what waits in the
+    /// mailbox too.
+    pub fn abort(&self) {
+        self.mailbox.request_close(CloseRequest::Abort, None);
     }
 
     /// Resolves when the pipeline will send nothing more.
@@ -141,9 +310,18 @@ impl<M> ChannelHandle<M> {
     }
 }
 
+#[track_caller]
+pub(super) fn checked_limit(bytes: usize) -> usize {
+    assert!(
+        bytes > 0,
+        "a mailbox's byte limit is 0: it must be at least 1"
+    );
+    bytes
+}
+
 impl<M> Clone for ChannelHandle<M> {
     fn clone(&self) -> Self {
-        Self::new(self.mailbox.clone())
+        Self::new(self.mailbox.clone(), self.peer())
     }
 }
 

@@ -4,6 +4,7 @@ use std::io;
 
 use super::context::Context;
 use super::deadlines::Idle;
+use super::events::UserEvent;
 
 pub trait Sealed {}
 
@@ -83,6 +84,55 @@ pub trait Handler<In, Reply> {
         next: &mut impl Next<Self::Out>,
     ) -> io::Result<()> {
         let _ = (idle, ctx, next);
+        Ok(())
+    }
+
+    /// Called for each [event](Context::send_event) and each [timer](Context::set_timer), on every
+    /// handler from the first until one [takes](UserEvent::take) it. One that none takes is dropped.
+    ///
+    /// Events come in the order in which they were sent or fell due, between messages: ahead of the
+    /// next one, unless more than 1,024 come in a row. So a handler that awaits holds them back, and
+    /// a [pause](Context::pause_reading) does not. Those that wait when the input ends come before
+    /// [`on_end`](Self::on_end). If that is not called, they are dropped.
+    ///
+    /// ```
+    /// use loopgroup::pipeline::{Context, Handler, Next, TimerId, UserEvent};
+    /// use std::{io, time::Duration};
+    ///
+    /// /// Gives the peer five seconds for its first line.
+    /// struct Doorman(Option<TimerId>);
+    /// struct TooLate;
+    ///
+    /// impl Handler<String, String> for Doorman {
+    ///     type Out = String;
+    ///
+    ///     async fn on_active(&mut self, ctx: &Context<String>) -> io::Result<()> {
+    ///         self.0 = Some(ctx.set_timer(Duration::from_secs(5), TooLate));
+    ///         Ok(())
+    ///     }
+    ///
+    ///     async fn on_message(&mut self, line: String, ctx: &Context<String>, next: &mut impl Next<String>) -> io::Result<()> {
+    ///         if let Some(timer) = self.0.take() {
+    ///             ctx.cancel_timer(timer);
+    ///         }
+    ///         next.send(line).await
+    ///     }
+    ///
+    ///     async fn on_event(&mut self, event: &mut UserEvent, ctx: &Context<String>, _: &mut impl Next<String>) -> io::Result<()> {
+    ///         match event.take() {
+    ///             Some(TooLate) => ctx.write_and_close("too late"),
+    ///             None => Ok(()),
+    ///         }
+    ///     }
+    /// }
+    /// ```
+    async fn on_event(
+        &mut self,
+        event: &mut UserEvent,
+        ctx: &Context<Reply>,
+        next: &mut impl Next<Self::Out>,
+    ) -> io::Result<()> {
+        let _ = (event, ctx, next);
         Ok(())
     }
 

@@ -8,17 +8,20 @@ use bytes::BytesMut;
 use futures_io::AsyncRead;
 
 use super::pool;
-use crate::codec::Decoder;
+use crate::codec::{Decoder, no_frame_in};
 use crate::event_loop::budget;
 use crate::io_error::is_tls_hang_up;
 use crate::net::scratch;
 
-pub(super) const DEFAULT_LIMIT: u32 = 64 << 20;
 /// A partial frame up to this size waits in a buffer of its own size. A longer one stays where it
 /// is, since copying it after every read would take quadratic time.
 const COPIED_OUT: usize = 1024;
 
-pub(super) struct Input {
+#[expect(
+    missing_debug_implementations,
+    reason = "it cannot be named outside the crate"
+)]
+pub struct Input {
     bytes: BytesMut,
     /// Stops a decoder that has no maximum of its own.
     pub(super) limit: u32,
@@ -96,24 +99,23 @@ impl Input {
         if self.at_eof { Ok(()) } else { Err(error) }
     }
 
-    /// Takes the next frame. `decode` is told whether the input has ended.
     #[inline(always)]
-    pub(super) fn next_frame<F>(
+    pub(super) fn next_frame<D: Decoder>(
         &mut self,
-        decode: impl FnOnce(&mut BytesMut, bool) -> io::Result<Option<F>>,
-    ) -> io::Result<Option<F>> {
+        decoder: &mut D,
+    ) -> io::Result<Option<D::Item>> {
         if self.stuck {
             return Ok(None);
         }
-        let before = self.bytes.len();
-        match decode(&mut self.bytes, self.at_eof) {
+        let before = (self.bytes.len(), decoder.undecoded_bytes());
+        match decode(decoder, &mut self.bytes, self.at_eof) {
             Ok(Some(frame)) => {
                 self.erred_in_place = false;
                 Ok(Some(frame))
             }
             Ok(None) => self.rest().map(|()| None),
             Err(error) => {
-                let in_place = self.bytes.len() == before;
+                let in_place = (self.bytes.len(), decoder.undecoded_bytes()) == before;
                 self.stuck = std::mem::replace(&mut self.erred_in_place, in_place) && in_place;
                 Err(error)
             }
@@ -126,9 +128,7 @@ impl Input {
         let (held, limit) = (self.bytes.len(), self.limit);
         if held > limit as usize {
             self.stuck = true;
-            let problem =
-                format!("the decoder has found no frame in {held} bytes, and the limit is {limit}");
-            return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+            return Err(no_frame_in(held, limit as usize));
         }
         if held <= COPIED_OUT {
             let borrowed = std::mem::take(&mut self.bytes);
@@ -152,7 +152,7 @@ pub(super) fn byte_limit(what: &str, bytes: usize) -> u32 {
 }
 
 #[inline]
-pub(super) fn decode<D: Decoder>(
+fn decode<D: Decoder>(
     decoder: &mut D,
     bytes: &mut BytesMut,
     at_eof: bool,

@@ -3,7 +3,7 @@
 use std::fmt::Debug;
 use std::io;
 
-use super::{Context, Emitter, Ending, Handler, Idle, Next, Outbound};
+use super::{Context, Emitter, Ending, Handler, Idle, Next, Outbound, UserEvent};
 
 /// A stage that logs every event and message at its place in the pipeline, and changes nothing.
 ///
@@ -59,6 +59,16 @@ impl<M: Debug, Reply> Handler<M, Reply> for Logging {
         _: &mut impl Next<M>,
     ) -> io::Result<()> {
         log!(debug, stage = self.stage, channel = %ctx.info().id(), "idle: {idle:?}");
+        Ok(())
+    }
+
+    async fn on_event(
+        &mut self,
+        event: &mut UserEvent,
+        ctx: &Context<Reply>,
+        _: &mut impl Next<M>,
+    ) -> io::Result<()> {
+        log!(debug, stage = self.stage, channel = %ctx.info().id(), "event: {event:?}");
         Ok(())
     }
 

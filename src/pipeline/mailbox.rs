@@ -1,42 +1,20 @@
-//! The bounded queue between a channel's handles, on any thread, and its pipeline.
+//! The bounded queues between a channel's handles, on any thread, and its pipeline.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
-use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::{Poll, Waker};
-
-use futures_channel::oneshot;
+use std::{io, mem};
 
 use super::failure::{closed_error, repeat};
+use super::mail::{Mail, MailedEvent};
 use crate::event_loop::Latch;
 use crate::net::ChannelInfo;
 use crate::panic;
 use crate::sync::lock;
 
-/// Counted in messages: their size is unknown until the loop has encoded them.
+/// The most events, and the most messages unless those are limited in bytes.
 pub(super) const CAPACITY: usize = 1024;
-
-pub(super) struct QueuedWrite<M> {
-    pub(super) message: M,
-    /// Told whether the message got into the write queue.
-    pub(super) receipt: Option<oneshot::Sender<io::Result<()>>>,
-}
-
-/// Why a write was not taken.
-pub(super) enum NotPosted<M> {
-    Closed(M),
-    Full {
-        write: QueuedWrite<M>,
-        /// Whether the peer is the cause, rather than a loop that has not got round to it.
-        peer_is_slow: bool,
-    },
-}
-
-pub(super) enum CloseRequest {
-    Close,
-    Abort(io::Error),
-}
 
 pub(super) struct Mailbox<M> {
     pub(super) info: ChannelInfo,
@@ -47,47 +25,104 @@ pub(super) struct Mailbox<M> {
 }
 
 struct MailboxState<M> {
-    writes: VecDeque<QueuedWrite<M>>,
+    writes: VecDeque<Mail<M>>,
     driver: Option<Waker>,
-    request: Option<CloseRequest>,
     /// Whether the pipeline is being run, and so takes writes out.
     started: bool,
-    /// Takes no more writes.
+    /// Takes no more writes or events.
     sealed: bool,
+    events_ended: bool,
     peer_is_slow: bool,
-    waiting: Option<Box<WaitingWriters>>,
+    extras: Option<Box<MailboxExtras<M>>>,
 }
 
-/// Writers that found the mailbox full, by their numbers in the order of arrival. One is woken for
-/// each message that is taken out, so that waking costs no more than the writers' number.
+/// What most mailboxes never need.
+struct MailboxExtras<M> {
+    requests: Requests,
+    events: VecDeque<MailedEvent>,
+    byte_limit: Option<ByteLimit<M>>,
+    line: WaitingLine,
+}
+
 #[derive(Default)]
-struct WaitingWriters {
+pub(super) struct Requests {
+    pub(super) close: Option<CloseRequest>,
+    pub(super) pause: Option<bool>,
+    pub(super) has_events: bool,
+}
+
+pub(super) enum CloseRequest {
+    Close,
+    /// Drops the output, for this reason.
+    Disconnect(io::Error),
+    Abort,
+}
+
+struct ByteLimit<M> {
+    limit: usize,
+    size_of: fn(&M) -> usize,
+    /// One for each write, and their sum.
+    sizes: VecDeque<usize>,
+    total: usize,
+}
+
+impl<M> ByteLimit<M> {
+    /// A message's place counts too, so that empty ones are bounded.
+    fn add(&mut self, mail: &Mail<M>) {
+        let size = mail.payload.size(self.size_of).min(self.limit);
+        let size = size.saturating_add(size_of::<(Mail<M>, usize)>());
+        self.sizes.push_back(size);
+        self.total = self.total.saturating_add(size);
+    }
+}
+
+/// Who wants a place.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Poster {
+    Writer,
+    /// A writer that gives up on a slow peer.
+    Broadcast,
+    EventSender,
+}
+
+/// Why there is no place.
+pub(super) enum NoPlace {
+    Closed,
+    Full {
+        /// Whether the peer is the cause, rather than a loop that has not got round to it.
+        peer_is_slow: bool,
+    },
+}
+
+/// Posters that found the mailbox full, by their numbers in the order of arrival. One is woken for
+/// each item that is taken out, so that waking costs no more than the posters' number.
+#[derive(Default)]
+struct WaitingLine {
     arrivals: u64,
-    patient: BTreeMap<u64, Waker>,
-    /// Broadcasts, which give up on a slow peer.
-    impatient: BTreeMap<u64, Waker>,
+    by_kind: [BTreeMap<u64, Waker>; 3],
 }
 
-impl WaitingWriters {
-    fn of(&mut self, patient: bool) -> &mut BTreeMap<u64, Waker> {
-        if patient {
-            &mut self.patient
-        } else {
-            &mut self.impatient
-        }
+impl WaitingLine {
+    fn of(&mut self, poster: Poster) -> &mut BTreeMap<u64, Waker> {
+        &mut self.by_kind[poster as usize]
     }
 
-    fn pop_first(&mut self) -> Option<Waker> {
-        let first = |writers: &BTreeMap<_, _>| *writers.keys().next().unwrap_or(&u64::MAX);
-        let patient = first(&self.patient) < first(&self.impatient);
-        Some(self.of(patient).pop_first()?.1)
+    /// The first who wants the same kind of place as `poster`.
+    fn pop_first(&mut self, poster: Poster) -> Option<Waker> {
+        let mut first = |poster| *self.of(poster).keys().next().unwrap_or(&u64::MAX);
+        let next = match poster {
+            Poster::EventSender => poster,
+            _ if first(Poster::Writer) < first(Poster::Broadcast) => Poster::Writer,
+            _ => Poster::Broadcast,
+        };
+        Some(self.of(next).pop_first()?.1)
     }
 }
 
-/// A writer's place among the waiting. If the writer gives up after its wake-up, the next gets it.
+/// A poster's place in the line. If the poster gives up after its wake-up, the next gets that.
 struct PlaceInLine<'a, M> {
     mailbox: &'a Mailbox<M>,
-    patient: bool,
+    poster: Poster,
     number: Option<u64>,
 }
 
@@ -95,15 +130,105 @@ impl<M> Drop for PlaceInLine<'_, M> {
     fn drop(&mut self) {
         let Some(number) = self.number else { return };
         let mut state = lock(&self.mailbox.state);
-        let Some(waiting) = &mut state.waiting else {
-            return;
-        };
-        let own = waiting.of(self.patient).remove(&number);
-        let next = own.is_none().then(|| waiting.pop_first()).flatten();
+        let line = &mut state.extras().line;
+        let own = line.of(self.poster).remove(&number);
+        let next = own.is_none().then(|| line.pop_first(self.poster)).flatten();
         drop(state);
         next.into_iter().for_each(panic::wake);
     }
 }
+
+impl<M> MailboxState<M> {
+    fn extras(&mut self) -> &mut MailboxExtras<M> {
+        self.extras.get_or_insert_with(|| {
+            Box::new(MailboxExtras {
+                requests: Requests::default(),
+                events: VecDeque::new(),
+                byte_limit: None,
+                line: WaitingLine::default(),
+            })
+        })
+    }
+
+    /// How much is in use of the room for writes, and how much room there is.
+    fn fill(&self) -> (usize, usize) {
+        match self.extras.as_ref().and_then(|it| it.byte_limit.as_ref()) {
+            Some(bytes) => (bytes.total, bytes.limit),
+            None => (self.writes.len(), CAPACITY),
+        }
+    }
+
+    fn check_room(&self, poster: Poster) -> Result<(), NoPlace> {
+        let (used, room) = match poster {
+            _ if self.sealed => return Err(NoPlace::Closed),
+            Poster::EventSender if self.events_ended => return Err(NoPlace::Closed),
+            Poster::EventSender => {
+                let events = self.extras.as_ref().map_or(0, |it| it.events.len());
+                (events, CAPACITY)
+            }
+            Poster::Writer | Poster::Broadcast => self.fill(),
+        };
+        let peer_is_slow = self.peer_is_slow;
+        match used < room {
+            true => Ok(()),
+            false => Err(NoPlace::Full { peer_is_slow }),
+        }
+    }
+
+    fn push(&mut self, mail: Mail<M>) {
+        if let Some(bytes) = self.extras.as_mut().and_then(|it| it.byte_limit.as_mut()) {
+            bytes.add(&mail);
+        }
+        self.writes.push_back(mail);
+    }
+
+    fn request_close(&mut self, request: CloseRequest) {
+        let close = &mut self.extras().requests.close;
+        if matches!(close, None | Some(CloseRequest::Close)) {
+            *close = Some(request);
+        }
+    }
+}
+
+/// Room for one item. The mailbox is locked meanwhile.
+pub(super) struct FreePlace<'a, M>(MutexGuard<'a, MailboxState<M>>);
+
+impl<M> FreePlace<'_, M> {
+    /// Whether the pipeline is being run. Until then no receipt would come.
+    pub(super) fn has_started(&self) -> bool {
+        self.0.started
+    }
+
+    pub(super) fn post(mut self, mail: Mail<M>) {
+        self.0.push(mail);
+        wake_driver(self.0);
+    }
+
+    pub(super) fn post_event(mut self, event: MailedEvent) {
+        self.0.extras().events.push_back(event);
+        wake_driver(self.0);
+    }
+}
+
+fn wake_driver<M>(mut state: MutexGuard<'_, MailboxState<M>>) {
+    let driver = state.driver.take();
+    drop(state);
+    driver.into_iter().for_each(panic::wake);
+}
+
+/// Wakes all of these kinds who wait, and `also`.
+fn wake_all<M>(mut state: MutexGuard<'_, MailboxState<M>>, kinds: &[Poster], also: Option<Waker>) {
+    let mut woken = BTreeMap::new();
+    if let Some(extras) = &mut state.extras {
+        for kind in kinds {
+            woken.append(extras.line.of(*kind));
+        }
+    }
+    drop(state);
+    woken.into_values().chain(also).for_each(panic::wake);
+}
+
+const EVERYONE: &[Poster] = &[Poster::Writer, Poster::Broadcast, Poster::EventSender];
 
 /// The handles' side.
 impl<M> Mailbox<M> {
@@ -111,11 +236,11 @@ impl<M> Mailbox<M> {
         let state = MailboxState {
             writes: VecDeque::new(),
             driver: None,
-            request: None,
             started: false,
             sealed: false,
+            events_ended: false,
             peer_is_slow: false,
-            waiting: None,
+            extras: None,
         };
         Self {
             info,
@@ -125,69 +250,88 @@ impl<M> Mailbox<M> {
         }
     }
 
-    /// Returns whether the pipeline is being run. Until then no receipt would come.
-    pub(super) fn post(&self, mut write: QueuedWrite<M>) -> Result<bool, NotPosted<M>> {
-        let mut state = lock(&self.state);
-        if state.sealed {
-            return Err(NotPosted::Closed(write.message));
-        }
-        if state.writes.len() >= CAPACITY {
-            let peer_is_slow = state.peer_is_slow;
-            return Err(NotPosted::Full {
-                write,
-                peer_is_slow,
-            });
-        }
-        write.receipt.take_if(|_| !state.started);
-        state.writes.push_back(write);
-        let (driver, started) = (state.driver.take(), state.started);
-        drop(state);
-        driver.into_iter().for_each(panic::wake);
-        Ok(started)
+    pub(super) fn place_for(&self, poster: Poster) -> Result<FreePlace<'_, M>, NoPlace> {
+        let state = lock(&self.state);
+        state.check_room(poster).map(|()| FreePlace(state))
     }
 
-    /// Resolves when it is worth posting again: when there is room, when the mailbox is sealed, or
-    /// unless the caller is `patient`, when the peer is slow.
-    pub(super) async fn change(&self, patient: bool) {
+    /// Resolves when it is worth asking for a place again.
+    pub(super) async fn change(&self, poster: Poster) {
         let mut place = PlaceInLine {
             mailbox: self,
-            patient,
+            poster,
             number: None,
         };
         poll_fn(|cx| {
             let waker = cx.waker().clone();
             let mut state = lock(&self.state);
-            let is_full = state.writes.len() >= CAPACITY;
-            if state.sealed || !is_full || (state.peer_is_slow && !patient) {
-                let place = (state.waiting.as_mut()).zip(place.number.take());
-                let _dropped_after_the_lock = place.map(|(all, own)| all.of(patient).remove(&own));
-                drop(state);
-                return Poll::Ready(());
-            }
-            // A writer that was woken in vain keeps its number.
-            let waiting = state.waiting.get_or_insert_default();
-            waiting.arrivals += 1;
-            let number = *place.number.get_or_insert(waiting.arrivals);
-            let _dropped_after_the_lock = waiting.of(patient).insert(number, waker);
+            let waits = match state.check_room(poster) {
+                Err(NoPlace::Full { peer_is_slow }) => !peer_is_slow || poster != Poster::Broadcast,
+                Ok(()) | Err(NoPlace::Closed) => false,
+            };
+            let line = &mut state.extras().line;
+            let _dropped_after_the_lock = if waits {
+                // A poster that was woken in vain keeps its number.
+                line.arrivals += 1;
+                let number = *place.number.get_or_insert(line.arrivals);
+                line.of(poster).insert(number, waker)
+            } else {
+                let number = place.number.take();
+                number.and_then(|own| line.of(poster).remove(&own))
+            };
             drop(state);
-            Poll::Pending
+            if waits {
+                Poll::Pending
+            } else {
+                Poll::Ready(())
+            }
         })
         .await;
     }
 
-    pub(super) fn request(&self, request: CloseRequest) {
+    /// Takes no more after `last`, which gets in however full the mailbox is. Gives `last` back if
+    /// it comes too late.
+    pub(super) fn request_close(
+        &self,
+        request: CloseRequest,
+        mut last: Option<Mail<M>>,
+    ) -> Option<Mail<M>> {
         let mut state = lock(&self.state);
-        if !matches!(state.request, Some(CloseRequest::Abort(_))) {
-            state.request = Some(request);
+        if let Some(mail) = last.take_if(|_| !state.sealed) {
+            state.push(mail);
         }
+        state.request_close(request);
+        state.sealed = true;
         let driver = state.driver.take();
-        Self::seal_locked(state);
-        driver.into_iter().for_each(panic::wake);
+        wake_all(state, EVERYONE, driver);
+        last
     }
 
-    pub(super) fn has_room(&self) -> bool {
-        let state = lock(&self.state);
-        !state.sealed && state.writes.len() < CAPACITY
+    pub(super) fn request_pause(&self, pause: bool) {
+        let mut state = lock(&self.state);
+        state.extras().requests.pause = Some(pause);
+        wake_driver(state);
+    }
+
+    pub(super) fn set_byte_limit(&self, limit: usize, size_of: fn(&M) -> usize) {
+        let mut state = lock(&self.state);
+        let mut bytes = ByteLimit {
+            limit,
+            size_of,
+            sizes: VecDeque::new(),
+            total: 0,
+        };
+        state.writes.iter().for_each(|mail| bytes.add(mail));
+        state.extras().byte_limit = Some(bytes);
+        wake_all(state, &[Poster::Writer, Poster::Broadcast], None);
+    }
+
+    /// How far behind a full mailbox is, in words.
+    pub(super) fn describe_limit(&self) -> String {
+        match &lock(&self.state).extras().byte_limit {
+            Some(bytes) => format!("{} bytes", bytes.limit),
+            None => format!("{CAPACITY} broadcasts"),
+        }
     }
 
     pub(super) fn closed_error(&self) -> io::Error {
@@ -204,57 +348,75 @@ impl<M> Mailbox<M> {
         lock(&self.state).started = true;
     }
 
-    /// Returns the request and the number of writes that wait now. What comes later wakes `driver`.
-    pub(super) fn check(&self, driver: &Waker) -> (Option<CloseRequest>, usize) {
+    /// Returns the requests and the number of writes that wait now. What comes later wakes `driver`.
+    pub(super) fn check(&self, driver: &Waker) -> (Option<Requests>, usize) {
         let mut state = lock(&self.state);
         let known = state.driver.get_or_insert_with(|| driver.clone());
         known.clone_from(driver);
-        (state.request.take(), state.writes.len())
+        let requests = state.extras.as_mut().map(|extras| Requests {
+            has_events: !extras.events.is_empty(),
+            ..mem::take(&mut extras.requests)
+        });
+        (requests, state.writes.len())
     }
 
-    pub(super) fn take(&self) -> Option<QueuedWrite<M>> {
+    pub(super) fn take(&self) -> Option<Mail<M>> {
         let mut state = lock(&self.state);
-        let write = state.writes.pop_front();
-        if state.writes.is_empty() && state.writes.capacity() > 4 {
+        let mail = state.writes.pop_front();
+        let is_empty = state.writes.is_empty();
+        if is_empty && state.writes.capacity() > 4 {
             // An idle member of a set keeps room for one broadcast, not for its largest burst.
             state.writes.shrink_to(4);
         }
+        let Some(extras) = &mut state.extras else {
+            return mail;
+        };
+        if let Some(bytes) = &mut extras.byte_limit {
+            let size = bytes.sizes.pop_front().unwrap_or(0);
+            bytes.total = bytes.total.saturating_sub(size);
+            if is_empty {
+                bytes.sizes.shrink_to(4);
+            }
+        }
         // Writers are let in only at half full, so that each finds room for many messages.
-        let has_room = state.writes.len() <= CAPACITY / 2;
-        let waiting = state.waiting.as_mut().filter(|_| has_room);
-        let next = waiting.and_then(|waiting| waiting.pop_first());
+        let (used, room) = state.fill();
+        let next = (used <= room / 2).then(|| state.extras().line.pop_first(Poster::Writer));
+        drop(state);
+        next.flatten().into_iter().for_each(panic::wake);
+        mail
+    }
+
+    pub(super) fn take_event(&self) -> Option<MailedEvent> {
+        let mut state = lock(&self.state);
+        let extras = state.extras.as_mut()?;
+        let event = extras.events.pop_front()?;
+        if extras.events.is_empty() {
+            extras.events = VecDeque::new();
+        }
+        let next = extras.line.pop_first(Poster::EventSender);
         drop(state);
         next.into_iter().for_each(panic::wake);
-        write
+        Some(event)
     }
 
     pub(super) fn set_peer_is_slow(&self, slow: bool) {
         let mut state = lock(&self.state);
         state.peer_is_slow = slow;
-        let waiting = state.waiting.as_mut().filter(|_| slow);
-        let giving_up = waiting.map(|waiting| std::mem::take(&mut waiting.impatient));
-        drop(state);
-        giving_up
-            .into_iter()
-            .flat_map(BTreeMap::into_values)
-            .for_each(panic::wake);
+        if slow {
+            wake_all(state, &[Poster::Broadcast], None);
+        }
+    }
+
+    pub(super) fn end_events(&self) {
+        let mut state = lock(&self.state);
+        state.events_ended = true;
+        wake_all(state, &[Poster::EventSender], None);
     }
 
     pub(super) fn seal(&self) {
-        Self::seal_locked(lock(&self.state));
-    }
-
-    fn seal_locked(mut state: MutexGuard<'_, MailboxState<M>>) {
+        let mut state = lock(&self.state);
         state.sealed = true;
-        let Some(waiting) = state.waiting.take() else {
-            return;
-        };
-        drop(state);
-        let writers = waiting
-            .patient
-            .into_values()
-            .chain(waiting.impatient.into_values());
-        writers.for_each(panic::wake);
+        wake_all(state, EVERYONE, None);
     }
 
     /// Nothing more will be taken out. A handle that lives on must not keep the driver's waker.
@@ -264,11 +426,15 @@ impl<M> Mailbox<M> {
         }
         self.seal();
         let mut state = lock(&self.state);
-        let (undelivered, _driver) = (std::mem::take(&mut state.writes), state.driver.take());
+        let (writes, _driver) = (mem::take(&mut state.writes), state.driver.take());
+        let events = state.extras.take().map(|extras| extras.events);
         drop(state);
         self.closed.set();
-        for write in undelivered {
-            panic::contain("a waker, or the destructor of a message,", || drop(write));
+        for mail in writes {
+            panic::contain("a waker, or the destructor of a message,", || drop(mail));
+        }
+        for event in events.into_iter().flatten() {
+            panic::contain("the destructor of an event", || drop(event));
         }
     }
 }

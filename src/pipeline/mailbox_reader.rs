@@ -5,12 +5,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 
+use super::flushes::sign;
 use super::handle::ChannelHandle;
 use super::life::LifeEvent;
-use super::mailbox::{CloseRequest, Mailbox};
+use super::mail::{Mail, MailOptions};
+use super::mailbox::{CAPACITY, CloseRequest, Mailbox, Requests};
 use super::outbound::Position;
-use super::outbox::{AnyMailbox, Outbox};
-use crate::panic;
+use super::outbox::{AnyMailbox, Carries, Outbox};
 
 pub(super) struct MailboxReader<M: 'static> {
     mailbox: Arc<Mailbox<M>>,
@@ -30,6 +31,51 @@ impl<M> MailboxReader<M> {
         }));
         mailbox
     }
+
+    fn carry_out(&self, requests: Requests, outbox: &Outbox) {
+        match requests.close {
+            Some(CloseRequest::Close) => outbox.note(LifeEvent::CloseAsked),
+            Some(CloseRequest::Disconnect(error)) => outbox.end_with(LifeEvent::Aborted, error),
+            Some(CloseRequest::Abort) => outbox.abort(),
+            None => {}
+        }
+        if let Some(pause) = requests.pause {
+            outbox.controls().is_paused.set(pause);
+        }
+        if requests.has_events {
+            let waiting = outbox.controls().events.borrow().sent();
+            self.move_events(outbox, CAPACITY.saturating_sub(waiting));
+        }
+    }
+
+    fn move_events(&self, outbox: &Outbox, most: usize) {
+        for event in std::iter::from_fn(|| self.mailbox.take_event()).take(most) {
+            let events = &outbox.controls().events;
+            events.borrow_mut().send(event.value, event.peer);
+        }
+    }
+
+    fn write(&self, Mail { payload, options }: Mail<M>, outbox: &Outbox) {
+        let MailOptions {
+            receipt,
+            until_flushed,
+            peer,
+        } = options.map_or_else(MailOptions::default, |options| *options);
+        let stages = &self.position.stages;
+        let result = payload.into_message().and_then(|message| match message {
+            None => Ok(()),
+            Some(message) if peer.is_some() || outbox.carries == Carries::Datagrams => {
+                outbox.put_for(peer, stages, message)
+            }
+            Some(message) => outbox.put(stages, message),
+        });
+        match (result, receipt) {
+            (Ok(()), Some(receipt)) if until_flushed => outbox.flush(stages, receipt),
+            (result, Some(receipt)) => sign(receipt, result),
+            (Err(error), None) => log!(warn, "a message for {} was refused: {error}", outbox.info),
+            (Ok(()), None) => {}
+        }
+    }
 }
 
 impl<M> AnyMailbox for MailboxReader<M> {
@@ -37,26 +83,18 @@ impl<M> AnyMailbox for MailboxReader<M> {
         if outbox.life().is_over() {
             return;
         }
-        let (request, waiting) = self.mailbox.check(driver);
-        match request {
-            Some(CloseRequest::Close) => outbox.note(LifeEvent::CloseAsked),
-            Some(CloseRequest::Abort(error)) => outbox.end_with(LifeEvent::Aborted, error),
-            None => {}
+        let (requests, waiting) = self.mailbox.check(driver);
+        if let Some(requests) = requests {
+            self.carry_out(requests, outbox);
         }
         // Only the messages that were there: senders could keep this going for ever, and a later
         // message wakes the driver anyway.
         for index in 0..waiting {
             let admitted = outbox.is_writable() || resumed && index == 0;
-            let Some(write) = admitted.then(|| self.mailbox.take()).flatten() else {
+            let Some(mail) = admitted.then(|| self.mailbox.take()).flatten() else {
                 break;
             };
-            let (stages, info) = (&self.position.stages, &outbox.info);
-            let result = outbox.put(|queue| stages.put(write.message, info, queue));
-            match (result, write.receipt) {
-                (result, Some(receipt)) => panic::contain("a waker", || _ = receipt.send(result)),
-                (Err(error), None) => log!(warn, "a message for {info} was refused: {error}"),
-                (Ok(()), None) => {}
-            }
+            self.write(mail, outbox);
         }
     }
 
@@ -73,6 +111,10 @@ impl<M> AnyMailbox for MailboxReader<M> {
             self.mailbox.seal();
         } else if outbox.has_started() {
             self.mailbox.start();
+            if !outbox.takes_events() {
+                self.mailbox.end_events();
+                self.move_events(outbox, CAPACITY);
+            }
         }
     }
 }

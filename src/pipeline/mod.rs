@@ -1,4 +1,5 @@
-//! Protocol servers as a chain of typed stages over a stream.
+//! Protocol servers as a chain of typed stages over a stream, a transport of
+//! [messages](Pipeline::messages) or a [UDP socket](Pipeline::datagrams).
 //!
 //! ```text
 //!            +-------+    +---------+    +---------+    +---------+
@@ -23,7 +24,7 @@
 //!
 //! A pipeline takes care of these by itself:
 //!
-//! - **Order.** One message is handled at a time. Reading pauses while a handler awaits, and
+//! - **Order.** One message or [event](Handler::on_event) is handled at a time. Reading pauses while a handler awaits, and
 //!   writing and timeouts go on.
 //! - **Flushing.** Writes gather, and go out in one system call when the handlers have dealt with
 //!   what was read, or have to wait.
@@ -41,18 +42,25 @@ mod builder;
 #[cfg(doctest)]
 mod compile_fail;
 mod context;
+mod controls;
+mod datagrams;
 mod deadlines;
 mod dispatch;
 mod driver;
+mod dynamic;
+mod events;
 mod failure;
+mod flushes;
 mod framed;
 mod handle;
 mod handler;
 mod input;
 mod life;
 mod logging;
+mod mail;
 mod mailbox;
 mod mailbox_reader;
+mod messages;
 mod not_send;
 mod outbound;
 mod outbox;
@@ -67,7 +75,10 @@ mod transport;
 
 pub use builder::Pipeline;
 pub use context::Context;
+pub use datagrams::DatagramChannel;
 pub use deadlines::Idle;
+pub use dynamic::{BoxStages, DynNext, Optional};
+pub use events::{TimerId, UserEvent};
 pub use failure::TryWriteError;
 pub use framed::Framed;
 pub use handle::ChannelHandle;

@@ -1,6 +1,6 @@
 //! The way of a written message to the write queue.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::{fmt, io};
@@ -11,7 +11,8 @@ use crate::net::ChannelInfo;
 
 /// An outbound stage. It turns what later stages write into any number of messages of type `Out`.
 ///
-/// It runs inside the writer's call, and cannot wait.
+/// It runs inside the writer's call, and cannot wait. It may hold messages back until
+/// [`on_flush`](Self::on_flush).
 ///
 /// ```
 /// use loopgroup::pipeline::{Emitter, Outbound};
@@ -42,6 +43,53 @@ pub trait Outbound<Out> {
     ///
     /// An error goes to the writer, and nothing of this write is sent.
     fn on_write(&mut self, message: Self::In, next: &mut Emitter<'_, Out>) -> io::Result<()>;
+
+    /// Passes on what the stage holds back, since the output is about to be sent.
+    ///
+    /// If the stage has been written to, this is called when the handlers have dealt with what was
+    /// read or have to wait, and at a `flush`. What is held does not count towards the
+    /// [watermarks](super::Pipeline::watermarks), so pass a batch on when it has grown large.
+    ///
+    /// ```
+    /// use loopgroup::pipeline::{Emitter, Outbound};
+    /// use std::io;
+    ///
+    /// /// Joins what is written together into one line.
+    /// struct Batches(Vec<String>);
+    ///
+    /// impl Outbound<String> for Batches {
+    ///     type In = String;
+    ///
+    ///     fn on_write(&mut self, word: String, next: &mut Emitter<'_, String>) -> io::Result<()> {
+    ///         self.0.push(word);
+    ///         if self.0.len() < 100 { Ok(()) } else { self.on_flush(next) }
+    ///     }
+    ///
+    ///     fn on_flush(&mut self, next: &mut Emitter<'_, String>) -> io::Result<()> {
+    ///         let batch = std::mem::take(&mut self.0);
+    ///         if batch.is_empty() { Ok(()) } else { next.write(batch.join(" ")) }
+    ///     }
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// An error ends the connection, and what is queued is lost.
+    fn on_flush(&mut self, next: &mut Emitter<'_, Out>) -> io::Result<()> {
+        let _ = next;
+        Ok(())
+    }
+
+    /// Writes the stage's last messages, such as a trailer. It is called once, after the last
+    /// `on_flush`, when the channel closes or switches protocol, but not when it fails or is aborted.
+    ///
+    /// # Errors
+    ///
+    /// An error ends the connection, and the last messages of every stage are lost.
+    fn on_close(&mut self, next: &mut Emitter<'_, Out>) -> io::Result<()> {
+        let _ = next;
+        Ok(())
+    }
 }
 
 impl<Out, O: Outbound<Out> + ?Sized> Outbound<Out> for Box<O> {
@@ -49,6 +97,14 @@ impl<Out, O: Outbound<Out> + ?Sized> Outbound<Out> for Box<O> {
 
     fn on_write(&mut self, message: O::In, next: &mut Emitter<'_, Out>) -> io::Result<()> {
         (**self).on_write(message, next)
+    }
+
+    fn on_flush(&mut self, next: &mut Emitter<'_, Out>) -> io::Result<()> {
+        (**self).on_flush(next)
+    }
+
+    fn on_close(&mut self, next: &mut Emitter<'_, Out>) -> io::Result<()> {
+        (**self).on_close(next)
     }
 }
 
@@ -82,8 +138,25 @@ impl<M> fmt::Debug for Emitter<'_, M> {
 }
 
 /// All the outbound stages from one place to the head, with their types erased.
-pub trait Put<M> {
+pub trait Put<M>: PutBoundary {
     fn put(&self, message: M, info: &ChannelInfo, queue: &mut WriteBuf) -> io::Result<()>;
+}
+
+/// The same stages, for a caller that does not know the type of their messages.
+pub trait PutBoundary {
+    fn put_boundary(
+        &self,
+        at: Boundary,
+        info: &ChannelInfo,
+        queue: &mut WriteBuf,
+    ) -> io::Result<()>;
+}
+
+/// A point in the output at which the stages hold nothing back.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Boundary {
+    Flush,
+    Close,
 }
 
 /// A place in the pipeline from which messages of type `M` are written.
@@ -114,20 +187,57 @@ impl<E: Encoder> Put<E::In> for RefCell<E> {
     }
 }
 
+impl<E: Encoder> PutBoundary for RefCell<E> {
+    #[inline]
+    fn put_boundary(&self, at: Boundary, _: &ChannelInfo, queue: &mut WriteBuf) -> io::Result<()> {
+        let mut encoder = self.borrow_mut();
+        encoder.encode_flush(queue)?;
+        match at {
+            Boundary::Flush => Ok(()),
+            Boundary::Close => encoder.encode_eof(queue),
+        }
+    }
+}
+
 pub(super) struct OutboundStage<O, Out> {
-    pub(super) stage: RefCell<O>,
-    pub(super) next: Rc<Position<Out>>,
+    stage: RefCell<O>,
+    next: Rc<Position<Out>>,
+    is_flushed: Cell<bool>,
+}
+
+impl<O, Out> OutboundStage<O, Out> {
+    pub(super) fn new(stage: O, next: Rc<Position<Out>>) -> Self {
+        Self {
+            stage: RefCell::new(stage),
+            next,
+            is_flushed: Cell::new(true),
+        }
+    }
 }
 
 impl<O: Outbound<Out>, Out> Put<O::In> for OutboundStage<O, Out> {
     fn put(&self, message: O::In, info: &ChannelInfo, queue: &mut WriteBuf) -> io::Result<()> {
-        self.stage.borrow_mut().on_write(
-            message,
-            &mut Emitter {
-                next: &self.next.stages,
-                info,
-                queue,
-            },
-        )
+        self.is_flushed.set(false);
+        let next = &self.next.stages;
+        let mut stage = self.stage.borrow_mut();
+        stage.on_write(message, &mut Emitter { next, info, queue })
+    }
+}
+
+impl<O: Outbound<Out>, Out> PutBoundary for OutboundStage<O, Out> {
+    fn put_boundary(
+        &self,
+        at: Boundary,
+        info: &ChannelInfo,
+        queue: &mut WriteBuf,
+    ) -> io::Result<()> {
+        let (next, mut stage) = (&self.next.stages, self.stage.borrow_mut());
+        if !self.is_flushed.replace(true) {
+            stage.on_flush(&mut Emitter { next, info, queue })?;
+        }
+        if at == Boundary::Close {
+            stage.on_close(&mut Emitter { next, info, queue })?;
+        }
+        next.put_boundary(at, info, queue)
     }
 }

@@ -1,22 +1,26 @@
 //! What a pipeline's writers share with its driver: the write queue, and the connection's life.
 //!
-//! Writers only encode into the queue. All I/O is the driver's. Each kind of waiter has a latch of
+//! Writers only encode into the queue. All I/O is the driver's. Each kind of waiter has a list of
 //! its own, so that nobody is woken who cannot go on.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::VecDeque;
-use std::io;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
+use std::{io, mem};
 
 use bytes::BytesMut;
 
-use super::failure::{closed_error, repeat};
+use super::controls::Controls;
+use super::failure::{closed_error, copy_of, repeat};
+use super::flushes::{Flushes, Receipt, sign};
 use super::life::{Life, LifeEvent};
+use super::outbound::{Boundary, Put, PutBoundary};
 use super::output;
 use crate::codec::WriteBuf;
 use crate::event_loop::Latch;
+use crate::io_error::invalid;
 use crate::net::ChannelInfo;
 use crate::panic;
 
@@ -25,6 +29,7 @@ pub(super) const HIGH_WATERMARK: u32 = 64 * 1024;
 
 pub(super) struct Outbox {
     pub(super) info: ChannelInfo,
+    pub(super) carries: Carries,
     pub(super) queue: RefCell<WriteBuf>,
     pub(super) watermarks: Cell<(u32, u32)>,
     life: Cell<Life>,
@@ -32,11 +37,31 @@ pub(super) struct Outbox {
     writable: Cell<bool>,
     /// Whether an [`Idle::Writer`](super::Idle::Writer) event waits for the handlers to be free.
     pub(super) writer_idle: Cell<bool>,
+    held: Cell<Held>,
     started: Cell<bool>,
+    /// Set before the handlers' `on_end`.
+    events_ended: Cell<bool>,
     /// Whether the driver must be woken to notice a change. While it is being polled it need not.
     parked: Cell<bool>,
     driver: Cell<Option<Waker>>,
     extras: OnceCell<Box<OutboxExtras>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Carries {
+    Bytes,
+    Messages,
+    Datagrams,
+}
+
+/// What the outbound stages and the encoder hold back.
+#[derive(Clone, Copy, PartialEq)]
+enum Held {
+    Nothing,
+    /// They have been written to since they were flushed.
+    Perhaps,
+    /// They have been closed.
+    NeverAgain,
 }
 
 /// What most connections never need.
@@ -48,11 +73,8 @@ struct OutboxExtras {
     closing: OnceCell<Arc<Latch>>,
     /// Input that was read for their sake, while the handlers were busy.
     read_ahead: RefCell<BytesMut>,
-    /// For those who await a flush, each with the value of `sent` that it waits for. Ascending.
-    flushes: RefCell<VecDeque<(u64, Arc<Latch>)>>,
-    /// Bytes handed to the transport, and how many of those it has flushed.
-    sent: Cell<u64>,
-    flushed: Cell<u64>,
+    flushes: RefCell<Flushes>,
+    controls: OnceCell<Box<Controls>>,
     mailboxes: RefCell<Vec<Rc<dyn AnyMailbox>>>,
     failure: RefCell<Option<io::Error>>,
 }
@@ -69,15 +91,18 @@ pub(super) trait AnyMailbox {
 }
 
 impl Outbox {
-    pub(super) fn new(info: ChannelInfo) -> Rc<Self> {
+    pub(super) fn new(info: ChannelInfo, carries: Carries) -> Rc<Self> {
         Rc::new(Self {
             info,
+            carries,
             queue: RefCell::default(),
             watermarks: Cell::new((LOW_WATERMARK, HIGH_WATERMARK)),
             life: Cell::new(Life::NEW),
             writable: Cell::new(true),
             writer_idle: Cell::new(false),
+            held: Cell::new(Held::Nothing),
             started: Cell::new(false),
+            events_ended: Cell::new(false),
             parked: Cell::new(false),
             driver: Cell::new(None),
             extras: OnceCell::new(),
@@ -86,6 +111,41 @@ impl Outbox {
 
     fn extras(&self) -> &OutboxExtras {
         self.extras.get_or_init(Box::default)
+    }
+
+    /// For the driver. Whoever changes them from outside it calls [`control`](Self::control).
+    pub(super) fn controls(&self) -> &Controls {
+        self.extras().controls.get_or_init(Box::default)
+    }
+
+    #[inline]
+    pub(super) fn controls_if_any(&self) -> Option<&Controls> {
+        self.extras.get()?.controls.get().map(|it| &**it)
+    }
+
+    /// Changes the controls, and has the driver look at them.
+    pub(super) fn control<R>(&self, change: impl FnOnce(&Controls) -> R) -> R {
+        let result = change(self.controls());
+        self.wake_driver();
+        result
+    }
+
+    pub(super) fn takes_events(&self) -> bool {
+        self.life().takes_writes() && !self.events_ended.get()
+    }
+
+    /// From now on events are refused. Those in the mailboxes join the queue.
+    pub(super) fn end_events(&self) {
+        self.events_ended.set(true);
+        self.for_each_mailbox(|mailbox| mailbox.follow(self));
+    }
+
+    /// An event may hold a context, and so the channel.
+    pub(super) fn drop_events(&self) {
+        if let Some(controls) = self.controls_if_any() {
+            let events = controls.events.take();
+            panic::contain("the destructor of an event", || drop(events));
+        }
     }
 
     // The connection's life.
@@ -119,10 +179,11 @@ impl Outbox {
         if !life.takes_writes() {
             due.extend(extras.resumed.take());
         }
-        if life.is_over() {
-            due.extend(extras.flushes.take().into_iter().map(|(_, latch)| latch));
-        }
         due.iter().for_each(|latch| _ = latch.set());
+        if life.is_over() {
+            let unflushed = extras.flushes.borrow_mut().take_all();
+            unflushed.for_each(|receipt| sign(receipt, Err(self.closed_error())));
+        }
     }
 
     pub(super) fn start(&self) {
@@ -138,8 +199,24 @@ impl Outbox {
     pub(super) fn end_with(&self, how: LifeEvent, error: io::Error) {
         if !self.life().is_over() {
             self.extras().failure.replace(Some(error));
-            self.queue.take();
+            // An outbound stage that aborts does so while the queue is lent to it.
+            let _ = self
+                .queue
+                .try_borrow_mut()
+                .map(|mut it| mem::take(&mut *it));
+            if self.held.get() == Held::Perhaps {
+                self.note(LifeEvent::Queued);
+            }
             self.note(how);
+        }
+    }
+
+    pub(super) fn abort(&self) {
+        if !self.life().is_over() {
+            self.controls().resets.set(true);
+            let problem = format!("{} was aborted", self.info);
+            let error = io::Error::new(io::ErrorKind::ConnectionAborted, problem);
+            self.end_with(LifeEvent::Aborted, error);
         }
     }
 
@@ -171,6 +248,7 @@ impl Outbox {
             self.fail(io::Error::new(io::ErrorKind::BrokenPipe, problem));
         }
         self.driver.take();
+        self.drop_events();
         drop(self.extras.get().map(|extras| extras.mailboxes.take()));
     }
 
@@ -201,12 +279,63 @@ impl Outbox {
         self.writable.get()
     }
 
-    /// Has `encode` add a message to the queue: all of it, or on an error none.
+    /// Passes a message through `stages` into the queue: all of it, or on an error none.
     #[inline]
-    pub(super) fn put(
+    pub(super) fn put<M>(&self, stages: &dyn Put<M>, message: M) -> io::Result<()> {
+        self.held.set(Held::Perhaps);
+        self.append(|queue| stages.put(message, &self.info, queue))
+    }
+
+    /// As `put`, for a datagram. No stage may keep any of it for a write to another peer.
+    pub(super) fn put_for<M>(
         &self,
-        encode: impl FnOnce(&mut WriteBuf) -> io::Result<()>,
+        peer: Option<SocketAddr>,
+        stages: &dyn Put<M>,
+        message: M,
     ) -> io::Result<()> {
+        if self.carries != Carries::Datagrams {
+            return Err(invalid(
+                "only a datagram pipeline can write `to` an address",
+            ));
+        }
+        self.controls().writing_to(peer, || {
+            self.append(|queue| {
+                let put = stages.put(message, &self.info, queue);
+                put.and(stages.put_boundary(Boundary::Flush, &self.info, queue))
+            })
+        })
+    }
+
+    /// Has the last position's `stages` pass on what they hold.
+    #[inline]
+    pub(super) fn flush_stages(&self, stages: &dyn PutBoundary) {
+        if self.held.get() == Held::Perhaps {
+            self.held.set(Held::Nothing);
+            self.put_boundary(stages, Boundary::Flush);
+        }
+    }
+
+    /// Has them write their last. Returns `false` if they had already.
+    pub(super) fn close_stages(&self, stages: &dyn PutBoundary) -> bool {
+        let is_first = self.held.replace(Held::NeverAgain) != Held::NeverAgain;
+        if is_first {
+            self.put_boundary(stages, Boundary::Close);
+        }
+        is_first
+    }
+
+    #[inline]
+    fn put_boundary(&self, stages: &dyn PutBoundary, at: Boundary) {
+        if !self.life().is_over()
+            && let Err(error) = self.append(|queue| stages.put_boundary(at, &self.info, queue))
+        {
+            self.life.update(|life| life.after(LifeEvent::Queued));
+            self.fail(error);
+        }
+    }
+
+    #[inline]
+    fn append(&self, encode: impl FnOnce(&mut WriteBuf) -> io::Result<()>) -> io::Result<()> {
         let Ok(mut queue) = self.queue.try_borrow_mut() else {
             return Err(io::Error::other(
                 "an outbound stage cannot write through a context: use its `Emitter`",
@@ -214,8 +343,9 @@ impl Outbox {
         };
         let result = output::append(&mut queue, encode);
         if queue.is_empty() {
-            // Nothing was added, so there is nothing to flush, and nothing to count as activity.
+            // Nothing was added, which is no activity. But a stage may hold what it was given.
             output::release(&mut queue);
+            self.wake_driver();
             return result;
         }
         if queue.len() > self.watermarks.get().1 as usize {
@@ -223,6 +353,12 @@ impl Outbox {
         }
         self.note(LifeEvent::Queued);
         result
+    }
+
+    /// Whether all that was written has gone out, and more may come.
+    #[inline]
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.life().is_flushed() && self.life().takes_writes() && self.held.get() == Held::Nothing
     }
 
     /// Waits until the queue has been down to the low watermark, even if it is full again by then.
@@ -247,7 +383,7 @@ impl Outbox {
             !self.is_writable() && self.queue.borrow().len() <= self.watermarks.get().0 as usize;
         self.writable.update(|writable| writable | resumes);
         if let Some(extras) = self.extras.get() {
-            extras.sent.update(|sent| sent + count as u64);
+            extras.flushes.borrow_mut().sent += count as u64;
             if resumes && let Some(resumed) = extras.resumed.take() {
                 resumed.set();
             }
@@ -255,39 +391,32 @@ impl Outbox {
         resumes
     }
 
-    /// Waits until what is queued now has gone out, whatever is queued behind it.
-    pub(super) async fn flush(&self) -> io::Result<()> {
+    /// Signs `receipt` when what `stages` hold and what is queued now have gone out, whatever is
+    /// queued behind that.
+    pub(super) fn flush(&self, stages: &dyn PutBoundary, receipt: Receipt) {
+        if self.held.get() == Held::Perhaps {
+            self.put_boundary(stages, Boundary::Flush);
+        }
         if self.life().is_flushed() {
-            return Ok(());
+            sign(receipt, Ok(()));
+        } else if self.life().is_over() {
+            sign(receipt, Err(self.closed_error()));
+        } else {
+            let queued = self.queue.borrow().len();
+            self.extras().flushes.borrow_mut().push(queued, receipt);
         }
-        if self.life().is_over() {
-            return Err(self.closed_error());
-        }
-        let extras = self.extras();
-        let mark = extras.sent.get() + self.queue.borrow().len() as u64;
-        let flushed = {
-            let mut flushes = extras.flushes.borrow_mut();
-            if flushes.back().is_none_or(|(last, _)| *last != mark) {
-                flushes.push_back((mark, Arc::default()));
-            }
-            flushes[flushes.len() - 1].1.wait()
-        };
-        flushed.await;
-        match extras.flushed.get() > mark {
-            true => Ok(()),
-            false => Err(self.closed_error()),
-        }
+    }
+
+    /// How many bytes the transport has taken, since this was first asked.
+    pub(super) fn sent(&self) -> u64 {
+        self.extras().flushes.borrow().sent
     }
 
     /// Whether somebody waits only for the transport to be flushed.
     #[inline]
     pub(super) fn is_flush_due(&self) -> bool {
-        self.extras.get().is_some_and(|extras| {
-            let flushes = extras.flushes.borrow();
-            flushes
-                .front()
-                .is_some_and(|(mark, _)| *mark <= extras.sent.get())
-        })
+        let extras = self.extras.get();
+        extras.is_some_and(|extras| extras.flushes.borrow().is_due())
     }
 
     /// The transport has flushed all that it has taken.
@@ -299,10 +428,15 @@ impl Outbox {
         let Some(extras) = self.extras.get() else {
             return;
         };
-        extras.flushed.set(extras.sent.get() + 1);
-        while self.is_flush_due() {
-            let due = extras.flushes.borrow_mut().pop_front();
-            due.inspect(|(_, latch)| _ = latch.set());
+        while let Some(receipt) = { extras.flushes.borrow_mut().pop_due() } {
+            sign(receipt, Ok(()));
+        }
+    }
+
+    /// The datagram that ends at `mark` could not be sent.
+    pub(super) fn note_lost(&self, mark: u64, error: &io::Error) {
+        while let Some(receipt) = { self.extras().flushes.borrow_mut().remove_at(mark) } {
+            sign(receipt, Err(copy_of(error)));
         }
     }
 
@@ -323,7 +457,7 @@ impl Outbox {
     pub(super) fn driver_waits(&self, waker: &Waker) {
         let known = self.driver.take().filter(|known| known.will_wake(waker));
         let waker = known.unwrap_or_else(|| waker.clone());
-        std::mem::forget(self.driver.replace(Some(waker))); // Forgets `None`, to skip a drop check.
+        mem::forget(self.driver.replace(Some(waker))); // Forgets `None`, to skip a drop check.
         self.parked.set(true);
     }
 

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, Weak};
 use std::task::Wake;
 use std::{fmt, io};
 
-use super::handle::ChannelHandle;
-use super::mailbox::{CAPACITY, CloseRequest, NotPosted, QueuedWrite};
+use super::handle::{ChannelHandle, checked_limit};
+use super::mail::Payload;
+use super::mailbox::{CloseRequest, NoPlace, Poster};
 use crate::event_loop::{LatchWait, budget};
 use crate::net::{ChannelId, ChannelInfo, Closed};
 use crate::sync::lock;
@@ -37,7 +38,8 @@ pub struct ChannelSet<M> {
 }
 
 /// What a broadcast does about a member whose peer reads too slowly: the system's buffer is full,
-/// the write queue is over its watermark, and 1,024 more messages wait behind that.
+/// the write queue is over its watermark, and its mailbox is full, of 1,024 messages or to its
+/// [byte limit](ChannelSet::byte_limit).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SlowMember {
@@ -60,11 +62,14 @@ pub struct Broadcast {
     pub slow: usize,
 }
 
+type SizeOf<M> = fn(&M) -> usize;
+
 struct Members<M> {
     /// Each with the link that removes it when it closes.
     by_id: BTreeMap<ChannelId, (ChannelHandle<M>, LatchWait)>,
     /// What broadcasts go through without the lock. Made anew after the members have changed.
     snapshot: Option<Arc<[ChannelHandle<M>]>>,
+    byte_limit: Option<(usize, SizeOf<M>)>,
 }
 
 impl<M: Send + 'static> ChannelSet<M> {
@@ -79,14 +84,39 @@ impl<M: Send + 'static> ChannelSet<M> {
             members: Arc::new(Mutex::new(Members {
                 by_id: BTreeMap::new(),
                 snapshot: None,
+                byte_limit: None,
             })),
             slow_member,
         }
     }
 
+    /// Gives each member, present or future, this [byte limit](ChannelHandle::set_byte_limit) for
+    /// what waits in its mailbox. It replaces the member's own, and stays when the member leaves.
+    ///
+    /// ```
+    /// let room = loopgroup::pipeline::ChannelSet::new().byte_limit(1 << 20, String::len);
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// Panics if `bytes` is zero.
+    #[must_use]
+    #[track_caller]
+    pub fn byte_limit(self, bytes: usize, size_of: fn(&M) -> usize) -> Self {
+        let bytes = checked_limit(bytes);
+        lock(&self.members).byte_limit = Some((bytes, size_of));
+        for member in self.snapshot().iter() {
+            member.set_byte_limit(bytes, size_of);
+        }
+        self
+    }
+
     /// Adds a channel. Returns `false` if it is a member already, or has closed.
     pub fn insert(&self, handle: ChannelHandle<M>) -> bool {
         let id = handle.info().id();
+        if let Some((bytes, size_of)) = { lock(&self.members).byte_limit } {
+            handle.set_byte_limit(bytes, size_of);
+        }
         let leave = Arc::new(Leave {
             members: Arc::downgrade(&self.members),
             id,
@@ -124,9 +154,13 @@ impl<M: Send + 'static> ChannelSet<M> {
         self.len() == 0
     }
 
-    /// Queues a clone of `message` for every member. For a large one, make `M` a `Bytes` or an `Arc`.
+    /// Queues `message` for every member.
     ///
-    /// This waits only while a member's loop is 1,024 messages behind. A member whose peer is
+    /// They share one copy while it waits, and each clones that when it has room to encode it. A
+    /// payload that is a `Bytes` stays shared to the end, if the encoder uses
+    /// [`put_shared`](crate::codec::WriteBuf::put_shared) as this crate's do.
+    ///
+    /// This waits only while a member's loop has let its mailbox fill. A member whose peer is
     /// behind is treated as the set's [`SlowMember`] policy says.
     ///
     /// # Cancel safety
@@ -154,58 +188,56 @@ impl<M: Send + 'static> ChannelSet<M> {
     {
         // A sender that never has to wait must still let the members on its own loop run.
         poll_fn(|cx| budget::poll_spend(cx)).await;
-        let (members, message) = (self.snapshot(), message.into());
+        let (members, payload) = (self.snapshot(), Payload::for_many(message.into()));
         let mut outcome = Broadcast::default();
         // Those that have room get the message before any is waited for.
         let mut behind = Vec::new();
         for member in members.iter().filter(|member| chosen(member.info())) {
-            let write = QueuedWrite {
-                message: message.clone(),
-                receipt: None,
-            };
-            behind.extend(
-                self.offer(member, write, &mut outcome)
-                    .map(|retry| (member, retry)),
-            );
+            if !self.offer(member, &payload, &mut outcome) {
+                behind.push(member);
+            }
         }
-        while let Some((member, write)) = behind.pop() {
-            let patient = self.slow_member == SlowMember::Wait;
-            member.mailbox.change(patient).await;
-            behind.extend(
-                self.offer(member, write, &mut outcome)
-                    .map(|retry| (member, retry)),
-            );
+        while let Some(member) = behind.pop() {
+            let poster = match self.slow_member {
+                SlowMember::Wait => Poster::Writer,
+                SlowMember::Disconnect | SlowMember::Skip => Poster::Broadcast,
+            };
+            member.mailbox.change(poster).await;
+            if !self.offer(member, &payload, &mut outcome) {
+                behind.push(member);
+            }
         }
         outcome
     }
 
-    /// Gives the write back if it is to be offered again after a change.
+    /// Returns `false` if the message is to be offered again after a change.
     fn offer(
         &self,
         member: &ChannelHandle<M>,
-        write: QueuedWrite<M>,
+        payload: &Payload<M>,
         outcome: &mut Broadcast,
-    ) -> Option<QueuedWrite<M>> {
-        match member.mailbox.post(write) {
-            Ok(_) => outcome.queued += 1,
-            Err(NotPosted::Closed(_)) => {}
-            Err(NotPosted::Full {
-                peer_is_slow: true, ..
-            }) if self.slow_member != SlowMember::Wait => {
+    ) -> bool
+    where
+        M: Clone,
+    {
+        let (mailbox, mail) = (&member.mailbox, member.mail(payload.duplicate()));
+        match mailbox.place_for(Poster::Broadcast) {
+            Ok(place) => {
+                place.post(mail);
+                outcome.queued += 1;
+            }
+            Err(NoPlace::Closed) => {}
+            Err(NoPlace::Full { peer_is_slow: true }) if self.slow_member != SlowMember::Wait => {
                 outcome.slow += 1;
                 if self.slow_member == SlowMember::Disconnect {
-                    let reason = format!(
-                        "{} reads too slowly: it is {CAPACITY} broadcasts behind",
-                        member.info()
-                    );
-                    member
-                        .mailbox
-                        .request(CloseRequest::Abort(io::Error::other(reason)));
+                    let (info, limit) = (member.info(), mailbox.describe_limit());
+                    let reason = format!("{info} reads too slowly: it is {limit} behind");
+                    mailbox.request_close(CloseRequest::Disconnect(io::Error::other(reason)), None);
                 }
             }
-            Err(NotPosted::Full { write, .. }) => return Some(write),
+            Err(NoPlace::Full { .. }) => return false,
         }
-        None
+        true
     }
 
     /// [Closes](ChannelHandle::close) every member, starting now. The future resolves when they all
@@ -221,7 +253,9 @@ impl<M: Send + 'static> ChannelSet<M> {
     }
 
     fn snapshot(&self) -> Arc<[ChannelHandle<M>]> {
-        let Members { by_id, snapshot } = &mut *lock(&self.members);
+        let Members {
+            by_id, snapshot, ..
+        } = &mut *lock(&self.members);
         snapshot
             .get_or_insert_with(|| by_id.values().map(|(handle, _)| handle.clone()).collect())
             .clone()

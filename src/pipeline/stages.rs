@@ -7,11 +7,11 @@ use std::cell::RefCell;
 use std::io;
 use std::rc::Rc;
 
-use bytes::BytesMut;
-
 use super::context::Context;
 use super::deadlines::Idle;
+use super::events::UserEvent;
 use super::handler::{Ending, Handler, Next, Sealed};
+use super::input::Input;
 use super::outbound::Position;
 use crate::codec::{Decoder, Encoder};
 use crate::panic;
@@ -46,7 +46,9 @@ pub trait Stages: Sealed {
     #[doc(hidden)]
     fn position(&self) -> Rc<Position<Self::Reply>>;
     #[doc(hidden)]
-    fn decode(&mut self, input: &mut BytesMut, at_eof: bool) -> io::Result<Option<Self::Frame>>;
+    fn next_frame(&mut self, input: &mut Input) -> io::Result<Option<Self::Frame>>;
+    #[doc(hidden)]
+    fn undecoded_bytes(&self) -> usize;
     #[doc(hidden)]
     async fn deliver(
         &mut self,
@@ -58,7 +60,7 @@ pub trait Stages: Sealed {
     #[doc(hidden)]
     async fn raise(
         &mut self,
-        event: StageEvent,
+        event: &mut StageEvent,
         next: &mut impl Next<Self::Message>,
     ) -> io::Result<()>;
     #[doc(hidden)]
@@ -74,9 +76,10 @@ pub enum Event {
 }
 
 /// An event at which the handlers may also pass messages on.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub enum StageEvent {
     Idle(Idle),
+    User(Box<UserEvent>),
     End(Ending),
 }
 
@@ -94,8 +97,12 @@ impl<C: Decoder + Encoder + 'static> Stages for Head<C> {
     }
 
     #[inline]
-    fn decode(&mut self, input: &mut BytesMut, at_eof: bool) -> io::Result<Option<Self::Frame>> {
-        super::input::decode(&mut *self.0.stages.borrow_mut(), input, at_eof)
+    fn next_frame(&mut self, input: &mut Input) -> io::Result<Option<Self::Frame>> {
+        input.next_frame(&mut *self.0.stages.borrow_mut())
+    }
+
+    fn undecoded_bytes(&self) -> usize {
+        self.0.stages.borrow().undecoded_bytes()
     }
 
     #[inline]
@@ -115,7 +122,11 @@ impl<C: Decoder + Encoder + 'static> Stages for Head<C> {
         }
     }
 
-    async fn raise(&mut self, _: StageEvent, _: &mut impl Next<Self::Message>) -> io::Result<()> {
+    async fn raise(
+        &mut self,
+        _: &mut StageEvent,
+        _: &mut impl Next<Self::Message>,
+    ) -> io::Result<()> {
         Ok(())
     }
 
@@ -142,8 +153,12 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
     }
 
     #[inline]
-    fn decode(&mut self, input: &mut BytesMut, at_eof: bool) -> io::Result<Option<S::Frame>> {
-        self.earlier.decode(input, at_eof)
+    fn next_frame(&mut self, input: &mut Input) -> io::Result<Option<S::Frame>> {
+        self.earlier.next_frame(input)
+    }
+
+    fn undecoded_bytes(&self) -> usize {
+        self.earlier.undecoded_bytes()
     }
 
     async fn deliver(&mut self, frame: S::Frame, next: &mut impl Next<H::Out>) -> io::Result<()> {
@@ -178,7 +193,11 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
         }
     }
 
-    async fn raise(&mut self, event: StageEvent, next: &mut impl Next<H::Out>) -> io::Result<()> {
+    async fn raise(
+        &mut self,
+        event: &mut StageEvent,
+        next: &mut impl Next<H::Out>,
+    ) -> io::Result<()> {
         let Self {
             earlier,
             handler,
@@ -191,8 +210,10 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
         // What this handler holds back is not lost to an earlier one's error.
         let own = match event {
             _ if ctx.is_closed() => Ok(()),
-            StageEvent::Idle(idle) => boxed_in_debug!(handler.on_idle(idle, ctx, next)).await,
-            StageEvent::End(ending) => boxed_in_debug!(handler.on_end(ending, ctx, next)).await,
+            StageEvent::Idle(idle) => boxed_in_debug!(handler.on_idle(*idle, ctx, next)).await,
+            StageEvent::User(event) if event.is_taken() => Ok(()),
+            StageEvent::User(event) => boxed_in_debug!(handler.on_event(event, ctx, next)).await,
+            StageEvent::End(ending) => boxed_in_debug!(handler.on_end(*ending, ctx, next)).await,
         };
         first_error(earlier, own, ctx)
     }
@@ -241,8 +262,12 @@ impl<S: Stages, Reply: 'static> Stages for WithOutbound<S, Reply> {
     }
 
     #[inline]
-    fn decode(&mut self, input: &mut BytesMut, at_eof: bool) -> io::Result<Option<S::Frame>> {
-        self.earlier.decode(input, at_eof)
+    fn next_frame(&mut self, input: &mut Input) -> io::Result<Option<S::Frame>> {
+        self.earlier.next_frame(input)
+    }
+
+    fn undecoded_bytes(&self) -> usize {
+        self.earlier.undecoded_bytes()
     }
 
     fn deliver(
@@ -259,7 +284,7 @@ impl<S: Stages, Reply: 'static> Stages for WithOutbound<S, Reply> {
 
     fn raise(
         &mut self,
-        event: StageEvent,
+        event: &mut StageEvent,
         next: &mut impl Next<S::Message>,
     ) -> impl Future<Output = io::Result<()>> {
         self.earlier.raise(event, next)

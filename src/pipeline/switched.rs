@@ -59,6 +59,10 @@ impl<T> Channel for Switched<T> {
     fn queued_bytes(&self) -> Option<usize> {
         self.gauge.queued(&self.transport)
     }
+
+    fn reset_on_drop(&self) {
+        self.gauge.reset_on_drop(&self.transport);
+    }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for Switched<T> {

@@ -1,5 +1,6 @@
 //! Testing a connection's handler with no socket, no thread and no waiting.
 
+use std::net::SocketAddr;
 use std::panic::resume_unwind;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -70,10 +71,33 @@ impl TestChannel {
     pub fn new(
         handler: impl AsyncFnOnce(TestStream) -> io::Result<()> + 'static,
     ) -> io::Result<Self> {
+        Self::start(|| ChannelInfo::new(None), handler)
+    }
+
+    /// As [`new`](Self::new), and the channel has these addresses. A datagram pipeline takes it for
+    /// a socket that is connected to `peer`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the system cannot give the loop a selector.
+    #[track_caller]
+    pub fn between(
+        local: SocketAddr,
+        peer: SocketAddr,
+        handler: impl AsyncFnOnce(TestStream) -> io::Result<()> + 'static,
+    ) -> io::Result<Self> {
+        Self::start(|| ChannelInfo::between(local, peer), handler)
+    }
+
+    #[track_caller]
+    fn start(
+        make_info: impl FnOnce() -> io::Result<ChannelInfo>,
+        handler: impl AsyncFnOnce(TestStream) -> io::Result<()> + 'static,
+    ) -> io::Result<Self> {
         let driver = Driver::standalone(LoopConfig::named("test-channel".to_owned()))?;
         let entered = driver.enter();
         driver.local.clock.pause();
-        let (peer, info) = (Arc::<Mutex<TestPeer>>::default(), ChannelInfo::new(None)?);
+        let (peer, info) = (Arc::<Mutex<TestPeer>>::default(), make_info()?);
         let stream = TestStream {
             peer: peer.clone(),
             info: info.clone(),
@@ -91,7 +115,7 @@ impl TestChannel {
         Ok(channel)
     }
 
-    /// The channel's id, loop and attributes. It has no peer address.
+    /// The channel's id, loop and attributes, and any [addresses](Self::between).
     pub fn info(&self) -> &ChannelInfo {
         &self.info
     }
@@ -99,6 +123,20 @@ impl TestChannel {
     /// Sends bytes to the handler.
     pub fn push(&mut self, bytes: impl AsRef<[u8]>) {
         self.act(|peer| peer.sent.extend_from_slice(bytes.as_ref()));
+    }
+
+    /// Sends a datagram to a [datagram pipeline](super::Pipeline::datagrams).
+    pub fn push_datagram(&mut self, bytes: impl AsRef<[u8]>, sender: SocketAddr) {
+        let datagram = (Bytes::copy_from_slice(bytes.as_ref()), sender);
+        self.act(|peer| peer.sent_datagrams.push_back(datagram));
+    }
+
+    /// How many of the bytes that were pushed the handler has not read.
+    pub fn unread(&mut self) -> usize {
+        self.settle();
+        let peer = lock(&self.peer);
+        let in_datagrams = peer.sent_datagrams.iter().map(|(bytes, _)| bytes.len());
+        peer.sent.len() + in_datagrams.sum::<usize>()
     }
 
     /// Closes the test's sending side. The handler can still write.
@@ -115,6 +153,12 @@ impl TestChannel {
     pub fn take(&mut self) -> Bytes {
         self.settle();
         lock(&self.peer).received.split().freeze()
+    }
+
+    /// Takes the datagrams that the handler has sent since the last call, each with its target.
+    pub fn take_datagrams(&mut self) -> Vec<(Bytes, SocketAddr)> {
+        self.settle();
+        std::mem::take(&mut lock(&self.peer).received_datagrams)
     }
 
     /// Stops reading, so that not one more byte can be sent to the test.
@@ -151,6 +195,12 @@ impl TestChannel {
     pub fn is_closed(&mut self) -> bool {
         self.settle();
         lock(&self.peer).received_eof
+    }
+
+    /// Whether the handler has [aborted](super::Context::abort), so that a TCP peer would get a reset.
+    pub fn is_aborted(&mut self) -> bool {
+        self.settle();
+        lock(&self.peer).received_reset
     }
 
     /// Takes what the handler returned. `None` while it is still running.

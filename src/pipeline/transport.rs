@@ -2,7 +2,7 @@
 //! watching for the end.
 //!
 //! Every poll of a pipeline begins with [`PipelineIo::pump`], and every poll that waits ends with
-//! [`PipelineIo::poll_deadline`].
+//! [`PipelineIo::poll_deadline`]. The `stages` that they pass are the outbound ones, from the last.
 
 use std::future::poll_fn;
 use std::io;
@@ -13,8 +13,10 @@ use std::time::Duration;
 
 use futures_io::{AsyncRead, AsyncWrite};
 
+use super::controls::{Controls, NewPeriod};
 use super::deadlines::{DeadlineKind, Deadlines, Idle};
 use super::life::{LifeEvent, Phase};
+use super::outbound::PutBoundary;
 use super::outbox::Outbox;
 use super::output;
 use crate::event_loop::{LatchWait, budget, local};
@@ -92,6 +94,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
     /// A timeout or an abort drops the work, and is the error.
     pub(super) async fn alongside<R>(
         &mut self,
+        stages: &dyn PutBoundary,
         mut work: Pin<&mut impl Future<Output = R>>,
     ) -> io::Result<R> {
         let mut resumed = false;
@@ -99,12 +102,12 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
             self.outbox.driver_runs();
             // The work may be waiting for this output to go.
             if std::mem::replace(&mut resumed, true) {
-                self.pump(cx);
+                self.pump(cx, stages);
             }
             if let Poll::Ready(result) = work.as_mut().poll(cx) {
                 return Poll::Ready(Ok(result));
             }
-            self.pump(cx);
+            self.pump(cx, stages);
             self.watch_input(cx);
             if self.outbox.life().phase() == Phase::Aborted {
                 return Poll::Ready(Err(self.outbox.closed_error()));
@@ -118,22 +121,24 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
 
     /// Writes what it can without waiting.
     #[inline(always)]
-    pub(super) fn pump(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn pump(&mut self, cx: &mut Context<'_>, stages: &dyn PutBoundary) {
         self.outbox.driver_runs();
         if self.shutdown.poll_set(cx.waker()).is_ready() {
             self.outbox.note(LifeEvent::InputEnded);
         }
         self.outbox.collect_mail(cx.waker(), false);
-        let life = self.outbox.life();
-        let is_at_rest = life.is_flushed() && life.takes_writes();
-        if !life.is_over() && !is_at_rest {
-            self.write_out(cx);
+        if !self.outbox.life().is_over() && !self.outbox.is_at_rest() {
+            self.write_out(cx, stages);
+        }
+        if let Some(controls) = self.outbox.controls_if_any() {
+            controls.events.borrow_mut().watch(cx);
+            change_periods(controls, &mut self.timing, &self.outbox);
         }
     }
 
-    fn write_out(&mut self, cx: &mut Context<'_>) {
+    fn write_out(&mut self, cx: &mut Context<'_>, stages: &dyn PutBoundary) {
         let mut wrote = false;
-        let (output, yielded) = budget::apart(|| self.poll_output(cx, &mut wrote));
+        let (output, yielded) = budget::apart(|| self.poll_output(cx, stages, &mut wrote));
         let blocked = output.is_pending() && !yielded;
         if let Poll::Ready(Err(error)) = output {
             self.outbox.fail(error);
@@ -149,9 +154,22 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
     }
 
     #[inline]
-    fn poll_output(&mut self, cx: &mut Context<'_>, wrote: &mut bool) -> Poll<io::Result<()>> {
+    fn poll_output(
+        &mut self,
+        cx: &mut Context<'_>,
+        stages: &dyn PutBoundary,
+        wrote: &mut bool,
+    ) -> Poll<io::Result<()>> {
         let (outbox, mut transport) = (&*self.outbox, Pin::new(&mut self.transport));
-        while !outbox.life().is_flushed() && !outbox.life().is_over() {
+        loop {
+            outbox.flush_stages(stages);
+            let life = outbox.life();
+            if life.is_flushed() && life.phase() == Phase::Flushing && outbox.close_stages(stages) {
+                continue;
+            }
+            if life.is_flushed() || life.is_over() {
+                break;
+            }
             let mut queue = outbox.queue.borrow_mut();
             if queue.is_empty() || outbox.is_flush_due() {
                 if queue.is_empty() {
@@ -200,7 +218,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
     }
 
     /// Looks for the peer's EOF or reset, for whoever awaits `Context::closing`.
-    fn read_ahead(&mut self, cx: &mut Context<'_>) {
+    pub(super) fn read_ahead(&mut self, cx: &mut Context<'_>) {
         let outbox = self.outbox.clone();
         let Some(ahead) = outbox.read_ahead() else {
             return;
@@ -333,5 +351,18 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         // Output that has not moved for so long is not worth waiting for.
         self.outbox.end_with(LifeEvent::Aborted, timeout);
         Err(self.outbox.closed_error())
+    }
+}
+
+fn change_periods(controls: &Controls, timing: &mut Option<Box<Timing>>, outbox: &Outbox) {
+    for NewPeriod { kind, period, from } in controls.new_periods.take() {
+        if kind == DeadlineKind::Event(Idle::Writer) {
+            outbox.writer_idle.set(false);
+        }
+        let deadlines = &mut timing.get_or_insert_with(Timing::new).deadlines;
+        match period {
+            Some(period) => deadlines.set(kind, period, from),
+            None => deadlines.unset(kind),
+        }
     }
 }

@@ -181,6 +181,11 @@ impl<K: MioStream> Socket<K> {
         0
     }
 
+    /// Forgets that output.
+    pub(crate) fn drop_unsent(&self, _cx: IoContext<'_>) {
+        if_on_ring!(self, _cx, drop_unsent());
+    }
+
     /// Sends EOF behind all that was written.
     pub(crate) fn shut_down_writing(&self, _cx: IoContext<'_>) -> io::Result<()> {
         if_on_ring!(self, _cx, shut_down_writing());

@@ -16,7 +16,7 @@ use crate::Bootstrap;
 #[cfg(feature = "rustls")]
 use crate::interop::rustls023;
 use crate::io_error::invalid;
-use crate::net::{Channel, ChannelInfo, TcpChannel};
+use crate::net::{Channel, TcpChannel, channel_through};
 
 /// A pooled client for `http` URLs. For `https` or other settings, see [`Connector`].
 ///
@@ -185,17 +185,7 @@ impl ClientStream {
 }
 
 impl Channel for ClientStream {
-    fn info(&self) -> &ChannelInfo {
-        self.io.info()
-    }
-
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        self.io.unacknowledged_bytes()
-    }
-
-    fn queued_bytes(&self) -> Option<usize> {
-        self.io.queued_bytes()
-    }
+    channel_through!(this => &this.io);
 }
 
 impl Connection for ClientStream {

@@ -142,6 +142,10 @@ impl<K: MioStream> UringStream<'_, K> {
         self.locked(|stream| stream.unsent())
     }
 
+    pub(crate) fn drop_unsent(&self) {
+        self.locked(|stream| stream.drop_unsent());
+    }
+
     #[inline]
     fn locked<T>(&self, code: impl FnOnce(&mut Buffered<'_>) -> T) -> T {
         (self.handle).with_stream(self.source.token(), self.source.get_ref(), code)

@@ -446,6 +446,12 @@ impl Buffered<'_> {
             .map_or(0, |buffers| buffers.output.len())
     }
 
+    pub(super) fn drop_unsent(&mut self) {
+        if let Some(buffers) = &mut self.slot.buffers {
+            (buffers.output, buffers.owes_eof) = (Vec::new(), false);
+        }
+    }
+
     /// Returns whether the caller is to send EOF. Otherwise that follows the output.
     pub(super) fn end_output(&mut self) -> bool {
         self.slot.output_ended = true;

@@ -1,0 +1,100 @@
+//! Any stream channel, as one type.
+
+use std::any::Any;
+use std::fmt;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures_io::{AsyncRead, AsyncWrite};
+
+use super::info::{Channel, channel_through};
+
+/// Any stream channel as one type: TCP, TLS, Unix, or a [WebSocket's bytes](super::MessageChannel).
+///
+/// The code that takes it is compiled once, and each read and write is a dynamic call.
+///
+/// ```
+/// use loopgroup::net::{BoxChannel, TcpChannel};
+/// use loopgroup::{codec::LinesCodec, pipeline::Pipeline};
+///
+/// async fn serve(channel: BoxChannel) -> std::io::Result<()> {
+///     let lines = Pipeline::new(channel).codec(LinesCodec::new(1024));
+///     lines.run(async |line, ctx| ctx.write(line).await).await
+/// }
+///
+/// async fn serve_tcp(channel: TcpChannel) -> std::io::Result<()> {
+///     serve(BoxChannel::new(channel)).await
+/// }
+/// ```
+pub struct BoxChannel(Box<dyn AnyStream>);
+
+trait AnyStream: Channel + AsyncRead + AsyncWrite + Unpin + Send + Any {}
+
+impl<C: Channel + AsyncRead + AsyncWrite + Unpin + Send + Any> AnyStream for C {}
+
+impl BoxChannel {
+    /// Boxes `channel`.
+    pub fn new(channel: impl Channel + AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Self {
+        Self(Box::new(channel))
+    }
+
+    /// The channel inside, if it is a `C`.
+    pub fn downcast_ref<C: 'static>(&self) -> Option<&C> {
+        (&*self.0 as &dyn Any).downcast_ref()
+    }
+}
+
+impl Channel for BoxChannel {
+    channel_through!(this => &*this.0);
+}
+
+impl AsyncRead for BoxChannel {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_read(cx, buf)
+    }
+
+    fn poll_read_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &mut [IoSliceMut<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_read_vectored(cx, bufs)
+    }
+}
+
+impl AsyncWrite for BoxChannel {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write_vectored(cx, bufs)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_close(cx)
+    }
+}
+
+impl fmt::Debug for BoxChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("BoxChannel").field(self.info()).finish()
+    }
+}

@@ -1,0 +1,244 @@
+//! A transport of messages as a channel.
+
+use std::error::Error;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::{fmt, io, iter};
+
+use bytes::{Buf, Bytes};
+use futures_core::{Stream, TryStream};
+use futures_io::{AsyncRead, AsyncWrite};
+use futures_sink::Sink;
+
+use super::boxed::BoxChannel;
+use super::info::{Channel, ChannelInfo, channel_through};
+use crate::event_loop::budget;
+
+pub(crate) type BoxError = Box<dyn Error + Send + Sync>;
+
+/// The most bytes that one written message carries.
+const LARGEST_WRITE: usize = 64 * 1024;
+
+/// A transport of messages, such as a WebSocket, with the identity of the channel that it runs on.
+///
+/// The transport is a `Stream` of results and a `Sink`. So is this, with `io::Error` as its error.
+/// Give it to [`Pipeline::messages`](crate::pipeline::Pipeline::messages) for whole messages, or
+/// call [`into_bytes`](Self::into_bytes) for a protocol that only uses them to carry its bytes.
+///
+/// ```
+/// use loopgroup::codec::{LengthFieldCodec, LinesCodec};
+/// use loopgroup::net::{MessageChannel, TcpChannel};
+/// use loopgroup::pipeline::{Framed, Pipeline};
+///
+/// async fn serve(channel: TcpChannel) -> std::io::Result<()> {
+///     let frames = Framed::new(channel, LengthFieldCodec::new(65_536));
+///     let bytes = MessageChannel::new(frames, Framed::get_ref).into_bytes(Ok, |bytes| bytes);
+///     let lines = Pipeline::new(bytes).codec(LinesCodec::new(1024));
+///     lines.run(async |line, ctx| ctx.write(line).await).await
+/// }
+/// ```
+pub struct MessageChannel<T> {
+    transport: T,
+    info: ChannelInfo,
+    beneath: Option<ChannelBeneath<T>>,
+}
+
+type ChannelBeneath<T> = Box<dyn Fn(&T) -> &(dyn Channel + 'static) + Send + Sync>;
+
+impl<T> MessageChannel<T> {
+    /// Wraps `transport`, in which `channel_of` finds the channel. That is usually its `get_ref`.
+    pub fn new<C: Channel + 'static>(
+        transport: T,
+        channel_of: impl Fn(&T) -> &C + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            info: channel_of(&transport).info().clone(),
+            beneath: Some(Box::new(move |transport| channel_of(transport))),
+            transport,
+        }
+    }
+
+    /// Wraps a transport that shows no channel, as [`Pipeline::with_info`] does a stream.
+    ///
+    /// [`Pipeline::with_info`]: crate::pipeline::Pipeline::with_info
+    pub fn with_info(transport: T, info: ChannelInfo) -> Self {
+        Self {
+            transport,
+            info,
+            beneath: None,
+        }
+    }
+
+    /// The transport.
+    pub fn get_ref(&self) -> &T {
+        &self.transport
+    }
+
+    /// A stream of the bytes that the messages carry, whose boundaries then mean nothing.
+    ///
+    /// `unwrap` gives a received message's bytes: none to pass over it, as for a ping, or an error
+    /// to fail the read. `wrap` makes a message of up to 64 KiB that are written.
+    pub fn into_bytes<M: 'static>(
+        self,
+        unwrap: impl FnMut(T::Ok) -> io::Result<Bytes> + Send + 'static,
+        wrap: impl FnMut(Bytes) -> M + Send + 'static,
+    ) -> BoxChannel
+    where
+        T: TryStream<Error: Into<BoxError>> + Sink<M, Error: Into<BoxError>>,
+        T: Unpin + Send + 'static,
+    {
+        BoxChannel::new(CarriedBytes {
+            messages: self,
+            unwrap,
+            wrap,
+            unread: Bytes::new(),
+            written: PhantomData,
+        })
+    }
+
+    fn beneath(&self) -> Option<&dyn Channel> {
+        Some(self.beneath.as_ref()?(&self.transport))
+    }
+}
+
+impl<T> Channel for MessageChannel<T> {
+    fn info(&self) -> &ChannelInfo {
+        &self.info
+    }
+
+    fn unacknowledged_bytes(&self) -> Option<usize> {
+        self.beneath()?.unacknowledged_bytes()
+    }
+
+    fn queued_bytes(&self) -> Option<usize> {
+        self.beneath()?.queued_bytes()
+    }
+
+    fn reset_on_drop(&self) {
+        self.beneath().inspect(|channel| channel.reset_on_drop());
+    }
+}
+
+impl<T: TryStream<Error: Into<BoxError>> + Unpin> Stream for MessageChannel<T> {
+    type Item = io::Result<T::Ok>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let next = Pin::new(&mut self.transport).try_poll_next(cx);
+        next.map_err(as_io_error)
+    }
+}
+
+impl<M, T: Sink<M, Error: Into<BoxError>> + Unpin> Sink<M> for MessageChannel<T> {
+    type Error = io::Error;
+
+    fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let ready = Pin::new(&mut self.transport).poll_ready(cx);
+        ready.map_err(as_io_error)
+    }
+
+    fn start_send(mut self: Pin<&mut Self>, message: M) -> io::Result<()> {
+        let sent = Pin::new(&mut self.transport).start_send(message);
+        sent.map_err(as_io_error)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let flushed = Pin::new(&mut self.transport).poll_flush(cx);
+        flushed.map_err(as_io_error)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let closed = Pin::new(&mut self.transport).poll_close(cx);
+        closed.map_err(as_io_error)
+    }
+}
+
+impl<T> fmt::Debug for MessageChannel<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("MessageChannel").field(&self.info).finish()
+    }
+}
+
+/// Keeps the kind of an I/O error among the causes, so that a reset still reads as one.
+#[cold]
+fn as_io_error(error: impl Into<BoxError>) -> io::Error {
+    let error = match error.into().downcast::<io::Error>() {
+        Ok(error) => return *error,
+        Err(other) => other,
+    };
+    let mut causes = iter::successors(error.source(), |&cause| cause.source());
+    let kind = causes.find_map(|cause| cause.downcast_ref().map(io::Error::kind));
+    io::Error::new(kind.unwrap_or(io::ErrorKind::Other), error)
+}
+
+struct CarriedBytes<T, Unwrap, Wrap, M> {
+    messages: MessageChannel<T>,
+    unwrap: Unwrap,
+    wrap: Wrap,
+    /// The rest of the last message.
+    unread: Bytes,
+    written: PhantomData<fn(M)>,
+}
+
+/// The closures are never pinned.
+impl<T: Unpin, Unwrap, Wrap, M> Unpin for CarriedBytes<T, Unwrap, Wrap, M> {}
+
+impl<T, Unwrap, Wrap, M> Channel for CarriedBytes<T, Unwrap, Wrap, M> {
+    channel_through!(this => &this.messages);
+}
+
+impl<T, Unwrap, Wrap, M> AsyncRead for CarriedBytes<T, Unwrap, Wrap, M>
+where
+    T: TryStream<Error: Into<BoxError>> + Unpin,
+    Unwrap: FnMut(T::Ok) -> io::Result<Bytes>,
+{
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        while self.unread.is_empty() {
+            // Messages with no bytes may come for ever.
+            ready!(budget::poll_spend(cx));
+            let Some(message) = ready!(Pin::new(&mut self.messages).poll_next(cx)?) else {
+                return Poll::Ready(Ok(0));
+            };
+            self.unread = (self.unwrap)(message)?;
+        }
+        let count = buf.len().min(self.unread.len());
+        self.unread.copy_to_slice(&mut buf[..count]);
+        if self.unread.is_empty() {
+            // Lets go of the buffer that the bytes were in.
+            self.unread = Bytes::new();
+        }
+        Poll::Ready(Ok(count))
+    }
+}
+
+impl<T, Unwrap, Wrap, M> AsyncWrite for CarriedBytes<T, Unwrap, Wrap, M>
+where
+    T: Sink<M, Error: Into<BoxError>> + Unpin,
+    Wrap: FnMut(Bytes) -> M,
+{
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let carried = &buf[..buf.len().min(LARGEST_WRITE)];
+        if !carried.is_empty() {
+            ready!(Pin::new(&mut self.messages).poll_ready(cx))?;
+            let message = (self.wrap)(Bytes::copy_from_slice(carried));
+            Pin::new(&mut self.messages).start_send(message)?;
+        }
+        Poll::Ready(Ok(carried.len()))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.messages).poll_flush(cx)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.messages).poll_close(cx)
+    }
+}

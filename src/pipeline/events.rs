@@ -1,0 +1,144 @@
+//! User events and timers. An event is a timer that is due at once, so one queue orders them all.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Context;
+use std::time::{Duration, Instant};
+
+use crate::event_loop::clock::after;
+use crate::time::{self, Sleep};
+
+/// A value of any type on its way past the handlers, [sent](super::Context::send_event) to them or
+/// set as a [timer](super::Context::set_timer). [`Handler::on_event`](super::Handler::on_event) has
+/// an example.
+pub struct UserEvent {
+    /// None once a handler has taken it.
+    value: Option<Box<dyn Any>>,
+    timer: Option<TimerId>,
+    /// Whom the handlers of a datagram pipeline write to meanwhile.
+    pub(super) peer: Option<SocketAddr>,
+}
+
+impl UserEvent {
+    /// Whether the value is a `T`.
+    pub fn is<T: Any>(&self) -> bool {
+        self.get::<T>().is_some()
+    }
+
+    /// The value, if it is a `T`. Later handlers see it too.
+    pub fn get<T: Any>(&self) -> Option<&T> {
+        self.value.as_ref()?.downcast_ref()
+    }
+
+    /// Takes the value, if it is a `T`. No later handler then hears of the event.
+    pub fn take<T: Any>(&mut self) -> Option<T> {
+        let value = self.value.take_if(|value| value.is::<T>())?;
+        value.downcast().ok().map(|value| *value)
+    }
+
+    /// The timer that this comes from, if one.
+    pub fn timer(&self) -> Option<TimerId> {
+        self.timer
+    }
+
+    pub(super) fn is_taken(&self) -> bool {
+        self.value.is_none()
+    }
+}
+
+impl fmt::Debug for UserEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("UserEvent")
+            .field("timer", &self.timer)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Names a [timer](super::Context::set_timer), and no other in the process. Dropping it leaves the
+/// timer set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TimerId {
+    at: Instant,
+    number: u64,
+}
+
+impl TimerId {
+    pub(super) fn new(at: Instant) -> Self {
+        static TIMERS: AtomicU64 = AtomicU64::new(0);
+        let number = TIMERS.fetch_add(1, Ordering::Relaxed);
+        Self { at, number }
+    }
+}
+
+/// Its methods return the events that they remove, since a value's destructor may use a context.
+#[derive(Default)]
+pub(super) struct EventQueue {
+    by_time: BTreeMap<TimerId, Box<UserEvent>>,
+    /// What is not later than this is due. It spares each message a look at the clock.
+    due_until: Option<Instant>,
+    /// How many were sent, and are no timers.
+    sent: usize,
+    alarm: Option<Sleep>,
+}
+
+impl EventQueue {
+    pub(super) fn send(&mut self, value: Box<dyn Any>, peer: Option<SocketAddr>) {
+        let (now, value, timer) = (time::now(), Some(value), None);
+        self.due_until = self.due_until.max(Some(now));
+        self.sent += 1;
+        let event = Box::new(UserEvent { value, timer, peer });
+        self.by_time.insert(TimerId::new(now), event);
+    }
+
+    pub(super) fn set_timer(
+        &mut self,
+        delay: Duration,
+        value: Box<dyn Any>,
+        peer: Option<SocketAddr>,
+    ) -> TimerId {
+        let id = TimerId::new(after(time::now(), delay));
+        let (value, timer) = (Some(value), Some(id));
+        let event = Box::new(UserEvent { value, timer, peer });
+        self.by_time.insert(id, event);
+        id
+    }
+
+    pub(super) fn cancel(&mut self, timer: TimerId) -> Option<Box<UserEvent>> {
+        self.by_time.remove(&timer)
+    }
+
+    pub(super) fn sent(&self) -> usize {
+        self.sent
+    }
+
+    pub(super) fn has_due(&self) -> bool {
+        let first = self.by_time.keys().next();
+        first.is_some_and(|first| Some(first.at) <= self.due_until)
+    }
+
+    pub(super) fn pop_due(&mut self) -> Option<Box<UserEvent>> {
+        let (_, event) = self.has_due().then(|| self.by_time.pop_first())??;
+        self.sent -= usize::from(event.timer.is_none());
+        Some(event)
+    }
+
+    /// Has the task woken when the next timer is due, unless something is due already.
+    pub(super) fn watch(&mut self, cx: &mut Context<'_>) {
+        let Some(first) = self.by_time.keys().next().map(|first| first.at) else {
+            // An emptied map keeps its node.
+            (self.by_time, self.alarm) = (BTreeMap::new(), None);
+            return;
+        };
+        if Some(first) > self.due_until {
+            let alarm = self.alarm.get_or_insert_with(|| time::sleep_until(first));
+            alarm.reset(first);
+            if Pin::new(alarm).poll(cx).is_ready() {
+                self.due_until = Some(time::now());
+            }
+        }
+    }
+}
