@@ -43,10 +43,11 @@ has!([Send + Sync + Unpin + Debug + Clone]
     loopgroup::Metrics, loopgroup::Server, loopgroup::ServerMetrics, loopgroup::ShutdownReport,
     loopgroup::Stall, loopgroup::State, loopgroup::TaskDump, loopgroup::ThreadPerChannelGroup,
     codec::ByteLinesCodec, codec::BytesCodec, codec::DelimiterCodec, codec::FixedLengthCodec,
-    codec::LengthFieldCodec, codec::LinesCodec,
+    codec::LengthFieldCodec, codec::LinesCodec, codec::Stacked<codec::BytesCodec, codec::LinesCodec>,
     net::ChannelId, net::ChannelInfo,
     pipeline::Broadcast, pipeline::ChannelHandle<String>, pipeline::ChannelSet<String>,
     pipeline::Ending, pipeline::Idle, pipeline::Logging, pipeline::SlowMember,
+    pipeline::Optional<pipeline::Logging>, pipeline::TimerId,
     task::AbortHandle, task::Builder, task::Id, task::TaskInfo,
     time::MissedTicks,
 );
@@ -59,6 +60,7 @@ has!([Send + Sync + Unpin + Debug]
     net::Attributes, net::Closed, net::Closed<io::Result<()>>, net::ReadHalf<TcpChannel>, net::WriteHalf<TcpChannel>,
     net::SourceChannel<net::mio::net::UdpSocket>, net::TcpChannel, net::TcpListener, net::UdpChannel,
     pipeline::Framed<TcpChannel, codec::LinesCodec>, pipeline::Switched<TcpChannel>,
+    net::MessageChannel<pipeline::Framed<TcpChannel, codec::LinesCodec>>,
     signal::ShutdownSignal,
     task::AbortOnDropHandle<String>, task::JoinSet<String>,
     task::JoinHandle<String>, task::ShuttingDown, task::UntilShutdown<Pending<()>>,
@@ -73,7 +75,7 @@ has!([Send + Sync + Unpin + Debug]
 );
 
 // These hold closures of which only `Send` is asked.
-has!([Send + Unpin + Debug] loopgroup::GroupBuilder);
+has!([Send + Unpin + Debug] loopgroup::GroupBuilder, net::BoxChannel);
 has!([Send + Unpin + Debug + Clone] loopgroup::ServerBootstrap, loopgroup::ServerBootstrap<TcpChannel>);
 lacks!([Sync] loopgroup::GroupBuilder, loopgroup::ServerBootstrap<TcpChannel>);
 
@@ -92,6 +94,7 @@ local!(
     pipeline::Emitter<'static, String>,
     pipeline::Pipeline<TcpChannel>,
     pipeline::TestChannel,
+    pipeline::UserEvent,
     task::LocalSpawner,
 );
 lacks!([Send] task::JoinHandle<Rc<str>>, task::AbortOnDropHandle<Rc<str>>, task::JoinSet<Rc<str>>);

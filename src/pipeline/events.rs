@@ -126,19 +126,28 @@ impl EventQueue {
         Some(event)
     }
 
-    /// Has the task woken when the next timer is due, unless something is due already.
+    /// Notes which timers have fallen due, and has the task woken when the next does.
     pub(super) fn watch(&mut self, cx: &mut Context<'_>) {
-        let Some(first) = self.by_time.keys().next().map(|first| first.at) else {
+        if self.by_time.is_empty() {
             // An emptied map keeps its node.
             (self.by_time, self.alarm) = (BTreeMap::new(), None);
-            return;
-        };
-        if Some(first) > self.due_until {
-            let alarm = self.alarm.get_or_insert_with(|| time::sleep_until(first));
-            alarm.reset(first);
-            if Pin::new(alarm).poll(cx).is_ready() {
-                self.due_until = Some(time::now());
-            }
         }
+        while let Some(next) = self.first_not_due() {
+            let alarm = self.alarm.get_or_insert_with(|| time::sleep_until(next));
+            alarm.reset(next);
+            if Pin::new(alarm).poll(cx).is_pending() {
+                return;
+            }
+            self.due_until = Some(time::now().max(next));
+        }
+    }
+
+    fn first_not_due(&self) -> Option<Instant> {
+        let number = u64::MAX;
+        let first = match self.due_until {
+            Some(at) => self.by_time.range(TimerId { at, number }..).next(),
+            None => self.by_time.first_key_value(),
+        };
+        first.map(|(id, _)| id.at)
     }
 }

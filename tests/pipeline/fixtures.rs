@@ -10,6 +10,7 @@ use loopgroup::codec::LinesCodec;
 use loopgroup::net::{Channel, TcpChannel};
 use loopgroup::pipeline::{
     ChannelHandle, Context, Handler, Idle, Next, Pipeline, Stages, TestChannel, TestStream,
+    UserEvent,
 };
 use loopgroup::{EventLoopGroup, Server, ServerBootstrap, task, time};
 
@@ -54,13 +55,27 @@ pub(crate) fn start(
 
 /// A test channel that echoes lines, and a handle to it.
 pub(crate) fn echo_with_handle() -> (TestChannel, ChannelHandle<String>) {
+    let (channel, handle, _) = start_with_handle(|stream, _| lines(stream), echo);
+    (channel, handle)
+}
+
+/// A test channel that runs the pipeline from `build`, and a handle to its end.
+pub(crate) fn start_with_handle<T: AsyncRead + AsyncWrite + Unpin, S: Stages>(
+    build: impl FnOnce(TestStream, Log) -> Pipeline<T, S> + 'static,
+    closure: impl AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()> + 'static,
+) -> (TestChannel, ChannelHandle<S::Reply>, Log) {
     let (sender, receiver) = mpsc::channel();
-    let (channel, _) = start(async move |stream, _| {
-        let pipeline = lines(stream);
+    let (channel, log) = start(async move |stream, log| {
+        let pipeline = build(stream, log);
         sender.send(pipeline.handle()).unwrap();
-        pipeline.run(echo).await
+        pipeline.run(closure).await
     });
-    (channel, receiver.recv().unwrap())
+    (channel, receiver.recv().unwrap(), log)
+}
+
+/// Polls a future once.
+pub(crate) fn poll_once<F: Future + Unpin>(future: &mut F) -> Option<F::Output> {
+    futures::FutureExt::now_or_never(future)
 }
 
 #[track_caller]
@@ -138,6 +153,21 @@ impl<Reply> Handler<String, Reply> for Recorder {
         _: &mut impl Next<Self::Out>,
     ) -> io::Result<()> {
         self.log.push(format!("{} idle {idle:?}", self.name));
+        Ok(())
+    }
+
+    /// An event is a `String`. One that is the recorder's name is taken.
+    async fn on_event(
+        &mut self,
+        event: &mut UserEvent,
+        _: &Context<Reply>,
+        _: &mut impl Next<String>,
+    ) -> io::Result<()> {
+        let text: &String = event.get().expect("an event of another type");
+        self.log.push(format!("{} event {text}", self.name));
+        if text == self.name {
+            assert!(event.take::<u8>().is_none() && event.take::<String>().is_some());
+        }
         Ok(())
     }
 

@@ -18,6 +18,7 @@ mod quic;
 mod reactors;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
 mod real_servers;
+mod stacks;
 mod tls;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
 mod tokio_crates;

@@ -1,0 +1,60 @@
+//! An MQTT 3.1.1 broker, over TCP and WebSocket on one port. It has wildcards, QoS 0 and 1, retained
+//! messages, wills and keep-alive. It stores no sessions, and lets anybody in.
+//!
+//! `cargo run --release --example mqtt 127.0.0.1:1883`, then
+//! `mosquitto_sub -t 'home/#' -v` and `mosquitto_pub -t home/door -m open`.
+
+mod broker;
+mod session;
+mod wire;
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{env, io};
+
+use loopgroup::net::TcpChannel;
+use loopgroup::pipeline::Pipeline;
+use loopgroup::{time::timeout, until_shutdown};
+use mqtt_proto::v3::Packet;
+use mqtt_proto::{Pid, QosPid};
+
+use broker::Broker;
+use session::{CONNECT_TIMEOUT, Liveness, Session};
+use wire::PacketCodec;
+
+fn main() -> io::Result<()> {
+    let addr = env::args()
+        .nth(1)
+        .unwrap_or_else(|| "127.0.0.1:1883".into());
+    let broker = Arc::<Broker>::default();
+    loopgroup::run(async |groups| {
+        let serve = async move |channel: TcpChannel| serve(channel, &broker).await;
+        let server = groups.server().child_handler(serve).bind(addr).await?;
+        println!("listening on {}", server.local_addr());
+        Ok(())
+    })
+}
+
+async fn serve(channel: TcpChannel, broker: &Broker) -> io::Result<()> {
+    let Some(opened) = until_shutdown(timeout(CONNECT_TIMEOUT, wire::open(channel))).await else {
+        return Ok(());
+    };
+    let (mut session, mut pid) = (Session::new(broker), Pid::default());
+    let result = Pipeline::new(opened??)
+        .write_stall_timeout(Duration::from_secs(60))
+        .codec(PacketCodec)
+        .handler(Liveness::default())
+        // Each subscriber numbers its own messages. With no stored session, none is sent twice.
+        .outbound_fn(move |mut packet: Packet, next| {
+            if let Packet::Publish(publish) = &mut packet
+                && let QosPid::Level1(own) = &mut publish.qos_pid
+            {
+                (*own, pid) = (pid, pid + 1);
+            }
+            next.write(packet)
+        })
+        .run(async |packet, ctx| session.handle(packet, ctx).await)
+        .await;
+    session.end().await;
+    result
+}

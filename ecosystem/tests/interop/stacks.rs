@@ -1,0 +1,158 @@
+//! Pipelines over a WebSocket, and through a real compressor.
+
+use std::io::{self, ErrorKind, Write};
+
+use async_tungstenite::tungstenite::Message;
+use async_tungstenite::{WebSocketStream, accept_async, client_async};
+use bytes::{Buf, Bytes, BytesMut};
+use flate2::write::{GzDecoder, GzEncoder};
+use futures::{AsyncReadExt, SinkExt, StreamExt, TryStreamExt};
+use loopgroup::codec::{Decoder, Encoder, LengthFieldCodec, LinesCodec, Stacked, WriteBuf};
+use loopgroup::net::{BoxChannel, MessageChannel, TcpChannel};
+use loopgroup::pipeline::{Context, Framed, Pipeline};
+use loopgroup::task::{JoinHandle, spawn_local};
+
+use crate::fixtures::*;
+use crate::support::run;
+
+/// A client of a pipeline that echoes text and binary messages, and aborts at `abort`.
+async fn websocket_echo() -> (WebSocketStream<TcpChannel>, JoinHandle<io::Result<()>>) {
+    let (near, far) = pair().await;
+    let server = spawn_local(async move {
+        let socket = accept_async(far).await.map_err(io::Error::other)?;
+        let echo = async |message: Message, ctx: &Context<Message>| {
+            if message == Message::text("abort") {
+                ctx.abort();
+            } else if message.is_text() || message.is_binary() {
+                ctx.write(message).await?;
+            }
+            Ok(())
+        };
+        let channel = MessageChannel::new(socket, WebSocketStream::get_ref);
+        Pipeline::messages(channel, Message::len).run(echo).await
+    });
+    (client_async("ws://test/", near).await.unwrap().0, server)
+}
+
+#[test]
+fn a_websockets_messages_pass_whole_and_its_close_comes_behind_the_replies() {
+    run(async {
+        let (mut client, server) = websocket_echo().await;
+        for message in [Message::binary(payload(3 << 20)), Message::text("")] {
+            client.send(message.clone()).await.unwrap();
+            assert!(client.next().await.unwrap().unwrap() == message);
+        }
+        client.send(Message::Ping("?".into())).await.unwrap();
+        assert!(client.next().await.unwrap().unwrap().is_pong());
+
+        let last = [
+            Message::text("one"),
+            Message::text("two"),
+            Message::Close(None),
+        ];
+        for message in &last {
+            client.feed(message.clone()).await.unwrap();
+        }
+        client.flush().await.unwrap();
+        assert_eq!(client.try_collect::<Vec<_>>().await.unwrap(), last);
+        server.await.unwrap().unwrap();
+    });
+}
+
+#[test]
+fn an_abort_resets_the_connection_beneath_a_websocket() {
+    run(async {
+        let (mut client, server) = websocket_echo().await;
+        client.send(Message::text("abort")).await.unwrap();
+        let error = client.get_mut().read(&mut [0]).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+        assert_eq!(
+            server.await.unwrap().unwrap_err().kind(),
+            ErrorKind::ConnectionAborted
+        );
+    });
+}
+
+#[test]
+fn an_abort_resets_the_connection_beneath_tls() {
+    run(async {
+        let (identity, (near, far)) = (Identity::new(), pair().await);
+        let tls = identity.acceptor();
+        spawn_local(async move {
+            let pipeline = Pipeline::new(BoxChannel::new(tls.accept(far).await?));
+            let abort = async |_, ctx: &Context<String>| {
+                ctx.abort();
+                Ok(())
+            };
+            pipeline.codec(LinesCodec::new(80)).run(abort).await
+        });
+        let client = identity.connector().connect("localhost", near).await;
+        let mut lines = Framed::new(client.unwrap(), LinesCodec::new(80));
+        lines.send("abort".into()).await.unwrap();
+        let error = lines.try_next().await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+    });
+}
+
+/// One gzip stream each way, whose checksum is checked at its end.
+struct Gzip(GzDecoder<Vec<u8>>, GzEncoder<Vec<u8>>);
+
+impl Gzip {
+    fn take_output(&mut self, dst: &mut WriteBuf) {
+        dst.put_shared(std::mem::take(self.1.get_mut()).into());
+    }
+}
+
+impl Decoder for Gzip {
+    type Item = Vec<u8>;
+
+    fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Vec<u8>>> {
+        while !src.is_empty() && self.0.get_ref().is_empty() {
+            src.advance(self.0.write(src)?);
+            self.0.flush()?;
+        }
+        Ok(Some(std::mem::take(self.0.get_mut())).filter(|it| !it.is_empty()))
+    }
+
+    fn decode_eof(&mut self, _: &mut BytesMut) -> io::Result<Option<Vec<u8>>> {
+        self.0.try_finish().map(|()| None)
+    }
+}
+
+impl Encoder for Gzip {
+    type In = Bytes;
+
+    fn encode(&mut self, bytes: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
+        self.1.write_all(&bytes).map(|()| self.take_output(dst))
+    }
+
+    fn encode_flush(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
+        self.1.flush().map(|()| self.take_output(dst))
+    }
+
+    fn encode_eof(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
+        self.1.try_finish().map(|()| self.take_output(dst))
+    }
+}
+
+#[test]
+fn lines_pass_through_gzip_in_length_prefixed_frames() {
+    let codec = || {
+        let encoder = GzEncoder::new(Vec::new(), Default::default());
+        let gzip = Gzip(GzDecoder::new(Vec::new()), encoder);
+        Stacked::new(LengthFieldCodec::new(1 << 20), gzip).stack(LinesCodec::new(1 << 20))
+    };
+    run(async {
+        let (near, far) = pair().await;
+        let pipeline = Pipeline::new(far).codec(codec());
+        let server = spawn_local(pipeline.run(async |line, ctx| ctx.write(line).await));
+        let mut client = Framed::new(near, codec());
+        for line in ["short".to_owned(), "long ".repeat(100_000)] {
+            client.send(line.clone()).await.unwrap();
+            assert!(client.try_next().await.unwrap() == Some(line));
+        }
+        client.close().await.unwrap();
+        assert_eq!(client.try_next().await.unwrap(), None);
+        server.await.unwrap().unwrap();
+    });
+}

@@ -1,0 +1,162 @@
+//! One codec inside another.
+
+use std::io::{self, ErrorKind};
+
+use bytes::{Bytes, BytesMut};
+use futures::SinkExt;
+use loopgroup::codec::{Decoder, Encoder, LengthFieldCodec, LinesCodec, Stacked, WriteBuf};
+use loopgroup::pipeline::{Context, Framed, Pipeline};
+use proptest::prelude::*;
+
+use crate::fixtures::*;
+
+fn lengths() -> LengthFieldCodec {
+    LengthFieldCodec::new(255).width(1)
+}
+
+fn lines_in_frames() -> Stacked<LengthFieldCodec, LinesCodec> {
+    Stacked::new(lengths(), LinesCodec::new(80))
+}
+
+fn frame(body: &[u8]) -> Vec<u8> {
+    [&[body.len() as u8], body].concat()
+}
+
+/// Holds its output until a flush, and ends it with a dot.
+#[derive(Clone, Default)]
+pub(crate) struct Holder(Vec<u8>);
+
+impl Decoder for Holder {
+    type Item = BytesMut;
+
+    fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<BytesMut>> {
+        Ok((!src.is_empty()).then(|| src.split()))
+    }
+}
+
+impl Encoder for Holder {
+    type In = Bytes;
+
+    fn encode(&mut self, bytes: Bytes, _: &mut WriteBuf) -> io::Result<()> {
+        self.0.extend(bytes);
+        Ok(())
+    }
+
+    fn encode_flush(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
+        dst.put_slice(&std::mem::take(&mut self.0));
+        Ok(())
+    }
+
+    fn encode_eof(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
+        dst.put_slice(b".");
+        Ok(())
+    }
+}
+
+fn three() -> impl Decoder<Item = String> + Encoder<In = String> {
+    Stacked::new(lengths(), Box::new(Holder::default())).stack(LinesCodec::new(80))
+}
+
+proptest! {
+    #[test]
+    fn the_messages_are_the_same_however_frames_and_reads_cut_them(
+        lines in prop::collection::vec("[a-z]{0,60}", 0..20),
+        frame_size in 1..200_usize,
+        read_size in 1..300_usize,
+    ) {
+        let text: String = lines.iter().map(|line| format!("{line}\n")).collect();
+        let wire: Vec<_> = text.as_bytes().chunks(frame_size).flat_map(frame).collect();
+        let (mut codec, mut input, mut decoded) = (three(), BytesMut::new(), Vec::new());
+        for read in wire.chunks(read_size) {
+            input.extend_from_slice(read);
+            decoded.extend(std::iter::from_fn(|| codec.decode(&mut input).unwrap()));
+        }
+        prop_assert_eq!(codec.decode_eof(&mut input).unwrap(), None);
+        prop_assert_eq!(decoded, lines);
+    }
+}
+
+#[test]
+fn a_flush_and_the_end_pass_outwards_through_every_encoder() {
+    let (mut channel, _) =
+        start(async |stream, _| Pipeline::new(stream).codec(three()).run(echo).await);
+    channel.push(b"\x03a\nb\x01\n");
+    assert_eq!(channel.take(), "\x04a\nb\n");
+    channel.push_eof();
+    assert_eq!(channel.take(), "\x01.");
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn framed_flushes_and_ends_its_encoder_once() {
+    let (mut channel, _) = start(async |stream, _| {
+        let mut framed = Framed::new(stream, three());
+        framed.feed("a".into()).await?;
+        framed.send("b".into()).await?;
+        framed.feed("c".into()).await?;
+        framed.close().await?;
+        framed.close().await
+    });
+    assert_eq!(channel.take(), "\x04a\nb\n\x02c\n\x01.");
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn a_large_message_is_one_frame() {
+    let (outer, mut output) = (LengthFieldCodec::new(MIB), WriteBuf::new());
+    let mut codec = Stacked::new(outer.clone(), outer);
+    let message = Bytes::from(pattern(100 * KIB));
+    codec.encode(message.clone(), &mut output).unwrap();
+    let mut wire = BytesMut::new();
+    bytes::BufMut::put(&mut wire, output);
+    assert_eq!(wire.len(), message.len() + 8);
+    assert!(codec.decode(&mut wire).unwrap() == Some(message));
+}
+
+#[test]
+fn bad_messages_in_one_frame_cost_only_themselves() {
+    let (mut channel, log) = start(async |stream, log| {
+        let pipeline = Pipeline::new(stream).codec(lines_in_frames()).boxed();
+        let tolerant = log.recorder("a").taking_errors();
+        pipeline.handler(tolerant).run(echo).await
+    });
+    channel.push(frame(b"a\n\xff\n\xff\n\xff\nb\ncut"));
+    channel.push_eof();
+    assert_eq!(channel.take(), "\x02a\n\x02b\n");
+    let errors = log.take().into_iter().filter(|it| it.contains("error"));
+    let kinds = ["InvalidData", "InvalidData", "InvalidData", "UnexpectedEof"];
+    assert!(errors.eq(kinds.map(|kind| format!("a error {kind}"))));
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn an_inner_decoder_that_finds_nothing_is_stopped_at_the_limit() {
+    let (mut channel, _) = start(async |stream, log| {
+        let codec = Stacked::new(lengths(), LinesCodec::new(MIB)).max_unread(1000);
+        let tolerant = log.recorder("a").taking_errors();
+        let pipeline = Pipeline::new(stream).codec(codec).handler(tolerant);
+        pipeline.run(echo).await
+    });
+    channel.push(frame(&[b'x'; 250]).repeat(4));
+    assert!(!channel.is_closed());
+    channel.push(frame(b"x"));
+    assert!(channel.is_closed());
+}
+
+#[test]
+fn a_switch_that_would_lose_input_fails() {
+    for (body, error) in [("go\n", None), ("go\nlost", Some(ErrorKind::InvalidData))] {
+        let (mut channel, _) = start(async |stream, _| {
+            let switch = async |_, ctx: &Context<String>| {
+                ctx.switch_protocol();
+                Ok(())
+            };
+            let pipeline = Pipeline::new(stream).codec(lines_in_frames());
+            let switched = pipeline.run_until_switch(switch).await?;
+            assert_eq!(switched.unwrap().unread(), b"next");
+            Ok(())
+        });
+        channel.push([frame(body.as_bytes()), b"next".into()].concat());
+        assert_eq!(channel.result().unwrap().err().map(|it| it.kind()), error);
+    }
+}
