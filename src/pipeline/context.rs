@@ -105,6 +105,7 @@ impl<Reply> Context<Reply> {
         self.clone_for(Some(peer))
     }
 
+    #[inline(never)]
     fn datagram_peer(&self) -> Option<SocketAddr> {
         let controls = self.outbox.controls_if_any()?;
         match self.role {
@@ -122,6 +123,15 @@ impl<Reply> Context<Reply> {
     fn clone_for(&self, peer: Option<SocketAddr>) -> Self {
         let key = self.outbox.controls().kept_peers.borrow_mut().insert(peer);
         self.clone_as(Role::CloneFor(key as u32))
+    }
+
+    #[inline(never)]
+    fn end_clone(&self) {
+        if let Role::CloneFor(key) = self.role {
+            let peers = &self.outbox.controls().kept_peers;
+            peers.borrow_mut().remove(key as usize);
+        }
+        self.outbox.note(LifeEvent::CloneDropped);
     }
 
     fn clone_as(&self, role: Role) -> Self {
@@ -353,13 +363,10 @@ impl<Reply> Clone for Context<Reply> {
 }
 
 impl<Reply> Drop for Context<Reply> {
+    #[inline]
     fn drop(&mut self) {
         if self.role != Role::Own {
-            if let Role::CloneFor(key) = self.role {
-                let peers = &self.outbox.controls().kept_peers;
-                peers.borrow_mut().remove(key as usize);
-            }
-            self.outbox.note(LifeEvent::CloneDropped);
+            self.end_clone();
         }
     }
 }

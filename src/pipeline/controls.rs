@@ -8,6 +8,7 @@ use slab::Slab;
 
 use super::deadlines::DeadlineKind;
 use super::events::EventQueue;
+use crate::panic;
 
 #[derive(Default)]
 pub(super) struct Controls {
@@ -34,6 +35,12 @@ pub(super) struct NewPeriod {
 impl Controls {
     pub(super) fn has_due_event(&self) -> bool {
         self.events.borrow().has_due()
+    }
+
+    /// An event may hold a context, and so the channel.
+    pub(super) fn drop_events(&self) {
+        let events = self.events.take();
+        panic::contain("the destructor of an event", || drop(events));
     }
 
     pub(super) fn change_period(&self, new: NewPeriod) {

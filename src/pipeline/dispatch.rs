@@ -50,14 +50,17 @@ where
     pub(super) async fn handle(&mut self, cause: Trigger) -> io::Result<()> {
         match cause {
             Trigger::Input => self.deliver_frames().await,
-            Trigger::Start => Box::pin(self.chain.activate()).await,
-            Trigger::Events => {
-                Box::pin(self.chain.raise_events(EVENTS_IN_A_ROW, &mut self.closure)).await
-            }
-            Trigger::Idle(idle) => {
-                Box::pin(self.chain.raise(StageEvent::Idle(idle), &mut self.closure)).await
-            }
-            Trigger::Timeout(_) | Trigger::End => Ok(()),
+            cause => Box::pin(self.handle_rare(cause)).await,
+        }
+    }
+
+    async fn handle_rare(&mut self, cause: Trigger) -> io::Result<()> {
+        let Self { chain, closure, .. } = self;
+        match cause {
+            Trigger::Start => Box::pin(chain.activate()).await,
+            Trigger::Events => chain.raise_events(EVENTS_IN_A_ROW, closure).await,
+            Trigger::Idle(idle) => Box::pin(chain.raise(StageEvent::Idle(idle), closure)).await,
+            Trigger::Input | Trigger::Timeout(_) | Trigger::End => Ok(()),
         }
     }
 
@@ -86,7 +89,7 @@ where
                 Err(error) => Err(error),
             };
             if let Err(error) = result {
-                chain.offer_and_go_on(error).await?;
+                Box::pin(chain.offer_and_go_on(error)).await?;
             }
             delivered = delivered.wrapping_add(1);
             if delivered.is_multiple_of(MESSAGES_PER_OPERATION) {

@@ -91,9 +91,20 @@ where
         if !self.io.outbox.life().is_open() {
             return Poll::Ready(Trigger::End);
         }
-        let Some(controls) = self.io.outbox.controls_if_any() else {
-            return self.poll_input(cx);
-        };
+        if self.io.outbox.controls_if_any().is_some() {
+            return self.poll_with_controls(cx);
+        }
+        self.poll_input(cx)
+    }
+
+    #[inline(always)]
+    fn pump(&mut self, cx: &mut task::Context<'_>) {
+        self.io.pump(cx, self.handlers.chain.stages.outbound());
+    }
+
+    #[inline(never)]
+    fn poll_with_controls(&mut self, cx: &mut task::Context<'_>) -> Poll<Trigger> {
+        let controls = self.io.outbox.controls();
         let trigger = if controls.is_paused.get() {
             self.poll_paused(cx)
         } else if controls.frames_wait.take() {
@@ -107,12 +118,6 @@ where
             Poll::Pending if has_events && !budget::has_refused() => Poll::Ready(Trigger::Events),
             trigger => trigger,
         }
-    }
-
-    #[inline(always)]
-    fn pump(&mut self, cx: &mut task::Context<'_>) {
-        let last = self.handlers.chain.stages.position();
-        self.io.pump(cx, &last.stages);
     }
 
     fn poll_paused(&mut self, cx: &mut task::Context<'_>) -> Poll<Trigger> {
@@ -187,7 +192,9 @@ where
                 .raise_while_closing(StageEvent::End(self.ending()))
                 .await;
         }
-        self.io.outbox.drop_events();
+        if let Some(controls) = self.io.outbox.controls_if_any() {
+            controls.drop_events();
+        }
         while let Some(idle) = poll_fn(|cx| self.poll_closing(cx)).await {
             result = result.and(self.raise_while_closing(StageEvent::Idle(idle)).await);
         }

@@ -13,7 +13,7 @@ use super::deadlines::Idle;
 use super::events::UserEvent;
 use super::handler::{Ending, Handler, Next, Sealed};
 use super::input::Input;
-use super::outbound::{Emitter, Outbound, Position};
+use super::outbound::{Emitter, Outbound, Position, PutBoundary};
 use super::stages::{Event, StageEvent, Stages};
 
 type BoxedCall<'a> = Pin<Box<dyn Future<Output = io::Result<()>> + 'a>>;
@@ -277,6 +277,10 @@ impl<M: 'static, Reply: 'static> Stages for BoxStages<M, Reply> {
         self.0.position()
     }
 
+    fn outbound(&self) -> &dyn PutBoundary {
+        self.0.outbound()
+    }
+
     fn next_frame(&mut self, input: &mut Input) -> io::Result<Option<()>> {
         self.0.next_frame(input)
     }
@@ -311,6 +315,7 @@ impl<M, Reply> fmt::Debug for BoxStages<M, Reply> {
 /// [`Stages`], in a form that can be boxed.
 trait AnyStages<M, Reply> {
     fn position(&self) -> Rc<Position<Reply>>;
+    fn outbound(&self) -> &dyn PutBoundary;
     fn next_frame(&mut self, input: &mut Input) -> io::Result<Option<()>>;
     fn undecoded_bytes(&self) -> usize;
     fn deliver<'a>(&'a mut self, next: DynNext<'a, M>) -> BoxedCall<'a>;
@@ -328,6 +333,10 @@ struct Erased<S: Stages> {
 impl<S: Stages> AnyStages<S::Message, S::Reply> for Erased<S> {
     fn position(&self) -> Rc<Position<S::Reply>> {
         self.stages.position()
+    }
+
+    fn outbound(&self) -> &dyn PutBoundary {
+        self.stages.outbound()
     }
 
     fn next_frame(&mut self, input: &mut Input) -> io::Result<Option<()>> {

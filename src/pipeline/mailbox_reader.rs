@@ -109,7 +109,7 @@ impl<M> AnyMailbox for MailboxReader<M> {
             self.mailbox.close(outbox.failure());
         } else if !outbox.life().takes_writes() {
             self.mailbox.seal();
-        } else if outbox.has_started() {
+        } else if outbox.started.get() {
             self.mailbox.start();
             if !outbox.takes_events() {
                 self.mailbox.end_events();

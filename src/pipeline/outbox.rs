@@ -38,7 +38,7 @@ pub(super) struct Outbox {
     /// Whether an [`Idle::Writer`](super::Idle::Writer) event waits for the handlers to be free.
     pub(super) writer_idle: Cell<bool>,
     held: Cell<Held>,
-    started: Cell<bool>,
+    pub(super) started: Cell<bool>,
     /// Set before the handlers' `on_end`.
     events_ended: Cell<bool>,
     /// Whether the driver must be woken to notice a change. While it is being polled it need not.
@@ -140,14 +140,6 @@ impl Outbox {
         self.for_each_mailbox(|mailbox| mailbox.follow(self));
     }
 
-    /// An event may hold a context, and so the channel.
-    pub(super) fn drop_events(&self) {
-        if let Some(controls) = self.controls_if_any() {
-            let events = controls.events.take();
-            panic::contain("the destructor of an event", || drop(events));
-        }
-    }
-
     // The connection's life.
 
     #[inline]
@@ -189,10 +181,6 @@ impl Outbox {
     pub(super) fn start(&self) {
         self.started.set(true);
         self.for_each_mailbox(|mailbox| mailbox.follow(self));
-    }
-
-    pub(super) fn has_started(&self) -> bool {
-        self.started.get()
     }
 
     /// Ends the connection with its output undelivered. `how` is `Failed` or `Aborted`.
@@ -248,7 +236,7 @@ impl Outbox {
             self.fail(io::Error::new(io::ErrorKind::BrokenPipe, problem));
         }
         self.driver.take();
-        self.drop_events();
+        self.controls_if_any().inspect(|it| it.drop_events());
         drop(self.extras.get().map(|extras| extras.mailboxes.take()));
     }
 
@@ -287,6 +275,7 @@ impl Outbox {
     }
 
     /// As `put`, for a datagram. No stage may keep any of it for a write to another peer.
+    #[inline(never)]
     pub(super) fn put_for<M>(
         &self,
         peer: Option<SocketAddr>,
@@ -309,27 +298,36 @@ impl Outbox {
     /// Has the last position's `stages` pass on what they hold.
     #[inline]
     pub(super) fn flush_stages(&self, stages: &dyn PutBoundary) {
-        if self.held.get() == Held::Perhaps {
+        if self.held.get() == Held::Perhaps && !self.life().is_over() {
             self.held.set(Held::Nothing);
-            self.put_boundary(stages, Boundary::Flush);
+            // Most stages hold nothing, so this skips `append`. A panic ends the pipeline anyway.
+            let mut queue = self.queue.borrow_mut();
+            let before = queue.len();
+            let result = stages.put_boundary(Boundary::Flush, &self.info, &mut queue);
+            if result.is_err() || queue.len() != before {
+                drop(queue);
+                self.note_boundary(self.append(|_| result));
+            }
         }
     }
 
-    /// Has them write their last. Returns `false` if they had already.
-    pub(super) fn close_stages(&self, stages: &dyn PutBoundary) -> bool {
-        let is_first = self.held.replace(Held::NeverAgain) != Held::NeverAgain;
-        if is_first {
+    /// Has them write their last, unless they have.
+    pub(super) fn close_stages(&self, stages: &dyn PutBoundary) {
+        if self.held.replace(Held::NeverAgain) != Held::NeverAgain {
             self.put_boundary(stages, Boundary::Close);
         }
-        is_first
     }
 
-    #[inline]
     fn put_boundary(&self, stages: &dyn PutBoundary, at: Boundary) {
-        if !self.life().is_over()
-            && let Err(error) = self.append(|queue| stages.put_boundary(at, &self.info, queue))
-        {
-            self.life.update(|life| life.after(LifeEvent::Queued));
+        if !self.life().is_over() {
+            self.note_boundary(self.append(|queue| stages.put_boundary(at, &self.info, queue)));
+        }
+    }
+
+    /// No writer is there to be given an error, and output is lost.
+    fn note_boundary(&self, result: io::Result<()>) {
+        if let Err(error) = result {
+            self.note(LifeEvent::Queued);
             self.fail(error);
         }
     }

@@ -14,7 +14,7 @@ thread_local! {
     static SPARE: RefCell<Vec<BytesMut>> = const { RefCell::new(Vec::new()) };
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn take() -> BytesMut {
     // A `block_on` in the destructor of another thread-local may find this one gone.
     let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
@@ -24,10 +24,16 @@ pub(super) fn take() -> BytesMut {
 #[inline]
 pub(super) fn give_back(mut buffer: BytesMut) {
     buffer.clear();
-    let _ = SPARE.try_with(|spare| {
-        let mut spare = spare.borrow_mut();
-        if spare.len() < MOST_KEPT && buffer.capacity() <= LARGEST_KEPT {
-            spare.push(buffer);
-        }
-    });
+    if buffer.capacity() > LARGEST_KEPT {
+        return;
+    }
+    let _ = SPARE.try_with(
+        #[inline(always)]
+        |spare| {
+            let mut spare = spare.borrow_mut();
+            if spare.len() < MOST_KEPT {
+                spare.push(buffer);
+            }
+        },
+    );
 }

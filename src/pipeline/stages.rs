@@ -12,7 +12,7 @@ use super::deadlines::Idle;
 use super::events::UserEvent;
 use super::handler::{Ending, Handler, Next, Sealed};
 use super::input::Input;
-use super::outbound::Position;
+use super::outbound::{Position, PutBoundary};
 use crate::codec::{Decoder, Encoder};
 use crate::panic;
 
@@ -45,6 +45,9 @@ pub trait Stages: Sealed {
 
     #[doc(hidden)]
     fn position(&self) -> Rc<Position<Self::Reply>>;
+    /// The stages of that position.
+    #[doc(hidden)]
+    fn outbound(&self) -> &dyn PutBoundary;
     #[doc(hidden)]
     fn next_frame(&mut self, input: &mut Input) -> io::Result<Option<Self::Frame>>;
     #[doc(hidden)]
@@ -94,6 +97,11 @@ impl<C: Decoder + Encoder + 'static> Stages for Head<C> {
 
     fn position(&self) -> Rc<Position<Self::Reply>> {
         self.0.clone()
+    }
+
+    #[inline]
+    fn outbound(&self) -> &dyn PutBoundary {
+        &self.0.stages
     }
 
     #[inline]
@@ -150,6 +158,11 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
 
     fn position(&self) -> Rc<Position<S::Reply>> {
         self.earlier.position()
+    }
+
+    #[inline]
+    fn outbound(&self) -> &dyn PutBoundary {
+        self.earlier.outbound()
     }
 
     #[inline]
@@ -259,6 +272,11 @@ impl<S: Stages, Reply: 'static> Stages for WithOutbound<S, Reply> {
 
     fn position(&self) -> Rc<Position<Reply>> {
         self.position.clone()
+    }
+
+    #[inline]
+    fn outbound(&self) -> &dyn PutBoundary {
+        &self.position.stages
     }
 
     #[inline]

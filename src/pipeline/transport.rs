@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::controls::{Controls, NewPeriod};
+use super::controls::NewPeriod;
 use super::deadlines::{DeadlineKind, Deadlines, Idle};
 use super::life::{LifeEvent, Phase};
 use super::outbound::PutBoundary;
@@ -130,9 +130,24 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         if !self.outbox.life().is_over() && !self.outbox.is_at_rest() {
             self.write_out(cx, stages);
         }
-        if let Some(controls) = self.outbox.controls_if_any() {
-            controls.events.borrow_mut().watch(cx);
-            change_periods(controls, &mut self.timing, &self.outbox);
+        if self.outbox.controls_if_any().is_some() {
+            self.follow_controls(cx);
+        }
+    }
+
+    #[inline(never)]
+    fn follow_controls(&mut self, cx: &mut Context<'_>) {
+        let controls = self.outbox.controls();
+        controls.events.borrow_mut().watch(cx);
+        for NewPeriod { kind, period, from } in controls.new_periods.take() {
+            if kind == DeadlineKind::Event(Idle::Writer) {
+                self.outbox.writer_idle.set(false);
+            }
+            let deadlines = &mut self.timing.get_or_insert_with(Timing::new).deadlines;
+            match period {
+                Some(period) => deadlines.set(kind, period, from),
+                None => deadlines.unset(kind),
+            }
         }
     }
 
@@ -161,13 +176,12 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         wrote: &mut bool,
     ) -> Poll<io::Result<()>> {
         let (outbox, mut transport) = (&*self.outbox, Pin::new(&mut self.transport));
+        outbox.flush_stages(stages);
         loop {
-            outbox.flush_stages(stages);
-            let life = outbox.life();
-            if life.is_flushed() && life.phase() == Phase::Flushing && outbox.close_stages(stages) {
-                continue;
+            if outbox.life().is_flushed() && outbox.life().phase() == Phase::Flushing {
+                outbox.close_stages(stages);
             }
-            if life.is_flushed() || life.is_over() {
+            if outbox.life().is_flushed() || outbox.life().is_over() {
                 break;
             }
             let mut queue = outbox.queue.borrow_mut();
@@ -185,6 +199,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
                 drop(queue);
                 if outbox.note_sent(count) {
                     outbox.collect_mail(cx.waker(), true);
+                    outbox.flush_stages(stages);
                 }
             }
             // A flush counts too: a transport with a buffer of its own may only then have written.
@@ -351,18 +366,5 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         // Output that has not moved for so long is not worth waiting for.
         self.outbox.end_with(LifeEvent::Aborted, timeout);
         Err(self.outbox.closed_error())
-    }
-}
-
-fn change_periods(controls: &Controls, timing: &mut Option<Box<Timing>>, outbox: &Outbox) {
-    for NewPeriod { kind, period, from } in controls.new_periods.take() {
-        if kind == DeadlineKind::Event(Idle::Writer) {
-            outbox.writer_idle.set(false);
-        }
-        let deadlines = &mut timing.get_or_insert_with(Timing::new).deadlines;
-        match period {
-            Some(period) => deadlines.set(kind, period, from),
-            None => deadlines.unset(kind),
-        }
     }
 }

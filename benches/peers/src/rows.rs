@@ -157,6 +157,14 @@ fn echo() -> Vec<Row> {
         )
         .between(&[LOOPGROUP, WITH_TOKIO, TOKIO, TOKIO_MT, SMOL, FLOOR])
         .note("The io_uring runtimes are left out: under valgrind 3.19 they do not exit."),
+        Row::new(
+            "line-instructions",
+            "User-space instructions per line",
+            Job::Lines,
+            Method::Count(Counter::Instructions),
+            const { &[less("instructions")] },
+        )
+        .between(&[LOOPGROUP, TOKIO, FLOOR]),
         count(
             "syscalls",
             "System calls per echo",

@@ -22,7 +22,7 @@ use crate::net::{Channel, TcpChannel, channel_through};
 ///
 /// A connection lives on the loop whose request opened it. Clones share the pool and work on any
 /// loop, but a client for each loop keeps requests from crossing threads. Each response has its
-/// connection's [`ChannelInfo`] among its extensions. Nothing limits the wait for a response, so
+/// connection's [`ChannelInfo`](crate::net::ChannelInfo) among its extensions. Nothing limits the wait for a response, so
 /// wrap requests in a [`timeout`](crate::time::timeout).
 ///
 /// # Panics

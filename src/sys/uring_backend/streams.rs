@@ -440,10 +440,7 @@ impl Buffered<'_> {
 
     #[inline]
     pub(super) fn unsent(&self) -> usize {
-        self.slot
-            .buffers
-            .as_ref()
-            .map_or(0, |buffers| buffers.output.len())
+        self.slot.buffers.as_ref().map_or(0, |it| it.output.len())
     }
 
     pub(super) fn drop_unsent(&mut self) {
