@@ -5,7 +5,7 @@
 use std::time::Duration;
 use std::{env, io};
 
-use loopgroup::net::{TcpChannel, copy_bidirectional};
+use loopgroup::net::{TcpChannel, relay};
 use loopgroup::{Bootstrap, EventLoopGroup, ServerBootstrap};
 
 fn main() -> io::Result<()> {
@@ -22,7 +22,7 @@ fn main() -> io::Result<()> {
                     .connect(upstream)
                     .await
                     .inspect_err(|error| eprintln!("{error}"))?;
-                copy_bidirectional(client, server).await?;
+                relay(client, server).await?;
                 Ok(())
             })
             .bind(addr)

@@ -63,7 +63,10 @@ mod sys;
 mod table;
 pub mod time;
 
-pub use bootstrap::{Bootstrap, Groups, Runner, Server, ServerBootstrap, ServerMetrics, run};
+pub use bootstrap::{
+    Bootstrap, Groups, Lease, Pool, PoolMetrics, Reusable, Runner, Server, ServerBootstrap,
+    ServerMetrics, run,
+};
 pub use drain::{LoopReport, Shutdown, ShutdownReport};
 pub use event_loop::{EventLoop, Metrics, SpawnError, State};
 pub use group::{

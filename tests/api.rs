@@ -44,7 +44,7 @@ has!([Send + Sync + Unpin + Debug + Clone]
     loopgroup::Stall, loopgroup::State, loopgroup::TaskDump, loopgroup::ThreadPerChannelGroup,
     codec::ByteLinesCodec, codec::BytesCodec, codec::DelimiterCodec, codec::FixedLengthCodec,
     codec::LengthFieldCodec, codec::LinesCodec, codec::Stacked<codec::BytesCodec, codec::LinesCodec>,
-    net::ChannelId, net::ChannelInfo,
+    net::ChannelId, net::ChannelInfo, net::FileRegion, net::ProxyHeader, net::RateLimit, loopgroup::PoolMetrics,
     pipeline::Broadcast, pipeline::ChannelHandle<String>, pipeline::ChannelSet<String>,
     pipeline::Ending, pipeline::Idle, pipeline::Logging, pipeline::SlowMember,
     pipeline::Optional<pipeline::Logging>, pipeline::TimerId,
@@ -61,6 +61,7 @@ has!([Send + Sync + Unpin + Debug]
     net::SourceChannel<net::mio::net::UdpSocket>, net::TcpChannel, net::TcpListener, net::UdpChannel,
     pipeline::Framed<TcpChannel, codec::LinesCodec>, pipeline::Switched<TcpChannel>,
     net::MessageChannel<pipeline::Framed<TcpChannel, codec::LinesCodec>>,
+    net::Peekable<TcpChannel>, net::Throttled<TcpChannel>, loopgroup::chooser::LeastBusyChooser,
     signal::ShutdownSignal,
     task::AbortOnDropHandle<String>, task::JoinSet<String>,
     task::JoinHandle<String>, task::ShuttingDown, task::UntilShutdown<Pending<()>>,
@@ -96,6 +97,8 @@ local!(
     pipeline::TestChannel,
     pipeline::UserEvent,
     task::LocalSpawner,
+    loopgroup::Pool<String, TcpChannel>,
+    loopgroup::Lease<String, TcpChannel>,
 );
 lacks!([Send] task::JoinHandle<Rc<str>>, task::AbortOnDropHandle<Rc<str>>, task::JoinSet<Rc<str>>);
 has!([Send + Unpin] task::JoinSet<(std::cell::Cell<u8>, PhantomPinned)>);

@@ -2,14 +2,16 @@
 
 use std::any::Any;
 use std::io;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use super::builder::AcceptFilter;
 use super::connection::{BoxedHandler, ChildSetup, Handoff};
-use super::state::{Permit, ServerState};
+use super::state::{Admission, Permit, ServerState};
 use super::transport::ServerChannel;
 use crate::drain::PendingWork;
 use crate::event_loop::LatchWait;
@@ -25,6 +27,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
 /// What a server holds for as long as any of its listeners is open.
 pub(super) struct Listening {
     pub(super) server: Arc<ServerState>,
+    pub(super) admission: Arc<Admission>,
+    pub(super) filter: Option<AcceptFilter>,
+    pub(super) max_connections_per_ip: Option<usize>,
     /// These two handles keep the groups alive.
     pub(super) boss: EventLoopGroup,
     pub(super) workers: AnyGroup,
@@ -32,6 +37,24 @@ pub(super) struct Listening {
     /// Whether each listener serves its connections on its own loop.
     pub(super) keeps_connections: bool,
     pub(super) _pending: PendingWork,
+}
+
+impl Listening {
+    fn lets_in(&self, mut peer: SocketAddr, permit: &mut Permit) -> bool {
+        peer.set_ip(peer.ip().to_canonical());
+        if let Some(allow) = &self.filter {
+            let allowed = panic::to_error("the accept filter", || Ok(allow(peer)));
+            match &allowed {
+                Ok(true) => {}
+                Ok(false) => self.server.note_filtered(),
+                Err(error) => self.server.refuse(error),
+            }
+            if !allowed.unwrap_or(false) {
+                return false;
+            }
+        }
+        (self.max_connections_per_ip).is_none_or(|limit| permit.count_against(peer.ip(), limit))
+    }
 }
 
 impl Drop for Listening {
@@ -85,12 +108,24 @@ impl<C: ServerChannel> AcceptTask<C> {
             self.backoff = None;
         }
         let accept = || self.listener.poll(cx, Socket::poll_accept);
-        self.listening.server.poll_admit(cx.waker(), accept)
+        let Listening {
+            server, admission, ..
+        } = &*self.listening;
+        server.poll_admit(admission, cx.waker(), accept)
     }
 
-    fn hand_off(&mut self, accepted: C::Accepted, permit: Permit) {
+    fn hand_off(&mut self, accepted: C::Accepted, mut permit: Permit) {
         self.next_backoff = FIRST_BACKOFF;
         let listening = &*self.listening;
+        if let (Some(peer), socket) = C::inspect(&accepted)
+            && !listening.lets_in(peer, &mut permit)
+        {
+            // A reset leaves nothing behind in the system, as a close would for a minute.
+            let _ = socket.set_linger(Some(Duration::ZERO));
+            // The peer hears of it after the server has.
+            drop(permit);
+            return;
+        }
         let choose = || match listening.keeps_connections {
             true => Ok(Reservation::on(self.listener.info().event_loop())),
             false => listening.workers.reserve(),

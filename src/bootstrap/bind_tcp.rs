@@ -1,6 +1,7 @@
 //! From a bootstrap to a server on a TCP port.
 
-use std::io;
+use std::collections::HashSet;
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
 use socket2::SockRef;
@@ -17,6 +18,9 @@ use crate::sys::tcp;
 impl ServerBootstrap<TcpChannel> {
     /// Starts a server on the first address of `addr` that can be bound. When the future resolves,
     /// the server is accepting.
+    ///
+    /// So a second server on `localhost:PORT` may get the other address family, where
+    /// [`bind_all`](Self::bind_all) would fail.
     ///
     /// # Errors
     ///
@@ -36,6 +40,46 @@ impl ServerBootstrap<TcpChannel> {
             let listeners = target
                 .first_that_works("bind", |addr| settings.listen_on_each_loop(addr))
                 .await?;
+            bootstrap.start_tcp(listeners).await
+        }
+    }
+
+    /// Starts one server on every address that `addr` stands for, such as both of `localhost`'s.
+    ///
+    /// They share its limits and its metrics, and for port 0 they get the same port. An address that
+    /// this host does not have, as when IPv6 is off, is passed over with a warning.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`bind`](Self::bind) does if any address is in use or is refused, or if the host has
+    /// none of them.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future leaves no server behind.
+    pub fn bind_all<A: ToAddrs>(
+        &self,
+        addr: A,
+    ) -> impl Future<Output = io::Result<Server>> + Send + use<A> {
+        let (mut bootstrap, target) = (self.clone(), Target::of(addr));
+        async move {
+            let mut addrs = target.resolve(None).await?;
+            let mut seen = HashSet::new();
+            addrs.retain(|addr| seen.insert(*addr));
+            let settings = &mut bootstrap.settings;
+            if addrs.iter().any(SocketAddr::is_ipv4) {
+                // Otherwise `[::]` would take IPv4's port too. An IPv4 socket refuses this.
+                (settings.listener_options).push(|socket| socket.set_only_v6(true).or(Ok(())));
+            }
+            // The port that the system chose for the first address may be taken on another.
+            let mut tries = if addrs[0].port() == 0 { 16 } else { 1 };
+            let listeners = loop {
+                tries -= 1;
+                match settings.listen_on_all(&target, &addrs) {
+                    Err(error) if error.kind() == ErrorKind::AddrInUse && tries > 0 => {}
+                    listeners => break listeners?,
+                }
+            };
             bootstrap.start_tcp(listeners).await
         }
     }
@@ -69,13 +113,49 @@ impl ServerBootstrap<TcpChannel> {
         self,
         listeners: Vec<(std::net::TcpListener, Reservation)>,
     ) -> io::Result<Server> {
-        let local_addr = listeners[0].0.local_addr()?;
-        let state = start(self, local_addr.to_string(), listeners, None).await?;
-        Ok(Server { state, local_addr })
+        let addrs = listeners.iter().map(|(listener, _)| listener.local_addr());
+        let mut addrs = addrs.collect::<io::Result<Vec<_>>>()?;
+        addrs.dedup();
+        let names: Vec<_> = addrs.iter().map(SocketAddr::to_string).collect();
+        Ok(Server {
+            state: start(self, names.join(" and "), listeners, None).await?,
+            local_addr: addrs.remove(0),
+            other_addrs: addrs,
+        })
     }
 }
 
 impl ServerSettings {
+    fn listen_on_all(
+        &self,
+        target: &Target,
+        addrs: &[SocketAddr],
+    ) -> io::Result<Vec<(std::net::TcpListener, Reservation)>> {
+        let (mut listeners, mut absent, mut chosen_port) = (Vec::new(), Vec::new(), 0);
+        for &(mut addr) in addrs {
+            let takes_any_port = addr.port() == 0;
+            if takes_any_port {
+                addr.set_port(chosen_port);
+            }
+            match self.listen_on_each_loop(addr) {
+                Ok(more) if takes_any_port => {
+                    chosen_port = more[0].0.local_addr()?.port();
+                    listeners.extend(more);
+                }
+                Ok(more) => listeners.extend(more),
+                Err(error) if tcp::is_absent_address(&error) => absent.push((addr, error)),
+                Err(error) => return target.all_failed("bind", vec![(addr, error)]),
+            }
+        }
+        if listeners.is_empty() {
+            return target.all_failed("bind", absent);
+        }
+        for (addr, error) in absent {
+            log!(warn, "the server on {target} leaves out {addr}: {error}");
+        }
+        Ok(listeners)
+    }
+
     /// One listener for a boss loop, or with `SO_REUSEPORT` one for each worker.
     fn listen_on_each_loop(
         &self,

@@ -71,6 +71,7 @@ impl ServerBootstrap<UnixChannel> {
         );
         let listeners = vec![(listener, self.settings.boss.reserve())];
         Ok(Server {
+            other_addrs: Vec::new(),
             state: start(self, name, listeners, file).await?,
             local_addr,
         })

@@ -1,5 +1,6 @@
 //! A server's settings.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -56,9 +57,13 @@ pub(super) struct ServerSettings {
     pub(super) backlog: u32,
     pub(super) listener_options: SocketOptions,
     pub(super) max_connections: usize,
+    pub(super) max_connections_per_ip: Option<usize>,
+    pub(super) filter: Option<AcceptFilter>,
     pub(super) reuse_port: bool,
     pub(super) child: ChildSetup,
 }
+
+pub(super) type AcceptFilter = Arc<Contained<Box<dyn Fn(SocketAddr) -> bool + Send + Sync>>>;
 
 impl ServerSettings {
     /// Prepares a listener that the caller made.
@@ -81,7 +86,15 @@ impl ServerSettings {
         }
     }
 
-    pub(super) fn check(&self) -> io::Result<()> {
+    pub(super) fn check(&self, has_ip_peers: bool) -> io::Result<()> {
+        if !has_ip_peers && (self.filter.is_some() || self.max_connections_per_ip.is_some()) {
+            return Err(invalid("accept_filter and max_connections_per_ip need TCP"));
+        }
+        if self.max_connections_per_ip == Some(0) {
+            return Err(invalid(
+                "max_connections_per_ip is 0: it must be at least 1",
+            ));
+        }
         if self.max_connections == 0 {
             return Err(invalid("max_connections is 0: it must be at least 1"));
         }
@@ -106,6 +119,8 @@ impl ServerBootstrap {
             backlog: tcp::LARGEST_BACKLOG,
             listener_options: SocketOptions::default(),
             max_connections: usize::MAX,
+            max_connections_per_ip: None,
+            filter: None,
             reuse_port: false,
             child: ChildSetup {
                 nodelay: true,
@@ -189,6 +204,28 @@ impl<C> ServerBootstrap<C> {
     /// in the backlog. There is no limit by default, and zero is refused by `bind`.
     pub fn max_connections(mut self, limit: usize) -> Self {
         self.settings.max_connections = limit;
+        self
+    }
+
+    /// Resets a connection from an IP address that has this many of a server's handlers running,
+    /// before any worker is used. There is no limit by default, and `bind` refuses zero.
+    ///
+    /// The address is the socket's, since a PROXY header has not been read yet. Each IPv6 address
+    /// counts by itself, though one client may have many.
+    pub fn max_connections_per_ip(mut self, limit: usize) -> Self {
+        self.settings.max_connections_per_ip = Some(limit);
+        self
+    }
+
+    /// Resets each TCP connection for whose peer `allow` returns `false`, or panics.
+    ///
+    /// It runs on the loop that accepts, before any worker is used, so it must be quick. An IPv4
+    /// peer is shown as such, even on a listener for both families. A second call replaces the first.
+    pub fn accept_filter(
+        mut self,
+        allow: impl Fn(SocketAddr) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.filter = Some(Arc::new(Contained::new(Box::new(allow))));
         self
     }
 

@@ -102,6 +102,27 @@ impl Bootstrap {
         self
     }
 
+    /// Looks host names up with `resolve`, which is given the name and the port, in place of the
+    /// system. It runs on the connection's loop, within the timeout, and is not asked for an IP address.
+    ///
+    /// ```
+    /// use std::{io, net::SocketAddr};
+    ///
+    /// let bootstrap = loopgroup::Bootstrap::new().resolver(|host, port| async move {
+    ///     match &*host {
+    ///         "database" => Ok(vec![SocketAddr::from(([10, 0, 0, 7], port))]),
+    ///         _ => loopgroup::net::resolve((host, port)).await,
+    ///     }
+    /// });
+    /// ```
+    pub fn resolver<F>(mut self, resolve: impl Fn(String, u16) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = io::Result<Vec<SocketAddr>>> + Send + 'static,
+    {
+        self.connector.resolver = Some(Arc::new(move |host, port| Box::pin(resolve(host, port))));
+        self
+    }
+
     /// Starts each channel's [attributes](crate::net::Attributes) with `value`, which they share.
     pub fn attribute<T: Send + Sync + 'static>(mut self, value: T) -> Self {
         self.attributes.push(Arc::new(value));

@@ -10,6 +10,7 @@ mod bind_unix;
 mod builder;
 mod client;
 mod connection;
+mod pool;
 mod run;
 mod server;
 mod start;
@@ -18,6 +19,7 @@ mod transport;
 
 pub use builder::ServerBootstrap;
 pub use client::Bootstrap;
+pub use pool::{Lease, Pool, PoolMetrics, Reusable};
 pub use run::{Groups, Runner, run};
 pub use server::Server;
 pub use state::ServerMetrics;

@@ -17,12 +17,20 @@ use crate::net::Closed;
 pub struct Server<A = SocketAddr> {
     pub(super) state: Arc<ServerState>,
     pub(super) local_addr: A,
+    /// Those behind the first.
+    pub(super) other_addrs: Vec<A>,
 }
 
 impl<A: Clone> Server<A> {
     /// The address that is listened on, with the port that the system chose for port 0.
     pub fn local_addr(&self) -> A {
         self.local_addr.clone()
+    }
+
+    /// Every address that is listened on. Only [`bind_all`](crate::ServerBootstrap::bind_all) gives
+    /// more than the [first](Self::local_addr).
+    pub fn local_addrs(&self) -> Vec<A> {
+        [std::slice::from_ref(&self.local_addr), &self.other_addrs].concat()
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::acceptor::{AcceptTask, Listening};
 use super::builder::{ServerBootstrap, ServerSettings};
-use super::state::ServerState;
+use super::state::{Admission, ServerState};
 use super::transport::ServerChannel;
 use crate::event_loop::TaskInfo;
 use crate::group::Reservation;
@@ -24,7 +24,7 @@ pub(super) async fn start<C: ServerChannel>(
     let ServerBootstrap { settings, handler } = bootstrap;
     let (handler, origin) =
         handler.expect("a bootstrap for a transport comes from `child_handler`");
-    settings.check()?;
+    settings.check(C::address(&listeners[0].0).is_some())?;
     // A shutdown closes a listener at once, so it need not wait for its task.
     let info = origin
         .clone()
@@ -36,6 +36,9 @@ pub(super) async fn start<C: ServerChannel>(
     let server = ServerState::new(address, origin, workers, settings.max_connections);
     let listening = Arc::new(Listening {
         server: server.clone(),
+        admission: Admission::to(&server),
+        filter: settings.filter,
+        max_connections_per_ip: settings.max_connections_per_ip,
         _pending: server.drain.pending_work(),
         boss: settings.boss,
         workers: settings.workers,

@@ -1,5 +1,8 @@
 //! What a server's acceptors, connections and handle share.
 
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Poll, Waker};
@@ -23,6 +26,11 @@ pub struct ServerMetrics {
     pub refused: u64,
     /// Failed attempts to accept so far.
     pub accept_errors: u64,
+    /// Accepted connections that the [filter](crate::ServerBootstrap::accept_filter) turned away.
+    pub filtered: u64,
+    /// Accepted connections that were turned away for the
+    /// [limit on their address](crate::ServerBootstrap::max_connections_per_ip).
+    pub over_ip_limit: u64,
 }
 
 pub(super) struct ServerState {
@@ -50,6 +58,8 @@ struct ServerTally {
     accepting: usize,
     /// Acceptors that wait for room.
     paused: Vec<Waker>,
+    /// The open connections of each address that has any, if those are limited.
+    by_ip: HashMap<IpAddr, usize>,
 }
 
 impl ServerState {
@@ -76,7 +86,8 @@ impl ServerState {
 
     /// Calls `accept` if there is room for one more connection, and otherwise waits for room.
     pub(super) fn poll_admit<T, E>(
-        self: &Arc<Self>,
+        &self,
+        admission: &Arc<Admission>,
         waker: &Waker,
         accept: impl FnOnce() -> Poll<Result<T, E>>,
     ) -> Poll<Result<(T, Permit), E>> {
@@ -97,7 +108,7 @@ impl ServerState {
             tally.metrics.accepted += count;
             tally.metrics.open += count;
         });
-        accepted.map_ok(|accepted| (accepted, Permit(self.clone())))
+        accepted.map_ok(|accepted| (accepted, Permit(admission.clone())))
     }
 
     /// Makes a change that may leave room for a paused acceptor.
@@ -116,6 +127,10 @@ impl ServerState {
             "{} closes a connection unserved: {reason}",
             self.drain.name
         );
+    }
+
+    pub(super) fn note_filtered(&self) {
+        lock(&self.tally).metrics.filtered += 1;
     }
 
     pub(super) fn metrics(&self) -> ServerMetrics {
@@ -162,11 +177,59 @@ impl Workload for ServerState {
     }
 }
 
-/// One open connection's place under its server's limit.
-pub(super) struct Permit(pub(super) Arc<ServerState>);
+/// One open connection's place under its server's limits. Every connection has one, so it is a word.
+pub(super) struct Permit(pub(super) Arc<Admission>);
+
+/// What a permit counts against. Those with no address share one.
+pub(super) struct Admission {
+    server: Arc<ServerState>,
+    ip: Option<IpAddr>,
+}
+
+impl Admission {
+    pub(super) fn to(server: &Arc<ServerState>) -> Arc<Self> {
+        let (server, ip) = (server.clone(), None);
+        Arc::new(Self { server, ip })
+    }
+}
+
+impl Deref for Admission {
+    type Target = ServerState;
+
+    fn deref(&self) -> &ServerState {
+        &self.server
+    }
+}
+
+impl Permit {
+    /// Counts the connection against `ip` too. Returns `false` if that has `limit` already.
+    pub(super) fn count_against(&mut self, ip: IpAddr, limit: usize) -> bool {
+        let server = self.0.server.clone();
+        let mut tally = lock(&server.tally);
+        let count = tally.by_ip.entry(ip).or_default();
+        if *count >= limit {
+            tally.metrics.over_ip_limit += 1;
+            return false;
+        }
+        *count += 1;
+        drop(tally);
+        self.0 = Arc::new(Admission {
+            server,
+            ip: Some(ip),
+        });
+        true
+    }
+}
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.update(|tally| tally.metrics.open -= 1);
+        self.0.update(|tally| {
+            tally.metrics.open -= 1;
+            if let Some(ip) = self.0.ip
+                && let Some(count @ 2..) = tally.by_ip.remove(&ip)
+            {
+                tally.by_ip.insert(ip, count - 1);
+            }
+        });
     }
 }

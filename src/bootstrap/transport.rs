@@ -15,6 +15,8 @@ pub(super) trait ServerChannel: Channel + Sized + 'static {
 
     /// The listener's address, if it is an IP one.
     fn address(listener: &Self::Listener) -> Option<SocketAddr>;
+    /// Its peer, if that has an IP address, and its socket.
+    fn inspect(accepted: &Self::Accepted) -> (Option<SocketAddr>, SockRef<'_>);
     /// Makes it a channel of the current loop. `at` is its listener's address.
     fn adopt(accepted: Self::Accepted, at: Option<SocketAddr>, nodelay: bool) -> io::Result<Self>;
     fn socket(&self) -> SockRef<'_>;
@@ -26,6 +28,10 @@ impl ServerChannel for TcpChannel {
 
     fn address(listener: &Self::Listener) -> Option<SocketAddr> {
         listener.local_addr().ok()
+    }
+
+    fn inspect((stream, peer): &Self::Accepted) -> (Option<SocketAddr>, SockRef<'_>) {
+        (Some(*peer), stream.into())
     }
 
     fn adopt(
@@ -49,6 +55,10 @@ impl ServerChannel for crate::net::UnixChannel {
 
     fn address(_: &Self::Listener) -> Option<SocketAddr> {
         None
+    }
+
+    fn inspect(stream: &Self::Accepted) -> (Option<SocketAddr>, SockRef<'_>) {
+        (None, stream.into())
     }
 
     fn adopt(stream: Self::Accepted, _: Option<SocketAddr>, _: bool) -> io::Result<Self> {

@@ -18,7 +18,8 @@ use super::{DEFAULT_MAX_UNREAD, Decoder, Encoder, WriteBuf, no_frame_in};
 /// span frames or share one, and a decoder that takes all of its input sees exactly one frame.
 /// An empty frame carries nothing, in either direction. Where that is a message, as in protobuf,
 /// convert with [`handler_fn`](crate::pipeline::Pipeline::handler_fn) and
-/// [`outbound_fn`](crate::pipeline::Pipeline::outbound_fn) instead.
+/// [`outbound_fn`](crate::pipeline::Pipeline::outbound_fn) instead. An error of `Outer`'s in the
+/// middle of a message is final, since the two ends of that message must not be joined.
 ///
 /// ```
 /// use loopgroup::codec::{Decoder, LengthFieldCodec, LinesCodec, Stacked};
@@ -36,6 +37,9 @@ pub struct Stacked<Outer, Inner> {
     /// What `outer` has decoded and `inner` has not.
     unread: BytesMut,
     max_unread: usize,
+    max_frame: usize,
+    /// Whether a frame has been lost from the middle of a message.
+    has_gap: bool,
     /// Whether `outer` has given its last frame, so that `inner` is at the end of its input.
     outer_has_ended: bool,
 }
@@ -48,6 +52,8 @@ impl<Outer, Inner> Stacked<Outer, Inner> {
             inner,
             unread: BytesMut::new(),
             max_unread: DEFAULT_MAX_UNREAD as usize,
+            max_frame: usize::MAX,
+            has_gap: false,
             outer_has_ended: false,
         }
     }
@@ -64,6 +70,23 @@ impl<Outer, Inner> Stacked<Outer, Inner> {
         self.max_unread = bytes;
         self
     }
+
+    /// Cuts what `Inner` encodes into frames of up to `bytes`. Set this to `Outer`'s limit if `Inner`
+    /// is a stream, such as a compressor, whose flush can give any amount. By default nothing is cut.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `bytes` is 0.
+    #[must_use]
+    #[track_caller]
+    pub fn max_frame(mut self, bytes: usize) -> Self {
+        assert!(
+            bytes > 0,
+            "the maximum frame size is 0, but must be at least 1"
+        );
+        self.max_frame = bytes;
+        self
+    }
 }
 
 impl<Outer: Decoder<Item: AsRef<[u8]>>, Inner: Decoder> Stacked<Outer, Inner> {
@@ -72,6 +95,10 @@ impl<Outer: Decoder<Item: AsRef<[u8]>>, Inner: Decoder> Stacked<Outer, Inner> {
         &mut self,
         mut next_frame: impl FnMut(&mut Outer) -> io::Result<Option<Outer::Item>>,
     ) -> io::Result<Option<Inner::Item>> {
+        if self.has_gap {
+            let problem = "a frame was lost from the middle of a message";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+        }
         loop {
             if let Some(message) = self.inner.decode(&mut self.unread)? {
                 return Ok(Some(message));
@@ -79,7 +106,9 @@ impl<Outer: Decoder<Item: AsRef<[u8]>>, Inner: Decoder> Stacked<Outer, Inner> {
             if self.unread.len() > self.max_unread {
                 return Err(no_frame_in(self.unread.len(), self.max_unread));
             }
-            let Some(frame) = next_frame(&mut self.outer)? else {
+            let frame = next_frame(&mut self.outer);
+            self.has_gap = frame.is_err() && self.unread.len() + self.inner.undecoded_bytes() > 0;
+            let Some(frame) = frame? else {
                 if self.unread.is_empty() {
                     // An idle connection holds no buffer.
                     self.unread = BytesMut::new();
@@ -115,7 +144,7 @@ impl<Outer: Decoder<Item: AsRef<[u8]>>, Inner: Decoder> Decoder for Stacked<Oute
 }
 
 impl<Outer: Encoder<In: From<Bytes>>, Inner: Encoder> Stacked<Outer, Inner> {
-    /// Makes one frame of what `encode` gets from `inner`.
+    /// Makes frames of what `encode` gets from `inner`.
     fn wrap(
         &mut self,
         dst: &mut WriteBuf,
@@ -123,10 +152,12 @@ impl<Outer: Encoder<In: From<Bytes>>, Inner: Encoder> Stacked<Outer, Inner> {
     ) -> io::Result<()> {
         let mut frame = WriteBuf::new();
         encode(&mut self.inner, &mut frame)?;
-        if frame.is_empty() {
-            return Ok(());
+        let mut rest = frame.into_bytes();
+        while !rest.is_empty() {
+            let frame = rest.split_to(rest.len().min(self.max_frame));
+            self.outer.encode(frame.into(), dst)?;
         }
-        self.outer.encode(frame.into_bytes().into(), dst)
+        Ok(())
     }
 }
 

@@ -110,6 +110,12 @@ pub(crate) fn poll_spend(cx: &Context<'_>) -> Poll<()> {
     poll_proceed(cx).map(|()| spend())
 }
 
+/// Pays more for an operation that has moved far more than a read's 64 KiB.
+pub(crate) fn spend_on_bytes(count: usize) {
+    let left = LEFT.get();
+    LEFT.set((left - (count >> 16) as i64).max(left.min(0)));
+}
+
 #[cold]
 fn refuse(waker: &Waker) -> Poll<()> {
     if let Some(refill) = REFILL.get() {

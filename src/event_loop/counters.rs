@@ -35,6 +35,10 @@ impl SharedCounter {
         self.0.fetch_add(1, Ordering::Release) // Pairs with `get`.
     }
 
+    pub(crate) fn add(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Ordering::Release); // Pairs with `get`.
+    }
+
     #[inline]
     pub(crate) fn decrement(&self) {
         self.0.fetch_sub(1, Ordering::Release); // Pairs with `get`.
@@ -90,6 +94,11 @@ pub(crate) struct Counters {
     pub(crate) off_loop_polls: SharedCounter,
     pub(crate) blocking_queued: SharedCounter,
     pub(crate) blocking_running: SharedCounter,
+    pub(crate) pooled_idle: SharedCounter,
+    pub(crate) zero_copy_bytes: SharedCounter,
+    pub(crate) throttled: SharedCounter,
+    pub(crate) aged_out: SharedCounter,
+    pub(crate) stalled_clients: SharedCounter,
 }
 
 impl Counters {

@@ -55,6 +55,16 @@ pub struct Metrics {
     /// Live tasks of tokio's, on a loop that was built `with_tokio`. Of the other fields, only
     /// `busy_time` and `stalls` include them.
     pub tokio_tasks: u64,
+    /// Connections that lie idle in the loop's [pools](crate::Pool). Each is a live task too.
+    pub pooled_idle: u64,
+    /// Bytes so far that [files](crate::net::send_file) and [relays](crate::net::relay) sent with no copy.
+    pub zero_copy_bytes: u64,
+    /// Times so far that a read or a write waited for a [rate limit](crate::net::RateLimit).
+    pub throttled: u64,
+    /// Pipelines and HTTP connections so far that reached their maximum age.
+    pub aged_out: u64,
+    /// HTTP connections so far that were closed at their body or write-stall timeout.
+    pub stalled_clients: u64,
 }
 
 impl Metrics {
@@ -76,6 +86,11 @@ impl Metrics {
             blocking_running: counters.blocking_running.get(),
             dead_loops: 0,
             tokio_tasks: 0,
+            pooled_idle: counters.pooled_idle.get(),
+            zero_copy_bytes: counters.zero_copy_bytes.get(),
+            throttled: counters.throttled.get(),
+            aged_out: counters.aged_out.get(),
+            stalled_clients: counters.stalled_clients.get(),
         }
     }
 }
@@ -99,6 +114,11 @@ impl Sum for Metrics {
             blocking_running: a.blocking_running + b.blocking_running,
             dead_loops: a.dead_loops + b.dead_loops,
             tokio_tasks: a.tokio_tasks + b.tokio_tasks,
+            pooled_idle: a.pooled_idle + b.pooled_idle,
+            zero_copy_bytes: a.zero_copy_bytes + b.zero_copy_bytes,
+            throttled: a.throttled + b.throttled,
+            aged_out: a.aged_out + b.aged_out,
+            stalled_clients: a.stalled_clients + b.stalled_clients,
         })
     }
 }

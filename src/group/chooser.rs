@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+pub use super::least_busy::LeastBusyChooser;
 use crate::event_loop::EventLoop;
 use crate::panic::Contained;
 
@@ -202,6 +203,12 @@ impl Chooser for LeastLoadedChooser {
             .chain(before)
             .min_by_key(load)
             .expect("there is at least one loop")
+    }
+}
+
+impl Chooser for LeastBusyChooser {
+    fn choose(&self) -> &EventLoop {
+        self.next()
     }
 }
 

@@ -4,6 +4,7 @@ mod builder;
 pub mod chooser;
 mod dump;
 mod event_loop_group;
+mod least_busy;
 mod loop_local;
 mod loops;
 mod per_channel;

@@ -28,6 +28,7 @@
 //! Unlike a channel, a TLS stream buffers, so `flush` or `close` it after writing. Reading fails
 //! with `UnexpectedEof` if the peer leaves without closing the TLS session.
 
+mod certificates;
 mod pem;
 
 use std::future::poll_fn;
@@ -46,6 +47,8 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 #[doc(no_inline)]
 pub use futures_rustls::{self, rustls};
+
+pub use certificates::Certificates;
 
 use crate::io_error::{invalid, timed_out};
 use crate::net::{Channel, channel_through};
@@ -84,32 +87,24 @@ impl Acceptor {
         chain: impl AsRef<Path>,
         key: impl AsRef<Path>,
     ) -> io::Result<Self> {
-        let (chain_file, key_file) = (chain.as_ref(), key.as_ref());
-        let chain = pem::read_certificates(chain_file)?;
-        let (key, provider) = (pem::read_key(key_file)?, provider.into());
-        let keys = provider.key_provider;
-        let config = ServerConfig::builder_with_provider(provider)
+        let certificates = Certificates::new(provider);
+        certificates.load("*", chain, key)?;
+        Self::from_certificates(&certificates)
+    }
+
+    /// An acceptor with rustls's defaults, which follows every change to `certificates`. It asks
+    /// clients for no certificate.
+    ///
+    /// # Errors
+    ///
+    /// Fails if their crypto provider supports none of rustls's default versions of TLS.
+    pub fn from_certificates(certificates: &Certificates) -> io::Result<Self> {
+        let config = ServerConfig::builder_with_provider(certificates.provider.clone())
             .with_safe_default_protocol_versions()
             .map_err(unusable_provider)?
             .with_no_client_auth()
-            .with_single_cert(chain, key.clone_key());
-        config.map(Self::new).map_err(|error| {
-            let advice = if keys.load_private_key(key).is_err() {
-                "the key is damaged, or of a type or size that the crypto provider does not support; \
-                 ECDSA on P-256 and RSA of 2048 to 4096 bits are widely supported"
-            } else if matches!(error, rustls::Error::InvalidCertificate(_)) {
-                "the first certificate is damaged, or is not one that rustls accepts; \
-                 have it issued again as X.509 version 3, with a subjectAltName"
-            } else {
-                "the key is not that of the first certificate; \
-                 give the key that it was issued for, and put the server's own certificate first"
-            };
-            let (chain, key) = (chain_file.display(), key_file.display());
-            let problem = format!(
-                "cannot use the certificate in {chain} with the key in {key}: {advice} ({error})"
-            );
-            io::Error::new(ErrorKind::InvalidData, problem)
-        })
+            .with_cert_resolver(Arc::new(certificates.clone()));
+        Ok(Self::new(config))
     }
 
     /// The protocols to accept by ALPN, most preferred first, such as `["h2", "http/1.1"]`. A

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::info::{Channel, channel_through};
+use super::info::{Channel, PlainTcp, channel_through};
 
 /// Any stream channel as one type: TCP, TLS, Unix, or a [WebSocket's bytes](super::MessageChannel).
 ///
@@ -47,6 +47,10 @@ impl BoxChannel {
 
 impl Channel for BoxChannel {
     channel_through!(this => &*this.0);
+
+    fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
+        self.0.as_plain_tcp()
+    }
 }
 
 impl AsyncRead for BoxChannel {

@@ -13,7 +13,7 @@ use socket2::Domain;
 use super::addresses::Addresses;
 use super::options::SocketOptions;
 use super::registered::Registered;
-use super::resolve::Target;
+use super::resolve::{Resolver, Target};
 use crate::event_loop::clock::after;
 use crate::event_loop::local;
 use crate::io_error::{Doing, timed_out};
@@ -32,6 +32,7 @@ pub(crate) struct TcpConnector {
     pub(crate) local_addr: Option<SocketAddr>,
     /// Covers the lookup and all the attempts.
     pub(crate) timeout: Option<Duration>,
+    pub(crate) resolver: Option<Resolver>,
 }
 
 impl TcpConnector {
@@ -41,6 +42,7 @@ impl TcpConnector {
             options: SocketOptions::default(),
             local_addr: None,
             timeout: None,
+            resolver: None,
         }
     }
 
@@ -48,7 +50,8 @@ impl TcpConnector {
         local::check("making a channel")?;
         let limit = self.timeout.unwrap_or(Duration::MAX);
         let deadline = after(time::now(), limit);
-        let Ok(addrs) = time::timeout_at(deadline, target.resolve()).await else {
+        let Ok(addrs) = time::timeout_at(deadline, target.resolve(self.resolver.as_ref())).await
+        else {
             return Err(out_of_time(limit)).doing(|| format!("cannot resolve {target}"));
         };
         let mut race = Race::new(self, addrs?);

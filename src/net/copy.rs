@@ -2,19 +2,29 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::ops::Range;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytes::{Buf, Bytes};
 use futures_io::{AsyncRead, AsyncWrite};
 
-const BUFFER_SIZE: usize = 16 * 1024;
+use super::delivery::QueueGauge;
+use super::info::Channel;
+use super::pipes::SparePipes;
+use super::scratch;
+use crate::event_loop::budget;
+use crate::sys::zero_copy::Pipe;
+
+/// After a transfer of this size the next is spliced. For less, a copy is cheaper.
+const BULK: usize = 16 * 1024;
 
 /// Copies `a` to `b` and `b` to `a` until both have reached EOF. Returns the two byte counts, in
 /// that order.
 ///
 /// When one side reaches EOF the other is closed for writing, and the opposite direction goes on.
-/// Each direction has one buffer of 16 KiB, so a slow reader slows its writer down.
+/// A direction holds only what its writer has not taken yet, at most 64 KiB, so a slow reader slows
+/// its writer down. Between channels, [`relay`] does the same at less cost.
 ///
 /// ```no_run
 /// use loopgroup::net::{TcpChannel, copy_bidirectional};
@@ -34,8 +44,35 @@ const BUFFER_SIZE: usize = 16 * 1024;
 ///
 /// # Cancel safety
 ///
-/// Dropping the future loses what is in the buffers.
-pub async fn copy_bidirectional<A, B>(mut a: A, mut b: B) -> io::Result<(u64, u64)>
+/// Dropping the future loses what has been read and not written.
+pub async fn copy_bidirectional<A, B>(a: A, b: B) -> io::Result<(u64, u64)>
+where
+    A: AsyncRead + AsyncWrite + Unpin,
+    B: AsyncRead + AsyncWrite + Unpin,
+{
+    join(End(a, QueueGauge::unknown()), End(b, QueueGauge::unknown())).await
+}
+
+/// [`copy_bidirectional`] between two channels, with its errors and cancel safety.
+///
+/// On Linux, if both are [plain TCP](Channel::as_plain_tcp), large transfers go through a pipe by
+/// `splice`, with no copy. An idle relay holds no buffer and no pipe: a loop's relays share two
+/// spare ones. A relay cannot tell where a message ends, so a drain waits for it until the timeout.
+pub async fn relay<A, B>(a: A, b: B) -> io::Result<(u64, u64)>
+where
+    A: Channel + AsyncRead + AsyncWrite + Unpin,
+    B: Channel + AsyncRead + AsyncWrite + Unpin,
+{
+    join(
+        End(a, QueueGauge::of_channel()),
+        End(b, QueueGauge::of_channel()),
+    )
+    .await
+}
+
+struct End<S>(S, QueueGauge<S>);
+
+async fn join<A, B>(mut a: End<A>, mut b: End<B>) -> io::Result<(u64, u64)>
 where
     A: AsyncRead + AsyncWrite + Unpin,
     B: AsyncRead + AsyncWrite + Unpin,
@@ -46,11 +83,11 @@ where
         // The two take turns at going first, since the first may use up the task's budget.
         swapped = !swapped;
         if swapped {
-            back.advance(cx, Pin::new(&mut b), Pin::new(&mut a))?;
+            back.advance(cx, &mut b, &mut a)?;
         }
-        there.advance(cx, Pin::new(&mut a), Pin::new(&mut b))?;
+        there.advance(cx, &mut a, &mut b)?;
         if !swapped {
-            back.advance(cx, Pin::new(&mut b), Pin::new(&mut a))?;
+            back.advance(cx, &mut b, &mut a)?;
         }
         if !(there.is_over() && back.is_over()) {
             return Poll::Pending;
@@ -62,12 +99,20 @@ where
 }
 
 struct Direction {
-    buffer: Box<[u8]>,
-    unwritten: Range<usize>,
+    unwritten: Unwritten,
+    /// Whether the last transfer was large.
+    is_bulk: bool,
+    pipes: Option<Arc<SparePipes>>,
     copied: u64,
     stage: Stage,
     read_error: Option<io::Error>,
     write_error: Option<io::Error>,
+}
+
+enum Unwritten {
+    Nothing,
+    Copied(Bytes),
+    Spliced(Pipe, usize),
 }
 
 enum Stage {
@@ -86,8 +131,9 @@ enum Stage {
 impl Direction {
     fn new() -> Self {
         Self {
-            buffer: vec![0; BUFFER_SIZE].into(),
-            unwritten: 0..0,
+            unwritten: Unwritten::Nothing,
+            is_bulk: false,
+            pipes: None,
             copied: 0,
             stage: Stage::Copying { flushed: true },
             read_error: None,
@@ -104,10 +150,10 @@ impl Direction {
     fn advance(
         &mut self,
         cx: &mut Context<'_>,
-        mut from: Pin<&mut impl AsyncRead>,
-        to: Pin<&mut impl AsyncWrite>,
+        from: &mut End<impl AsyncRead + Unpin>,
+        to: &mut End<impl AsyncWrite + Unpin>,
     ) -> io::Result<()> {
-        let Poll::Ready(written) = self.poll_copy(cx, from.as_mut(), to) else {
+        let Poll::Ready(written) = self.poll_copy(cx, from, to) else {
             return Ok(());
         };
         if let Some(error) = self.read_error.take() {
@@ -115,10 +161,10 @@ impl Direction {
         }
         if let Err(error) = written {
             self.write_error = Some(error);
-            self.stage = Stage::Discarding;
+            (self.stage, self.unwritten) = (Stage::Discarding, Unwritten::Nothing);
         }
         if let Stage::Discarding = self.stage {
-            match from.poll_read(cx, &mut self.buffer) {
+            match scratch::poll_discard(&mut from.0, cx) {
                 Poll::Ready(Ok(0) | Err(_)) => self.stage = Stage::Ended,
                 // One buffer a poll, since no writer holds an endless reader back any more.
                 Poll::Ready(Ok(_)) => cx.waker().wake_by_ref(),
@@ -132,44 +178,145 @@ impl Direction {
     fn poll_copy(
         &mut self,
         cx: &mut Context<'_>,
-        mut from: Pin<&mut impl AsyncRead>,
-        mut to: Pin<&mut impl AsyncWrite>,
+        from: &mut End<impl AsyncRead + Unpin>,
+        to: &mut End<impl AsyncWrite + Unpin>,
     ) -> Poll<io::Result<()>> {
         loop {
-            match &mut self.stage {
-                Stage::Copying { flushed } if !self.unwritten.is_empty() => {
-                    let unwritten = &self.buffer[self.unwritten.clone()];
-                    let count = ready!(to.as_mut().poll_write(cx, unwritten))?;
-                    if count == 0 {
-                        return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
-                    }
-                    self.unwritten.start += count;
-                    self.copied += count as u64;
-                    *flushed = false;
+            match self.stage {
+                Stage::Copying { .. } if !matches!(self.unwritten, Unwritten::Nothing) => {
+                    ready!(self.poll_write_rest(cx, to))?;
                 }
-                Stage::Copying { flushed } => match from.as_mut().poll_read(cx, &mut self.buffer) {
-                    Poll::Ready(Ok(0)) => self.stage = Stage::Closing,
-                    Poll::Ready(Ok(count)) => self.unwritten = 0..count,
-                    Poll::Ready(Err(error)) => {
-                        self.read_error = Some(error);
-                        self.stage = Stage::Flushing;
-                    }
-                    Poll::Pending => {
+                Stage::Copying { flushed } => {
+                    if self.poll_transfer(cx, from, to)?.is_pending() {
                         // The reader may be waiting for an answer to what a buffering writer holds.
-                        if !*flushed {
-                            ready!(to.as_mut().poll_flush(cx))?;
-                            *flushed = true;
+                        if !flushed && matches!(self.unwritten, Unwritten::Nothing) {
+                            ready!(Pin::new(&mut to.0).poll_flush(cx))?;
+                            self.stage = Stage::Copying { flushed: true };
                         }
                         return Poll::Pending;
                     }
-                },
+                }
                 Stage::Closing => {
-                    ready!(to.as_mut().poll_close(cx))?;
+                    ready!(Pin::new(&mut to.0).poll_close(cx))?;
                     self.stage = Stage::Ended;
                 }
-                Stage::Flushing => return to.poll_flush(cx),
+                Stage::Flushing => return Pin::new(&mut to.0).poll_flush(cx),
                 Stage::Discarding | Stage::Ended => return Poll::Ready(Ok(())),
             }
+        }
+    }
+
+    /// Reads once. What the writer does not take straight from the loop's buffer is kept.
+    fn poll_transfer(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &mut End<impl AsyncRead + Unpin>,
+        to: &mut End<impl AsyncWrite + Unpin>,
+    ) -> Poll<io::Result<()>> {
+        match ready!(self.poll_splice(cx, from, to)) {
+            Ok(0) => {}
+            spliced => {
+                self.note_read(spliced);
+                return Poll::Ready(Ok(()));
+            }
+        }
+        scratch::lend(scratch::SIZE, |buf| {
+            let read = ready!(Pin::new(&mut from.0).poll_read(cx, buf));
+            let mut rest = &buf[..self.note_read(read)];
+            if rest.is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            let written = Pin::new(&mut to.0).poll_write(cx, rest)?;
+            if let Poll::Ready(count) = written {
+                self.note_written(count)?;
+                rest.advance(count);
+            }
+            if !rest.is_empty() {
+                self.unwritten = Unwritten::Copied(Bytes::copy_from_slice(rest));
+            }
+            written.map(|_| Ok(()))
+        })
+    }
+
+    /// Moves input into a pipe. Gives 0 if a read is called for instead.
+    fn poll_splice<A, B>(
+        &mut self,
+        cx: &mut Context<'_>,
+        from: &End<A>,
+        to: &End<B>,
+    ) -> Poll<io::Result<usize>> {
+        let is_worth_it = self.is_bulk && to.1.plain_tcp(&to.0).is_some();
+        let Some(source) = from.1.plain_tcp(&from.0).filter(|_| is_worth_it) else {
+            return Poll::Ready(Ok(0));
+        };
+        let pipes = self.pipes.get_or_insert_with(SparePipes::of_this_thread);
+        let spliced = source.poll_take_directly(cx, |socket| {
+            let Some(pipe) = pipes.take() else {
+                return Ok(0);
+            };
+            let count = pipe.fill_from(socket)?;
+            match count {
+                0 => pipes.give_back(pipe),
+                _ => self.unwritten = Unwritten::Spliced(pipe, count),
+            }
+            Ok(count)
+        });
+        if let Poll::Ready(Ok(count)) = spliced {
+            budget::spend_on_bytes(count);
+        }
+        spliced
+    }
+
+    fn poll_write_rest(
+        &mut self,
+        cx: &mut Context<'_>,
+        to: &mut End<impl AsyncWrite + Unpin>,
+    ) -> Poll<io::Result<()>> {
+        let (count, left) = match &mut self.unwritten {
+            Unwritten::Nothing => return Poll::Ready(Ok(())),
+            Unwritten::Copied(bytes) => {
+                let count = ready!(Pin::new(&mut to.0).poll_write(cx, bytes))?;
+                bytes.advance(count);
+                (count, bytes.len())
+            }
+            Unwritten::Spliced(pipe, left) => {
+                let gone = || io::Error::other("a channel has stopped being plain TCP in a relay");
+                let target = to.1.plain_tcp(&to.0).ok_or_else(gone)?;
+                let count = ready!(target.poll_send_directly(cx, |it| pipe.drain_to(it, *left)))?;
+                (target.event_loop().shared.counters.zero_copy_bytes).add(count);
+                *left -= count;
+                (count, *left)
+            }
+        };
+        if left == 0
+            && let Unwritten::Spliced(pipe, _) =
+                std::mem::replace(&mut self.unwritten, Unwritten::Nothing)
+            && let Some(pipes) = &self.pipes
+        {
+            pipes.give_back(pipe);
+        }
+        Poll::Ready(self.note_written(count))
+    }
+
+    /// Returns how many bytes there are to pass on.
+    fn note_read(&mut self, read: io::Result<usize>) -> usize {
+        match read {
+            Ok(0) => self.stage = Stage::Closing,
+            Ok(count) => {
+                self.is_bulk = count >= BULK;
+                return count;
+            }
+            Err(error) => (self.stage, self.read_error) = (Stage::Flushing, Some(error)),
+        }
+        0
+    }
+
+    fn note_written(&mut self, count: usize) -> io::Result<()> {
+        self.copied += count as u64;
+        self.stage = Stage::Copying { flushed: false };
+        match count {
+            0 => Err(io::ErrorKind::WriteZero.into()),
+            _ => Ok(()),
         }
     }
 }

@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use super::info::Channel;
+use super::info::{Channel, PlainTcp};
 
 /// When output last moved. It is handed the time and the readings, and does no I/O.
 pub(crate) struct Delivery {
@@ -49,45 +49,35 @@ impl Delivery {
     }
 }
 
-/// Reads the system's queue, or gives it up, for a transport that need not be a [`Channel`].
-pub(crate) struct QueueGauge<T>(fn(&T, Question) -> Option<usize>);
-
-/// The questions share one function, so that a connection stores one pointer.
-enum Question {
-    Unacknowledged,
-    Queued,
-    Reset,
-}
+/// Reaches the [`Channel`] of a transport that need not be one: mostly, to read the system's queue.
+pub(crate) struct QueueGauge<T>(fn(&T) -> Option<&dyn Channel>);
 
 impl<T> QueueGauge<T> {
     pub(crate) fn of_channel() -> Self
     where
         T: Channel,
     {
-        Self(|channel, question| match question {
-            Question::Unacknowledged => channel.unacknowledged_bytes(),
-            Question::Queued => channel.queued_bytes(),
-            Question::Reset => {
-                channel.reset_on_drop();
-                None
-            }
-        })
+        Self(|channel| Some(channel))
     }
 
     pub(crate) fn unknown() -> Self {
-        Self(|_, _| None)
+        Self(|_| None)
     }
 
     pub(crate) fn unacknowledged(self, transport: &T) -> Option<usize> {
-        self.0(transport, Question::Unacknowledged)
+        self.0(transport)?.unacknowledged_bytes()
     }
 
     pub(crate) fn queued(self, transport: &T) -> Option<usize> {
-        self.0(transport, Question::Queued)
+        self.0(transport)?.queued_bytes()
     }
 
     pub(crate) fn reset_on_drop(self, transport: &T) {
-        self.0(transport, Question::Reset);
+        self.0(transport).inspect(|channel| channel.reset_on_drop());
+    }
+
+    pub(crate) fn plain_tcp(self, transport: &T) -> Option<PlainTcp<'_>> {
+        self.0(transport)?.as_plain_tcp()
     }
 }
 

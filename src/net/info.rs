@@ -1,16 +1,20 @@
 //! A channel's identity, apart from its socket.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 use std::{fmt, io};
+
+use socket2::SockRef;
 
 use super::addresses::Addresses;
 use super::attributes::Attributes;
-use crate::event_loop::{EventLoop, local};
-use crate::sys::{Readiness, Ready};
+use super::proxy_header::ProxyHeader;
+use crate::event_loop::{EventLoop, budget, local};
+use crate::sys::{EDGE_TRIGGERED, IoContext, Readiness, Ready, Socket};
 
 /// Something with a channel's identity. Implement it for a wrapper around a channel, by passing
 /// every method on to the inner one, so that a pipeline can run over the wrapper.
@@ -44,6 +48,56 @@ pub trait Channel {
     ///
     /// Only TCP has a reset. For other channels, and by default, this does nothing.
     fn reset_on_drop(&self) {}
+
+    /// The TCP socket that reads and writes reach unchanged, if there is one. [Files](super::send_file)
+    /// and [relays](super::relay) then use it directly, with no copy.
+    ///
+    /// A wrapper passes this on only while it changes, counts and holds no bytes in either direction.
+    fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
+        None
+    }
+}
+
+/// The socket of a [`TcpChannel`](super::TcpChannel), as [`Channel::as_plain_tcp`] passes it on.
+#[derive(Clone, Copy)]
+pub struct PlainTcp<'a> {
+    pub(super) socket: &'a Socket<TcpStream>,
+    pub(super) info: &'a ChannelInfo,
+}
+
+impl fmt::Debug for PlainTcp<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PlainTcp").field(self.info).finish()
+    }
+}
+
+impl<'a> PlainTcp<'a> {
+    pub(super) fn socket(self) -> SockRef<'a> {
+        self.socket.get_ref().into()
+    }
+
+    pub(super) fn event_loop(self) -> &'a EventLoop {
+        self.info.event_loop()
+    }
+
+    /// Has `send` make its own system call, behind all that was written, until that does not block.
+    pub(super) fn poll_send_directly<T>(
+        self,
+        cx: &Context<'_>,
+        send: impl FnMut(SockRef<'_>) -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        (self.info).poll_io(cx, |cx| self.socket.poll_send_directly(cx, send))
+    }
+
+    /// Has `take` make its own system call, unless a read is called for, in which case this gives 0.
+    pub(super) fn poll_take_directly(
+        self,
+        cx: &Context<'_>,
+        take: impl FnOnce(SockRef<'_>) -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        let take = || take(self.socket());
+        (self.info).poll_io(cx, |cx| Poll::Ready(self.socket.take_directly(cx, take)))
+    }
 }
 
 /// The methods of a wrapper's `Channel`, which passes each on to the channel inside.
@@ -77,6 +131,10 @@ macro_rules! through_pointer {
     ($($pointer:ty),+) => {$(
         impl<C: Channel + ?Sized> Channel for $pointer {
             channel_through!(this => &**this);
+
+            fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
+                (**self).as_plain_tcp()
+            }
         }
     )+};
 }
@@ -93,6 +151,21 @@ impl fmt::Display for ChannelId {
     }
 }
 
+/// How long connections may live.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MaxAge {
+    pub(crate) age: Duration,
+    pub(crate) jitter: Duration,
+}
+
+impl MaxAge {
+    /// Steps of the golden ratio spread any run of channels evenly over the jitter.
+    pub(crate) fn of(self, channel: ChannelId) -> Duration {
+        let fraction = (channel.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 48) as u32;
+        self.age.saturating_add(self.jitter / (1 << 16) * fraction)
+    }
+}
+
 /// A channel's id, addresses, loop and attributes. Clones share them, and do not keep the channel open.
 #[derive(Clone)]
 pub struct ChannelInfo(pub(super) Arc<ChannelShared>);
@@ -106,6 +179,9 @@ pub(super) struct ChannelShared {
     addresses: Addresses,
     attributes: Attributes,
 }
+
+/// The attribute that changes a channel's addresses. Users can reach only its copy.
+struct Proxied(ProxyHeader);
 
 impl AsRef<Readiness> for ChannelShared {
     fn as_ref(&self) -> &Readiness {
@@ -157,14 +233,42 @@ impl ChannelInfo {
     }
 
     /// The address at the other end of a TCP channel. It stays known after the peer has gone.
+    ///
+    /// Once a [PROXY header](super::Peekable::read_proxy_header) has named the client, this is the
+    /// client, and the local address is the one that it connected to.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
+        let named = self.proxied().and_then(|header| header.0.source());
+        named.or_else(|| self.socket_peer_addr())
+    }
+
+    /// The address at the other end of the socket itself, which may be a proxy's.
+    pub fn socket_peer_addr(&self) -> Option<SocketAddr> {
         self.0.addresses.peer()
+    }
+
+    /// A header that tells the next server of this channel's two ends. It names nobody if those are
+    /// not known, and carries no TLVs.
+    pub fn proxy_header(&self) -> ProxyHeader {
+        let ends = self.peer_addr().zip(self.local_addr());
+        ends.map_or_else(ProxyHeader::default, |(peer, local)| {
+            ProxyHeader::new(peer, local)
+        })
+    }
+
+    fn proxied(&self) -> Option<Arc<Proxied>> {
+        self.attributes().get()
+    }
+
+    pub(super) fn set_proxied(&self, header: ProxyHeader) {
+        self.attributes().insert(Proxied(header.clone()));
+        self.attributes().insert(header);
     }
 
     /// The address at this end of a TCP channel, or the one that a TCP listener or a UDP channel was
     /// bound to. It stays known after the channel has closed.
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        self.0.addresses.local()
+        let named = self.proxied().and_then(|header| header.0.destination());
+        named.or_else(|| self.0.addresses.local())
     }
 
     /// Values that code has attached to the channel, by type.
@@ -177,6 +281,55 @@ impl ChannelInfo {
     pub(crate) fn has_peer_closed(&self, waker: &Waker) -> bool {
         let seen = self.0.readiness.poll(Ready::PEER_CLOSED, waker);
         matches!(seen, Poll::Ready(seen) if seen.has(Ready::PEER_CLOSED))
+    }
+}
+
+/// What a loop asks of each operation on a channel's source.
+impl ChannelInfo {
+    /// Polls one operation, if the task has the budget for it.
+    #[inline(always)]
+    pub(super) fn poll_io<T>(
+        &self,
+        cx: &Context<'_>,
+        operation: impl FnOnce(IoContext<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let event_loop = self.event_loop();
+        if !event_loop.in_event_loop() {
+            event_loop.shared.counters.off_loop_polls.increment();
+        }
+        ready!(budget::poll_proceed(cx));
+        let result = ready!(self.lend(cx.waker(), operation));
+        budget::spend();
+        Poll::Ready(result.map_err(|error| self.explain(error)))
+    }
+
+    /// Runs an operation with what it needs of the loop.
+    #[inline(always)]
+    pub(super) fn lend<T>(&self, waker: &Waker, operation: impl FnOnce(IoContext<'_>) -> T) -> T {
+        let result = operation(IoContext {
+            waker,
+            readiness: &self.0.readiness,
+            selector: &self.event_loop().shared.selector,
+        });
+        self.repeat_wake_up();
+        result
+    }
+
+    #[cold]
+    pub(super) fn explain(&self, error: io::Error) -> io::Error {
+        if self.0.readiness.snapshot().has(Ready::STOPPED) {
+            return self.event_loop().stopped_error();
+        }
+        error
+    }
+
+    /// Must follow whatever may change or rearm a registration. When another thread does that, the
+    /// poll(2) selector drops a wake-up that the loop has yet to see, and no sender would repeat it.
+    #[inline]
+    pub(super) fn repeat_wake_up(&self) {
+        if !EDGE_TRIGGERED && !self.event_loop().in_event_loop() {
+            self.event_loop().wake();
+        }
     }
 }
 

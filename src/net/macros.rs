@@ -3,7 +3,7 @@
 
 /// The identity that every channel has.
 macro_rules! channel {
-    ($name:ident $(<$param:ident: $bound:path>)? $(, $unacknowledged:expr)?) => {
+    ($name:ident $(<$param:ident: $bound:path>)? $(, $unacknowledged:expr, $plain:expr)?) => {
         impl$(<$param: $bound>)? $name$(<$param>)? {
             /// A number that no other channel in the process has.
             pub fn id(&self) -> $crate::net::ChannelId {
@@ -38,6 +38,10 @@ macro_rules! channel {
                 self.io.lend(std::task::Waker::noop(), $crate::sys::Socket::drop_unsent);
                 // This fails only on a connection that is over already.
                 let _ = socket2::SockRef::from(self).set_linger(Some(std::time::Duration::ZERO));
+            }
+
+            fn as_plain_tcp(&self) -> Option<$crate::net::PlainTcp<'_>> {
+                $plain(self)
             })?
         }
 
@@ -51,8 +55,8 @@ macro_rules! channel {
 
 /// A channel that is a socket.
 macro_rules! socket_channel {
-    ($name:ident $(, $unacknowledged:expr)?) => {
-        channel!($name $(, $unacknowledged)?);
+    ($name:ident $(, $unacknowledged:expr, $plain:expr)?) => {
+        channel!($name $(, $unacknowledged, $plain)?);
 
         #[cfg(unix)]
         impl std::os::fd::AsFd for $name {
@@ -112,8 +116,8 @@ macro_rules! datagram_channel {
 
 /// A socket that carries a stream of bytes.
 macro_rules! stream_channel {
-    ($name:ident, $unacknowledged:expr) => {
-        socket_channel!($name, $unacknowledged);
+    ($name:ident, $unacknowledged:expr, $plain:expr) => {
+        socket_channel!($name, $unacknowledged, $plain);
 
         impl $name {
             /// Splits the channel into halves that can go to different tasks. It closes when both

@@ -26,6 +26,10 @@ const LARGEST_WRITE: usize = 64 * 1024;
 /// Give it to [`Pipeline::messages`](crate::pipeline::Pipeline::messages) for whole messages, or
 /// call [`into_bytes`](Self::into_bytes) for a protocol that only uses them to carry its bytes.
 ///
+/// Two things about a WebSocket: it has no half-close, so a reply that is under way when the peer
+/// closes fails. And tungstenite queues answers to pings by itself, without limit unless its
+/// `max_write_buffer_size` is set.
+///
 /// ```
 /// use loopgroup::codec::{LengthFieldCodec, LinesCodec};
 /// use loopgroup::net::{MessageChannel, TcpChannel};
@@ -78,7 +82,8 @@ impl<T> MessageChannel<T> {
     /// A stream of the bytes that the messages carry, whose boundaries then mean nothing.
     ///
     /// `unwrap` gives a received message's bytes: none to pass over it, as for a ping, or an error
-    /// to fail the read. `wrap` makes a message of up to 64 KiB that are written.
+    /// to fail the read. `wrap` makes a message of up to 64 KiB that are written. To timeouts, only
+    /// carried bytes are activity. A WebSocket closes with no status.
     pub fn into_bytes<M: 'static>(
         self,
         unwrap: impl FnMut(T::Ok) -> io::Result<Bytes> + Send + 'static,

@@ -13,9 +13,7 @@ use super::info::ChannelInfo;
 use crate::event_loop::{TaskInfo, budget, local};
 use crate::io_error::Doing;
 use crate::panic;
-use crate::sys::{
-    Attached, EDGE_TRIGGERED, IoContext, ListenerKind, Ready, SelectorHandle, Socket, SocketKind,
-};
+use crate::sys::{Attached, IoContext, ListenerKind, Ready, SelectorHandle, Socket, SocketKind};
 use crate::task::Spec;
 
 pub(crate) struct Registered<S: Attached> {
@@ -98,14 +96,11 @@ impl<S: Attached> Registered<S> {
         cx: &Context<'_>,
         operation: impl FnOnce(&S, IoContext<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        let event_loop = self.info.event_loop();
-        if !event_loop.in_event_loop() {
-            event_loop.shared.counters.off_loop_polls.increment();
-        }
-        ready!(budget::poll_proceed(cx));
-        let result = ready!(self.lend(cx.waker(), operation));
-        budget::spend();
-        Poll::Ready(result.map_err(|error| self.explain(error)))
+        self.info.poll_io(
+            cx,
+            #[inline(always)]
+            |cx| operation(&self.source, cx),
+        )
     }
 
     /// Polls an operation that costs no budget.
@@ -115,7 +110,7 @@ impl<S: Attached> Registered<S> {
         cx: &Context<'_>,
         operation: impl FnOnce(&S, IoContext<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        (self.lend(cx.waker(), operation)).map_err(|error| self.explain(error))
+        (self.lend(cx.waker(), operation)).map_err(|error| self.info.explain(error))
     }
 
     /// Polls an operation until it is done.
@@ -132,7 +127,7 @@ impl<S: Attached> Registered<S> {
         operation: impl FnOnce(&S, IoContext<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
         let result = self.lend(Waker::noop(), operation);
-        result.map_err(|error| self.explain(error))
+        result.map_err(|error| self.info.explain(error))
     }
 
     /// Runs an operation with what it needs of the loop.
@@ -142,32 +137,11 @@ impl<S: Attached> Registered<S> {
         waker: &Waker,
         operation: impl FnOnce(&S, IoContext<'_>) -> T,
     ) -> T {
-        let cx = IoContext {
+        self.info.lend(
             waker,
-            readiness: &self.info.0.readiness,
-            selector: &self.info.event_loop().shared.selector,
-        };
-        let result = operation(&self.source, cx);
-        self.repeat_wake_up();
-        result
-    }
-
-    #[cold]
-    fn explain(&self, error: io::Error) -> io::Error {
-        if self.info.0.readiness.snapshot().has(Ready::STOPPED) {
-            return self.info.event_loop().stopped_error();
-        }
-        error
-    }
-
-    /// Must follow whatever may change or rearm a registration. When another thread does that, the
-    /// poll(2) selector drops a wake-up that the loop has yet to see, and no sender would repeat it.
-    #[inline]
-    fn repeat_wake_up(&self) {
-        let event_loop = self.info.event_loop();
-        if !EDGE_TRIGGERED && !event_loop.in_event_loop() {
-            event_loop.wake();
-        }
+            #[inline(always)]
+            |cx| operation(&self.source, cx),
+        )
     }
 }
 
@@ -181,7 +155,7 @@ impl<S: Attached> Drop for Registered<S> {
             Spec::runtime(info).spawn(event_loop, sent);
         }
         local::run_on(event_loop.id(), move |local| local.remove_source(token));
-        self.repeat_wake_up();
+        self.info.repeat_wake_up();
         // Before the socket closes, so that a peer which reconnects at once finds the place free.
         event_loop.shared.counters.channels.decrement();
         // A clone of the info may live on, and must not keep the wakers.

@@ -2,6 +2,8 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
+use std::pin::Pin;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::io_error::{Doing, invalid};
@@ -31,6 +33,10 @@ pub trait ToAddrs: sealed::Sealed {}
 impl<A: sealed::Sealed + ?Sized> ToAddrs for A {}
 
 pub(crate) use sealed::Target;
+
+/// A user's replacement for the system's lookup of a host name and a port.
+pub(crate) type Resolver = Arc<dyn Fn(String, u16) -> Lookup + Send + Sync>;
+type Lookup = Pin<Box<dyn Future<Output = io::Result<Vec<SocketAddr>>> + Send>>;
 
 mod sealed {
     #[derive(Clone, Debug)]
@@ -105,7 +111,7 @@ impl<A: sealed::Sealed + ?Sized> sealed::Sealed for &A {
 ///
 /// Fails if `addr` is malformed, if the lookup fails, or if it gives no address.
 pub async fn resolve(addr: impl ToAddrs) -> io::Result<Vec<SocketAddr>> {
-    Target::of(addr).resolve().await
+    Target::of(addr).resolve(None).await
 }
 
 impl Target {
@@ -114,7 +120,7 @@ impl Target {
     }
 
     /// Never gives an empty list.
-    pub(crate) async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+    pub(crate) async fn resolve(&self, resolver: Option<&Resolver>) -> io::Result<Vec<SocketAddr>> {
         let addrs = match self {
             Self::Known(addrs) => addrs.clone(),
             Self::Text(text) => {
@@ -123,7 +129,7 @@ impl Target {
                         "invalid address {text:?}: {cause}; expected HOST:PORT"
                     ))
                 })?;
-                let found = host.resolve(port).await;
+                let found = host.resolve(port, resolver).await;
                 found.doing(|| format!("cannot resolve {text:?}"))?
             }
         };
@@ -141,7 +147,7 @@ impl Target {
         mut attempt: impl FnMut(SocketAddr) -> io::Result<T>,
     ) -> io::Result<T> {
         let mut failures = Vec::new();
-        for addr in self.resolve().await? {
+        for addr in self.resolve(None).await? {
             match attempt(addr) {
                 Ok(value) => return Ok(value),
                 Err(error) => failures.push((addr, error)),
@@ -157,7 +163,9 @@ impl Target {
         verb: &str,
         mut failures: Vec<(SocketAddr, io::Error)>,
     ) -> io::Result<T> {
-        if let (Self::Known(_), [(addr, error)]) = (self, &failures[..]) {
+        if let (Self::Known(known), [(addr, error)]) = (self, &failures[..])
+            && known.len() == 1
+        {
             let doing = format!("cannot {verb} {self}{}", hint(addr, error));
             return Err(failures.remove(0).1).doing(|| doing);
         }
@@ -222,9 +230,14 @@ enum Host {
 }
 
 impl Host {
-    async fn resolve(self, port: u16) -> io::Result<Vec<SocketAddr>> {
+    async fn resolve(self, port: u16, resolver: Option<&Resolver>) -> io::Result<Vec<SocketAddr>> {
         let (ip, scope_id) = match self {
-            Self::Name(name) => return unblock(move || lookup::host_addrs(&name, port)).await,
+            Self::Name(name) => {
+                return match resolver {
+                    Some(resolver) => resolver(name, port).await,
+                    None => unblock(move || lookup::host_addrs(&name, port)).await,
+                };
+            }
             Self::Ipv6 { ip, zone: None } => (ip, 0),
             Self::Ipv6 {
                 ip,

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 
 use super::addresses::Addresses;
 use super::connect::TcpConnector;
+use super::info::PlainTcp;
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
 use crate::sys::{self, Socket};
@@ -67,7 +68,7 @@ pub struct TcpChannel {
     pub(crate) io: Registered<Socket<TcpStream>>,
 }
 
-stream_channel!(TcpChannel, sys::tcp::send_queue);
+stream_channel!(TcpChannel, sys::tcp::send_queue, TcpChannel::plain);
 
 impl TcpChannel {
     /// Connects from the current loop, with `TCP_NODELAY` on.
@@ -114,6 +115,11 @@ impl TcpChannel {
         })
     }
 
+    fn plain(&self) -> Option<PlainTcp<'_>> {
+        let (socket, info) = (self.io.source(), self.io.info());
+        Some(PlainTcp { socket, info })
+    }
+
     /// The address at this end.
     ///
     /// # Errors
@@ -123,11 +129,11 @@ impl TcpChannel {
         self.io.source().get_ref().local_addr()
     }
 
-    /// The address at the other end. It stays known after the peer has gone.
+    /// The address at the other end of the socket. It stays known after the peer has gone.
     pub fn peer_addr(&self) -> SocketAddr {
         self.io
             .info()
-            .peer_addr()
+            .socket_peer_addr()
             .expect("a TCP channel is registered with its peer")
     }
 

@@ -32,7 +32,7 @@ pub struct UnixChannel {
 }
 
 // What has been written is already in the peer's queue.
-stream_channel!(UnixChannel, |_| Some(0));
+stream_channel!(UnixChannel, |_| Some(0), |_| None);
 
 impl UnixChannel {
     /// Connects from the current loop. While the listener's backlog is full, it waits.

@@ -23,7 +23,7 @@ use super::switched::Switched;
 use super::transport::{PipelineIo, Timing};
 use crate::codec::{DEFAULT_MAX_UNREAD, Decoder, Encoder};
 use crate::event_loop::Latch;
-use crate::net::{Channel, ChannelInfo, QueueGauge};
+use crate::net::{Channel, ChannelInfo, MaxAge, QueueGauge};
 
 /// A transport, and the stages that its messages pass through.
 ///
@@ -145,7 +145,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
     }
 
     /// Sets the first stage, which turns bytes into messages and replies into bytes. A separate
-    /// decoder and encoder go in as a pair, and one codec inside another as a
+    /// decoder and encoder go in as a pair, such as `(decoder, BytesCodec::new())` if nothing is written,
+    /// and one codec inside another as a
     /// [`Stacked`](crate::codec::Stacked).
     pub fn codec<C>(
         self,
@@ -200,6 +201,17 @@ impl<T, S> Pipeline<T, S> {
     #[track_caller]
     pub fn write_stall_timeout(self, limit: Duration) -> Self {
         self.watch(DeadlineKind::WriteStall, limit)
+    }
+
+    /// Closes the channel after `age`, and up to `jitter` later, so that its client connects anew and
+    /// may get another loop or server. There is none by default.
+    ///
+    /// It closes as at a shutdown: the message in hand is finished and replies are delivered, but
+    /// later input is not handled. [`Handler::on_end`] can tell the client so.
+    pub fn max_age(mut self, age: Duration, jitter: Duration) -> Self {
+        let age = MaxAge { age, jitter }.of(self.base.outbox.outbox.info.id());
+        (self.deadlines()).set(DeadlineKind::MaxAge, age, crate::time::now());
+        self
     }
 
     /// How long a channel that is closing waits, with no byte going out, for [`Handler::on_end`],

@@ -8,7 +8,7 @@ use std::{fmt, io};
 
 use futures_channel::oneshot;
 
-use super::controls::NewPeriod;
+use super::controls::{NewPeriod, PauseRequest};
 use super::deadlines::{DeadlineKind, Idle};
 use super::events::TimerId;
 use super::failure::TryWriteError;
@@ -17,7 +17,8 @@ use super::life::LifeEvent;
 use super::mailbox_reader::MailboxReader;
 use super::outbound::Position;
 use super::outbox::{Carries, Outbox};
-use crate::net::ChannelInfo;
+use crate::io_error::invalid;
+use crate::net::{ChannelInfo, FileRegion, FileSender};
 use crate::time;
 
 /// A stage's access to its channel. It writes messages of type `Reply`, through the outbound
@@ -180,6 +181,27 @@ impl<Reply> Context<Reply> {
         self.flush().await
     }
 
+    /// [Sends part of a file](crate::net::send_file) behind what has been written, and waits until it
+    /// has gone. What is written meanwhile follows it.
+    ///
+    /// Its bytes go out as they are, past the outbound stages and the encoder, which are flushed first.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the channel is closed or is no stream, or the range is reversed. An error of the
+    /// file's, such as its ending early, ends the connection too, since the peer is owed the bytes.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once this future has been polled, the file is sent even if it is dropped.
+    pub async fn write_file(&self, region: FileRegion) -> io::Result<()> {
+        if self.outbox.carries != Carries::Bytes {
+            return Err(invalid("only a pipeline over a stream can write a file"));
+        }
+        (self.outbox).put_file(&self.position.stages, FileSender::new(region)?)?;
+        self.flush().await
+    }
+
     /// Queues a message however full the queue is, and [closes](Self::close) the channel behind it.
     /// Only what already waits in a [handle](ChannelHandle)'s mailbox can follow it.
     ///
@@ -258,11 +280,12 @@ impl<Reply> Context<Reply> {
         self.outbox.note(LifeEvent::CloseAsked);
     }
 
-    /// Ends the connection now: what is queued is dropped, and a TCP peer gets a reset.
+    /// Ends the connection: what is queued is dropped, and a TCP peer gets a reset.
     ///
     /// A handler's call that is in progress is dropped where it next waits. Then
     /// [`on_error`](super::Handler::on_error) is offered a `ConnectionAborted` error, which `run`
-    /// returns unless it is taken. Once a close has sent its EOF, this does nothing.
+    /// returns unless it is taken, and the socket is closed behind that call. Once a close has sent
+    /// its EOF, or the connection has failed, this does nothing.
     pub fn abort(&self) {
         self.outbox.abort();
     }
@@ -274,12 +297,14 @@ impl<Reply> Context<Reply> {
     /// a handler waits, there is no [`Idle::Reader`] or [`Idle::All`] event, and the peer's end is
     /// not noticed, except by [`closing`](Self::closing). Pauses are not counted: one resume ends all.
     pub fn pause_reading(&self) {
-        self.outbox.control(|it| it.is_paused.set(true));
+        self.outbox
+            .control(|it| it.note_pause(PauseRequest::now(true)));
     }
 
     /// Ends a [pause](Self::pause_reading), if there is one.
     pub fn resume_reading(&self) {
-        self.outbox.control(|it| it.is_paused.set(false));
+        self.outbox
+            .control(|it| it.note_pause(PauseRequest::now(false)));
     }
 
     /// Queues a value for the [`on_event`](super::Handler::on_event) of every handler, earlier ones

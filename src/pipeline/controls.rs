@@ -2,18 +2,21 @@
 
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
 
 use super::deadlines::DeadlineKind;
 use super::events::EventQueue;
-use crate::panic;
+use super::files::QueuedFiles;
 
 #[derive(Default)]
 pub(super) struct Controls {
     pub(super) events: RefCell<EventQueue>,
-    pub(super) is_paused: Cell<bool>,
+    pub(super) files: RefCell<QueuedFiles>,
+    /// The latest that the pipeline has heard of.
+    pause: Cell<PauseRequest>,
     /// Whether a pause has left input that may hold whole frames.
     pub(super) frames_wait: Cell<bool>,
     /// Whether the connection is to end with a reset.
@@ -24,6 +27,21 @@ pub(super) struct Controls {
     pub(super) peer: Cell<Option<SocketAddr>>,
     /// The peers that clones of contexts stand for.
     pub(super) kept_peers: RefCell<Slab<Option<SocketAddr>>>,
+}
+
+/// A pause or a resume. Those from handles arrive late, so each has its number in the order of all.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct PauseRequest {
+    number: u64,
+    pauses: bool,
+}
+
+impl PauseRequest {
+    pub(super) fn now(pauses: bool) -> Self {
+        static REQUESTS: AtomicU64 = AtomicU64::new(1);
+        let number = REQUESTS.fetch_add(1, Ordering::Relaxed);
+        Self { number, pauses }
+    }
 }
 
 pub(super) struct NewPeriod {
@@ -37,10 +55,17 @@ impl Controls {
         self.events.borrow().has_due()
     }
 
+    pub(super) fn is_paused(&self) -> bool {
+        self.pause.get().pauses
+    }
+
+    pub(super) fn note_pause(&self, request: PauseRequest) {
+        self.pause.update(|latest| latest.max(request));
+    }
+
     /// An event may hold a context, and so the channel.
     pub(super) fn drop_events(&self) {
-        let events = self.events.take();
-        panic::contain("the destructor of an event", || drop(events));
+        self.events.take().discard();
     }
 
     pub(super) fn change_period(&self, new: NewPeriod) {

@@ -86,19 +86,23 @@ impl Pipeline<()> {
     /// ```
     ///
     /// - **Frames.** Each datagram is the whole input of a new clone of `codec`, so it may hold
-    ///   several frames but not part of one. Each message that reaches the codec on its way out
-    ///   becomes one datagram, and outbound stages are flushed after every write.
+    ///   several frames but not part of one, and an empty one holds none. Each message that reaches
+    ///   the codec on its way out becomes one datagram. Outbound stages are flushed after every write,
+    ///   and get no `on_close`.
     /// - **Peers.** A context writes to the [sender](super::Context::peer_addr) of the message in
     ///   hand. Its clones, handles, events and timers remember that sender. To write to another,
     ///   or with no message in hand, use [`Context::to`](super::Context::to) or
-    ///   [`ChannelHandle::to`](super::ChannelHandle::to). A connected socket needs neither.
+    ///   [`ChannelHandle::to`](super::ChannelHandle::to). A connected socket needs neither. So a
+    ///   greeting from `on_active` fails, and an error there ends the pipeline.
     /// - **Errors.** A decoder's error costs the rest of its datagram. That error, a handler's, or
     ///   one that the system reports on receiving goes to [`on_error`](super::Handler::on_error),
     ///   and if none takes it, to the log at the debug level. The pipeline goes on. A datagram that
     ///   the system will not send is logged too, and fails its
-    ///   [`write_and_flush`](super::Context::write_and_flush).
+    ///   [`write_and_flush`](super::Context::write_and_flush), or a flush that ends with it.
     /// - **One socket.** All peers share the handlers, so one that awaits holds up the others. A
-    ///   close, a pause and the timeouts are the socket's, and a set counts it as one member.
+    ///   close, an abort, a pause and the timeouts are the socket's: a handler that closes on one
+    ///   peer's word ends it for all. A set takes only one handle for each socket, so keep the peers'
+    ///   handles in a map.
     pub fn datagrams<D, C>(
         channel: D,
         codec: C,

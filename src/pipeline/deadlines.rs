@@ -26,6 +26,7 @@ pub(super) enum DeadlineKind {
     IdleTimeout,
     WriteStall,
     CloseTimeout,
+    MaxAge,
 }
 
 struct Deadline {
@@ -43,6 +44,7 @@ pub(super) struct Deadlines {
     delivery: Delivery,
     /// Since when the transport has taken no more.
     blocked_since: Option<Instant>,
+    pub(super) has_aged: bool,
 }
 
 impl Deadlines {
@@ -53,6 +55,7 @@ impl Deadlines {
             last_read: now,
             delivery: Delivery::new(now),
             blocked_since: None,
+            has_aged: false,
         }
     }
 
@@ -133,6 +136,7 @@ impl Deadlines {
                 DeadlineKind::Event(Idle::All) | DeadlineKind::IdleTimeout => {
                     self.last_read.max(last_write)
                 }
+                DeadlineKind::MaxAge => deadline.from,
                 DeadlineKind::WriteStall => self.blocked_since?.max(last_write),
             };
             let at = after(since.max(deadline.from), deadline.period);
@@ -149,13 +153,15 @@ impl Deadlines {
         now: Instant,
         queued: impl FnOnce() -> Option<usize>,
     ) -> Option<Duration> {
-        if kind != DeadlineKind::Event(Idle::Reader) && self.delivery.look(now, queued()) {
+        if kind == DeadlineKind::MaxAge {
+            self.has_aged = true;
+        } else if kind != DeadlineKind::Event(Idle::Reader) && self.delivery.look(now, queued()) {
             return None;
         }
         let deadline = self.table.iter_mut().find(|it| it.kind == kind)?;
         deadline.from = now;
         let period = deadline.period;
-        if kind == DeadlineKind::IdleTimeout {
+        if let DeadlineKind::IdleTimeout | DeadlineKind::MaxAge = kind {
             // The handlers' goodbye has the close timeout.
             self.unset(kind);
         }

@@ -78,8 +78,9 @@ where
                     Box::pin(chain.raise_events(EVENTS_IN_A_ROW, tail.closure)).await?;
                 }
                 let (outbox, controls) = (&chain.outbox, chain.outbox.controls());
-                if controls.is_paused.get() || !outbox.life().is_open() {
+                if controls.is_paused() || !outbox.life().is_open() {
                     controls.frames_wait.set(true);
+                    controls.peer.set(None);
                     return Ok(());
                 }
             }
@@ -165,7 +166,7 @@ impl<S: Stages> Chain<S> {
         Ok(())
     }
 
-    fn set_peer(&self, peer: Option<SocketAddr>) {
+    pub(super) fn set_peer(&self, peer: Option<SocketAddr>) {
         if let Some(controls) = self.outbox.controls_if_any() {
             controls.peer.set(peer);
         }

@@ -105,7 +105,7 @@ where
     #[inline(never)]
     fn poll_with_controls(&mut self, cx: &mut task::Context<'_>) -> Poll<Trigger> {
         let controls = self.io.outbox.controls();
-        let trigger = if controls.is_paused.get() {
+        let trigger = if controls.is_paused() {
             self.poll_paused(cx)
         } else if controls.frames_wait.take() {
             Poll::Ready(Trigger::Input)
@@ -173,6 +173,7 @@ where
     async fn time_out(&mut self, timeout: io::Error) -> io::Result<()> {
         self.io.begin_closing();
         self.io.outbox.note(LifeEvent::InputEnded);
+        self.handlers.chain.set_peer(None);
         let unheard = copy_of(&timeout);
         let last = self.handlers.chain.stages.position();
         let offered = (self.io)
@@ -226,6 +227,8 @@ where
             Ending::Eof
         } else if input.has_ended() {
             Ending::BadInput
+        } else if self.io.has_aged() {
+            Ending::MaxAge
         } else {
             Ending::Shutdown
         }

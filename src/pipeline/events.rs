@@ -10,6 +10,7 @@ use std::task::Context;
 use std::time::{Duration, Instant};
 
 use crate::event_loop::clock::after;
+use crate::panic;
 use crate::time::{self, Sleep};
 
 /// A value of any type on its way past the handlers, [sent](super::Context::send_event) to them or
@@ -109,6 +110,12 @@ impl EventQueue {
 
     pub(super) fn cancel(&mut self, timer: TimerId) -> Option<Box<UserEvent>> {
         self.by_time.remove(&timer)
+    }
+
+    pub(super) fn discard(self) {
+        for event in self.by_time.into_values() {
+            panic::contain("the destructor of an event", || drop(event));
+        }
     }
 
     pub(super) fn sent(&self) -> usize {

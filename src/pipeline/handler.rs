@@ -92,8 +92,9 @@ pub trait Handler<In, Reply> {
     ///
     /// Events come in the order in which they were sent or fell due, between messages: ahead of the
     /// next one, unless more than 1,024 come in a row. So a handler that awaits holds them back, and
-    /// a [pause](Context::pause_reading) does not. Those that wait when the input ends come before
-    /// [`on_end`](Self::on_end). If that is not called, they are dropped.
+    /// a [pause](Context::pause_reading) does not. One from a handle counts as sent when the pipeline
+    /// next waits. Those that are left when the input ends come before [`on_end`](Self::on_end). If
+    /// that is not called, they are dropped.
     ///
     /// ```
     /// use loopgroup::pipeline::{Context, Handler, Next, TimerId, UserEvent};
@@ -207,4 +208,6 @@ pub enum Ending {
     Switch,
     /// The decoder cannot get past an error, which a handler has taken.
     BadInput,
+    /// The channel has reached its [maximum age](super::Pipeline::max_age).
+    MaxAge,
 }

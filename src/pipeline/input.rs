@@ -28,9 +28,17 @@ pub struct Input {
     /// Whether the allocation is too large to pool. Its capacity stops showing that as it is consumed.
     oversized: bool,
     at_eof: bool,
+    decoding: DecoderState,
+    /// Whether the decoder has part of a frame in a buffer of its own.
+    decoder_holds_some: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum DecoderState {
+    Working,
     /// The last call failed, and consumed nothing.
-    erred_in_place: bool,
-    stuck: bool,
+    ErredInPlace,
+    Stuck,
 }
 
 impl Input {
@@ -40,14 +48,14 @@ impl Input {
             limit,
             oversized: false,
             at_eof: false,
-            erred_in_place: false,
-            stuck: false,
+            decoding: DecoderState::Working,
+            decoder_holds_some: false,
         }
     }
 
     /// Whether nothing more is to be read: the peer has sent EOF, or the decoder has given up.
     pub(super) fn has_ended(&self) -> bool {
-        self.at_eof || self.stuck
+        self.at_eof || self.decoding == DecoderState::Stuck
     }
 
     pub(super) fn is_at_eof(&self) -> bool {
@@ -60,7 +68,7 @@ impl Input {
 
     /// Forgets that a decoder has given up, since another takes over.
     pub(super) fn start_afresh(&mut self) {
-        (self.erred_in_place, self.stuck) = (false, false);
+        (self.decoding, self.decoder_holds_some) = (DecoderState::Working, false);
     }
 
     /// Reads once.
@@ -95,7 +103,7 @@ impl Input {
     /// Between frames, a TLS peer that leaves without saying so has cut nothing short.
     #[cold]
     fn forgive_hang_up(&mut self, error: io::Error) -> io::Result<()> {
-        self.at_eof = self.bytes.is_empty() && is_tls_hang_up(&error);
+        self.at_eof = self.bytes.is_empty() && !self.decoder_holds_some && is_tls_hang_up(&error);
         if self.at_eof { Ok(()) } else { Err(error) }
     }
 
@@ -104,31 +112,35 @@ impl Input {
         &mut self,
         decoder: &mut D,
     ) -> io::Result<Option<D::Item>> {
-        if self.stuck {
+        if self.decoding == DecoderState::Stuck {
             return Ok(None);
         }
         let before = (self.bytes.len(), decoder.undecoded_bytes());
         match decode(decoder, &mut self.bytes, self.at_eof) {
             Ok(Some(frame)) => {
-                self.erred_in_place = false;
+                self.decoding = DecoderState::Working;
                 Ok(Some(frame))
             }
-            Ok(None) => self.rest().map(|()| None),
+            Ok(None) => self.rest(decoder.undecoded_bytes()).map(|()| None),
             Err(error) => {
                 let in_place = (self.bytes.len(), decoder.undecoded_bytes()) == before;
-                self.stuck = std::mem::replace(&mut self.erred_in_place, in_place) && in_place;
+                self.decoding = match self.decoding {
+                    _ if !in_place => DecoderState::Working,
+                    DecoderState::Working => DecoderState::ErredInPlace,
+                    _ => DecoderState::Stuck,
+                };
                 Err(error)
             }
         }
     }
 
     /// Gives the loop its buffer back until more bytes come.
-    fn rest(&mut self) -> io::Result<()> {
-        self.erred_in_place = false;
+    fn rest(&mut self, in_decoder: usize) -> io::Result<()> {
+        (self.decoding, self.decoder_holds_some) = (DecoderState::Working, in_decoder > 0);
         let (held, limit) = (self.bytes.len(), self.limit);
-        if held > limit as usize {
-            self.stuck = true;
-            return Err(no_frame_in(held, limit as usize));
+        if held + in_decoder > limit as usize {
+            self.decoding = DecoderState::Stuck;
+            return Err(no_frame_in(held + in_decoder, limit as usize));
         }
         if held <= COPIED_OUT {
             let borrowed = std::mem::take(&mut self.bytes);

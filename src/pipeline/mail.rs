@@ -79,7 +79,9 @@ impl<M> Payload<M> {
             Self::Own(message) => Ok(Some(message)),
             // One sender's faulty message must not end the pipelines of all who were to get it.
             Self::Shared(shared) => panic::to_error("the `clone` of a broadcast", || {
-                Ok(Some((shared.clone)(&lock(&shared.message))))
+                let message = (shared.clone)(&lock(&shared.message));
+                panic::contain("the destructor of a broadcast", || drop(shared));
+                Ok(Some(message))
             }),
             Self::Nothing => Ok(None),
         }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::{Poll, Waker};
 use std::{io, mem};
 
+use super::controls::PauseRequest;
 use super::failure::{closed_error, repeat};
 use super::mail::{Mail, MailedEvent};
 use crate::event_loop::Latch;
@@ -47,7 +48,7 @@ struct MailboxExtras<M> {
 #[derive(Default)]
 pub(super) struct Requests {
     pub(super) close: Option<CloseRequest>,
-    pub(super) pause: Option<bool>,
+    pub(super) pause: Option<PauseRequest>,
     pub(super) has_events: bool,
 }
 
@@ -309,7 +310,7 @@ impl<M> Mailbox<M> {
 
     pub(super) fn request_pause(&self, pause: bool) {
         let mut state = lock(&self.state);
-        state.extras().requests.pause = Some(pause);
+        state.extras().requests.pause = Some(PauseRequest::now(pause));
         wake_driver(state);
     }
 

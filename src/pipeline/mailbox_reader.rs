@@ -40,7 +40,7 @@ impl<M> MailboxReader<M> {
             None => {}
         }
         if let Some(pause) = requests.pause {
-            outbox.controls().is_paused.set(pause);
+            outbox.controls().note_pause(pause);
         }
         if requests.has_events {
             let waiting = outbox.controls().events.borrow().sent();

@@ -21,6 +21,7 @@ use super::outbox::{Carries, Outbox};
 use super::stages::Stages;
 use crate::codec::{Decoder, Encoder, WriteBuf};
 use crate::net::{BoxError, Channel, MessageChannel, channel_through};
+use crate::panic;
 
 /// How many messages are read past busy handlers, to find the peer's end behind them.
 const MOST_READ_AHEAD: usize = 16;
@@ -33,7 +34,12 @@ impl Pipeline<()> {
     ///
     /// `size_of` tells about how many bytes a written message holds, for the
     /// [watermarks](Self::watermarks). The size of what comes in is the transport's to limit. An error
-    /// from the transport ends the pipeline, and there is no switch of protocol.
+    /// from the transport ends the pipeline, and there is no switch of protocol. Only a whole message
+    /// counts as activity, and [`closing`](super::Context::closing) reads 16 ahead.
+    ///
+    /// Over async-tungstenite the call is `Pipeline::messages(channel, Message::len)`. The stages see
+    /// its pings and its `Close` too, which need no answer. To close with a status, pass a `Close` to
+    /// [`write_and_close`](super::Context::write_and_close).
     ///
     /// ```
     /// use loopgroup::{codec::LinesCodec, net::MessageChannel};
@@ -157,6 +163,16 @@ pub(super) struct StandIns<T, In, Out> {
     has_ended: bool,
 }
 
+/// A message may hold a context, and so the codec that holds the queues.
+impl<T, In, Out> Drop for StandIns<T, In, Out> {
+    fn drop(&mut self) {
+        let unsent = std::mem::take(&mut self.queues.borrow_mut().unsent);
+        for message in unsent {
+            panic::contain("the destructor of a message", || drop(message));
+        }
+    }
+}
+
 impl<T: Channel, In, Out> Channel for StandIns<T, In, Out> {
     channel_through!(this => &this.transport);
 }
@@ -170,6 +186,9 @@ impl<T: Stream<Item = io::Result<In>> + Unpin, In, Out> AsyncRead for StandIns<T
         // A pipeline that is closing reads only to throw away.
         let is_wanted = self.outbox.life().is_open();
         if is_wanted && self.queues.borrow().received.len() >= MOST_READ_AHEAD {
+            if self.outbox.info.has_peer_closed(cx.waker()) {
+                self.outbox.resolve_closing();
+            }
             // The pipeline reads again of itself, once its handlers have taken some.
             return Poll::Pending;
         }
@@ -206,7 +225,9 @@ impl<T: Sink<Out, Error = io::Error> + Unpin, In, Out> AsyncWrite for StandIns<T
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // An idle connection keeps no room for its largest burst.
-        self.queues.borrow_mut().unsent.shrink_to(4);
+        if self.queues.borrow().unsent.is_empty() {
+            self.queues.borrow_mut().unsent.shrink_to(4);
+        }
         Pin::new(&mut self.transport).poll_flush(cx)
     }
 

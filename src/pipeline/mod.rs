@@ -50,6 +50,7 @@ mod driver;
 mod dynamic;
 mod events;
 mod failure;
+mod files;
 mod flushes;
 mod framed;
 mod handle;

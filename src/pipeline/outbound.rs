@@ -41,7 +41,9 @@ pub trait Outbound<Out> {
     ///
     /// # Errors
     ///
-    /// An error goes to the writer, and nothing of this write is sent.
+    /// An error goes to the writer, and the bytes that this write had queued are taken back. Stages
+    /// cannot be wound back, so where one holds messages, that may lose earlier ones or leave a part
+    /// of this one: close the channel then, as returning the error from a handler does.
     fn on_write(&mut self, message: Self::In, next: &mut Emitter<'_, Out>) -> io::Result<()>;
 
     /// Passes on what the stage holds back, since the output is about to be sent.
@@ -81,7 +83,9 @@ pub trait Outbound<Out> {
     }
 
     /// Writes the stage's last messages, such as a trailer. It is called once, after the last
-    /// `on_flush`, when the channel closes or switches protocol, but not when it fails or is aborted.
+    /// `on_flush`, whenever the output is ended in good order: at a close, at a switch of protocol,
+    /// and after a handler's error or an idle timeout too. It is not called once output has been
+    /// lost, so [abort](super::Context::abort) a response that must not pass for whole.
     ///
     /// # Errors
     ///

@@ -5,6 +5,7 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::net::SocketAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
@@ -21,7 +22,7 @@ use super::output;
 use crate::codec::WriteBuf;
 use crate::event_loop::Latch;
 use crate::io_error::invalid;
-use crate::net::ChannelInfo;
+use crate::net::{ChannelInfo, FileSender};
 use crate::panic;
 
 pub(super) const LOW_WATERMARK: u32 = 32 * 1024;
@@ -236,7 +237,10 @@ impl Outbox {
             self.fail(io::Error::new(io::ErrorKind::BrokenPipe, problem));
         }
         self.driver.take();
-        self.controls_if_any().inspect(|it| it.drop_events());
+        if let Some(controls) = self.controls_if_any() {
+            controls.drop_events();
+            controls.files.take();
+        }
         drop(self.extras.get().map(|extras| extras.mailboxes.take()));
     }
 
@@ -289,9 +293,27 @@ impl Outbox {
         }
         self.controls().writing_to(peer, || {
             self.append(|queue| {
-                let put = stages.put(message, &self.info, queue);
-                put.and(stages.put_boundary(Boundary::Flush, &self.info, queue))
+                let put = catch_unwind(AssertUnwindSafe(|| stages.put(message, &self.info, queue)));
+                let flushed = stages.put_boundary(Boundary::Flush, &self.info, queue);
+                put.unwrap_or_else(|panic| resume_unwind(panic))
+                    .and(flushed)
             })
+        })
+    }
+
+    /// Gives a file its place in the queue, behind what `stages` hold.
+    pub(super) fn put_file(&self, stages: &dyn PutBoundary, file: FileSender) -> io::Result<()> {
+        if self.life().takes_writes() && self.held.get() == Held::Perhaps {
+            self.put_boundary(stages, Boundary::Flush);
+        }
+        if !self.life().takes_writes() {
+            return Err(self.closed_error());
+        }
+        self.append(|queue| {
+            let place = self.sent() + queue.len() as u64;
+            self.controls().files.borrow_mut().push(place, file);
+            queue.put_slice(&[0]);
+            Ok(())
         })
     }
 
@@ -311,9 +333,11 @@ impl Outbox {
         }
     }
 
-    /// Has them write their last, unless they have.
+    /// Has them write their last, unless they have. Datagrams have no last, nor a peer for it.
     pub(super) fn close_stages(&self, stages: &dyn PutBoundary) {
-        if self.held.replace(Held::NeverAgain) != Held::NeverAgain {
+        if self.held.replace(Held::NeverAgain) != Held::NeverAgain
+            && self.carries != Carries::Datagrams
+        {
             self.put_boundary(stages, Boundary::Close);
         }
     }
@@ -472,8 +496,11 @@ impl Outbox {
 
     pub(super) fn add_mailbox(&self, mailbox: Rc<dyn AnyMailbox>) {
         mailbox.follow(self);
-        self.extras().mailboxes.borrow_mut().push(mailbox);
-        self.wake_driver();
+        // Stages may hold the outbox, and only a pipeline's end breaks that circle.
+        if !self.life().is_over() {
+            self.extras().mailboxes.borrow_mut().push(mailbox);
+            self.wake_driver();
+        }
     }
 
     /// If writers have just been `resumed`, no mailbox goes without a turn.

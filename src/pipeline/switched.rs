@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use bytes::{Buf, Bytes};
 use futures_io::{AsyncRead, AsyncWrite};
 
-use crate::net::{Channel, ChannelInfo, QueueGauge};
+use crate::net::{Channel, ChannelInfo, PlainTcp, QueueGauge};
 
 /// A transport whose pipeline has [ended for another protocol](super::Pipeline::run_until_switch).
 ///
@@ -62,6 +62,11 @@ impl<T> Channel for Switched<T> {
 
     fn reset_on_drop(&self) {
         self.gauge.reset_on_drop(&self.transport);
+    }
+
+    fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
+        let plain = self.gauge.plain_tcp(&self.transport);
+        plain.filter(|_| self.unread.is_empty())
     }
 }
 

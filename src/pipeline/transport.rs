@@ -79,6 +79,10 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         self.stamp(Deadlines::begin_closing);
     }
 
+    pub(super) fn has_aged(&self) -> bool {
+        (self.timing.as_ref()).is_some_and(|timing| timing.deadlines.has_aged)
+    }
+
     pub(super) fn close_timeout(&self) -> Duration {
         let timing = self.timing.as_ref();
         timing.map_or(CLOSE_TIMEOUT, |timing| timing.deadlines.close_timeout)
@@ -195,7 +199,17 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
             } else {
                 // A transport from another crate may be ready for ever, and knows of no budget.
                 ready!(budget::poll_spend(cx));
-                let count = ready!(output::poll_write_some(cx, transport.as_mut(), &mut queue))?;
+                let files = outbox.controls_if_any().map(|it| &it.files);
+                let count = match files.filter(|files| !files.borrow().is_empty()) {
+                    None => ready!(output::poll_write_some(cx, transport.as_mut(), &mut queue))?,
+                    Some(files) => {
+                        let (transport, sent) = (&mut *transport, outbox.sent());
+                        ready!(
+                            (files.borrow_mut())
+                                .poll_write_some(cx, transport, self.gauge, &mut queue, sent)
+                        )?
+                    }
+                };
                 drop(queue);
                 if outbox.note_sent(count) {
                     outbox.collect_mail(cx.waker(), true);
@@ -334,8 +348,16 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
             if reading {
                 ready!(budget::poll_tokio_has_some(cx));
             }
-            if let Some(period) = deadlines.fire(kind, time::now(), queued) {
-                return Poll::Ready((kind, period));
+            match deadlines.fire(kind, time::now(), queued) {
+                Some(_) if kind == DeadlineKind::MaxAge && self.outbox.life().is_open() => {
+                    let event_loop = self.outbox.info.event_loop();
+                    event_loop.shared.counters.aged_out.increment();
+                    self.outbox.note(LifeEvent::InputEnded);
+                    cx.waker().wake_by_ref();
+                }
+                Some(_) if kind == DeadlineKind::MaxAge => deadlines.has_aged = false,
+                Some(period) => return Poll::Ready((kind, period)),
+                None => {}
             }
         }
         Poll::Pending
@@ -354,7 +376,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
             DeadlineKind::CloseTimeout if life.is_flushed() && life.awaits_replies() => {
                 format!("a clone of a context has kept the channel from closing for {limit:?}")
             }
-            DeadlineKind::CloseTimeout => {
+            DeadlineKind::CloseTimeout | DeadlineKind::MaxAge => {
                 format!("the peer has taken no output for {limit:?} while the channel was closing")
             }
         });

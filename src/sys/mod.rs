@@ -19,6 +19,7 @@ mod tokio_watch;
 pub(crate) mod unix;
 #[cfg(all(feature = "io-uring", target_os = "linux"))]
 mod uring_backend;
+pub(crate) mod zero_copy;
 
 use std::time::Instant;
 

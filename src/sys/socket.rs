@@ -2,9 +2,10 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{SocketAddr, UdpSocket};
-use std::task::Poll;
+use std::task::{Poll, ready};
 
 use mio::event::Source;
+use socket2::SockRef;
 
 use super::mio_backend::{MioDatagram, MioListener, MioSocket, MioSource, MioStream};
 use super::readiness::Ready;
@@ -115,6 +116,20 @@ impl<K: MioStream> Socket<K> {
         }
     }
 
+    /// Has `take` make its own system call, if there may be input and the system holds all of it.
+    /// Otherwise this gives 0, and a read is called for.
+    pub(crate) fn take_directly(
+        &self,
+        cx: IoContext<'_>,
+        take: impl FnOnce() -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        if !cx.readiness.snapshot().has(Ready::READ) {
+            return Ok(0);
+        }
+        if_on_ring!(self, cx, take_directly(take));
+        take()
+    }
+
     /// As `poll_read`, but the input is left to be read.
     pub(crate) fn poll_peek(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_peek(buf));
@@ -208,6 +223,20 @@ impl Socket<std::net::TcpStream> {
     pub(crate) fn poll_connect(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
         match self {
             Self::Mio(source) => source.poll_connect(cx.mio()),
+        }
+    }
+
+    /// Has `send` make its own system call, behind all that was written, until that does not block.
+    pub(crate) fn poll_send_directly<T>(
+        &self,
+        cx: IoContext<'_>,
+        mut send: impl FnMut(SockRef<'_>) -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        ready!(self.poll_flush(cx))?;
+        match self {
+            Self::Mio(source) => source.poll_io(cx.mio(), Ready::WRITE, |socket| {
+                socket.try_io(|| send(socket.into()))
+            }),
         }
     }
 }

@@ -64,6 +64,15 @@ pub(crate) fn listen_at(
     Ok(socket.into())
 }
 
+/// Whether a bind failed because this host has no such address, or none of its family.
+pub(crate) fn is_absent_address(error: &io::Error) -> bool {
+    let no_family = cfg_select! {
+        unix => rustix::io::Errno::AFNOSUPPORT.raw_os_error(),
+        _ => 10047, // WSAEAFNOSUPPORT
+    };
+    error.kind() == io::ErrorKind::AddrNotAvailable || error.raw_os_error() == Some(no_family)
+}
+
 /// Whether `socket` listens. A system that cannot tell says that it does.
 pub(crate) fn is_listening(socket: &SockRef<'_>) -> io::Result<bool> {
     cfg_select! {

@@ -15,7 +15,7 @@ const HIGHEST_LIMIT: usize = 10_000;
 /// After a thread has failed to start, no other is tried for this long.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(10);
 
-pub(super) static POOL: LazyLock<Pool> = LazyLock::new(|| Pool {
+pub(super) static POOL: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool {
     limit: configured_limit(),
     keep_idle_for: Duration::from_secs(10),
     start_thread: |pool| sys::thread::spawn("loopgroup-block", || pool.work()).map(drop),
@@ -26,17 +26,17 @@ pub(super) static POOL: LazyLock<Pool> = LazyLock::new(|| Pool {
 /// It must not panic.
 type Job = Box<dyn FnOnce() + Send>;
 
-pub(super) struct Pool {
+pub(super) struct BlockingPool {
     limit: usize,
     keep_idle_for: Duration,
     start_thread: fn(&'static Self) -> io::Result<()>,
-    state: Mutex<PoolState>,
+    state: Mutex<BlockingPoolState>,
     /// Whether a job lacks a thread because one failed to start. Written under the lock.
     short_of_threads: AtomicBool,
 }
 
 #[derive(Default)]
-struct PoolState {
+struct BlockingPoolState {
     queue: VecDeque<Job>,
     threads: usize,
     /// Threads that have been started or unparked, and have not looked at the queue yet.
@@ -46,7 +46,7 @@ struct PoolState {
     failed_at: Option<Instant>,
 }
 
-impl Pool {
+impl BlockingPool {
     /// Queues a job, and never waits. Call [`retry`](Self::retry) for as long as it has not run.
     pub(super) fn submit(&'static self, job: Job) {
         let mut state = lock(&self.state);
@@ -71,7 +71,7 @@ impl Pool {
     }
 
     /// Calls a thread for each queued job. Returns the error with which a shortage begins.
-    fn call_threads(&'static self, state: &mut PoolState) -> Option<io::Error> {
+    fn call_threads(&'static self, state: &mut BlockingPoolState) -> Option<io::Error> {
         while state.notified < state.queue.len() {
             if let Some(thread) = state.idle.pop() {
                 thread.unpark();
@@ -142,10 +142,10 @@ mod tests {
 
     const PATIENCE: Duration = Duration::from_secs(60);
 
-    fn pool(start_thread: fn(&'static Pool) -> io::Result<()>) -> &'static Pool {
+    fn pool(start_thread: fn(&'static BlockingPool) -> io::Result<()>) -> &'static BlockingPool {
         /// Keeps them in sight of the leak checker.
-        static POOLS: Mutex<Vec<&Pool>> = Mutex::new(Vec::new());
-        let pool = &*Box::leak(Box::new(Pool {
+        static POOLS: Mutex<Vec<&BlockingPool>> = Mutex::new(Vec::new());
+        let pool = &*Box::leak(Box::new(BlockingPool {
             limit: 8,
             keep_idle_for: Duration::from_millis(200),
             start_thread,
@@ -156,11 +156,11 @@ mod tests {
         pool
     }
 
-    fn start(pool: &'static Pool) -> io::Result<()> {
+    fn start(pool: &'static BlockingPool) -> io::Result<()> {
         sys::thread::spawn("test", || pool.work()).map(drop)
     }
 
-    fn run_a_job(pool: &'static Pool) {
+    fn run_a_job(pool: &'static BlockingPool) {
         let (done, heard) = mpsc::channel();
         pool.submit(Box::new(move || done.send(()).unwrap()));
         heard.recv_timeout(PATIENCE).unwrap();

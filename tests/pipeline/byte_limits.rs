@@ -131,3 +131,32 @@ fn a_broadcast_whose_clone_panics_costs_no_connection() {
 fn a_limit_of_zero_is_refused() {
     let _ = ChannelSet::new().byte_limit(0, String::len);
 }
+
+#[test]
+fn a_broadcast_whose_last_copy_panics_when_dropped_costs_no_connection() {
+    struct Faulty(bool);
+
+    impl Clone for Faulty {
+        fn clone(&self) -> Self {
+            Self(false)
+        }
+    }
+
+    impl Drop for Faulty {
+        fn drop(&mut self) {
+            assert!(!self.0, "as planned");
+        }
+    }
+
+    let (mut channel, handle, _) = start_with_handle(
+        |stream, _| lines(stream).outbound_fn(|_: Faulty, next| next.write("sent")),
+        async |_, _| Ok(()),
+    );
+    let set = ChannelSet::new();
+    set.insert(handle);
+    run(set.broadcast(Faulty(true)));
+    assert_eq!(
+        (channel.take(), channel.is_closed()),
+        ("sent\n".into(), false)
+    );
+}

@@ -281,3 +281,63 @@ fn a_connected_socket_hears_of_a_refusal_and_goes_on() {
     assert_eq!(far.recv(&mut [0; 16]).unwrap(), 5);
     stop(&group);
 }
+
+#[test]
+fn a_panic_in_a_stage_leaves_nothing_held_for_the_next_peer() {
+    let (mut channel, _) = start(async |socket, _| {
+        let faulty = |line: String, next: &mut loopgroup::pipeline::Emitter<'_, String>| {
+            next.write(&line)?;
+            assert!(line != "0", "as planned");
+            Ok(())
+        };
+        let pipeline = datagram_lines(socket).outbound(batches(","));
+        pipeline.outbound_fn(faulty).run(echo_later).await
+    });
+    channel.push_datagram("0\n", peer(1));
+    channel.push_datagram("00\n", peer(2));
+    assert_eq!(sent(&mut channel), ["2 00"]);
+    // A trailer would have no peer.
+    channel.shutdown_gracefully();
+    assert_eq!(sent(&mut channel), [""; 0]);
+    assert_ended_well(&mut channel);
+}
+
+#[test]
+fn a_timeout_is_not_told_to_the_last_sender() {
+    let (mut channel, _) = start(async |socket, _| {
+        let pause = async |_, ctx: &Context<String>| {
+            ctx.pause_reading();
+            Ok(())
+        };
+        let pipeline = datagram_lines(socket).idle_timeout(secs(1));
+        pipeline.handler(Indirect::default()).run(pause).await
+    });
+    channel.push_datagram("x\n", peer(1));
+    channel.advance(secs(1));
+    assert!(channel.result().is_some());
+    assert_eq!(sent(&mut channel), [""; 0]);
+}
+
+#[test]
+fn a_handle_that_is_made_after_the_end_keeps_no_stage_alive() {
+    let held = std::sync::Arc::new(());
+    let in_stage = held.clone();
+    let (mut channel, _) = start(async move |socket, _| {
+        let mut kept = None;
+        let keep = async |_, ctx: &Context<String>| {
+            kept = Some(ctx.clone());
+            ctx.close();
+            Ok(())
+        };
+        let pipeline = datagram_lines(socket).outbound_fn(move |line: String, next| {
+            let _ = &in_stage;
+            next.write(line)
+        });
+        pipeline.run(keep).await?;
+        assert!(kept.unwrap().handle().is_closed());
+        Ok(())
+    });
+    channel.push_datagram("x\n", peer(1));
+    assert_ended_well(&mut channel);
+    assert_eq!(std::sync::Arc::strong_count(&held), 1);
+}

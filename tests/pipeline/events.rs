@@ -302,3 +302,25 @@ fn the_idle_timeout_can_be_set_changed_and_turned_off() {
     channel.advance(secs(1));
     assert_eq!(failure(&mut channel).kind(), io::ErrorKind::TimedOut);
 }
+
+#[test]
+fn timers_whose_destructors_panic_cost_nothing() {
+    struct Faulty;
+
+    impl Drop for Faulty {
+        fn drop(&mut self) {
+            panic!("as planned");
+        }
+    }
+
+    let (mut channel, _) = start(async |stream, _| {
+        let set = async |_, ctx: &Context<String>| {
+            ctx.set_timer(secs(9), Faulty);
+            Ok(())
+        };
+        lines(stream).run(set).await
+    });
+    channel.push("one\ntwo\n");
+    channel.push_eof();
+    assert_ended_well(&mut channel);
+}

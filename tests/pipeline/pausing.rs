@@ -124,3 +124,37 @@ fn closing_sees_the_peers_end_through_a_pause() {
         }
     }
 }
+
+#[test]
+fn the_last_pause_or_resume_holds_whoever_asked_for_it() {
+    for (orders, is_paused) in [
+        ("Hc", false),
+        ("hC", true),
+        ("Oh", false),
+        ("Ho", false),
+        ("cH", true),
+    ] {
+        let (mut channel, _) = start(async move |stream, _| {
+            let pipeline = lines(stream);
+            let other = pipeline.handle();
+            let obey = async move |line: String, ctx: &Context<String>| {
+                for order in orders.chars().filter(|_| line == "go") {
+                    match order {
+                        'C' => ctx.pause_reading(),
+                        'c' => ctx.resume_reading(),
+                        'H' => ctx.handle().pause_reading(),
+                        'h' => ctx.handle().resume_reading(),
+                        'O' => other.pause_reading(),
+                        _ => other.resume_reading(),
+                    }
+                }
+                ctx.write(line).await
+            };
+            let pipeline = pipeline.outbound_fn(|line: String, next| next.write(line));
+            pipeline.run(obey).await
+        });
+        channel.push("go\n");
+        channel.push("next\n");
+        assert_eq!(channel.unread() > 0, is_paused, "{orders}");
+    }
+}

@@ -160,3 +160,50 @@ fn a_switch_that_would_lose_input_fails() {
         assert_eq!(channel.result().unwrap().err().map(|it| it.kind()), error);
     }
 }
+
+#[test]
+fn the_pipelines_own_limit_counts_what_an_inner_decoder_holds() {
+    let (mut channel, _) = start(async |stream, _| {
+        let codec = Stacked::new(lengths(), LinesCodec::new(MIB));
+        Pipeline::new(stream)
+            .max_unread(400)
+            .codec(codec)
+            .run(echo)
+            .await
+    });
+    channel.push(frame(&[b'x'; 250]).repeat(2));
+    assert!(failure(&mut channel).to_string().contains("in 500 bytes"));
+}
+
+#[test]
+fn a_message_is_never_joined_across_a_lost_frame() {
+    let (mut channel, _) = start(async |stream, log| {
+        let codec = Stacked::new(LengthFieldCodec::new(5).width(1), LinesCodec::new(80));
+        let tolerant = log.recorder("a").taking_errors();
+        Pipeline::new(stream)
+            .codec(codec)
+            .handler(tolerant)
+            .run(echo)
+            .await
+    });
+    channel.push(
+        ["too long\n", "ok\n", "1", "too long\n", "2\n"]
+            .map(|it| frame(it.as_bytes()))
+            .concat(),
+    );
+    assert_eq!(channel.take(), "\x03ok\n");
+    assert!(channel.is_closed());
+}
+
+#[test]
+fn a_long_flush_is_cut_into_frames() {
+    let (mut channel, _) = start(async |stream, _| {
+        let held = Stacked::new(lengths(), Holder::default()).max_frame(4);
+        Pipeline::new(stream)
+            .codec(held.stack(LinesCodec::new(80)))
+            .run(echo)
+            .await
+    });
+    channel.push(frame(b"abc\ndefgh\n"));
+    assert_eq!(channel.take(), "\x04abc\n\x04defg\x02h\n");
+}

@@ -77,3 +77,21 @@ fn a_chooser_refuses_a_size_that_it_cannot_serve() {
     assert_says(message, "3 loops is not a power of two");
     assert_says(panic_of(|| GenericChooser::new(&[])), "at least one loop");
 }
+
+#[test]
+fn the_least_busy_chooser_passes_over_a_loop_that_is_stuck_in_a_turn() {
+    let builder = loopgroup::EventLoopGroup::builder().size(3);
+    let group = builder
+        .chooser(loopgroup::chooser::LeastBusyChooser::new)
+        .build()
+        .unwrap();
+    let (release, held) = std::sync::mpsc::channel::<()>();
+    let stuck = group.loops()[1].submit(move || held.recv());
+    crate::support::eventually("a burst goes to the other two alike", || {
+        let mut counts = [0; 3];
+        (0..100).for_each(|_| counts[group.next().index()] += 1);
+        counts[1] <= 1 && counts[0] >= 49 && counts[2] >= 49
+    });
+    drop(release);
+    assert!(crate::support::run(stuck).is_ok());
+}

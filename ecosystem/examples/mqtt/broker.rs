@@ -75,10 +75,14 @@ impl Broker {
         state.unsubscribe(filter, QoS::Level1, channel);
     }
 
-    pub(crate) fn retained(&self, filter: &TopicFilter, qos: QoS) -> Vec<Publish> {
+    pub(crate) fn retained_topics(&self, filter: &TopicFilter) -> Vec<TopicName> {
         let state = self.state();
-        let matching = (state.retained.values()).filter(|it| matches(filter, &it.topic_name));
-        matching.map(|it| delivery(it, qos, true)).collect()
+        let matching = state.retained.keys().filter(|topic| matches(filter, topic));
+        matching.cloned().collect()
+    }
+
+    pub(crate) fn retained(&self, topic: &TopicName, qos: QoS) -> Option<Publish> {
+        Some(delivery(self.state().retained.get(topic)?, qos, true))
     }
 
     /// A client gets one copy for each of its filters that matches.

@@ -1,5 +1,6 @@
 //! An MQTT 3.1.1 broker, over TCP and WebSocket on one port. It has wildcards, QoS 0 and 1, retained
-//! messages, wills and keep-alive. It stores no sessions, and lets anybody in.
+//! messages, wills and keep-alive. It stores no sessions, lets anybody in, and drops a client that
+//! publishes with QoS 2.
 //!
 //! `cargo run --release --example mqtt 127.0.0.1:1883`, then
 //! `mosquitto_sub -t 'home/#' -v` and `mosquitto_pub -t home/door -m open`.

@@ -1,11 +1,12 @@
 //! The rules for one client.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::time::Duration;
 
 use loopgroup::net::ChannelId;
 use loopgroup::pipeline::{Context, Handler, Idle, Next, TimerId, UserEvent};
+use loopgroup::task::yield_now;
 use mqtt_proto::v3::{
     Connack, Connect, ConnectReturnCode, Packet, Publish, Suback, Subscribe, SubscribeReturnCode,
 };
@@ -134,6 +135,12 @@ impl<'a> Session<'a> {
     }
 
     async fn connect(&mut self, connect: Connect, ctx: &Context<Packet>) -> io::Result<()> {
+        if (connect.last_will.as_ref()).is_some_and(|will| will.topic_name.is_empty()) {
+            return Err(violation("the will's topic is empty"));
+        }
+        if connect.password.is_some() && connect.username.is_none() {
+            return Err(violation("a password has no user name"));
+        }
         let channel = ctx.info().id();
         let name = match &*connect.client_id {
             // No valid name has a NUL.
@@ -151,6 +158,7 @@ impl<'a> Session<'a> {
     async fn publish(&self, publish: Publish, ctx: &Context<Packet>) -> io::Result<()> {
         let receipt = match publish.qos_pid {
             _ if publish.topic_name.is_empty() => return Err(violation("the topic is empty")),
+            QosPid::Level0 if publish.dup => return Err(violation("QoS 0 has no duplicates")),
             QosPid::Level0 => None,
             QosPid::Level1(pid) => Some(Packet::Puback(pid)),
             QosPid::Level2(_) => return Err(violation("this broker has no QoS 2")),
@@ -163,8 +171,11 @@ impl<'a> Session<'a> {
     }
 
     async fn subscribe(&mut self, subscribe: Subscribe, ctx: &Context<Packet>) -> io::Result<()> {
-        let (mut codes, mut granted) = (Vec::new(), Vec::new());
+        let (mut codes, mut granted, client) = (Vec::new(), HashMap::new(), ctx.handle());
         for (filter, qos) in subscribe.topics {
+            if (filter.split('/')).any(|level| level.len() > 1 && level.contains(['+', '#'])) {
+                return Err(violation("a wildcard is not a whole level"));
+            }
             if self.filters.len() >= MAX_SUBSCRIPTIONS && !self.filters.contains(&filter) {
                 codes.push(SubscribeReturnCode::Failure);
                 continue;
@@ -172,16 +183,21 @@ impl<'a> Session<'a> {
             let qos = qos.min(QoS::Level1);
             self.filters.insert(filter.clone());
             codes.push(qos.into());
-            granted.push((filter, qos));
+            granted.insert(filter, qos);
         }
-        granted
-            .iter()
-            .for_each(|(filter, qos)| self.broker.subscribe(filter, *qos, ctx.handle()));
+        for (filter, qos) in &granted {
+            self.broker.subscribe(filter, *qos, client.clone());
+        }
         ctx.write(Suback::new(subscribe.pid, codes)).await?;
         for (filter, qos) in granted {
-            for retained in self.broker.retained(&filter, qos) {
-                ctx.write(retained).await?;
+            for topic in self.broker.retained_topics(&filter) {
+                // Looked up late and sent as live ones are, so that it cannot follow a newer one.
+                if let Some(retained) = self.broker.retained(&topic, qos) {
+                    client.write(retained).await?;
+                }
             }
+            // Each filter is held against every retained topic, which takes a while.
+            yield_now().await;
         }
         Ok(())
     }

@@ -26,13 +26,17 @@ pub(crate) async fn open(channel: TcpChannel) -> io::Result<BoxChannel> {
         return Ok(BoxChannel::new(channel));
     }
     let agree = |request: &Request, mut response: Response| {
-        if request.headers().contains_key(SEC_WEBSOCKET_PROTOCOL) {
+        let offers = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL).iter();
+        let mut names = offers.flat_map(|list| list.to_str().unwrap_or("").split(','));
+        if names.any(|name| name.trim() == "mqtt") {
             let mqtt = HeaderValue::from_static("mqtt");
             response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, mqtt);
         }
         Ok(response)
     };
-    let limits = WebSocketConfig::default().max_message_size(Some(4 * MAX_PACKET));
+    let limits = WebSocketConfig::default()
+        .max_message_size(Some(4 * MAX_PACKET))
+        .max_write_buffer_size(MAX_PACKET);
     let socket = accept_hdr_async_with_config(channel, agree, Some(limits)).await;
     let messages = MessageChannel::new(socket.map_err(violation)?, WebSocketStream::get_ref);
     let unwrap = |message| match message {

@@ -177,3 +177,34 @@ fn postgres_pipelines_its_queries() {
     );
     server.join().unwrap().unwrap();
 }
+
+#[test]
+#[cfg(not(mio_unsupported_force_poll_poll))]
+fn hickory_finds_its_host_at_a_name_server_on_loopback() {
+    use loopgroup::codec::BytesCodec;
+    use loopgroup::net::{TcpListener, UdpChannel};
+    use loopgroup::{pipeline::Pipeline, task};
+
+    /// Any name has the IPv4 address 127.0.0.1, and no other record.
+    fn answer(query: &[u8]) -> Vec<u8> {
+        let end = 12 + query[12..].iter().position(|byte| *byte == 0).unwrap() + 5;
+        let is_ipv4 = query[end - 4..end - 2] == [0, 1];
+        let counts = [0x81, 0x80, 0, 1, 0, u8::from(is_ipv4), 0, 0, 0, 0];
+        let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, 127, 0, 0, 1];
+        let records = &record[..record.len() * usize::from(is_ipv4)];
+        [&query[..2], &counts, &query[12..end], records].concat()
+    }
+
+    run(async {
+        let socket = UdpChannel::bind("127.0.0.1:0").await.unwrap();
+        let name_server = socket.local_addr().unwrap().to_string();
+        let queries = Pipeline::datagrams(socket, BytesCodec::new());
+        task::spawn_local(queries.run(async |query, ctx| ctx.write(answer(&query)).await));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let addr = listener.local_addr().unwrap();
+        let target = format!("backend.test:{}", addr.port());
+        let output =
+            task::spawn_blocking(move || Example::output("hickory", &[&name_server, &target]));
+        assert_eq!(output.await.unwrap(), format!("connected to {addr}\n"));
+    });
+}

@@ -149,6 +149,11 @@ pub(crate) struct Identity {
 
 impl Identity {
     pub(crate) fn new() -> Self {
+        Self::named("localhost")
+    }
+
+    /// With another name in place of `localhost`.
+    pub(crate) fn named(server_name: &str) -> Self {
         static MADE: AtomicUsize = AtomicUsize::new(0);
         let name = format!(
             "identity-{}-{}",
@@ -159,7 +164,7 @@ impl Identity {
         let [cert, key] =
             ["cert.pem", "key.pem"].map(|file| folder.join(file).display().to_string());
         let made =
-            rcgen::generate_simple_self_signed(["127.0.0.1".into(), "localhost".into()]).unwrap();
+            rcgen::generate_simple_self_signed(["127.0.0.1".into(), server_name.into()]).unwrap();
         fs::create_dir_all(&folder).unwrap();
         fs::write(&cert, made.cert.pem()).unwrap();
         fs::write(&key, made.signing_key.serialize_pem()).unwrap();

@@ -3,6 +3,7 @@
 #[path = "../../../tests/support/mod.rs"]
 mod support;
 
+mod certificates;
 mod draining;
 mod examples;
 mod fixtures;
@@ -18,6 +19,7 @@ mod quic;
 mod reactors;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
 mod real_servers;
+mod slow_clients;
 mod stacks;
 mod tls;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]

@@ -156,3 +156,27 @@ fn lines_pass_through_gzip_in_length_prefixed_frames() {
         server.await.unwrap().unwrap();
     });
 }
+
+#[test]
+fn a_tls_hang_up_inside_an_inner_frame_is_an_error() {
+    run(async {
+        let (identity, (near, far)) = (Identity::new(), pair().await);
+        let (tls, frames) = (identity.acceptor(), LengthFieldCodec::new(80));
+        let codec = Stacked::new(frames.clone(), LinesCodec::new(80).allow_unterminated());
+        let server = spawn_local(async move {
+            let pipeline = Pipeline::new(tls.accept(far).await?).codec(codec);
+            pipeline
+                .run(async |line, _| panic!("{line:?} was cut short"))
+                .await
+        });
+        let client = identity.connector().connect("localhost", near).await;
+        let mut client = Framed::new(client.unwrap(), frames);
+        client.send("cut".into()).await.unwrap();
+        let socket = client.get_mut().get_mut().0;
+        futures::AsyncWriteExt::close(socket).await.unwrap();
+        assert_eq!(
+            server.await.unwrap().unwrap_err().kind(),
+            ErrorKind::UnexpectedEof
+        );
+    });
+}

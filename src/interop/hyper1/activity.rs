@@ -5,13 +5,15 @@
 use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use hyper::rt;
 
+use super::stalls::Stalls;
 use super::upgrade::UpgradedChannel;
+use crate::sync::lock;
 use crate::time;
 
 /// Stands for "never". hyper adds the timeout to the time, and panics if that overflows.
@@ -27,18 +29,29 @@ pub(super) struct Activity {
     stalled: AtomicBool,
     requested: AtomicBool,
     upgrade_offered: AtomicBool,
+    aged: AtomicBool,
     head_timeout_nanos: AtomicU64,
     /// Whether the transport is to keep `queued` up to date.
     wants_queued: AtomicBool,
     queued: AtomicUsize,
     upgraded: OnceLock<Box<UpgradedChannel>>,
+    /// None unless a timeout needs them.
+    stalls: Option<Box<Mutex<Stalls>>>,
 }
 
 impl Activity {
-    pub(super) fn new(head_timeout: Duration) -> Self {
-        let activity = Self::default();
+    pub(super) fn new(head_timeout: Duration, watches_stalls: bool) -> Self {
+        let activity = Self {
+            stalls: watches_stalls.then(|| Box::new(Mutex::new(Stalls::new()))),
+            ..Self::default()
+        };
         activity.set_head_timeout(head_timeout);
         activity
+    }
+
+    #[inline]
+    pub(super) fn stalls(&self) -> Option<MutexGuard<'_, Stalls>> {
+        self.stalls.as_deref().map(lock)
     }
 
     /// The one meaning of "busy", for both versions of HTTP.
@@ -99,6 +112,16 @@ impl Activity {
     #[inline]
     pub(super) fn take_queued(&self) -> Option<usize> {
         take(&self.wants_queued).then(|| self.queued.load(Relaxed))
+    }
+
+    pub(super) fn note_aged(&self) {
+        self.aged.store(true, Relaxed);
+    }
+
+    /// Whether the connection has reached its maximum age.
+    #[inline]
+    pub(super) fn is_aged(&self) -> bool {
+        self.aged.load(Relaxed)
     }
 
     pub(super) fn note_upgrade_offer(&self) {

@@ -70,7 +70,7 @@ impl Connector {
         Self::default()
     }
 
-    /// Connects through `bootstrap`, with its timeout and options.
+    /// Connects through `bootstrap`, with its timeout, options and [resolver](Bootstrap::resolver).
     pub fn bootstrap(mut self, bootstrap: Bootstrap) -> Self {
         self.bootstrap = bootstrap;
         self

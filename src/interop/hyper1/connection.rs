@@ -19,16 +19,23 @@ use super::machine::{HttpAction, HttpMachine, HttpReading};
 use super::runtime::{Executor, StreamName};
 use super::service::ConnectionService;
 use super::service::sealed::Servable;
+use super::stalls::Stalled;
 use super::transport::{Opening, Transport};
 use super::upgrade::ServedChannel;
+use super::windows::Flow;
+use crate::event_loop::clock::after;
+use crate::event_loop::local;
 use crate::io_error::timed_out;
-use crate::net::ChannelInfo;
+use crate::net::{ChannelInfo, MaxAge};
 use crate::task::ShuttingDown;
 use crate::time::{self, Sleep};
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub(super) header_timeout: Duration,
+    /// By [`Flow`].
+    pub(super) stall_timeouts: [Option<Duration>; 2],
+    pub(super) max_age: Option<MaxAge>,
     pub(super) channel_info: bool,
     pub(super) http1: http1::Builder,
     pub(super) http2: http2::Builder<Executor>,
@@ -40,6 +47,17 @@ pub(super) struct HttpConnection {
     machine: HttpMachine,
     shutting_down: ShuttingDown,
     timer: Sleep,
+    /// None unless one of these limits is set.
+    limits: Option<Box<LimitTimers>>,
+}
+
+struct LimitTimers {
+    /// When to look for a stall next, by [`Flow`].
+    looks: [Option<Sleep>; 2],
+    age: Option<Sleep>,
+    /// Whether an HTTP/2 connection is to take no more requests, for its age or a stalled stream.
+    must_leave: bool,
+    has_stalled: bool,
 }
 
 /// Why hyper's connection needs attention before it has ended by itself.
@@ -51,10 +69,20 @@ enum Interruption {
 }
 
 impl HttpConnection {
-    pub(super) fn new(settings: Arc<Settings>) -> Self {
+    pub(super) fn new(settings: Arc<Settings>, channel: &ChannelInfo) -> Self {
         let timeout = settings.header_timeout;
+        let watches_stalls = settings.stall_timeouts != [None; 2];
+        let limits = || LimitTimers {
+            looks: settings.stall_timeouts.map(|it| it.map(time::sleep)),
+            age: settings
+                .max_age
+                .map(|age| time::sleep(age.of(channel.id()))),
+            must_leave: false,
+            has_stalled: false,
+        };
         Self {
-            activity: Arc::new(Activity::new(timeout)),
+            limits: (watches_stalls || settings.max_age.is_some()).then(|| Box::new(limits())),
+            activity: Arc::new(Activity::new(timeout, watches_stalls)),
             machine: HttpMachine::new(time::now(), timeout),
             shutting_down: crate::shutting_down(),
             timer: time::sleep(timeout),
@@ -117,9 +145,16 @@ impl HttpConnection {
         .await;
 
         let Some(mut transport) = http1.into_parts().map(|parts| parts.io) else {
+            if let Some(mut stalls) = self.activity.stalls() {
+                stalls.note_upgraded();
+            }
             self.activity.upgraded().wait_until_dropped().await;
             return ended;
         };
+        if self.has_stalled() {
+            transport.reset();
+            return ended;
+        }
         let has_served = self.machine.has_served() || self.activity.take_request();
         let has_responded = match ended.as_ref().map_err(io::Error::kind) {
             Ok(()) | Err(ErrorKind::TimedOut) => has_served,
@@ -172,6 +207,10 @@ impl HttpConnection {
             })
             .await
         };
+        if self.has_stalled() {
+            transport.reset();
+            return ended;
+        }
         // hyper calls that a success between frames, and an error of no known kind inside one.
         if transport.ended_in_mid_request() {
             let problem = "the client left in the middle of a request";
@@ -184,14 +223,57 @@ impl HttpConnection {
         }
     }
 
+    fn has_stalled(&self) -> bool {
+        self.limits.as_ref().is_some_and(|it| it.has_stalled)
+    }
+
+    /// Returns whether the connection is to take no more requests, or the error of a stall.
+    fn check_limits(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
+        let Some(limits) = &mut self.limits else {
+            return Ok(false);
+        };
+        if (limits.age.take_if(|age| Pin::new(age).poll(cx).is_ready())).is_some() {
+            limits.must_leave = true;
+            self.activity.note_aged();
+            local::with(|local| local.shared().counters.aged_out.increment());
+        }
+        for (flow, what) in [
+            (Flow::Request, "sent nothing of a request's body"),
+            (Flow::Response, "taken nothing of a response"),
+        ] {
+            while let Some(timeout) = self.settings.stall_timeouts[flow as usize]
+                && let Some(look) = &mut limits.looks[flow as usize]
+                && Pin::new(&mut *look).poll(cx).is_ready()
+                && let Some(mut stalls) = self.activity.stalls()
+            {
+                look.reset(after(time::now(), timeout));
+                match stalls.look(flow) {
+                    Stalled::Nothing => {}
+                    Stalled::SomeStreams => limits.must_leave = true,
+                    Stalled::Everything => {
+                        limits.has_stalled = true;
+                        local::with(|local| local.shared().counters.stalled_clients.increment());
+                        return Err(timed_out(format!("the client has {what} for {timeout:?}")));
+                    }
+                }
+            }
+        }
+        Ok(limits.must_leave)
+    }
+
     #[inline]
     fn poll_machine(&mut self, cx: &mut Context<'_>) -> Poll<Interruption> {
+        let must_leave = match self.limits.is_some().then(|| self.check_limits(cx)) {
+            None => false,
+            Some(Ok(must_leave)) => must_leave && self.machine.is_http2(),
+            Some(Err(stall)) => return Poll::Ready(Interruption::Close(Err(stall))),
+        };
         loop {
             let reading = HttpReading {
                 busy: self.activity.is_busy(),
                 requested: self.activity.take_request(),
                 shutting_down: !self.machine.is_leaving()
-                    && Pin::new(&mut self.shutting_down).poll(cx).is_ready(),
+                    && (must_leave || Pin::new(&mut self.shutting_down).poll(cx).is_ready()),
                 timeout: self.activity.head_timeout(),
                 queued: self.activity.take_queued(),
             };

@@ -81,6 +81,10 @@ impl HttpMachine {
         self.is_http2 = true;
     }
 
+    pub(super) fn is_http2(&self) -> bool {
+        self.is_http2
+    }
+
     pub(super) fn has_served(&self) -> bool {
         self.has_served
     }

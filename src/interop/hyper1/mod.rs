@@ -31,14 +31,18 @@
 mod activity;
 mod client;
 mod connection;
+mod frames;
+mod framing;
 mod io;
 mod machine;
 mod runtime;
 mod server;
 mod service;
+mod stalls;
 mod streams;
 mod transport;
 mod upgrade;
+mod windows;
 
 pub use client::{ClientStream, Connector, client, client_builder};
 pub use io::Io;

@@ -9,8 +9,9 @@ use hyper::server::conn::{http1, http2};
 
 use super::activity::LONGEST_HEADER_TIMEOUT;
 use super::connection::{HttpConnection, Settings};
+use super::windows::Flow;
 use super::{Executor, HttpService, Timer};
-use crate::net::Channel;
+use crate::net::{Channel, MaxAge};
 
 const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -21,7 +22,8 @@ const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// - **The peer.** Each request has the channel's [`ChannelInfo`](crate::net::ChannelInfo) among
 ///   its extensions.
-/// - **Slow clients** get 30 s for each request head: see [`Http::header_timeout`].
+/// - **Slow clients** get 30 s for each request head: see [`Http::header_timeout`]. For clients
+///   that you do not trust, set [`Http::body_timeout`] and [`Http::write_stall_timeout`] too.
 /// - **Shutdown.** Once [`shutting_down`](crate::shutting_down) resolves, requests in progress are
 ///   answered and the connection closes. One with none in progress closes at once, though an
 ///   HTTP/2 client gets half a second to acknowledge that. Await this in the child handler, where
@@ -56,7 +58,7 @@ const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// # Errors
 ///
-/// Fails with `TimedOut` at the header timeout, though over HTTP/2 that is an orderly close. It fails
+/// Fails with `TimedOut` at a timeout, though over HTTP/2 the header timeout is an orderly close. It fails
 /// with `InvalidData` for what is not HTTP,
 /// `ConnectionAborted` if the client leaves in mid-request, and as the channel does. Over HTTP/1,
 /// an error from the service ends the connection and is returned; over HTTP/2 it resets one stream.
@@ -101,6 +103,8 @@ impl Http {
     pub fn new() -> Self {
         let mut settings = Settings {
             header_timeout: DEFAULT_HEADER_TIMEOUT,
+            stall_timeouts: [None; 2],
+            max_age: None,
             channel_info: true,
             http1: http1::Builder::new(),
             http2: http2::Builder::new(Executor::for_streams()),
@@ -121,6 +125,53 @@ impl Http {
         settings
             .http1
             .header_read_timeout(timeout.min(LONGEST_HEADER_TIMEOUT));
+        self
+    }
+
+    /// Resets a connection whose client sends nothing of a request's body for `timeout`, though it
+    /// could. There is none by default. A stall can take up to twice as long to notice.
+    ///
+    /// A service that is slow to take the body is not the client's fault. Over HTTP/2 the connection
+    /// first takes no new requests and finishes those that have not stalled. There a tunnel or a
+    /// stream of gRPC messages is a body too, and over HTTP/1 an upgraded connection is not.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `timeout` is zero.
+    #[track_caller]
+    pub fn body_timeout(self, timeout: Duration) -> Self {
+        self.stall_timeout(Flow::Request, timeout)
+    }
+
+    /// Resets a connection whose client takes nothing of a response for `timeout`: it does not
+    /// read, or over HTTP/2 it gives no window. Otherwise this is as [`body_timeout`](Self::body_timeout).
+    ///
+    /// # Panics
+    ///
+    /// Panics if `timeout` is zero.
+    #[track_caller]
+    pub fn write_stall_timeout(self, timeout: Duration) -> Self {
+        self.stall_timeout(Flow::Response, timeout)
+    }
+
+    #[track_caller]
+    fn stall_timeout(mut self, flow: Flow, timeout: Duration) -> Self {
+        assert!(
+            !timeout.is_zero(),
+            "an HTTP timeout is zero: it must be at least 1ns"
+        );
+        Arc::make_mut(&mut self.0).stall_timeouts[flow as usize] = Some(timeout);
+        self
+    }
+
+    /// Sends a client away after `age`, and up to `jitter` later, so that it connects anew and may
+    /// get another loop or server. There is none by default.
+    ///
+    /// Requests in progress are answered, and an HTTP/2 client is sent a GOAWAY. An HTTP/1 client
+    /// may have a request on its way, so it is told `Connection: close` in its next response, and
+    /// until then is left to the header timeout. An upgraded connection has no age.
+    pub fn max_age(mut self, age: Duration, jitter: Duration) -> Self {
+        Arc::make_mut(&mut self.0).max_age = Some(MaxAge { age, jitter });
         self
     }
 
@@ -159,7 +210,7 @@ impl Http {
         C: AsyncRead + AsyncWrite + Channel + Unpin + Send + 'static,
         S: HttpService<Kind>,
     {
-        HttpConnection::new(self.0.clone()).serve(channel, service.into_hyper())
+        HttpConnection::new(self.0.clone(), channel.info()).serve(channel, service.into_hyper())
     }
 }
 

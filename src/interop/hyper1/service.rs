@@ -1,11 +1,14 @@
 //! The services that can be served, and what is wrapped around them.
 
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 
 use hyper::body::{Body, Incoming};
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::service::Service;
 use hyper::upgrade::OnUpgrade;
-use hyper::{Request, Response};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::service::TowerToHyperService;
 
 use super::BoxError;
@@ -99,13 +102,18 @@ pub(super) struct ConnectionService<S> {
 impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
     type Response = Response<S::Body>;
     type Error = S::Error;
-    type Future = S::Future;
+    type Future = Responding<S::Future>;
 
     #[inline]
-    fn call(&self, mut request: Request<Incoming>) -> S::Future {
+    fn call(&self, mut request: Request<Incoming>) -> Self::Future {
+        let mut is_last = false;
         if let Some(activity) = &self.activity {
+            is_last = activity.is_aged() && request.method() != Method::CONNECT;
             activity.note_request();
             activity.set_in_exchange(true);
+            if let Some(mut stalls) = activity.stalls() {
+                stalls.begin_http1_body(request.body().size_hint().exact());
+            }
             if request.extensions().get::<OnUpgrade>().is_some() {
                 activity.note_upgrade_offer();
             }
@@ -113,6 +121,33 @@ impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
         if let Some(info) = &self.info {
             request.extensions_mut().insert(info.clone());
         }
-        self.service.respond(request)
+        let future = self.service.respond(request);
+        Responding { future, is_last }
+    }
+}
+
+pin_project_lite::pin_project! {
+    pub(super) struct Responding<F> {
+        #[pin]
+        future: F,
+        // Whether an HTTP/1 connection is to close behind this response.
+        is_last: bool,
+    }
+}
+
+impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for Responding<F> {
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        let mut polled = this.future.poll(cx);
+        if *this.is_last
+            && let Poll::Ready(Ok(response)) = &mut polled
+            && response.status() != StatusCode::SWITCHING_PROTOCOLS
+        {
+            (response.headers_mut()).insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        polled
     }
 }

@@ -7,12 +7,7 @@
 
 use std::collections::VecDeque;
 
-const DATA: u8 = 0;
-const HEADERS: u8 = 1;
-const RST_STREAM: u8 = 3;
-const CONTINUATION: u8 = 9;
-const END_STREAM: u8 = 1;
-const END_HEADERS: u8 = 4;
+use super::frames::{CONTINUATION, DATA, FrameHeader, FrameSplitter, HEADERS, RST_STREAM};
 
 /// Bounds the memory of streams that hyper ignores, as it does after its last GOAWAY.
 const MOST_STREAMS: usize = 64 * 1024;
@@ -43,7 +38,7 @@ struct OpenStream {
 impl Http2Streams {
     /// Takes the client's bytes, from the end of the preface on.
     pub(super) fn note_input(&mut self, mut bytes: &[u8]) {
-        while let Some(frame) = self.input.next_whole(&mut bytes) {
+        while let Some(frame) = self.input.next_whole(&mut bytes, |_, _| {}) {
             if frame.kind == HEADERS && frame.stream > self.highest_id {
                 self.begin(frame.stream);
             }
@@ -57,7 +52,7 @@ impl Http2Streams {
 
     /// Takes the bytes that the channel has accepted.
     pub(super) fn note_output(&mut self, mut bytes: &[u8]) {
-        while let Some(frame) = self.output.next_whole(&mut bytes) {
+        while let Some(frame) = self.output.next_whole(&mut bytes, |_, _| {}) {
             self.unflushed |= matches!(frame.kind, DATA | HEADERS | CONTINUATION);
             if frame.kind == RST_STREAM {
                 // hyper ignores a request on a stream that it has reset beforehand.
@@ -122,72 +117,6 @@ impl Http2Streams {
     }
 }
 
-struct FrameHeader {
-    kind: u8,
-    flags: u8,
-    stream: u32,
-}
-
-impl FrameHeader {
-    fn ends_head(&self) -> bool {
-        matches!(self.kind, HEADERS | CONTINUATION) && self.flags & END_HEADERS != 0
-    }
-
-    fn ends_stream(&self) -> bool {
-        matches!(self.kind, HEADERS | DATA) && self.flags & END_STREAM != 0
-    }
-}
-
-/// Finds where frames end, and skips their payloads.
-///
-/// ```text
-/// | length: 3 | kind: 1 | flags: 1 | stream: 4, top bit unused | payload: length |
-/// ```
-#[derive(Default)]
-struct FrameSplitter {
-    header: [u8; Self::HEADER],
-    /// How much of the current frame has passed, header included.
-    passed: usize,
-}
-
-impl FrameSplitter {
-    const HEADER: usize = 9;
-
-    /// Consumes `bytes` to the end of the current frame, and returns its header if that is reached.
-    fn next_whole(&mut self, bytes: &mut &[u8]) -> Option<FrameHeader> {
-        if self.passed < Self::HEADER {
-            let (at, part) = (self.passed, self.pass(bytes, Self::HEADER));
-            self.header[at..][..part.len()].copy_from_slice(part);
-            if self.passed < Self::HEADER {
-                return None;
-            }
-        }
-        let [l0, l1, l2, kind, flags, stream @ ..] = self.header;
-        let end = Self::HEADER + u32::from_be_bytes([0, l0, l1, l2]) as usize;
-        self.pass(bytes, end);
-        if self.passed < end {
-            return None;
-        }
-        self.passed = 0;
-        Some(FrameHeader {
-            kind,
-            flags,
-            stream: u32::from_be_bytes(stream) & (u32::MAX >> 1),
-        })
-    }
-
-    fn pass<'a>(&mut self, bytes: &mut &'a [u8], up_to: usize) -> &'a [u8] {
-        let (part, rest) = bytes.split_at(bytes.len().min(up_to - self.passed));
-        *bytes = rest;
-        self.passed += part.len();
-        part
-    }
-
-    fn is_in_frame(&self) -> bool {
-        self.passed > 0
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeMap;
@@ -195,6 +124,7 @@ mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
 
+    use super::super::frames::{END_HEADERS, END_STREAM};
     use super::*;
 
     const PING: u8 = 6;

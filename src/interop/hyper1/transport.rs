@@ -30,7 +30,7 @@ pub(super) enum Opening {
 
 pub(super) struct Transport<C> {
     channel: ChannelOwner<C>,
-    /// Read to tell the version, and not yet passed on.
+    /// Read and not yet passed on: to tell the version, or behind the end of an HTTP/1 head or body.
     opening: io::Cursor<Vec<u8>>,
     /// None for HTTP/1.
     streams: Option<Box<Http2Streams>>,
@@ -55,12 +55,16 @@ impl<C: ServedChannel> Transport<C> {
     pub(super) fn poll_opening(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Opening>> {
         let seen = self.opening.get_mut();
         loop {
-            let keep = |bytes: &[u8]| seen.extend_from_slice(bytes);
+            let keep = |bytes: &[u8], _: &_| seen.extend_from_slice(bytes);
             ready!(self.channel.poll_read(cx, FIRST_READ, keep))?;
             if seen.is_empty() {
                 return Poll::Ready(Ok(Opening::Nothing));
             } else if let Some(frames) = seen.strip_prefix(HTTP2_PREFACE) {
                 self.streams.insert(Box::default()).note_input(frames);
+                if let Some(mut stalls) = self.channel.activity.stalls() {
+                    stalls.speak_http2();
+                    stalls.admit(frames);
+                }
                 self.report_streams();
                 return Poll::Ready(Ok(Opening::Http2));
             } else if self.channel.at_eof || !HTTP2_PREFACE.starts_with(seen) {
@@ -89,6 +93,11 @@ impl<C: ServedChannel> Transport<C> {
         linger(&mut channel, gauge, LingerLimits::DEFAULT).await
     }
 
+    /// Resets the connection of a client that has stalled, so that the system keeps nothing for it.
+    pub(super) fn reset(mut self) {
+        self.channel.take().inspect(|it| it.reset_on_drop());
+    }
+
     /// Over TLS, an EOF would pass a response that was cut off as whole.
     pub(super) fn withhold_eof(&mut self) {
         self.close_begun = true;
@@ -111,7 +120,17 @@ impl<C: ServedChannel> Transport<C> {
         cx: &mut Context<'_>,
         operation: impl FnOnce(Pin<&mut dyn ServedChannel>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        let polled = self.channel.poll(Waiting::Writer, cx, operation);
+        let polled = self
+            .channel
+            .poll(Waiting::Writer, cx, |mut channel, cx, activity| {
+                let polled = operation(channel.as_mut(), cx);
+                if polled.is_pending()
+                    && let Some(mut stalls) = activity.stalls()
+                {
+                    stalls.note_write_waits(channel.queued_bytes());
+                }
+                polled
+            });
         // Answers to pings are no work in hand, or a client could stay by never reading them.
         let is_response = self.streams.as_ref().is_none_or(|it| it.has_unflushed());
         (self.channel.activity).set_stalled(polled.is_pending() && is_response);
@@ -120,14 +139,17 @@ impl<C: ServedChannel> Transport<C> {
 
     #[inline]
     fn note_written(&mut self, bufs: &[IoSlice<'_>], mut len: usize) {
-        let Some(streams) = &mut self.streams else {
+        let mut stalls = self.channel.activity.stalls();
+        if self.streams.is_none() && stalls.is_none() {
             return;
-        };
+        }
         for buf in bufs {
             let written = &buf[..len.min(buf.len())];
-            streams.note_output(written);
+            (self.streams.iter_mut()).for_each(|streams| streams.note_output(written));
+            (stalls.iter_mut()).for_each(|stalls| stalls.note_written(written));
             len -= written.len();
         }
+        drop(stalls);
         self.report_streams();
     }
 }
@@ -144,16 +166,33 @@ impl<C: ServedChannel> Read for Transport<C> {
     ) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         if !this.opening.has_remaining() {
-            let read = this.channel.poll_read(cx, buf.remaining(), |bytes| {
-                buf.put_slice(bytes);
-                if let Some(streams) = &mut this.streams {
-                    streams.note_input(bytes);
-                }
-            });
+            let read = this
+                .channel
+                .poll_read(cx, buf.remaining(), |bytes, activity| {
+                    let admitted = activity.stalls().map(|mut stalls| stalls.admit(bytes));
+                    let (now, later) = bytes.split_at(admitted.unwrap_or(bytes.len()));
+                    buf.put_slice(now);
+                    if !later.is_empty() {
+                        this.opening = io::Cursor::new(later.to_vec());
+                    }
+                    if let Some(streams) = &mut this.streams {
+                        streams.note_input(bytes);
+                    }
+                });
             this.report_streams();
+            if read.is_pending()
+                && let Some(mut stalls) = this.channel.activity.stalls()
+            {
+                stalls.note_read_waits();
+            }
             return read;
         }
-        let len = this.opening.remaining().min(buf.remaining());
+        let mut len = this.opening.remaining().min(buf.remaining());
+        if this.streams.is_none()
+            && let Some(mut stalls) = this.channel.activity.stalls()
+        {
+            len = stalls.admit(&this.opening.chunk()[..len]);
+        }
         buf.put_slice(&this.opening.chunk()[..len]);
         this.opening.advance(len);
         if !this.opening.has_remaining() {
@@ -198,6 +237,9 @@ impl<C: ServedChannel> Write for Transport<C> {
         if let Some(streams) = &mut self.streams {
             streams.note_flushed();
         }
+        if let Some(mut stalls) = self.channel.activity.stalls() {
+            stalls.note_flushed();
+        }
         Poll::Ready(Ok(()))
     }
 
@@ -224,12 +266,16 @@ impl<C: ServedChannel> ChannelOwner<C> {
         &mut self,
         who: Waiting,
         cx: &mut Context<'_>,
-        operation: impl FnOnce(Pin<&mut dyn ServedChannel>, &mut Context<'_>) -> Poll<io::Result<T>>,
+        operation: impl FnOnce(
+            Pin<&mut dyn ServedChannel>,
+            &mut Context<'_>,
+            &Activity,
+        ) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         let activity = &*self.activity;
         let operation = |channel: &mut dyn ServedChannel, cx: &mut Context<'_>| {
             activity.offer_queued(|| channel.queued_bytes());
-            retry_interrupted(operation(Pin::new(channel), cx), cx)
+            retry_interrupted(operation(Pin::new(channel), cx, activity), cx)
         };
         match &mut self.channel {
             Some(channel) if !activity.was_upgrade_offered() => operation(channel, cx),
@@ -242,11 +288,11 @@ impl<C: ServedChannel> ChannelOwner<C> {
         &mut self,
         cx: &mut Context<'_>,
         room: usize,
-        deliver: impl FnOnce(&[u8]),
+        deliver: impl FnOnce(&[u8], &Activity),
     ) -> Poll<io::Result<()>> {
-        let read = self.poll(Waiting::Reader, cx, |channel, cx| {
+        let read = self.poll(Waiting::Reader, cx, |channel, cx, activity| {
             scratch::poll_read(channel, cx, room, |bytes| {
-                deliver(bytes);
+                deliver(bytes, activity);
                 bytes.len()
             })
         });

@@ -94,6 +94,16 @@ impl<K: MioStream> UringStream<'_, K> {
         unless_reset(stream, read?)
     }
 
+    pub(crate) fn take_directly(
+        &self,
+        take: impl FnOnce() -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        self.locked(|stream| match stream.input_or_error() {
+            Ok(false) => take(),
+            Ok(true) | Err(_) => Ok(0),
+        })
+    }
+
     pub(crate) fn poll_write(&self, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         (self.source).poll_seeing(self.cx, Ready::WRITE, |seen| self.write(seen, slices))
     }

@@ -1,0 +1,458 @@
+//! One loop's connections to other servers, kept for the next request.
+//!
+//! Each destination hands out permits, first come first served. A permit's holder takes an idle
+//! connection, or makes one if there is none. So a failed or abandoned attempt only passes its permit on.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, HashMap};
+use std::future::poll_fn;
+use std::hash::Hash;
+use std::ops::{Deref, DerefMut};
+use std::pin::{Pin, pin};
+use std::rc::{Rc, Weak};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use futures_io::AsyncRead;
+
+use crate::event_loop::clock::after;
+use crate::event_loop::{EventLoop, TaskInfo, budget, local};
+use crate::io_error::timed_out;
+use crate::task::{AbortOnDropHandle, Spec, yield_now};
+use crate::{panic, time};
+
+/// A connection that can tell a [`Pool`] when it is no longer fit for a request.
+///
+/// Every stream is one. Implement it for a type that speaks a protocol over a stream.
+pub trait Reusable: 'static {
+    /// Resolves once the connection, which lies idle, has closed or failed, or has been sent
+    /// something that no request asked for.
+    fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+}
+
+impl<S: AsyncRead + Unpin + 'static> Reusable for S {
+    fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        Pin::new(self).poll_read(cx, &mut [0]).map(drop)
+    }
+}
+
+/// One loop's connections to other servers, by destination. It takes no lock, and clones share it.
+///
+/// Give each loop its own, in a [`LoopLocal`](crate::LoopLocal). Its limits are then for each loop.
+///
+/// ```
+/// use futures::{AsyncReadExt, AsyncWriteExt};
+/// use loopgroup::{Pool, net::TcpChannel};
+/// use std::{io, time::Duration};
+///
+/// fn new_pool() -> Pool<String, TcpChannel> {
+///     Pool::new(async |addr: String| TcpChannel::connect(addr).await)
+///         .max_connections(32)
+///         .acquire_timeout(Duration::from_secs(5))
+/// }
+///
+/// async fn ping(pool: &Pool<String, TcpChannel>) -> io::Result<()> {
+///     let mut redis = pool.acquire("localhost:6379").await?;
+///     redis.write_all(b"PING\r\n").await?;
+///     redis.read_exact(&mut [0; 7]).await?;
+///     // Only now is it fit for the next request. Dropped any earlier, it is closed.
+///     redis.release();
+///     Ok(())
+/// }
+/// ```
+///
+/// An idle connection is watched, and dropped when it [breaks](Reusable), at its timeout or age, or
+/// when the loop's group begins to shut down. During that shutdown, work in hand can still acquire.
+/// A server may close a connection while a request is on its way, which no pool can know: if the
+/// lease [is reused](Lease::is_reused) and the request is safe to repeat, try again.
+pub struct Pool<K, C>(Rc<PoolState<K, C>>);
+
+type Connect<K, C> = Box<dyn Fn(K) -> Pin<Box<dyn Future<Output = io::Result<C>>>>>;
+
+struct PoolState<K, C> {
+    connect: Connect<K, C>,
+    event_loop: EventLoop,
+    limits: Cell<PoolLimits>,
+    /// Only those with a permit, a waiter or an idle connection.
+    destinations: RefCell<HashMap<K, Destination<C>>>,
+    /// Numbers the waiters and the idle connections, in order.
+    serial: Cell<u64>,
+    metrics: RefCell<PoolMetrics>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct PoolLimits {
+    connections: usize,
+    waiters: usize,
+    acquire: Duration,
+    idle: Duration,
+    age: Duration,
+}
+
+struct Destination<C> {
+    permits: usize,
+    /// A waiter that is no longer here has been given a permit.
+    waiters: BTreeMap<u64, Option<Waker>>,
+    idle: BTreeMap<u64, IdleConnection<C>>,
+}
+
+struct IdleConnection<C> {
+    connection: C,
+    born: Instant,
+    expires: Instant,
+    _watcher: AbortOnDropHandle<()>,
+    _counted: IdleCount,
+}
+
+/// One of a loop's `pooled_idle`.
+struct IdleCount(EventLoop);
+
+impl Drop for IdleCount {
+    fn drop(&mut self) {
+        self.0.shared.counters.pooled_idle.decrement();
+    }
+}
+
+/// What a [`Pool`] has done so far and holds now, over all its destinations.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolMetrics {
+    /// Connections that lie idle.
+    pub idle: u64,
+    /// Connections that are leased or being made.
+    pub in_use: u64,
+    /// Callers that wait for one.
+    pub waiting: u64,
+    /// Connections made so far.
+    pub connected: u64,
+    /// Leases so far of a connection that had been used before.
+    pub reused: u64,
+    /// Calls so far that got none: for a failed connect, the timeout or the limit on waiters.
+    pub failed: u64,
+}
+
+impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
+    /// A pool on the current loop that makes connections with `connect`. Its only limit is an idle
+    /// timeout of a minute.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the calling thread runs no loop.
+    #[track_caller]
+    pub fn new(connect: impl AsyncFn(K) -> io::Result<C> + 'static) -> Self {
+        let connect = Rc::new(connect);
+        Self(Rc::new(PoolState {
+            connect: Box::new(move |key| {
+                let connect = connect.clone();
+                Box::pin(async move { connect(key).await })
+            }),
+            event_loop: local::require("a `Pool`").handle.clone(),
+            limits: Cell::new(PoolLimits {
+                connections: usize::MAX,
+                waiters: usize::MAX,
+                acquire: Duration::MAX,
+                idle: Duration::from_secs(60),
+                age: Duration::MAX,
+            }),
+            destinations: RefCell::default(),
+            serial: Cell::new(0),
+            metrics: RefCell::default(),
+        }))
+    }
+
+    /// The most connections to one destination, idle ones included. Further callers wait their turn.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `limit` is zero.
+    #[must_use]
+    #[track_caller]
+    pub fn max_connections(self, limit: usize) -> Self {
+        assert!(
+            limit > 0,
+            "a pool's max_connections is 0: it must be at least 1"
+        );
+        self.with(|limits| limits.connections = limit)
+    }
+
+    /// The most callers that wait for one destination. Further ones fail with `ResourceBusy`.
+    #[must_use]
+    pub fn max_waiters(self, limit: usize) -> Self {
+        self.with(|limits| limits.waiters = limit)
+    }
+
+    /// How long [`acquire`](Self::acquire) may take, waiting and connecting together.
+    #[must_use]
+    pub fn acquire_timeout(self, timeout: Duration) -> Self {
+        self.with(|limits| limits.acquire = timeout)
+    }
+
+    /// How long a connection is kept unused. Set it below the server's own.
+    #[must_use]
+    pub fn idle_timeout(self, timeout: Duration) -> Self {
+        self.with(|limits| limits.idle = timeout)
+    }
+
+    /// How long after it was made a connection is still handed out. A lease is never cut.
+    #[must_use]
+    pub fn max_age(self, age: Duration) -> Self {
+        self.with(|limits| limits.age = age)
+    }
+
+    fn with(self, change: impl FnOnce(&mut PoolLimits)) -> Self {
+        let mut limits = self.0.limits.get();
+        change(&mut limits);
+        self.0.limits.set(limits);
+        self
+    }
+
+    /// Leases the connection to `destination` that was used last, or else a new one.
+    ///
+    /// # Errors
+    ///
+    /// Fails as `connect` does, with `TimedOut` at the acquire timeout, and with `ResourceBusy` if too
+    /// many wait already.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops a connect that is under way, and gives its turn to the next caller.
+    pub async fn acquire(&self, destination: impl Into<K>) -> io::Result<Lease<K, C>> {
+        let limit = self.0.limits.get().acquire;
+        let lease = time::timeout(limit, self.lease(destination.into())).await;
+        let lease = lease.unwrap_or_else(|_| {
+            Err(timed_out(format!(
+                "the pool had no connection within {limit:?}"
+            )))
+        });
+        let mut metrics = self.0.metrics.borrow_mut();
+        match &lease {
+            Ok(lease) if lease.is_reused => metrics.reused += 1,
+            Ok(_) => metrics.connected += 1,
+            Err(_) => metrics.failed += 1,
+        }
+        lease
+    }
+
+    async fn lease(&self, key: K) -> io::Result<Lease<K, C>> {
+        let mut permit = PoolPermit::ask(&self.0, key)?;
+        poll_fn(|cx| permit.poll_granted(cx)).await;
+        if self.0.at(&permit.key, |it| !it.idle.is_empty()) {
+            // The loop asks its selector meanwhile, and so hears of what has arrived until now.
+            yield_now().await;
+        }
+        while let Some((_, mut idle)) = self.0.at(&permit.key, |it| it.idle.pop_last()) {
+            // A read that is put off for the task's budget would pass for a quiet connection.
+            let check = |cx: &mut Context<'_>| {
+                std::task::ready!(budget::poll_tokio_has_some(cx));
+                Poll::Ready(budget::apart(|| idle.connection.poll_broken(cx)).0)
+            };
+            if time::now() < idle.expires && poll_fn(check).await.is_pending() {
+                return Ok(permit.lease(idle.connection, idle.born, true));
+            }
+        }
+        let connection = (self.0.connect)(permit.key.clone()).await?;
+        Ok(permit.lease(connection, time::now(), false))
+    }
+
+    /// Reads the pool's counters.
+    pub fn metrics(&self) -> PoolMetrics {
+        let mut metrics = self.0.metrics.borrow().clone();
+        for destination in self.0.destinations.borrow().values() {
+            metrics.idle += destination.idle.len() as u64;
+            metrics.in_use += destination.permits as u64;
+            metrics.waiting += destination.waiters.len() as u64;
+        }
+        metrics
+    }
+}
+
+impl<K: Hash + Eq + Clone, C> PoolState<K, C> {
+    /// Runs `change` on a destination, which exists only while it holds something.
+    fn at<R>(&self, key: &K, change: impl FnOnce(&mut Destination<C>) -> R) -> R {
+        let mut destinations = self.destinations.borrow_mut();
+        let destination = match destinations.get_mut(key) {
+            Some(destination) => destination,
+            None => destinations.entry(key.clone()).or_insert(Destination {
+                permits: 0,
+                waiters: BTreeMap::new(),
+                idle: BTreeMap::new(),
+            }),
+        };
+        let result = change(destination);
+        if destination.permits == 0 && destination.idle.is_empty() {
+            destinations.remove(key);
+        }
+        result
+    }
+
+    fn next_serial(&self) -> u64 {
+        self.serial.replace(self.serial.get() + 1)
+    }
+}
+
+/// Drops an idle connection when it breaks or expires, or when a shutdown begins.
+async fn watch<K, C>(pool: Weak<PoolState<K, C>>, key: K, serial: u64, expires: Instant)
+where
+    K: Hash + Eq + Clone,
+    C: Reusable,
+{
+    let mut shutting_down = local::require("a `Pool`").handle.shutting_down().wait();
+    let mut expiry = pin!(time::sleep_until(expires));
+    poll_fn(|cx| {
+        let Some(pool) = pool.upgrade() else {
+            return Poll::Ready(());
+        };
+        // It is taken out meanwhile, since the user's code may use the pool.
+        let Some(mut idle) = pool.at(&key, |it| it.idle.remove(&serial)) else {
+            return Poll::Ready(());
+        };
+        let is_over = shutting_down.poll_set(cx.waker()).is_ready()
+            || expiry.as_mut().poll(cx).is_ready()
+            || idle.connection.poll_broken(cx).is_ready();
+        if is_over {
+            return Poll::Ready(());
+        }
+        pool.at(&key, |it| it.idle.insert(serial, idle));
+        Poll::Pending
+    })
+    .await;
+}
+
+/// The right to one connection to a destination, or a place in the line for that.
+struct PoolPermit<K: Hash + Eq + Clone, C> {
+    pool: Rc<PoolState<K, C>>,
+    key: K,
+    serial: u64,
+}
+
+impl<K: Hash + Eq + Clone, C> PoolPermit<K, C> {
+    fn ask(pool: &Rc<PoolState<K, C>>, key: K) -> io::Result<Self> {
+        let (limits, serial) = (pool.limits.get(), pool.next_serial());
+        pool.at(&key, |destination| {
+            if destination.permits < limits.connections {
+                destination.permits += 1;
+            } else if destination.waiters.len() < limits.waiters {
+                destination.waiters.insert(serial, None);
+            } else {
+                let PoolLimits { connections, waiters, .. } = limits;
+                let problem = format!(
+                    "the pool's {connections} connections to a destination are in use, and {waiters} callers wait"
+                );
+                return Err(io::Error::new(io::ErrorKind::ResourceBusy, problem));
+            }
+            Ok(())
+        })?;
+        let pool = pool.clone();
+        Ok(Self { pool, key, serial })
+    }
+
+    fn poll_granted(&mut self, cx: &Context<'_>) -> Poll<()> {
+        (self.pool).at(&self.key, |it| match it.waiters.get_mut(&self.serial) {
+            Some(waker) => {
+                *waker = Some(cx.waker().clone());
+                Poll::Pending
+            }
+            None => Poll::Ready(()),
+        })
+    }
+
+    fn lease(self, connection: C, born: Instant, is_reused: bool) -> Lease<K, C> {
+        Lease {
+            connection,
+            born,
+            is_reused,
+            permit: self,
+        }
+    }
+}
+
+impl<K: Hash + Eq + Clone, C> Drop for PoolPermit<K, C> {
+    fn drop(&mut self) {
+        let next = self.pool.at(&self.key, |destination| {
+            if destination.waiters.remove(&self.serial).is_some() {
+                return None;
+            }
+            let next = destination.waiters.pop_first();
+            destination.permits -= usize::from(next.is_none());
+            next?.1
+        });
+        next.into_iter().for_each(panic::wake);
+    }
+}
+
+/// A connection from a [`Pool`]. Dropping it closes the connection, since an exchange may be half
+/// done. [`release`](Self::release) gives it back.
+#[must_use = "dropping a lease closes its connection"]
+pub struct Lease<K: Hash + Eq + Clone, C> {
+    /// It is closed before the permit lets another be made.
+    connection: C,
+    born: Instant,
+    is_reused: bool,
+    permit: PoolPermit<K, C>,
+}
+
+impl<K: Hash + Eq + Clone + 'static, C: Reusable> Lease<K, C> {
+    /// Whether the connection has been leased before.
+    pub fn is_reused(&self) -> bool {
+        self.is_reused
+    }
+
+    /// Gives the connection back, for the next request. Call it only between exchanges.
+    pub fn release(self) {
+        let PoolPermit { pool, key, .. } = &self.permit;
+        let (limits, serial) = (pool.limits.get(), pool.next_serial());
+        let expires = after(time::now(), limits.idle).min(after(self.born, limits.age));
+        let info = TaskInfo::here().named("an idle pooled connection");
+        let watcher = Spec::runtime(info.in_background());
+        let watched = watch(Rc::downgrade(pool), key.clone(), serial, expires);
+        pool.event_loop.shared.counters.pooled_idle.increment();
+        let idle = IdleConnection {
+            connection: self.connection,
+            born: self.born,
+            expires,
+            _counted: IdleCount(pool.event_loop.clone()),
+            _watcher: watcher
+                .spawn_local(&pool.event_loop, watched)
+                .abort_on_drop(),
+        };
+        pool.at(key, |it| it.idle.insert(serial, idle));
+    }
+
+    /// Takes the connection out of the pool and its limit, as for a tunnel.
+    pub fn into_inner(self) -> C {
+        self.connection
+    }
+}
+
+impl<K: Hash + Eq + Clone, C> Deref for Lease<K, C> {
+    type Target = C;
+
+    fn deref(&self) -> &C {
+        &self.connection
+    }
+}
+
+impl<K: Hash + Eq + Clone, C> DerefMut for Lease<K, C> {
+    fn deref_mut(&mut self) -> &mut C {
+        &mut self.connection
+    }
+}
+
+impl<K: Hash + Eq + Clone, C: fmt::Debug> fmt::Debug for Lease<K, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Lease").field(&self.connection).finish()
+    }
+}
+
+impl<K, C> Clone for Pool<K, C> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K, C> fmt::Debug for Pool<K, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pool").field(&self.0.limits.get()).finish()
+    }
+}

@@ -1,0 +1,113 @@
+//! Whether a client keeps a request or a response waiting. It is told what the transport does, and
+//! is looked at once in each timeout: what waited at the last look, and has not moved, has stalled.
+
+use super::framing::Http1Framing;
+use super::windows::{Flow, Http2Windows};
+
+pub(super) struct Stalls {
+    protocol: Followed,
+    /// By [`Flow`]: hyper's read of an HTTP/1 body, and its write in either version.
+    waits: [SocketWait; 2],
+    /// The system's queue when the write last had to wait.
+    queued: Option<usize>,
+}
+
+enum Followed {
+    Http1(Http1Framing),
+    Http2(Box<Http2Windows>),
+    /// The connection has been upgraded.
+    Other,
+}
+
+#[derive(Clone, Copy, Default)]
+struct SocketWait {
+    waits: bool,
+    /// Whether it waited at the last look, and has not moved since.
+    was_waiting: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Stalled {
+    Nothing,
+    SomeStreams,
+    Everything,
+}
+
+impl Stalls {
+    pub(super) fn new() -> Self {
+        Self {
+            protocol: Followed::Http1(Http1Framing::BeforeHead),
+            waits: Default::default(),
+            queued: None,
+        }
+    }
+
+    pub(super) fn speak_http2(&mut self) {
+        self.protocol = Followed::Http2(Box::new(Http2Windows::new()));
+    }
+
+    pub(super) fn note_upgraded(&mut self) {
+        self.protocol = Followed::Other;
+    }
+
+    pub(super) fn begin_http1_body(&mut self, len: Option<u64>) {
+        if let Followed::Http1(framing) = &mut self.protocol {
+            framing.begin_body(len);
+        }
+    }
+
+    /// Returns how many of `bytes` hyper may have now, which is some. The rest are to be shown again.
+    pub(super) fn admit(&mut self, bytes: &[u8]) -> usize {
+        match &mut self.protocol {
+            Followed::Http1(framing) => {
+                let (passed, has_data) = framing.pass(bytes);
+                let wait = &mut self.waits[Flow::Request as usize];
+                wait.waits = false;
+                wait.was_waiting &= framing.is_in_body() && !has_data;
+                return passed;
+            }
+            Followed::Http2(windows) => windows.note(Flow::Request, bytes),
+            Followed::Other => {}
+        }
+        bytes.len()
+    }
+
+    pub(super) fn note_read_waits(&mut self) {
+        if let Followed::Http1(framing) = self.protocol {
+            self.waits[Flow::Request as usize].waits = framing.is_in_body();
+        }
+    }
+
+    pub(super) fn note_written(&mut self, bytes: &[u8]) {
+        self.waits[Flow::Response as usize] = SocketWait::default();
+        if let Followed::Http2(windows) = &mut self.protocol {
+            windows.note(Flow::Response, bytes);
+        }
+    }
+
+    pub(super) fn note_flushed(&mut self) {
+        self.waits[Flow::Response as usize] = SocketWait::default();
+    }
+
+    /// A change in the system's queue shows that the client still reads.
+    pub(super) fn note_write_waits(&mut self, queued: Option<usize>) {
+        let wait = &mut self.waits[Flow::Response as usize];
+        wait.waits = true;
+        wait.was_waiting &= std::mem::replace(&mut self.queued, queued) == queued;
+    }
+
+    pub(super) fn look(&mut self, flow: Flow) -> Stalled {
+        let wait = &mut self.waits[flow as usize];
+        if std::mem::replace(&mut wait.was_waiting, wait.waits) && wait.waits {
+            return Stalled::Everything;
+        }
+        let Followed::Http2(windows) = &mut self.protocol else {
+            return Stalled::Nothing;
+        };
+        match windows.look(flow) {
+            false => Stalled::Nothing,
+            true if windows.are_all_stalled() => Stalled::Everything,
+            true => Stalled::SomeStreams,
+        }
+    }
+}

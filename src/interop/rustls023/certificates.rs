@@ -1,0 +1,143 @@
+//! A server's certificates, by name and while it runs.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use futures_rustls::rustls::crypto::CryptoProvider;
+use futures_rustls::rustls::pki_types::DnsName;
+use futures_rustls::rustls::server::{ClientHello, ResolvesServerCert};
+use futures_rustls::rustls::{self, sign::CertifiedKey};
+
+use super::pem;
+use crate::io_error::invalid;
+use crate::sync::lock;
+
+/// A server's certificates, chosen by the name that each client asks for. Clones share them.
+///
+/// They can be replaced while the server runs: connections that are open go on, and each new
+/// handshake gets the latest. A client that resumes a session is shown no certificate at all.
+///
+/// ```no_run
+/// use loopgroup::interop::rustls023::{Acceptor, Certificates, rustls::crypto::CryptoProvider};
+///
+/// # fn set_up(provider: CryptoProvider) -> std::io::Result<()> {
+/// let certificates = Certificates::new(provider);
+/// certificates.load("*", "default.pem", "default.key")?;
+/// certificates.load("*.example.com", "example.pem", "example.key")?;
+/// let tls = Acceptor::from_certificates(&certificates)?;
+/// // Later, when it has been renewed:
+/// certificates.load("*.example.com", "example.pem", "example.key")?;
+/// # Ok(()) }
+/// ```
+///
+/// | Name | Serves a client that asks for |
+/// | --- | --- |
+/// | `www.example.com` | That name, in any case |
+/// | `*.example.com` | A name with one label in place of the `*`, unless it has its own |
+/// | `*` | Any other name, or none. Without this, such a client is refused. |
+///
+/// For a rustls configuration of your own, this is a `ResolvesServerCert`.
+#[derive(Clone, Debug)]
+pub struct Certificates {
+    pub(super) provider: Arc<CryptoProvider>,
+    by_name: Arc<Mutex<HashMap<String, Arc<CertifiedKey>>>>,
+}
+
+impl Certificates {
+    /// None yet.
+    pub fn new(provider: impl Into<Arc<CryptoProvider>>) -> Self {
+        Self {
+            provider: provider.into(),
+            by_name: Arc::default(),
+        }
+    }
+
+    /// Sets or replaces the certificate chain and the key for `name`. The files are read now, which
+    /// blocks: on a loop, call this in [`spawn_blocking`](crate::task::spawn_blocking).
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`Acceptor::from_pem_files`](super::Acceptor::from_pem_files) does, or if `name` is
+    /// not one. The old pair then goes on serving.
+    pub fn load(
+        &self,
+        name: &str,
+        chain: impl AsRef<Path>,
+        key: impl AsRef<Path>,
+    ) -> io::Result<()> {
+        self.insert(
+            name,
+            read_pair(&self.provider, chain.as_ref(), key.as_ref())?,
+        )
+    }
+
+    /// As [`load`](Self::load), for a pair that is in no file.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `name` is not one, or if the key is known not to be the certificate's.
+    pub fn insert(&self, name: &str, pair: CertifiedKey) -> io::Result<()> {
+        if name != "*" && DnsName::try_from(name.strip_prefix("*.").unwrap_or(name)).is_err() {
+            let problem =
+                format!("{name:?} is not a server name, one that begins with \"*.\", or \"*\"");
+            return Err(invalid(problem));
+        }
+        match pair.keys_match() {
+            Ok(()) | Err(rustls::Error::InconsistentKeys(rustls::InconsistentKeys::Unknown)) => {}
+            Err(error) => return Err(io::Error::new(ErrorKind::InvalidData, error)),
+        }
+        lock(&self.by_name).insert(normal_form(name), Arc::new(pair));
+        Ok(())
+    }
+
+    /// Stops serving `name`'s certificate. Returns whether it had one.
+    pub fn remove(&self, name: &str) -> bool {
+        lock(&self.by_name).remove(&normal_form(name)).is_some()
+    }
+}
+
+fn normal_form(name: &str) -> String {
+    name.trim_end_matches('.').to_ascii_lowercase()
+}
+
+impl ResolvesServerCert for Certificates {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let name = normal_form(hello.server_name().unwrap_or(""));
+        let wildcard = name
+            .split_once('.')
+            .map(|(_, parent)| format!("*.{parent}"));
+        let by_name = lock(&self.by_name);
+        let candidates = [Some(&*name), wildcard.as_deref(), Some("*")];
+        (candidates.into_iter()).find_map(|name| by_name.get(name?).cloned())
+    }
+}
+
+fn read_pair(
+    provider: &CryptoProvider,
+    chain_file: &Path,
+    key_file: &Path,
+) -> io::Result<CertifiedKey> {
+    let (chain, key) = (
+        pem::read_certificates(chain_file)?,
+        pem::read_key(key_file)?,
+    );
+    CertifiedKey::from_der(chain, key.clone_key(), provider).map_err(|error| {
+        let advice = if provider.key_provider.load_private_key(key).is_err() {
+            "the key is damaged, or of a type or size that the crypto provider does not support; \
+             ECDSA on P-256 and RSA of 2048 to 4096 bits are widely supported"
+        } else if matches!(error, rustls::Error::InvalidCertificate(_)) {
+            "the first certificate is damaged, or is not one that rustls accepts; \
+             have it issued again as X.509 version 3, with a subjectAltName"
+        } else {
+            "the key is not that of the first certificate; \
+             give the key that it was issued for, and put the server's own certificate first"
+        };
+        let (chain, key) = (chain_file.display(), key_file.display());
+        let problem = format!(
+            "cannot use the certificate in {chain} with the key in {key}: {advice} ({error})"
+        );
+        io::Error::new(ErrorKind::InvalidData, problem)
+    })
+}

@@ -1,0 +1,135 @@
+//! Relays between channels, which splice where they can.
+
+use std::time::Duration;
+
+use futures::{AsyncReadExt, AsyncWriteExt, join};
+use loopgroup::net::socket2::SockRef;
+use loopgroup::net::{BoxChannel, Peekable, TcpChannel, Throttled, relay};
+use loopgroup::task::{JoinHandle, spawn_local};
+
+use crate::fixtures::*;
+use crate::support::{NEVER, descriptors, isolated, run, set_descriptor_limit};
+
+const LEN: usize = 16 << 20;
+
+/// The two outer ends of a relay, whose second inner end is wrapped.
+async fn relayed(
+    wrap: fn(TcpChannel) -> BoxChannel,
+) -> (
+    TcpChannel,
+    TcpChannel,
+    JoinHandle<std::io::Result<(u64, u64)>>,
+) {
+    let ((left, a), (b, right)) = (tcp_pair(ANY_PORT).await, tcp_pair(ANY_PORT).await);
+    (left, right, spawn_local(relay(a, wrap(b))))
+}
+
+async fn pass(mut from: &TcpChannel, mut to: &TcpChannel, len: usize) {
+    let (sent, mut received) = (pattern(len), vec![0; len]);
+    let (written, read) = join!(from.write_all(&sent), to.read_exact(&mut received));
+    assert!(written.and(read).is_ok() && received == sent);
+}
+
+#[test]
+fn small_and_large_transfers_keep_their_order_and_only_plain_ones_are_spliced() {
+    let wraps: [(fn(_) -> _, _); 3] = [
+        (BoxChannel::new, true),
+        (|it| BoxChannel::new(Peekable::new(it)), true),
+        (|it| BoxChannel::new(Throttled::new(it)), false),
+    ];
+    run(async {
+        for (wrap, is_plain) in wraps {
+            let before = this_loop().metrics().zero_copy_bytes;
+            let (mut left, mut right, relay) = relayed(wrap).await;
+            for len in [1, 1, 1, 1, 1, LEN, 1, 1, LEN] {
+                join!(pass(&left, &right, len), pass(&right, &left, len));
+            }
+            left.close().await.unwrap();
+            assert_eq!(rest(&right).await, b"");
+            pass(&right, &left, LEN).await;
+            right.close().await.unwrap();
+            let there = 2 * LEN as u64 + 7;
+            assert_eq!(relay.await.unwrap().unwrap(), (there, there + LEN as u64));
+            let spliced = (this_loop().metrics().zero_copy_bytes - before) as usize;
+            assert!(
+                if is_plain {
+                    spliced > 3 * LEN
+                } else {
+                    spliced == 0
+                },
+                "{spliced}"
+            );
+        }
+    });
+}
+
+#[test]
+fn bytes_that_were_peeked_at_go_first() {
+    run(async {
+        let ((mut left, a), (b, right)) = (tcp_pair(ANY_PORT).await, tcp_pair(ANY_PORT).await);
+        spawn_local(async move { left.write_all(&pattern(LEN)).await });
+        let mut a = Peekable::new(a);
+        a.peek(NEVER, |bytes| (bytes.len() > 100_000).then_some(()))
+            .await
+            .unwrap();
+        spawn_local(relay(a, b));
+        assert!(rest(right).await == pattern(LEN));
+    });
+}
+
+#[test]
+fn idle_relays_hold_no_pipe_and_ended_ones_leave_none() {
+    isolated(&[], || {
+        run(async {
+            let (before, mut all) = (descriptors(), Vec::new());
+            for _ in 0..20 {
+                let (left, right, relay) = relayed(BoxChannel::new).await;
+                pass(&left, &right, 1 << 20).await;
+                all.push((left, right, relay));
+            }
+            assert!(this_loop().metrics().zero_copy_bytes > 0);
+            assert!(descriptors() <= before + 20 * 4 + 4);
+            drop(all);
+            until(|| descriptors() == before).await;
+        });
+    });
+}
+
+#[test]
+fn a_relay_copies_when_there_is_no_descriptor_for_a_pipe() {
+    isolated(&[], || {
+        run(async {
+            let (left, right, _relay) = relayed(BoxChannel::new).await;
+            set_descriptor_limit(3);
+            pass(&left, &right, LEN).await;
+            assert_eq!(this_loop().metrics().zero_copy_bytes, 0);
+        });
+    });
+}
+
+#[test]
+fn a_reset_behind_a_full_pipe_ends_the_relay_and_its_bytes_reach_no_other() {
+    run(async {
+        let (kept_left, kept_right, _kept) = relayed(BoxChannel::new).await;
+        pass(&kept_left, &kept_right, LEN).await;
+        let (mut left, right, relay) = relayed(BoxChannel::new).await;
+        spawn_local(async move { left.write_all(&vec![0xff; 4 * LEN]).await });
+        until_quiet(&this_loop()).await;
+        SockRef::from(&right)
+            .set_linger(Some(Duration::ZERO))
+            .unwrap();
+        drop(right);
+        assert!(relay.await.unwrap().is_err());
+        pass(&kept_left, &kept_right, LEN).await;
+    });
+}
+
+#[test]
+fn urgent_data_does_not_stop_a_spliced_relay() {
+    run(async {
+        let (left, right, _relay) = relayed(BoxChannel::new).await;
+        pass(&left, &right, LEN).await;
+        SockRef::from(&left).send_out_of_band(b"!").unwrap();
+        pass(&left, &right, LEN).await;
+    });
+}

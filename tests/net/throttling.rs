@@ -1,0 +1,130 @@
+//! Rate limits, on a paused clock unless they span loops.
+
+use std::io::IoSlice;
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use futures::io::{repeat, sink};
+use futures::{AsyncReadExt, AsyncWriteExt, FutureExt};
+use loopgroup::net::{RateLimit, Throttled};
+use loopgroup::{block_on, time};
+
+use crate::fixtures::*;
+use crate::support::run;
+
+async fn millis(work: impl Future) -> u128 {
+    let start = time::now();
+    work.await;
+    (time::now() - start).as_millis()
+}
+
+fn paused(test: impl Future<Output = ()>) {
+    block_on(async {
+        time::pause();
+        test.await;
+    });
+}
+
+async fn write(limits: &[&RateLimit], len: usize) -> u128 {
+    let add = |stream: Throttled<_>, limit: &&RateLimit| stream.write_limit((*limit).clone());
+    let mut stream = limits.iter().fold(Throttled::new(sink()), add);
+    millis(async { stream.write_all(&vec![0; len]).await.unwrap() }).await
+}
+
+#[test]
+fn reads_and_writes_go_at_the_rate_behind_one_burst_even_if_that_is_under_a_read() {
+    paused(async {
+        for (rate, expected) in [(1, 9000), (100, 9900), (1_000_000, 9900)] {
+            let len = 10 * rate as usize;
+            assert_eq!(write(&[&RateLimit::new(rate)], len).await, expected);
+            let mut reader = Throttled::new(repeat(0)).read_limit(RateLimit::new(rate));
+            assert_eq!(millis(reader.read_exact(&mut vec![0; len])).await, expected);
+        }
+        assert!(this_loop().metrics().throttled > 0);
+    });
+}
+
+#[test]
+fn a_long_pause_earns_one_burst() {
+    paused(async {
+        let limit = RateLimit::with_burst(1000, 500);
+        for _ in 0..2 {
+            assert_eq!(write(&[&limit], 500).await, 0);
+            assert_eq!(write(&[&limit], 1000).await, 1000);
+            time::sleep(Duration::from_secs(3600)).await;
+        }
+    });
+}
+
+#[test]
+fn streams_share_a_limit_evenly_and_one_with_a_lower_limit_leaves_its_share_to_the_others() {
+    paused(async {
+        let all = RateLimit::new(10_000);
+        let only = [&all];
+        let times = join_all((0..10).map(|_| write(&only, 10_000))).await;
+        assert!(
+            times.iter().all(|time| (8900..=9900).contains(time)),
+            "{times:?}"
+        );
+        let both = [&all, &RateLimit::with_burst(100, 100)];
+        let (slow, fast) = futures::join!(write(&both, 1000), write(&only, 99_000));
+        assert!(
+            (9000..=10_000).contains(&slow) && (9900..=10_000).contains(&fast),
+            "{slow} {fast}"
+        );
+    });
+}
+
+#[test]
+fn what_is_not_used_goes_back_to_the_limit() {
+    paused(async {
+        let limit = RateLimit::with_burst(1000, 1000);
+        let (near, _silent) = tcp_pair(ANY_PORT).await;
+        let mut idle = Throttled::new(near).read_limit(limit.clone());
+        assert!(idle.read(&mut [0; 1000]).now_or_never().is_none());
+        assert_eq!(write(&[&limit], 1000).await, 0);
+        for _ in 0..100 {
+            assert!(write(&[&limit], 1000).now_or_never().is_none());
+        }
+        assert_eq!(write(&[&limit], 1000).await, 1000);
+    });
+}
+
+#[test]
+fn a_vectored_write_is_cut_to_the_share() {
+    paused(async {
+        let mut stream = Throttled::new(Vec::new()).write_limit(RateLimit::with_burst(1, 3));
+        let slices = [b"ab", b"cd", b"ef"].map(|bytes| IoSlice::new(bytes));
+        assert_eq!(stream.write_vectored(&slices).await.unwrap(), 3);
+        assert_eq!(stream.into_inner(), b"abc");
+    });
+}
+
+#[test]
+fn a_limit_holds_across_loops_and_loses_no_byte() {
+    let (group, limit, start) = (
+        group("limited", 2),
+        RateLimit::with_burst(2_000_000, 10_000),
+        Instant::now(),
+    );
+    let transfer = |_| {
+        let limit = limit.clone();
+        group.spawn_with(async || {
+            let (mut near, far) = tcp_pair(ANY_PORT).await;
+            loopgroup::task::spawn_local(async move { near.write_all(&pattern(102_500)).await });
+            rest(Throttled::new(far).read_limit(limit)).await == pattern(102_500)
+        })
+    };
+    assert!(
+        run(join_all((0..4).map(transfer)))
+            .into_iter()
+            .all(Result::unwrap)
+    );
+    assert!(start.elapsed() >= Duration::from_millis(190));
+}
+
+#[test]
+#[should_panic(expected = "both must be at least 1")]
+fn a_rate_of_zero_is_refused() {
+    RateLimit::new(0);
+}
