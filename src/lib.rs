@@ -31,7 +31,7 @@
 //! | Running futures | [`run`], [`block_on`], [`task`], [`time`] |
 //! | Setting up loops | [`GroupBuilder`], [`Backend`], [`chooser`], [`LoopLocal`], [`ThreadPerChannelGroup`] |
 //! | How a loop shares its time | [Fairness](EventLoop#fairness) |
-//! | Servers, clients and sockets | [`ServerBootstrap`], [`Bootstrap`], [`net`] |
+//! | Servers, clients and sockets | [`ServerBootstrap`], [`Bootstrap`], [`Pool`], [`net`] |
 //! | Protocols | [`pipeline`], [`codec`] |
 //! | Stopping | [`signal`], [`EventLoopGroup::shutdown_gracefully`], [`until_shutdown`] |
 //! | Seeing what goes on | [`Metrics`], [`Stall`], [`EventLoopGroup::dump`] |
