@@ -19,7 +19,7 @@ use futures_io::AsyncRead;
 use crate::event_loop::clock::after;
 use crate::event_loop::{EventLoop, TaskInfo, budget, local};
 use crate::io_error::timed_out;
-use crate::task::{AbortOnDropHandle, Spec, yield_now};
+use crate::task::{AbortOnDropHandle, Spec};
 use crate::{panic, time};
 
 /// A connection that can tell a [`Pool`] when it is no longer fit for a request.
@@ -238,8 +238,8 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
         let mut permit = PoolPermit::ask(&self.0, key)?;
         poll_fn(|cx| permit.poll_granted(cx)).await;
         if self.0.at(&permit.key, |it| !it.idle.is_empty()) {
-            // The loop asks its selector meanwhile, and so hears of what has arrived until now.
-            yield_now().await;
+            // So that the loop has heard of what has arrived until now.
+            local::next_turn().await;
         }
         while let Some((_, mut idle)) = self.0.at(&permit.key, |it| it.idle.pop_last()) {
             // A read that is put off for the task's budget would pass for a quiet connection.

@@ -157,6 +157,7 @@ impl Driver {
             Some(next) => local.clock.system_time_of(next),
         };
         match (timer, local.retry_at.get()) {
+            (_, Some(retry)) if retry <= self.now => Wait::No,
             (None, None) => Wait::Forever,
             (Some(at), None) | (None, Some(at)) => Wait::Until(at),
             (Some(timer), Some(retry)) => Wait::Until(timer.min(retry)),

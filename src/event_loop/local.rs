@@ -6,13 +6,14 @@
 use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::budget::SavedBudget;
@@ -219,6 +220,21 @@ pub(crate) fn retry_later(waker: &Waker) {
     let soon = || Some(sys::now() + RETRY_PERIOD);
     local.retry_at.update(|at| at.or_else(soon));
     local.sleeper.rouse();
+}
+
+/// Resolves once the calling thread's loop has asked its selector again, which a yield does not ensure.
+pub(crate) async fn next_turn() {
+    let turns = || with(|local| local.shared().counters.turns.get());
+    let began = turns();
+    poll_fn(|cx| match current() {
+        Some(local) if turns() == began => {
+            retry_later(cx.waker());
+            local.retry_at.set(Some(sys::now()));
+            Poll::Pending
+        }
+        _ => Poll::Ready(()),
+    })
+    .await;
 }
 
 /// The calling thread's loop, for `what` that cannot do without one.

@@ -81,6 +81,8 @@ fn bytes_that_were_peeked_at_go_first() {
 fn idle_relays_hold_no_pipe_and_ended_ones_leave_none() {
     isolated(&[], || {
         run(async {
+            // The loop's first wait for a timer takes a descriptor.
+            until_quiet(&this_loop()).await;
             let (before, mut all) = (descriptors(), Vec::new());
             for _ in 0..20 {
                 let (left, right, relay) = relayed(BoxChannel::new).await;

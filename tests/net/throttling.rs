@@ -62,10 +62,9 @@ fn streams_share_a_limit_evenly_and_one_with_a_lower_limit_leaves_its_share_to_t
         let all = RateLimit::new(10_000);
         let only = [&all];
         let times = join_all((0..10).map(|_| write(&only, 10_000))).await;
-        assert!(
-            times.iter().all(|time| (8900..=9900).contains(time)),
-            "{times:?}"
-        );
+        // The first has the burst, and so is one round ahead. The others end a turn apart.
+        assert_eq!(times[0], 8100);
+        assert!(times[1..].iter().copied().eq((9100..=9900).step_by(100)));
         let both = [&all, &RateLimit::with_burst(100, 100)];
         let (slow, fast) = futures::join!(write(&both, 1000), write(&only, 99_000));
         assert!(

@@ -155,9 +155,10 @@ impl Http2Windows {
             let waits = match flow {
                 _ if !stream.has_begun || stream.has_ended => false,
                 Flow::Request => has_own_room && connection.window > 0,
-                Flow::Response => !has_own_room || connection.window <= 0 && !others_move,
+                Flow::Response => !has_own_room || connection.window <= 0,
             };
-            stream.is_stalled = waits && stream.was_waiting;
+            let waits_its_turn = flow == Flow::Response && has_own_room && others_move;
+            stream.is_stalled = waits && stream.was_waiting && !waits_its_turn;
             stream.was_waiting = waits;
             any |= stream.is_stalled;
         }
