@@ -241,6 +241,8 @@ fn bound() -> UdpSocket {
 fn a_real_socket_outlives_datagrams_that_cannot_be_sent() {
     let (client, (group, handle, _)) = (bound(), on_udp(bound()));
     let to_client = handle.to(client.local_addr().unwrap());
+    // Until the pipeline runs, a write is only queued.
+    run(handle.flush()).unwrap();
     let error = run(to_client.write("x".repeat(65_507))).unwrap_err();
     assert!(error.to_string().contains("limit of 65507"), "{error}");
     // A socket of one family cannot send to the other.
