@@ -35,7 +35,7 @@
 //! | Protocols | [`pipeline`], [`codec`] |
 //! | Stopping | [`signal`], [`EventLoopGroup::shutdown_gracefully`], [`until_shutdown`] |
 //! | Seeing what goes on | [`Metrics`], [`Stall`], [`EventLoopGroup::dump`] |
-//! | Testing | [`pipeline::TestChannel`], [`time::pause`] |
+//! | Testing | [`pipeline::TestChannel`], [`time::pause`], and `sim` with the feature of that name |
 //! | The Cargo features: hyper, rustls, quinn, and tokio's traits and runtime | [`interop`] |
 //!
 //! The `docs` folder of the source has a guide, and pages for those who come from Netty or tokio.
@@ -58,6 +58,8 @@ mod io_error;
 pub mod net;
 pub mod pipeline;
 pub mod signal;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod sync;
 mod sys;
 mod table;

@@ -14,7 +14,9 @@ use std::task::Waker;
 /// `tracing::$level!`, which survives a subscriber that panics. The crate logs in no other way.
 macro_rules! log {
     ($level:ident, $($event:tt)+) => {
-        if let Err(payload) = $crate::panic::catch(|| tracing::$level!($($event)+)) {
+        if !$crate::panic::witness::is_muted()
+            && let Err(payload) = $crate::panic::catch(|| tracing::$level!($($event)+))
+        {
             $crate::panic::discard(payload);
         }
     };
@@ -39,7 +41,7 @@ pub(crate) fn contain(culprit: impl Display, code: impl FnOnce()) {
 /// Runs code that may fail, and turns its panic into one more way to fail.
 pub(crate) fn to_error<T>(culprit: &str, code: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     catch(code).unwrap_or_else(|payload| {
-        count();
+        count(&culprit, &payload);
         let error = io::Error::other(format!("{culprit} panicked: {}", message(&payload)));
         discard(payload);
         Err(error)
@@ -62,7 +64,7 @@ pub(crate) fn dismiss(culprit: &dyn Display, payload: Payload) {
 /// Logs and counts a panic.
 #[cold]
 pub(crate) fn report(culprit: &dyn Display, payload: &Payload) {
-    count();
+    count(culprit, payload);
     log!(error, "{culprit} panicked: {}", message(payload));
 }
 
@@ -91,10 +93,51 @@ pub(crate) fn count_in(counter: Option<Arc<AtomicU64>>) -> Option<Arc<AtomicU64>
     ManuallyDrop::into_inner(COUNTER.replace(ManuallyDrop::new(counter)))
 }
 
-fn count() {
+fn count(_culprit: &dyn Display, _payload: &Payload) {
+    #[cfg(feature = "sim")]
+    witness::tell(_culprit, message(_payload));
     if let Some(counter) = count_in(None) {
         counter.fetch_add(1, Ordering::Relaxed);
         count_in(Some(counter));
+    }
+}
+
+/// A simulation hears of its threads' panics, and silences the threads that it unwinds.
+#[cfg(feature = "sim")]
+pub(crate) mod witness {
+    use super::{Cell, Display};
+
+    type Witness = fn(&dyn Display, &str);
+
+    thread_local! {
+        static WITNESS: Cell<Option<Witness>> = const { Cell::new(None) };
+        static IS_MUTED: Cell<bool> = const { Cell::new(false) };
+    }
+
+    pub(crate) fn set(witness: Option<Witness>) {
+        WITNESS.set(witness);
+        IS_MUTED.set(false);
+    }
+
+    pub(super) fn tell(culprit: &dyn Display, message: &str) {
+        if let Some(witness) = WITNESS.get().filter(|_| !is_muted()) {
+            witness(culprit, message);
+        }
+    }
+
+    pub(crate) fn mute() {
+        IS_MUTED.set(true);
+    }
+
+    pub(crate) fn is_muted() -> bool {
+        IS_MUTED.get()
+    }
+}
+
+#[cfg(not(feature = "sim"))]
+pub(crate) mod witness {
+    pub(crate) const fn is_muted() -> bool {
+        false
     }
 }
 

@@ -18,7 +18,7 @@ use crate::event_loop::LatchWait;
 use crate::group::{AnyGroup, EventLoopGroup, Reservation};
 use crate::net::Registered;
 use crate::panic;
-use crate::sys::Socket;
+use crate::sys::{ListenerKind, Socket};
 use crate::time::{self, Sleep};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(1);
@@ -107,7 +107,7 @@ impl<C: ServerChannel> AcceptTask<C> {
             ready!(Pin::new(backoff).poll(cx));
             self.backoff = None;
         }
-        let accept = || self.listener.poll(cx, Socket::poll_accept);
+        let accept = || self.listener.poll(cx, C::Listener::poll_accept);
         let Listening {
             server, admission, ..
         } = &*self.listening;
@@ -117,11 +117,11 @@ impl<C: ServerChannel> AcceptTask<C> {
     fn hand_off(&mut self, accepted: C::Accepted, mut permit: Permit) {
         self.next_backoff = FIRST_BACKOFF;
         let listening = &*self.listening;
-        if let (Some(peer), socket) = C::inspect(&accepted)
-            && !listening.lets_in(peer, &mut permit)
+        if let Some((socket, peer)) = C::inspect(&accepted)
+            && !listening.lets_in(*peer, &mut permit)
         {
             // A reset leaves nothing behind in the system, as a close would for a minute.
-            let _ = socket.set_linger(Some(Duration::ZERO));
+            socket.reset_on_drop();
             // The peer hears of it after the server has.
             drop(permit);
             return;

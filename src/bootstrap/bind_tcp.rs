@@ -13,7 +13,10 @@ use crate::group::{AnyGroup, Reservation};
 use crate::io_error::invalid;
 use crate::net::resolve::Target;
 use crate::net::{TcpChannel, ToAddrs};
-use crate::sys::tcp;
+use crate::sys::{Unattached, tcp};
+
+/// Each with the loop that is to accept on it.
+type Listeners = Vec<(Unattached<std::net::TcpListener>, Reservation)>;
 
 impl ServerBootstrap<TcpChannel> {
     /// Starts a server on the first address of `addr` that can be bound. When the future resolves,
@@ -105,14 +108,11 @@ impl ServerBootstrap<TcpChannel> {
         async move {
             bootstrap.settings.adopt(SockRef::from(&listener))?;
             let place = bootstrap.settings.boss.reserve();
-            bootstrap.start_tcp(vec![(listener, place)]).await
+            bootstrap.start_tcp(vec![(listener.into(), place)]).await
         }
     }
 
-    async fn start_tcp(
-        self,
-        listeners: Vec<(std::net::TcpListener, Reservation)>,
-    ) -> io::Result<Server> {
+    async fn start_tcp(self, listeners: Listeners) -> io::Result<Server> {
         let addrs = listeners.iter().map(|(listener, _)| listener.local_addr());
         let mut addrs = addrs.collect::<io::Result<Vec<_>>>()?;
         addrs.dedup();
@@ -126,11 +126,7 @@ impl ServerBootstrap<TcpChannel> {
 }
 
 impl ServerSettings {
-    fn listen_on_all(
-        &self,
-        target: &Target,
-        addrs: &[SocketAddr],
-    ) -> io::Result<Vec<(std::net::TcpListener, Reservation)>> {
+    fn listen_on_all(&self, target: &Target, addrs: &[SocketAddr]) -> io::Result<Listeners> {
         let (mut listeners, mut absent, mut chosen_port) = (Vec::new(), Vec::new(), 0);
         for &(mut addr) in addrs {
             let takes_any_port = addr.port() == 0;
@@ -157,10 +153,7 @@ impl ServerSettings {
     }
 
     /// One listener for a boss loop, or with `SO_REUSEPORT` one for each worker.
-    fn listen_on_each_loop(
-        &self,
-        mut addr: SocketAddr,
-    ) -> io::Result<Vec<(std::net::TcpListener, Reservation)>> {
+    fn listen_on_each_loop(&self, mut addr: SocketAddr) -> io::Result<Listeners> {
         let options = &self.listener_options;
         if !self.reuse_port {
             return Ok(vec![(

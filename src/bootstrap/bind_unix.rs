@@ -69,7 +69,7 @@ impl ServerBootstrap<UnixChannel> {
             || format!("{local_addr:?}"),
             |path| path.display().to_string(),
         );
-        let listeners = vec![(listener, self.settings.boss.reserve())];
+        let listeners = vec![(listener.into(), self.settings.boss.reserve())];
         Ok(Server {
             other_addrs: Vec::new(),
             state: start(self, name, listeners, file).await?,

@@ -12,13 +12,14 @@ use crate::event_loop::TaskInfo;
 use crate::group::Reservation;
 use crate::io_error::Doing;
 use crate::net::Registered;
+use crate::sys::Unattached;
 use crate::task::Spec;
 
 /// Registers every listener on its loop, and only then starts the acceptors.
 pub(super) async fn start<C: ServerChannel>(
     bootstrap: ServerBootstrap<C>,
     address: String,
-    listeners: Vec<(C::Listener, Reservation)>,
+    listeners: Vec<(Unattached<C::Listener>, Reservation)>,
     mut attached: Option<Box<dyn Any + Send>>,
 ) -> io::Result<Arc<ServerState>> {
     let ServerBootstrap { settings, handler } = bootstrap;

@@ -6,7 +6,9 @@ use std::net::SocketAddr;
 use socket2::SockRef;
 
 use crate::net::{Channel, TcpChannel};
-use crate::sys::ListenerKind;
+use crate::sys::{ListenerKind, Unattached};
+
+type AcceptedTcp = (Unattached<std::net::TcpStream>, SocketAddr);
 
 pub(super) trait ServerChannel: Channel + Sized + 'static {
     type Listener: ListenerKind<Accepted = Self::Accepted>;
@@ -14,9 +16,9 @@ pub(super) trait ServerChannel: Channel + Sized + 'static {
     type Accepted: Send + 'static;
 
     /// The listener's address, if it is an IP one.
-    fn address(listener: &Self::Listener) -> Option<SocketAddr>;
-    /// Its peer, if that has an IP address, and its socket.
-    fn inspect(accepted: &Self::Accepted) -> (Option<SocketAddr>, SockRef<'_>);
+    fn address(listener: &Unattached<Self::Listener>) -> Option<SocketAddr>;
+    /// Its socket and its peer, if it is a TCP connection.
+    fn inspect(accepted: &Self::Accepted) -> Option<&AcceptedTcp>;
     /// Makes it a channel of the current loop. `at` is its listener's address.
     fn adopt(accepted: Self::Accepted, at: Option<SocketAddr>, nodelay: bool) -> io::Result<Self>;
     fn socket(&self) -> SockRef<'_>;
@@ -24,14 +26,14 @@ pub(super) trait ServerChannel: Channel + Sized + 'static {
 
 impl ServerChannel for TcpChannel {
     type Listener = std::net::TcpListener;
-    type Accepted = (std::net::TcpStream, SocketAddr);
+    type Accepted = AcceptedTcp;
 
-    fn address(listener: &Self::Listener) -> Option<SocketAddr> {
+    fn address(listener: &Unattached<Self::Listener>) -> Option<SocketAddr> {
         listener.local_addr().ok()
     }
 
-    fn inspect((stream, peer): &Self::Accepted) -> (Option<SocketAddr>, SockRef<'_>) {
-        (Some(*peer), stream.into())
+    fn inspect(accepted: &Self::Accepted) -> Option<&AcceptedTcp> {
+        Some(accepted)
     }
 
     fn adopt(
@@ -53,12 +55,12 @@ impl ServerChannel for crate::net::UnixChannel {
     type Listener = std::os::unix::net::UnixListener;
     type Accepted = std::os::unix::net::UnixStream;
 
-    fn address(_: &Self::Listener) -> Option<SocketAddr> {
+    fn address(_: &Unattached<Self::Listener>) -> Option<SocketAddr> {
         None
     }
 
-    fn inspect(stream: &Self::Accepted) -> (Option<SocketAddr>, SockRef<'_>) {
-        (None, stream.into())
+    fn inspect(_: &Self::Accepted) -> Option<&AcceptedTcp> {
+        None
     }
 
     fn adopt(stream: Self::Accepted, _: Option<SocketAddr>, _: bool) -> io::Result<Self> {

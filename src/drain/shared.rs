@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, OnceLock};
 use std::task::Wake;
-use std::thread::Thread;
 use std::time::Duration;
 
 use super::machine::DrainMachine;
@@ -10,6 +9,7 @@ use super::report::ShutdownReport;
 use crate::event_loop::{EventLoop, Latch, LatchWait, TaskInfo};
 use crate::panic::{self, Contained};
 use crate::sync::{AtomicUsize, Mutex, Ordering, lock};
+use crate::sys::thread::Unparker;
 
 /// One group's or one server's graceful shutdown, from before it begins.
 ///
@@ -27,7 +27,7 @@ pub(crate) struct Drain {
     /// Those that have not been started, oldest first.
     clean_ups: Mutex<Vec<CleanUp>>,
     pub(super) machine: Mutex<DrainMachine>,
-    pub(super) supervisor: Mutex<Option<Thread>>,
+    pub(super) supervisor: Mutex<Option<Unparker>>,
     pub(super) report: OnceLock<ShutdownReport>,
     pub(super) reported: Arc<Latch>,
 }
@@ -92,7 +92,7 @@ impl Drain {
 
     /// Has the supervisor take another reading, if there is a supervisor.
     pub(crate) fn wake_supervisor(&self) {
-        lock(&self.supervisor).iter().for_each(Thread::unpark);
+        lock(&self.supervisor).iter().for_each(Unparker::unpark);
     }
 
     fn with_ancestors(&self) -> impl Iterator<Item = &Self> {

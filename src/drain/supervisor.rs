@@ -65,7 +65,7 @@ fn start_supervisor(work: &Arc<dyn Workload>) -> std::io::Result<()> {
     let supervised = work.clone();
     let thread = sys::thread::spawn("loopgroup-stop", move || {
         while let Some(next) = step(&*supervised) {
-            std::thread::park_timeout(next.saturating_duration_since(sys::now()));
+            sys::thread::park(Some(next));
         }
     });
     *supervisor = Some(thread?);

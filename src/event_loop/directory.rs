@@ -11,8 +11,24 @@ const SHARDS: usize = 64;
 #[repr(align(64))]
 struct Shard(RwLock<Vec<EventLoop>>);
 
+static DIRECTORY: [Shard; SHARDS] = [const { Shard(RwLock::new(Vec::new())) }; SHARDS];
+
+/// Every loop that is running, oldest first.
+#[cfg(feature = "sim")]
+pub(crate) fn running_loops() -> Vec<EventLoop> {
+    let read = |shard: &Shard| {
+        shard
+            .0
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone()
+    };
+    let mut loops: Vec<_> = DIRECTORY.iter().flat_map(read).collect();
+    loops.sort_by_key(|event_loop| event_loop.id().0);
+    loops
+}
+
 fn shard(id: LoopId) -> &'static RwLock<Vec<EventLoop>> {
-    static DIRECTORY: [Shard; SHARDS] = [const { Shard(RwLock::new(Vec::new())) }; SHARDS];
     &DIRECTORY[id.0 as usize % SHARDS].0
 }
 

@@ -292,6 +292,7 @@ impl Driver {
             if let Some(tracker) = tracker {
                 tracker.end();
             }
+            self.selector.after_poll();
             polls += 1;
             // Reading the clock costs more than a cheap poll, so it is read ever more rarely.
             let look = polls == next_look || budget::is_spent();

@@ -16,7 +16,7 @@ use super::task_list::{PollTracker, TaskList};
 use super::tokio_runtime::TokioRuntime;
 use crate::panic::{self, Contained};
 use crate::sync::{AtomicBool, Mutex, Ordering, fence, lock};
-use crate::sys::{Backend, Selector, SelectorHandle};
+use crate::sys::{self, Backend, Selector, SelectorHandle};
 
 /// A handle to one event loop: a thread with its own selector, task queues and timers.
 ///
@@ -305,7 +305,7 @@ impl EventLoop {
 
     pub(crate) fn run_shutdown_hooks(&self) {
         let hooks = std::mem::take(&mut *lock(&self.shared.shutdown_hooks));
-        for hook in hooks {
+        for hook in hooks.into_iter().filter(|_| !sys::thread::is_dead()) {
             panic::contain("a shutdown hook", hook.into_inner());
         }
     }

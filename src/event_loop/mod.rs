@@ -31,6 +31,8 @@ mod tokio_runtime;
 
 pub(crate) use cancel::{Runnable, TaskMeta};
 pub(crate) use config::LoopConfig;
+#[cfg(feature = "sim")]
+pub(crate) use directory::running_loops;
 pub(crate) use driver::Driver;
 pub use error::SpawnError;
 pub(crate) use handle::LoopObserver;

@@ -1,7 +1,6 @@
 //! A group's settings.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 use std::{env, fmt, io, thread};
 
@@ -16,8 +15,8 @@ use crate::event_loop::{EventLoop, LoopConfig, TaskInfo};
 use crate::io_error::invalid;
 use crate::panic::Contained;
 use crate::sync::lock;
-use crate::sys::Backend;
 use crate::sys::thread::{CpuMask, available_cpus};
+use crate::sys::{self, Backend, Serial};
 
 const THREADS_VARIABLE: &str = "LOOPGROUP_THREADS";
 
@@ -80,16 +79,13 @@ impl ThreadPerChannelGroup {
 
 impl GroupBuilder {
     fn new() -> Self {
-        static GROUPS: AtomicUsize = AtomicUsize::new(1);
+        static GROUPS: Serial = Serial::new();
         Self {
             size: 0,
             backend: None,
             threads: ThreadConfig::default(),
             stall_threshold: None,
-            config: LoopConfig::named(format!(
-                "loopgroup-{}",
-                GROUPS.fetch_add(1, Ordering::Relaxed)
-            )),
+            config: LoopConfig::named(format!("loopgroup-{}", GROUPS.next() + 1)),
             chooser: Box::new(chooser::round_robin),
             on_stall: None,
             shutdown_timeout: Duration::from_secs(15),
@@ -376,6 +372,10 @@ fn check_cpus(wanted: &[usize]) -> io::Result<()> {
 }
 
 fn default_size() -> io::Result<usize> {
+    if sys::is_simulated() {
+        // A seed gives the same run on every machine.
+        return Ok(2);
+    }
     let configured = match env::var_os(THREADS_VARIABLE).filter(|value| !value.as_encoded_bytes().trim_ascii().is_empty()) {
         None => 0,
         Some(value) => value.to_str().and_then(|text| text.trim().parse().ok()).ok_or_else(|| {

@@ -10,6 +10,7 @@ use crate::event_loop::{Driver, EventLoop, Latch, LoopObserver, cancel, local, r
 use crate::panic::{self, Contained};
 use crate::sync::{AtomicBool, AtomicUsize, Ordering};
 use crate::sys;
+use crate::sys::thread::Seat;
 
 /// If a factory's thread has not begun to exit this long after its loop ended, it has other work.
 const EXIT_WAIT: Duration = Duration::from_millis(200);
@@ -70,11 +71,17 @@ impl GroupObserver {
 
 impl LoopObserver for GroupObserver {
     fn needs_thread(self: Arc<Self>, event_loop: &EventLoop) -> io::Result<()> {
+        if !event_loop.shared.selector.is_of_this_process() {
+            return Err(io::Error::other(
+                "a simulated host must build its own groups, and nothing else may use them",
+            ));
+        }
         let abandoned = Arc::new(AtomicBool::new(false));
         let thread = LoopThread {
             event_loop: event_loop.clone(),
             group: self.clone(),
             abandoned: Some(abandoned.clone()),
+            seat: Seat::reserve(event_loop.name())?,
         };
         let start = || match &self.threads.factory {
             Some(factory) => panic::to_error("the thread factory", || factory(thread)),
@@ -112,6 +119,7 @@ pub struct LoopThread {
     /// Raised by this value's drop and by the factory's successful return. Whichever comes second
     /// learns that the loop will never be run.
     abandoned: Option<Arc<AtomicBool>>,
+    seat: Seat,
 }
 
 // Thread-locals are dropped in the reverse order of their first use.
@@ -156,6 +164,11 @@ impl LoopThread {
     #[track_caller]
     pub fn run(mut self) {
         local::forbid("`LoopThread::run`", "give each loop a thread of its own");
+        let exits = self.group.threads.factory.is_none();
+        std::mem::take(&mut self.seat).occupy(exits, || self.run_here());
+    }
+
+    fn run_here(mut self) {
         self.abandoned = None;
         let Some(mut driver) = Driver::take(&self.event_loop) else {
             return;
@@ -167,7 +180,7 @@ impl LoopThread {
                 self.event_loop.declare_dead(cause.to_string());
             }
             driver.tear_down();
-            for hook in &self.group.threads.on_stop {
+            for hook in (self.group.threads.on_stop.iter()).filter(|_| !sys::thread::is_dead()) {
                 panic::contain("a thread stop hook", || hook(&self.event_loop));
             }
         });
@@ -201,6 +214,9 @@ impl LoopThread {
 
     /// Only another thread can tell that this one does not exit.
     fn terminate_unless_exiting(&self) {
+        if sys::is_simulated() {
+            return self.event_loop.terminate();
+        }
         let ((exiting, heard), event_loop) = (mpsc::channel(), self.event_loop.clone());
         DROPPED_FIRST.set(Some(exiting));
         let waiting = sys::thread::spawn("loopgroup-stop", move || {

@@ -4,15 +4,16 @@
 //! between them, so the loops need not read the clock for it.
 
 use std::sync::Arc;
-use std::task::{Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use super::loops::Loops;
 use crate::drain::Workload;
+use crate::event_loop::clock::after;
 use crate::event_loop::{EventLoop, TaskInfo};
 use crate::io_error::Doing;
+use crate::sys::thread::{self, Unparker};
 use crate::{panic, sys};
 
 pub(super) const LEAST_THRESHOLD: Duration = Duration::from_millis(1);
@@ -69,9 +70,9 @@ pub(super) fn start(group: &Arc<Loops>, on_stall: Option<StallHandler>) -> io::R
         on_stall,
         watched: Vec::new(),
     };
-    let started = sys::thread::spawn("loopgroup-watch", || watchdog.run());
+    let started = thread::spawn("loopgroup-watch", || watchdog.run());
     let started = started.doing(|| "cannot start the watchdog's thread".to_owned())?;
-    let _ = group.watchdog.set(Arc::new(Unpark(started)).into());
+    let _ = group.watchdog.set(Arc::new(started).into());
     Ok(())
 }
 
@@ -92,11 +93,11 @@ struct WatchedLoop {
 
 impl Watchdog {
     fn run(mut self) {
-        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        let waker = Waker::from(Arc::new(Unparker::of_this_thread()));
         let mut terminated = self.group.all_ended();
         while terminated.poll_set(&waker).is_pending() {
             if self.look() {
-                thread::park_timeout(self.threshold / 4);
+                thread::park(Some(after(sys::now(), self.threshold / 4)));
             } else {
                 self.sleep_until_a_poll(&waker);
             }
@@ -154,14 +155,6 @@ impl Watchdog {
                 tracker.wake_after(watched.poll, waker);
             }
         }
-        thread::park();
-    }
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
+        thread::park(None);
     }
 }

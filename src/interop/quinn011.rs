@@ -70,6 +70,7 @@ impl Runtime for OnLoop {
                 "this QUIC runtime belongs to event loop {name}: make or rebind its endpoint there"
             )));
         }
+        crate::sys::refuse_if_simulated("quinn's socket")?;
         let state = UdpSocketState::new((&socket).into())?;
         Ok(Arc::new(QuicSocket {
             channel: UdpChannel::from_std(socket)?,
@@ -113,7 +114,7 @@ impl AsyncUdpSocket for QuicSocket {
 
     fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
         self.channel.io.attempt(|socket, cx| {
-            socket.as_mio().try_io(cx.mio(), Ready::WRITE, |socket| {
+            socket.source.try_io(cx.mio(), Ready::WRITE, |socket| {
                 socket.try_io(|| self.state.send(socket.into(), transmit))
             })
         })
@@ -129,7 +130,7 @@ impl AsyncUdpSocket for QuicSocket {
         ready!(failures.poll_pause(cx));
         self.channel.io.poll(cx, |socket, cx| {
             socket
-                .as_mio()
+                .source
                 .poll_datagram(cx.mio(), Ready::READ, |socket| {
                     failures.filter(socket.try_io(|| self.state.recv(socket.into(), bufs, meta)))
                 })

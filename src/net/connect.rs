@@ -70,16 +70,10 @@ impl TcpConnector {
         let socket = tcp::stream_socket(Domain::for_address(addr))?;
         socket.set_tcp_nodelay(self.nodelay)?;
         self.options.apply(&socket)?;
-        if let Some(local) = self.local_addr {
-            socket
-                .bind(&local.into())
-                .doing(|| format!("cannot bind {local}"))?;
-        }
-        let connected = tcp::connect(&socket, addr)?;
+        let (socket, connected) = tcp::connect(socket, self.local_addr, addr)?;
         let ready = tcp::ASSUMED_WHILE_CONNECTING;
-        let local = socket.local_addr().ok().and_then(|local| local.as_socket());
-        let addresses = Addresses::new(local, Some(addr));
-        let stream = Registered::socket_assuming(socket.into(), ready, addresses)?;
+        let addresses = Addresses::new(socket.local_addr().ok(), Some(addr));
+        let stream = Registered::socket_assuming(socket, ready, addresses)?;
         Ok((stream, connected))
     }
 }

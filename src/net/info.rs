@@ -3,7 +3,6 @@
 use std::net::{SocketAddr, TcpStream};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 use std::{fmt, io};
@@ -14,7 +13,7 @@ use super::addresses::Addresses;
 use super::attributes::Attributes;
 use super::proxy_header::ProxyHeader;
 use crate::event_loop::{EventLoop, budget, local};
-use crate::sys::{EDGE_TRIGGERED, IoContext, Readiness, Ready, Socket};
+use crate::sys::{EDGE_TRIGGERED, IoContext, Readiness, Ready, Serial, Socket};
 
 /// Something with a channel's identity. Implement it for a wrapper around a channel, by passing
 /// every method on to the inner one, so that a pipeline can run over the wrapper.
@@ -209,9 +208,9 @@ impl ChannelInfo {
     }
 
     pub(super) fn assuming(ready: Ready, addresses: Addresses) -> io::Result<Self> {
-        static CHANNELS: AtomicU64 = AtomicU64::new(1);
+        static CHANNELS: Serial = Serial::new();
         let event_loop = local::check("making a channel")?;
-        let id = ChannelId(CHANNELS.fetch_add(1, Ordering::Relaxed));
+        let id = ChannelId(CHANNELS.next() + 1);
         Ok(Self(Arc::new(ChannelShared {
             readiness: Readiness::new(ready),
             id,

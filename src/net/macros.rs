@@ -27,11 +27,11 @@ macro_rules! channel {
             }
 
             $(fn unacknowledged_bytes(&self) -> Option<usize> {
-                Some($unacknowledged(self.io.source().get_ref())? + self.unsent())
+                Some($unacknowledged(self.io.source())? + self.unsent())
             }
 
             fn queued_bytes(&self) -> Option<usize> {
-                Some($crate::sys::tcp::send_queue(self.io.source().get_ref())? + self.unsent())
+                Some(self.io.source().send_queue()? + self.unsent())
             }
 
             fn reset_on_drop(&self) {
@@ -108,7 +108,7 @@ macro_rules! datagram_channel {
 
             /// The connected peer.
             pub fn peer_addr(&self) -> std::io::Result<$addr> {
-                self.io.source().get_ref().peer_addr()
+                self.io.source().peer_addr()
             }
         }
     };

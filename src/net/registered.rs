@@ -13,7 +13,9 @@ use super::info::ChannelInfo;
 use crate::event_loop::{TaskInfo, budget, local};
 use crate::io_error::Doing;
 use crate::panic;
-use crate::sys::{Attached, IoContext, ListenerKind, Ready, SelectorHandle, Socket, SocketKind};
+use crate::sys::{
+    Attached, IoContext, ListenerKind, Ready, SelectorHandle, Socket, SocketKind, Unattached,
+};
 use crate::task::Spec;
 
 pub(crate) struct Registered<S: Attached> {
@@ -23,12 +25,19 @@ pub(crate) struct Registered<S: Attached> {
 
 impl<K: SocketKind> Registered<Socket<K>> {
     /// Registers a nonblocking socket, which has no peer's address, with the current loop.
-    pub(crate) fn socket(socket: K, local: Option<SocketAddr>) -> io::Result<Self> {
-        Self::socket_assuming(socket, Socket::<K>::ASSUMED, Addresses::new(local, None))
+    pub(crate) fn socket(
+        socket: impl Into<Unattached<K>>,
+        local: Option<SocketAddr>,
+    ) -> io::Result<Self> {
+        Self::socket_assuming(
+            socket.into(),
+            Socket::<K>::ASSUMED,
+            Addresses::new(local, None),
+        )
     }
 
     pub(super) fn socket_assuming(
-        socket: K,
+        socket: Unattached<K>,
         ready: Ready,
         addresses: Addresses,
     ) -> io::Result<Self> {
@@ -46,7 +55,7 @@ impl<K: ListenerKind> Registered<Socket<K>> {
         let mut shutdown = event_loop.shutting_down().wait();
         poll_fn(|cx| {
             if shutdown.poll_set(cx.waker()).is_pending() {
-                return self.poll(cx, Socket::poll_accept);
+                return self.poll(cx, K::poll_accept);
             }
             ready!(budget::poll_spend(cx));
             let name = event_loop.name();

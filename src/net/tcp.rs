@@ -8,7 +8,7 @@ use super::connect::TcpConnector;
 use super::info::PlainTcp;
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
-use crate::sys::{self, Socket};
+use crate::sys::{Socket, Unattached};
 
 /// A TCP connection on one loop.
 ///
@@ -68,7 +68,7 @@ pub struct TcpChannel {
     pub(crate) io: Registered<Socket<TcpStream>>,
 }
 
-stream_channel!(TcpChannel, sys::tcp::send_queue, TcpChannel::plain);
+stream_channel!(TcpChannel, Socket::send_queue, TcpChannel::plain);
 
 impl TcpChannel {
     /// Connects from the current loop, with `TCP_NODELAY` on.
@@ -98,13 +98,13 @@ impl TcpChannel {
     pub fn from_std(stream: TcpStream) -> io::Result<Self> {
         let peer = stream.peer_addr()?;
         stream.set_nonblocking(true)?;
-        Self::register(stream, None, peer)
+        Self::register(stream.into(), None, peer)
     }
 
     /// `listener` is the address at which it was accepted. Unless that stands for all of the
     /// machine's, it spares a system call.
     pub(crate) fn register(
-        stream: TcpStream,
+        stream: Unattached<TcpStream>,
         listener: Option<SocketAddr>,
         peer: SocketAddr,
     ) -> io::Result<Self> {
@@ -117,7 +117,7 @@ impl TcpChannel {
 
     fn plain(&self) -> Option<PlainTcp<'_>> {
         let (socket, info) = (self.io.source(), self.io.info());
-        Some(PlainTcp { socket, info })
+        socket.is_real().then_some(PlainTcp { socket, info })
     }
 
     /// The address at this end.
@@ -126,7 +126,7 @@ impl TcpChannel {
     ///
     /// Fails if the system cannot tell.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().get_ref().local_addr()
+        self.io.source().local_addr()
     }
 
     /// The address at the other end of the socket. It stays known after the peer has gone.

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
 use super::tcp::TcpChannel;
-use crate::sys::{Socket, tcp};
+use crate::sys::{Socket, Unattached, tcp};
 
 /// A listening TCP socket whose connections stay on the loop that accepts them.
 ///
@@ -28,7 +28,7 @@ impl TcpListener {
     /// Fails if the calling thread runs no loop, or if no address can be bound.
     pub async fn bind(addr: impl ToAddrs) -> io::Result<Self> {
         let bind = |addr| tcp::listen_at(addr, tcp::LARGEST_BACKLOG, |_| Ok(()));
-        Self::from_std(Target::of(addr).first_that_works("bind", bind).await?)
+        Self::register(Target::of(addr).first_that_works("bind", bind).await?)
     }
 
     /// Registers a listening socket with the current loop, and makes it nonblocking.
@@ -38,6 +38,10 @@ impl TcpListener {
     /// Fails if the calling thread runs no loop.
     pub fn from_std(listener: std::net::TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
+        Self::register(listener.into())
+    }
+
+    fn register(listener: Unattached<std::net::TcpListener>) -> io::Result<Self> {
         let local = listener.local_addr().ok();
         Ok(Self {
             io: Registered::socket(listener, local)?,
@@ -67,6 +71,6 @@ impl TcpListener {
     ///
     /// Fails if the system cannot tell.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().get_ref().local_addr()
+        self.io.source().local_addr()
     }
 }

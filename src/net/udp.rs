@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
-use crate::sys::Socket;
+use crate::sys::{self, Socket, Unattached, tcp};
 
 /// A UDP socket on one loop. Any number of tasks may send and receive on it at once.
 ///
@@ -43,9 +43,9 @@ impl UdpChannel {
     ///
     /// Fails if the calling thread runs no loop, or if no address can be bound.
     pub async fn bind(addr: impl ToAddrs) -> io::Result<Self> {
-        Self::from_std(
+        Self::register(
             Target::of(addr)
-                .first_that_works("bind", UdpSocket::bind)
+                .first_that_works("bind", tcp::bind_udp)
                 .await?,
         )
     }
@@ -57,6 +57,10 @@ impl UdpChannel {
     ///
     /// Fails if the calling thread runs no loop.
     pub fn from_std(socket: UdpSocket) -> io::Result<Self> {
+        Self::register(socket.into())
+    }
+
+    fn register(socket: Unattached<UdpSocket>) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let local = socket.local_addr().ok();
         Ok(Self {
@@ -68,9 +72,7 @@ impl UdpChannel {
     /// If nothing listens there, a later call fails with `ConnectionRefused`.
     pub async fn connect(&self, addr: impl ToAddrs) -> io::Result<()> {
         Target::of(addr)
-            .first_that_works("connect to", |addr| {
-                self.io.source().get_ref().connect(addr)
-            })
+            .first_that_works("connect to", |addr| self.io.source().connect(addr))
             .await
     }
 
@@ -90,7 +92,7 @@ impl UdpChannel {
 
     /// The bound address, with the port that the system chose for port 0.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().get_ref().local_addr()
+        self.io.source().local_addr()
     }
 
     /// Allows or forbids sending to a broadcast address.
@@ -101,6 +103,7 @@ impl UdpChannel {
     /// Joins a multicast group on the interface with the given address, or on the system's choice
     /// if that is unspecified.
     pub fn join_multicast_v4(&self, group: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
+        sys::refuse_if_simulated("multicast")?;
         self.io
             .source()
             .get_ref()
@@ -118,6 +121,7 @@ impl UdpChannel {
     /// Joins a multicast group on the interface with the given index, or on the system's choice if
     /// that is zero.
     pub fn join_multicast_v6(&self, group: Ipv6Addr, interface: u32) -> io::Result<()> {
+        sys::refuse_if_simulated("multicast")?;
         self.io
             .source()
             .get_ref()

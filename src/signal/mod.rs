@@ -5,13 +5,15 @@ mod stream;
 
 use std::io;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
 
 use crate::sys::signal::StopGuard;
 #[cfg(windows)]
 use crate::sys::signal::{StopRequests, stop_requests};
+#[cfg(feature = "sim")]
+use crate::sys::sim_backend::{Occupant, SIGINT, SIGTERM, SimSignals};
 #[cfg(unix)]
 pub use stream::{Signal, Signals};
 #[cfg(unix)]
@@ -42,19 +44,28 @@ use stream::{Signals as StopRequests, stop_requests};
 /// Fails if the calling thread runs no loop, or if the handlers cannot be installed.
 pub fn shutdown() -> io::Result<ShutdownSignal> {
     crate::event_loop::local::check("`signal::shutdown`")?;
-    Ok(ShutdownSignal(Some(StopListener {
+    #[cfg(feature = "sim")]
+    if let Some(occupant) = Occupant::current() {
+        let signals = occupant.seat.process.catch(vec![SIGINT, SIGTERM], true);
+        return Ok(ShutdownSignal(Some(StopListener::Simulated(signals))));
+    }
+    Ok(ShutdownSignal(Some(StopListener::System {
         requests: stop_requests()?,
         _guard: StopGuard::new()?,
     })))
 }
 
-/// The order of the fields matters. On Unix a signal can wake the task while another thread is
-/// still in the handler, and has yet to see that the signal is awaited. Dropping `requests` waits
-/// for that thread, so the guard goes second, or the first signal would end the process.
 #[derive(Debug)]
-struct StopListener {
-    requests: StopRequests,
-    _guard: StopGuard,
+enum StopListener {
+    /// The order of the fields matters. On Unix a signal can wake the task while another thread is
+    /// still in the handler, and has yet to see that the signal is awaited. Dropping `requests` waits
+    /// for that thread, so the guard goes second, or the first signal would end the process.
+    System {
+        requests: StopRequests,
+        _guard: StopGuard,
+    },
+    #[cfg(feature = "sim")]
+    Simulated(SimSignals),
 }
 
 /// The future of [`shutdown`]. On Unix it also resolves if the loop that it was made on stops.
@@ -66,10 +77,15 @@ impl Future for ShutdownSignal {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        if let Some(listener) = &mut self.0 {
-            std::task::ready!(Pin::new(&mut listener.requests).poll_next(cx));
-            self.0 = None;
+        match &mut self.0 {
+            Some(StopListener::System { requests, .. }) => {
+                _ = ready!(Pin::new(requests).poll_next(cx))
+            }
+            #[cfg(feature = "sim")]
+            Some(StopListener::Simulated(signals)) => _ = ready!(signals.poll_next(cx.waker())),
+            None => {}
         }
+        self.0 = None;
         Poll::Ready(())
     }
 }

@@ -13,6 +13,8 @@ use crate::io_error::{Doing, invalid};
 use crate::net::Registered;
 use crate::sys::Socket;
 use crate::sys::signal::{SignalPipe, consts, is_catchable, signal_name};
+#[cfg(feature = "sim")]
+use crate::sys::sim_backend::{Occupant, SimSignals};
 
 /// A Unix signal.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -73,11 +75,17 @@ impl fmt::Debug for Signal {
 /// # std::io::Result::Ok(()) })?;
 /// # std::io::Result::Ok(())
 /// ```
-pub struct Signals {
-    /// The reading end of `pipe`. A byte there says that signals may be pending.
-    io: Registered<Socket<UnixStream>>,
-    pipe: SignalPipe,
-    received: VecDeque<Signal>,
+pub struct Signals(SignalSource);
+
+enum SignalSource {
+    System {
+        /// The reading end of `pipe`. A byte there says that signals may be pending.
+        io: Registered<Socket<UnixStream>>,
+        pipe: SignalPipe,
+        received: VecDeque<Signal>,
+    },
+    #[cfg(feature = "sim")]
+    Simulated(SimSignals),
 }
 
 impl Signals {
@@ -92,6 +100,14 @@ impl Signals {
         if let Some(signal) = signals.iter().find(|signal| !is_catchable(signal.0)) {
             return Err(invalid(format!("{signal:?} cannot be caught")));
         }
+        #[cfg(feature = "sim")]
+        if let Some(occupant) = Occupant::current() {
+            crate::event_loop::local::check("`Signals::new`")?;
+            let numbers = signals.iter().map(|signal| signal.0).collect();
+            return Ok(Self(SignalSource::Simulated(
+                occupant.seat.process.catch(numbers, false),
+            )));
+        }
         let pipe = SignalPipe::new()?;
         let io = Registered::socket(pipe.reader()?, None)?;
         // Catching comes last, because a signal never gets its default action back.
@@ -99,11 +115,8 @@ impl Signals {
             pipe.catch(signal.0)
                 .doing(|| format!("cannot catch {signal:?}"))?;
         }
-        Ok(Self {
-            io,
-            pipe,
-            received: VecDeque::new(),
-        })
+        let received = VecDeque::new();
+        Ok(Self(SignalSource::System { io, pipe, received }))
     }
 
     /// Waits for the next signal. Returns `None` once the stream's loop has stopped.
@@ -120,21 +133,33 @@ impl Stream for Signals {
     type Item = Signal;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Signal>> {
-        let Self { io, pipe, received } = &mut *self;
-        while received.is_empty() {
-            let read = io.poll(cx, |reader, cx| reader.poll_read(cx, &mut [0]));
-            if !matches!(ready!(read), Ok(1)) {
-                break;
+        match &mut self.0 {
+            SignalSource::System { io, pipe, received } => {
+                while received.is_empty() {
+                    let read = io.poll(cx, |reader, cx| reader.poll_read(cx, &mut [0]));
+                    if !matches!(ready!(read), Ok(1)) {
+                        break;
+                    }
+                    received.extend(pipe.pending().map(Signal));
+                }
+                Poll::Ready(received.pop_front())
             }
-            received.extend(pipe.pending().map(Signal));
+            #[cfg(feature = "sim")]
+            SignalSource::Simulated(signals) => {
+                signals.poll_next(cx.waker()).map(|it| Some(Signal(it)))
+            }
         }
-        Poll::Ready(received.pop_front())
     }
 }
 
 impl fmt::Debug for Signals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Signals").field(self.io.info()).finish()
+        let source: &dyn fmt::Debug = match &self.0 {
+            SignalSource::System { io, .. } => io.info(),
+            #[cfg(feature = "sim")]
+            SignalSource::Simulated(signals) => signals,
+        };
+        f.debug_tuple("Signals").field(source).finish()
     }
 }
 

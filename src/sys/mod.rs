@@ -1,8 +1,18 @@
 //! The back ends, and every call to the operating system. Nothing here knows of loops or tasks.
 //!
 //! [`Selector`] and [`Socket`] are the seam. Their methods are whole operations, such as "wait" or
-//! "read", and how an operation comes about is the back end's affair. Both are enums, which cost
-//! nothing in a build with one back end.
+//! "read", and how an operation comes about is the back end's affair. A back end that is not built costs
+//! them nothing.
+
+/// On a thread of a simulation, returns what `$simulated` gives.
+macro_rules! if_simulated {
+    ($occupant:pat => $simulated:expr) => {
+        #[cfg(feature = "sim")]
+        if let Some($occupant) = $crate::sys::sim_backend::Occupant::current() {
+            return $simulated;
+        }
+    };
+}
 
 mod backend;
 pub(crate) mod lookup;
@@ -10,17 +20,22 @@ mod mio_backend;
 mod readiness;
 mod selector;
 pub(crate) mod signal;
+#[cfg(feature = "sim")]
+pub(crate) mod sim_backend;
 mod socket;
 pub(crate) mod tcp;
 pub(crate) mod thread;
 #[cfg(feature = "tokio-runtime")]
 mod tokio_watch;
+mod unattached;
 #[cfg(unix)]
 pub(crate) mod unix;
 #[cfg(all(feature = "io-uring", target_os = "linux"))]
 mod uring_backend;
 pub(crate) mod zero_copy;
 
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 pub use backend::Backend;
@@ -30,9 +45,45 @@ pub(crate) use selector::{IoContext, Selector, SelectorHandle};
 pub(crate) use socket::{Attached, ListenerKind, Socket, SocketKind};
 #[cfg(feature = "tokio-runtime")]
 pub(crate) use tokio_watch::TokioWatch;
+pub(crate) use unattached::Unattached;
 
-/// The system's monotonic clock.
+/// The system's monotonic clock, or the simulation's.
 #[inline]
 pub(crate) fn now() -> Instant {
+    if_simulated!(occupant => occupant.now());
     Instant::now()
+}
+
+#[inline]
+pub(crate) fn is_simulated() -> bool {
+    if_simulated!(_ => true);
+    false
+}
+
+/// Fails in a simulation, where `what` would reach the real system.
+pub(crate) fn refuse_if_simulated(what: &str) -> io::Result<()> {
+    match is_simulated() {
+        true => Err(not_simulated(what)),
+        false => Ok(()),
+    }
+}
+
+fn not_simulated(what: &str) -> io::Error {
+    let cause = format!("{what} cannot be used in a simulation");
+    io::Error::new(io::ErrorKind::Unsupported, cause)
+}
+
+/// Hands out numbers from zero. A simulation counts for itself, so that its numbers are the same in
+/// every run.
+pub(crate) struct Serial(AtomicU64);
+
+impl Serial {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    pub(crate) fn next(&'static self) -> u64 {
+        if_simulated!(occupant => occupant.next_serial(std::ptr::from_ref(self).addr()));
+        self.0.fetch_add(1, Ordering::Relaxed) // It publishes nothing.
+    }
 }

@@ -190,7 +190,7 @@ impl Waiters {
     /// Takes the lock's guard, since swept wakers must be woken without it.
     #[cold]
     fn spill(mut locked: impl DerefMut<Target = Self>, wanted: Ready, waker: &Waker) {
-        let now = Instant::now();
+        let now = crate::sys::now();
         let spill = locked.others.spill(now);
         let swept = spill.add(wanted, waker, now);
         drop(locked);

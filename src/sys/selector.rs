@@ -6,6 +6,8 @@ use std::task::Waker;
 use super::backend::Backend;
 use super::mio_backend::{MioContext, MioHandle, MioSelector, Wait};
 use super::readiness::{Readiness, Ready};
+#[cfg(feature = "sim")]
+use super::sim_backend::{SimHandle, SimSelector};
 #[cfg(all(feature = "io-uring", target_os = "linux"))]
 use super::uring_backend::{UringHandle, UringSelector};
 
@@ -14,6 +16,8 @@ pub(crate) enum Selector {
     Mio(MioSelector),
     #[cfg(all(feature = "io-uring", target_os = "linux"))]
     Uring(Box<UringSelector>),
+    #[cfg(feature = "sim")]
+    Sim(SimSelector),
 }
 
 impl Selector {
@@ -22,6 +26,10 @@ impl Selector {
         backend: Backend,
         _waits_itself: bool,
     ) -> io::Result<(Self, SelectorHandle)> {
+        if_simulated!(occupant => {
+            let (selector, handle) = SimSelector::open(&occupant);
+            Ok((Self::Sim(selector), SelectorHandle::Sim(handle)))
+        });
         match backend {
             Backend::Mio => {
                 let (selector, handle) = MioSelector::open()?;
@@ -48,6 +56,8 @@ impl Selector {
                 let wait = selector.fall_asleep(wait);
                 selector.mio.prepare_wait(wait)
             }
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => unreachable!("a simulation refuses tokio"),
         }
     }
 
@@ -64,6 +74,8 @@ impl Selector {
             Self::Mio(selector) => selector.wait(wait, sources, record),
             #[cfg(all(feature = "io-uring", target_os = "linux"))]
             Self::Uring(selector) => selector.wait(wait, sources, record),
+            #[cfg(feature = "sim")]
+            Self::Sim(selector) => selector.wait(wait, record),
         }
     }
 
@@ -74,6 +86,17 @@ impl Selector {
             Self::Mio(_) => true,
             #[cfg(all(feature = "io-uring", target_os = "linux"))]
             Self::Uring(selector) => selector.finish(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => true,
+        }
+    }
+
+    /// In a simulation, a poll takes time, and another thread may run before the next.
+    #[inline(always)]
+    pub(crate) fn after_poll(&self) {
+        #[cfg(feature = "sim")]
+        if let Self::Sim(selector) = self {
+            selector.after_poll();
         }
     }
 }
@@ -83,12 +106,27 @@ pub(crate) enum SelectorHandle {
     Mio(MioHandle),
     #[cfg(all(feature = "io-uring", target_os = "linux"))]
     Uring(UringHandle),
+    #[cfg(feature = "sim")]
+    Sim(SimHandle),
 }
 
 impl SelectorHandle {
     /// Ends the selector's current wait, or else its next.
     pub(crate) fn wake(&self) -> io::Result<()> {
+        #[cfg(feature = "sim")]
+        if let Self::Sim(handle) = self {
+            handle.bell.ring();
+        }
         self.mio().wake()
+    }
+
+    /// Whether the calling thread is in the process, real or simulated, that opened it.
+    pub(crate) fn is_of_this_process(&self) -> bool {
+        #[cfg(feature = "sim")]
+        if let Self::Sim(handle) = self {
+            return handle.is_of_this_process();
+        }
+        !super::is_simulated()
     }
 
     /// Lets go of every descriptor, so that a handle which outlives its selector holds none.
@@ -97,6 +135,8 @@ impl SelectorHandle {
             Self::Mio(handle) => handle.close(),
             #[cfg(all(feature = "io-uring", target_os = "linux"))]
             Self::Uring(handle) => handle.close(),
+            #[cfg(feature = "sim")]
+            Self::Sim(_) => {}
         }
     }
 
@@ -107,6 +147,8 @@ impl SelectorHandle {
             Self::Mio(handle) => handle,
             #[cfg(all(feature = "io-uring", target_os = "linux"))]
             Self::Uring(handle) => handle.mio(),
+            #[cfg(feature = "sim")]
+            Self::Sim(handle) => &handle.mio,
         }
     }
 }

@@ -1,15 +1,18 @@
 //! The seam, for a channel: every operation on a socket.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::task::{Poll, ready};
 
 use mio::event::Source;
 use socket2::SockRef;
 
-use super::mio_backend::{MioDatagram, MioListener, MioSocket, MioSource, MioStream};
+use super::mio_backend::{MioSocket, MioSource, MioStream, syscall};
 use super::readiness::Ready;
 use super::selector::{IoContext, SelectorHandle};
+#[cfg(feature = "sim")]
+use super::sim_backend::SimSocket;
+use super::unattached::Unattached;
 #[cfg(all(feature = "io-uring", target_os = "linux"))]
 use super::uring_backend::UringStream;
 
@@ -18,10 +21,28 @@ macro_rules! if_on_ring {
     ($socket:ident, $cx:ident, $($operation:tt)+) => {
         #[cfg(all(feature = "io-uring", target_os = "linux"))]
         if K::SUITS_RING
-            && let (Self::Mio(source), SelectorHandle::Uring(handle)) = ($socket, $cx.selector)
+            && let SelectorHandle::Uring(handle) = $cx.selector
         {
-            let cx = $cx.mio();
+            let (source, cx) = (&$socket.source, $cx.mio());
             return UringStream::<K> { source, cx, handle }.$($operation)+;
+        }
+    };
+}
+
+/// For a simulated socket, returns what its form of an operation gives. That stands in for the system
+/// call, so it is polled or tried by mio's rule for readiness.
+macro_rules! if_in_memory {
+    ($socket:ident, $rule:ident($cx:ident, $wanted:ident), $($operation:tt)+) => {
+        #[cfg(feature = "sim")]
+        if let Some(simulated) = &$socket.simulated {
+            std::hint::cold_path();
+            return ($socket.source).$rule($cx.mio(), Ready::$wanted, |_| simulated.$($operation)+);
+        }
+    };
+    ($socket:ident, $($operation:tt)+) => {
+        #[cfg(feature = "sim")]
+        if let Some(simulated) = &$socket.simulated {
+            return simulated.$($operation)+;
         }
     };
 }
@@ -31,10 +52,13 @@ pub(crate) trait SocketKind: MioSocket {}
 
 impl<K: MioSocket> SocketKind for K {}
 
-/// A listening socket's type. Its `Accepted` is a connection that is attached to no selector yet.
-pub(crate) trait ListenerKind: MioListener {}
+/// A listening socket's type.
+pub(crate) trait ListenerKind: SocketKind {
+    /// A connection that is attached to no selector yet.
+    type Accepted: Send + 'static;
 
-impl<K: MioListener> ListenerKind for K {}
+    fn poll_accept(listener: &Socket<Self>, cx: IoContext<'_>) -> Poll<io::Result<Self::Accepted>>;
+}
 
 /// What is attached to a selector, and must be detached before it is dropped.
 pub(crate) trait Attached {
@@ -51,21 +75,30 @@ impl<S: Source> Attached for MioSource<S> {
     }
 }
 
-/// A socket in the hands of a back end. io_uring's are registered with mio too.
-pub(crate) enum Socket<K: SocketKind> {
-    Mio(MioSource<K::Source>),
+/// A socket in the hands of a back end.
+pub(crate) struct Socket<K: SocketKind> {
+    /// io_uring's sockets are registered with mio too. A simulated one's is its dummy.
+    pub(crate) source: MioSource<K::Source>,
+    #[cfg(feature = "sim")]
+    simulated: Option<Box<SimSocket>>,
 }
 
 impl<K: SocketKind> Attached for Socket<K> {
     fn detach(&mut self, selector: &SelectorHandle) -> (usize, Option<LastOutput>) {
         #[cfg(all(feature = "io-uring", target_os = "linux"))]
-        if let (Self::Mio(source), SelectorHandle::Uring(handle)) = (&mut *self, selector) {
-            let output = handle.detach(source.token(), source.get_ref());
-            return (source.deregister(selector.mio()), output);
+        if let SelectorHandle::Uring(handle) = selector {
+            let output = handle.detach(self.source.token(), self.get_ref());
+            return (self.source.deregister(selector.mio()), output);
         }
-        match self {
-            Self::Mio(source) => source.detach(selector),
+        #[cfg(feature = "sim")]
+        if let (Some(simulated), SelectorHandle::Sim(handle)) = (self.simulated.take(), selector) {
+            let linger = SockRef::from(self.get_ref()).linger();
+            if linger.is_ok_and(|linger| linger.is_some_and(|it| it.is_zero())) {
+                simulated.reset_on_drop();
+            }
+            simulated.detach(handle, self.source.token());
         }
+        self.source.detach(selector)
     }
 }
 
@@ -74,16 +107,49 @@ impl<K: SocketKind> Socket<K> {
     pub(crate) const ASSUMED: Ready = K::ASSUMED;
 
     /// Has `selector` report the socket's events under `token`.
-    pub(crate) fn attach(socket: K, selector: &SelectorHandle, token: usize) -> io::Result<Self> {
-        MioSource::register(socket.into_source(), K::INTEREST, selector.mio(), token).map(Self::Mio)
+    pub(crate) fn attach(
+        socket: Unattached<K>,
+        selector: &SelectorHandle,
+        token: usize,
+    ) -> io::Result<Self> {
+        #[cfg(feature = "sim")]
+        match (&socket.simulated, selector) {
+            (Some(simulated), SelectorHandle::Sim(handle)) => simulated.attach(handle, token)?,
+            (Some(_), _) => return Err(super::not_simulated("a loop from outside")),
+            (None, SelectorHandle::Sim(_)) => {
+                return Err(super::not_simulated(
+                    "a Unix socket, or one that loopgroup has not made,",
+                ));
+            }
+            (None, _) => {}
+        }
+        let source = socket.system.into_source();
+        Ok(Self {
+            source: MioSource::register(source, K::INTEREST, selector.mio(), token)?,
+            #[cfg(feature = "sim")]
+            simulated: socket.simulated,
+        })
     }
 
-    /// The system's socket, for its addresses, its options and its descriptor.
+    /// The system's socket, for its options and its descriptor.
     #[inline]
     pub(crate) fn get_ref(&self) -> &K::Source {
-        match self {
-            Self::Mio(source) => source.get_ref(),
+        self.source.get_ref()
+    }
+
+    /// Whether bytes may be moved through the descriptor.
+    pub(crate) fn is_real(&self) -> bool {
+        cfg_select! {
+            feature = "sim" => self.simulated.is_none(),
+            _ => true,
         }
+    }
+
+    /// For a TCP or UDP socket.
+    pub(crate) fn local_addr(&self) -> io::Result<SocketAddr> {
+        if_in_memory!(self, local_addr());
+        let addr = SockRef::from(self.get_ref()).local_addr()?.as_socket();
+        addr.ok_or(io::ErrorKind::InvalidInput.into())
     }
 }
 
@@ -92,9 +158,8 @@ impl<K: MioStream> Socket<K> {
     #[inline(always)]
     pub(crate) fn poll_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_read(buf));
-        match self {
-            Self::Mio(source) => K::poll_read(source, cx.mio(), buf),
-        }
+        if_in_memory!(self, poll_io(cx, READ), read(buf));
+        K::poll_read(&self.source, cx.mio(), buf)
     }
 
     pub(crate) fn poll_read_vectored(
@@ -103,17 +168,15 @@ impl<K: MioStream> Socket<K> {
         bufs: &mut [IoSliceMut<'_>],
     ) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_read_vectored(bufs));
-        match self {
-            Self::Mio(source) => K::poll_read_vectored(source, cx.mio(), bufs),
-        }
+        if_in_memory!(self, poll_io(cx, READ), read_vectored(bufs));
+        K::poll_read_vectored(&self.source, cx.mio(), bufs)
     }
 
     /// Fails with `WouldBlock` where `poll_read` would wait.
     pub(crate) fn try_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> io::Result<usize> {
         if_on_ring!(self, cx, try_read(buf));
-        match self {
-            Self::Mio(source) => K::try_read(source, cx.mio(), buf),
-        }
+        if_in_memory!(self, try_io(cx, READ), read(buf));
+        K::try_read(&self.source, cx.mio(), buf)
     }
 
     /// Has `take` make its own system call, if there may be input and the system holds all of it.
@@ -133,25 +196,22 @@ impl<K: MioStream> Socket<K> {
     /// As `poll_read`, but the input is left to be read.
     pub(crate) fn poll_peek(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_peek(buf));
-        match self {
-            Self::Mio(source) => source.poll_io(cx.mio(), Ready::READ, |it| K::peek(it, buf)),
-        }
+        if_in_memory!(self, poll_io(cx, READ), peek(buf));
+        (self.source).poll_io(cx.mio(), Ready::READ, |it| K::peek(it, buf))
     }
 
     /// Resolves when `try_read` has input, EOF or an error to give.
     pub(crate) fn poll_readable(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
         if_on_ring!(self, cx, poll_readable());
-        match self {
-            Self::Mio(source) => K::poll_readable(source, cx.mio()),
-        }
+        if_in_memory!(self, poll_io(cx, READ), readable());
+        K::poll_readable(&self.source, cx.mio())
     }
 
     #[inline(always)]
     pub(crate) fn poll_write(&self, cx: IoContext<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_write(&[IoSlice::new(buf)]));
-        match self {
-            Self::Mio(source) => K::poll_write(source, cx.mio(), buf),
-        }
+        if_in_memory!(self, poll_io(cx, WRITE), write(buf));
+        K::poll_write(&self.source, cx.mio(), buf)
     }
 
     #[inline]
@@ -161,33 +221,27 @@ impl<K: MioStream> Socket<K> {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_write(bufs));
-        match self {
-            Self::Mio(source) => K::poll_write_vectored(source, cx.mio(), bufs),
-        }
+        if_in_memory!(self, poll_io(cx, WRITE), write_vectored(bufs));
+        K::poll_write_vectored(&self.source, cx.mio(), bufs)
     }
 
     /// Fails with `WouldBlock` where `poll_write` would wait.
     pub(crate) fn try_write(&self, cx: IoContext<'_>, buf: &[u8]) -> io::Result<usize> {
         if_on_ring!(self, cx, try_write(buf));
-        match self {
-            Self::Mio(source) => K::try_write(source, cx.mio(), buf),
-        }
+        if_in_memory!(self, try_io(cx, WRITE), write(buf));
+        K::try_write(&self.source, cx.mio(), buf)
     }
 
     /// Waits only while the last write was refused, and nothing has made room since.
     pub(crate) fn poll_writable(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
-        match self {
-            Self::Mio(_) => cx.mio().poll_ready(Ready::WRITE).map_ok(drop),
-        }
+        cx.mio().poll_ready(Ready::WRITE).map_ok(drop)
     }
 
     /// Resolves when all that was written has been handed to the system.
     #[inline(always)]
     pub(crate) fn poll_flush(&self, _cx: IoContext<'_>) -> Poll<io::Result<()>> {
         if_on_ring!(self, _cx, poll_flush());
-        match self {
-            Self::Mio(_) => Poll::Ready(Ok(())),
-        }
+        Poll::Ready(Ok(()))
     }
 
     /// How much of what was written has not been handed to the system.
@@ -201,29 +255,31 @@ impl<K: MioStream> Socket<K> {
         if_on_ring!(self, _cx, drop_unsent());
     }
 
+    /// What a TCP socket's peer has yet to acknowledge, or a Unix socket's has yet to read.
+    pub(crate) fn send_queue(&self) -> Option<usize> {
+        if_in_memory!(self, send_queue());
+        super::tcp::send_queue(self.get_ref())
+    }
+
     /// Sends EOF behind all that was written.
     pub(crate) fn shut_down_writing(&self, _cx: IoContext<'_>) -> io::Result<()> {
         if_on_ring!(self, _cx, shut_down_writing());
-        match self {
-            Self::Mio(source) => K::shut_down_writing(source),
-        }
+        if_in_memory!(self, shut_down_writing());
+        K::shut_down_writing(&self.source)
     }
 
     /// Resolves when the peer will send no more. Unless the selector is
     /// [edge-triggered](super::EDGE_TRIGGERED), poll it again now and then.
     pub(crate) fn poll_peer_closed(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
-        match self {
-            Self::Mio(source) => K::poll_peer_closed(source, cx.mio()),
-        }
+        K::poll_peer_closed(&self.source, cx.mio())
     }
 }
 
-impl Socket<std::net::TcpStream> {
+impl Socket<TcpStream> {
     /// Resolves when a connect that was in progress has succeeded or failed.
     pub(crate) fn poll_connect(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
-        match self {
-            Self::Mio(source) => source.poll_connect(cx.mio()),
-        }
+        if_in_memory!(self, poll_io(cx, WRITE), connected());
+        self.source.poll_connect(cx.mio())
     }
 
     /// Has `send` make its own system call, behind all that was written, until that does not block.
@@ -233,77 +289,67 @@ impl Socket<std::net::TcpStream> {
         mut send: impl FnMut(SockRef<'_>) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
         ready!(self.poll_flush(cx))?;
-        match self {
-            Self::Mio(source) => source.poll_io(cx.mio(), Ready::WRITE, |socket| {
-                socket.try_io(|| send(socket.into()))
-            }),
-        }
+        self.source.poll_io(cx.mio(), Ready::WRITE, |socket| {
+            socket.try_io(|| send(socket.into()))
+        })
     }
 }
 
-impl<K: ListenerKind> Socket<K> {
-    pub(crate) fn poll_accept(&self, cx: IoContext<'_>) -> Poll<io::Result<K::Accepted>> {
-        match self {
-            Self::Mio(source) => K::poll_accept(source, cx.mio()),
-        }
+impl ListenerKind for TcpListener {
+    type Accepted = (Unattached<TcpStream>, SocketAddr);
+
+    fn poll_accept(listener: &Socket<Self>, cx: IoContext<'_>) -> Poll<io::Result<Self::Accepted>> {
+        if_in_memory!(
+            listener,
+            poll_io(cx, READ),
+            accept().and_then(|(socket, peer)| {
+                let dummy = super::tcp::stream_socket(socket2::Domain::for_address(peer))?;
+                Ok((Unattached::simulated(dummy, socket), peer))
+            })
+        );
+        let accepted =
+            (listener.source).poll_io(cx.mio(), Ready::READ, mio::net::TcpListener::accept);
+        accepted.map_ok(|(stream, peer)| (TcpStream::from(stream).into(), peer))
     }
 }
 
-/// Datagrams.
-impl<K: MioDatagram> Socket<K> {
+/// A datagram longer than the buffer that it is received in loses its tail.
+impl Socket<UdpSocket> {
+    pub(crate) fn connect(&self, peer: SocketAddr) -> io::Result<()> {
+        if_in_memory!(self, set_peer(peer));
+        self.get_ref().connect(peer)
+    }
+
+    pub(crate) fn peer_addr(&self) -> io::Result<SocketAddr> {
+        if_in_memory!(self, peer_addr());
+        self.get_ref().peer_addr()
+    }
+
     /// The datagram goes to the connected peer.
     pub(crate) fn poll_send(&self, cx: IoContext<'_>, datagram: &[u8]) -> Poll<io::Result<usize>> {
-        match self {
-            Self::Mio(source) => {
-                source.poll_datagram(cx.mio(), Ready::WRITE, |socket| K::send(socket, datagram))
-            }
-        }
+        if_in_memory!(self, poll_io(cx, WRITE), send(datagram, None));
+        (self.source).poll_datagram(cx.mio(), Ready::WRITE, |socket| socket.send(datagram))
     }
 
-    /// A datagram longer than `buf` loses its tail.
-    pub(crate) fn poll_recv_from(
-        &self,
-        cx: IoContext<'_>,
-        buf: &mut [u8],
-    ) -> Poll<io::Result<(usize, K::Addr)>> {
-        match self {
-            Self::Mio(source) => {
-                source.poll_datagram(cx.mio(), Ready::READ, |socket| K::recv_from(socket, buf))
-            }
-        }
-    }
-}
-
-#[cfg(unix)]
-impl Socket<std::os::unix::net::UnixDatagram> {
-    /// Fails with `WouldBlock` if the target's queue is full. No event tells when it has room again.
-    pub(crate) fn try_send_to(
-        &self,
-        cx: IoContext<'_>,
-        datagram: &[u8],
-        target: &socket2::SockAddr,
-    ) -> io::Result<usize> {
-        match self {
-            // One full target says nothing of this socket's readiness, so none is cleared.
-            Self::Mio(source) => source.try_io(cx.mio(), Ready::NONE, |socket| {
-                socket2::SockRef::from(socket).send_to(datagram, target)
-            }),
-        }
-    }
-}
-
-impl Socket<UdpSocket> {
     pub(crate) fn poll_send_to(
         &self,
         cx: IoContext<'_>,
         datagram: &[u8],
         target: SocketAddr,
     ) -> Poll<io::Result<usize>> {
-        match self {
-            Self::Mio(source) => source.poll_datagram(cx.mio(), Ready::WRITE, |socket| {
-                socket.send_to(datagram, target)
-            }),
-        }
+        if_in_memory!(self, poll_io(cx, WRITE), send(datagram, Some(target)));
+        (self.source).poll_datagram(cx.mio(), Ready::WRITE, |it| it.send_to(datagram, target))
+    }
+
+    pub(crate) fn poll_recv_from(
+        &self,
+        cx: IoContext<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<(usize, SocketAddr)>> {
+        if_in_memory!(self, poll_io(cx, READ), recv_from(buf));
+        self.source.poll_datagram(cx.mio(), Ready::READ, |socket| {
+            syscall::truncating(buf, |buf| socket.recv_from(buf))
+        })
     }
 
     /// As `poll_recv_from`, but the datagram is left to be received again.
@@ -312,16 +358,59 @@ impl Socket<UdpSocket> {
         cx: IoContext<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<(usize, SocketAddr)>> {
-        match self {
-            Self::Mio(source) => source.poll_peek_from(cx.mio(), buf),
+        if_in_memory!(self, poll_io(cx, READ), peek_from(buf));
+        self.source.poll_datagram(cx.mio(), Ready::READ, |socket| {
+            syscall::truncating(buf, |buf| socket.peek_from(buf))
+        })
+    }
+}
+
+#[cfg(unix)]
+mod unix {
+    use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener, UnixStream};
+
+    use super::*;
+
+    impl ListenerKind for UnixListener {
+        type Accepted = UnixStream;
+
+        fn poll_accept(listener: &Socket<Self>, cx: IoContext<'_>) -> Poll<io::Result<UnixStream>> {
+            listener.source.poll_accept(cx.mio())
         }
     }
 
-    /// For a caller that makes its own system calls, and so needs readiness.
-    #[cfg(feature = "quinn")]
-    pub(crate) fn as_mio(&self) -> &MioSource<mio::net::UdpSocket> {
-        match self {
-            Self::Mio(source) => source,
+    impl Socket<UnixDatagram> {
+        pub(crate) fn peer_addr(&self) -> io::Result<SocketAddr> {
+            self.get_ref().peer_addr()
+        }
+
+        pub(crate) fn poll_send(
+            &self,
+            cx: IoContext<'_>,
+            datagram: &[u8],
+        ) -> Poll<io::Result<usize>> {
+            (self.source).poll_datagram(cx.mio(), Ready::WRITE, |socket| socket.send(datagram))
+        }
+
+        /// Fails with `WouldBlock` if the target's queue is full. No event tells when it has room again.
+        pub(crate) fn try_send_to(
+            &self,
+            cx: IoContext<'_>,
+            datagram: &[u8],
+            target: &socket2::SockAddr,
+        ) -> io::Result<usize> {
+            // One full target says nothing of this socket's readiness, so none is cleared.
+            self.source.try_io(cx.mio(), Ready::NONE, |socket| {
+                SockRef::from(socket).send_to(datagram, target)
+            })
+        }
+
+        pub(crate) fn poll_recv_from(
+            &self,
+            cx: IoContext<'_>,
+            buf: &mut [u8],
+        ) -> Poll<io::Result<(usize, SocketAddr)>> {
+            (self.source).poll_datagram(cx.mio(), Ready::READ, |socket| socket.recv_from(buf))
         }
     }
 }

@@ -1,11 +1,13 @@
-//! Setting stream sockets up, before they are attached to a selector.
+//! Setting sockets up, before they are attached to a selector.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::readiness::Ready;
+use super::unattached::Unattached;
+use crate::io_error::Doing;
 
 /// Systems cut a backlog down to their own maximum.
 pub(crate) const LARGEST_BACKLOG: u32 = i32::MAX as u32;
@@ -26,17 +28,26 @@ pub(crate) fn stream_socket(domain: Domain) -> io::Result<Socket> {
 
 /// Begins to connect, and returns whether that is all there is to it. With TCP Fast Open it is:
 /// the handshake then waits for the first write.
-pub(crate) fn connect(socket: &Socket, addr: SocketAddr) -> io::Result<bool> {
+pub(crate) fn connect(
+    socket: Socket,
+    local: Option<SocketAddr>,
+    addr: SocketAddr,
+) -> io::Result<(Unattached<TcpStream>, bool)> {
+    if_simulated!(occupant => Ok((Unattached::simulated(socket, occupant.connect(local, addr)?), false)));
+    if let Some(local) = local {
+        (socket.bind(&local.into())).doing(|| format!("cannot bind {local}"))?;
+    }
     let in_progress = |error: &io::Error| {
         #[cfg(unix)]
         return error.raw_os_error() == Some(rustix::io::Errno::INPROGRESS.raw_os_error());
         #[cfg(windows)]
         return error.kind() == io::ErrorKind::WouldBlock;
     };
-    match socket.connect(&addr.into()) {
-        Err(error) if in_progress(&error) => Ok(false),
-        result => result.map(|()| true),
-    }
+    let is_connected = match socket.connect(&addr.into()) {
+        Err(error) if in_progress(&error) => false,
+        result => result.map(|()| true)?,
+    };
+    Ok((TcpStream::from(socket).into(), is_connected))
 }
 
 pub(crate) fn listen(socket: &Socket, backlog: u32) -> io::Result<()> {
@@ -48,7 +59,7 @@ pub(crate) fn listen_at(
     addr: SocketAddr,
     backlog: u32,
     configure: impl FnOnce(&Socket) -> io::Result<()>,
-) -> io::Result<TcpListener> {
+) -> io::Result<Unattached<TcpListener>> {
     let socket = stream_socket(Domain::for_address(addr))?;
     // This lets a restarted server bind while old connections linger. On Windows it would let
     // another process take the port over.
@@ -59,9 +70,24 @@ pub(crate) fn listen_at(
         let _ = socket.set_only_v6(false);
     }
     configure(&socket)?;
+    if_simulated!(occupant => {
+        let options = (addr.is_ipv6() && socket.only_v6()?, cfg_select! {
+            target_os = "linux" => socket.reuse_port()?,
+            _ => false,
+        });
+        Ok(Unattached::simulated(socket, occupant.bind(addr, Some(backlog), options)?))
+    });
     socket.bind(&addr.into())?;
     listen(&socket, backlog)?;
-    Ok(socket.into())
+    Ok(TcpListener::from(socket).into())
+}
+
+pub(crate) fn bind_udp(addr: SocketAddr) -> io::Result<Unattached<UdpSocket>> {
+    if_simulated!(occupant => {
+        let dummy = Socket::new(Domain::for_address(addr), Type::DGRAM, None)?;
+        Ok(Unattached::simulated(dummy, occupant.bind(addr, None, (false, false))?))
+    });
+    UdpSocket::bind(addr).map(Into::into)
 }
 
 /// Whether a bind failed because this host has no such address, or none of its family.

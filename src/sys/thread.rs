@@ -1,15 +1,93 @@
-//! Starting threads, and the CPUs that they may run on.
+//! Starting and parking threads, and the CPUs that they may run on.
 
 use std::io;
-use std::thread::{Builder, Thread};
+use std::sync::Arc;
+use std::task::Wake;
+use std::thread::{self, Builder, Thread};
+use std::time::Instant;
 
 #[cfg(target_os = "linux")]
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
+#[cfg(feature = "sim")]
+use super::sim_backend::{Bell, SimSeat};
+
 /// Starts one of the runtime's own threads.
-pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<Thread> {
-    let started = Builder::new().name(name.to_owned()).spawn(run)?;
-    Ok(started.thread().clone())
+pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<Unparker> {
+    let (seat, builder) = (Seat::reserve(name)?, Builder::new().name(name.to_owned()));
+    #[cfg(feature = "sim")]
+    if let Some(bell) = seat.0.as_ref().map(|seat| seat.bell.clone()) {
+        builder.spawn(|| seat.occupy(true, run))?;
+        return Ok(Unparker::Simulated(bell));
+    }
+    let started = builder.spawn(|| seat.occupy(true, run))?;
+    Ok(Unparker::System(started.thread().clone()))
+}
+
+/// A new thread's place in the simulation of the thread that starts it, if there is one.
+#[derive(Default)]
+pub(crate) struct Seat(#[cfg(feature = "sim")] Option<SimSeat>);
+
+impl Seat {
+    pub(crate) fn reserve(_name: &str) -> io::Result<Self> {
+        if_simulated!(occupant => {
+            let SimSeat { world, process, .. } = &occupant.seat;
+            SimSeat::reserve(world, process, _name).map(|seat| Self(Some(seat)))
+        });
+        Ok(Self::default())
+    }
+
+    /// Runs `code` on the new thread. `_exits` says that the thread has nothing to do after that.
+    pub(crate) fn occupy(self, _exits: bool, code: impl FnOnce()) {
+        #[cfg(feature = "sim")]
+        if let Some(seat) = self.0 {
+            return seat.occupy(_exits, code);
+        }
+        code();
+    }
+}
+
+/// Whether the calling thread is being unwound at the end of its simulation, and must run no hook.
+pub(crate) fn is_dead() -> bool {
+    if_simulated!(occupant => occupant.is_over());
+    false
+}
+
+/// Blocks until the thread is unparked or the time has come, or perhaps less long.
+pub(crate) fn park(until: Option<Instant>) {
+    if_simulated!(occupant => occupant.park(until));
+    match until {
+        Some(until) => thread::park_timeout(until.saturating_duration_since(super::now())),
+        None => thread::park(),
+    }
+}
+
+/// Ends a thread's current [`park`], or else its next.
+pub(crate) enum Unparker {
+    System(Thread),
+    #[cfg(feature = "sim")]
+    Simulated(Arc<Bell>),
+}
+
+impl Unparker {
+    pub(crate) fn of_this_thread() -> Self {
+        if_simulated!(occupant => Self::Simulated(occupant.seat.bell.clone()));
+        Self::System(thread::current())
+    }
+
+    pub(crate) fn unpark(&self) {
+        match self {
+            Self::System(thread) => thread.unpark(),
+            #[cfg(feature = "sim")]
+            Self::Simulated(bell) => bell.ring(),
+        }
+    }
+}
+
+impl Wake for Unparker {
+    fn wake(self: Arc<Self>) {
+        self.unpark();
+    }
 }
 
 /// The CPUs that the calling thread may be pinned to.
@@ -20,6 +98,7 @@ pub(crate) fn available_cpus() -> Vec<usize> {
 
 /// Returns whether the calling thread is now pinned to `cpu`.
 pub(crate) fn pin_to(cpu: usize) -> bool {
+    if_simulated!(_ => true);
     core_affinity::set_for_current(core_affinity::CoreId { id: cpu })
 }
 

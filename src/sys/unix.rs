@@ -46,6 +46,7 @@ pub(crate) fn peer_credentials(_socket: &impl AsFd) -> io::Result<(u32, u32, Opt
 
 /// The system would make up a name for an empty path, and cut a file's path short at a NUL.
 pub(crate) fn address(path: &Path) -> io::Result<SockAddr> {
+    super::refuse_if_simulated("a Unix socket")?;
     let problem = match path.as_os_str().as_encoded_bytes() {
         [] => "the path is empty",
         [1..=u8::MAX, rest @ ..] if rest.contains(&0) => "the path has a NUL byte in it",

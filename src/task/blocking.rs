@@ -76,7 +76,10 @@ where
             }
             polled
         });
-        let outcome = outcome.await.expect("the pool runs every job").into_inner();
+        let outcome = outcome
+            .await
+            .expect("no thread could be started for a simulated job")
+            .into_inner();
         drop(hold);
         outcome.unwrap_or_else(|payload| resume_unwind(payload))
     }

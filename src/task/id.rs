@@ -3,9 +3,9 @@
 use std::cell::Cell;
 use std::fmt;
 use std::num::NonZeroU64;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::event_loop::cancel;
+use crate::sys::Serial;
 
 /// A number that no other task in the process has had, or will have.
 ///
@@ -18,7 +18,7 @@ impl Id {
     #[inline]
     pub(super) fn next() -> Self {
         const BLOCK: u64 = 1024;
-        static NEXT_BLOCK: AtomicU64 = AtomicU64::new(0);
+        static NEXT_BLOCK: Serial = Serial::new();
         thread_local! {
             /// A multiple of `BLOCK` when the thread has no ids left.
             static LAST: Cell<u64> = const { Cell::new(0) };
@@ -26,7 +26,7 @@ impl Id {
 
         let mut last = LAST.get();
         if last.is_multiple_of(BLOCK) {
-            last = NEXT_BLOCK.fetch_add(BLOCK, Ordering::Relaxed); // It publishes nothing.
+            last = NEXT_BLOCK.next() * BLOCK;
         }
         let id = NonZeroU64::MIN.saturating_add(last);
         LAST.set(id.get());

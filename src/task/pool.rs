@@ -49,6 +49,10 @@ struct BlockingPoolState {
 impl BlockingPool {
     /// Queues a job, and never waits. Call [`retry`](Self::retry) for as long as it has not run.
     pub(super) fn submit(&'static self, job: Job) {
+        if sys::is_simulated() {
+            // The pool's threads belong to no simulation. A job that is dropped says so.
+            return drop(sys::thread::spawn("loopgroup-block", job));
+        }
         let mut state = lock(&self.state);
         state.queue.push_back(job);
         let failure = self.call_threads(&mut state);

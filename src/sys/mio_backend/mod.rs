@@ -7,5 +7,5 @@ mod source;
 pub(super) mod syscall;
 
 pub(crate) use selector::{EDGE_TRIGGERED, MioHandle, MioSelector, Wait};
-pub(crate) use sockets::{MioDatagram, MioListener, MioSocket, MioStream};
+pub(crate) use sockets::{MioSocket, MioStream};
 pub(crate) use source::{MioContext, MioSource};

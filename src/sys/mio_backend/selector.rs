@@ -118,6 +118,11 @@ fn flags(event: &Event) -> Ready {
 pub(crate) struct MioHandle(RwLock<Option<(Registry, mio::Waker)>>);
 
 impl MioHandle {
+    #[cfg(feature = "sim")]
+    pub(crate) fn closed() -> Self {
+        Self(RwLock::new(None))
+    }
+
     pub(crate) fn wake(&self) -> io::Result<()> {
         let open = self.0.read().unwrap_or_else(PoisonError::into_inner);
         open.as_ref().map_or(Ok(()), |(_, waker)| waker.wake())

@@ -1,7 +1,7 @@
 //! The operations on each kind of socket.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::task::Poll;
 
 use mio::Interest;
@@ -212,65 +212,6 @@ impl MioSource<mio::net::TcpStream> {
     }
 }
 
-pub(crate) trait MioListener: MioSocket {
-    type Accepted: Send + 'static;
-
-    fn poll_accept(
-        source: &MioSource<Self::Source>,
-        cx: MioContext<'_>,
-    ) -> Poll<io::Result<Self::Accepted>>;
-}
-
-impl MioListener for TcpListener {
-    type Accepted = (TcpStream, SocketAddr);
-
-    fn poll_accept(
-        source: &MioSource<Self::Source>,
-        cx: MioContext<'_>,
-    ) -> Poll<io::Result<Self::Accepted>> {
-        let accepted = source.poll_io(cx, Ready::READ, mio::net::TcpListener::accept);
-        accepted.map_ok(|(stream, peer)| (stream.into(), peer))
-    }
-}
-
-/// The calls that a datagram socket makes within [`MioSource::poll_datagram`].
-pub(crate) trait MioDatagram: MioSocket {
-    type Addr;
-
-    fn send(socket: &Self::Source, datagram: &[u8]) -> io::Result<usize>;
-    fn recv_from(socket: &Self::Source, buf: &mut [u8]) -> io::Result<(usize, Self::Addr)>;
-}
-
-macro_rules! mio_datagram {
-    ($std:ty, $addr:ty) => {
-        impl MioDatagram for $std {
-            type Addr = $addr;
-
-            fn send(socket: &Self::Source, datagram: &[u8]) -> io::Result<usize> {
-                socket.send(datagram)
-            }
-
-            fn recv_from(socket: &Self::Source, buf: &mut [u8]) -> io::Result<(usize, $addr)> {
-                syscall::truncating(buf, |buf| socket.recv_from(buf))
-            }
-        }
-    };
-}
-
-mio_datagram!(UdpSocket, SocketAddr);
-
-impl MioSource<mio::net::UdpSocket> {
-    pub(in crate::sys) fn poll_peek_from(
-        &self,
-        cx: MioContext<'_>,
-        buf: &mut [u8],
-    ) -> Poll<io::Result<(usize, SocketAddr)>> {
-        self.poll_datagram(cx, Ready::READ, |socket| {
-            syscall::truncating(buf, |buf| socket.peek_from(buf))
-        })
-    }
-}
-
 impl<S: Source + AsOsSocket> MioSource<S> {
     /// The poll(2) selector lets go of a source at its first error, and mio then gives `NotFound`
     /// in place of `WouldBlock`. This undoes both, since a datagram socket outlives its errors.
@@ -305,7 +246,6 @@ mod unix {
         assumed: Ready::READ.union(Ready::WRITE).union(Ready::STOPS_SHORT));
     mio_socket!(UnixListener => mio::net::UnixListener, Interest::READABLE);
     mio_socket!(UnixDatagram => mio::net::UnixDatagram, BOTH);
-    mio_datagram!(UnixDatagram, std::os::unix::net::SocketAddr);
 
     impl MioStream for UnixStream {
         #[inline(always)]
@@ -318,18 +258,16 @@ mod unix {
         }
     }
 
-    impl MioListener for UnixListener {
-        type Accepted = UnixStream;
-
+    impl MioSource<mio::net::UnixListener> {
         /// Not mio's `accept`, which drops a peer whose path fills all of `sun_path`.
-        fn poll_accept(
-            source: &MioSource<Self::Source>,
+        pub(in crate::sys) fn poll_accept(
+            &self,
             cx: MioContext<'_>,
         ) -> Poll<io::Result<UnixStream>> {
-            source.poll_io(cx, Ready::READ, |listener| {
+            self.poll_io(cx, Ready::READ, |listener| {
                 let accepted = SockRef::from(listener).accept();
                 if !EDGE_TRIGGERED && accepted.is_err() {
-                    source.rearm(cx.handle, Self::INTEREST)?;
+                    self.rearm(cx.handle, UnixListener::INTEREST)?;
                 }
                 let stream = UnixStream::from(accepted?.0);
                 stream.set_nonblocking(true).map(|()| stream)

@@ -21,7 +21,7 @@ pub(in crate::sys) fn read_vectored(
 
 /// Receives a datagram, of which `buf` gets as much as fits. Windows would give an error for a
 /// longer one, and not say who sent it.
-pub(super) fn truncating<T>(
+pub(in crate::sys) fn truncating<T>(
     buf: &mut [u8],
     receive: impl FnOnce(&mut [u8]) -> io::Result<(usize, T)>,
 ) -> io::Result<(usize, T)> {

@@ -9,7 +9,7 @@ mod windows;
 use std::io;
 use std::sync::{Mutex, PoisonError};
 
-use stop::StopState;
+pub(super) use stop::StopState;
 #[cfg(unix)]
 use unix::install_stop_handler;
 #[cfg(unix)]

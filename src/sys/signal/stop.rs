@@ -8,7 +8,7 @@ use std::time::Duration;
 const GRACE: Duration = Duration::from_secs(1);
 
 /// A signal handler uses this, so it takes no lock and allocates nothing.
-pub(super) struct StopState {
+pub(in crate::sys) struct StopState {
     /// Whether the program waits for the next request.
     awaited: AtomicBool,
     /// When the grace of the last awaited request ends, in nanoseconds on the handler's clock.
@@ -18,19 +18,19 @@ pub(super) struct StopState {
 // The orderings are `SeqCst` so that a handler which finds `awaited` cleared by a handler on
 // another thread also finds the `grace_ends` which that handler stored.
 impl StopState {
-    pub(super) const fn new() -> Self {
+    pub(in crate::sys) const fn new() -> Self {
         Self {
             awaited: AtomicBool::new(false),
             grace_ends: AtomicU64::new(0),
         }
     }
 
-    pub(super) fn set_awaited(&self, awaited: bool) {
+    pub(in crate::sys) fn set_awaited(&self, awaited: bool) {
         self.awaited.store(awaited, Ordering::SeqCst);
     }
 
     /// Records a request that came at `now`, and returns whether it must end the process.
-    pub(super) fn request(&self, now: Duration) -> bool {
+    pub(in crate::sys) fn request(&self, now: Duration) -> bool {
         let nanos = |time: Duration| time.as_nanos() as u64;
         if self.awaited.load(Ordering::SeqCst) {
             self.grace_ends.store(nanos(now + GRACE), Ordering::SeqCst);

@@ -1,0 +1,118 @@
+//! Runs a whole cluster of unchanged programs from a seed, in virtual time. Needs the `sim` feature.
+//!
+//! Each host runs an ordinary `main`. Its groups, timers, blocking jobs, TCP and UDP sockets, name
+//! lookups and signals are simulated, and with them pipelines, pools, TLS and HTTP. The seed decides
+//! which loop runs next, how long each packet takes, and where reads and writes are split, so the same
+//! seed gives the same run. The test is the *script*: it lets time pass, and brings on faults.
+//!
+//! ```
+//! use futures::{AsyncReadExt, AsyncWriteExt};
+//! use loopgroup::net::TcpChannel;
+//! use loopgroup::{sim, time};
+//! use std::{io, time::Duration};
+//!
+//! fn server() -> io::Result<()> {
+//!     loopgroup::run(async |groups| {
+//!         let greet = async |mut channel: TcpChannel| channel.write_all(b"hello").await;
+//!         groups.server().child_handler(greet).bind("0.0.0.0:80").await
+//!     })
+//! }
+//!
+//! fn client() -> io::Result<()> {
+//!     loopgroup::block_on(async {
+//!         time::sleep(Duration::from_secs(1)).await;
+//!         let mut greeting = String::new();
+//!         TcpChannel::connect("server:80").await?.read_to_string(&mut greeting).await?;
+//!         assert_eq!(greeting, "hello");
+//!         Ok(())
+//!     })
+//! }
+//!
+//! sim::explore(0..20, |sim| {
+//!     sim.add_host("server", server);
+//!     sim.add_host("client", client);
+//!     sim.partition(&["client"], &["server"]);
+//!     sim.run_for(Duration::from_secs(60))?;
+//!     sim.heal();
+//!     sim.run_until_exit("client")?;
+//!     sim.terminate("server");
+//!     Ok(sim.run()?)
+//! })?;
+//! # Ok::<(), sim::Failure>(())
+//! ```
+//!
+//! # What fails a run
+//!
+//! A `main` that returns an error, a panic on any host (also one that a loop would survive), a deadlock,
+//! the [time limit](Simulation::set_time_limit), and a thread that [blocks](Simulation::set_patience).
+//! The [`Failure`] has the seed and the last events. `LOOPGROUP_SEED=N` has [`explore`] run that seed alone.
+//!
+//! # The model
+//!
+//! - Loops are real threads, of which one runs at a time. Another may get its turn between any two
+//!   polls, but never within one. A poll takes a microsecond, and when all wait the clock jumps.
+//! - Hosts have the addresses `10.0.0.1`, `10.0.0.2` and so on, and a loopback of their own. To be
+//!   reached by its name, a server binds `0.0.0.0`. A group's default size is 2.
+//! - TCP behaves as Linux's does. It delivers everything once a partition heals, unless a connect has
+//!   waited 127 seconds or data 15 minutes. Socket options are accepted, but only `IPV6_V6ONLY`,
+//!   `SO_REUSEPORT` and a zero `SO_LINGER` have an effect. [`Link`] sets the buffers.
+//! - When a process ends, its threads stop where they are. Their destructors run when the
+//!   [`Simulation`] is dropped, and no shutdown hook ever does. Until then each of them keeps a real
+//!   thread, and each of their sockets a descriptor.
+//! - A host's logs go to the script's `tracing` subscriber, within a span `sim` that has the `host` and
+//!   the virtual `time`. A span of your own keeps the time at which it was made; [`elapsed`] is exact.
+//!
+//! # What stays outside
+//!
+//! `with_tokio`, `SourceChannel`, quinn, Unix sockets, multicast, broadcast, and sockets that you have made
+//! yourself are refused with an error. Files, the environment, statics, `std::net`, `std::thread`,
+//! `Instant::now` and `SystemTime` are the real ones, which all hosts share. Read the clock with
+//! [`time::now`](crate::time::now). A simulation does not wait for a thread of your own.
+//!
+//! A run repeats only if the program does. [`check_determinism`] finds where it does not: a `HashMap`'s
+//! order, the system's clock, or unseeded randomness, as in `futures::select!`. For TLS use Ed25519 or RSA
+//! keys, since ECDSA's signatures vary in length. Another version of loopgroup may give a seed another run.
+
+mod failure;
+mod faults;
+mod runner;
+mod simulation;
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use crate::sys::sim_backend::Occupant;
+pub use crate::sys::sim_backend::{Link, Random};
+pub use failure::{Failure, FailureKind};
+pub use faults::Fault;
+pub use runner::{check_determinism, explore};
+pub use simulation::{MainOutput, Simulation};
+
+/// A new generator, drawn from the seed.
+///
+/// # Panics
+///
+/// Panics outside a simulated host. A script has [`Simulation::random`].
+#[track_caller]
+pub fn random() -> Random {
+    let occupant = Occupant::current().expect("`sim::random` was called outside a simulated host");
+    occupant.lock().random.fork()
+}
+
+/// The name of the simulated host that the calling thread belongs to, if any.
+pub fn host_name() -> Option<String> {
+    Some(Occupant::current()?.seat.process.name.to_string())
+}
+
+/// The virtual time since the start, if the calling thread belongs to a simulated host.
+pub fn elapsed() -> Option<Duration> {
+    Some(Occupant::current()?.elapsed())
+}
+
+/// Adds an event of your own to the run's record. Outside a simulated host it does nothing.
+pub fn note(what: impl Display) {
+    if let Some(occupant) = Occupant::current() {
+        let what = what.to_string();
+        occupant.note(format_args!("{what}"));
+    }
+}

@@ -1,0 +1,260 @@
+//! A simulation as its script sees it: adding hosts, and letting time pass.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use super::failure::Failure;
+use crate::panic;
+use crate::sys::sim_backend::{
+    Ending, Goal, Halt, HostId, MOST_HOSTS, Occupant, Random, SimSeat, World, ip_of,
+};
+
+/// What a real main thread usually has.
+const MAIN_STACK: usize = 8 << 20;
+
+type Main = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
+
+/// Hosts, the network between them and a clock, all decided by one seed.
+///
+/// Hosts run only within the `run` methods. Between those, the script may bring on faults and look at
+/// state that it shares with the hosts. Once a run has failed, every later one gives the same failure.
+/// The [module](super) has an example.
+///
+/// # Panics
+///
+/// A method that takes a host's name panics if there is no such host.
+pub struct Simulation {
+    seed: u64,
+    pub(super) world: Arc<World>,
+    mains: Vec<Main>,
+}
+
+/// What a host's `main` may return: `()`, an `ExitCode`, or a `Result` of those. This trait is sealed.
+pub trait MainOutput: sealed::Sealed {}
+
+mod sealed {
+    pub trait Sealed {
+        fn into_result(self) -> Result<(), String>;
+    }
+}
+
+impl<T: sealed::Sealed> MainOutput for T {}
+
+impl sealed::Sealed for () {
+    fn into_result(self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+impl sealed::Sealed for ExitCode {
+    fn into_result(self) -> Result<(), String> {
+        (self == Self::SUCCESS)
+            .then_some(())
+            .ok_or(format!("{self:?}"))
+    }
+}
+
+impl<T: sealed::Sealed, E: fmt::Debug> sealed::Sealed for Result<T, E> {
+    fn into_result(self) -> Result<(), String> {
+        self.map_err(|error| format!("{error:?}"))?.into_result()
+    }
+}
+
+impl Simulation {
+    /// A simulation with no hosts yet. [`explore`](super::explore) makes one for each of many seeds.
+    ///
+    /// # Panics
+    ///
+    /// Panics on a simulated host.
+    #[track_caller]
+    pub fn new(seed: u64) -> Self {
+        assert!(
+            !crate::sys::is_simulated(),
+            "a simulated host cannot run a simulation"
+        );
+        Self {
+            seed,
+            world: World::new(seed),
+            mains: Vec::new(),
+        }
+    }
+
+    /// Adds a host, and returns its address. Its `main` begins when time next passes, and is called again
+    /// at each [`restart`](Self::restart). When it returns, its process ends. Whatever the closure has
+    /// captured outlives a crash, and so can stand for a disk.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the name is taken, is `localhost`, or is no host name, and beyond 65,000 hosts.
+    #[track_caller]
+    pub fn add_host<T: MainOutput>(
+        &mut self,
+        name: &str,
+        main: impl Fn() -> T + Send + Sync + 'static,
+    ) -> IpAddr {
+        let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-_.".contains(it);
+        assert!(
+            name.starts_with(char::is_alphabetic)
+                && name.chars().all(is_allowed)
+                && !name.ends_with('.'),
+            "{name:?} is no host name: begin with a letter, and use letters, digits, `-`, `_` and `.`"
+        );
+        let is_taken = self.world.lock().network.medium.host_named(name).is_some();
+        assert!(
+            !is_taken && !name.eq_ignore_ascii_case("localhost"),
+            "the host name {name:?} is taken"
+        );
+        assert!(
+            self.mains.len() < MOST_HOSTS,
+            "a simulation has at most {MOST_HOSTS} hosts"
+        );
+        self.mains.push(Arc::new(move || main().into_result()));
+        let host = self.world.lock().add_host(name);
+        self.start(host);
+        ip_of(host)
+    }
+
+    pub(super) fn start(&self, host: HostId) {
+        let process = self.world.lock().start_process(host);
+        let (main, name) = (self.mains[host].clone(), process.name.to_string());
+        let builder = thread::Builder::new()
+            .name(name.clone())
+            .stack_size(MAIN_STACK);
+        let started = SimSeat::reserve(&self.world, &process, "main")
+            .and_then(|seat| builder.spawn(move || seat.occupy(true, || run_main(&main))));
+        if let Err(error) = started {
+            (self.world.lock()).halt(Halt::Error(format!("cannot start {name}: {error}")));
+        }
+    }
+
+    /// Runs until every host's process has ended.
+    ///
+    /// # Errors
+    ///
+    /// The [module](super#what-fails-a-run) lists what fails a run.
+    pub fn run(&mut self) -> Result<(), Failure> {
+        self.run_to(Goal::AllExits)
+    }
+
+    /// Runs until one host's process has ended, as a client's does.
+    ///
+    /// # Errors
+    ///
+    /// As for [`run`](Self::run).
+    #[track_caller]
+    pub fn run_until_exit(&mut self, host: &str) -> Result<(), Failure> {
+        self.run_to(Goal::Exit(self.host(host)))
+    }
+
+    /// Lets virtual time pass.
+    ///
+    /// # Errors
+    ///
+    /// As for [`run`](Self::run), but hosts may wait all that time, and the time limit does not apply.
+    pub fn run_for(&mut self, duration: Duration) -> Result<(), Failure> {
+        self.run_to(Goal::Time(self.elapsed().saturating_add(duration)))
+    }
+
+    pub(super) fn check_for_failure(&self) -> Result<(), Failure> {
+        self.run_to(Goal::Time(Duration::ZERO))
+    }
+
+    fn run_to(&self, goal: Goal) -> Result<(), Failure> {
+        (self.world.run(goal)).map_err(|halt| Failure::of_halt(self.seed, &self.world, halt))
+    }
+
+    /// The virtual time, counted from the start, at which a run that waits for hosts to exit fails. It is
+    /// one hour by default.
+    pub fn set_time_limit(&mut self, limit: Duration) {
+        self.world.lock().scheduler.time_limit = limit;
+    }
+
+    /// How much real time one poll or blocking job may take before the run fails, 5 seconds by default.
+    /// Raise it for slow code, or under a debugger.
+    pub fn set_patience(&mut self, real_time: Duration) {
+        self.world.lock().patience = real_time;
+    }
+
+    /// Whether events and the digest cover the bytes that are sent, and not only their number. It is off by
+    /// default, since TLS and HTTP's `Date` differ from run to run.
+    pub fn record_contents(&mut self, record: bool) {
+        self.world.lock().network.medium.trace.has_contents = record;
+    }
+
+    /// The seed that it was made from.
+    pub fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// A new generator, drawn from the seed.
+    pub fn random(&mut self) -> Random {
+        self.world.lock().random.fork()
+    }
+
+    /// The virtual time since the start.
+    pub fn elapsed(&self) -> Duration {
+        self.world.lock().network.medium.now
+    }
+
+    /// Whether the host has a process, paused or not.
+    #[track_caller]
+    pub fn is_running(&self, host: &str) -> bool {
+        let host = self.host(host);
+        self.world.lock().scheduler.hosts[host].process.is_some()
+    }
+
+    /// The last 1,000 events or more, oldest first. Their wording may change.
+    pub fn events(&self) -> Vec<String> {
+        self.world.lock().network.medium.trace.events.clone().into()
+    }
+
+    /// A hash of every event so far. It is the same for two runs that went alike.
+    pub fn digest(&self) -> u64 {
+        self.world.lock().network.medium.trace.digest
+    }
+
+    #[track_caller]
+    pub(super) fn host(&self, name: &str) -> HostId {
+        let host = self.world.lock().network.medium.host_named(name);
+        match host {
+            Some(host) => host,
+            None => panic!("the simulation has no host named {name:?}"),
+        }
+    }
+}
+
+fn run_main(main: &Main) {
+    let outcome = panic::catch(|| main()).map_err(|payload| panic::dismiss(&"main", payload));
+    let occupant = Occupant::current().expect("it runs on a seat");
+    let (process, mut state) = (&occupant.seat.process, occupant.lock());
+    if let Ok(Err(error)) = outcome {
+        state.halt(Halt::Error(format!(
+            "the main of {} returned {error}",
+            process.name
+        )));
+    }
+    if state.scheduler.life_of(process).is_some() {
+        state.network.medium.note(format_args!("exits"));
+        state.end_process(process.host, Ending::Exit);
+    }
+}
+
+/// Unwinds the hosts' threads, which runs their destructors.
+impl Drop for Simulation {
+    fn drop(&mut self) {
+        self.world.tear_down();
+    }
+}
+
+impl fmt::Debug for Simulation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Simulation")
+            .field("seed", &self.seed)
+            .field("elapsed", &self.elapsed())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,31 @@
+//! The simulated back end: threads that pass one baton, a virtual clock, and a network in memory.
+//!
+//! All of a simulation is plain data behind one lock, in its [`World`]. Only the holder of the baton
+//! changes it, and every choice comes from one seeded generator, so a seed gives one run. No waker and
+//! no other code of the user's is called under that lock.
+
+mod bell;
+mod connections;
+mod link;
+mod medium;
+mod network;
+mod ports;
+mod process;
+mod random;
+mod schedule;
+mod seat;
+mod selector;
+mod socket;
+mod trace;
+mod world;
+
+pub(crate) use bell::Bell;
+pub use link::Link;
+pub(crate) use medium::{HostId, MOST_HOSTS, ip_of};
+pub(crate) use process::{SIGINT, SIGTERM, SimSignals};
+pub use random::Random;
+pub(crate) use schedule::{Goal, Halt};
+pub(crate) use seat::{Occupant, SimSeat};
+pub(crate) use selector::{SimHandle, SimSelector};
+pub(crate) use socket::SimSocket;
+pub(crate) use world::{Ending, World};

@@ -1,0 +1,249 @@
+//! Sockets that are bound to a port: TCP listeners, and UDP.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+
+use super::bell::Watcher;
+use super::medium::{Arrival, Datagram, EndId, HostId, Medium, PortId, as_seen_from, ip_of};
+use crate::io_error::invalid;
+use crate::sys::readiness::Ready;
+
+const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
+const LONGEST_DATAGRAM: usize = 65_507;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Protocol {
+    Tcp,
+    Udp,
+}
+
+/// What a socket asks for when it binds.
+#[derive(Clone, Copy)]
+pub(super) struct Binding {
+    pub(super) host: HostId,
+    pub(super) protocol: Protocol,
+    pub(super) addr: SocketAddr,
+    pub(super) only_v6: bool,
+    /// `SO_REUSEPORT`.
+    pub(super) is_shared: bool,
+    pub(super) backlog: usize,
+}
+
+impl Binding {
+    fn takes(&self, ip: IpAddr) -> bool {
+        match self.addr.ip().to_canonical() {
+            IpAddr::V4(own) if own.is_unspecified() => ip.is_ipv4(),
+            IpAddr::V6(own) if own.is_unspecified() => ip.is_ipv6() || !self.only_v6,
+            own => own == ip,
+        }
+    }
+
+    fn is_at(&self, host: HostId, protocol: Protocol, port: u16) -> bool {
+        (self.host, self.protocol, self.addr.port()) == (host, protocol, port)
+    }
+
+    fn clashes_with(&self, other: &Self) -> bool {
+        self.is_at(other.host, other.protocol, other.addr.port())
+            && (self.takes(other.addr.ip()) || other.takes(self.addr.ip()))
+            && !(self.is_shared && other.is_shared)
+    }
+}
+
+pub(super) struct Port {
+    pub(super) binding: Binding,
+    pub(super) watcher: Watcher,
+    /// A listener's connections, until they are accepted.
+    pub(super) unaccepted: VecDeque<EndId>,
+    /// The rest is for UDP.
+    pub(super) peer: Option<SocketAddr>,
+    datagrams: VecDeque<(SocketAddr, Vec<u8>)>,
+    queued_bytes: usize,
+    was_refused: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Ports {
+    pub(super) open: BTreeMap<PortId, Port>,
+    /// How many ephemeral ports each host has tried.
+    tried: BTreeMap<HostId, usize>,
+}
+
+impl Ports {
+    /// Returns the address, with a port chosen if it had none, if the socket may have it.
+    pub(super) fn claim(&mut self, mut binding: Binding) -> io::Result<SocketAddr> {
+        let ip = binding.addr.ip().to_canonical();
+        if !ip.is_unspecified() && !ip.is_loopback() && ip != ip_of(binding.host) {
+            let cause = format!("this simulated host's address is {}", ip_of(binding.host));
+            return Err(io::Error::new(ErrorKind::AddrNotAvailable, cause));
+        }
+        let is_free = |it: &_| !self.open.values().any(|port| port.binding.clashes_with(it));
+        if binding.addr.port() != 0 {
+            return (is_free(&binding).then_some(binding.addr)).ok_or(ErrorKind::AddrInUse.into());
+        }
+        binding.is_shared = false;
+        let tried = self.tried.entry(binding.host).or_default();
+        for _ in EPHEMERAL {
+            let port = EPHEMERAL.start() + (*tried % EPHEMERAL.len()) as u16;
+            *tried += 1;
+            binding.addr.set_port(port);
+            if is_free(&binding) {
+                return Ok(binding.addr);
+            }
+        }
+        Err(ErrorKind::AddrInUse.into())
+    }
+
+    pub(super) fn bind(&mut self, mut binding: Binding, medium: &mut Medium) -> io::Result<PortId> {
+        binding.addr = self.claim(binding)?;
+        match binding.protocol {
+            Protocol::Tcp => medium.note(format_args!("listens on {}", binding.addr)),
+            Protocol::Udp => medium.note(format_args!("binds UDP {}", binding.addr)),
+        }
+        let port = Port {
+            binding,
+            watcher: Watcher::default(),
+            unaccepted: VecDeque::new(),
+            peer: None,
+            datagrams: VecDeque::new(),
+            queued_bytes: 0,
+            was_refused: false,
+        };
+        let id = medium.new_id();
+        self.open.insert(id, port);
+        Ok(id)
+    }
+
+    pub(super) fn get(&mut self, id: PortId) -> io::Result<&mut Port> {
+        self.open.get_mut(&id).ok_or(ErrorKind::NotConnected.into())
+    }
+
+    /// The socket that gets what is sent to `addr`. Among those that share a port, the seed chooses.
+    pub(super) fn taker(
+        &mut self,
+        (host, protocol, addr): (HostId, Protocol, SocketAddr),
+        medium: &mut Medium,
+    ) -> Option<&mut Port> {
+        let takes = |it: Binding| it.is_at(host, protocol, addr.port()) && it.takes(addr.ip());
+        let mut takers: Vec<_> = (self.open.values_mut().filter(|it| takes(it.binding))).collect();
+        (!takers.is_empty()).then(|| takers.swap_remove(medium.random.below(takers.len())))
+    }
+
+    // Datagrams.
+
+    /// `to` is the connected peer if it is not given.
+    pub(super) fn send(
+        &mut self,
+        sender: PortId,
+        (bytes, to): (&[u8], Option<SocketAddr>),
+        medium: &mut Medium,
+    ) -> io::Result<usize> {
+        let port = self.get(sender)?;
+        port.take_refusal()?;
+        let Binding { host, addr, .. } = port.binding;
+        if bytes.len() > LONGEST_DATAGRAM {
+            return Err(invalid(format!(
+                "a datagram holds at most {LONGEST_DATAGRAM} bytes"
+            )));
+        }
+        let (to_host, own_ip, to) =
+            medium.find(host, to.or(port.peer).ok_or(ErrorKind::NotConnected)?)?;
+        let bound_ip = addr.ip().to_canonical();
+        if bound_ip.is_loopback() && to_host != host {
+            return Err(invalid("a socket on loopback cannot reach another host"));
+        }
+        let from_ip = if bound_ip.is_unspecified() {
+            own_ip
+        } else {
+            bound_ip
+        };
+        let datagram = Datagram {
+            sender,
+            hosts: (host, to_host),
+            from: (from_ip, addr.port()).into(),
+            to,
+            bytes: bytes.to_vec(),
+        };
+
+        let link = medium.link(datagram.hosts);
+        let is_lost =
+            medium.backlog(datagram.hosts) >= link.buffer || medium.random.chance(link.lose);
+        let (copies, fate) = match is_lost {
+            true => (0, ", which is lost"),
+            false if medium.random.chance(link.double) => (2, ", which is doubled"),
+            false => (1, ""),
+        };
+        let payload = medium.trace.payload(bytes);
+        medium.note(format_args!("sends {to} a datagram of {payload}{fate}"));
+        for datagram in std::iter::repeat_n(datagram, copies) {
+            let at = medium.transmit(datagram.hosts, bytes.len());
+            medium.schedule(at, Arrival::Datagram(datagram));
+        }
+        Ok(bytes.len())
+    }
+
+    pub(super) fn deliver(&mut self, datagram: Datagram, medium: &mut Medium) {
+        let Datagram { hosts, from, .. } = datagram;
+        if !medium.is_open(hosts) {
+            return;
+        }
+        let is_peer =
+            |peer: SocketAddr| (peer.ip().to_canonical(), peer.port()) == (from.ip(), from.port());
+        let taker = self.taker((hosts.1, Protocol::Udp, datagram.to), medium);
+        match taker.filter(|port| port.peer.is_none_or(is_peer)) {
+            Some(port) if port.queued_bytes >= medium.link(hosts).buffer => {
+                medium.note_at(
+                    hosts.1,
+                    format_args!("has no room for a datagram from {from}"),
+                );
+            }
+            Some(port) => {
+                port.queued_bytes += datagram.bytes.len().max(1);
+                let from = as_seen_from(port.binding.addr, from);
+                port.datagrams.push_back((from, datagram.bytes));
+                port.watcher.tell(Ready::READ);
+            }
+            None if medium.is_open((hosts.1, hosts.0)) => {
+                let at = medium.transmit((hosts.1, hosts.0), 0);
+                medium.schedule(at, Arrival::Refusal(datagram.sender));
+            }
+            None => {}
+        }
+    }
+
+    /// Only a connected socket hears of it.
+    pub(super) fn refuse(&mut self, sender: PortId) {
+        if let Some(port) = self.open.get_mut(&sender).filter(|it| it.peer.is_some()) {
+            port.was_refused = true;
+            port.watcher.tell(Ready::READ | Ready::WRITE);
+        }
+    }
+}
+
+impl Port {
+    fn take_refusal(&mut self) -> io::Result<()> {
+        match std::mem::take(&mut self.was_refused) {
+            true => Err(ErrorKind::ConnectionRefused.into()),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn peek(&mut self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.take_refusal()?;
+        let (from, bytes) = self.datagrams.front().ok_or(ErrorKind::WouldBlock)?;
+        Ok((io::Read::read(&mut &bytes[..], buf)?, *from))
+    }
+
+    pub(super) fn receive(
+        &mut self,
+        buf: &mut [u8],
+        medium: &mut Medium,
+    ) -> io::Result<(usize, SocketAddr)> {
+        let (len, from) = self.peek(buf)?;
+        let taken = self.datagrams.pop_front();
+        self.queued_bytes -= taken.map_or(0, |(_, bytes)| bytes.len().max(1));
+        medium.note(format_args!("receives a datagram of {len} B from {from}"));
+        Ok((len, from))
+    }
+}

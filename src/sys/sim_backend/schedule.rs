@@ -1,0 +1,148 @@
+//! Who gets the baton next, and when the clock jumps.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Condvar, PoisonError};
+use std::time::Duration;
+
+use super::bell::Bell;
+use super::medium::HostId;
+use super::network::Network;
+use super::process::Process;
+use crate::sync::{Mutex, lock};
+
+/// A timer that is this far off stands for "never".
+const NEVER: Duration = Duration::from_secs(1000 * 365 * 24 * 3600);
+
+/// Where a real thread waits for the baton.
+#[derive(Default)]
+pub(super) struct Gate(Mutex<bool>, Condvar);
+
+impl Gate {
+    pub(super) fn open(&self) {
+        *lock(&self.0) = true;
+        self.1.notify_one();
+    }
+
+    pub(super) fn pass(&self) {
+        let opened = self.1.wait_while(lock(&self.0), |is_open| !*is_open);
+        *opened.unwrap_or_else(PoisonError::into_inner) = false;
+    }
+
+    /// Returns whether it opened within `limit` of real time.
+    pub(super) fn pass_within(&self, limit: Duration) -> bool {
+        let waited = (self.1).wait_timeout_while(lock(&self.0), limit, |is_open| !*is_open);
+        std::mem::take(&mut waited.unwrap_or_else(PoisonError::into_inner).0)
+    }
+}
+
+pub(super) type ThreadNumber = u64;
+
+pub(super) struct SimThread {
+    pub(super) host: HostId,
+    /// Its host's name and its own.
+    pub(super) name: Arc<str>,
+    pub(super) gate: Arc<Gate>,
+    /// It can run once this has rung, or once the time is `wakes_at`.
+    pub(super) bell: Arc<Bell>,
+    pub(super) wakes_at: Option<Duration>,
+}
+
+#[derive(Default)]
+pub(crate) struct HostLife {
+    pub(crate) process: Option<Arc<Process>>,
+    pub(crate) is_paused: bool,
+}
+
+/// When the baton goes back to the script.
+#[derive(Clone, Copy)]
+pub(crate) enum Goal {
+    Time(Duration),
+    Exit(HostId),
+    AllExits,
+}
+
+/// Why a simulation cannot go on.
+#[derive(Clone)]
+pub(crate) enum Halt {
+    /// The text begins with who did it.
+    Panic(String),
+    Error(String),
+    Blocked(String),
+    Deadlock,
+    TimeLimit(Duration),
+}
+
+pub(crate) struct Scheduler {
+    pub(crate) hosts: Vec<HostLife>,
+    pub(crate) time_limit: Duration,
+    pub(crate) halt: Option<Halt>,
+    pub(super) goal: Goal,
+    /// Those of the processes that are running.
+    pub(super) threads: BTreeMap<ThreadNumber, SimThread>,
+}
+
+impl Scheduler {
+    pub(super) fn new() -> Self {
+        Self {
+            hosts: Vec::new(),
+            time_limit: Duration::from_secs(3600),
+            halt: None,
+            goal: Goal::AllExits,
+            threads: BTreeMap::new(),
+        }
+    }
+
+    /// Lets time pass until a thread can run, and draws one of those that can. `None` is the script.
+    pub(super) fn choose(&mut self, network: &mut Network) -> Option<ThreadNumber> {
+        loop {
+            network.deliver_due();
+            let medium = &mut network.medium;
+            if self.halt.is_some() || self.has_met_goal(medium.now) {
+                return None;
+            }
+            let unpaused =
+                || (self.threads.iter()).filter(|(_, it)| !self.hosts[it.host].is_paused);
+            let can_run = |it: &SimThread| {
+                it.bell.has_rung() || it.wakes_at.is_some_and(|at| at <= medium.now)
+            };
+            let runnable: Vec<_> = unpaused().filter(|(_, it)| can_run(it)).collect();
+            let next = match runnable.len() {
+                0 => (unpaused()
+                    .filter_map(|(_, it)| it.wakes_at)
+                    .chain(medium.next_arrival()))
+                .min(),
+                _ => Some(medium.now),
+            };
+            medium.now = match (self.goal, next.filter(|next| *next < NEVER)) {
+                (Goal::Time(goal), next) => next.unwrap_or(NEVER).min(goal),
+                (_, Some(next)) if next <= self.time_limit => next,
+                (_, next) => {
+                    self.halt =
+                        Some(next.map_or(Halt::Deadlock, |_| Halt::TimeLimit(self.time_limit)));
+                    return None;
+                }
+            };
+            if !runnable.is_empty() {
+                return Some(*runnable[medium.random.below(runnable.len())].0);
+            }
+        }
+    }
+
+    /// The state of the host of `process`, unless that has ended.
+    pub(crate) fn life_of(&self, process: &Arc<Process>) -> Option<&HostLife> {
+        let is_running = |life: &&HostLife| {
+            life.process
+                .as_ref()
+                .is_some_and(|it| Arc::ptr_eq(it, process))
+        };
+        self.hosts.get(process.host).filter(is_running)
+    }
+
+    fn has_met_goal(&self, now: Duration) -> bool {
+        match self.goal {
+            Goal::Time(goal) => goal.min(NEVER) <= now,
+            Goal::Exit(host) => self.hosts[host].process.is_none(),
+            Goal::AllExits => self.hosts.iter().all(|host| host.process.is_none()),
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! A real thread's part in a simulation: taking its seat, passing the baton, and leaving.
+
+use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
+use std::rc::Rc;
+use std::sync::{Arc, MutexGuard};
+use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
+
+use tracing::span::EnteredSpan;
+
+use super::bell::Bell;
+use super::process::Process;
+use super::schedule::{Gate, Halt, SimThread, ThreadNumber};
+use super::world::{World, WorldState};
+use crate::panic;
+
+/// The virtual time of a poll or a wait. Without it, a task that spins would stop the clock.
+const STEP: Duration = Duration::from_micros(1);
+const SLOWEST_START: Duration = Duration::from_micros(200);
+
+thread_local! {
+    /// Has no destructor, so that it still works in the destructors of other thread-locals.
+    static CURRENT: Cell<ManuallyDrop<Option<Rc<Occupant>>>> = const { Cell::new(ManuallyDrop::new(None)) };
+    /// First used before the thread's code runs, and so dropped after all that this code has used.
+    static DEPARTURE: Cell<Option<Departure>> = const { Cell::new(None) };
+}
+
+/// A thread's place in the schedule. It is made before the real thread, so that the run does not
+/// depend on when that starts. Dropping it passes the baton on.
+pub(crate) struct SimSeat {
+    pub(crate) world: Arc<World>,
+    pub(crate) process: Arc<Process>,
+    /// For `park`.
+    pub(crate) bell: Arc<Bell>,
+    number: ThreadNumber,
+    gate: Arc<Gate>,
+}
+
+impl SimSeat {
+    pub(crate) fn reserve(
+        world: &Arc<World>,
+        process: &Arc<Process>,
+        name: &str,
+    ) -> io::Result<Self> {
+        let mut state = world.lock();
+        if state.is_over {
+            return Err(io::Error::other("the simulation is over"));
+        }
+        let medium = &mut state.network.medium;
+        let (number, gate, bell) = (medium.new_id(), Arc::<Gate>::default(), Arc::default());
+        let thread = SimThread {
+            host: process.host,
+            name: format!("{}/{name}", process.name).into(),
+            gate: gate.clone(),
+            bell: Arc::default(),
+            wakes_at: Some(medium.now + medium.random.duration(Duration::ZERO..=SLOWEST_START)),
+        };
+        state.scheduler.threads.insert(number, thread);
+        Ok(Self {
+            world: world.clone(),
+            process: process.clone(),
+            bell,
+            number,
+            gate,
+        })
+    }
+
+    /// Waits for the baton, and runs `code` as this thread of the simulation. A thread that then
+    /// `exits` keeps its seat until it has dropped its thread-locals.
+    pub(crate) fn occupy(self, exits: bool, code: impl FnOnce()) {
+        self.gate.pass();
+        let occupant = Rc::new(Occupant {
+            seat: self,
+            span: RefCell::new(None),
+            may_unwind: Cell::new(cfg!(panic = "unwind")),
+        });
+        let (world, departure) = (occupant.seat.world.clone(), Departure);
+        let _leaves_on_return = match exits {
+            true => DEPARTURE.replace(Some(departure)),
+            false => Some(departure),
+        };
+        replace_current(Some(occupant.clone()));
+        let has_logger = !world.logger.is::<tracing::subscriber::NoSubscriber>();
+        let _logger = has_logger.then(|| tracing::dispatcher::set_default(&world.logger));
+        panic::witness::set(Some(Occupant::note_panic));
+
+        if world.lock().is_over {
+            panic::witness::mute();
+            panic::contain("a destructor", || drop(code));
+        } else {
+            occupant.note(format_args!("starts"));
+            occupant.stamp_logs();
+            panic::contain("the thread", code);
+        }
+        occupant.may_unwind.set(false);
+        occupant.span.take();
+    }
+
+    fn vacate(&self) {
+        let mut state = self.world.lock();
+        state.scheduler.threads.remove(&self.number);
+        state.frozen.remove(&self.number);
+        self.world.hand_on(state, Some(self.number));
+    }
+}
+
+impl Drop for SimSeat {
+    fn drop(&mut self) {
+        self.vacate();
+    }
+}
+
+struct Departure;
+
+impl Drop for Departure {
+    fn drop(&mut self) {
+        panic::witness::set(None);
+        replace_current(None);
+    }
+}
+
+#[inline]
+fn replace_current(occupant: Option<Rc<Occupant>>) -> Option<Rc<Occupant>> {
+    ManuallyDrop::into_inner(CURRENT.replace(ManuallyDrop::new(occupant)))
+}
+
+/// The calling thread, as a part of a simulation.
+pub(crate) struct Occupant {
+    pub(crate) seat: SimSeat,
+    span: RefCell<Option<EnteredSpan>>,
+    may_unwind: Cell<bool>,
+}
+
+impl Occupant {
+    #[inline]
+    pub(crate) fn current() -> Option<Rc<Self>> {
+        let current = replace_current(None)?;
+        replace_current(Some(current.clone()));
+        Some(current)
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, WorldState> {
+        self.seat.world.lock()
+    }
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        self.lock().network.medium.now
+    }
+
+    pub(crate) fn now(&self) -> Instant {
+        self.seat.world.epoch + self.elapsed()
+    }
+
+    pub(crate) fn note(&self, what: fmt::Arguments<'_>) {
+        self.lock().network.medium.note(what);
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        self.lock().is_over
+    }
+
+    /// The next number of the simulation's own copy of a counter.
+    pub(crate) fn next_serial(&self, address: usize) -> u64 {
+        let mut state = self.lock();
+        let next = state.serials.entry(address).or_default();
+        std::mem::replace(next, *next + 1)
+    }
+
+    pub(crate) fn park(&self, until: Option<Instant>) {
+        self.wait(&self.seat.bell, until);
+        self.seat.bell.answer();
+    }
+
+    /// Gives up the baton until `bell` has rung or the time has come, and this thread is drawn.
+    pub(super) fn wait(&self, bell: &Arc<Bell>, until: Option<Instant>) {
+        let SimSeat { world, number, .. } = &self.seat;
+        let mut state = world.lock();
+        if !state.is_over {
+            state.network.medium.now += STEP;
+            if let Some(thread) = state.scheduler.threads.get_mut(number) {
+                thread.bell = bell.clone();
+                thread.wakes_at = until.map(|until| until.saturating_duration_since(world.epoch));
+            }
+            if !world.hand_on(state, Some(*number)) {
+                self.seat.gate.pass();
+            }
+            state = world.lock();
+        }
+        let is_over = state.is_over;
+        drop(state);
+        match is_over {
+            true => self.die(),
+            false => self.stamp_logs(),
+        }
+    }
+
+    /// Another thread may get to run between any two polls.
+    pub(crate) fn after_poll(&self) {
+        let mut state = self.lock();
+        state.steps += 1;
+        let preemption = state.preemption;
+        if state.network.medium.random.chance(preemption) {
+            drop(state);
+            return self.wait(&self.seat.bell, Some(self.seat.world.epoch));
+        }
+        state.network.medium.now += STEP;
+        drop(state);
+        self.stamp_logs();
+    }
+
+    /// Unwinds the thread, which frees what it holds. Where that would abort, it sleeps for good.
+    fn die(&self) -> ! {
+        panic::witness::mute();
+        if self.may_unwind.get() && !thread::panicking() {
+            std::panic::resume_unwind(Box::new("the simulation is over"));
+        }
+        self.seat.vacate();
+        loop {
+            thread::park();
+        }
+    }
+
+    /// Its level is the highest, so that no filter takes it from the events that it lets through.
+    fn stamp_logs(&self) {
+        let host = &*self.seat.process.name;
+        panic::contain("the log's subscriber", || {
+            self.span.take();
+            let span = tracing::error_span!(parent: None, "sim", host, time = ?self.elapsed());
+            self.span.replace(Some(span.entered()));
+        });
+    }
+
+    fn note_panic(culprit: &dyn fmt::Display, message: &str) {
+        if let Some(occupant) = Self::current() {
+            let what = format!("{culprit} panicked: {message}");
+            let mut state = occupant.lock();
+            state.network.medium.note(format_args!("{what}"));
+            let who = state.network.medium.actor.clone();
+            state.halt(Halt::Panic(format!("on {who}, {what}")));
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! One simulation's state, and what its script does to it.
+//!
+//! A process that ends leaves its threads frozen where they wait, so that not even a destructor
+//! runs. They are unwound only when the whole simulation is over.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, MutexGuard};
+use std::time::{Duration, Instant};
+
+use tracing::Dispatch;
+
+use super::medium::{HostId, Machine, Medium};
+use super::network::Network;
+use super::process::Process;
+use super::random::Random;
+use super::schedule::{Gate, Goal, Halt, HostLife, Scheduler, SimThread, ThreadNumber};
+use crate::sync::{Mutex, lock};
+
+const SCRIPT: &str = "script";
+
+pub(crate) struct World {
+    /// What the clock shows at the start.
+    pub(super) epoch: Instant,
+    /// The script's subscriber, which the hosts log to as well.
+    pub(super) logger: Dispatch,
+    script_gate: Arc<Gate>,
+    state: Mutex<WorldState>,
+}
+
+pub(crate) struct WorldState {
+    pub(crate) network: Network,
+    pub(crate) scheduler: Scheduler,
+    /// For the user, whose draws then change nothing else.
+    pub(crate) random: Random,
+    /// How long a thread may keep the baton, in real time.
+    pub(crate) patience: Duration,
+    /// How likely a loop offers the baton between two polls.
+    pub(super) preemption: f64,
+    /// Counters that would otherwise be the process's, by their addresses.
+    pub(super) serials: BTreeMap<usize, u64>,
+    /// `None` while the script has it.
+    pub(super) baton: Option<ThreadNumber>,
+    /// Changes whenever the holder of the baton shows a sign of life.
+    pub(super) steps: u64,
+    pub(super) frozen: BTreeMap<ThreadNumber, SimThread>,
+    /// The thread that did not give the baton back.
+    blocked: Option<ThreadNumber>,
+    pub(super) is_over: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ending {
+    /// The kernel closes the process's sockets.
+    Exit,
+    /// The host falls silent.
+    PowerLoss,
+}
+
+impl World {
+    pub(crate) fn new(seed: u64) -> Arc<Self> {
+        let mut random = Random::new(seed);
+        let state = WorldState {
+            network: Network::new(Medium::new(random.fork(), SCRIPT.into())),
+            scheduler: Scheduler::new(),
+            // Some faults need a loop to run on undisturbed, and others need it interrupted.
+            preemption: [0.0, 0.05, 0.5][random.below(3)],
+            random,
+            patience: Duration::from_secs(5),
+            serials: BTreeMap::new(),
+            baton: None,
+            steps: 0,
+            frozen: BTreeMap::new(),
+            blocked: None,
+            is_over: false,
+        };
+        Arc::new(Self {
+            epoch: Instant::now(),
+            logger: tracing::dispatcher::get_default(Dispatch::clone),
+            script_gate: Arc::default(),
+            state: Mutex::new(state),
+        })
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, WorldState> {
+        lock(&self.state)
+    }
+
+    /// Lets the hosts run until the goal is met.
+    pub(crate) fn run(&self, goal: Goal) -> Result<(), Halt> {
+        let mut state = self.lock();
+        state.scheduler.goal = goal;
+        self.hand_on(state, None);
+        self.await_baton();
+        self.lock().scheduler.halt.clone().map_or(Ok(()), Err)
+    }
+
+    /// Gives the baton to whoever is next. Returns whether that is the thread `from`, which then
+    /// need not wait at its gate.
+    pub(super) fn hand_on(
+        &self,
+        mut guard: MutexGuard<'_, WorldState>,
+        from: Option<ThreadNumber>,
+    ) -> bool {
+        let state = &mut *guard;
+        if state.baton != from {
+            return false;
+        }
+        state.steps += 1;
+        state.baton = match state.is_over {
+            true => None,
+            false => state.scheduler.choose(&mut state.network),
+        };
+        let (gate, actor) = match state.baton.map(|next| &state.scheduler.threads[&next]) {
+            Some(_) if state.baton == from => return true,
+            Some(next) => (next.gate.clone(), next.name.clone()),
+            None => (self.script_gate.clone(), SCRIPT.into()),
+        };
+        state.network.medium.actor = actor;
+        drop(guard);
+        gate.open();
+        false
+    }
+
+    /// Has the script wait for the baton, and take it from a thread that keeps it.
+    fn await_baton(&self) {
+        let (patience, mut seen) = (self.lock().patience, None);
+        let mut quiet_looks = 0;
+        while !self.script_gate.pass_within(patience / 4) {
+            let mut state = self.lock();
+            let is_quiet = seen.replace(state.steps) == Some(state.steps);
+            quiet_looks = if is_quiet { quiet_looks + 1 } else { 0 };
+            if quiet_looks >= 4 && state.baton.is_some() {
+                state.blocked = state.baton.take();
+                let culprit = std::mem::replace(&mut state.network.medium.actor, SCRIPT.into());
+                state.halt(Halt::Blocked(format!(
+                    "{culprit} has not yielded for {patience:?} of real time"
+                )));
+                return;
+            }
+        }
+    }
+
+    pub(crate) fn signal(&self, host: HostId, signal: i32) {
+        let state = self.lock();
+        let (process, now) = (
+            state.scheduler.hosts[host].process.clone(),
+            state.network.medium.now,
+        );
+        drop(state);
+        if process.is_some_and(|process| !process.deliver(signal, now)) {
+            let mut state = self.lock();
+            (state.network.medium).note_at(host, format_args!("dies of the signal"));
+            state.end_process(host, Ending::Exit);
+        }
+    }
+
+    /// Unwinds every thread, one at a time.
+    pub(crate) fn tear_down(&self) {
+        let mut state = self.lock();
+        state.is_over = true;
+        let mut running = std::mem::take(&mut state.scheduler.threads);
+        state.frozen.append(&mut running);
+        while let Some((number, thread)) = state.frozen.pop_first() {
+            let is_blocked = state.blocked == Some(number);
+            state.baton = (!is_blocked).then_some(number);
+            drop(state);
+            thread.gate.open();
+            if !is_blocked {
+                self.await_baton();
+            }
+            state = self.lock();
+        }
+    }
+}
+
+impl WorldState {
+    pub(crate) fn add_host(&mut self, name: &str) -> HostId {
+        let (name, is_up) = (name.into(), true);
+        self.network.medium.machines.push(Machine { name, is_up });
+        self.scheduler.hosts.push(HostLife::default());
+        self.scheduler.hosts.len() - 1
+    }
+
+    /// The host must have none. The new one has no thread yet.
+    pub(crate) fn start_process(&mut self, host: HostId) -> Arc<Process> {
+        let machine = &mut self.network.medium.machines[host];
+        machine.is_up = true;
+        let process = Process::new(host, machine.name.clone());
+        self.scheduler.hosts[host].process = Some(process.clone());
+        self.network.retransmit();
+        process
+    }
+
+    pub(crate) fn end_process(&mut self, host: HostId, ending: Ending) {
+        self.scheduler.hosts[host] = HostLife::default();
+        let threads = self
+            .scheduler
+            .threads
+            .extract_if(.., |_, it| it.host == host);
+        self.frozen.extend(threads);
+        let medium = &mut self.network.medium;
+        medium.machines[host].is_up &= ending == Ending::Exit;
+        let actor = std::mem::replace(&mut medium.actor, medium.machines[host].name.clone());
+        self.network.close_all_of(host, ending == Ending::PowerLoss);
+        self.network.medium.actor = actor;
+    }
+
+    /// The first cause is the one that counts.
+    pub(crate) fn halt(&mut self, halt: Halt) {
+        self.scheduler.halt.get_or_insert(halt);
+    }
+}
