@@ -120,7 +120,7 @@ impl Drop for IdleCount {
 pub struct PoolMetrics {
     /// Connections that lie idle.
     pub idle: u64,
-    /// Connections that are leased or being made.
+    /// Callers that hold a lease, or have their turn and are getting one.
     pub in_use: u64,
     /// Callers that wait for one.
     pub waiting: u64,

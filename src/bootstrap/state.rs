@@ -115,8 +115,12 @@ impl ServerState {
     fn update(&self, change: impl FnOnce(&mut ServerTally)) {
         let mut tally = lock(&self.tally);
         change(&mut tally);
-        let paused = std::mem::take(&mut tally.paused);
+        let mut paused = std::mem::take(&mut tally.paused);
         drop(tally);
+        // They pause again in the order of their waking, so the last one to get room goes last.
+        if !paused.is_empty() {
+            paused.rotate_left(1);
+        }
         paused.into_iter().for_each(Waker::wake);
     }
 

@@ -63,7 +63,7 @@ pub struct Metrics {
     pub throttled: u64,
     /// Pipelines and HTTP connections so far that reached their maximum age.
     pub aged_out: u64,
-    /// HTTP connections so far that were closed at their body or write-stall timeout.
+    /// Pipelines and HTTP connections so far that were closed at their body or write-stall timeout.
     pub stalled_clients: u64,
 }
 

@@ -18,7 +18,8 @@ const LEAST_WEIGHT: f64 = 0.001;
 ///
 /// Each loop gets a share of the choices by the square of the fraction of its time that it was idle,
 /// over about the last quarter of a second. So one that is half busy gets a fifth beside an idle one,
-/// and a burst is spread by the same shares. Each choice takes a lock and looks at every loop.
+/// and a burst is spread by the same shares. Each choice takes a lock and looks at every loop. Only choices
+/// look, so after a longer pause between two, the first goes by the average over that pause.
 ///
 /// It cannot move a connection that turns heavy later. A [maximum age](crate::pipeline::Pipeline::max_age)
 /// has clients come back to be placed anew.

@@ -1,4 +1,4 @@
-//! Relaying two streams to each other.
+//! Copying two streams to each other.
 
 use std::future::poll_fn;
 use std::io;
@@ -10,7 +10,6 @@ use bytes::{Buf, Bytes};
 use futures_io::{AsyncRead, AsyncWrite};
 
 use super::delivery::QueueGauge;
-use super::info::Channel;
 use super::pipes::SparePipes;
 use super::scratch;
 use crate::event_loop::budget;
@@ -24,7 +23,7 @@ const BULK: usize = 16 * 1024;
 ///
 /// When one side reaches EOF the other is closed for writing, and the opposite direction goes on.
 /// A direction holds only what its writer has not taken yet, at most 64 KiB, so a slow reader slows
-/// its writer down. Between channels, [`relay`] does the same at less cost.
+/// its writer down. Between channels, [`relay`](super::relay) costs less, and ends more carefully.
 ///
 /// ```no_run
 /// use loopgroup::net::{TcpChannel, copy_bidirectional};
@@ -50,52 +49,88 @@ where
     A: AsyncRead + AsyncWrite + Unpin,
     B: AsyncRead + AsyncWrite + Unpin,
 {
-    join(End(a, QueueGauge::unknown()), End(b, QueueGauge::unknown())).await
+    let (a, b) = (
+        RelayEnd(a, QueueGauge::unknown()),
+        RelayEnd(b, QueueGauge::unknown()),
+    );
+    let mut copier = Copier::new(a, b, false);
+    poll_fn(|cx| copier.poll(cx)).await
 }
 
-/// [`copy_bidirectional`] between two channels, with its errors and cancel safety.
-///
-/// On Linux, if both are [plain TCP](Channel::as_plain_tcp), large transfers go through a pipe by
-/// `splice`, with no copy. An idle relay holds no buffer and no pipe: a loop's relays share two
-/// spare ones. A relay cannot tell where a message ends, so a drain waits for it until the timeout.
-pub async fn relay<A, B>(a: A, b: B) -> io::Result<(u64, u64)>
-where
-    A: Channel + AsyncRead + AsyncWrite + Unpin,
-    B: Channel + AsyncRead + AsyncWrite + Unpin,
-{
-    join(
-        End(a, QueueGauge::of_channel()),
-        End(b, QueueGauge::of_channel()),
-    )
-    .await
+pub(super) struct RelayEnd<S>(pub(super) S, pub(super) QueueGauge<S>);
+
+/// Both directions between two streams.
+pub(super) struct Copier<A, B> {
+    pub(super) a: RelayEnd<A>,
+    pub(super) b: RelayEnd<B>,
+    there: Direction,
+    back: Direction,
+    swapped: bool,
+    /// Whether the EOF that follows a reset counts as that reset. The system tells of one only once,
+    /// and a write may have been the first to hear.
+    remembers_resets: bool,
 }
 
-struct End<S>(S, QueueGauge<S>);
-
-async fn join<A, B>(mut a: End<A>, mut b: End<B>) -> io::Result<(u64, u64)>
+impl<A, B> Copier<A, B>
 where
     A: AsyncRead + AsyncWrite + Unpin,
     B: AsyncRead + AsyncWrite + Unpin,
 {
-    let (mut there, mut back) = (Direction::new(), Direction::new());
-    let mut swapped = false;
-    poll_fn(|cx| {
-        // The two take turns at going first, since the first may use up the task's budget.
-        swapped = !swapped;
-        if swapped {
-            back.advance(cx, &mut b, &mut a)?;
+    pub(super) fn new(a: RelayEnd<A>, b: RelayEnd<B>, remembers_resets: bool) -> Self {
+        Self {
+            a,
+            b,
+            there: Direction::new(),
+            back: Direction::new(),
+            swapped: false,
+            remembers_resets,
         }
-        there.advance(cx, &mut a, &mut b)?;
-        if !swapped {
-            back.advance(cx, &mut b, &mut a)?;
+    }
+
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<(u64, u64)>> {
+        // The two take turns at going first, since the first may use up the task's budget.
+        self.swapped = !self.swapped;
+        let Self {
+            a, b, there, back, ..
+        } = self;
+        for goes_back in [self.swapped, !self.swapped] {
+            if goes_back {
+                back.reader_was_reset = self.remembers_resets && there.writer_was_reset();
+                back.advance(cx, b, a)?;
+            } else {
+                there.reader_was_reset = self.remembers_resets && back.writer_was_reset();
+                there.advance(cx, a, b)?;
+            }
         }
         if !(there.is_over() && back.is_over()) {
             return Poll::Pending;
         }
         let failure = there.write_error.take().or(back.write_error.take());
         Poll::Ready(failure.map_or(Ok((there.copied, back.copied)), Err))
-    })
-    .await
+    }
+
+    pub(super) fn copied(&self) -> u64 {
+        self.there.copied + self.back.copied
+    }
+
+    /// What has become of the output to `a`, and of that to `b`.
+    pub(super) fn outputs(&self) -> [RelayOutput; 2] {
+        [(&self.back, &self.there), (&self.there, &self.back)].map(|(to, from)| match to.stage {
+            _ if to.has_write_failed || matches!(from.stage, Stage::Flushing) => {
+                RelayOutput::Broken
+            }
+            Stage::Ended => RelayOutput::Whole,
+            _ => RelayOutput::CutShort,
+        })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RelayOutput {
+    Whole,
+    CutShort,
+    /// Its own stream has failed.
+    Broken,
 }
 
 struct Direction {
@@ -107,6 +142,8 @@ struct Direction {
     stage: Stage,
     read_error: Option<io::Error>,
     write_error: Option<io::Error>,
+    has_write_failed: bool,
+    reader_was_reset: bool,
 }
 
 enum Unwritten {
@@ -138,7 +175,13 @@ impl Direction {
             stage: Stage::Copying { flushed: true },
             read_error: None,
             write_error: None,
+            has_write_failed: false,
+            reader_was_reset: false,
         }
+    }
+
+    fn writer_was_reset(&self) -> bool {
+        (self.write_error.as_ref()).is_some_and(|it| it.kind() == io::ErrorKind::ConnectionReset)
     }
 
     /// Whether it will pass nothing more on.
@@ -150,8 +193,8 @@ impl Direction {
     fn advance(
         &mut self,
         cx: &mut Context<'_>,
-        from: &mut End<impl AsyncRead + Unpin>,
-        to: &mut End<impl AsyncWrite + Unpin>,
+        from: &mut RelayEnd<impl AsyncRead + Unpin>,
+        to: &mut RelayEnd<impl AsyncWrite + Unpin>,
     ) -> io::Result<()> {
         let Poll::Ready(written) = self.poll_copy(cx, from, to) else {
             return Ok(());
@@ -160,7 +203,7 @@ impl Direction {
             return Err(error);
         }
         if let Err(error) = written {
-            self.write_error = Some(error);
+            (self.write_error, self.has_write_failed) = (Some(error), true);
             (self.stage, self.unwritten) = (Stage::Discarding, Unwritten::Nothing);
         }
         if let Stage::Discarding = self.stage {
@@ -178,8 +221,8 @@ impl Direction {
     fn poll_copy(
         &mut self,
         cx: &mut Context<'_>,
-        from: &mut End<impl AsyncRead + Unpin>,
-        to: &mut End<impl AsyncWrite + Unpin>,
+        from: &mut RelayEnd<impl AsyncRead + Unpin>,
+        to: &mut RelayEnd<impl AsyncWrite + Unpin>,
     ) -> Poll<io::Result<()>> {
         loop {
             match self.stage {
@@ -210,8 +253,8 @@ impl Direction {
     fn poll_transfer(
         &mut self,
         cx: &mut Context<'_>,
-        from: &mut End<impl AsyncRead + Unpin>,
-        to: &mut End<impl AsyncWrite + Unpin>,
+        from: &mut RelayEnd<impl AsyncRead + Unpin>,
+        to: &mut RelayEnd<impl AsyncWrite + Unpin>,
     ) -> Poll<io::Result<()>> {
         match ready!(self.poll_splice(cx, from, to)) {
             Ok(0) => {}
@@ -242,8 +285,8 @@ impl Direction {
     fn poll_splice<A, B>(
         &mut self,
         cx: &mut Context<'_>,
-        from: &End<A>,
-        to: &End<B>,
+        from: &RelayEnd<A>,
+        to: &RelayEnd<B>,
     ) -> Poll<io::Result<usize>> {
         let is_worth_it = self.is_bulk && to.1.plain_tcp(&to.0).is_some();
         let Some(source) = from.1.plain_tcp(&from.0).filter(|_| is_worth_it) else {
@@ -270,7 +313,7 @@ impl Direction {
     fn poll_write_rest(
         &mut self,
         cx: &mut Context<'_>,
-        to: &mut End<impl AsyncWrite + Unpin>,
+        to: &mut RelayEnd<impl AsyncWrite + Unpin>,
     ) -> Poll<io::Result<()>> {
         let (count, left) = match &mut self.unwritten {
             Unwritten::Nothing => return Poll::Ready(Ok(())),
@@ -301,6 +344,9 @@ impl Direction {
     /// Returns how many bytes there are to pass on.
     fn note_read(&mut self, read: io::Result<usize>) -> usize {
         match read {
+            Ok(0) if self.reader_was_reset => {
+                return self.note_read(Err(io::ErrorKind::ConnectionReset.into()));
+            }
             Ok(0) => self.stage = Stage::Closing,
             Ok(count) => {
                 self.is_bulk = count >= BULK;

@@ -55,14 +55,14 @@ impl FileRegion {
     }
 }
 
-/// Sends part of a file behind what has been written to `channel`, and flushes.
+/// Sends part of a file after what has been written to `channel`, and flushes.
 ///
 /// On Linux a [plain TCP](Channel::as_plain_tcp) channel gets it by `sendfile`, with no copy.
 /// Otherwise it is read and written 256 KiB at a time. Either way the disk is waited for on a
 /// blocking thread, unless the region [may block the loop](FileRegion::may_block_loop).
 ///
 /// ```
-/// use loopgroup::net::{FileRegion, TcpChannel, send_file};
+/// use loopgroup::net::{FileRegion, TcpChannel, close_gracefully, send_file};
 /// use loopgroup::task::spawn_blocking;
 /// use std::{fs::File, io};
 ///
@@ -72,14 +72,17 @@ impl FileRegion {
 ///         let len = file.metadata()?.len();
 ///         io::Result::Ok(FileRegion::new(file, 0..len))
 ///     };
-///     send_file(&mut channel, spawn_blocking(open).await??).await
+///     send_file(&mut channel, spawn_blocking(open).await??).await?;
+///     // A plain drop could lose the end of the file, if the peer has sent something.
+///     close_gracefully(channel).await
 /// }
 /// ```
 ///
 /// # Errors
 ///
 /// Fails as the channel or the file does, with `UnexpectedEof` if the file ends before the range
-/// does, and with `InvalidInput` if the range is reversed.
+/// does, and with `InvalidInput` if the range is reversed. Call
+/// [`reset_on_drop`](Channel::reset_on_drop) then, if the peer could take a part for the whole.
 ///
 /// # Cancel safety
 ///
@@ -101,7 +104,7 @@ pub(crate) struct FileSender {
     region: FileRegion,
     read: Bytes,
     job: Option<Pin<Box<dyn Future<Output = io::Result<FileStep>> + Send>>>,
-    /// The socket for the blocking thread, which may outlive the channel.
+    /// The socket for the blocking thread. A job that has not begun does not keep it open.
     duplicate: Option<Arc<Socket>>,
     must_copy: bool,
 }
@@ -133,6 +136,10 @@ impl FileSender {
 
     pub(crate) fn is_done(&self) -> bool {
         self.region.range.is_empty() && self.read.is_empty()
+    }
+
+    pub(crate) fn waits_for_disk(&self) -> bool {
+        self.job.is_some()
     }
 
     /// Resolves when the transport has taken some of what is left, of which there must be some.
@@ -176,7 +183,7 @@ impl FileSender {
         range.start += count as u64;
         if count == 0 {
             let missing = range.end - range.start;
-            let problem = format!("the file has ended {missing} bytes before its range");
+            let problem = format!("the file has ended {missing} bytes before the end of its range");
             return Err(io::Error::new(ErrorKind::UnexpectedEof, problem));
         }
         Ok(())
@@ -230,9 +237,12 @@ impl FileSender {
             },
         };
         let part = self.next(SENT_OFF_LOOP);
-        self.poll_new_job(cx, move || match send(SockRef::from(&*socket), part) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(FileStep::Again),
-            step => step,
+        let socket = Arc::downgrade(&socket);
+        self.poll_new_job(cx, move || {
+            match socket.upgrade().map(|it| send(SockRef::from(&*it), part)) {
+                Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => Ok(FileStep::Again),
+                step => step.unwrap_or(Ok(FileStep::Again)),
+            }
         })
     }
 

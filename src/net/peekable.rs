@@ -113,6 +113,7 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
             let problem = format!("the peer's first {MOST_PEEKED} bytes were not recognised");
             return Poll::Ready(Err(io::Error::new(ErrorKind::InvalidData, problem)));
         }
+        let room = READ_AT_ONCE.min(MOST_PEEKED - self.unread.len());
         let keep = |bytes: &[u8]| {
             self.unread.extend_from_slice(bytes);
             match bytes {
@@ -120,7 +121,7 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
                 _ => Ok(()),
             }
         };
-        scratch::poll_read(Pin::new(&mut self.stream), cx, READ_AT_ONCE, keep).map(|read| read?)
+        scratch::poll_read(Pin::new(&mut self.stream), cx, room, keep).map(|read| read?)
     }
 
     /// Takes the [PROXY header](ProxyHeader) with which the stream must begin, in either version.
@@ -131,7 +132,7 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
     ///
     /// # Errors
     ///
-    /// Fails with `InvalidData` as soon as the input cannot be a header, and otherwise as
+    /// Fails with `InvalidData` if the input does not begin with a valid header, and otherwise as
     /// [`peek`](Self::peek) does, whose panics and cancel safety it has too.
     pub async fn read_proxy_header(&mut self, timeout: Duration) -> io::Result<ProxyHeader>
     where

@@ -204,15 +204,22 @@ fn parse_v2(bytes: &[u8]) -> Parsed {
     let Some(body) = bytes.get(16..len) else {
         return Ok(None);
     };
-    // With no family, nothing tells where the fields begin, and the whole body is to be skipped.
+    // The body is then to be skipped, whatever it holds. With no family, it is fields if anything.
     let Some(addresses_len) = addresses_len else {
-        return Ok(Some((ProxyHeader::default(), len)));
+        let has_fields = family == 0 && are_tlvs(body);
+        let (addresses, tlvs) = (
+            None,
+            if has_fields {
+                body.to_vec()
+            } else {
+                Vec::new()
+            },
+        );
+        return Ok(Some((ProxyHeader { addresses, tlvs }, len)));
     };
     let parts = body.split_at_checked(addresses_len);
     let (mut block, tlvs) = parts.ok_or("it is too short for its addresses")?;
-    let mut rest = tlvs;
-    while next_tlv(&mut rest).is_some() {}
-    if !rest.is_empty() {
+    if !are_tlvs(tlvs) {
         return Err("a TLV runs past its end");
     }
     let mut ip = || match addresses_len {
@@ -224,6 +231,11 @@ fn parse_v2(bytes: &[u8]) -> Parsed {
         .map(|(from, to)| ((from, block.get_u16()).into(), (to, block.get_u16()).into()));
     let tlvs = tlvs.to_vec();
     Ok(Some((ProxyHeader { addresses, tlvs }, len)))
+}
+
+fn are_tlvs(mut bytes: &[u8]) -> bool {
+    while next_tlv(&mut bytes).is_some() {}
+    bytes.is_empty()
 }
 
 fn next_tlv<'a>(bytes: &mut &'a [u8]) -> Option<(u8, &'a [u8])> {

@@ -235,6 +235,7 @@ impl Host {
             Self::Name(name) => {
                 return match resolver {
                     Some(resolver) => resolver(name, port).await,
+                    None if crate::sys::is_simulated() => lookup::host_addrs(&name, port),
                     None => unblock(move || lookup::host_addrs(&name, port)).await,
                 };
             }

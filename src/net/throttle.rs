@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::info::{Channel, channel_through};
+use super::info::{Channel, PlainTcp, channel_through};
 use crate::event_loop::clock::after;
 use crate::event_loop::local;
 use crate::sync::lock;
@@ -16,13 +16,17 @@ use crate::time::{self, Sleep};
 
 /// The most that a stream gets in one turn.
 const LARGEST_SHARE: usize = 64 * 1024;
-/// What a reader asks for at first, and at least. It cannot know how much there is to read.
-const SMALLEST_READ: usize = 1024;
+/// And the least, however many wait. It is also what a reader may take before it has paid.
+const SMALLEST_SHARE: usize = 1024;
 
 /// A number of bytes a second, for [`Throttled`] streams. Clones share it, on any loops.
 ///
-/// Streams that wait take turns in the order in which they came, each with at most one burst, or
-/// 64 KiB if that is less.
+/// Streams that wait take turns in the order in which they came. They split one burst between them, in
+/// shares of 1 to 64 KiB. So with many streams, each waits about as long as 1 KiB for all of them takes,
+/// and their timeouts must be longer than that.
+///
+/// Each stream may be one share ahead of the limit: a reader pays for its first KiB afterwards, and a
+/// writer keeps a share that its peer had no room for.
 #[derive(Clone, Debug)]
 pub struct RateLimit(Arc<Schedule>);
 
@@ -30,8 +34,14 @@ pub struct RateLimit(Arc<Schedule>);
 struct Schedule {
     bytes_per_second: u64,
     burst: usize,
+    queue: Mutex<Bookings>,
+}
+
+#[derive(Debug, Default)]
+struct Bookings {
     /// When all the bytes that have been promised would have passed, at the steady rate.
-    booked_until: Mutex<Option<Instant>>,
+    booked_until: Option<Instant>,
+    waiters: usize,
 }
 
 impl RateLimit {
@@ -60,7 +70,7 @@ impl RateLimit {
         Self(Arc::new(Schedule {
             bytes_per_second,
             burst,
-            booked_until: Mutex::new(None),
+            queue: Mutex::default(),
         }))
     }
 
@@ -69,20 +79,28 @@ impl RateLimit {
         Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX))
     }
 
-    /// Promises `bytes`, and returns how long after `now` they may pass.
-    fn book(&self, bytes: usize, now: Instant) -> Duration {
-        let mut booked_until = lock(&self.0.booked_until);
+    fn share(&self) -> usize {
+        let even = self.0.burst / (lock(&self.0.queue).waiters + 1);
+        even.clamp(SMALLEST_SHARE, LARGEST_SHARE).min(self.0.burst)
+    }
+
+    /// Promises `bytes`. Returns how long after `now` they may pass, and where their booking ends.
+    fn book(&self, bytes: usize, now: Instant) -> (Duration, Instant) {
+        let booked_until = &mut lock(&self.0.queue).booked_until;
         let until = after(
             booked_until.map_or(now, |it| it.max(now)),
             self.time_for(bytes),
         );
         *booked_until = Some(until);
-        (until - now).saturating_sub(self.time_for(self.0.burst))
+        (
+            (until - now).saturating_sub(self.time_for(self.0.burst)),
+            until,
+        )
     }
 
     fn give_back(&self, booked: usize, used: usize) {
         if used < booked
-            && let Some(until) = &mut *lock(&self.0.booked_until)
+            && let Some(until) = &mut lock(&self.0.queue).booked_until
         {
             let unused = self.time_for(booked) - self.time_for(used);
             *until = until.checked_sub(unused).unwrap_or(*until);
@@ -93,7 +111,8 @@ impl RateLimit {
 /// A stream that is read and written no faster than its limits allow.
 ///
 /// It holds no buffer: a read or a write waits, or moves fewer bytes, and so the peer or the writer
-/// feels backpressure. To timeouts, that wait looks like the peer's own slowness.
+/// feels backpressure. To timeouts, that wait looks like the peer's own slowness. A read that waits does
+/// not notice a close either, so throttle a pool's lease and not the connection that lies in it.
 ///
 /// ```
 /// use loopgroup::net::{RateLimit, TcpChannel, Throttled};
@@ -112,8 +131,8 @@ pub struct Throttled<C> {
     stream: C,
     reading: Throttle,
     writing: Throttle,
-    /// How much the next read asks for: twice what the last got.
-    appetite: usize,
+    /// How much the next read asks for: twice what the last got, if that seems to have left some.
+    appetite: Option<usize>,
 }
 
 impl<C> Throttled<C> {
@@ -123,7 +142,7 @@ impl<C> Throttled<C> {
             stream,
             reading: Throttle::default(),
             writing: Throttle::default(),
-            appetite: SMALLEST_READ,
+            appetite: None,
         }
     }
 
@@ -157,23 +176,54 @@ impl<C> Throttled<C> {
 #[derive(Debug, Default)]
 struct Throttle {
     limits: Vec<RateLimit>,
-    /// How many bytes are promised, and by how many of the limits.
+    /// How many bytes are promised, and by how many of the limits. Once all have, they are paid for.
     bytes: usize,
     booked: usize,
+    /// What was waited for is kept until it is used. Given back, its time would be booked twice.
+    has_waited: bool,
     wait: Option<Sleep>,
+    place: Option<QueuePlace>,
+}
+
+/// A booking that is being waited for.
+#[derive(Debug)]
+struct QueuePlace(RateLimit, Instant);
+
+impl Drop for QueuePlace {
+    fn drop(&mut self) {
+        lock(&self.0.0.queue).waiters -= 1;
+    }
 }
 
 impl Throttle {
     fn add(&mut self, limit: RateLimit) {
         let rate = limit.0.bytes_per_second;
-        self.settle(0);
-        let slower = self
-            .limits
-            .partition_point(|it| it.0.bytes_per_second <= rate);
+        self.cancel();
+        let slower = (self.limits).partition_point(|it| it.0.bytes_per_second <= rate);
         self.limits.insert(slower, limit);
     }
 
-    /// Runs `io` with the number of bytes that it may move, of those `wanted`.
+    fn share_of(&self, wanted: usize) -> usize {
+        self.limits
+            .iter()
+            .map(RateLimit::share)
+            .fold(wanted, usize::min)
+    }
+
+    fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(wait) = &mut self.wait {
+            ready!(Pin::new(wait).poll(cx));
+            (self.wait, self.place) = (None, None);
+        }
+        Poll::Ready(())
+    }
+
+    fn begin_wait(&mut self, delay: Duration) {
+        self.wait = Some(time::sleep(delay));
+        local::with(|local| local.shared().counters.throttled.increment());
+    }
+
+    /// Pays for some of the bytes that are `wanted`, and runs `io` with their number.
     fn poll(
         &mut self,
         cx: &mut Context<'_>,
@@ -183,50 +233,82 @@ impl Throttle {
         if self.limits.is_empty() || wanted == 0 {
             return io(cx, usize::MAX);
         }
+        ready!(self.poll_wait(cx));
         if self.booked == 0 {
-            let bursts = self.limits.iter().map(|limit| limit.0.burst);
-            self.bytes = bursts.fold(wanted.min(LARGEST_SHARE), usize::min);
+            (self.bytes, self.has_waited) = (self.share_of(wanted), false);
         }
-        loop {
-            if let Some(wait) = &mut self.wait {
-                ready!(Pin::new(wait).poll(cx));
-                self.wait = None;
-            }
-            let Some(limit) = self.limits.get(self.booked) else {
-                break;
-            };
-            let delay = limit.book(self.bytes, time::now());
+        while let Some(limit) = self.limits.get(self.booked) {
+            let (delay, until) = limit.book(self.bytes, time::now());
             self.booked += 1;
             if !delay.is_zero() {
-                self.wait = Some(time::sleep(delay));
-                local::with(|local| local.shared().counters.throttled.increment());
+                lock(&limit.0.queue).waiters += 1;
+                (self.place, self.has_waited) = (Some(QueuePlace(limit.clone(), until)), true);
+                self.begin_wait(delay);
+                ready!(self.poll_wait(cx));
             }
         }
         let moved = io(cx, self.bytes);
-        // What is kept while the stream waits could be spent in a burst beyond the limit's.
-        self.settle(if let Poll::Ready(Ok(count)) = moved {
-            count
+        let used = if let Poll::Ready(Ok(count)) = moved {
+            count.min(self.bytes)
         } else {
             0
-        });
+        };
+        if self.has_waited && used < self.bytes {
+            self.bytes -= used;
+        } else {
+            (self.limits.iter()).for_each(|limit| limit.give_back(self.bytes, used));
+            self.booked = 0;
+        }
         moved
     }
 
-    fn settle(&mut self, used: usize) {
-        let booked = &self.limits[..std::mem::take(&mut self.booked)];
-        (booked.iter()).for_each(|limit| limit.give_back(self.bytes, used));
-        self.wait = None;
+    /// As `poll`, but pays afterwards, and the next call waits for that. So a reader that finds
+    /// nothing has booked nothing.
+    fn poll_on_credit(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        io: impl FnOnce(&mut Context<'_>, usize) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        if self.limits.is_empty() || self.booked > 0 {
+            return self.poll(cx, wanted, io);
+        }
+        ready!(self.poll_wait(cx));
+        let count = ready!(io(cx, self.share_of(wanted)))?;
+        let delays = self
+            .limits
+            .iter()
+            .map(|limit| limit.book(count, time::now()).0);
+        if let Some(delay) = delays.max().filter(|delay| count > 0 && !delay.is_zero()) {
+            self.begin_wait(delay);
+        }
+        Poll::Ready(Ok(count))
+    }
+
+    /// Only the last booking can be taken back, since those behind any other keep their times.
+    fn cancel(&mut self) {
+        if let Some(QueuePlace(limit, until)) = &self.place.take()
+            && lock(&limit.0.queue).booked_until == Some(*until)
+        {
+            limit.give_back(self.bytes, 0);
+        }
+        (self.booked, self.wait) = (0, None);
     }
 }
 
 impl Drop for Throttle {
     fn drop(&mut self) {
-        self.settle(0);
+        self.cancel();
     }
 }
 
 impl<C: Channel> Channel for Throttled<C> {
     channel_through!(this => &this.stream);
+
+    fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
+        let is_free = self.reading.limits.is_empty() && self.writing.limits.is_empty();
+        self.stream.as_plain_tcp().filter(|_| is_free)
+    }
 }
 
 impl<C: AsyncRead + Unpin> AsyncRead for Throttled<C> {
@@ -236,15 +318,18 @@ impl<C: AsyncRead + Unpin> AsyncRead for Throttled<C> {
         buf: &mut [u8],
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
-        let count = ready!(
-            this.reading
-                .poll(cx, this.appetite.min(buf.len()), |cx, most| {
-                    let len = buf.len().min(most);
-                    Pin::new(&mut this.stream).poll_read(cx, &mut buf[..len])
-                })
-        )?;
-        this.appetite = count.saturating_mul(2).max(SMALLEST_READ);
-        Poll::Ready(Ok(count))
+        let (room, appetite) = (buf.len(), this.appetite);
+        let read = |cx: &mut Context<'_>, most: usize| {
+            let len = room.min(most);
+            let read = Pin::new(&mut this.stream).poll_read(cx, &mut buf[..len]);
+            let is_full = matches!(read, Poll::Ready(Ok(count @ 1..)) if count == len);
+            this.appetite = is_full.then(|| len.saturating_mul(2));
+            read
+        };
+        match appetite {
+            Some(appetite) => this.reading.poll(cx, appetite.min(room), read),
+            None => this.reading.poll_on_credit(cx, SMALLEST_SHARE, read),
+        }
     }
 }
 

@@ -201,7 +201,10 @@ where
         }
 
         let (life, io) = (self.io.outbox.life(), &mut self.io);
-        if (io.outbox.controls_if_any()).is_some_and(|controls| controls.resets.get()) {
+        // A part of a file must not pass for the whole.
+        if (io.outbox.controls_if_any())
+            .is_some_and(|it| it.resets.get() || !it.files.borrow().is_empty())
+        {
             io.gauge.reset_on_drop(&io.transport);
         }
         let delivered = match io.outbox.take_failure() {

@@ -21,6 +21,12 @@ impl QueuedFiles {
         self.0.is_empty()
     }
 
+    pub(super) fn wait_for_disk(&self) -> bool {
+        self.0
+            .front()
+            .is_some_and(|(_, file)| file.waits_for_disk())
+    }
+
     pub(super) fn push(&mut self, place: u64, file: FileSender) {
         self.0.push_back((place, file));
     }

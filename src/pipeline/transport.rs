@@ -158,7 +158,13 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
     fn write_out(&mut self, cx: &mut Context<'_>, stages: &dyn PutBoundary) {
         let mut wrote = false;
         let (output, yielded) = budget::apart(|| self.poll_output(cx, stages, &mut wrote));
-        let blocked = output.is_pending() && !yielded;
+        let mut blocked = output.is_pending() && !yielded;
+        if blocked
+            && (self.outbox.controls_if_any()).is_some_and(|it| it.files.borrow().wait_for_disk())
+        {
+            // That is not the peer's fault.
+            (blocked, wrote) = (false, true);
+        }
         if let Poll::Ready(Err(error)) = output {
             self.outbox.fail(error);
         }
@@ -369,7 +375,17 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         let timeout = timed_out(match kind {
             DeadlineKind::Event(idle) => return Ok(idle),
             DeadlineKind::IdleTimeout => format!("nothing was read or written for {limit:?}"),
-            DeadlineKind::WriteStall => format!("the peer has taken no output for {limit:?}"),
+            DeadlineKind::WriteStall => {
+                (self
+                    .outbox
+                    .info
+                    .event_loop()
+                    .shared
+                    .counters
+                    .stalled_clients)
+                    .increment();
+                format!("the peer has taken no output for {limit:?}")
+            }
             DeadlineKind::CloseTimeout if life.is_flushed() && awaiting == Awaiting::Handlers => {
                 format!("a handler has kept the channel from closing for {limit:?}")
             }

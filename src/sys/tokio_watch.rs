@@ -38,6 +38,8 @@ mod system {
                 Selector::Mio(selector) => selector.poll.as_raw_fd(),
                 #[cfg(all(feature = "io-uring", target_os = "linux"))]
                 Selector::Uring(selector) => selector.mio.poll.as_raw_fd(),
+                #[cfg(feature = "sim")]
+                Selector::Sim(_) => unreachable!("a simulation refuses tokio"),
             };
             AsyncFd::with_interest(descriptor, Interest::READABLE).map(Self)
         }

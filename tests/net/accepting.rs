@@ -168,3 +168,29 @@ fn a_resolver_is_asked_for_names_only_and_within_the_timeout() {
         );
     });
 }
+
+#[test]
+fn addresses_that_share_a_limit_take_turns() {
+    run(async {
+        let (seen, heard) = async_channel::unbounded();
+        let note = async move |channel: TcpChannel| {
+            seen.send(channel.local_addr()?).await.unwrap();
+            rest(channel).await;
+            Ok(())
+        };
+        let bootstrap = bootstrap(1).max_connections(1).child_handler(note);
+        let server = bootstrap
+            .bind_all(addrs(["127.0.0.1:0", "[::1]:0"]))
+            .await
+            .unwrap();
+        let addrs = server.local_addrs();
+        let first = connect(addrs[0]).await;
+        heard.recv().await.unwrap();
+        for addr in [addrs[0], addrs[1]].repeat(10) {
+            connect(addr).await;
+        }
+        drop(first);
+        let next: Vec<_> = futures::StreamExt::collect(futures::StreamExt::take(heard, 10)).await;
+        assert!(addrs.iter().all(|addr| next.contains(addr)), "{next:?}");
+    });
+}

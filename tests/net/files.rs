@@ -33,7 +33,9 @@ async fn prepare(
     let (near, far) = tcp_pair(ANY_PORT).await;
     let near = match is_plain {
         true => BoxChannel::new(near),
-        false => BoxChannel::new(Throttled::new(near)),
+        false => BoxChannel::new(
+            Throttled::new(near).write_limit(loopgroup::net::RateLimit::new(u64::MAX)),
+        ),
     };
     (
         near,

@@ -182,3 +182,12 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_local_header_keeps_its_fields() {
+    let header = ProxyHeader::default().with_tlv(4, b"noop").unwrap();
+    assert_eq!(
+        ProxyHeader::parse(&header.to_v2()).unwrap().unwrap().0,
+        header
+    );
+}

@@ -1,11 +1,13 @@
 //! Relays between channels, which splice where they can.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use futures::{AsyncReadExt, AsyncWriteExt, join};
 use loopgroup::net::socket2::SockRef;
-use loopgroup::net::{BoxChannel, Peekable, TcpChannel, Throttled, relay};
+use loopgroup::net::{BoxChannel, Channel, Peekable, RateLimit, TcpChannel, Throttled, relay};
 use loopgroup::task::{JoinHandle, spawn_local};
+use loopgroup::time;
 
 use crate::fixtures::*;
 use crate::support::{NEVER, descriptors, isolated, run, set_descriptor_limit};
@@ -35,7 +37,10 @@ fn small_and_large_transfers_keep_their_order_and_only_plain_ones_are_spliced() 
     let wraps: [(fn(_) -> _, _); 3] = [
         (BoxChannel::new, true),
         (|it| BoxChannel::new(Peekable::new(it)), true),
-        (|it| BoxChannel::new(Throttled::new(it)), false),
+        (
+            |it| BoxChannel::new(Throttled::new(it).read_limit(RateLimit::new(u64::MAX))),
+            false,
+        ),
     ];
     run(async {
         for (wrap, is_plain) in wraps {
@@ -133,5 +138,68 @@ fn urgent_data_does_not_stop_a_spliced_relay() {
         pass(&left, &right, LEN).await;
         SockRef::from(&left).send_out_of_band(b"!").unwrap();
         pass(&left, &right, LEN).await;
+    });
+}
+
+#[test]
+fn a_reset_is_passed_on_behind_what_came_before_it_and_so_is_a_drop() {
+    run(async {
+        for is_dropped in [false, true] {
+            let (mut left, right, relay) = relayed(BoxChannel::new).await;
+            pass(&right, &left, 4).await;
+            match is_dropped {
+                true => relay.abort(),
+                false => {
+                    (&right).write_all(b"half").await.unwrap();
+                    (&right).flush().await.unwrap();
+                    right.reset_on_drop();
+                    drop(right);
+                    assert_reads(&mut left, b"half").await;
+                }
+            }
+            assert_fails(left.read(&mut [0]).await, ErrorKind::ConnectionReset, &[]);
+        }
+    });
+}
+
+#[test]
+fn an_answer_is_delivered_whole_to_a_slow_client_that_still_uploads() {
+    const ANSWER: usize = 400_000;
+    run(async {
+        let (left, mut right, _relay) = relayed(BoxChannel::new).await;
+        SockRef::from(&left).set_recv_buffer_size(64 << 10).unwrap();
+        let (mut reader, mut writer) = left.into_split();
+        spawn_local(async move {
+            while writer.write_all(&[0; 100]).await.is_ok() {
+                time::sleep(Duration::from_millis(1)).await;
+            }
+        });
+        spawn_local(async move {
+            right.write_all(&pattern(ANSWER)).await.unwrap();
+            until(|| right.unacknowledged_bytes().unwrap_or(0) == 0).await;
+        });
+        let mut answer = vec![0; ANSWER];
+        for part in answer.chunks_mut(ANSWER / 20) {
+            time::sleep(Duration::from_millis(10)).await;
+            reader.read_exact(part).await.unwrap();
+        }
+        assert!(answer == pattern(ANSWER));
+    });
+}
+
+#[test]
+fn an_idle_timeout_counts_from_the_last_byte() {
+    run(async {
+        let ((left, a), (b, right)) = (tcp_pair(ANY_PORT).await, tcp_pair(ANY_PORT).await);
+        let limit = Duration::from_secs(10);
+        time::pause();
+        let start = time::now();
+        let mut relay = relay(a, b).idle_timeout(limit);
+        assert!(time::timeout(limit / 2, &mut relay).await.is_err());
+        time::resume();
+        futures::future::select(&mut relay, std::pin::pin!(pass(&left, &right, 1))).await;
+        time::pause();
+        assert_fails(relay.await, ErrorKind::TimedOut, &["nothing was relayed"]);
+        assert!(time::now() - start >= limit * 3 / 2);
     });
 }

@@ -127,3 +127,59 @@ fn a_limit_holds_across_loops_and_loses_no_byte() {
 fn a_rate_of_zero_is_refused() {
     RateLimit::new(0);
 }
+
+#[test]
+fn readers_that_find_little_or_nothing_book_no_more_than_that() {
+    paused(async {
+        let limit = RateLimit::new(10_000);
+        let mut readers = Vec::new();
+        for _ in 0..50 {
+            let (near, mut far) = tcp_pair(ANY_PORT).await;
+            far.write_all(b"x").await.unwrap();
+            near.readable().await.unwrap();
+            readers.push((Throttled::new(near).read_limit(limit.clone()), far));
+        }
+        write(&[&limit], 1000).await;
+        for (reader, _) in &mut readers {
+            assert_eq!(
+                reader.read(&mut [0; 4096]).now_or_never().unwrap().unwrap(),
+                1
+            );
+            assert!(reader.read(&mut [0; 4096]).now_or_never().is_none());
+        }
+        assert_eq!(write(&[&limit], 50).await, 10);
+    });
+}
+
+#[test]
+fn waiters_that_leave_the_middle_of_the_queue_let_nobody_exceed_the_rate() {
+    paused(async {
+        let limit = RateLimit::with_burst(100_000, 1000);
+        let queue_up = |_| {
+            let mut stream = Throttled::new(sink()).write_limit(limit.clone());
+            let _ = stream.write(&[0; 1000]).now_or_never();
+            stream
+        };
+        let mut waiters: Vec<_> = (0..20).map(queue_up).collect();
+        waiters.drain(..19);
+        assert_eq!(write(&[&limit], 1000).await, 200);
+    });
+}
+
+#[test]
+fn many_writers_take_small_turns() {
+    paused(async {
+        let limit = RateLimit::new(1_000_000);
+        let first_byte = async |_| {
+            let mut stream = Throttled::new(sink()).write_limit(limit.clone());
+            millis(stream.write(&vec![0; 1 << 20])).await
+        };
+        // With 64 KiB for each, the last would wait 13 s.
+        assert!(
+            join_all((0..200).map(first_byte))
+                .await
+                .iter()
+                .all(|ms| *ms < 1000)
+        );
+    });
+}

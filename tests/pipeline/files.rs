@@ -73,6 +73,23 @@ fn a_peer_that_takes_none_of_a_file_meets_the_stall_timeout() {
 }
 
 #[test]
+fn a_wait_for_a_blocking_thread_is_no_stall() {
+    crate::support::isolated(&[("BLOCKING_MAX_THREADS", "1")], || {
+        let (group, server) = serve(1, async |channel| {
+            let limit = std::time::Duration::from_millis(50);
+            let send = async |_, ctx: &Context<String>| {
+                loopgroup::task::spawn_blocking(move || std::thread::sleep(limit * 5));
+                ctx.write_file(region(65..68)).await?;
+                ctx.write("").await
+            };
+            lines(channel).write_stall_timeout(limit).run(send).await
+        });
+        assert_eq!(Client::connect(server.local_addr()).ask("go"), "ABC");
+        stop(&group);
+    });
+}
+
+#[test]
 fn a_file_that_ends_early_ends_the_connection_even_if_the_error_is_ignored() {
     let (mut channel, _) = start(async |stream, _| {
         let send = async |_, ctx: &Context<String>| {
@@ -84,6 +101,7 @@ fn a_file_that_ends_early_ends_the_connection_even_if_the_error_is_ignored() {
     channel.push("go\n");
     assert_eq!(failure(&mut channel).kind(), ErrorKind::UnexpectedEof);
     assert_eq!(channel.take().len(), 1);
+    assert!(channel.is_aborted());
 }
 
 #[test]

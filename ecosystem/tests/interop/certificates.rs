@@ -44,6 +44,7 @@ fn a_name_gets_its_own_certificate_then_a_wildcards_then_the_default() {
         load(&certificates, "*", &default);
         shake(&tls, &default, "deep.x.a.test").await.unwrap();
         shake(&tls, &default, "127.0.0.1").await.unwrap();
+        assert!(!certificates.remove("*."));
         assert!(certificates.remove("www.a.test") && !certificates.remove("www.a.test"));
         shake(&tls, &wild, "www.a.test").await.unwrap();
         for name in ["", "a.*.test", "https://a.test", "a.test:443"] {

@@ -287,3 +287,19 @@ fn at_its_age_an_http2_connection_is_sent_away_and_finishes_its_requests() {
     assert!(has(&channel.take(), "got 0.") && !channel.is_aborted());
     channel.result().unwrap().unwrap();
 }
+
+#[test]
+fn a_body_that_the_service_has_dropped_is_not_waited_for() {
+    let ignore = async |request: Request<Incoming>| {
+        drop(request);
+        time::sleep(LONG).await;
+        Ok::<_, hyper::Error>(Response::new(Body::from("done")))
+    };
+    let serve = async move |stream| strict().serve(stream, service_fn(ignore)).await;
+    let mut channel = TestChannel::new(serve).unwrap();
+    channel.push("POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 2\r\n\r\n");
+    channel.advance(LIMIT / 10);
+    channel.push("ab");
+    channel.advance(LONG);
+    assert!(!channel.is_aborted() && has(&channel.take(), "done"));
+}

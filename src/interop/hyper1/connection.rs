@@ -132,6 +132,9 @@ impl HttpConnection {
             .with_upgrades();
         let ended = poll_fn(|cx| {
             loop {
+                if let Some(mut stalls) = self.activity.stalls() {
+                    stalls.forget_read();
+                }
                 if let Poll::Ready(ended) = Pin::new(&mut http1).poll(cx) {
                     return Poll::Ready(ended.map_err(to_io_error));
                 }

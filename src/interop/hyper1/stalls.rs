@@ -72,6 +72,11 @@ impl Stalls {
         bytes.len()
     }
 
+    /// hyper is about to be polled, and will read again only if it still wants the body.
+    pub(super) fn forget_read(&mut self) {
+        self.waits[Flow::Request as usize].waits = false;
+    }
+
     pub(super) fn note_read_waits(&mut self) {
         if let Followed::Http1(framing) = self.protocol {
             self.waits[Flow::Request as usize].waits = framing.is_in_body();

@@ -1,6 +1,6 @@
 //! A server's certificates, by name and while it runs.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -39,14 +39,14 @@ use crate::sync::lock;
 /// | `*` | Any other name, or none. Without this, such a client is refused. |
 ///
 /// For a rustls configuration of your own, this is a `ResolvesServerCert`.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Certificates {
     pub(super) provider: Arc<CryptoProvider>,
-    by_name: Arc<Mutex<HashMap<String, Arc<CertifiedKey>>>>,
+    by_name: Arc<Mutex<BTreeMap<String, Arc<CertifiedKey>>>>,
 }
 
 impl Certificates {
-    /// None yet.
+    /// An empty set, whose keys `provider` will load.
     pub fn new(provider: impl Into<Arc<CryptoProvider>>) -> Self {
         Self {
             provider: provider.into(),
@@ -55,12 +55,13 @@ impl Certificates {
     }
 
     /// Sets or replaces the certificate chain and the key for `name`. The files are read now, which
-    /// blocks: on a loop, call this in [`spawn_blocking`](crate::task::spawn_blocking).
+    /// blocks: on a loop, call this in [`spawn_blocking`](crate::task::spawn_blocking). Whether the
+    /// certificate covers `name` is not checked.
     ///
     /// # Errors
     ///
     /// Fails as [`Acceptor::from_pem_files`](super::Acceptor::from_pem_files) does, or if `name` is
-    /// not one. The old pair then goes on serving.
+    /// not a valid server name. The old pair then goes on serving.
     pub fn load(
         &self,
         name: &str,
@@ -77,7 +78,7 @@ impl Certificates {
     ///
     /// # Errors
     ///
-    /// Fails if `name` is not one, or if the key is known not to be the certificate's.
+    /// Fails if `name` is not a valid server name, or if the key is known not to be the certificate's.
     pub fn insert(&self, name: &str, pair: CertifiedKey) -> io::Result<()> {
         if name != "*" && DnsName::try_from(name.strip_prefix("*.").unwrap_or(name)).is_err() {
             let problem =
@@ -99,7 +100,15 @@ impl Certificates {
 }
 
 fn normal_form(name: &str) -> String {
-    name.trim_end_matches('.').to_ascii_lowercase()
+    let without_root = name.strip_suffix('.').filter(|rest| *rest != "*");
+    without_root.unwrap_or(name).to_ascii_lowercase()
+}
+
+impl std::fmt::Debug for Certificates {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let names: Vec<_> = lock(&self.by_name).keys().cloned().collect();
+        f.debug_tuple("Certificates").field(&names).finish()
+    }
 }
 
 impl ResolvesServerCert for Certificates {
@@ -110,7 +119,15 @@ impl ResolvesServerCert for Certificates {
             .map(|(_, parent)| format!("*.{parent}"));
         let by_name = lock(&self.by_name);
         let candidates = [Some(&*name), wildcard.as_deref(), Some("*")];
-        (candidates.into_iter()).find_map(|name| by_name.get(name?).cloned())
+        let found = (candidates.into_iter()).find_map(|name| by_name.get(name?).cloned());
+        drop(by_name);
+        if found.is_none() {
+            log!(
+                debug,
+                "there is no certificate for the server name {name:?}"
+            );
+        }
+        found
     }
 }
 
