@@ -46,11 +46,12 @@ pub fn run_within<T>(limit: Duration, future: impl Future<Output = T>) -> T {
     loopgroup::block_on(timeout_at(deadline, until_deadline)).expect("the test hangs")
 }
 
-/// What the back end under test takes for each stream, beyond what mio does.
+/// What the back ends under test take for each stream, beyond what mio does.
 pub fn backend_bytes() -> usize {
+    let for_simulation = if cfg!(feature = "sim") { 16 } else { 0 };
     match run(async { loopgroup::EventLoop::current().unwrap().backend() }) {
-        loopgroup::Backend::IoUring => 24,
-        _ => 0,
+        loopgroup::Backend::IoUring => for_simulation + 24,
+        _ => for_simulation,
     }
 }
 
@@ -62,4 +63,9 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "never happened: {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// The seeds of a test under faults: 100, or as many as `LOOPGROUP_TEST_SEEDS` says.
+pub fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("LOOPGROUP_TEST_SEEDS").map_or(100, |count| count.parse().unwrap())
 }

@@ -19,6 +19,8 @@ mod quic;
 mod reactors;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
 mod real_servers;
+#[cfg(feature = "sim")]
+mod seeded;
 mod slow_clients;
 mod stacks;
 mod tls;

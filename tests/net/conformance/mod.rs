@@ -191,23 +191,43 @@ where
 }
 
 macro_rules! suite {
-    ([$($module:ident: $transport:ident),*] $cases:tt) => {
-        $(suite!($module, $transport, $cases);)*
-    };
-    ($module:ident, $transport:ident, [$($case:ident,)*]) => {
+    ([$($module:ident: $transport:ident $(and $simulated:ident)?),*] $cases:tt) => {$(
+        suite!($module, on_the_system, $transport, $cases);
+        $(
+            #[cfg(feature = "sim")]
+            suite!($simulated, in_simulations, $transport, $cases);
+        )?
+    )*};
+    ($module:ident, $run:ident, $transport:ident, [$($case:ident,)*]) => {
         mod $module {$(
             #[test]
             fn $case() {
-                crate::support::run(super::cases::$case::<super::$transport>());
+                super::$run(super::cases::$case::<super::$transport>);
             }
         )*}
     };
 }
 
+fn on_the_system<F: Future<Output = ()>>(case: fn() -> F) {
+    crate::support::run(case());
+}
+
+/// Nothing is split, since some cases count on what the system does with a few bytes.
+#[cfg(feature = "sim")]
+fn in_simulations<F: Future<Output = ()> + 'static>(case: fn() -> F) {
+    let explored = loopgroup::sim::explore(0..3, |sim| {
+        sim.set_patience(crate::support::PATIENCE);
+        sim.set_links(loopgroup::sim::Link::new().split(0.0));
+        sim.add_host("host", move || loopgroup::block_on(case()));
+        Ok(sim.run()?)
+    });
+    explored.unwrap();
+}
+
 suite! {
     [
-        tcp_v4: TcpV4, tcp_v6: TcpV6, tcp_used: TcpUsed, unix: Unix,
-        tcp_halves: TcpHalves, unix_halves: UnixHalves
+        tcp_v4: TcpV4 and simulated_v4, tcp_v6: TcpV6 and simulated_v6, tcp_used: TcpUsed, unix: Unix,
+        tcp_halves: TcpHalves and simulated_halves, unix_halves: UnixHalves
     ]
     [
         bytes_cross_both_ways_at_once_intact,
@@ -239,6 +259,6 @@ suite! {
 
 // Dropping a writing half sends EOF, which would come before the reset.
 suite! {
-    [tcp_whole: TcpV4, tcp_used_whole: TcpUsed, unix_whole: Unix]
+    [tcp_whole: TcpV4 and simulated_whole, tcp_used_whole: TcpUsed, unix_whole: Unix]
     [a_reset_ends_the_waits_and_is_left_for_the_attempts,]
 }

@@ -1,0 +1,154 @@
+//! HTTP and TLS in simulations.
+
+use std::error::Error;
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use axum::Router;
+use axum::routing::post;
+use futures::future::join_all;
+use http_body_util::BodyExt;
+use hyper::Request;
+use loopgroup::interop::hyper1::{self, Http};
+use loopgroup::interop::quinn011;
+use loopgroup::interop::rustls023::{Acceptor, Connector, rustls};
+use loopgroup::net::TcpChannel;
+use loopgroup::sim::{self, Fault, Link, Simulation};
+use loopgroup::{block_on, time};
+
+use crate::fixtures::provider;
+use crate::support::{PATIENCE, seeds};
+
+const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+/// New configurations, since they remember sessions. Ed25519's signatures all have one length.
+fn tls(protocol: &str) -> (Acceptor, Connector) {
+    static IDENTITY: LazyLock<(rcgen::Certificate, rcgen::KeyPair)> = LazyLock::new(|| {
+        let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519).unwrap();
+        let parameters = rcgen::CertificateParams::new(["server".into()]).unwrap();
+        (parameters.self_signed(&key).unwrap(), key)
+    });
+    let (certificate, key) = (IDENTITY.0.der().clone(), IDENTITY.1.serialize_der());
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(certificate.clone()).unwrap();
+    let server = rustls::ServerConfig::builder_with_provider(provider().into());
+    let server = server
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth();
+    let server = server
+        .with_single_cert(vec![certificate], key.try_into().unwrap())
+        .unwrap();
+    let client = rustls::ClientConfig::builder_with_provider(provider().into());
+    let client = client.with_safe_default_protocol_versions().unwrap();
+    let client = client.with_root_certificates(roots).with_no_client_auth();
+    (
+        Acceptor::new(server).alpn([protocol]),
+        Connector::new(client).alpn([protocol]),
+    )
+}
+
+/// Clients post to a server that is told to stop, in either version, with or without TLS.
+fn drain_under_delays(sim: &mut Simulation) -> Result<(), Box<dyn Error>> {
+    let (is_http2, has_tls) = (sim.seed() & 1 == 1, sim.seed() & 2 == 2);
+    let (acceptor, connector) = tls(if is_http2 { "h2" } else { "http/1.1" });
+    let [handled, answered] = <[Arc<AtomicUsize>; 2]>::default();
+    let (counter, total, mut random) = (handled.clone(), answered.clone(), sim.random());
+    sim.set_patience(PATIENCE);
+    sim.set_links(
+        Link::new()
+            .delay(ms(0)..=ms(1 << random.below(4)))
+            .buffer(512 << random.below(6)),
+    );
+
+    sim.add_host("server", move || {
+        let (counter, acceptor) = (counter.clone(), acceptor.clone());
+        let echo = async move |body: String| {
+            counter.fetch_add(1, Relaxed);
+            time::sleep(sim::random().duration(ms(0)..=ms(30))).await;
+            body
+        };
+        let app = Router::new().route("/", post(echo));
+        let http = Http::new()
+            .body_timeout(ms(5000))
+            .write_stall_timeout(ms(5000))
+            .max_age(ms(80), ms(80));
+        let serve = async move |channel: TcpChannel| match has_tls {
+            true => http.serve(acceptor.accept(channel).await?, app).await,
+            false => http.serve(channel, app).await,
+        };
+        loopgroup::run(async |groups| {
+            groups
+                .server()
+                .child_handler(serve)
+                .bind("0.0.0.0:80")
+                .await
+        })
+    });
+    sim.add_host("client", move || {
+        block_on(async {
+            let connector = hyper1::Connector::new().rustls023(connector.clone());
+            let client = hyper1::client_builder()
+                .http2_only(is_http2)
+                .build(connector);
+            let url = if has_tls {
+                "https://server:80/"
+            } else {
+                "http://server:80/"
+            };
+            let user = async |user: usize| {
+                for round in 0..4 {
+                    time::sleep(sim::random().duration(ms(5)..=ms(40))).await;
+                    let body = format!("{user} {round}.").repeat(sim::random().below(800));
+                    let request = Request::post(url).body(body.clone()).unwrap();
+                    if let Ok(response) = client.request(request).await {
+                        assert!(response.collect().await.unwrap().to_bytes() == body);
+                        total.fetch_add(1, Relaxed);
+                    }
+                }
+            };
+            join_all((0..3).map(user)).await;
+        });
+    });
+
+    sim.run_for(random.duration(ms(5)..=ms(300)))?;
+    sim.terminate("server");
+    let delays = [Fault::Partition, Fault::OneWayPartition, Fault::Pause];
+    sim.run_with_faults(ms(500), &["server", "client"], &delays)?;
+    sim.run()?;
+    assert_eq!(answered.load(Relaxed), handled.load(Relaxed));
+    Ok(())
+}
+
+#[test]
+fn a_drain_delivers_the_response_to_every_request_that_was_begun() {
+    sim::explore(seeds(), drain_under_delays).unwrap();
+}
+
+#[test]
+fn http_and_tls_repeat_from_a_seed() {
+    for seed in 0..8 {
+        sim::check_determinism(seed, drain_under_delays).unwrap();
+    }
+}
+
+#[test]
+fn quinn_is_refused() {
+    let mut sim = Simulation::new(1);
+    sim.add_host("host", || {
+        block_on(async {
+            let socket = std::net::UdpSocket::bind("127.0.0.1:0")?;
+            quinn::Endpoint::new(Default::default(), None, socket, quinn011::runtime()?)?;
+            io::Result::Ok(())
+        })
+    });
+    let failure = sim.run().unwrap_err().to_string();
+    assert!(
+        failure.contains("cannot be used in a simulation"),
+        "{failure}"
+    );
+}

@@ -1,0 +1,176 @@
+//! What fails a run, and what the report says.
+
+use std::future::pending;
+use std::io::{self, ErrorKind};
+use std::sync::mpsc;
+
+use loopgroup::net::{TcpListener, UdpChannel};
+use loopgroup::sim::{Failure, FailureKind, Simulation};
+use loopgroup::{EventLoopGroup, block_on, task, time};
+
+use crate::fixtures::*;
+
+#[track_caller]
+fn failure_of(
+    kind: FailureKind,
+    main: impl AsyncFn() -> io::Result<()> + Copy + Send + Sync + 'static,
+) -> Failure {
+    let explored = explore(5..9, |sim| {
+        add_client(sim, "host", main);
+        Ok(sim.run()?)
+    });
+    let failure = explored.unwrap_err();
+    assert_eq!((failure.kind(), failure.seed()), (kind, 5), "{failure}");
+    failure
+}
+
+#[test]
+fn a_panic_fails_the_run_even_where_a_loop_survives_it() {
+    let in_task = failure_of(FailureKind::Panic, async || {
+        let group = EventLoopGroup::builder().name("worker").build()?;
+        _ = group.spawn(async { panic!("oops") }).await;
+        Ok(())
+    });
+    assert_says(
+        in_task,
+        &["host/worker-0", "oops", "0.01", "LOOPGROUP_SEED=5"],
+    );
+    let in_main = failure_of(FailureKind::Panic, async || panic!("oops"));
+    assert_says(in_main, &["host/main", "oops"]);
+    failure_of(FailureKind::Panic, async || {
+        _ = task::spawn_blocking(|| panic!()).await;
+        Ok(())
+    });
+}
+
+#[test]
+fn an_error_from_main_fails_the_run() {
+    let failure = failure_of(FailureKind::Error, async || {
+        Err(io::Error::other("no luck"))
+    });
+    assert_says(failure, &["the main of host", "no luck"]);
+}
+
+#[test]
+fn the_scripts_own_failures_name_the_seed_and_it_cannot_hide_those_of_a_host() {
+    let failure = explore(0..9, |sim| {
+        if sim.seed() < 3 {
+            Ok(())
+        } else {
+            Err("odd".into())
+        }
+    });
+    assert_says(failure.unwrap_err(), &["seed 3", "odd"]);
+    let failure = explore(0..9, |sim| {
+        sim.crash("nobody");
+        Ok(())
+    });
+    assert_says(
+        failure.unwrap_err(),
+        &["seed 0", "no host named \"nobody\""],
+    );
+    let hidden = explore(0..1, |sim| {
+        sim.add_host("host", || Err::<(), _>("no"));
+        _ = sim.run();
+        Ok(())
+    });
+    assert_eq!(hidden.unwrap_err().kind(), FailureKind::Error);
+}
+
+#[test]
+fn a_deadlock_lists_where_each_task_was_spawned() {
+    let failure = failure_of(FailureKind::Deadlock, async || {
+        let group = EventLoopGroup::builder().name("worker").build()?;
+        Ok(group.spawn(time::sleep(std::time::Duration::MAX)).await?)
+    });
+    let place = format!("host/worker-0: task spawned at {}:{}", file!(), line!() - 2);
+    assert_says(failure, &[&place, "host/block_on", "failed at 0.01"]);
+}
+
+#[test]
+fn a_program_that_never_ends_meets_the_time_limit_though_it_sleeps_or_spins() {
+    failure_of(FailureKind::TimeLimit, async || {
+        loop {
+            time::sleep(secs(60)).await;
+        }
+    });
+    let mut sim = Simulation::new(1);
+    sim.set_time_limit(ms(20));
+    add_client(&mut sim, "host", async || {
+        loop {
+            task::yield_now().await;
+        }
+    });
+    assert_eq!(sim.run().unwrap_err().kind(), FailureKind::TimeLimit);
+}
+
+#[test]
+fn a_thread_that_really_blocks_is_named_and_is_freed_at_the_end() {
+    let (mut sim, journal) = (Simulation::new(1), Journal::default());
+    let freed = journal.clone();
+    sim.set_patience(secs(2));
+    sim.add_host("host", move || {
+        let (_farewell, group) = (
+            Farewell(freed.clone(), "freed"),
+            EventLoopGroup::new(1).unwrap(),
+        );
+        let (sender, receiver) = mpsc::channel();
+        group.spawn(async move { sender.send(()) });
+        _ = receiver.recv();
+        block_on(pending::<()>());
+    });
+    let failure = sim.run().unwrap_err();
+    assert_eq!(failure.kind(), FailureKind::Blocked);
+    assert_says(failure, &["host/main has not yielded", "set_patience"]);
+    drop(sim);
+    crate::support::eventually("the thread ends", || !journal.take().is_empty());
+}
+
+#[test]
+fn what_would_reach_the_real_system_is_refused() {
+    #[track_caller]
+    fn assert_refused<T>(result: io::Result<T>) {
+        let error = result.map(drop).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
+        assert_says(error, &["in a simulation"]);
+    }
+
+    check(|sim| {
+        add_client(sim, "host", async || {
+            assert_refused(TcpListener::from_std(std::net::TcpListener::bind(
+                "127.0.0.1:0",
+            )?));
+            assert_refused(UdpChannel::from_std(std::net::UdpSocket::bind(
+                "127.0.0.1:0",
+            )?));
+            let (udp, any) = (UdpChannel::bind("0.0.0.0:0").await?, [0; 4].into());
+            assert_refused(udp.join_multicast_v4([224, 0, 0, 1].into(), any));
+            #[cfg(feature = "tokio-runtime")]
+            assert_refused(EventLoopGroup::builder().with_tokio().build());
+            #[cfg(unix)]
+            {
+                use loopgroup::net::{SourceChannel, UnixChannel, UnixListener, mio};
+                assert_refused(UnixChannel::pair());
+                assert_refused(UnixListener::bind("never-made.sock"));
+                let (_, pipe) = mio::unix::pipe::new()?;
+                assert_refused(SourceChannel::new(pipe, mio::Interest::READABLE));
+            }
+            Ok(())
+        });
+        Ok(sim.run()?)
+    });
+}
+
+#[test]
+fn a_group_from_outside_is_refused_and_still_works_outside() {
+    let group = EventLoopGroup::new(1).unwrap();
+    let (mut sim, outside) = (Simulation::new(1), group.clone());
+    sim.add_host("host", move || {
+        block_on(outside.spawn(async {})).map_err(|it| it.to_string())
+    });
+    assert_says(sim.run().unwrap_err(), &["must build its own groups"]);
+    assert_eq!(
+        block_on(group.spawn(async { loopgroup::sim::elapsed() })).unwrap(),
+        None
+    );
+}

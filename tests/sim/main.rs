@@ -1,0 +1,11 @@
+//! The simulation itself, and the rest of the library under its faults.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod determinism;
+mod failures;
+mod fixtures;
+mod hosts;
+mod network;
+mod seeded;
