@@ -288,3 +288,21 @@ fn a_connected_datagram_socket_hears_only_its_peer_and_that_nothing_listens() {
         Ok(sim.run()?)
     });
 }
+
+#[test]
+fn a_peer_whose_answer_is_lost_in_a_crash_does_not_wait_for_ever() {
+    // Between a SYN and its answer, and between data and its acknowledgement.
+    for crash_at in [ms(160), ms(360)] {
+        check(|sim| {
+            sim.set_links(Link::new().delay(ms(100)..=ms(100)));
+            with_echo_server(sim, async || {
+                let pinged = async { ping(&TcpChannel::connect("server:7").await?).await };
+                assert_eq!(pinged.await.unwrap_err().kind(), ErrorKind::TimedOut);
+                Ok(())
+            });
+            sim.run_for(crash_at)?;
+            sim.crash("server");
+            Ok(sim.run()?)
+        });
+    }
+}

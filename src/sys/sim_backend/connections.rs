@@ -142,6 +142,10 @@ impl End {
         self.unsent.len() + self.in_flight
     }
 
+    pub(super) fn awaits_answer(&self) -> bool {
+        self.phase == EndPhase::Connecting || self.unacknowledged() > 0
+    }
+
     pub(super) fn write(&mut self, bytes: &[u8], medium: &mut Medium) -> io::Result<usize> {
         if self.phase == EndPhase::Closed || self.is_shut_down {
             return Err(self.error.take().unwrap_or(ErrorKind::BrokenPipe).into());

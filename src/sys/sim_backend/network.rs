@@ -181,10 +181,12 @@ impl Network {
                 if end.hosts.0 == host && is_silent {
                     end.close(None);
                     end.wire.clear();
+                } else if end.hosts.1 == host && is_silent && end.awaits_answer() {
+                    // The answer may just have been lost, so this stands for the retransmission.
+                    end.send(Segment::Data(Vec::new()), &mut self.medium);
                 }
-                held.extend(
-                    (end.hosts.0 == host && end.is_held).then_some(EndId { connection, side }),
-                );
+                let is_held = end.hosts.0 == host && end.is_held;
+                held.extend(is_held.then_some(EndId { connection, side }));
             }
         }
         let bound = self
@@ -224,7 +226,7 @@ fn hold_back(id: EndId, ends: [&mut End; 2], medium: &mut Medium) {
         Some(_) => {
             ends[0].gives_up_at = None;
             for end in ends {
-                if is_connecting(end) || end.unacknowledged() > 0 {
+                if end.awaits_answer() {
                     end.wire.clear();
                     end.fail(ErrorKind::TimedOut, medium);
                 }
