@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::failure::Failure;
 use super::simulation::Simulation;
-use crate::sys::sim_backend::{Ending, HostId, Link, SIGTERM};
+use crate::sys::sim_backend::{Demise, HostId, Link, SIGTERM};
 
 /// [`run_with_faults`](Simulation::run_with_faults) makes about this many changes.
 const CHANGES: u32 = 20;
@@ -155,7 +155,7 @@ impl Simulation {
     pub fn crash(&mut self, host: &str) {
         let id = self.host(host);
         self.note(format_args!("crashes {host}"));
-        self.world.lock().end_process(id, Ending::PowerLoss);
+        self.world.lock().end_process(id, Demise::PowerLoss);
     }
 
     /// Ends the host's process, as SIGKILL would. None of its code runs, and its kernel closes its sockets.
@@ -163,7 +163,7 @@ impl Simulation {
     pub fn kill(&mut self, host: &str) {
         let id = self.host(host);
         self.note(format_args!("kills {host}"));
-        self.world.lock().end_process(id, Ending::Exit);
+        self.world.lock().end_process(id, Demise::Exit);
     }
 
     /// Calls the host's `main` again, in a new process. One that is still running is killed first.

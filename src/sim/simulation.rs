@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::failure::Failure;
 use crate::panic;
 use crate::sys::sim_backend::{
-    Ending, Goal, Halt, HostId, MOST_HOSTS, Occupant, Random, SimSeat, World, ip_of,
+    Demise, Goal, Halt, HostId, MOST_HOSTS, Occupant, Random, SimSeat, World, ip_of,
 };
 
 /// What a real main thread usually has.
@@ -239,7 +239,7 @@ fn run_main(main: &Main) {
     }
     if state.scheduler.life_of(process).is_some() {
         state.network.medium.note(format_args!("exits"));
-        state.end_process(process.host, Ending::Exit);
+        state.end_process(process.host, Demise::Exit);
     }
 }
 

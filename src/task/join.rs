@@ -38,9 +38,9 @@ type Task<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
 /// Awaiting `&mut handle` is cancel safe: the output waits for the next poll. In the `select!`
 /// of `futures`, [`fuse`](https://docs.rs/futures/0.3/futures/future/trait.FutureExt.html#method.fuse)
 /// the handle once, outside any loop.
-pub struct JoinHandle<T>(Link<T>);
+pub struct JoinHandle<T>(Spawn<T>);
 
-enum Link<T> {
+enum Spawn<T> {
     /// The task is only taken out by the drop.
     Spawned {
         task: Option<Task<T>>,
@@ -59,7 +59,7 @@ impl<T> JoinHandle<T> {
     ) -> Self {
         let waker = runnable.waker();
         match task::launch(event_loop, runnable, background) {
-            Ok(()) => Self(Link::Spawned {
+            Ok(()) => Self(Spawn::Spawned {
                 task: Some(task),
                 waker,
             }),
@@ -69,17 +69,17 @@ impl<T> JoinHandle<T> {
 
     #[cold]
     pub(super) fn rejected(error: SpawnError) -> Self {
-        Self(Link::Rejected(Id::next(), error))
+        Self(Spawn::Rejected(Id::next(), error))
     }
 
     /// The task's id. A task that its loop refused has one too.
     #[must_use]
     pub fn id(&self) -> Id {
         match &self.0 {
-            Link::Spawned { task, .. } => {
+            Spawn::Spawned { task, .. } => {
                 Id(task.as_ref().expect("only the drop takes it").metadata().id)
             }
-            Link::Rejected(id, _) => *id,
+            Spawn::Rejected(id, _) => *id,
         }
     }
 
@@ -90,8 +90,8 @@ impl<T> JoinHandle<T> {
     /// Returns the reason why the loop refused the task, which dropping the handle would hide.
     pub fn detach(self) -> Result<(), SpawnError> {
         match &self.0 {
-            Link::Spawned { .. } => Ok(()),
-            Link::Rejected(_, error) => Err(error.clone()),
+            Spawn::Spawned { .. } => Ok(()),
+            Spawn::Rejected(_, error) => Err(error.clone()),
         }
     }
 
@@ -105,7 +105,7 @@ impl<T> JoinHandle<T> {
     /// A handle that can only abort, and that is `Send` whatever the task's output is.
     pub fn abort_handle(&self) -> AbortHandle {
         let target = match &self.0 {
-            Link::Spawned {
+            Spawn::Spawned {
                 task: Some(task),
                 waker,
             } => Some((task.metadata().abort_flag(), waker.clone())),
@@ -118,7 +118,7 @@ impl<T> JoinHandle<T> {
     /// Whether the task has ended, so that awaiting this handle would not wait.
     pub fn is_finished(&self) -> bool {
         match &self.0 {
-            Link::Spawned {
+            Spawn::Spawned {
                 task: Some(task), ..
             } => task.is_finished(),
             _ => true,
@@ -128,19 +128,19 @@ impl<T> JoinHandle<T> {
     /// Polls at no cost to the budget. `waker` must not panic.
     pub(super) fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, JoinError>> {
         match &mut self.0 {
-            Link::Spawned { task, .. } => {
+            Spawn::Spawned { task, .. } => {
                 let task = Pin::new(task.as_mut().expect("only the drop takes it"));
                 let polled = task.poll(&mut Context::from_waker(waker));
                 polled.map(Contained::into_inner)
             }
-            Link::Rejected(_, error) => Poll::Ready(Err(error.clone().into())),
+            Spawn::Rejected(_, error) => Poll::Ready(Err(error.clone().into())),
         }
     }
 
     pub(super) fn waker(&self) -> &Waker {
         match &self.0 {
-            Link::Spawned { waker, .. } => waker,
-            Link::Rejected(..) => Waker::noop(),
+            Spawn::Spawned { waker, .. } => waker,
+            Spawn::Rejected(..) => Waker::noop(),
         }
     }
 }
@@ -151,7 +151,7 @@ impl<T> Future for JoinHandle<T> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match &mut self.0 {
-            Link::Spawned { task, .. } => {
+            Spawn::Spawned { task, .. } => {
                 let task = Pin::new(task.as_mut().expect("only the drop takes it"));
                 let polled = if budget::is_running_task(cx.waker()) || task.is_finished() {
                     task.poll(cx)
@@ -161,7 +161,7 @@ impl<T> Future for JoinHandle<T> {
                 polled.map(Contained::into_inner)
             }
             // A task that retries refused spawns must still let its loop get on.
-            Link::Rejected(_, error) => budget::poll_spend(cx).map(|()| Err(error.clone().into())),
+            Spawn::Rejected(_, error) => budget::poll_spend(cx).map(|()| Err(error.clone().into())),
         }
     }
 }
@@ -169,7 +169,7 @@ impl<T> Future for JoinHandle<T> {
 impl<T> Drop for JoinHandle<T> {
     #[inline]
     fn drop(&mut self) {
-        if let Link::Spawned { task, .. } = &mut self.0
+        if let Spawn::Spawned { task, .. } = &mut self.0
             && let Some(task) = task.take()
         {
             task.detach();

@@ -226,7 +226,12 @@ fn a_simulation_leaves_no_thread_and_no_descriptor() {
 }
 
 /// Keeps the fields of the span that each event is in.
-struct SpanLog(Mutex<(Vec<String>, Vec<(thread::ThreadId, u64)>)>, Journal);
+#[derive(Default)]
+struct SpanLog {
+    spans: Mutex<Vec<String>>,
+    entered: Mutex<Vec<(thread::ThreadId, u64)>>,
+    journal: Journal,
+}
 
 impl tracing::Subscriber for SpanLog {
     fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
@@ -234,7 +239,7 @@ impl tracing::Subscriber for SpanLog {
     }
 
     fn new_span(&self, span: &tracing::span::Attributes<'_>) -> tracing::Id {
-        let (spans, mut text) = (&mut self.0.lock().unwrap().0, String::new());
+        let (mut spans, mut text) = (self.spans.lock().unwrap(), String::new());
         span.record(&mut |field: &tracing::field::Field, value: &dyn Debug| {
             write!(text, "{field}={value:?} ").unwrap();
         });
@@ -243,17 +248,14 @@ impl tracing::Subscriber for SpanLog {
     }
 
     fn enter(&self, span: &tracing::Id) {
-        self.0
-            .lock()
-            .unwrap()
-            .1
-            .push((thread::current().id(), span.into_u64()));
+        let mut entered = self.entered.lock().unwrap();
+        entered.push((thread::current().id(), span.into_u64()));
     }
 
     fn event(&self, _: &tracing::Event<'_>) {
-        let (spans, entered) = &*self.0.lock().unwrap();
+        let (spans, entered) = (self.spans.lock().unwrap(), self.entered.lock().unwrap());
         let latest = entered.iter().rfind(|it| it.0 == thread::current().id());
-        self.1.push(&spans[latest.unwrap().1 as usize - 1]);
+        self.journal.push(&spans[latest.unwrap().1 as usize - 1]);
     }
 
     fn exit(&self, _: &tracing::Id) {}
@@ -264,8 +266,9 @@ impl tracing::Subscriber for SpanLog {
 #[test]
 fn logs_carry_the_host_and_the_time_and_the_end_logs_nothing() {
     isolated(&[], || {
-        let journal = Journal::default();
-        let _logger = tracing::subscriber::set_default(SpanLog(Mutex::default(), journal.clone()));
+        let log = SpanLog::default();
+        let journal = log.journal.clone();
+        let _logger = tracing::subscriber::set_default(log);
         let mut sim = Simulation::new(1);
         add_client(&mut sim, "db", async || {
             let group = EventLoopGroup::new(1)?;

@@ -38,6 +38,13 @@ mod panic {
     }
 }
 
+/// Stands in for `src/sys/mod.rs`.
+mod sys {
+    pub(crate) fn now() -> std::time::Instant {
+        std::time::Instant::now()
+    }
+}
+
 /// Stands in for `src/sync.rs`.
 mod sync {
     pub(crate) use loom::sync::Mutex;

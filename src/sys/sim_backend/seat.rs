@@ -23,7 +23,7 @@ thread_local! {
     /// Has no destructor, so that it still works in the destructors of other thread-locals.
     static CURRENT: Cell<ManuallyDrop<Option<Rc<Occupant>>>> = const { Cell::new(ManuallyDrop::new(None)) };
     /// First used before the thread's code runs, and so dropped after all that this code has used.
-    static DEPARTURE: Cell<Option<Departure>> = const { Cell::new(None) };
+    static LEAVING: Cell<Option<Leaving>> = const { Cell::new(None) };
 }
 
 /// A thread's place in the schedule. It is made before the real thread, so that the run does not
@@ -75,10 +75,10 @@ impl SimSeat {
             span: RefCell::new(None),
             may_unwind: Cell::new(cfg!(panic = "unwind")),
         });
-        let (world, departure) = (occupant.seat.world.clone(), Departure);
+        let (world, leaving) = (occupant.seat.world.clone(), Leaving);
         let _leaves_on_return = match exits {
-            true => DEPARTURE.replace(Some(departure)),
-            false => Some(departure),
+            true => LEAVING.replace(Some(leaving)),
+            false => Some(leaving),
         };
         replace_current(Some(occupant.clone()));
         let has_logger = !world.logger.is::<tracing::subscriber::NoSubscriber>();
@@ -111,9 +111,9 @@ impl Drop for SimSeat {
     }
 }
 
-struct Departure;
+struct Leaving;
 
-impl Drop for Departure {
+impl Drop for Leaving {
     fn drop(&mut self) {
         panic::witness::set(None);
         replace_current(None);

@@ -49,7 +49,7 @@ pub(crate) struct WorldState {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Ending {
+pub(crate) enum Demise {
     /// The kernel closes the process's sockets.
     Exit,
     /// The host falls silent.
@@ -150,7 +150,7 @@ impl World {
         if process.is_some_and(|process| !process.deliver(signal, now)) {
             let mut state = self.lock();
             (state.network.medium).note_at(host, format_args!("dies of the signal"));
-            state.end_process(host, Ending::Exit);
+            state.end_process(host, Demise::Exit);
         }
     }
 
@@ -191,7 +191,7 @@ impl WorldState {
         process
     }
 
-    pub(crate) fn end_process(&mut self, host: HostId, ending: Ending) {
+    pub(crate) fn end_process(&mut self, host: HostId, demise: Demise) {
         self.scheduler.hosts[host] = HostLife::default();
         let threads = self
             .scheduler
@@ -199,9 +199,9 @@ impl WorldState {
             .extract_if(.., |_, it| it.host == host);
         self.frozen.extend(threads);
         let medium = &mut self.network.medium;
-        medium.machines[host].is_up &= ending == Ending::Exit;
+        medium.machines[host].is_up &= demise == Demise::Exit;
         let actor = std::mem::replace(&mut medium.actor, medium.machines[host].name.clone());
-        self.network.close_all_of(host, ending == Ending::PowerLoss);
+        self.network.close_all_of(host, demise == Demise::PowerLoss);
         self.network.medium.actor = actor;
     }
 
