@@ -90,11 +90,11 @@ fn render(loops: &[EventLoop]) -> String {
     family("panics_total", "counter", |m| m.panics as f64);
     family("stalls_total", "counter", |m| m.stalls as f64);
     family("off_loop_total", "counter", |m| m.off_loop_polls as f64);
-    family("throttled_total", "counter", |m| m.throttled as f64);
-    family("aged_out_total", "counter", |m| m.aged_out as f64);
-    family("stalled_clients_total", "counter", |m| {
-        m.stalled_clients as f64
+    family("throttle_waits_total", "counter", |m| {
+        m.throttle_waits as f64
     });
+    family("aged_out_total", "counter", |m| m.aged_out as f64);
+    family("stalled_peers_total", "counter", |m| m.stalled_peers as f64);
     family("busy_seconds_total", "counter", |m| {
         m.busy_time.as_secs_f64()
     });

@@ -3,8 +3,14 @@
 use std::error::Error;
 use std::{fmt, io};
 
+pub(crate) type BoxError = Box<dyn Error + Send + Sync>;
+
 pub(crate) fn invalid(problem: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, problem.into())
+}
+
+pub(crate) fn invalid_data(problem: impl Into<BoxError>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, problem)
 }
 
 pub(crate) fn timed_out(problem: String) -> io::Error {

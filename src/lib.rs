@@ -66,8 +66,8 @@ mod table;
 pub mod time;
 
 pub use bootstrap::{
-    Bootstrap, Groups, Lease, Pool, PoolMetrics, Reusable, Runner, Server, ServerBootstrap,
-    ServerMetrics, run,
+    Bootstrap, Groups, Lease, Pool, PoolBuilder, PoolMetrics, Reusable, Runner, Server,
+    ServerBootstrap, ServerMetrics, run,
 };
 pub use drain::{LoopReport, Shutdown, ShutdownReport};
 pub use event_loop::{EventLoop, Metrics, SpawnError, State};
@@ -84,6 +84,7 @@ mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
 
+    #[cfg(feature = "sim")]
     #[doc = include_str!("../docs/guide.md")]
     struct Guide;
 

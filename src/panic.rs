@@ -93,9 +93,8 @@ pub(crate) fn count_in(counter: Option<Arc<AtomicU64>>) -> Option<Arc<AtomicU64>
     ManuallyDrop::into_inner(COUNTER.replace(ManuallyDrop::new(counter)))
 }
 
-fn count(_culprit: &dyn Display, _payload: &Payload) {
-    #[cfg(feature = "sim")]
-    witness::tell(_culprit, message(_payload));
+fn count(culprit: &dyn Display, payload: &Payload) {
+    witness::tell(culprit, message(payload));
     if let Some(counter) = count_in(None) {
         counter.fetch_add(1, Ordering::Relaxed);
         count_in(Some(counter));
@@ -119,7 +118,7 @@ pub(crate) mod witness {
         IS_MUTED.set(false);
     }
 
-    pub(super) fn tell(culprit: &dyn Display, message: &str) {
+    pub(crate) fn tell(culprit: &dyn Display, message: &str) {
         if let Some(witness) = WITNESS.get().filter(|_| !is_muted()) {
             witness(culprit, message);
         }
@@ -136,6 +135,8 @@ pub(crate) mod witness {
 
 #[cfg(not(feature = "sim"))]
 pub(crate) mod witness {
+    pub(crate) fn tell(_culprit: &dyn std::fmt::Display, _message: &str) {}
+
     pub(crate) const fn is_muted() -> bool {
         false
     }

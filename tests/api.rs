@@ -97,7 +97,7 @@ local!(
     pipeline::TestChannel,
     pipeline::UserEvent,
     task::LocalSpawner,
-    loopgroup::Pool<String, TcpChannel>,
+    loopgroup::Pool<String, TcpChannel>, loopgroup::PoolBuilder<String, TcpChannel>,
     loopgroup::Lease<String, TcpChannel>,
 );
 lacks!([Send] task::JoinHandle<Rc<str>>, task::AbortOnDropHandle<Rc<str>>, task::JoinSet<Rc<str>>);

@@ -111,7 +111,7 @@ fn on_loopgroup(name: String, source: String) -> io::Result<()> {
         let region = || io::Result::Ok(FileRegion::new(File::open(&source)?, 0..FILE_SIZE as u64));
         match &*name {
             "file" => send_file(&mut client, region()?).await,
-            "file, may block" => send_file(&mut client, region()?.may_block_loop()).await,
+            "file, may block" => send_file(&mut client, region()?.read_on_loop()).await,
             "relay" => relay(client, TcpChannel::connect(&source).await?)
                 .await
                 .map(drop),

@@ -28,7 +28,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
 pub(super) struct Listening {
     pub(super) server: Arc<ServerState>,
     pub(super) admission: Arc<Admission>,
-    pub(super) filter: Option<AcceptFilter>,
+    pub(super) filters: Vec<AcceptFilter>,
     pub(super) max_connections_per_ip: Option<usize>,
     /// These two handles keep the groups alive.
     pub(super) boss: EventLoopGroup,
@@ -42,7 +42,7 @@ pub(super) struct Listening {
 impl Listening {
     fn lets_in(&self, mut peer: SocketAddr, permit: &mut Permit) -> bool {
         peer.set_ip(peer.ip().to_canonical());
-        if let Some(allow) = &self.filter {
+        for allow in &self.filters {
             let allowed = panic::to_error("the accept filter", || Ok(allow(peer)));
             match &allowed {
                 Ok(true) => {}

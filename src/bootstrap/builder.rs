@@ -58,7 +58,7 @@ pub(super) struct ServerSettings {
     pub(super) listener_options: SocketOptions,
     pub(super) max_connections: usize,
     pub(super) max_connections_per_ip: Option<usize>,
-    pub(super) filter: Option<AcceptFilter>,
+    pub(super) filters: Vec<AcceptFilter>,
     pub(super) reuse_port: bool,
     pub(super) child: ChildSetup,
 }
@@ -87,7 +87,7 @@ impl ServerSettings {
     }
 
     pub(super) fn check(&self, has_ip_peers: bool) -> io::Result<()> {
-        if !has_ip_peers && (self.filter.is_some() || self.max_connections_per_ip.is_some()) {
+        if !has_ip_peers && (!self.filters.is_empty() || self.max_connections_per_ip.is_some()) {
             return Err(invalid("accept_filter and max_connections_per_ip need TCP"));
         }
         if self.max_connections_per_ip == Some(0) {
@@ -120,7 +120,7 @@ impl ServerBootstrap {
             listener_options: SocketOptions::default(),
             max_connections: usize::MAX,
             max_connections_per_ip: None,
-            filter: None,
+            filters: Vec::new(),
             reuse_port: false,
             child: ChildSetup {
                 nodelay: true,
@@ -220,12 +220,14 @@ impl<C> ServerBootstrap<C> {
     /// Resets each TCP connection for whose peer `allow` returns `false`, or panics.
     ///
     /// It runs on the loop that accepts, before any worker is used, so it must be quick. An IPv4
-    /// peer is shown as such, even on a listener for both families. A second call replaces the first.
+    /// peer is shown as such, even on a listener for both families. A peer must pass every filter that is added.
     pub fn accept_filter(
         mut self,
         allow: impl Fn(SocketAddr) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.settings.filter = Some(Arc::new(Contained::new(Box::new(allow))));
+        self.settings
+            .filters
+            .push(Arc::new(Contained::new(Box::new(allow))));
         self
     }
 

@@ -19,7 +19,7 @@ mod transport;
 
 pub use builder::ServerBootstrap;
 pub use client::Bootstrap;
-pub use pool::{Lease, Pool, PoolMetrics, Reusable};
+pub use pool::{Lease, Pool, PoolBuilder, PoolMetrics, Reusable};
 pub use run::{Groups, Runner, run};
 pub use server::Server;
 pub use state::ServerMetrics;

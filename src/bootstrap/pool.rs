@@ -19,19 +19,20 @@ use futures_io::AsyncRead;
 use crate::event_loop::clock::after;
 use crate::event_loop::{EventLoop, TaskInfo, budget, local};
 use crate::io_error::timed_out;
+use crate::net::Channel;
 use crate::task::{AbortOnDropHandle, Spec};
 use crate::{panic, time};
 
 /// A connection that can tell a [`Pool`] when it is no longer fit for a request.
 ///
-/// Every stream is one. Implement it for a type that speaks a protocol over a stream.
+/// Every stream [channel](Channel) is one. Implement it for a type that speaks a protocol over a stream.
 pub trait Reusable: 'static {
     /// Resolves once the connection, which lies idle, has closed or failed, or has been sent
     /// something that no request asked for.
     fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 }
 
-impl<S: AsyncRead + Unpin + 'static> Reusable for S {
+impl<S: Channel + AsyncRead + Unpin + 'static> Reusable for S {
     fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         Pin::new(self).poll_read(cx, &mut [0]).map(drop)
     }
@@ -47,9 +48,10 @@ impl<S: AsyncRead + Unpin + 'static> Reusable for S {
 /// use std::{io, time::Duration};
 ///
 /// fn new_pool() -> Pool<String, TcpChannel> {
-///     Pool::new(async |addr: String| TcpChannel::connect(addr).await)
+///     Pool::builder(async |addr: String| TcpChannel::connect(addr).await)
 ///         .max_connections(32)
 ///         .acquire_timeout(Duration::from_secs(5))
+///         .build()
 /// }
 ///
 /// async fn ping(pool: &Pool<String, TcpChannel>) -> io::Result<()> {
@@ -73,7 +75,7 @@ type Connect<K, C> = Box<dyn Fn(K) -> Pin<Box<dyn Future<Output = io::Result<C>>
 struct PoolState<K, C> {
     connect: Connect<K, C>,
     event_loop: EventLoop,
-    limits: Cell<PoolLimits>,
+    limits: PoolLimits,
     /// Only those with a permit, a waiter or an idle connection.
     destinations: RefCell<HashMap<K, Destination<C>>>,
     /// Numbers the waiters and the idle connections, in order.
@@ -115,7 +117,7 @@ impl Drop for IdleCount {
 }
 
 /// What a [`Pool`] has done so far and holds now, over all its destinations.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct PoolMetrics {
     /// Connections that lie idle.
@@ -132,79 +134,98 @@ pub struct PoolMetrics {
     pub failed: u64,
 }
 
-impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
-    /// A pool on the current loop that makes connections with `connect`. Its only limit is an idle
-    /// timeout of a minute.
-    ///
-    /// # Panics
-    ///
-    /// Panics if the calling thread runs no loop.
-    #[track_caller]
-    pub fn new(connect: impl AsyncFn(K) -> io::Result<C> + 'static) -> Self {
-        let connect = Rc::new(connect);
-        Self(Rc::new(PoolState {
-            connect: Box::new(move |key| {
-                let connect = connect.clone();
-                Box::pin(async move { connect(key).await })
-            }),
-            event_loop: local::require("a `Pool`").handle.clone(),
-            limits: Cell::new(PoolLimits {
-                connections: usize::MAX,
-                waiters: usize::MAX,
-                acquire: Duration::MAX,
-                idle: Duration::from_secs(60),
-                age: Duration::MAX,
-            }),
-            destinations: RefCell::default(),
-            serial: Cell::new(0),
-            metrics: RefCell::default(),
-        }))
-    }
+/// The limits of a [`Pool`], from [`Pool::builder`]. By default the only one is an idle timeout of a minute.
+#[must_use = "a builder does nothing until it builds"]
+pub struct PoolBuilder<K, C> {
+    connect: Connect<K, C>,
+    limits: PoolLimits,
+}
 
+impl<K, C> PoolBuilder<K, C> {
     /// The most connections to one destination, idle ones included. Further callers wait their turn.
     ///
     /// # Panics
     ///
     /// Panics if `limit` is zero.
-    #[must_use]
     #[track_caller]
-    pub fn max_connections(self, limit: usize) -> Self {
+    pub fn max_connections(mut self, limit: usize) -> Self {
         assert!(
             limit > 0,
             "a pool's max_connections is 0: it must be at least 1"
         );
-        self.with(|limits| limits.connections = limit)
+        self.limits.connections = limit;
+        self
     }
 
     /// The most callers that wait for one destination. Further ones fail with `ResourceBusy`.
-    #[must_use]
-    pub fn max_waiters(self, limit: usize) -> Self {
-        self.with(|limits| limits.waiters = limit)
+    pub fn max_waiters(mut self, limit: usize) -> Self {
+        self.limits.waiters = limit;
+        self
     }
 
-    /// How long [`acquire`](Self::acquire) may take, waiting and connecting together.
-    #[must_use]
-    pub fn acquire_timeout(self, timeout: Duration) -> Self {
-        self.with(|limits| limits.acquire = timeout)
+    /// How long [`acquire`](Pool::acquire) may take, waiting and connecting together.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `timeout` is zero.
+    #[track_caller]
+    pub fn acquire_timeout(mut self, timeout: Duration) -> Self {
+        assert!(
+            !timeout.is_zero(),
+            "a pool's acquire_timeout is zero: it must be at least 1ns"
+        );
+        self.limits.acquire = timeout;
+        self
     }
 
-    /// How long a connection is kept unused. Set it below the server's own.
-    #[must_use]
-    pub fn idle_timeout(self, timeout: Duration) -> Self {
-        self.with(|limits| limits.idle = timeout)
+    /// How long a connection is kept unused. Set it below the server's own. With zero, none is reused.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        self.limits.idle = timeout;
+        self
     }
 
     /// How long after it was made a connection is still handed out. A lease is never cut.
-    #[must_use]
-    pub fn max_age(self, age: Duration) -> Self {
-        self.with(|limits| limits.age = age)
+    pub fn max_age(mut self, age: Duration) -> Self {
+        self.limits.age = age;
+        self
     }
 
-    fn with(self, change: impl FnOnce(&mut PoolLimits)) -> Self {
-        let mut limits = self.0.limits.get();
-        change(&mut limits);
-        self.0.limits.set(limits);
-        self
+    /// Makes the pool, on the current loop.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the calling thread runs no loop.
+    #[must_use]
+    #[track_caller]
+    pub fn build(self) -> Pool<K, C> {
+        Pool(Rc::new(PoolState {
+            connect: self.connect,
+            event_loop: local::require("a `Pool`").handle.clone(),
+            limits: self.limits,
+            destinations: RefCell::default(),
+            serial: Cell::new(0),
+            metrics: RefCell::default(),
+        }))
+    }
+}
+
+impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
+    /// Begins a pool that makes its connections with `connect`.
+    pub fn builder(connect: impl AsyncFn(K) -> io::Result<C> + 'static) -> PoolBuilder<K, C> {
+        let connect = Rc::new(connect);
+        PoolBuilder {
+            connect: Box::new(move |key| {
+                let connect = connect.clone();
+                Box::pin(async move { connect(key).await })
+            }),
+            limits: PoolLimits {
+                connections: usize::MAX,
+                waiters: usize::MAX,
+                acquire: Duration::MAX,
+                idle: Duration::from_secs(60),
+                age: Duration::MAX,
+            },
+        }
     }
 
     /// Leases the connection to `destination` that was used last, or else a new one.
@@ -214,11 +235,15 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
     /// Fails as `connect` does, with `TimedOut` at the acquire timeout, and with `ResourceBusy` if too
     /// many wait already.
     ///
+    /// # Panics
+    ///
+    /// Panics if it has to wait on a thread that runs no loop.
+    ///
     /// # Cancel safety
     ///
     /// Dropping the future drops a connect that is under way, and gives its turn to the next caller.
     pub async fn acquire(&self, destination: impl Into<K>) -> io::Result<Lease<K, C>> {
-        let limit = self.0.limits.get().acquire;
+        let limit = self.0.limits.acquire;
         let lease = time::timeout(limit, self.lease(destination.into())).await;
         let lease = lease.unwrap_or_else(|_| {
             Err(timed_out(format!(
@@ -291,6 +316,18 @@ impl<K: Hash + Eq + Clone, C> PoolState<K, C> {
     }
 }
 
+/// Closes the idle connections oldest first, since a map's order would keep a simulation from repeating.
+impl<K, C> Drop for PoolState<K, C> {
+    fn drop(&mut self) {
+        let idle = self
+            .destinations
+            .take()
+            .into_values()
+            .flat_map(|it| it.idle);
+        drop(BTreeMap::from_iter(idle));
+    }
+}
+
 /// Drops an idle connection when it breaks or expires, or when a shutdown begins.
 async fn watch<K, C>(pool: Weak<PoolState<K, C>>, key: K, serial: u64, expires: Instant)
 where
@@ -328,7 +365,7 @@ struct PoolPermit<K: Hash + Eq + Clone, C> {
 
 impl<K: Hash + Eq + Clone, C> PoolPermit<K, C> {
     fn ask(pool: &Rc<PoolState<K, C>>, key: K) -> io::Result<Self> {
-        let (limits, serial) = (pool.limits.get(), pool.next_serial());
+        let (limits, serial) = (pool.limits, pool.next_serial());
         pool.at(&key, |destination| {
             if destination.permits < limits.connections {
                 destination.permits += 1;
@@ -398,10 +435,14 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Lease<K, C> {
         self.is_reused
     }
 
-    /// Gives the connection back, for the next request. Call it only between exchanges.
+    /// Gives the connection back, for the next request. Call it only between exchanges. If the
+    /// pool's loop has ended, the connection is closed.
     pub fn release(self) {
         let PoolPermit { pool, key, .. } = &self.permit;
-        let (limits, serial) = (pool.limits.get(), pool.next_serial());
+        if !pool.event_loop.in_event_loop() {
+            return;
+        }
+        let (limits, serial) = (pool.limits, pool.next_serial());
         let expires = after(time::now(), limits.idle).min(after(self.born, limits.age));
         let info = TaskInfo::here().named("an idle pooled connection");
         let watcher = Spec::runtime(info.in_background());
@@ -453,6 +494,12 @@ impl<K, C> Clone for Pool<K, C> {
 
 impl<K, C> fmt::Debug for Pool<K, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Pool").field(&self.0.limits.get()).finish()
+        f.debug_tuple("Pool").field(&self.0.limits).finish()
+    }
+}
+
+impl<K, C> fmt::Debug for PoolBuilder<K, C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PoolBuilder").field(&self.limits).finish()
     }
 }

@@ -118,6 +118,9 @@ impl Runner {
     }
 
     /// Serves on this group, in place of one named `worker`. It may be the boss too.
+    ///
+    /// To serve on a [`ThreadPerChannelGroup`](crate::ThreadPerChannelGroup), make the bootstrap and
+    /// shut that group down yourself.
     pub fn workers(mut self, group: EventLoopGroup) -> Self {
         self.workers = Some(group);
         self

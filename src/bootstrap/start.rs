@@ -38,7 +38,7 @@ pub(super) async fn start<C: ServerChannel>(
     let listening = Arc::new(Listening {
         server: server.clone(),
         admission: Admission::to(&server),
-        filter: settings.filter,
+        filters: settings.filters,
         max_connections_per_ip: settings.max_connections_per_ip,
         _pending: server.drain.pending_work(),
         boss: settings.boss,

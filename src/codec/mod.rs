@@ -56,6 +56,8 @@ use std::io;
 
 use bytes::BytesMut;
 
+use crate::io_error::invalid_data;
+
 pub use delimiter::DelimiterCodec;
 pub use error::FrameError;
 pub use fixed_length::FixedLengthCodec;
@@ -280,7 +282,7 @@ through_pointer!(Box<C>, &mut C);
 pub(crate) fn no_frame_in(held: usize, limit: usize) -> io::Error {
     let problem =
         format!("the decoder has found no frame in {held} bytes, and the limit is {limit}");
-    io::Error::new(io::ErrorKind::InvalidData, problem)
+    invalid_data(problem)
 }
 
 /// Reports and drops the unfinished frame, if any: `discarded` bytes, followed by those in `src`.

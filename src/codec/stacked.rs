@@ -6,6 +6,8 @@ use bytes::{Bytes, BytesMut};
 
 use super::{DEFAULT_MAX_UNREAD, Decoder, Encoder, WriteBuf, no_frame_in};
 
+use crate::io_error::invalid_data;
+
 /// One codec inside another: the frames that `Outer` decodes are the input of `Inner`, and what
 /// `Inner` encodes goes out in frames of `Outer`.
 ///
@@ -37,7 +39,7 @@ pub struct Stacked<Outer, Inner> {
     /// What `outer` has decoded and `inner` has not.
     unread: BytesMut,
     max_unread: usize,
-    max_frame: usize,
+    max_encoded_frame: usize,
     /// Whether a frame has been lost from the middle of a message.
     has_gap: bool,
     /// Whether `outer` has given its last frame, so that `inner` is at the end of its input.
@@ -52,13 +54,14 @@ impl<Outer, Inner> Stacked<Outer, Inner> {
             inner,
             unread: BytesMut::new(),
             max_unread: DEFAULT_MAX_UNREAD as usize,
-            max_frame: usize::MAX,
+            max_encoded_frame: usize::MAX,
             has_gap: false,
             outer_has_ended: false,
         }
     }
 
     /// Puts one more codec inside these two.
+    #[must_use]
     pub fn stack<Next>(self, innermost: Next) -> Stacked<Self, Next> {
         Stacked::new(self, innermost)
     }
@@ -79,12 +82,12 @@ impl<Outer, Inner> Stacked<Outer, Inner> {
     /// Panics if `bytes` is 0.
     #[must_use]
     #[track_caller]
-    pub fn max_frame(mut self, bytes: usize) -> Self {
+    pub fn max_encoded_frame(mut self, bytes: usize) -> Self {
         assert!(
             bytes > 0,
             "the maximum frame size is 0, but must be at least 1"
         );
-        self.max_frame = bytes;
+        self.max_encoded_frame = bytes;
         self
     }
 }
@@ -97,7 +100,7 @@ impl<Outer: Decoder<Item: AsRef<[u8]>>, Inner: Decoder> Stacked<Outer, Inner> {
     ) -> io::Result<Option<Inner::Item>> {
         if self.has_gap {
             let problem = "a frame was lost from the middle of a message";
-            return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+            return Err(invalid_data(problem));
         }
         loop {
             if let Some(message) = self.inner.decode(&mut self.unread)? {
@@ -154,7 +157,7 @@ impl<Outer: Encoder<In: From<Bytes>>, Inner: Encoder> Stacked<Outer, Inner> {
         encode(&mut self.inner, &mut frame)?;
         let mut rest = frame.into_bytes();
         while !rest.is_empty() {
-            let frame = rest.split_to(rest.len().min(self.max_frame));
+            let frame = rest.split_to(rest.len().min(self.max_encoded_frame));
             self.outer.encode(frame.into(), dst)?;
         }
         Ok(())

@@ -60,7 +60,7 @@ impl ShutdownReport {
 
     /// How many of tokio's tasks were dropped with the loops. They are background work, so the
     /// shutdown is clean all the same.
-    pub fn tokio_tasks(&self) -> u64 {
+    pub fn dropped_tokio_tasks(&self) -> u64 {
         self.tokio_tasks
     }
 

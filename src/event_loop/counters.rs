@@ -96,9 +96,9 @@ pub(crate) struct Counters {
     pub(crate) blocking_running: SharedCounter,
     pub(crate) pooled_idle: SharedCounter,
     pub(crate) zero_copy_bytes: SharedCounter,
-    pub(crate) throttled: SharedCounter,
+    pub(crate) throttle_waits: SharedCounter,
     pub(crate) aged_out: SharedCounter,
-    pub(crate) stalled_clients: SharedCounter,
+    pub(crate) stalled_peers: SharedCounter,
 }
 
 impl Counters {

@@ -20,6 +20,7 @@ pub(crate) enum Cause {
     ShutDown,
     Died(String),
     NoThread(io::Error),
+    OtherProcess,
 }
 
 impl SpawnError {
@@ -50,6 +51,10 @@ impl fmt::Display for SpawnError {
             Cause::ShutDown => write!(f, "has shut down"),
             Cause::Died(why) => write!(f, "died: {why}"),
             Cause::NoThread(error) => write!(f, "cannot start its thread: {error}"),
+            Cause::OtherProcess => write!(
+                f,
+                "is another process's: a simulated host must build its own groups, and nothing else may use them"
+            ),
         }
     }
 }
@@ -58,7 +63,7 @@ impl Error for SpawnError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         match &self.0.cause {
             Cause::NoThread(error) => Some(error),
-            Cause::Full { .. } | Cause::ShutDown | Cause::Died(_) => None,
+            Cause::Full { .. } | Cause::ShutDown | Cause::Died(_) | Cause::OtherProcess => None,
         }
     }
 }
@@ -67,7 +72,7 @@ impl From<SpawnError> for io::Error {
     fn from(error: SpawnError) -> Self {
         let kind = match &error.0.cause {
             Cause::Full { .. } => io::ErrorKind::QuotaExceeded,
-            Cause::ShutDown | Cause::Died(_) => io::ErrorKind::Other,
+            Cause::ShutDown | Cause::Died(_) | Cause::OtherProcess => io::ErrorKind::Other,
             Cause::NoThread(error) => error.kind(),
         };
         io::Error::new(kind, error)

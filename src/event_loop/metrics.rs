@@ -60,11 +60,11 @@ pub struct Metrics {
     /// Bytes so far that [files](crate::net::send_file) and [relays](crate::net::relay) sent with no copy.
     pub zero_copy_bytes: u64,
     /// Times so far that a read or a write waited for a [rate limit](crate::net::RateLimit).
-    pub throttled: u64,
+    pub throttle_waits: u64,
     /// Pipelines and HTTP connections so far that reached their maximum age.
     pub aged_out: u64,
     /// Pipelines and HTTP connections so far that were closed at their body or write-stall timeout.
-    pub stalled_clients: u64,
+    pub stalled_peers: u64,
 }
 
 impl Metrics {
@@ -88,9 +88,9 @@ impl Metrics {
             tokio_tasks: 0,
             pooled_idle: counters.pooled_idle.get(),
             zero_copy_bytes: counters.zero_copy_bytes.get(),
-            throttled: counters.throttled.get(),
+            throttle_waits: counters.throttle_waits.get(),
             aged_out: counters.aged_out.get(),
-            stalled_clients: counters.stalled_clients.get(),
+            stalled_peers: counters.stalled_peers.get(),
         }
     }
 }
@@ -116,9 +116,9 @@ impl Sum for Metrics {
             tokio_tasks: a.tokio_tasks + b.tokio_tasks,
             pooled_idle: a.pooled_idle + b.pooled_idle,
             zero_copy_bytes: a.zero_copy_bytes + b.zero_copy_bytes,
-            throttled: a.throttled + b.throttled,
+            throttle_waits: a.throttle_waits + b.throttle_waits,
             aged_out: a.aged_out + b.aged_out,
-            stalled_clients: a.stalled_clients + b.stalled_clients,
+            stalled_peers: a.stalled_peers + b.stalled_peers,
         })
     }
 }

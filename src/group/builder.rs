@@ -310,6 +310,11 @@ impl GroupBuilder {
     }
 
     fn start(mut self, size: usize) -> io::Result<OwnedLoops> {
+        if crate::sys::is_simulated() {
+            // The one would cost real time, and the other would make the run depend on the machine.
+            self.config.busy_poll = Duration::ZERO;
+            self.threads.cpus.clear();
+        }
         self.check()?;
         self.config.backend = self.backend.unwrap_or_default();
         self.config.cpu_mask = CpuMask::of_this_thread();

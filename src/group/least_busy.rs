@@ -77,7 +77,7 @@ impl BusyReading {
     }
 }
 
-/// It is handed the time and the readings.
+/// Each loop's share of the choices. It is handed the time and the readings.
 #[derive(Debug)]
 struct Shares {
     sampled_at: Instant,

@@ -2,6 +2,8 @@
 //!
 //! Each is behind a feature that is off by default. A module is named after the version that it
 //! adapts. A later version gets a new module and a new feature, and the old ones keep their meaning.
+//! Two companion crates appear in the API and are fixed with their module: hyper-util 0.1 in `hyper1`,
+//! and futures-rustls 0.26 in `rustls023`.
 //!
 //! | Feature | Module | For |
 //! | --- | --- | --- |
@@ -9,10 +11,13 @@
 //! | `quinn` | `quinn011` | quinn 0.11 |
 //! | `rustls` | `rustls023` | rustls 0.23, through futures-rustls |
 //! | `tokio` | `tokio1` | crates written against tokio's I/O traits |
+//! | `tokio-runtime` | `tokio1` | crates that need tokio's runtime |
 //! | `tokio-util` | `tokio_util07` | codecs written for tokio-util 0.7 |
 //!
-//! A crate written against the `futures` traits needs no adapter. No adapter starts tokio's
-//! runtime or chooses a crypto provider.
+//! A crate written against the `futures` traits needs no adapter. No adapter chooses a crypto provider
+//! or starts a thread, though a client looks host names up on the blocking pool. hyper, quinn and
+//! tokio-util depend on the tokio crate, and hyper-util's client has its runtime compiled, but only
+//! `with_tokio` and `tokio1::block_on` start one.
 
 #[cfg(any(feature = "hyper", feature = "tokio"))]
 mod adapter;

@@ -41,6 +41,10 @@ use crate::time::{self, Sleep};
 /// other task of the group does, and do not hold up a graceful shutdown. So that peers hear of a
 /// close, await `Endpoint::wait_idle` before the last task ends.
 ///
+/// quinn-udp makes the system calls, with ECN and segmentation offload where the system has them. An
+/// error in receiving does not end the endpoint. If it lasts, the socket is tried four times a second,
+/// and one warning is logged.
+///
 /// # Errors
 ///
 /// Fails if the calling thread runs no loop.

@@ -26,7 +26,8 @@
 //! ```
 //!
 //! Unlike a channel, a TLS stream buffers, so `flush` or `close` it after writing. Reading fails
-//! with `UnexpectedEof` if the peer leaves without closing the TLS session.
+//! with `UnexpectedEof` if the peer leaves without closing the TLS session. Many do, so between
+//! messages pipelines, `Framed` and `hyper1::serve` take that for an ordinary close.
 
 mod certificates;
 mod pem;
@@ -50,7 +51,7 @@ pub use futures_rustls::{self, rustls};
 
 pub use certificates::Certificates;
 
-use crate::io_error::{invalid, timed_out};
+use crate::io_error::{invalid, invalid_data, timed_out};
 use crate::net::{Channel, channel_through};
 use crate::pipeline::Switched;
 use crate::time;
@@ -81,7 +82,7 @@ impl Acceptor {
     ///
     /// Fails, naming the file, if one cannot be read or lacks what it should hold, or if the key
     /// is not the certificate's. The message says what the file is, such as an encrypted key or
-    /// DER, and what to do about it.
+    /// DER, and what to do about it. It never quotes the file. A UTF-8 byte-order mark is allowed.
     pub fn from_pem_files(
         provider: impl Into<Arc<CryptoProvider>>,
         chain: impl AsRef<Path>,
@@ -238,7 +239,7 @@ impl Connector {
                  check them with `openssl x509 -text -in FILE`",
                 file.display()
             );
-            return Err(io::Error::new(ErrorKind::InvalidData, problem));
+            return Err(invalid_data(problem));
         }
         Ok(Self::new(
             ClientConfig::builder_with_provider(provider.into())
@@ -338,7 +339,7 @@ fn without_plaintext<S>(stream: Switched<S>) -> io::Result<Switched<S>> {
         len => {
             let problem =
                 format!("refusing to start TLS: {len} bytes of plaintext came after STARTTLS");
-            Err(io::Error::new(ErrorKind::InvalidData, problem))
+            Err(invalid_data(problem))
         }
     }
 }

@@ -10,7 +10,7 @@
 //! | Subject | On such a loop |
 //! | --- | --- |
 //! | `tokio::spawn` | The task stays on this loop. It is background work: it runs through a drain, does not hold it up, and is dropped on the loop, after the loop's own tasks. |
-//! | Counting them | [`Metrics::tokio_tasks`](crate::Metrics::tokio_tasks), [`ShutdownReport::tokio_tasks`](crate::ShutdownReport::tokio_tasks) and task dumps. A stall in one is reported as in "a task of tokio's". |
+//! | Counting them | [`Metrics::tokio_tasks`](crate::Metrics::tokio_tasks), [`ShutdownReport::dropped_tokio_tasks`](crate::ShutdownReport::dropped_tokio_tasks) and task dumps. A stall in one is reported as in "a task of tokio's". |
 //! | `shutting_down()` in one | Tells of the group's shutdown. For one server's, call it in the handler and move the future in. |
 //! | tokio's `spawn_blocking`, `tokio::fs` | Use the runtime's own threads. [Ours](crate::task::spawn_blocking) has no tokio context. A loop that ends gives their jobs a fifth of a second, and then leaves them running. |
 //! | `block_in_place` | Panics with "cannot call `block_in_place` from a `current_thread` runtime", or in older versions "can call blocking only when running on the multi-threaded runtime". Use `spawn_blocking`. |

@@ -1,14 +1,12 @@
 //! Codecs written for tokio-util 0.7, as this crate's codecs. Needs the `tokio-util` feature.
 
-use std::error::Error;
 use std::marker::PhantomData;
 use std::{fmt, io};
 
 use bytes::BytesMut;
 
 use crate::codec::{Decoder, Encoder, WriteBuf};
-
-type BoxError = Box<dyn Error + Send + Sync>;
+use crate::io_error::BoxError;
 
 /// A tokio-util codec, for use in a pipeline.
 ///

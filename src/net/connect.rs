@@ -20,7 +20,7 @@ use crate::io_error::{Doing, timed_out};
 use crate::sys::{Socket, tcp};
 use crate::time::{self, Sleep};
 
-type Stream = Registered<Socket<TcpStream>>;
+type RegisteredStream = Registered<Socket<TcpStream>>;
 
 /// How long an attempt runs alone before the next one starts beside it.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
@@ -46,7 +46,7 @@ impl TcpConnector {
         }
     }
 
-    pub(crate) async fn connect(&self, target: Target) -> io::Result<Stream> {
+    pub(crate) async fn connect(&self, target: Target) -> io::Result<RegisteredStream> {
         local::check("making a channel")?;
         let limit = self.timeout.unwrap_or(Duration::MAX);
         let deadline = after(time::now(), limit);
@@ -66,7 +66,7 @@ impl TcpConnector {
     }
 
     /// Returns the attempt, and whether it has succeeded already.
-    fn start(&self, addr: SocketAddr) -> io::Result<(Stream, bool)> {
+    fn start(&self, addr: SocketAddr) -> io::Result<(RegisteredStream, bool)> {
         let socket = tcp::stream_socket(Domain::for_address(addr))?;
         socket.set_tcp_nodelay(self.nodelay)?;
         self.options.apply(&socket)?;
@@ -85,7 +85,7 @@ pub(crate) fn out_of_time(limit: Duration) -> io::Error {
 struct Race<'a> {
     connector: &'a TcpConnector,
     waiting: VecDeque<SocketAddr>,
-    running: Vec<(SocketAddr, Stream)>,
+    running: Vec<(SocketAddr, RegisteredStream)>,
     failures: Vec<(SocketAddr, io::Error)>,
     /// The head start of the latest attempt. None when the next may start now.
     head_start: Option<Sleep>,
@@ -103,7 +103,7 @@ impl<'a> Race<'a> {
     }
 
     /// Resolves to `None` when every attempt has failed.
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<Stream>> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<RegisteredStream>> {
         loop {
             let mut outcomes = self
                 .running

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::delivery::QueueGauge;
+use super::delivery::AsChannel;
 use super::pipes::SparePipes;
 use super::scratch;
 use crate::event_loop::budget;
@@ -50,14 +50,14 @@ where
     B: AsyncRead + AsyncWrite + Unpin,
 {
     let (a, b) = (
-        RelayEnd(a, QueueGauge::unknown()),
-        RelayEnd(b, QueueGauge::unknown()),
+        RelayEnd(a, AsChannel::unknown()),
+        RelayEnd(b, AsChannel::unknown()),
     );
     let mut copier = Copier::new(a, b, false);
     poll_fn(|cx| copier.poll(cx)).await
 }
 
-pub(super) struct RelayEnd<S>(pub(super) S, pub(super) QueueGauge<S>);
+pub(super) struct RelayEnd<S>(pub(super) S, pub(super) AsChannel<S>);
 
 /// Both directions between two streams.
 pub(super) struct Copier<A, B> {

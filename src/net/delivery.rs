@@ -1,4 +1,4 @@
-//! Whether a peer is still taking bytes. Every timeout on output asks here.
+//! Whether a peer is still taking bytes. The timeouts of pipelines, relays and closes ask here.
 //!
 //! The system can hold megabytes, and says "writable" only when much of that has gone. So a slow
 //! peer may go on reading for long after the last write that succeeded. No event tells of that: only
@@ -50,9 +50,9 @@ impl Delivery {
 }
 
 /// Reaches the [`Channel`] of a transport that need not be one: mostly, to read the system's queue.
-pub(crate) struct QueueGauge<T>(fn(&T) -> Option<&dyn Channel>);
+pub(crate) struct AsChannel<T>(fn(&T) -> Option<&dyn Channel>);
 
-impl<T> QueueGauge<T> {
+impl<T> AsChannel<T> {
     pub(crate) fn of_channel() -> Self
     where
         T: Channel,
@@ -81,16 +81,16 @@ impl<T> QueueGauge<T> {
     }
 }
 
-impl<T> Clone for QueueGauge<T> {
+impl<T> Clone for AsChannel<T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T> Copy for QueueGauge<T> {}
+impl<T> Copy for AsChannel<T> {}
 
-impl<T> std::fmt::Debug for QueueGauge<T> {
+impl<T> std::fmt::Debug for AsChannel<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("QueueGauge").finish_non_exhaustive()
+        f.debug_struct("AsChannel").finish_non_exhaustive()
     }
 }

@@ -12,7 +12,7 @@ use bytes::{Buf, Bytes};
 use futures_io::AsyncWrite;
 use socket2::{SockRef, Socket};
 
-use super::delivery::QueueGauge;
+use super::delivery::AsChannel;
 use super::info::{Channel, PlainTcp};
 use crate::event_loop::budget;
 use crate::io_error::invalid;
@@ -49,7 +49,7 @@ impl FileRegion {
     /// Lets the file be read on the loop, and not on a blocking thread. That is cheaper for one that
     /// is known to be in memory. For any other, the whole loop waits for the disk.
     #[must_use]
-    pub fn may_block_loop(mut self) -> Self {
+    pub fn read_on_loop(mut self) -> Self {
         self.on_loop = true;
         self
     }
@@ -59,7 +59,7 @@ impl FileRegion {
 ///
 /// On Linux a [plain TCP](Channel::as_plain_tcp) channel gets it by `sendfile`, with no copy.
 /// Otherwise it is read and written 256 KiB at a time. Either way the disk is waited for on a
-/// blocking thread, unless the region [may block the loop](FileRegion::may_block_loop).
+/// blocking thread, unless the region [may block the loop](FileRegion::read_on_loop).
 ///
 /// ```
 /// use loopgroup::net::{FileRegion, TcpChannel, close_gracefully, send_file};
@@ -94,7 +94,7 @@ where
 {
     let mut sender = FileSender::new(region)?;
     while !sender.is_done() {
-        poll_fn(|cx| sender.poll_send(cx, channel, QueueGauge::of_channel())).await?;
+        poll_fn(|cx| sender.poll_send(cx, channel, AsChannel::of_channel())).await?;
     }
     poll_fn(|cx| Pin::new(&mut *channel).poll_flush(cx)).await
 }
@@ -147,7 +147,7 @@ impl FileSender {
         &mut self,
         cx: &mut Context<'_>,
         transport: &mut T,
-        gauge: QueueGauge<T>,
+        gauge: AsChannel<T>,
     ) -> Poll<io::Result<()>> {
         while self.read.is_empty() {
             let step = match (&mut self.job, gauge.plain_tcp(transport)) {

@@ -11,7 +11,6 @@ use socket2::SockRef;
 
 use super::addresses::Addresses;
 use super::attributes::Attributes;
-use super::proxy_header::ProxyHeader;
 use crate::event_loop::{EventLoop, budget, local};
 use crate::sys::{EDGE_TRIGGERED, IoContext, Readiness, Ready, Serial, Socket};
 
@@ -124,7 +123,36 @@ macro_rules! channel_through {
     };
 }
 
-pub(crate) use channel_through;
+/// The methods of a wrapper's `AsyncWrite`, which passes each on to one of its fields.
+macro_rules! write_through {
+    ($field:tt) => {
+        fn poll_write(
+            mut self: Pin<&mut Self>,
+            cx: &mut Context<'_>,
+            buf: &[u8],
+        ) -> Poll<io::Result<usize>> {
+            Pin::new(&mut self.$field).poll_write(cx, buf)
+        }
+
+        fn poll_write_vectored(
+            mut self: Pin<&mut Self>,
+            cx: &mut Context<'_>,
+            bufs: &[io::IoSlice<'_>],
+        ) -> Poll<io::Result<usize>> {
+            Pin::new(&mut self.$field).poll_write_vectored(cx, bufs)
+        }
+
+        fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+            Pin::new(&mut self.$field).poll_flush(cx)
+        }
+
+        fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+            Pin::new(&mut self.$field).poll_close(cx)
+        }
+    };
+}
+
+pub(crate) use {channel_through, write_through};
 
 macro_rules! through_pointer {
     ($($pointer:ty),+) => {$(
@@ -150,18 +178,12 @@ impl fmt::Display for ChannelId {
     }
 }
 
-/// How long connections may live.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct MaxAge {
-    pub(crate) age: Duration,
-    pub(crate) jitter: Duration,
-}
-
-impl MaxAge {
-    /// Steps of the golden ratio spread any run of channels evenly over the jitter.
-    pub(crate) fn of(self, channel: ChannelId) -> Duration {
-        let fraction = (channel.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 48) as u32;
-        self.age.saturating_add(self.jitter / (1 << 16) * fraction)
+impl ChannelId {
+    /// This channel's moment in the last tenth of `max_age`. Steps of the golden ratio spread any run of
+    /// ids evenly over that tenth.
+    pub(crate) fn lifetime(self, max_age: Duration) -> Duration {
+        let fraction = (self.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 48) as u32;
+        max_age - max_age / (10 << 16) * fraction
     }
 }
 
@@ -179,8 +201,11 @@ pub(super) struct ChannelShared {
     attributes: Attributes,
 }
 
-/// The attribute that changes a channel's addresses. Users can reach only its copy.
-struct Proxied(ProxyHeader);
+/// The attribute that changes a channel's addresses. Users cannot name it.
+struct Proxied {
+    peer: SocketAddr,
+    local: SocketAddr,
+}
 
 impl AsRef<Readiness> for ChannelShared {
     fn as_ref(&self) -> &Readiness {
@@ -236,7 +261,7 @@ impl ChannelInfo {
     /// Once a [PROXY header](super::Peekable::read_proxy_header) has named the client, this is the
     /// client, and the local address is the one that it connected to.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        let named = self.proxied().and_then(|header| header.0.source());
+        let named = self.proxied().map(|ends| ends.peer);
         named.or_else(|| self.socket_peer_addr())
     }
 
@@ -245,28 +270,18 @@ impl ChannelInfo {
         self.0.addresses.peer()
     }
 
-    /// A header that tells the next server of this channel's two ends. It names nobody if those are
-    /// not known, and carries no TLVs.
-    pub fn proxy_header(&self) -> ProxyHeader {
-        let ends = self.peer_addr().zip(self.local_addr());
-        ends.map_or_else(ProxyHeader::default, |(peer, local)| {
-            ProxyHeader::new(peer, local)
-        })
-    }
-
     fn proxied(&self) -> Option<Arc<Proxied>> {
         self.attributes().get()
     }
 
-    pub(super) fn set_proxied(&self, header: ProxyHeader) {
-        self.attributes().insert(Proxied(header.clone()));
-        self.attributes().insert(header);
+    pub(super) fn set_proxied(&self, peer: SocketAddr, local: SocketAddr) {
+        self.attributes().insert(Proxied { peer, local });
     }
 
     /// The address at this end of a TCP channel, or the one that a TCP listener or a UDP channel was
     /// bound to. It stays known after the channel has closed.
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        let named = self.proxied().and_then(|header| header.0.destination());
+        let named = self.proxied().map(|ends| ends.local);
         named.or_else(|| self.0.addresses.local())
     }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::delivery::{Delivery, QueueGauge};
+use super::delivery::{AsChannel, Delivery};
 use super::info::Channel;
 use super::scratch;
 use crate::event_loop::budget;
@@ -58,7 +58,7 @@ where
     C: Channel + AsyncRead + AsyncWrite + Unpin,
 {
     send_eof(&mut channel).await?;
-    let gauge = QueueGauge::of_channel();
+    let gauge = AsChannel::of_channel();
     linger(&mut channel, gauge, LingerLimits::DEFAULT).await
 }
 
@@ -107,7 +107,7 @@ impl LingerLimits {
 /// Returns when the peer has sent EOF, or has acknowledged everything and is not sending.
 pub(crate) async fn linger<T: AsyncRead + Unpin>(
     transport: &mut T,
-    gauge: QueueGauge<T>,
+    gauge: AsChannel<T>,
     limits: LingerLimits,
 ) -> io::Result<()> {
     let began = time::now();

@@ -1,6 +1,5 @@
 //! A transport of messages as a channel.
 
-use std::error::Error;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -14,8 +13,7 @@ use futures_sink::Sink;
 use super::boxed::BoxChannel;
 use super::info::{Channel, ChannelInfo, channel_through};
 use crate::event_loop::budget;
-
-pub(crate) type BoxError = Box<dyn Error + Send + Sync>;
+use crate::io_error::BoxError;
 
 /// The most bytes that one written message carries.
 const LARGEST_WRITE: usize = 64 * 1024;
@@ -24,7 +22,7 @@ const LARGEST_WRITE: usize = 64 * 1024;
 ///
 /// The transport is a `Stream` of results and a `Sink`. So is this, with `io::Error` as its error.
 /// Give it to [`Pipeline::messages`](crate::pipeline::Pipeline::messages) for whole messages, or
-/// call [`into_bytes`](Self::into_bytes) for a protocol that only uses them to carry its bytes.
+/// call [`into_byte_channel`](Self::into_byte_channel) for a protocol that only uses them to carry its bytes.
 ///
 /// Two things about a WebSocket: it has no half-close, so a reply that is under way when the peer
 /// closes fails. And tungstenite queues answers to pings by itself, without limit unless its
@@ -37,7 +35,7 @@ const LARGEST_WRITE: usize = 64 * 1024;
 ///
 /// async fn serve(channel: TcpChannel) -> std::io::Result<()> {
 ///     let frames = Framed::new(channel, LengthFieldCodec::new(65_536));
-///     let bytes = MessageChannel::new(frames, Framed::get_ref).into_bytes(Ok, |bytes| bytes);
+///     let bytes = MessageChannel::new(frames, Framed::get_ref).into_byte_channel(Ok, |bytes| bytes);
 ///     let lines = Pipeline::new(bytes).codec(LinesCodec::new(1024));
 ///     lines.run(async |line, ctx| ctx.write(line).await).await
 /// }
@@ -84,7 +82,7 @@ impl<T> MessageChannel<T> {
     /// `unwrap` gives a received message's bytes: none to pass over it, as for a ping, or an error
     /// to fail the read. `wrap` makes a message of up to 64 KiB that are written. To timeouts, only
     /// carried bytes are activity. A WebSocket closes with no status.
-    pub fn into_bytes<M: 'static>(
+    pub fn into_byte_channel<M: 'static>(
         self,
         unwrap: impl FnMut(T::Ok) -> io::Result<Bytes> + Send + 'static,
         wrap: impl FnMut(Bytes) -> M + Send + 'static,

@@ -1,7 +1,7 @@
 //! Looking at a stream's first bytes without losing them.
 
 use std::future::poll_fn;
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -9,11 +9,11 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::info::{Channel, PlainTcp, channel_through};
+use super::info::{Channel, PlainTcp, channel_through, write_through};
 use super::proxy_header::ProxyHeader;
 use super::scratch;
 use crate::event_loop::budget;
-use crate::io_error::timed_out;
+use crate::io_error::{invalid_data, timed_out};
 use crate::time;
 
 /// The longest PROXY header fits.
@@ -33,7 +33,7 @@ const READ_AT_ONCE: usize = 4096;
 /// async fn serve(channel: TcpChannel) -> io::Result<()> {
 ///     let mut channel = Peekable::new(channel);
 ///     // A TLS handshake begins with 22.
-///     match channel.peek(Duration::from_secs(10), |bytes| bytes.first().copied()).await? {
+///     match channel.peek_until(Duration::from_secs(10), |bytes| bytes.first().copied()).await? {
 ///         22 => serve_tls(channel).await,
 ///         _ => serve_plain(channel).await,
 ///     }
@@ -81,7 +81,7 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
     /// # Cancel safety
     ///
     /// No input is lost if this future is dropped.
-    pub async fn peek<T>(
+    pub async fn peek_until<T>(
         &mut self,
         timeout: Duration,
         mut decide: impl FnMut(&[u8]) -> Option<T>,
@@ -111,7 +111,7 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
     fn poll_more(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.unread.len() >= MOST_PEEKED {
             let problem = format!("the peer's first {MOST_PEEKED} bytes were not recognised");
-            return Poll::Ready(Err(io::Error::new(ErrorKind::InvalidData, problem)));
+            return Poll::Ready(Err(invalid_data(problem)));
         }
         let room = READ_AT_ONCE.min(MOST_PEEKED - self.unread.len());
         let keep = |bytes: &[u8]| {
@@ -133,15 +133,19 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
     /// # Errors
     ///
     /// Fails with `InvalidData` if the input does not begin with a valid header, and otherwise as
-    /// [`peek`](Self::peek) does, whose panics and cancel safety it has too.
+    /// [`peek_until`](Self::peek_until) does, whose panics and cancel safety it has too.
     pub async fn read_proxy_header(&mut self, timeout: Duration) -> io::Result<ProxyHeader>
     where
         C: Channel,
     {
         let parse = |bytes: &[u8]| ProxyHeader::parse(bytes).transpose();
-        let (header, len) = self.peek(timeout, parse).await??;
+        let (header, len) = self.peek_until(timeout, parse).await??;
         self.consume(len);
-        self.stream.info().set_proxied(header.clone());
+        let channel = self.stream.info();
+        if let Some((peer, local)) = header.source().zip(header.destination()) {
+            channel.set_proxied(peer, local);
+        }
+        channel.attributes().insert(header.clone());
         Ok(header)
     }
 
@@ -186,27 +190,5 @@ impl<C: AsyncRead + Unpin> AsyncRead for Peekable<C> {
 }
 
 impl<C: AsyncWrite + Unpin> AsyncWrite for Peekable<C> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, buf)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_close(cx)
-    }
+    write_through!(stream);
 }

@@ -5,7 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use bytes::{Buf, BufMut};
 
-use crate::io_error::invalid;
+use super::info::ChannelInfo;
+use crate::io_error::{invalid, invalid_data};
 
 const V1_SIGNATURE: &[u8] = b"PROXY ";
 const V1_LONGEST: usize = 107;
@@ -26,7 +27,7 @@ const MOST_TLV_BYTES: usize = u16::MAX as usize - 36;
 ///
 /// async fn forward(client: TcpChannel) -> std::io::Result<()> {
 ///     let mut upstream = TcpChannel::connect("localhost:8080").await?;
-///     upstream.write_all(&client.info().proxy_header().to_v2()).await?;
+///     upstream.write_all(&ProxyHeader::for_channel(client.info()).to_v2()).await?;
 ///     relay(client, upstream).await.map(drop)
 /// }
 /// ```
@@ -39,7 +40,7 @@ const MOST_TLV_BYTES: usize = u16::MAX as usize - 36;
 pub struct ProxyHeader {
     /// The source, and the destination.
     addresses: Option<(SocketAddr, SocketAddr)>,
-    /// Whole, and as they are sent.
+    /// The TLVs, in their wire format.
     tlvs: Vec<u8>,
 }
 
@@ -51,6 +52,13 @@ impl ProxyHeader {
             addresses: Some((source, destination)),
             tlvs: Vec::new(),
         }
+    }
+
+    /// A header that tells the next server of a channel's two ends. It names nobody if those are not
+    /// known, and carries no TLVs.
+    pub fn for_channel(channel: &ChannelInfo) -> Self {
+        let ends = channel.peer_addr().zip(channel.local_addr());
+        ends.map_or_else(Self::default, |(peer, local)| Self::new(peer, local))
     }
 
     /// The client. None for `UNKNOWN`, `LOCAL` and Unix sockets.
@@ -155,7 +163,7 @@ impl ProxyHeader {
         };
         parsed.map_err(|problem| {
             let problem = format!("bad PROXY header: {problem}");
-            io::Error::new(io::ErrorKind::InvalidData, problem)
+            invalid_data(problem)
         })
     }
 }
@@ -204,7 +212,7 @@ fn parse_v2(bytes: &[u8]) -> Parsed {
     let Some(body) = bytes.get(16..len) else {
         return Ok(None);
     };
-    // The body is then to be skipped, whatever it holds. With no family, it is fields if anything.
+    // With no addresses the body is skipped, unless the family is unspecified and the body parses as TLVs.
     let Some(addresses_len) = addresses_len else {
         let has_fields = family == 0 && are_tlvs(body);
         let (addresses, tlvs) = (

@@ -8,7 +8,7 @@ use std::{fmt, io};
 use futures_io::{AsyncRead, AsyncWrite};
 
 use super::copy::{Copier, RelayEnd, RelayOutput};
-use super::delivery::{Delivery, QueueGauge};
+use super::delivery::{AsChannel, Delivery};
 use super::info::Channel;
 use super::linger::CLOSE_TIMEOUT;
 use super::scratch;
@@ -42,6 +42,11 @@ const LOOK_PERIOD: Duration = Duration::from_millis(20);
 /// none of that for 30 s. If that was cut short it is then [reset](Channel::reset_on_drop), so that it
 /// does not pass for the whole.
 ///
+/// # Panics
+///
+/// The future panics if it needs a timer on a thread that runs no loop: for an idle timeout, or after
+/// a failure.
+///
 /// # Cancel safety
 ///
 /// Dropping the future loses what has been read and not delivered, and resets each channel whose
@@ -52,8 +57,8 @@ where
     B: Channel + AsyncRead + AsyncWrite + Unpin,
 {
     let (a, b) = (
-        RelayEnd(a, QueueGauge::of_channel()),
-        RelayEnd(b, QueueGauge::of_channel()),
+        RelayEnd(a, AsChannel::of_channel()),
+        RelayEnd(b, AsChannel::of_channel()),
     );
     Relay {
         copier: Copier::new(a, b, true),
@@ -116,7 +121,16 @@ where
     B: Channel + AsyncRead + AsyncWrite + Unpin,
 {
     /// Fails with `TimedOut` once no byte has moved either way for this long. There is none by default.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `limit` is zero.
+    #[track_caller]
     pub fn idle_timeout(mut self, limit: Duration) -> Self {
+        assert!(
+            !limit.is_zero(),
+            "a relay's idle timeout is zero: it must be at least 1ns"
+        );
         self.watch = Some(ProgressWatch::new(limit));
         self
     }

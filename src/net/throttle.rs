@@ -132,7 +132,7 @@ pub struct Throttled<C> {
     reading: Throttle,
     writing: Throttle,
     /// How much the next read asks for: twice what the last got, if that seems to have left some.
-    appetite: Option<usize>,
+    next_read_size: Option<usize>,
 }
 
 impl<C> Throttled<C> {
@@ -142,7 +142,7 @@ impl<C> Throttled<C> {
             stream,
             reading: Throttle::default(),
             writing: Throttle::default(),
-            appetite: None,
+            next_read_size: None,
         }
     }
 
@@ -220,7 +220,7 @@ impl Throttle {
 
     fn begin_wait(&mut self, delay: Duration) {
         self.wait = Some(time::sleep(delay));
-        local::with(|local| local.shared().counters.throttled.increment());
+        local::with(|local| local.shared().counters.throttle_waits.increment());
     }
 
     /// Pays for some of the bytes that are `wanted`, and runs `io` with their number.
@@ -318,16 +318,16 @@ impl<C: AsyncRead + Unpin> AsyncRead for Throttled<C> {
         buf: &mut [u8],
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
-        let (room, appetite) = (buf.len(), this.appetite);
+        let (room, next_read_size) = (buf.len(), this.next_read_size);
         let read = |cx: &mut Context<'_>, most: usize| {
             let len = room.min(most);
             let read = Pin::new(&mut this.stream).poll_read(cx, &mut buf[..len]);
             let is_full = matches!(read, Poll::Ready(Ok(count @ 1..)) if count == len);
-            this.appetite = is_full.then(|| len.saturating_mul(2));
+            this.next_read_size = is_full.then(|| len.saturating_mul(2));
             read
         };
-        match appetite {
-            Some(appetite) => this.reading.poll(cx, appetite.min(room), read),
+        match next_read_size {
+            Some(next_read_size) => this.reading.poll(cx, next_read_size.min(room), read),
             None => this.reading.poll_on_credit(cx, SMALLEST_SHARE, read),
         }
     }

@@ -23,7 +23,7 @@ use super::switched::Switched;
 use super::transport::{PipelineIo, Timing};
 use crate::codec::{DEFAULT_MAX_UNREAD, Decoder, Encoder};
 use crate::event_loop::Latch;
-use crate::net::{Channel, ChannelInfo, MaxAge, QueueGauge};
+use crate::net::{AsChannel, Channel, ChannelInfo};
 
 /// A transport, and the stages that its messages pass through.
 ///
@@ -76,7 +76,7 @@ pub struct Pipeline<T, S = ()> {
 
 struct Base<T> {
     transport: T,
-    gauge: QueueGauge<T>,
+    gauge: AsChannel<T>,
     outbox: Unstarted,
     timing: Option<Box<Timing>>,
     max_unread: u32,
@@ -111,7 +111,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
     where
         T: Channel,
     {
-        Self::over(channel, outbox, QueueGauge::of_channel())
+        Self::over(channel, outbox, AsChannel::of_channel())
     }
 
     /// A pipeline over any stream, which takes its id, peer and attributes from `info`.
@@ -122,11 +122,11 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
         Self::over(
             stream,
             Outbox::new(info, Carries::Bytes),
-            QueueGauge::unknown(),
+            AsChannel::unknown(),
         )
     }
 
-    fn over(transport: T, outbox: Rc<Outbox>, gauge: QueueGauge<T>) -> Self {
+    fn over(transport: T, outbox: Rc<Outbox>, gauge: AsChannel<T>) -> Self {
         let outbox = Unstarted {
             outbox,
             handed_over: false,
@@ -203,13 +203,13 @@ impl<T, S> Pipeline<T, S> {
         self.watch(DeadlineKind::WriteStall, limit)
     }
 
-    /// Closes the channel after `age`, and up to `jitter` later, so that its client connects anew and
-    /// may get another loop or server. There is none by default.
+    /// Closes the channel at `age`, so that its client connects anew and may get another loop or server.
+    /// There is none by default. Each closes up to a tenth early, so that a crowd does not come back at once.
     ///
     /// It closes as at a shutdown: the message in hand is finished and replies are delivered, but
     /// later input is not handled. [`Handler::on_end`] can tell the client so.
-    pub fn max_age(mut self, age: Duration, jitter: Duration) -> Self {
-        let age = MaxAge { age, jitter }.of(self.base.outbox.outbox.info.id());
+    pub fn max_age(mut self, age: Duration) -> Self {
+        let age = self.base.outbox.outbox.info.id().lifetime(age);
         (self.deadlines()).set(DeadlineKind::MaxAge, age, crate::time::now());
         self
     }

@@ -286,6 +286,9 @@ impl<Reply> Context<Reply> {
     /// [`on_error`](super::Handler::on_error) is offered a `ConnectionAborted` error, which `run`
     /// returns unless it is taken, and the socket is closed behind that call. Once a close has sent
     /// its EOF, or the connection has failed, this does nothing.
+    ///
+    /// A channel type of your own must pass on [`reset_on_drop`](crate::net::Channel::reset_on_drop), or
+    /// the peer sees an ordinary close.
     pub fn abort(&self) {
         self.outbox.abort();
     }

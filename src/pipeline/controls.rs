@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
@@ -10,12 +9,13 @@ use slab::Slab;
 use super::deadlines::DeadlineKind;
 use super::events::EventQueue;
 use super::files::QueuedFiles;
+use crate::sys::Serial;
 
 #[derive(Default)]
 pub(super) struct Controls {
     pub(super) events: RefCell<EventQueue>,
     pub(super) files: RefCell<QueuedFiles>,
-    /// The latest that the pipeline has heard of.
+    /// The newest pause or resume that has arrived.
     pause: Cell<PauseRequest>,
     /// Whether a pause has left input that may hold whole frames.
     pub(super) frames_wait: Cell<bool>,
@@ -38,8 +38,8 @@ pub(super) struct PauseRequest {
 
 impl PauseRequest {
     pub(super) fn now(pauses: bool) -> Self {
-        static REQUESTS: AtomicU64 = AtomicU64::new(1);
-        let number = REQUESTS.fetch_add(1, Ordering::Relaxed);
+        static REQUESTS: Serial = Serial::new();
+        let number = REQUESTS.next() + 1; // The default, 0, stands for no request.
         Self { number, pauses }
     }
 }

@@ -12,27 +12,27 @@ use futures_io::{AsyncRead, AsyncWrite};
 use futures_sink::Sink;
 
 use super::builder::Pipeline;
-use super::handler::Sealed;
 use super::messages::{SharedQueues, over_messages};
 use super::outbox::{Carries, Outbox};
 use super::stages::Stages;
 use crate::codec::{Decoder, Encoder, FrameError, WriteBuf};
 use crate::io_error::invalid;
 use crate::net::{Channel, ChannelInfo, UdpChannel, scratch};
+use crate::sys::concerns_one_datagram;
 
 /// What a [datagram pipeline](Pipeline::datagrams) runs over: a [`UdpChannel`], or in a test a
 /// [`TestStream`](super::TestStream). This trait is sealed.
-pub trait DatagramChannel: Channel + Sealed + Unpin + 'static {
-    #[doc(hidden)]
+pub trait UdpTransport: Channel + DatagramIo + Unpin + 'static {}
+
+/// Users cannot name this trait, so it seals the other, and no import brings its methods into scope.
+pub trait DatagramIo {
     fn connected_peer(&self) -> Option<SocketAddr>;
-    #[doc(hidden)]
     fn poll_receive(
         &self,
         cx: &mut Context<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<(usize, SocketAddr)>>;
     /// With no `target`, the datagram goes to the connected peer.
-    #[doc(hidden)]
     fn poll_send(
         &self,
         cx: &mut Context<'_>,
@@ -41,9 +41,9 @@ pub trait DatagramChannel: Channel + Sealed + Unpin + 'static {
     ) -> Poll<io::Result<usize>>;
 }
 
-impl Sealed for UdpChannel {}
+impl UdpTransport for UdpChannel {}
 
-impl DatagramChannel for UdpChannel {
+impl DatagramIo for UdpChannel {
     fn connected_peer(&self) -> Option<SocketAddr> {
         self.peer_addr().ok()
     }
@@ -111,7 +111,7 @@ impl Pipeline<()> {
         impl Stages<Message = C::Item, Reply = C::In> + use<D, C>,
     >
     where
-        D: DatagramChannel,
+        D: UdpTransport,
         C: Decoder + Encoder + Clone + 'static,
     {
         let outbox = Outbox::new(channel.info().clone(), Carries::Datagrams);
@@ -134,9 +134,9 @@ impl Pipeline<()> {
 }
 
 /// A datagram and its sender, or an error that concerns only one datagram.
-type Arrival = io::Result<(BytesMut, SocketAddr)>;
+type ReceivedDatagram = io::Result<(BytesMut, SocketAddr)>;
 
-struct Departure {
+struct QueuedDatagram {
     bytes: Bytes,
     target: SocketAddr,
     /// Where it ends in the pipeline's output.
@@ -146,7 +146,7 @@ struct Departure {
 struct DatagramCodec<C> {
     fresh: C,
     in_hand: Option<Decoding<C>>,
-    queues: SharedQueues<Arrival, Departure>,
+    queues: SharedQueues<ReceivedDatagram, QueuedDatagram>,
     connected: Option<SocketAddr>,
     outbox: Rc<Outbox>,
 }
@@ -181,10 +181,10 @@ impl<C: Decoder + Clone> Decoder for DatagramCodec<C> {
             let mut decoding = match self.in_hand.take() {
                 Some(decoding) => decoding,
                 None => {
-                    let Some(arrival) = self.queues.borrow_mut().pop(src) else {
+                    let Some(received) = self.queues.borrow_mut().pop(src) else {
                         return Ok(None);
                     };
-                    let (bytes, sender) = arrival.inspect_err(|_| src.advance(1))?;
+                    let (bytes, sender) = received.inspect_err(|_| src.advance(1))?;
                     Decoding {
                         decoder: self.fresh.clone(),
                         bytes,
@@ -224,13 +224,13 @@ impl<C: Encoder + Clone> Encoder for DatagramCodec<C> {
             return Err(FrameError::TooLong { size, limit }.refused());
         }
         // What is kept beside the bytes counts too, so that empty datagrams are bounded.
-        let size = size + size_of::<Departure>();
-        let departure = Departure {
+        let size = size + size_of::<QueuedDatagram>();
+        let queued = QueuedDatagram {
             bytes: datagram.into_bytes(),
             target,
             mark: self.outbox.sent() + (dst.len() + size) as u64,
         };
-        self.queues.borrow_mut().push(departure, size, dst);
+        self.queues.borrow_mut().push(queued, size, dst);
         Ok(())
     }
 }
@@ -239,12 +239,7 @@ struct DatagramSocket<D> {
     channel: D,
     connected: Option<SocketAddr>,
     outbox: Rc<Outbox>,
-    unsent: Option<Departure>,
-}
-
-/// The system's errors on a datagram socket tell of one datagram, perhaps an earlier one.
-fn concerns_one_datagram(error: &io::Error) -> bool {
-    error.raw_os_error().is_some()
+    unsent: Option<QueuedDatagram>,
 }
 
 impl<D: Channel> Channel for DatagramSocket<D> {
@@ -257,39 +252,39 @@ impl<D: Channel> Channel for DatagramSocket<D> {
     }
 }
 
-impl<D: DatagramChannel> Stream for DatagramSocket<D> {
-    type Item = io::Result<Arrival>;
+impl<D: UdpTransport> Stream for DatagramSocket<D> {
+    type Item = io::Result<ReceivedDatagram>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         // Unread datagrams do a close no harm, so there is nothing to wait for.
         if !self.outbox.life().is_open() {
             return Poll::Ready(None);
         }
-        let arrival = ready!(scratch::lend(scratch::SIZE, |buf| {
+        let received = ready!(scratch::lend(scratch::SIZE, |buf| {
             let received = self.channel.poll_receive(cx, buf);
             received.map_ok(|(len, sender)| (BytesMut::from(&buf[..len]), sender))
         }));
-        Poll::Ready(Some(match arrival {
+        Poll::Ready(Some(match received {
             Err(error) if !concerns_one_datagram(&error) => Err(error),
-            arrival => Ok(arrival),
+            received => Ok(received),
         }))
     }
 }
 
-impl<D: DatagramChannel> Sink<Departure> for DatagramSocket<D> {
+impl<D: UdpTransport> Sink<QueuedDatagram> for DatagramSocket<D> {
     type Error = io::Error;
 
     fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.poll_flush(cx)
     }
 
-    fn start_send(mut self: Pin<&mut Self>, departure: Departure) -> io::Result<()> {
-        self.unsent = Some(departure);
+    fn start_send(mut self: Pin<&mut Self>, queued: QueuedDatagram) -> io::Result<()> {
+        self.unsent = Some(queued);
         Ok(())
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if let Some(Departure {
+        if let Some(QueuedDatagram {
             bytes,
             target,
             mark,

@@ -20,7 +20,7 @@ use super::stages::{Event, StageEvent, Stages};
 use super::switched::Switched;
 use super::transport::{Awaiting, PipelineIo};
 use crate::event_loop::budget;
-use crate::io_error::invalid;
+use crate::io_error::{invalid, invalid_data};
 use crate::net::linger::linger;
 use crate::time;
 
@@ -306,7 +306,7 @@ where
             Err(invalid("only a pipeline over a stream can switch protocol"))
         } else if held > 0 {
             let problem = format!("cannot switch protocol: the decoder holds {held} more bytes");
-            Err(io::Error::new(io::ErrorKind::InvalidData, problem))
+            Err(invalid_data(problem))
         } else {
             let info = io.outbox.info.clone();
             Ok(Some(Switched::new(io.transport, unread, info, io.gauge)))

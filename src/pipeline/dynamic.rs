@@ -238,7 +238,7 @@ impl<M> DynNext<'_, M> {
     }
 }
 
-impl<M> Sealed for DynNext<'_, M> {}
+impl<M> Sealed<M> for DynNext<'_, M> {}
 
 impl<M> Next<M> for DynNext<'_, M> {
     fn send(&mut self, message: M) -> impl Future<Output = io::Result<()>> {

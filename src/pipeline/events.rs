@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Context;
 use std::time::{Duration, Instant};
 
 use crate::event_loop::clock::after;
 use crate::panic;
+use crate::sys::Serial;
 use crate::time::{self, Sleep};
 
 /// A value of any type on its way past the handlers, [sent](super::Context::send_event) to them or
@@ -59,26 +59,42 @@ impl fmt::Debug for UserEvent {
     }
 }
 
-/// Names a [timer](super::Context::set_timer), and no other in the process. Dropping it leaves the
+/// Names a [timer](super::Context::set_timer), and no other in the process or simulation. Dropping it leaves the
 /// timer set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TimerId {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct TimerId(EventKey);
+
+/// Orders events by when they are due, and then by when they were made.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct EventKey {
     at: Instant,
     number: u64,
 }
 
+impl EventKey {
+    fn new(at: Instant) -> Self {
+        static EVENTS: Serial = Serial::new();
+        let number = EVENTS.next();
+        Self { at, number }
+    }
+}
+
 impl TimerId {
     pub(super) fn new(at: Instant) -> Self {
-        static TIMERS: AtomicU64 = AtomicU64::new(0);
-        let number = TIMERS.fetch_add(1, Ordering::Relaxed);
-        Self { at, number }
+        Self(EventKey::new(at))
+    }
+}
+
+impl fmt::Debug for TimerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("TimerId").field(&self.0.number).finish()
     }
 }
 
 /// Its methods return the events that they remove, since a value's destructor may use a context.
 #[derive(Default)]
 pub(super) struct EventQueue {
-    by_time: BTreeMap<TimerId, Box<UserEvent>>,
+    by_time: BTreeMap<EventKey, Box<UserEvent>>,
     /// What is not later than this is due. It spares each message a look at the clock.
     due_until: Option<Instant>,
     /// How many were sent, and are no timers.
@@ -92,7 +108,7 @@ impl EventQueue {
         self.due_until = self.due_until.max(Some(now));
         self.sent += 1;
         let event = Box::new(UserEvent { value, timer, peer });
-        self.by_time.insert(TimerId::new(now), event);
+        self.by_time.insert(EventKey::new(now), event);
     }
 
     pub(super) fn set_timer(
@@ -104,12 +120,12 @@ impl EventQueue {
         let id = TimerId::new(after(time::now(), delay));
         let (value, timer) = (Some(value), Some(id));
         let event = Box::new(UserEvent { value, timer, peer });
-        self.by_time.insert(id, event);
+        self.by_time.insert(id.0, event);
         id
     }
 
     pub(super) fn cancel(&mut self, timer: TimerId) -> Option<Box<UserEvent>> {
-        self.by_time.remove(&timer)
+        self.by_time.remove(&timer.0)
     }
 
     pub(super) fn discard(self) {
@@ -152,7 +168,7 @@ impl EventQueue {
     fn first_not_due(&self) -> Option<Instant> {
         let number = u64::MAX;
         let first = match self.due_until {
-            Some(at) => self.by_time.range(TimerId { at, number }..).next(),
+            Some(at) => self.by_time.range(EventKey { at, number }..).next(),
             None => self.by_time.first_key_value(),
         };
         first.map(|(id, _)| id.at)

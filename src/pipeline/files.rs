@@ -10,9 +10,9 @@ use bytes::Buf;
 use futures_io::AsyncWrite;
 
 use crate::codec::WriteBuf;
-use crate::net::{FileSender, QueueGauge};
+use crate::net::{AsChannel, FileSender};
 
-/// Each with the number of bytes in the whole output before its own.
+/// Each file, with the offset of its placeholder byte in the output.
 #[derive(Default)]
 pub(super) struct QueuedFiles(VecDeque<(u64, FileSender)>);
 
@@ -21,7 +21,7 @@ impl QueuedFiles {
         self.0.is_empty()
     }
 
-    pub(super) fn wait_for_disk(&self) -> bool {
+    pub(super) fn waits_for_disk(&self) -> bool {
         self.0
             .front()
             .is_some_and(|(_, file)| file.waits_for_disk())
@@ -37,7 +37,7 @@ impl QueuedFiles {
         &mut self,
         cx: &mut Context<'_>,
         transport: &mut T,
-        gauge: QueueGauge<T>,
+        gauge: AsChannel<T>,
         queue: &mut WriteBuf,
         sent: u64,
     ) -> Poll<io::Result<usize>> {

@@ -10,7 +10,7 @@ use crate::panic;
 /// Tells one writer how its write went. If it is dropped, the channel has closed.
 pub(super) type Receipt = oneshot::Sender<io::Result<()>>;
 
-pub(super) fn sign(receipt: Receipt, result: io::Result<()>) {
+pub(super) fn send_result(receipt: Receipt, result: io::Result<()>) {
     panic::contain("a waker", || _ = receipt.send(result));
 }
 

@@ -8,9 +8,9 @@ use std::{fmt, io};
 use futures_channel::oneshot;
 
 use super::failure::{TryWriteError, closed_error, repeat};
-use super::flushes::sign;
-use super::mail::{Mail, MailOptions, MailedEvent, Payload};
-use super::mailbox::{CloseRequest, Mailbox, NoPlace, Poster};
+use super::flushes::send_result;
+use super::mail::{Mail, MailBody, MailOptions, MailedEvent};
+use super::mailbox::{CloseRequest, Mailbox, NoPlace, SenderKind};
 use crate::net::{ChannelInfo, Closed};
 
 type Outcome = oneshot::Receiver<io::Result<()>>;
@@ -85,7 +85,7 @@ impl<M> ChannelHandle<M> {
     ///
     /// If this future is dropped, the message is sent whole or not at all.
     pub async fn write(&self, message: impl Into<M>) -> io::Result<()> {
-        self.post(Payload::Own(message.into()), false).await
+        self.post(MailBody::Own(message.into()), false).await
     }
 
     /// Writes a message, and waits until it has gone to the transport and that has been flushed. A
@@ -102,7 +102,7 @@ impl<M> ChannelHandle<M> {
     ///
     /// If this future is dropped, the message is sent whole or not at all.
     pub async fn write_and_flush(&self, message: impl Into<M>) -> io::Result<()> {
-        self.post(Payload::Own(message.into()), true).await
+        self.post(MailBody::Own(message.into()), true).await
     }
 
     /// Waits as [`write_and_flush`](Self::write_and_flush) does, for all that this handle and its
@@ -116,13 +116,13 @@ impl<M> ChannelHandle<M> {
     ///
     /// This future only waits. The output goes out even if it is dropped.
     pub async fn flush(&self) -> io::Result<()> {
-        let Some(result) = self.enter(Payload::Nothing, true).await else {
+        let Some(result) = self.enter(MailBody::Nothing, true).await else {
             return self.closed().await;
         };
         self.outcome(result).await
     }
 
-    async fn post(&self, payload: Payload<M>, until_flushed: bool) -> io::Result<()> {
+    async fn post(&self, payload: MailBody<M>, until_flushed: bool) -> io::Result<()> {
         match self.enter(payload, until_flushed).await {
             Some(result) => self.outcome(result).await,
             None => Err(self.mailbox.closed_error()),
@@ -130,7 +130,7 @@ impl<M> ChannelHandle<M> {
     }
 
     /// Waits for a place in the mailbox. `None` means that the channel takes no more.
-    async fn enter(&self, payload: Payload<M>, until_flushed: bool) -> Option<Outcome> {
+    async fn enter(&self, payload: MailBody<M>, until_flushed: bool) -> Option<Outcome> {
         let (receipt, result) = oneshot::channel();
         let mut options = Box::new(MailOptions {
             receipt: Some(receipt),
@@ -138,19 +138,21 @@ impl<M> ChannelHandle<M> {
             peer: self.peer(),
         });
         loop {
-            match self.mailbox.place_for(Poster::Writer) {
+            match self.mailbox.place_for(SenderKind::Writer) {
                 Ok(place) => {
                     let at_once = !until_flushed && !place.has_started();
                     let early = options.receipt.take_if(|_| at_once);
                     let options = Some(options);
                     place.post(Mail { payload, options });
-                    early.into_iter().for_each(|receipt| sign(receipt, Ok(())));
+                    early
+                        .into_iter()
+                        .for_each(|receipt| send_result(receipt, Ok(())));
                     return Some(result);
                 }
                 Err(NoPlace::Closed) => return None,
                 Err(NoPlace::Full { .. }) => {}
             }
-            self.mailbox.change(Poster::Writer).await;
+            self.mailbox.change(SenderKind::Writer).await;
         }
     }
 
@@ -167,15 +169,15 @@ impl<M> ChannelHandle<M> {
     /// Gives the message back if the mailbox is full or the channel is closed.
     pub fn try_write(&self, message: impl Into<M>) -> Result<(), TryWriteError<M>> {
         let message = message.into();
-        match self.mailbox.place_for(Poster::Writer) {
-            Ok(place) => place.post(self.mail(Payload::Own(message))),
+        match self.mailbox.place_for(SenderKind::Writer) {
+            Ok(place) => place.post(self.mail(MailBody::Own(message))),
             Err(refusal) => return Err(self.give_back(message, refusal)),
         }
         Ok(())
     }
 
     /// Mail that wants no receipt.
-    pub(super) fn mail(&self, payload: Payload<M>) -> Mail<M> {
+    pub(super) fn mail(&self, payload: MailBody<M>) -> Mail<M> {
         let options = self.peer().map(|peer| MailOptions {
             peer: Some(peer),
             ..MailOptions::default()
@@ -193,7 +195,7 @@ impl<M> ChannelHandle<M> {
 
     /// Whether the channel is open and its mailbox has room.
     pub fn is_writable(&self) -> bool {
-        self.mailbox.place_for(Poster::Writer).is_ok()
+        self.mailbox.place_for(SenderKind::Writer).is_ok()
     }
 
     /// Has the mailbox hold `bytes` in place of 1,024 messages, for this handle and all others from
@@ -226,7 +228,7 @@ impl<M> ChannelHandle<M> {
                 Err(TryWriteError::Full(returned)) => event = returned,
                 result => return Ok(result?),
             }
-            self.mailbox.change(Poster::EventSender).await;
+            self.mailbox.change(SenderKind::EventSender).await;
         }
     }
 
@@ -236,7 +238,7 @@ impl<M> ChannelHandle<M> {
     ///
     /// Gives the event back if the mailbox is full of them, or the handlers take no more.
     pub fn try_send_event<E: Any + Send>(&self, event: E) -> Result<(), TryWriteError<E>> {
-        match self.mailbox.place_for(Poster::EventSender) {
+        match self.mailbox.place_for(SenderKind::EventSender) {
             Ok(place) => place.post_event(MailedEvent {
                 value: Box::new(event),
                 peer: self.peer(),
@@ -272,7 +274,7 @@ impl<M> ChannelHandle<M> {
     /// The future fails as `closed` does, or if the message came too late or was refused.
     pub fn write_and_close(&self, message: impl Into<M>) -> Closed<io::Result<()>> {
         let ((receipt, result), mut last) =
-            (oneshot::channel(), self.mail(Payload::Own(message.into())));
+            (oneshot::channel(), self.mail(MailBody::Own(message.into())));
         last.options.get_or_insert_default().receipt = Some(receipt);
         self.mailbox.request_close(CloseRequest::Close, Some(last));
         let (closed, too_late) = (self.closed(), closed_error(self.info()));

@@ -6,7 +6,8 @@ use super::context::Context;
 use super::deadlines::Idle;
 use super::events::UserEvent;
 
-pub trait Sealed {}
+/// With no `M`, a user could implement `Next` for a message of their own on one of this crate's types.
+pub trait Sealed<M = ()> {}
 
 /// An inbound stage. It receives messages of type `In`, writes replies of type `Reply`, and passes
 /// any number of messages on.
@@ -182,7 +183,7 @@ pub trait Handler<In, Reply> {
     async_fn_in_trait,
     reason = "a pipeline stays on its loop, so no caller needs `Send`"
 )]
-pub trait Next<M>: Sealed {
+pub trait Next<M>: Sealed<M> {
     /// Has the following stages handle `message`, and returns when they are done with it.
     ///
     /// # Errors

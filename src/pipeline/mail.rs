@@ -12,7 +12,7 @@ use crate::panic;
 use crate::sync::lock;
 
 pub(super) struct Mail<M> {
-    pub(super) payload: Payload<M>,
+    pub(super) payload: MailBody<M>,
     /// Boxed, since a broadcast has none.
     pub(super) options: Option<Box<MailOptions>>,
 }
@@ -31,7 +31,7 @@ pub(super) struct MailedEvent {
     pub(super) peer: Option<SocketAddr>,
 }
 
-pub(super) enum Payload<M> {
+pub(super) enum MailBody<M> {
     Own(M),
     /// One copy for all the members of a set.
     Shared(Arc<SharedMessage<M>>),
@@ -45,7 +45,7 @@ pub(super) struct SharedMessage<M> {
     clone: fn(&M) -> M,
 }
 
-impl<M: Clone + 'static> Payload<M> {
+impl<M: Clone + 'static> MailBody<M> {
     /// A payload whose [`duplicate`](Self::duplicate)s hold no more memory.
     pub(super) fn for_many(message: M) -> Self {
         if !mem::needs_drop::<M>() || TypeId::of::<M>() == TypeId::of::<Bytes>() {
@@ -64,7 +64,7 @@ impl<M: Clone + 'static> Payload<M> {
     }
 }
 
-impl<M> Payload<M> {
+impl<M> MailBody<M> {
     pub(super) fn size(&self, size_of: fn(&M) -> usize) -> usize {
         match self {
             Self::Own(message) => size_of(message),

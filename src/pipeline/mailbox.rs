@@ -79,7 +79,7 @@ impl<M> ByteLimit<M> {
 
 /// Who wants a place.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Poster {
+pub(super) enum SenderKind {
     Writer,
     /// A writer that gives up on a slow peer.
     Broadcast,
@@ -104,26 +104,26 @@ struct WaitingLine {
 }
 
 impl WaitingLine {
-    fn of(&mut self, poster: Poster) -> &mut BTreeMap<u64, Waker> {
-        &mut self.by_kind[poster as usize]
+    fn of(&mut self, sender_kind: SenderKind) -> &mut BTreeMap<u64, Waker> {
+        &mut self.by_kind[sender_kind as usize]
     }
 
-    /// The first who wants the same kind of place as `poster`.
-    fn pop_first(&mut self, poster: Poster) -> Option<Waker> {
-        let mut first = |poster| *self.of(poster).keys().next().unwrap_or(&u64::MAX);
-        let next = match poster {
-            Poster::EventSender => poster,
-            _ if first(Poster::Writer) < first(Poster::Broadcast) => Poster::Writer,
-            _ => Poster::Broadcast,
+    /// The first who wants the same kind of place as `sender_kind`.
+    fn pop_first(&mut self, sender_kind: SenderKind) -> Option<Waker> {
+        let mut first = |sender_kind| *self.of(sender_kind).keys().next().unwrap_or(&u64::MAX);
+        let next = match sender_kind {
+            SenderKind::EventSender => sender_kind,
+            _ if first(SenderKind::Writer) < first(SenderKind::Broadcast) => SenderKind::Writer,
+            _ => SenderKind::Broadcast,
         };
         Some(self.of(next).pop_first()?.1)
     }
 }
 
-/// A poster's place in the line. If the poster gives up after its wake-up, the next gets that.
+/// A sender_kind's place in the line. If the sender_kind gives up after its wake-up, the next gets that.
 struct PlaceInLine<'a, M> {
     mailbox: &'a Mailbox<M>,
-    poster: Poster,
+    sender_kind: SenderKind,
     number: Option<u64>,
 }
 
@@ -132,8 +132,11 @@ impl<M> Drop for PlaceInLine<'_, M> {
         let Some(number) = self.number else { return };
         let mut state = lock(&self.mailbox.state);
         let line = &mut state.extras().line;
-        let own = line.of(self.poster).remove(&number);
-        let next = own.is_none().then(|| line.pop_first(self.poster)).flatten();
+        let own = line.of(self.sender_kind).remove(&number);
+        let next = own
+            .is_none()
+            .then(|| line.pop_first(self.sender_kind))
+            .flatten();
         drop(state);
         next.into_iter().for_each(panic::wake);
     }
@@ -159,15 +162,15 @@ impl<M> MailboxState<M> {
         }
     }
 
-    fn check_room(&self, poster: Poster) -> Result<(), NoPlace> {
-        let (used, room) = match poster {
+    fn check_room(&self, sender_kind: SenderKind) -> Result<(), NoPlace> {
+        let (used, room) = match sender_kind {
             _ if self.sealed => return Err(NoPlace::Closed),
-            Poster::EventSender if self.events_ended => return Err(NoPlace::Closed),
-            Poster::EventSender => {
+            SenderKind::EventSender if self.events_ended => return Err(NoPlace::Closed),
+            SenderKind::EventSender => {
                 let events = self.extras.as_ref().map_or(0, |it| it.events.len());
                 (events, CAPACITY)
             }
-            Poster::Writer | Poster::Broadcast => self.fill(),
+            SenderKind::Writer | SenderKind::Broadcast => self.fill(),
         };
         let peer_is_slow = self.peer_is_slow;
         match used < room {
@@ -218,7 +221,11 @@ fn wake_driver<M>(mut state: MutexGuard<'_, MailboxState<M>>) {
 }
 
 /// Wakes all of these kinds who wait, and `also`.
-fn wake_all<M>(mut state: MutexGuard<'_, MailboxState<M>>, kinds: &[Poster], also: Option<Waker>) {
+fn wake_all<M>(
+    mut state: MutexGuard<'_, MailboxState<M>>,
+    kinds: &[SenderKind],
+    also: Option<Waker>,
+) {
     let mut woken = BTreeMap::new();
     if let Some(extras) = &mut state.extras {
         for kind in kinds {
@@ -229,7 +236,11 @@ fn wake_all<M>(mut state: MutexGuard<'_, MailboxState<M>>, kinds: &[Poster], als
     woken.into_values().chain(also).for_each(panic::wake);
 }
 
-const EVERYONE: &[Poster] = &[Poster::Writer, Poster::Broadcast, Poster::EventSender];
+const EVERYONE: &[SenderKind] = &[
+    SenderKind::Writer,
+    SenderKind::Broadcast,
+    SenderKind::EventSender,
+];
 
 /// The handles' side.
 impl<M> Mailbox<M> {
@@ -251,34 +262,36 @@ impl<M> Mailbox<M> {
         }
     }
 
-    pub(super) fn place_for(&self, poster: Poster) -> Result<FreePlace<'_, M>, NoPlace> {
+    pub(super) fn place_for(&self, sender_kind: SenderKind) -> Result<FreePlace<'_, M>, NoPlace> {
         let state = lock(&self.state);
-        state.check_room(poster).map(|()| FreePlace(state))
+        state.check_room(sender_kind).map(|()| FreePlace(state))
     }
 
     /// Resolves when it is worth asking for a place again.
-    pub(super) async fn change(&self, poster: Poster) {
+    pub(super) async fn change(&self, sender_kind: SenderKind) {
         let mut place = PlaceInLine {
             mailbox: self,
-            poster,
+            sender_kind,
             number: None,
         };
         poll_fn(|cx| {
             let waker = cx.waker().clone();
             let mut state = lock(&self.state);
-            let waits = match state.check_room(poster) {
-                Err(NoPlace::Full { peer_is_slow }) => !peer_is_slow || poster != Poster::Broadcast,
+            let waits = match state.check_room(sender_kind) {
+                Err(NoPlace::Full { peer_is_slow }) => {
+                    !peer_is_slow || sender_kind != SenderKind::Broadcast
+                }
                 Ok(()) | Err(NoPlace::Closed) => false,
             };
             let line = &mut state.extras().line;
             let _dropped_after_the_lock = if waits {
-                // A poster that was woken in vain keeps its number.
+                // A sender_kind that was woken in vain keeps its number.
                 line.arrivals += 1;
                 let number = *place.number.get_or_insert(line.arrivals);
-                line.of(poster).insert(number, waker)
+                line.of(sender_kind).insert(number, waker)
             } else {
                 let number = place.number.take();
-                number.and_then(|own| line.of(poster).remove(&own))
+                number.and_then(|own| line.of(sender_kind).remove(&own))
             };
             drop(state);
             if waits {
@@ -324,7 +337,7 @@ impl<M> Mailbox<M> {
         };
         state.writes.iter().for_each(|mail| bytes.add(mail));
         state.extras().byte_limit = Some(bytes);
-        wake_all(state, &[Poster::Writer, Poster::Broadcast], None);
+        wake_all(state, &[SenderKind::Writer, SenderKind::Broadcast], None);
     }
 
     /// How far behind a full mailbox is, in words.
@@ -381,7 +394,7 @@ impl<M> Mailbox<M> {
         }
         // Writers are let in only at half full, so that each finds room for many messages.
         let (used, room) = state.fill();
-        let next = (used <= room / 2).then(|| state.extras().line.pop_first(Poster::Writer));
+        let next = (used <= room / 2).then(|| state.extras().line.pop_first(SenderKind::Writer));
         drop(state);
         next.flatten().into_iter().for_each(panic::wake);
         mail
@@ -394,7 +407,7 @@ impl<M> Mailbox<M> {
         if extras.events.is_empty() {
             extras.events = VecDeque::new();
         }
-        let next = extras.line.pop_first(Poster::EventSender);
+        let next = extras.line.pop_first(SenderKind::EventSender);
         drop(state);
         next.into_iter().for_each(panic::wake);
         Some(event)
@@ -404,14 +417,14 @@ impl<M> Mailbox<M> {
         let mut state = lock(&self.state);
         state.peer_is_slow = slow;
         if slow {
-            wake_all(state, &[Poster::Broadcast], None);
+            wake_all(state, &[SenderKind::Broadcast], None);
         }
     }
 
     pub(super) fn end_events(&self) {
         let mut state = lock(&self.state);
         state.events_ended = true;
-        wake_all(state, &[Poster::EventSender], None);
+        wake_all(state, &[SenderKind::EventSender], None);
     }
 
     pub(super) fn seal(&self) {

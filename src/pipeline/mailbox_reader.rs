@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::flushes::sign;
+use super::flushes::send_result;
 use super::handle::ChannelHandle;
 use super::life::LifeEvent;
 use super::mail::{Mail, MailOptions};
@@ -71,7 +71,7 @@ impl<M> MailboxReader<M> {
         });
         match (result, receipt) {
             (Ok(()), Some(receipt)) if until_flushed => outbox.flush(stages, receipt),
-            (result, Some(receipt)) => sign(receipt, result),
+            (result, Some(receipt)) => send_result(receipt, result),
             (Err(error), None) => log!(warn, "a message for {} was refused: {error}", outbox.info),
             (Ok(()), None) => {}
         }

@@ -20,7 +20,8 @@ use super::builder::Pipeline;
 use super::outbox::{Carries, Outbox};
 use super::stages::Stages;
 use crate::codec::{Decoder, Encoder, WriteBuf};
-use crate::net::{BoxError, Channel, MessageChannel, channel_through};
+use crate::io_error::BoxError;
+use crate::net::{Channel, MessageChannel, channel_through};
 use crate::panic;
 
 /// How many messages are read past busy handlers, to find the peer's end behind them.

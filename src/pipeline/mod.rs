@@ -76,7 +76,7 @@ mod transport;
 
 pub use builder::Pipeline;
 pub use context::Context;
-pub use datagrams::DatagramChannel;
+pub use datagrams::UdpTransport;
 pub use deadlines::Idle;
 pub use dynamic::{BoxStages, DynNext, Optional};
 pub use events::{TimerId, UserEvent};

@@ -15,7 +15,7 @@ use bytes::BytesMut;
 
 use super::controls::Controls;
 use super::failure::{closed_error, copy_of, repeat};
-use super::flushes::{Flushes, Receipt, sign};
+use super::flushes::{Flushes, Receipt, send_result};
 use super::life::{Life, LifeEvent};
 use super::outbound::{Boundary, Put, PutBoundary};
 use super::output;
@@ -175,7 +175,7 @@ impl Outbox {
         due.iter().for_each(|latch| _ = latch.set());
         if life.is_over() {
             let unflushed = extras.flushes.borrow_mut().take_all();
-            unflushed.for_each(|receipt| sign(receipt, Err(self.closed_error())));
+            unflushed.for_each(|receipt| send_result(receipt, Err(self.closed_error())));
         }
     }
 
@@ -420,9 +420,9 @@ impl Outbox {
             self.put_boundary(stages, Boundary::Flush);
         }
         if self.life().is_flushed() {
-            sign(receipt, Ok(()));
+            send_result(receipt, Ok(()));
         } else if self.life().is_over() {
-            sign(receipt, Err(self.closed_error()));
+            send_result(receipt, Err(self.closed_error()));
         } else {
             let queued = self.queue.borrow().len();
             self.extras().flushes.borrow_mut().push(queued, receipt);
@@ -451,14 +451,14 @@ impl Outbox {
             return;
         };
         while let Some(receipt) = { extras.flushes.borrow_mut().pop_due() } {
-            sign(receipt, Ok(()));
+            send_result(receipt, Ok(()));
         }
     }
 
     /// The datagram that ends at `mark` could not be sent.
     pub(super) fn note_lost(&self, mark: u64, error: &io::Error) {
         while let Some(receipt) = { self.extras().flushes.borrow_mut().remove_at(mark) } {
-            sign(receipt, Err(copy_of(error)));
+            send_result(receipt, Err(copy_of(error)));
         }
     }
 

@@ -7,8 +7,8 @@ use std::task::Wake;
 use std::{fmt, io};
 
 use super::handle::{ChannelHandle, checked_limit};
-use super::mail::Payload;
-use super::mailbox::{CloseRequest, NoPlace, Poster};
+use super::mail::MailBody;
+use super::mailbox::{CloseRequest, NoPlace, SenderKind};
 use crate::event_loop::{LatchWait, budget};
 use crate::net::{ChannelId, ChannelInfo, Closed};
 use crate::sync::lock;
@@ -94,21 +94,20 @@ impl<M: Send + 'static> ChannelSet<M> {
     /// what waits in its mailbox. It replaces the member's own, and stays when the member leaves.
     ///
     /// ```
-    /// let room = loopgroup::pipeline::ChannelSet::new().byte_limit(1 << 20, String::len);
+    /// let room = loopgroup::pipeline::ChannelSet::new();
+    /// room.set_byte_limit(1 << 20, String::len);
     /// ```
     ///
     /// # Panics
     ///
     /// Panics if `bytes` is zero.
-    #[must_use]
     #[track_caller]
-    pub fn byte_limit(self, bytes: usize, size_of: fn(&M) -> usize) -> Self {
+    pub fn set_byte_limit(&self, bytes: usize, size_of: fn(&M) -> usize) {
         let bytes = checked_limit(bytes);
         lock(&self.members).byte_limit = Some((bytes, size_of));
         for member in self.snapshot().iter() {
             member.set_byte_limit(bytes, size_of);
         }
-        self
     }
 
     /// Adds a channel. Returns `false` if it is a member already, or has closed.
@@ -188,7 +187,7 @@ impl<M: Send + 'static> ChannelSet<M> {
     {
         // A sender that never has to wait must still let the members on its own loop run.
         poll_fn(|cx| budget::poll_spend(cx)).await;
-        let (members, payload) = (self.snapshot(), Payload::for_many(message.into()));
+        let (members, payload) = (self.snapshot(), MailBody::for_many(message.into()));
         let mut outcome = Broadcast::default();
         // Those that have room get the message before any is waited for.
         let mut behind = Vec::new();
@@ -198,11 +197,11 @@ impl<M: Send + 'static> ChannelSet<M> {
             }
         }
         while let Some(member) = behind.pop() {
-            let poster = match self.slow_member {
-                SlowMember::Wait => Poster::Writer,
-                SlowMember::Disconnect | SlowMember::Skip => Poster::Broadcast,
+            let sender_kind = match self.slow_member {
+                SlowMember::Wait => SenderKind::Writer,
+                SlowMember::Disconnect | SlowMember::Skip => SenderKind::Broadcast,
             };
-            member.mailbox.change(poster).await;
+            member.mailbox.change(sender_kind).await;
             if !self.offer(member, &payload, &mut outcome) {
                 behind.push(member);
             }
@@ -214,14 +213,14 @@ impl<M: Send + 'static> ChannelSet<M> {
     fn offer(
         &self,
         member: &ChannelHandle<M>,
-        payload: &Payload<M>,
+        payload: &MailBody<M>,
         outcome: &mut Broadcast,
     ) -> bool
     where
         M: Clone,
     {
         let (mailbox, mail) = (&member.mailbox, member.mail(payload.duplicate()));
-        match mailbox.place_for(Poster::Broadcast) {
+        match mailbox.place_for(SenderKind::Broadcast) {
             Ok(place) => {
                 place.post(mail);
                 outcome.queued += 1;

@@ -319,7 +319,7 @@ struct ToHandler<'a, H, Reply, N> {
     next: &'a mut N,
 }
 
-impl<H, Reply, N> Sealed for ToHandler<'_, H, Reply, N> {}
+impl<M, H, Reply, N> Sealed<M> for ToHandler<'_, H, Reply, N> {}
 
 impl<M, H: Handler<M, Reply>, Reply, N: Next<H::Out>> Next<M> for ToHandler<'_, H, Reply, N> {
     #[inline]
@@ -334,7 +334,7 @@ pub(super) struct ToClosure<'a, F, Reply> {
     pub(super) ctx: Context<Reply>,
 }
 
-impl<F, Reply> Sealed for ToClosure<'_, F, Reply> {}
+impl<M, F, Reply> Sealed<M> for ToClosure<'_, F, Reply> {}
 
 impl<M, F: AsyncFnMut(M, &Context<Reply>) -> io::Result<()>, Reply> Next<M>
     for ToClosure<'_, F, Reply>

@@ -1,13 +1,13 @@
 //! A transport between two protocols.
 
-use std::io::{self, IoSlice};
+use std::io::{self};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, Bytes};
 use futures_io::{AsyncRead, AsyncWrite};
 
-use crate::net::{Channel, ChannelInfo, PlainTcp, QueueGauge};
+use crate::net::{AsChannel, Channel, ChannelInfo, PlainTcp, write_through};
 
 /// A transport whose pipeline has [ended for another protocol](super::Pipeline::run_until_switch).
 ///
@@ -18,16 +18,11 @@ pub struct Switched<T> {
     transport: T,
     unread: Bytes,
     info: ChannelInfo,
-    gauge: QueueGauge<T>,
+    gauge: AsChannel<T>,
 }
 
 impl<T> Switched<T> {
-    pub(super) fn new(
-        transport: T,
-        unread: Bytes,
-        info: ChannelInfo,
-        gauge: QueueGauge<T>,
-    ) -> Self {
+    pub(super) fn new(transport: T, unread: Bytes, info: ChannelInfo, gauge: AsChannel<T>) -> Self {
         Self {
             transport,
             unread,
@@ -88,27 +83,5 @@ impl<T: AsyncRead + Unpin> AsyncRead for Switched<T> {
 }
 
 impl<T: AsyncWrite + Unpin> AsyncWrite for Switched<T> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.transport).poll_write(cx, buf)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.transport).poll_write_vectored(cx, bufs)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.transport).poll_flush(cx)
-    }
-
-    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.transport).poll_close(cx)
-    }
+    write_through!(transport);
 }

@@ -132,7 +132,7 @@ impl TestChannel {
     }
 
     /// How many of the bytes that were pushed the handler has not read.
-    pub fn unread(&mut self) -> usize {
+    pub fn unread_bytes(&mut self) -> usize {
         self.settle();
         let peer = lock(&self.peer);
         let in_datagrams = peer.sent_datagrams.iter().map(|(bytes, _)| bytes.len());

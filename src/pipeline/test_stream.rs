@@ -10,8 +10,7 @@ use std::task::{Context, Poll, Waker, ready};
 use bytes::{Buf, Bytes, BytesMut};
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::datagrams::DatagramChannel;
-use super::handler::Sealed;
+use super::datagrams::{DatagramIo, UdpTransport};
 use crate::event_loop::budget;
 use crate::net::{Channel, ChannelInfo};
 use crate::sync::lock;
@@ -78,9 +77,9 @@ impl Channel for TestStream {
     }
 }
 
-impl Sealed for TestStream {}
+impl UdpTransport for TestStream {}
 
-impl DatagramChannel for TestStream {
+impl DatagramIo for TestStream {
     fn connected_peer(&self) -> Option<SocketAddr> {
         self.info.peer_addr()
     }

@@ -22,7 +22,7 @@ use super::output;
 use crate::event_loop::{LatchWait, budget, local};
 use crate::io_error::{is_tls_hang_up, timed_out};
 use crate::net::linger::{CLOSE_TIMEOUT, LingerLimits};
-use crate::net::{QueueGauge, scratch};
+use crate::net::{AsChannel, scratch};
 use crate::time::{self, Sleep};
 
 /// How much input is read past busy handlers, to find the peer's EOF behind it.
@@ -30,7 +30,7 @@ const MOST_READ_AHEAD: usize = 64 * 1024;
 
 pub(super) struct PipelineIo<T> {
     pub(super) transport: T,
-    pub(super) gauge: QueueGauge<T>,
+    pub(super) gauge: AsChannel<T>,
     pub(super) outbox: Rc<Outbox>,
     /// None until the connection has a deadline.
     pub(super) timing: Option<Box<Timing>>,
@@ -160,7 +160,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
         let (output, yielded) = budget::apart(|| self.poll_output(cx, stages, &mut wrote));
         let mut blocked = output.is_pending() && !yielded;
         if blocked
-            && (self.outbox.controls_if_any()).is_some_and(|it| it.files.borrow().wait_for_disk())
+            && (self.outbox.controls_if_any()).is_some_and(|it| it.files.borrow().waits_for_disk())
         {
             // That is not the peer's fault.
             (blocked, wrote) = (false, true);
@@ -376,14 +376,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> PipelineIo<T> {
             DeadlineKind::Event(idle) => return Ok(idle),
             DeadlineKind::IdleTimeout => format!("nothing was read or written for {limit:?}"),
             DeadlineKind::WriteStall => {
-                (self
-                    .outbox
-                    .info
-                    .event_loop()
-                    .shared
-                    .counters
-                    .stalled_clients)
-                    .increment();
+                (self.outbox.info.event_loop().shared.counters.stalled_peers).increment();
                 format!("the peer has taken no output for {limit:?}")
             }
             DeadlineKind::CloseTimeout if life.is_flushed() && awaiting == Awaiting::Handlers => {

@@ -6,72 +6,94 @@ use std::time::Duration;
 
 use crate::event_loop::running_loops;
 use crate::sys::SelectorHandle;
-use crate::sys::sim_backend::{Halt, World};
+use crate::sys::sim_backend::{Halt, World, ip_of};
 
 const EVENTS_SHOWN: usize = 40;
+const HOSTS_SHOWN: usize = 20;
 const TASKS_SHOWN: usize = 20;
 
-/// Why a simulation has failed. `Display` and `Debug` both give the whole report: the seed, the cause
-/// and the last events, each with its virtual time, host and thread.
+/// Why a simulation has failed. `Display` and `Debug` both give the whole report: the seed, the cause,
+/// the hosts' addresses, the latest faults and [notes](super::note), and the last 40 events, each with its
+/// virtual time, host and thread.
 #[derive(Clone)]
 pub struct Failure {
     seed: u64,
     kind: FailureKind,
-    at: Duration,
+    /// Two runs that differ have no one time.
+    at: Option<Duration>,
     cause: String,
-    events: Vec<String>,
+    hosts: Box<str>,
+    /// The faults and notes from before the events that are shown.
+    landmarks: Box<[String]>,
+    events: Box<[String]>,
     /// Whether a runner has found it, which can be told to run this seed alone.
     pub(super) can_replay: bool,
 }
 
 /// What kind of [`Failure`] it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FailureKind {
     /// A host or the script has panicked.
     Panic,
     /// A host's `main` or the script has returned an error.
     Error,
+    /// A process that was to [exit](super::Simulation::run_until_exit) has crashed or been killed.
+    Killed,
     /// Everything waits, and no timer or packet is left.
     Deadlock,
     /// The [time limit](super::Simulation::set_time_limit) has come.
     TimeLimit,
-    /// A thread has kept all others from running for [too long](super::Simulation::set_patience).
+    /// A thread has kept all others from running for [too long](super::Simulation::set_blocking_limit).
     Blocked,
     /// [Two runs](super::check_determinism) of one seed have differed.
     Nondeterminism,
 }
 
 impl Failure {
-    pub(super) fn new(seed: u64, world: &World, kind: FailureKind, cause: String) -> Self {
+    pub(super) fn new(world: &World, kind: FailureKind, cause: String) -> Self {
         let medium = &world.lock().network.medium;
-        let failure = Self {
-            seed,
+        let (trace, machines) = (&medium.trace, medium.machines.iter().take(HOSTS_SHOWN));
+        let hosts = machines
+            .enumerate()
+            .map(|(host, it)| format!("{} is {}", it.name, ip_of(host)));
+        let older =
+            (trace.landmarks.iter()).filter(|(number, _)| number + EVENTS_SHOWN < trace.count);
+        Self {
+            seed: world.seed,
             kind,
-            at: medium.now,
+            at: Some(medium.now),
             cause,
-            events: Vec::new(),
+            hosts: Vec::from_iter(hosts).join(", ").into(),
+            landmarks: older.map(|(_, event)| event.clone()).collect(),
+            events: trace.events.iter().cloned().collect(),
             can_replay: false,
-        };
-        failure.after(medium.trace.events.iter())
+        }
     }
 
-    /// Shows the last of `events` in place of its own.
-    pub(super) fn after<'a>(mut self, events: impl DoubleEndedIterator<Item = &'a String>) -> Self {
-        self.events = events.rev().take(EVENTS_SHOWN).cloned().collect();
-        self.events.reverse();
-        self
+    /// Two runs have differed after the events that are `alike`.
+    pub(super) fn of_difference(world: &World, cause: String, alike: &[String]) -> Self {
+        Self {
+            at: None,
+            landmarks: Box::default(),
+            events: alike.into(),
+            ..Self::new(world, FailureKind::Nondeterminism, cause)
+        }
     }
 
-    pub(super) fn of_halt(seed: u64, world: &World, halt: Halt) -> Self {
+    pub(super) fn of_halt(world: &World, halt: Halt) -> Self {
         let (kind, cause) = match halt {
             Halt::Panic(cause) => (FailureKind::Panic, cause),
             Halt::Error(cause) => (FailureKind::Error, cause),
             Halt::Blocked(cause) => {
                 let advice = "Only one thread runs at a time, so it cannot wait on a real lock, channel or \
-                    thread for another. If it is only slow, call `set_patience`.";
+                    thread for another. If it is only slow, call `set_blocking_limit`.";
                 (FailureKind::Blocked, format!("{cause}. {advice}"))
             }
+            Halt::Killed(host) => (
+                FailureKind::Killed,
+                format!("{host} has crashed or been killed, and its main has not returned"),
+            ),
             Halt::Deadlock => {
                 let cause = "deadlock: everything waits, and no timer or packet is left";
                 (
@@ -85,7 +107,7 @@ impl Failure {
                 (FailureKind::TimeLimit, cause + &waiting_tasks(world))
             }
         };
-        Self::new(seed, world, kind, cause)
+        Self::new(world, kind, cause)
     }
 
     /// The seed of the run.
@@ -96,6 +118,11 @@ impl Failure {
     /// What kind of failure it is.
     pub fn kind(&self) -> FailureKind {
         self.kind
+    }
+
+    /// The last 1,000 events or more, oldest first. Their wording may change.
+    pub fn events(&self) -> &[String] {
+        &self.events
     }
 }
 
@@ -129,15 +156,21 @@ fn waiting_tasks(world: &World) -> String {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            seed, at, cause, ..
-        } = self;
-        write!(
-            f,
-            "seed {seed} failed at {:.6}s: {cause}\nThe last events:",
-            at.as_secs_f64()
-        )?;
-        (self.events.iter()).try_for_each(|event| write!(f, "\n{event}"))?;
+        let seed = self.seed;
+        write!(f, "seed {seed} failed")?;
+        if let Some(at) = self.at {
+            write!(f, " at {:.6}s", at.as_secs_f64())?;
+        }
+        write!(f, ": {}\nThe hosts: {}", self.cause, self.hosts)?;
+        let last = &self.events[self.events.len().saturating_sub(EVENTS_SHOWN)..];
+        for (heading, events) in [
+            ("Earlier faults and notes", &self.landmarks[..]),
+            ("The last events", last),
+        ] {
+            if !events.is_empty() {
+                write!(f, "\n{heading}:\n{}", events.join("\n"))?;
+            }
+        }
         if self.can_replay {
             write!(f, "\nRun it again with LOOPGROUP_SEED={seed}.")?;
         }

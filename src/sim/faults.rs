@@ -1,17 +1,16 @@
 //! What a script can do to hosts and to the network.
 
-use std::fmt;
 use std::time::Duration;
 
 use super::failure::Failure;
 use super::simulation::Simulation;
-use crate::sys::sim_backend::{Demise, HostId, Link, SIGTERM};
+use crate::sys::sim_backend::{Goal, HostId, Link, ProcessEnd, SIGTERM};
 
 /// [`run_with_faults`](Simulation::run_with_faults) makes about this many changes.
 const CHANGES: u32 = 20;
 
 /// Something that can befall a host, for [`Simulation::run_with_faults`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Fault {
     /// It is cut off from one other host or from all, until that is healed.
@@ -26,7 +25,7 @@ pub enum Fault {
     Crash,
     /// Its process is [killed](Simulation::kill), and later restarts.
     Kill,
-    /// It gets [SIGTERM](Simulation::terminate), and later restarts, whether it has exited or not.
+    /// It gets [SIGTERM](Simulation::terminate), and restarts some time after it has exited.
     Terminate,
 }
 
@@ -47,7 +46,7 @@ impl Fault {
 impl Simulation {
     /// Sets every link that [`set_link`](Self::set_link) has not. A host's loopback takes only the size of
     /// the buffers and the splitting from it.
-    pub fn set_links(&mut self, link: Link) {
+    pub fn set_default_link(&mut self, link: Link) {
         self.world.lock().network.medium.link = link;
     }
 
@@ -69,17 +68,17 @@ impl Simulation {
     /// Lets nothing pass between the two sides, until [`heal`](Self::heal). Datagrams are lost, and
     /// connections fall silent.
     #[track_caller]
-    pub fn partition(&mut self, one: &[&str], other: &[&str]) {
+    pub fn partition(&mut self, one: &[impl AsRef<str>], other: &[impl AsRef<str>]) {
         self.partition_one_way(one, other);
         self.partition_one_way(other, one);
     }
 
     /// Lets nothing pass in one direction, not even acknowledgements, until [`heal`](Self::heal).
     #[track_caller]
-    pub fn partition_one_way(&mut self, from: &[&str], to: &[&str]) {
+    pub fn partition_one_way(&mut self, from: &[impl AsRef<str>], to: &[impl AsRef<str>]) {
         for from in from {
             for to in to {
-                self.set_cut((self.host(from), self.host(to)), true);
+                self.set_cut((self.host(from.as_ref()), self.host(to.as_ref())), true);
             }
         }
     }
@@ -118,15 +117,12 @@ impl Simulation {
         }
         let [from, to] = [hosts.0, hosts.1].map(|host| medium.machines[host].name.clone());
         let verb = if is_cut { "cuts" } else { "heals" };
-        medium.note(format_args!("{verb} the way from {from} to {to}"));
-        if !is_cut {
-            network.retransmit();
+        medium.note_landmark(format_args!("{verb} the way from {from} to {to}"));
+        match is_cut {
+            true => network.probe_between(hosts.0, hosts.1),
+            false => network.retransmit(),
         }
         true
-    }
-
-    fn note(&self, what: fmt::Arguments<'_>) {
-        self.world.lock().network.medium.note(what);
     }
 }
 
@@ -155,7 +151,7 @@ impl Simulation {
     pub fn crash(&mut self, host: &str) {
         let id = self.host(host);
         self.note(format_args!("crashes {host}"));
-        self.world.lock().end_process(id, Demise::PowerLoss);
+        self.world.lock().end_process(id, ProcessEnd::PowerLoss);
     }
 
     /// Ends the host's process, as SIGKILL would. None of its code runs, and its kernel closes its sockets.
@@ -163,7 +159,7 @@ impl Simulation {
     pub fn kill(&mut self, host: &str) {
         let id = self.host(host);
         self.note(format_args!("kills {host}"));
-        self.world.lock().end_process(id, Demise::Exit);
+        self.world.lock().end_process(id, ProcessEnd::Exit);
     }
 
     /// Calls the host's `main` again, in a new process. One that is still running is killed first.
@@ -199,7 +195,8 @@ impl Simulation {
 /// Faults drawn from the seed.
 impl Simulation {
     /// Lets time pass while `faults` befall `hosts`. About 20 times, at random, one host gets a fault or
-    /// recovers from the one that it has, so faults overlap. At the end all have recovered.
+    /// recovers from the one that it has, so faults overlap. At the end all have recovered: a host
+    /// that is still draining is waited for, up to the [time limit](Self::set_time_limit).
     ///
     /// # Errors
     ///
@@ -212,18 +209,19 @@ impl Simulation {
     pub fn run_with_faults(
         &mut self,
         duration: Duration,
-        hosts: &[&str],
+        hosts: &[impl AsRef<str>],
         faults: &[Fault],
     ) -> Result<(), Failure> {
         assert!(
             !hosts.is_empty() && !faults.is_empty(),
             "`run_with_faults` needs a host and a fault"
         );
-        for host in hosts {
+        let hosts: Vec<_> = hosts.iter().map(AsRef::as_ref).collect();
+        for host in &hosts {
             self.host(host);
         }
         let (mut random, mut left) = (self.random(), duration);
-        let mut afflictions = vec![None; hosts.len()];
+        let mut active = vec![None; hosts.len()];
         let longest_calm = (duration / CHANGES * 2).max(Duration::from_micros(1));
         while let calm = random.duration(Duration::ZERO..=longest_calm)
             && calm < left
@@ -231,22 +229,21 @@ impl Simulation {
             self.run_for(calm)?;
             left -= calm;
             let victim = random.below(hosts.len());
-            match afflictions[victim].take() {
-                Some(affliction) => self.recover(hosts[victim], affliction),
-                None => {
-                    afflictions[victim] =
-                        self.afflict(hosts[victim], faults[random.below(faults.len())])
-                }
-            }
+            active[victim] = match active[victim].take() {
+                Some(fault) => self.recover(hosts[victim], fault),
+                None => self.afflict(hosts[victim], faults[random.below(faults.len())]),
+            };
         }
         self.run_for(left)?;
-        for (host, affliction) in hosts.iter().zip(afflictions) {
-            affliction.into_iter().for_each(|it| self.recover(host, it));
+        let recover = |(host, fault): (_, Option<_>)| self.recover(host, fault?).map(|_| host);
+        for host in Vec::from_iter(hosts.into_iter().zip(active).filter_map(recover)) {
+            self.run_to(Goal::Exit(self.host(host)))?;
+            self.restart(host);
         }
         Ok(())
     }
 
-    fn afflict(&mut self, host: &str, fault: Fault) -> Option<Affliction> {
+    fn afflict(&mut self, host: &str, fault: Fault) -> Option<ActiveFault> {
         let (id, mut random) = (self.host(host), self.random());
         let hosts = self.world.lock().scheduler.hosts.len();
         let mut others: Vec<_> = (0..hosts).filter(|other| *other != id).collect();
@@ -262,7 +259,7 @@ impl Simulation {
                     routes.retain(|route| (route.0 == id) == is_outward);
                 }
                 routes.retain(|route| self.set_cut(*route, true));
-                return Some(Affliction::Cut(routes));
+                return Some(ActiveFault::Cut(routes));
             }
             Fault::Reset => {
                 self.note(format_args!("resets the connections of {host}"));
@@ -273,28 +270,31 @@ impl Simulation {
             _ if !self.is_running(host) => return None,
             Fault::Pause => {
                 self.pause(host);
-                return Some(Affliction::Paused);
+                return Some(ActiveFault::Paused);
             }
             Fault::Crash => self.crash(host),
             Fault::Kill => self.kill(host),
             Fault::Terminate => self.terminate(host),
         }
-        Some(Affliction::Down)
+        Some(ActiveFault::Down)
     }
 
-    fn recover(&mut self, host: &str, affliction: Affliction) {
-        match affliction {
-            Affliction::Cut(routes) => routes
+    /// Gives the fault back if the host is still draining.
+    fn recover(&mut self, host: &str, fault: ActiveFault) -> Option<ActiveFault> {
+        match fault {
+            ActiveFault::Cut(routes) => routes
                 .into_iter()
                 .for_each(|it| _ = self.set_cut(it, false)),
-            Affliction::Paused => self.resume(host),
-            Affliction::Down => self.restart(host),
+            ActiveFault::Paused => self.resume(host),
+            ActiveFault::Down if self.is_running(host) => return Some(fault),
+            ActiveFault::Down => self.restart(host),
         }
+        None
     }
 }
 
 #[derive(Clone)]
-enum Affliction {
+enum ActiveFault {
     Cut(Vec<(HostId, HostId)>),
     Paused,
     Down,

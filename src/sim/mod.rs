@@ -44,7 +44,7 @@
 //! # What fails a run
 //!
 //! A `main` that returns an error, a panic on any host (also one that a loop would survive), a deadlock,
-//! the [time limit](Simulation::set_time_limit), and a thread that [blocks](Simulation::set_patience).
+//! the [time limit](Simulation::set_time_limit), and a thread that [blocks](Simulation::set_blocking_limit).
 //! The [`Failure`] has the seed and the last events. `LOOPGROUP_SEED=N` has [`explore`] run that seed alone.
 //!
 //! # The model
@@ -54,22 +54,32 @@
 //! - Hosts have the addresses `10.0.0.1`, `10.0.0.2` and so on, and a loopback of their own. To be
 //!   reached by its name, a server binds `0.0.0.0`. A group's default size is 2.
 //! - TCP behaves as Linux's does. It delivers everything once a partition heals, unless a connect has
-//!   waited 127 seconds or data 15 minutes. Socket options are accepted, but only `IPV6_V6ONLY`,
-//!   `SO_REUSEPORT` and a zero `SO_LINGER` have an effect. [`Link`] sets the buffers.
+//!   waited 127 seconds or data 15 minutes. A connection can be accepted as soon as its first packet
+//!   has come. Socket options are accepted, but only `IPV6_V6ONLY`, `SO_REUSEPORT` and a zero `SO_LINGER`
+//!   on a stream that is dropped have an effect. [`Link`] sets the buffers.
+//! - All hosts have one clock, with no skew. Busy polling and pinning are ignored.
 //! - When a process ends, its threads stop where they are. Their destructors run when the
 //!   [`Simulation`] is dropped, and no shutdown hook ever does. Until then each of them keeps a real
-//!   thread, and each of their sockets a descriptor.
-//! - A host's logs go to the script's `tracing` subscriber, within a span `sim` that has the `host` and
-//!   the virtual `time`. A span of your own keeps the time at which it was made; [`elapsed`] is exact.
+//!   thread, and each of their sockets a descriptor. They are dropped as by a panic: locks that are held
+//!   are poisoned, a destructor that panics aborts the process, and one that waits keeps its thread for good.
+//! - A host's logs go to the script's `tracing` subscriber, within a span `sim` that has the `seed`, the
+//!   `host` and the virtual `time`. A span of your own keeps the time at which it was made; [`elapsed`] is exact.
 //!
 //! # What stays outside
 //!
 //! `with_tokio`, `SourceChannel`, quinn, Unix sockets, multicast, broadcast, and sockets that you have made
-//! yourself are refused with an error. Files, the environment, statics, `std::net`, `std::thread`,
-//! `Instant::now` and `SystemTime` are the real ones, which all hosts share. Read the clock with
-//! [`time::now`](crate::time::now). A simulation does not wait for a thread of your own.
+//! yourself are refused with an error, and so is a group that another host or the test has built.
+//! These are the real ones, which all hosts share:
 //!
-//! A run repeats only if the program does. [`check_determinism`] finds where it does not: a `HashMap`'s
+//! | Real | So |
+//! | --- | --- |
+//! | `Instant::now`, `Instant::elapsed`, `SystemTime` | Use [`time::now`](crate::time::now), and subtract. Clippy's `disallowed-methods` can find the others. |
+//! | Statics, files and the environment | Install a log subscriber in the test, and not in a host's `main` |
+//! | `std::process` | Return from `main`: `exit` ends the test's process |
+//! | `std::thread` | The run does not wait for such a thread, and on it loopgroup's loops and sockets are real too |
+//! | `std::net`, and a channel's descriptor | That descriptor is an unconnected socket, good only for options |
+//!
+//! A run repeats only if the program does. [`check_determinism`] looks for where it does not: a `HashMap`'s
 //! order, the system's clock, or unseeded randomness, as in `futures::select!`. For TLS use Ed25519 or RSA
 //! keys, since ECDSA's signatures vary in length. Another version of loopgroup may give a seed another run.
 
@@ -92,7 +102,9 @@ pub use simulation::{MainOutput, Simulation};
 ///
 /// # Panics
 ///
-/// Panics outside a simulated host. A script has [`Simulation::random`].
+/// Panics outside a simulated host. A script has [`Simulation::random`]. For a program that has no
+/// `sim` feature, draw a seed in the host's closure, and pass it in as configuration.
+#[must_use]
 #[track_caller]
 pub fn random() -> Random {
     let occupant = Occupant::current().expect("`sim::random` was called outside a simulated host");
@@ -109,10 +121,11 @@ pub fn elapsed() -> Option<Duration> {
     Some(Occupant::current()?.elapsed())
 }
 
-/// Adds an event of your own to the run's record. Outside a simulated host it does nothing.
+/// Adds an event of your own to the run's record. A [`Failure`] shows the latest of those and of the
+/// faults, however old they are. Outside a simulated host it does nothing.
 pub fn note(what: impl Display) {
     if let Some(occupant) = Occupant::current() {
         let what = what.to_string();
-        occupant.note(format_args!("{what}"));
+        (occupant.lock().network.medium).note_landmark(format_args!("{what}"));
     }
 }

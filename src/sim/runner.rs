@@ -14,36 +14,33 @@ const SEED_VARIABLE: &str = "LOOPGROUP_SEED";
 ///
 /// # Errors
 ///
-/// Returns the first failure of a run, or the first error or panic of the script.
+/// Returns the first failure of a run, or the first error or panic of the script. A script that adds
+/// hosts and never runs them fails too. The failed run's threads are left frozen, so that none of their
+/// destructors can abort the process before the report is seen.
 ///
 /// # Panics
 ///
-/// Panics if `LOOPGROUP_SEED` is not a number.
+/// Panics if there is no seed, if `LOOPGROUP_SEED` is not a number, and on a simulated host.
 #[track_caller]
 pub fn explore(
     seeds: impl IntoIterator<Item = u64>,
     mut script: impl FnMut(&mut Simulation) -> Result<(), Box<dyn Error>>,
 ) -> Result<(), Failure> {
-    let mut try_seed = |seed| play(&mut Simulation::new(seed), &mut script);
-    let outcome = match chosen_seed() {
-        Some(seed) => try_seed(seed),
-        None => seeds.into_iter().try_for_each(try_seed),
-    };
-    outcome.map_err(|mut failure| {
-        failure.can_replay = true;
-        failure
+    for_each_seed(seeds, |seed| {
+        play(Simulation::new(seed), &mut script).map(drop)
     })
 }
 
-/// Runs `script` twice with one seed, and compares the events.
+/// As [`explore`], but runs `script` twice for each seed, and compares the events. Two runs may agree by
+/// chance, as on the order of a small `HashMap`, so give it a few dozen seeds.
 ///
-/// They show sizes and times. To compare the bytes that are sent too, call
-/// [`record_contents`](Simulation::record_contents) in the script, and for other values [`note`](super::note).
+/// Events show sizes and times. To compare the bytes that are sent too, call
+/// [`set_record_contents`](Simulation::set_record_contents) in the script, and for other values [`note`](super::note).
 ///
 /// ```
 /// use loopgroup::sim::{self, FailureKind};
 ///
-/// let checked = sim::check_determinism(7, |sim| {
+/// let checked = sim::check_determinism(0..20, |sim| {
 ///     sim.add_host("clock", || sim::note(format!("{:?}", std::time::SystemTime::now())));
 ///     Ok(sim.run()?)
 /// });
@@ -53,55 +50,83 @@ pub fn explore(
 /// # Errors
 ///
 /// Shows the first event that differs. If none does, it fails as [`explore`] would.
+///
+/// # Panics
+///
+/// As for [`explore`].
 #[track_caller]
 pub fn check_determinism(
-    seed: u64,
+    seeds: impl IntoIterator<Item = u64>,
     mut script: impl FnMut(&mut Simulation) -> Result<(), Box<dyn Error>>,
 ) -> Result<(), Failure> {
-    let mut record = || {
-        let mut simulation = Simulation::new(seed);
-        simulation.world.lock().network.medium.trace.keep = usize::MAX;
-        let outcome = play(&mut simulation, &mut script);
-        (simulation.events(), outcome, simulation.world.clone())
-    };
-    let (first, first_outcome, _) = record();
-    let (second, second_outcome, world) = record();
-    if first == second {
-        return first_outcome.and(second_outcome);
-    }
-    let alike = first
-        .iter()
-        .zip(&second)
-        .take_while(|(a, b)| a == b)
-        .count();
-    let [one, other] =
-        [&first, &second].map(|events| events.get(alike).map_or("(nothing more)", |it| it));
-    let cause =
-        format!("two runs differ after {alike} events:\n  first:  {one}\n  second: {other}");
-    Err(Failure::new(seed, &world, FailureKind::Nondeterminism, cause).after(first[..alike].iter()))
+    for_each_seed(seeds, |seed| {
+        let mut record = || {
+            let simulation = Simulation::new(seed);
+            let world = simulation.world.clone();
+            world.lock().network.medium.trace.keep = usize::MAX;
+            let outcome = play(simulation, &mut script).map(|it| it.events());
+            (outcome, world)
+        };
+        let ((first, _), (second, world)) = (record(), record());
+        let [one, other] =
+            [&first, &second].map(|it| it.as_deref().unwrap_or_else(Failure::events));
+        if one == other {
+            return first.and(second).map(drop);
+        }
+        let alike = one.iter().zip(other).take_while(|(a, b)| a == b).count();
+        let [a, b] = [one, other].map(|events| events.get(alike).map_or("(nothing more)", |it| it));
+        let cause = format!("two runs differ after {alike} events:\n  first:  {a}\n  second: {b}");
+        Err(Failure::of_difference(&world, cause, &one[..alike]))
+    })
 }
 
-fn play(
-    simulation: &mut Simulation,
-    script: &mut impl FnMut(&mut Simulation) -> Result<(), Box<dyn Error>>,
+#[track_caller]
+fn for_each_seed(
+    seeds: impl IntoIterator<Item = u64>,
+    mut try_seed: impl FnMut(u64) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let outcome = panic::catch(|| script(simulation));
-    // A run that failed counts, whatever the script has made of it.
-    simulation.check_for_failure()?;
+    let mut seeds = seeds.into_iter().peekable();
+    assert!(seeds.peek().is_some(), "there is no seed to run");
+    let outcome = match chosen_seed() {
+        Some(seed) => try_seed(seed),
+        None => seeds.try_for_each(try_seed),
+    };
+    outcome.map_err(|mut failure| {
+        failure.can_replay = true;
+        failure
+    })
+}
+
+/// Gives the simulation back if it has passed.
+fn play(
+    mut simulation: Simulation,
+    script: &mut impl FnMut(&mut Simulation) -> Result<(), Box<dyn Error>>,
+) -> Result<Simulation, Failure> {
+    let outcome = panic::catch(|| script(&mut simulation));
     let (kind, cause) = match outcome {
-        Ok(Ok(())) => return Ok(()),
-        Ok(Err(error)) => (FailureKind::Error, format!("the script returned: {error}")),
+        Ok(Ok(())) if simulation.has_yet_to_run => (
+            FailureKind::Error,
+            Some("the script ended before any host had run: call `run` or `run_for`".into()),
+        ),
+        Ok(Ok(())) => (FailureKind::Error, None),
+        Ok(Err(error)) => (
+            FailureKind::Error,
+            Some(format!("the script returned: {error}")),
+        ),
         Err(payload) => (
             FailureKind::Panic,
-            format!("the script panicked: {}", panic::message(&payload)),
+            Some(format!("the script panicked: {}", panic::message(&payload))),
         ),
     };
-    Err(Failure::new(
-        simulation.seed(),
-        &simulation.world,
-        kind,
-        cause,
-    ))
+    // A run that failed counts, whatever the script has made of it.
+    let of_run = simulation.check_for_failure().err();
+    match of_run.or_else(|| Some(Failure::new(&simulation.world, kind, cause?))) {
+        Some(failure) => {
+            std::mem::forget(simulation);
+            Err(failure)
+        }
+        None => Ok(simulation),
+    }
 }
 
 #[track_caller]

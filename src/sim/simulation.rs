@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::failure::Failure;
 use crate::panic;
 use crate::sys::sim_backend::{
-    Demise, Goal, Halt, HostId, MOST_HOSTS, Occupant, Random, SimSeat, World, ip_of,
+    Goal, Halt, HostId, MOST_HOSTS, Occupant, ProcessEnd, Random, SimSeat, World, ip_of,
 };
 
 /// What a real main thread usually has.
@@ -28,15 +28,23 @@ type Main = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
 ///
 /// A method that takes a host's name panics if there is no such host.
 pub struct Simulation {
-    seed: u64,
     pub(super) world: Arc<World>,
     mains: Vec<Main>,
+    /// Whether there are hosts, and no time has been given to them.
+    pub(super) has_yet_to_run: bool,
 }
 
 /// What a host's `main` may return: `()`, an `ExitCode`, or a `Result` of those. This trait is sealed.
+#[diagnostic::on_unimplemented(
+    note = "a host's `main` is not async: wrap a future in `loopgroup::block_on`"
+)]
 pub trait MainOutput: sealed::Sealed {}
 
 mod sealed {
+    #[diagnostic::on_unimplemented(
+        message = "a host's `main` cannot return `{Self}`",
+        note = "it is not async: wrap a future in `loopgroup::block_on`"
+    )]
     pub trait Sealed {
         fn into_result(self) -> Result<(), String>;
     }
@@ -77,15 +85,16 @@ impl Simulation {
             "a simulated host cannot run a simulation"
         );
         Self {
-            seed,
             world: World::new(seed),
             mains: Vec::new(),
+            has_yet_to_run: false,
         }
     }
 
     /// Adds a host, and returns its address. Its `main` begins when time next passes, and is called again
     /// at each [`restart`](Self::restart). When it returns, its process ends. Whatever the closure has
-    /// captured outlives a crash, and so can stand for a disk.
+    /// captured outlives a crash, and so can stand for a disk. Hold no lock of it across an `await`: a crash
+    /// would leave it locked.
     ///
     /// # Panics
     ///
@@ -112,6 +121,7 @@ impl Simulation {
             self.mains.len() < MOST_HOSTS,
             "a simulation has at most {MOST_HOSTS} hosts"
         );
+        self.has_yet_to_run |= self.mains.is_empty();
         self.mains.push(Arc::new(move || main().into_result()));
         let host = self.world.lock().add_host(name);
         self.start(host);
@@ -140,14 +150,21 @@ impl Simulation {
         self.run_to(Goal::AllExits)
     }
 
-    /// Runs until one host's process has ended, as a client's does.
+    /// Runs until one host's `main` has returned, as a client's does.
     ///
     /// # Errors
     ///
-    /// As for [`run`](Self::run).
+    /// As for [`run`](Self::run), and if the process has ended in another way, as by a crash.
     #[track_caller]
     pub fn run_until_exit(&mut self, host: &str) -> Result<(), Failure> {
-        self.run_to(Goal::Exit(self.host(host)))
+        let id = self.host(host);
+        self.run_to(Goal::Exit(id))?;
+        let mut state = self.world.lock();
+        if !state.scheduler.hosts[id].has_returned {
+            state.halt(Halt::Killed(host.into()));
+        }
+        drop(state);
+        self.check_for_failure()
     }
 
     /// Lets virtual time pass.
@@ -160,11 +177,14 @@ impl Simulation {
     }
 
     pub(super) fn check_for_failure(&self) -> Result<(), Failure> {
-        self.run_to(Goal::Time(Duration::ZERO))
+        let halt = self.world.lock().scheduler.halt.clone();
+        halt.map_or(Ok(()), |halt| Err(Failure::of_halt(&self.world, halt)))
     }
 
-    fn run_to(&self, goal: Goal) -> Result<(), Failure> {
-        (self.world.run(goal)).map_err(|halt| Failure::of_halt(self.seed, &self.world, halt))
+    pub(super) fn run_to(&mut self, goal: Goal) -> Result<(), Failure> {
+        self.has_yet_to_run = false;
+        self.world.run(goal);
+        self.check_for_failure()
     }
 
     /// The virtual time, counted from the start, at which a run that waits for hosts to exit fails. It is
@@ -175,22 +195,23 @@ impl Simulation {
 
     /// How much real time one poll or blocking job may take before the run fails, 5 seconds by default.
     /// Raise it for slow code, or under a debugger.
-    pub fn set_patience(&mut self, real_time: Duration) {
-        self.world.lock().patience = real_time;
+    pub fn set_blocking_limit(&mut self, real_time: Duration) {
+        self.world.lock().blocking_limit = real_time;
     }
 
     /// Whether events and the digest cover the bytes that are sent, and not only their number. It is off by
     /// default, since TLS and HTTP's `Date` differ from run to run.
-    pub fn record_contents(&mut self, record: bool) {
+    pub fn set_record_contents(&mut self, record: bool) {
         self.world.lock().network.medium.trace.has_contents = record;
     }
 
     /// The seed that it was made from.
     pub fn seed(&self) -> u64 {
-        self.seed
+        self.world.seed
     }
 
     /// A new generator, drawn from the seed.
+    #[must_use]
     pub fn random(&mut self) -> Random {
         self.world.lock().random.fork()
     }
@@ -205,6 +226,12 @@ impl Simulation {
     pub fn is_running(&self, host: &str) -> bool {
         let host = self.host(host);
         self.world.lock().scheduler.hosts[host].process.is_some()
+    }
+
+    /// Adds an event of the script's to the run's record, as [`note`](super::note) does for a host.
+    pub fn note(&mut self, what: impl fmt::Display) {
+        let what = what.to_string();
+        (self.world.lock().network.medium).note_landmark(format_args!("{what}"));
     }
 
     /// The last 1,000 events or more, oldest first. Their wording may change.
@@ -239,7 +266,8 @@ fn run_main(main: &Main) {
     }
     if state.scheduler.life_of(process).is_some() {
         state.network.medium.note(format_args!("exits"));
-        state.end_process(process.host, Demise::Exit);
+        state.scheduler.hosts[process.host].has_returned = true;
+        state.end_process(process.host, ProcessEnd::Exit);
     }
 }
 
@@ -253,7 +281,7 @@ impl Drop for Simulation {
 impl fmt::Debug for Simulation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Simulation")
-            .field("seed", &self.seed)
+            .field("seed", &self.seed())
             .field("elapsed", &self.elapsed())
             .finish_non_exhaustive()
     }

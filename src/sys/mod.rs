@@ -68,6 +68,17 @@ pub(crate) fn refuse_if_simulated(what: &str) -> io::Result<()> {
     }
 }
 
+/// The system's errors on a datagram socket tell of one datagram, perhaps an earlier one, and leave the
+/// socket usable. Those of a simulated system have no code.
+pub(crate) fn concerns_one_datagram(error: &io::Error) -> bool {
+    use io::ErrorKind::{ConnectionRefused, HostUnreachable, InvalidInput, Unsupported};
+    let is_simulated_error = matches!(
+        error.kind(),
+        ConnectionRefused | HostUnreachable | InvalidInput | Unsupported
+    );
+    error.raw_os_error().is_some() || (is_simulated() && is_simulated_error)
+}
+
 fn not_simulated(what: &str) -> io::Error {
     let cause = format!("{what} cannot be used in a simulation");
     io::Error::new(io::ErrorKind::Unsupported, cause)

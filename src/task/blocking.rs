@@ -64,7 +64,10 @@ where
     POOL.submit(Box::new(move || {
         let running = origin.map(RunningJob::begin);
         let wanted = Some(job).filter(|_| !done.is_canceled());
-        let result = wanted.map(|job| Contained::new(panic::catch(job.into_inner())));
+        // A simulation must hear of a panic even if nobody awaits the job.
+        let tell = |payload: &_| panic::witness::tell(&"a blocking job", panic::message(payload));
+        let result =
+            wanted.map(|job| Contained::new(panic::catch(job.into_inner()).inspect_err(tell)));
         drop(running);
         panic::contain("a waker", || _ = result.map(|result| done.send(result)));
     }));

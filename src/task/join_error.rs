@@ -11,10 +11,10 @@ use crate::panic::{self, Payload};
 /// Why a task gave no output: it panicked, it was cancelled, or its loop refused it.
 pub struct JoinError(
     /// None for a cancellation. As one word, it lets most results travel in registers.
-    Option<Box<Mishap>>,
+    Option<Box<JoinFailure>>,
 );
 
-enum Mishap {
+enum JoinFailure {
     /// The mutex only makes the error `Sync`.
     Panicked {
         message: String,
@@ -31,7 +31,7 @@ impl JoinError {
     #[cold]
     pub(super) fn panicked(payload: Payload) -> Self {
         let message = panic::message(&payload).to_owned();
-        Self(Some(Box::new(Mishap::Panicked {
+        Self(Some(Box::new(JoinFailure::Panicked {
             message,
             payload: Mutex::new(payload),
         })))
@@ -44,14 +44,14 @@ impl JoinError {
 
     /// The task panicked.
     pub fn is_panic(&self) -> bool {
-        matches!(self.0.as_deref(), Some(Mishap::Panicked { .. }))
+        matches!(self.0.as_deref(), Some(JoinFailure::Panicked { .. }))
     }
 
     /// The reason why the loop refused the task, if it did.
     pub fn rejection(&self) -> Option<&SpawnError> {
         match self.0.as_deref()? {
-            Mishap::Rejected(error) => Some(error),
-            Mishap::Panicked { .. } => None,
+            JoinFailure::Rejected(error) => Some(error),
+            JoinFailure::Panicked { .. } => None,
         }
     }
 
@@ -62,7 +62,7 @@ impl JoinError {
     /// Gives the error back if the task did not panic.
     pub fn try_into_panic(self) -> Result<Box<dyn Any + Send>, Self> {
         match self.0.map(|failure| *failure) {
-            Some(Mishap::Panicked { payload, .. }) => {
+            Some(JoinFailure::Panicked { payload, .. }) => {
                 Ok(payload.into_inner().unwrap_or_else(PoisonError::into_inner))
             }
             other => Err(Self(other.map(Box::new))),
@@ -74,8 +74,10 @@ impl fmt::Display for JoinError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0.as_deref() {
             None => write!(f, "the task was cancelled"),
-            Some(Mishap::Panicked { message, .. }) => write!(f, "the task panicked: {message}"),
-            Some(Mishap::Rejected(error)) => write!(f, "the task was rejected: {error}"),
+            Some(JoinFailure::Panicked { message, .. }) => {
+                write!(f, "the task panicked: {message}")
+            }
+            Some(JoinFailure::Rejected(error)) => write!(f, "the task was rejected: {error}"),
         }
     }
 }
@@ -94,7 +96,7 @@ impl Error for JoinError {
 
 impl From<SpawnError> for JoinError {
     fn from(error: SpawnError) -> Self {
-        Self(Some(Box::new(Mishap::Rejected(error))))
+        Self(Some(Box::new(JoinFailure::Rejected(error))))
     }
 }
 

@@ -141,7 +141,8 @@ impl<T> JoinSet<T> {
     ///
     /// # Panics
     ///
-    /// Panics if `handle` has already given its task's result.
+    /// Panics if `handle` has already given its task's result, as do `collect` and `extend`.
+    #[track_caller]
     pub fn insert(&mut self, handle: JoinHandle<T>) -> AbortHandle {
         let abort_handle = handle.abort_handle();
         self.watch(handle);
@@ -195,6 +196,7 @@ impl<T> JoinSet<T> {
     }
 
     /// Takes out a task that has ended, without waiting. Returns `None` if there is none.
+    #[must_use = "the task's result is lost"]
     pub fn try_join_next(&mut self) -> Option<Result<T, JoinError>> {
         self.take_ended(None).map(|(_, result)| result)
     }

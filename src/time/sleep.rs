@@ -13,7 +13,9 @@ thread_local! {
 }
 
 /// The time on the current loop's clock, which is the system's unless it has been
-/// [`pause`](super::pause)d.
+/// [`pause`](super::pause)d or is simulated.
+///
+/// `Instant::elapsed` always reads the system's clock, so write `time::now() - start` for that.
 #[inline]
 pub fn now() -> Instant {
     local::with(|local| local.clock.now()).unwrap_or_else(crate::sys::now)

@@ -32,6 +32,7 @@ fn the_filter_runs_on_the_boss_and_what_it_refuses_reaches_no_worker() {
             peer.ip() == Ipv4Addr::LOCALHOST
         };
         let bootstrap = ServerBootstrap::new(&group("boss", 1), &workers).accept_filter(allow);
+        let bootstrap = bootstrap.accept_filter(|_| true); // It must not undo the first.
         let bootstrap = bootstrap.child_handler(introduce::<TcpChannel>);
         let server = bootstrap.bind("[::ffff:127.0.0.1]:0").await.unwrap();
         assert!(knock(server.local_addr(), 2).await.is_none());

@@ -91,19 +91,6 @@ fn info_outlives_its_channel_and_does_not_keep_it_open() {
 }
 
 #[test]
-fn peek_waits_for_input_and_leaves_it() {
-    run(async {
-        let (mut client, mut accepted) = tcp_pair(ANY_PORT).await;
-        let mut buf = [0; 8];
-        let (peeked, _) = futures::join!(accepted.peek(&mut buf), client.write_all(b"abc"));
-        assert_eq!(&buf[..peeked.unwrap()], b"abc");
-        assert_reads(&mut accepted, b"abc").await;
-        drop(client);
-        assert_eq!(accepted.peek(&mut buf).await.unwrap(), 0);
-    });
-}
-
-#[test]
 fn blocking_std_sockets_become_channels() {
     run(async {
         let listener = TcpListener::from_std(net::TcpListener::bind(ANY_PORT).unwrap()).unwrap();

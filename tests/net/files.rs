@@ -5,8 +5,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use futures::{AsyncReadExt, AsyncWriteExt};
-use loopgroup::net::socket2::SockRef;
-use loopgroup::net::{BoxChannel, FileRegion, TcpChannel, Throttled, send_file};
+use loopgroup::net::{BoxChannel, Channel, FileRegion, TcpChannel, Throttled, send_file};
 use loopgroup::task::spawn_local;
 
 use crate::fixtures::*;
@@ -41,7 +40,7 @@ async fn prepare(
         near,
         far,
         if on_loop {
-            region.may_block_loop()
+            region.read_on_loop()
         } else {
             region
         },
@@ -127,9 +126,7 @@ fn a_peer_that_leaves_gives_an_error_and_no_sigpipe() {
                 let (mut near, mut far, region) = prepare(way, region.clone()).await;
                 spawn_local(async move {
                     far.read_exact(&mut [0; 9]).await.unwrap();
-                    SockRef::from(&far)
-                        .set_linger(Some(Default::default()))
-                        .unwrap();
+                    far.reset_on_drop();
                 });
                 // The first error is the reset, and only the second is EPIPE.
                 assert!(send_file(&mut near, region.clone()).await.is_err());

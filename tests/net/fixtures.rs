@@ -14,6 +14,8 @@ use loopgroup::net::socket2::{Domain, Socket, Type};
 use loopgroup::net::{Channel, SourceChannel, TcpChannel, TcpListener};
 use loopgroup::{EventLoop, EventLoopGroup, ServerBootstrap, task, time};
 
+pub(crate) use crate::support::pattern;
+
 pub(crate) const ANY_PORT: &str = "127.0.0.1:0";
 
 pub(crate) fn group(name: &str, size: usize) -> EventLoopGroup {
@@ -100,13 +102,6 @@ pub(crate) fn assert_fails<T: Debug>(result: io::Result<T>, kind: ErrorKind, wor
     for word in words {
         assert!(error.to_string().contains(word), "no {word:?} in: {error}");
     }
-}
-
-/// Bytes in which a lost, repeated or misplaced stretch shows, since their period is prime.
-pub(crate) fn pattern(len: usize) -> Vec<u8> {
-    let mut bytes = (0..251).collect::<Vec<u8>>().repeat(len / 251 + 1);
-    bytes.truncate(len);
-    bytes
 }
 
 /// Returns once the current loop has asked its selector again and delivered the events.

@@ -215,7 +215,7 @@ fn a_thousand_loops_serve_a_connection_each() {
                 .count();
             assert_eq!((loops.len(), threads), (1000, 1000));
             drop(clients);
-            workers.shutdown_gracefully();
+            assert!(workers.shutdown_gracefully().await.is_clean());
             workers.terminated().await.unwrap();
         });
     });

@@ -17,7 +17,7 @@ fn looking() -> TestChannel {
     let channel = TestChannel::new(async |stream| {
         let mut stream = Peekable::new(stream);
         let seen = stream
-            .peek(LIMIT, |bytes| bytes.first_chunk::<4>().copied())
+            .peek_until(LIMIT, |bytes| bytes.first_chunk::<4>().copied())
             .await;
         let seen = seen
             .map(|it| it.to_ascii_uppercase())
@@ -53,7 +53,7 @@ fn a_peer_that_is_never_recognised_fills_no_more_than_the_limit() {
         let (mut client, server) = tcp_pair(ANY_PORT).await;
         loopgroup::task::spawn_local(async move { client.write_all(&pattern(1 << 20)).await });
         let mut server: Peekable<TcpChannel> = Peekable::new(server);
-        let undecided = server.peek(NEVER, |_| None::<()>).await;
+        let undecided = server.peek_until(NEVER, |_| None::<()>).await;
         assert_fails(undecided, ErrorKind::InvalidData, &["131072 bytes"]);
         assert!(rest(server).await == pattern(1 << 20));
     });

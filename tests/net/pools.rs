@@ -12,7 +12,7 @@ use futures::future::join_all;
 use futures::{FutureExt, poll};
 use loopgroup::net::TcpChannel;
 use loopgroup::task::{spawn_local, yield_now};
-use loopgroup::{Pool, Reusable, block_on, time};
+use loopgroup::{Pool, PoolBuilder, Reusable, block_on, time};
 
 use crate::fixtures::*;
 use crate::support::run;
@@ -30,11 +30,11 @@ impl Reusable for Fake {
 }
 
 /// A connect takes a second, on a paused clock. One to `down` then fails.
-fn fake_pool() -> (Pool<&'static str, Fake>, impl Fn() -> usize) {
+fn fake_pool() -> (PoolBuilder<&'static str, Fake>, impl Fn() -> usize) {
     time::pause();
     let (made, open) = (Cell::new(0), Rc::new(()));
     let counted = Rc::downgrade(&open);
-    let pool = Pool::new(async move |destination| {
+    let pool = Pool::builder(async move |destination| {
         time::sleep(SECOND).await;
         match destination {
             "down" => Err(ErrorKind::ConnectionRefused.into()),
@@ -48,6 +48,7 @@ fn fake_pool() -> (Pool<&'static str, Fake>, impl Fn() -> usize) {
 fn a_released_connection_is_reused_for_its_destination_and_a_dropped_one_never() {
     block_on(async {
         let (pool, open) = fake_pool();
+        let pool = pool.build();
         pool.acquire("a").await.unwrap().release();
         let (other, again) = (
             pool.acquire("b").await.unwrap(),
@@ -72,7 +73,7 @@ fn a_released_connection_is_reused_for_its_destination_and_a_dropped_one_never()
 fn waiters_are_served_in_order_within_both_limits() {
     block_on(async {
         let (pool, open) = fake_pool();
-        let (pool, turn) = (pool.max_connections(2).max_waiters(8), Cell::new(0));
+        let (pool, turn) = (pool.max_connections(2).max_waiters(8).build(), Cell::new(0));
         let caller = async |number: u32| {
             let lease = pool.acquire("a").await?;
             assert!(turn.replace(number + 1) == number && open() <= 2);
@@ -98,7 +99,7 @@ fn waiters_are_served_in_order_within_both_limits() {
 #[test]
 fn a_waiter_that_leaves_just_as_it_is_served_passes_the_connection_on() {
     block_on(async {
-        let pool = fake_pool().0.max_connections(1);
+        let pool = fake_pool().0.max_connections(1).build();
         // Dropped before its wake-up is seen, and in the yield behind that.
         for polls in 0..2 {
             let held = pool.acquire("a").await.unwrap();
@@ -120,7 +121,8 @@ fn when_connects_fail_each_waiter_gets_a_try_or_its_timeout() {
         let pool = fake_pool()
             .0
             .max_connections(1)
-            .acquire_timeout(SECOND * 13 / 2);
+            .acquire_timeout(SECOND * 13 / 2)
+            .build();
         let results = join_all((0..10).map(|_| pool.acquire("down"))).await;
         let kinds: Vec<_> = results
             .into_iter()
@@ -136,7 +138,7 @@ fn when_connects_fail_each_waiter_gets_a_try_or_its_timeout() {
 fn a_connection_goes_at_its_idle_timeout_or_its_age_but_never_from_a_lease() {
     block_on(async {
         let (pool, open) = fake_pool();
-        let pool = pool.idle_timeout(SECOND * 10).max_age(SECOND * 30);
+        let pool = pool.idle_timeout(SECOND * 10).max_age(SECOND * 30).build();
         let mut numbers = Vec::new();
         for (held, unused) in [(0, 11), (0, 9), (9, 9), (0, 4), (40, 0), (0, 0)] {
             let lease = pool.acquire("a").await.unwrap();
@@ -153,7 +155,7 @@ fn a_connection_goes_at_its_idle_timeout_or_its_age_but_never_from_a_lease() {
 #[test]
 fn many_waiters_cost_a_few_polls_each() {
     block_on(async {
-        let pool = fake_pool().0.max_connections(4);
+        let pool = fake_pool().0.max_connections(4).build();
         let caller = |_| {
             let pool = pool.clone();
             spawn_local(async move { pool.acquire("a").await.unwrap().release() })
@@ -166,7 +168,7 @@ fn many_waiters_cost_a_few_polls_each() {
 }
 
 fn tcp_pool() -> Pool<SocketAddr, TcpChannel> {
-    Pool::new(async |addr: SocketAddr| TcpChannel::connect(addr).await)
+    Pool::builder(async |addr: SocketAddr| TcpChannel::connect(addr).await).build()
 }
 
 #[test]
@@ -217,4 +219,15 @@ fn a_shutdown_closes_idle_connections_and_lets_work_in_hand_acquire() {
         assert!(group.shutdown_gracefully().await.is_clean());
         work.await.unwrap();
     });
+}
+
+#[test]
+fn a_lease_that_outlives_its_loop_is_closed_by_its_release() {
+    let (lease, open) = block_on(async {
+        let (pool, open) = fake_pool();
+        (pool.build().acquire("a").await.unwrap(), open)
+    });
+    assert_eq!(open(), 1);
+    lease.release();
+    assert_eq!(open(), 0);
 }

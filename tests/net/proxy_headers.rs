@@ -150,7 +150,10 @@ fn the_largest_header_passes_between_two_sockets_and_the_socket_keeps_its_own_pe
         let (sent, read) =
             futures::join!(client.write_all(&bytes), server.read_proxy_header(NEVER));
         assert!(sent.is_ok() && read.unwrap() == header);
-        assert_eq!(server.info().proxy_header(), ProxyHeader::new(far, far));
+        assert_eq!(
+            ProxyHeader::for_channel(server.info()),
+            ProxyHeader::new(far, far)
+        );
         assert_eq!(server.get_ref().peer_addr(), client.local_addr().unwrap());
     });
 }

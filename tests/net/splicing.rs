@@ -74,7 +74,7 @@ fn bytes_that_were_peeked_at_go_first() {
         let ((mut left, a), (b, right)) = (tcp_pair(ANY_PORT).await, tcp_pair(ANY_PORT).await);
         spawn_local(async move { left.write_all(&pattern(LEN)).await });
         let mut a = Peekable::new(a);
-        a.peek(NEVER, |bytes| (bytes.len() > 100_000).then_some(()))
+        a.peek_until(NEVER, |bytes| (bytes.len() > 100_000).then_some(()))
             .await
             .unwrap();
         spawn_local(relay(a, b));
@@ -122,9 +122,7 @@ fn a_reset_behind_a_full_pipe_ends_the_relay_and_its_bytes_reach_no_other() {
         let (mut left, right, relay) = relayed(BoxChannel::new).await;
         spawn_local(async move { left.write_all(&vec![0xff; 4 * LEN]).await });
         until_quiet(&this_loop()).await;
-        SockRef::from(&right)
-            .set_linger(Some(Duration::ZERO))
-            .unwrap();
+        right.reset_on_drop();
         drop(right);
         assert!(relay.await.unwrap().is_err());
         pass(&kept_left, &kept_right, LEN).await;
@@ -201,5 +199,14 @@ fn an_idle_timeout_counts_from_the_last_byte() {
         time::pause();
         assert_fails(relay.await, ErrorKind::TimedOut, &["nothing was relayed"]);
         assert!(time::now() - start >= limit * 3 / 2);
+    });
+}
+
+#[test]
+#[should_panic = "a relay's idle timeout is zero"]
+fn an_idle_timeout_of_zero_is_refused() {
+    run(async {
+        let (a, b) = tcp_pair(ANY_PORT).await;
+        drop(relay(a, b).idle_timeout(Duration::ZERO));
     });
 }

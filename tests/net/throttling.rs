@@ -7,22 +7,16 @@ use futures::future::join_all;
 use futures::io::{repeat, sink};
 use futures::{AsyncReadExt, AsyncWriteExt, FutureExt};
 use loopgroup::net::{RateLimit, Throttled};
-use loopgroup::{block_on, time};
+use loopgroup::time;
 
 use crate::fixtures::*;
+use crate::support::paused;
 use crate::support::run;
 
 async fn millis(work: impl Future) -> u128 {
     let start = time::now();
     work.await;
     (time::now() - start).as_millis()
-}
-
-fn paused(test: impl Future<Output = ()>) {
-    block_on(async {
-        time::pause();
-        test.await;
-    });
 }
 
 async fn write(limits: &[&RateLimit], len: usize) -> u128 {
@@ -40,7 +34,7 @@ fn reads_and_writes_go_at_the_rate_behind_one_burst_even_if_that_is_under_a_read
             let mut reader = Throttled::new(repeat(0)).read_limit(RateLimit::new(rate));
             assert_eq!(millis(reader.read_exact(&mut vec![0; len])).await, expected);
         }
-        assert!(this_loop().metrics().throttled > 0);
+        assert!(this_loop().metrics().throttle_waits > 0);
     });
 }
 

@@ -55,7 +55,7 @@ fn a_set_gives_its_limit_to_members_old_and_new_and_drops_the_slow_at_it() {
     let ((mut old, one), (mut new, two)) = (stuck(), stuck());
     let set = ChannelSet::new();
     set.insert(one);
-    let set = set.byte_limit(MIB, String::len);
+    set.set_byte_limit(MIB, String::len);
     set.insert(two);
     let slow: Vec<_> = (0..4)
         .map(|_| run(set.broadcast("x".repeat(400 * KIB))).slow)
@@ -70,7 +70,8 @@ fn a_set_gives_its_limit_to_members_old_and_new_and_drops_the_slow_at_it() {
 #[test]
 fn a_member_at_its_limit_is_waited_for_if_only_its_loop_is_behind() {
     let (mut channel, handle) = echo_with_handle();
-    let set = ChannelSet::with_policy(SlowMember::Disconnect).byte_limit(1, String::len);
+    let set = ChannelSet::with_policy(SlowMember::Disconnect);
+    set.set_byte_limit(1, String::len);
     set.insert(handle);
     run(set.broadcast("one"));
     let mut second = pin!(set.broadcast("two"));
@@ -129,7 +130,7 @@ fn a_broadcast_whose_clone_panics_costs_no_connection() {
 #[test]
 #[should_panic(expected = "byte limit is 0")]
 fn a_limit_of_zero_is_refused() {
-    let _ = ChannelSet::new().byte_limit(0, String::len);
+    ChannelSet::new().set_byte_limit(0, String::len);
 }
 
 #[test]

@@ -10,8 +10,7 @@ use loopgroup::EventLoopGroup;
 use loopgroup::codec::{BytesCodec, LinesCodec, Stacked};
 use loopgroup::net::UdpChannel;
 use loopgroup::pipeline::{
-    ChannelHandle, Context, DatagramChannel, Handler, Next, Pipeline, Stages, TestChannel,
-    UserEvent,
+    ChannelHandle, Context, Handler, Next, Pipeline, Stages, TestChannel, UdpTransport, UserEvent,
 };
 
 use crate::batching::batches;
@@ -24,7 +23,7 @@ fn peer(port: u16) -> SocketAddr {
 }
 
 fn datagram_lines(
-    socket: impl DatagramChannel,
+    socket: impl UdpTransport,
 ) -> Pipeline<impl AsyncRead + AsyncWrite + Unpin, impl Stages<Message = String, Reply = String>> {
     Pipeline::datagrams(socket, LinesCodec::new(80))
 }
@@ -203,7 +202,7 @@ fn a_socket_that_takes_nothing_stops_the_reading_even_if_replies_are_empty() {
     });
     channel.stall();
     (0..3000).for_each(|_| channel.push_datagram("x", peer(1)));
-    assert!(channel.unread() > 1000);
+    assert!(channel.unread_bytes() > 1000);
     channel.resume();
     assert_eq!(channel.take_datagrams().len(), 3000);
 }

@@ -3,7 +3,6 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
 
 use futures::{AsyncRead, AsyncWrite};
 use loopgroup::codec::LinesCodec;
@@ -15,13 +14,10 @@ use loopgroup::pipeline::{
 use loopgroup::{EventLoopGroup, Server, ServerBootstrap, task, time};
 
 use crate::support::{NEVER, PATIENCE, run};
+pub(crate) use crate::support::{pattern, secs};
 
 pub(crate) const KIB: usize = 1024;
 pub(crate) const MIB: usize = 1024 * KIB;
-
-pub(crate) fn secs(seconds: u64) -> Duration {
-    Duration::from_secs(seconds)
-}
 
 pub(crate) fn lines<T: Channel + AsyncRead + AsyncWrite + Unpin>(
     transport: T,
@@ -288,11 +284,4 @@ impl Client {
         self.0.read_to_end(&mut bytes).unwrap();
         bytes
     }
-}
-
-/// Bytes in which a shifted or missing stretch shows.
-pub(crate) fn pattern(size: usize) -> Vec<u8> {
-    let mut bytes = Vec::from_iter(0..251).repeat(size / 251 + 1);
-    bytes.truncate(size);
-    bytes
 }

@@ -32,15 +32,15 @@ impl Handler<String, String> for Farewell {
     }
 }
 
-fn ageing(age: u64, jitter: u64) -> TestChannel {
-    let pipeline = move |stream| lines(stream).max_age(secs(age), secs(jitter));
+fn ageing(age: u64) -> TestChannel {
+    let pipeline = move |stream| lines(stream).max_age(secs(age));
     start(async move |stream, _| pipeline(stream).handler(Farewell).run(echo).await).0
 }
 
 #[test]
 fn at_its_age_a_pipeline_finishes_the_message_in_hand_and_closes_in_good_order() {
     for (input, expected) in [("", "MaxAge\n"), ("6\n6\n6\n", "6\n6\nMaxAge\n")] {
-        let mut channel = ageing(10, 0);
+        let mut channel = ageing(10);
         channel.push(input);
         channel.advance(secs(9));
         assert!(!channel.is_closed());
@@ -53,7 +53,7 @@ fn at_its_age_a_pipeline_finishes_the_message_in_hand_and_closes_in_good_order()
 
 #[test]
 fn a_channel_that_was_closing_already_has_not_aged_out() {
-    let mut channel = ageing(10, 0);
+    let mut channel = ageing(10);
     channel.push("20\n");
     channel.shutdown_gracefully();
     channel.advance(secs(20));
@@ -62,13 +62,12 @@ fn a_channel_that_was_closing_already_has_not_aged_out() {
 }
 
 #[test]
-fn the_jitter_spreads_channels_over_its_whole_length() {
+fn channels_close_all_over_the_last_tenth_of_the_age() {
     let mut closed_by_quarter = [0; 4];
     for _ in 0..100 {
-        let mut channel = ageing(100, 40);
-        channel.advance(secs(99));
+        let mut channel = ageing(400);
+        channel.advance(secs(360));
         assert!(!channel.is_closed());
-        channel.advance(secs(1));
         let has_closed = |_: &_| {
             channel.advance(secs(10));
             channel.is_closed()

@@ -88,7 +88,7 @@ fn few_messages_are_read_past_a_busy_handler_and_none_is_lost() {
     });
     let input = "wait\n".to_owned() + &"more\n".repeat(30_000);
     channel.push(&input);
-    assert_eq!(channel.unread(), input.len() - 64 * KIB);
+    assert_eq!(channel.unread_bytes(), input.len() - 64 * KIB);
     channel.advance(secs(1));
     assert!(channel.take() == input);
 }
@@ -143,7 +143,7 @@ fn carried_in_lines(
     };
     let transport = Framed::new(channel, ByteLinesCodec::new(MIB));
     MessageChannel::new(transport, Framed::get_ref)
-        .into_bytes(unwrap, move |it| swap(it, b'\n', b';'))
+        .into_byte_channel(unwrap, move |it| swap(it, b'\n', b';'))
 }
 
 #[test]

@@ -21,12 +21,12 @@ fn a_pause_holds_back_what_was_read_and_what_was_not_and_loses_neither() {
     channel.push("ee\n");
     channel.push_eof();
     assert_eq!(
-        (channel.take(), channel.unread()),
+        (channel.take(), channel.unread_bytes()),
         ("one\npause\n".into(), 3)
     );
     handle.resume_reading();
     assert_eq!(
-        (channel.take(), channel.unread()),
+        (channel.take(), channel.unread_bytes()),
         ("two\npause\n".into(), 3)
     );
     handle.resume_reading();
@@ -155,6 +155,6 @@ fn the_last_pause_or_resume_holds_whoever_asked_for_it() {
         });
         channel.push("go\n");
         channel.push("next\n");
-        assert_eq!(channel.unread() > 0, is_paused, "{orders}");
+        assert_eq!(channel.unread_bytes() > 0, is_paused, "{orders}");
     }
 }

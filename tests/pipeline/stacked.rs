@@ -198,7 +198,7 @@ fn a_message_is_never_joined_across_a_lost_frame() {
 #[test]
 fn a_long_flush_is_cut_into_frames() {
     let (mut channel, _) = start(async |stream, _| {
-        let held = Stacked::new(lengths(), Holder::default()).max_frame(4);
+        let held = Stacked::new(lengths(), Holder::default()).max_encoded_frame(4);
         Pipeline::new(stream)
             .codec(held.stack(LinesCodec::new(80)))
             .run(echo)

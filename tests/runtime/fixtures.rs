@@ -10,16 +10,13 @@ use std::{fmt, fs, io};
 
 use loopgroup::net::TcpChannel;
 use loopgroup::task::{spawn_blocking, yield_now};
-use loopgroup::{EventLoop, EventLoopGroup, GroupBuilder, Server, ServerBootstrap, time};
+use loopgroup::{EventLoop, EventLoopGroup, GroupBuilder, Server, ServerBootstrap};
 use tracing::{Event, Metadata, field::Field, span};
 
 use crate::support::{NEVER, PATIENCE, eventually, run};
+pub(crate) use crate::support::{ms, on_drop, paused};
 
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
-
-pub(crate) const fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
 
 /// Its loops are `test-0` and so on, and its shutdown timeout is never reached by mere slowness.
 pub(crate) fn builder(size: usize) -> GroupBuilder {
@@ -84,14 +81,6 @@ pub(crate) fn assert_jobs_run_at_once(count: usize) {
     });
 }
 
-/// Runs a future under a paused clock.
-pub(crate) fn paused<T>(future: impl Future<Output = T>) -> T {
-    loopgroup::block_on(async {
-        time::pause();
-        future.await
-    })
-}
-
 /// Waits for a fifth of a second in which `reading` does not change, and returns it.
 #[track_caller]
 pub(crate) fn at_rest<T: PartialEq>(what: &str, reading: impl Fn() -> T) -> T {
@@ -116,19 +105,6 @@ pub(crate) fn panic_of<T>(code: impl FnOnce() -> T) -> String {
 pub(crate) fn assert_says(text: impl fmt::Display, part: &str) {
     let text = text.to_string();
     assert!(text.contains(part), "{part:?} is not in: {text}");
-}
-
-/// Runs a closure when it is dropped.
-pub(crate) struct OnDrop<F: FnOnce()>(Option<F>);
-
-pub(crate) fn on_drop<F: FnOnce()>(code: F) -> OnDrop<F> {
-    OnDrop(Some(code))
-}
-
-impl<F: FnOnce()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        self.0.take().unwrap()();
-    }
 }
 
 /// A future that owns `value` and never ends.

@@ -175,20 +175,6 @@ fn threads_that_a_pinned_boss_starts_may_run_on_every_core() {
 }
 
 #[test]
-fn a_thousand_loops_serve_a_connection_each() {
-    isolated(&[], || {
-        set_descriptor_limit(8192);
-        let (boss, workers) = (group(1), group(1000));
-        let addr = serve_echo(&boss, &workers);
-        let clients: Vec<_> = (0..1000).map(|_| greet(addr)).collect();
-        let mut loops = workers.loops().iter();
-        assert!(loops.all(|worker| worker.metrics().channels == 1));
-        drop(clients);
-        assert!(run(workers.shutdown_gracefully()).is_clean());
-    });
-}
-
-#[test]
 fn a_shutdown_does_not_wait_for_a_factory_and_stops_the_loop_that_it_starts() {
     let (entered, has_entered) = std::sync::mpsc::channel();
     let (release, released) = std::sync::mpsc::channel::<()>();

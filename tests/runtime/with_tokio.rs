@@ -243,7 +243,10 @@ fn tokios_tasks_run_through_a_drain_do_not_hold_it_up_and_are_dropped_after_ours
 
     let report = run(group.shutdown_gracefully());
     run(waiter).unwrap().unwrap();
-    assert!(report.is_clean() && report.tokio_tasks() == 1, "{report}");
+    assert!(
+        report.is_clean() && report.dropped_tokio_tasks() == 1,
+        "{report}"
+    );
     assert_says(report, "dropped 1 of tokio's tasks");
     assert_eq!(journal.entries(), ["ours", "tokio's"]);
     assert_eq!(group.metrics().tokio_tasks, 0);

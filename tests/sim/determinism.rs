@@ -7,15 +7,15 @@ use futures::AsyncWriteExt;
 use futures::future::join_all;
 use loopgroup::net::TcpChannel;
 use loopgroup::sim::{self, FailureKind, Fault, Simulation};
-use loopgroup::{EventLoopGroup, block_on, task, time};
+use loopgroup::{EventLoopGroup, Pool, block_on, task, time};
 
 use crate::fixtures::*;
 use crate::support::{Example, PATIENCE, isolated};
 
 /// Uses every kind of thread, and every counter that the process would otherwise share.
 fn busy_cluster(sim: &mut Simulation) -> Outcome {
-    sim.set_patience(PATIENCE);
-    sim.record_contents(true);
+    sim.set_blocking_limit(PATIENCE);
+    sim.set_record_contents(true);
     sim.add_host("server", echo_server);
     add_client(sim, "client", async || {
         let group = EventLoopGroup::builder().stall_threshold(ms(50)).build()?;
@@ -52,7 +52,7 @@ fn simulations_that_run_side_by_side_repeat_one_that_ran_alone() {
     for beside in [(); 4].map(|()| thread::spawn(digests)) {
         assert_eq!(beside.join().unwrap(), alone);
     }
-    sim::check_determinism(99, busy_cluster).unwrap();
+    sim::check_determinism([99], busy_cluster).unwrap();
 }
 
 #[test]
@@ -135,8 +135,8 @@ fn seeds_find_every_order_of_the_polls_of_two_loops() {
 
 #[test]
 fn the_check_shows_the_first_event_that_a_hash_order_has_changed() {
-    let failure = sim::check_determinism(1, |sim| {
-        sim.record_contents(true);
+    let failure = sim::check_determinism([1], |sim| {
+        sim.set_record_contents(true);
         sim.add_host("server", echo_server);
         add_client(sim, "client", async || {
             let bytes = Vec::from_iter(HashSet::<u8>::from_iter(0..200));
@@ -153,4 +153,21 @@ fn the_check_shows_the_first_event_that_a_hash_order_has_changed() {
     for line in report.lines().skip(1).take(2) {
         assert_says(line, &["client/main", "writes"]);
     }
+}
+
+#[test]
+fn a_dropped_pool_closes_its_connections_in_one_order() {
+    sim::check_determinism([1], |sim| {
+        sim.set_blocking_limit(PATIENCE);
+        sim.add_host("server", echo_server);
+        add_client(sim, "client", async || {
+            let pool = Pool::builder(async |_: u8| TcpChannel::connect("server:7").await).build();
+            for destination in 0..20 {
+                pool.acquire(destination).await?.release();
+            }
+            Ok(())
+        });
+        Ok(sim.run_until_exit("client")?)
+    })
+    .unwrap();
 }

@@ -4,11 +4,12 @@ use std::future::pending;
 use std::io::{self, ErrorKind};
 use std::sync::mpsc;
 
-use loopgroup::net::{TcpListener, UdpChannel};
-use loopgroup::sim::{Failure, FailureKind, Simulation};
+use loopgroup::net::{TcpChannel, TcpListener, UdpChannel};
+use loopgroup::sim::{Failure, FailureKind, Fault, Simulation};
 use loopgroup::{EventLoopGroup, block_on, task, time};
 
 use crate::fixtures::*;
+use crate::support::on_drop;
 
 #[track_caller]
 fn failure_of(
@@ -108,12 +109,9 @@ fn a_program_that_never_ends_meets_the_time_limit_though_it_sleeps_or_spins() {
 fn a_thread_that_really_blocks_is_named_and_is_freed_at_the_end() {
     let (mut sim, journal) = (Simulation::new(1), Journal::default());
     let freed = journal.clone();
-    sim.set_patience(secs(2));
+    sim.set_blocking_limit(secs(2));
     sim.add_host("host", move || {
-        let (_farewell, group) = (
-            Farewell(freed.clone(), "freed"),
-            EventLoopGroup::new(1).unwrap(),
-        );
+        let (_farewell, group) = (freed.on_drop("freed"), EventLoopGroup::new(1).unwrap());
         let (sender, receiver) = mpsc::channel();
         group.spawn(async move { sender.send(()) });
         _ = receiver.recv();
@@ -121,7 +119,10 @@ fn a_thread_that_really_blocks_is_named_and_is_freed_at_the_end() {
     });
     let failure = sim.run().unwrap_err();
     assert_eq!(failure.kind(), FailureKind::Blocked);
-    assert_says(failure, &["host/main has not yielded", "set_patience"]);
+    assert_says(
+        failure,
+        &["host/main has not yielded", "set_blocking_limit"],
+    );
     drop(sim);
     crate::support::eventually("the thread ends", || !journal.take().is_empty());
 }
@@ -173,4 +174,122 @@ fn a_group_from_outside_is_refused_and_still_works_outside() {
         block_on(group.spawn(async { loopgroup::sim::elapsed() })).unwrap(),
         None
     );
+}
+
+#[test]
+fn a_test_cannot_pass_by_not_running_its_hosts() {
+    let never_run = explore(0..1, |sim| {
+        sim.add_host("host", || ());
+        Ok(())
+    });
+    assert_says(never_run.unwrap_err(), &["before any host had run"]);
+    assert!(std::panic::catch_unwind(|| explore([], |_| Ok(()))).is_err());
+    for end in [Simulation::crash, Simulation::kill, Simulation::terminate] {
+        let mut sim = Simulation::new(1);
+        add_client(&mut sim, "host", async || pending().await);
+        sim.run_for(secs(1)).unwrap();
+        end(&mut sim, "host");
+        assert_eq!(
+            sim.run_until_exit("host").unwrap_err().kind(),
+            FailureKind::Killed
+        );
+    }
+}
+
+#[test]
+fn a_drawn_sigterm_is_given_the_time_to_drain() {
+    let explored = explore(0..1, |sim| {
+        add_client(sim, "host", async || {
+            loopgroup::signal::shutdown()?.await;
+            time::sleep(secs(5)).await;
+            panic!("late in the drain");
+        });
+        sim.run_for(secs(1))?;
+        Ok(sim.run_with_faults(secs(1), &["host"], &[Fault::Terminate])?)
+    });
+    assert_says(explored.unwrap_err(), &["late in the drain"]);
+}
+
+#[test]
+fn a_report_keeps_faults_and_notes_from_before_its_last_events() {
+    let explored = explore(0..1, |sim| {
+        sim.add_host("server", echo_server);
+        add_client(sim, "client", async || {
+            loopgroup::sim::note("the client's note");
+            let channel = TcpChannel::connect("server:7").await?;
+            for _ in 0..500 {
+                ping(&channel).await?;
+            }
+            panic!("oops");
+        });
+        sim.note("the script's note");
+        sim.restart("server");
+        Ok(sim.run()?)
+    });
+    let failure = explored.unwrap_err();
+    assert_eq!(failure.events().len(), 1000);
+    let words = [
+        "client's note",
+        "script's note",
+        "restarts server",
+        "client is 10.0.0.2",
+    ];
+    assert_says(failure, &words);
+}
+
+#[test]
+fn a_blocking_job_that_nobody_awaits_fails_the_run_by_its_panic() {
+    let explored = explore(0..1, |sim| {
+        sim.add_host("host", || {
+            block_on(async {
+                let (begun, has_begun) = futures::channel::oneshot::channel();
+                task::spawn_blocking(|| {
+                    begun.send(()).unwrap();
+                    block_on(time::sleep(secs(1)));
+                    panic!("unheard");
+                });
+                has_begun.await.unwrap();
+            });
+            block_on(time::sleep(secs(9)));
+        });
+        Ok(sim.run()?)
+    });
+    assert_says(explored.unwrap_err(), &["unheard"]);
+}
+
+#[test]
+fn a_failure_is_reported_though_a_destructor_would_abort() {
+    let explored = explore(0..1, |sim| {
+        sim.add_host("host", || {
+            let _guard = on_drop(|| panic!("in a destructor"));
+            block_on(pending::<()>());
+        });
+        Ok(sim.run()?)
+    });
+    assert_eq!(explored.unwrap_err().kind(), FailureKind::Deadlock);
+}
+
+#[test]
+fn a_running_group_from_outside_is_refused() {
+    let group = EventLoopGroup::new(1).unwrap();
+    block_on(group.submit(|| ())).unwrap();
+    let mut sim = Simulation::new(1);
+    add_client(&mut sim, "host", async move || {
+        Ok(group.submit(|| ()).await?)
+    });
+    assert_says(sim.run().unwrap_err(), &["must build its own groups"]);
+}
+
+#[test]
+fn a_main_that_catches_its_unwinding_is_stopped() {
+    let (mut sim, journal) = (Simulation::new(1), Journal::default());
+    let tries = journal.clone();
+    sim.add_host("host", move || {
+        while std::panic::catch_unwind(|| block_on(pending::<()>())).is_err() {
+            tries.push("again");
+        }
+    });
+    sim.run_for(secs(1)).unwrap();
+    drop(sim);
+    assert!(journal.take().len() <= 100);
 }

@@ -10,17 +10,10 @@ use loopgroup::net::TcpChannel;
 use loopgroup::sim::{self, Failure, Simulation};
 use loopgroup::{block_on, time};
 
-use crate::support::PATIENCE;
+use crate::support::{PATIENCE, on_drop};
+pub(crate) use crate::support::{ms, pattern, secs};
 
 pub(crate) type Outcome = Result<(), Box<dyn Error>>;
-
-pub(crate) const fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
-
-pub(crate) const fn secs(seconds: u64) -> Duration {
-    Duration::from_secs(seconds)
-}
 
 pub(crate) fn now() -> Duration {
     sim::elapsed().unwrap()
@@ -32,7 +25,7 @@ pub(crate) fn explore(
     mut script: impl FnMut(&mut Simulation) -> Outcome,
 ) -> Result<(), Failure> {
     sim::explore(seeds, |sim| {
-        sim.set_patience(PATIENCE);
+        sim.set_blocking_limit(PATIENCE);
         script(sim)
     })
 }
@@ -72,10 +65,6 @@ pub(crate) async fn ping(mut channel: &TcpChannel) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn pattern(len: usize) -> Vec<u8> {
-    (0..len).map(|index| (index % 251) as u8).collect()
-}
-
 /// What hosts tell their script.
 #[derive(Clone, Default)]
 pub(crate) struct Journal(Arc<Mutex<Vec<String>>>);
@@ -85,17 +74,14 @@ impl Journal {
         self.0.lock().unwrap().push(entry.to_string());
     }
 
+    /// A value that pushes `entry` when it is dropped.
+    pub(crate) fn on_drop(&self, entry: &'static str) -> impl Send + use<> {
+        let journal = self.clone();
+        on_drop(move || journal.push(entry))
+    }
+
     pub(crate) fn take(&self) -> Vec<String> {
         std::mem::take(&mut self.0.lock().unwrap())
-    }
-}
-
-/// Says when it is dropped.
-pub(crate) struct Farewell(pub(crate) Journal, pub(crate) &'static str);
-
-impl Drop for Farewell {
-    fn drop(&mut self) {
-        self.0.push(self.1);
     }
 }
 

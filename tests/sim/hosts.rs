@@ -37,13 +37,15 @@ fn every_kind_of_thread_is_on_the_hosts_clock() {
 #[test]
 fn a_loops_thread_locals_are_dropped_before_its_shutdown_ends() {
     thread_local! {
-        static KEPT: Mutex<Option<Farewell>> = const { Mutex::new(None) };
+        static KEPT: Mutex<Option<Box<dyn Send>>> = const { Mutex::new(None) };
     }
     check(|sim| {
         add_client(sim, "host", async || {
             let (group, journal) = (EventLoopGroup::new(1)?, Journal::default());
-            let farewell = Farewell(journal.clone(), "dropped");
-            group.spawn(async { KEPT.with(|kept| *kept.lock().unwrap() = Some(farewell)) });
+            let farewell = journal.on_drop("dropped");
+            group.spawn(async {
+                KEPT.with(|kept| *kept.lock().unwrap() = Some(Box::new(farewell)))
+            });
             group.shutdown_gracefully().await;
             assert_eq!(journal.take(), ["dropped"]);
             Ok(())
@@ -69,7 +71,7 @@ fn add_polite_server(sim: &mut Simulation) -> Journal {
                     .next()
                     .on_shutdown(move || hook.push("hook"))?;
                 groups.workers().spawn(async move {
-                    let _farewell = Farewell(task.clone(), "destructor");
+                    let _farewell = task.on_drop("destructor");
                     loopgroup::shutting_down().await;
                     task.push("told");
                 });
@@ -280,6 +282,20 @@ fn logs_carry_the_host_and_the_time_and_the_end_logs_nothing() {
         drop(sim);
         let logged = journal.take();
         assert_eq!(logged.len(), 1, "{logged:?}");
-        assert_says(&logged[0], &["host=\"db\"", "time=90.01"]);
+        assert_says(&logged[0], &["host=\"db\"", "time=90.01", "seed=1"]);
+    });
+}
+
+#[test]
+fn pinning_and_busy_polling_are_ignored() {
+    check(|sim| {
+        add_client(sim, "host", async || {
+            let builder = EventLoopGroup::builder().size(1).pin_to_cpus([100_000]);
+            let group = builder.busy_poll(secs(1)).build()?;
+            group.spawn(time::sleep(secs(1))).await?;
+            assert!(group.metrics().turns < 100);
+            Ok(())
+        });
+        Ok(sim.run()?)
     });
 }

@@ -5,9 +5,11 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
 use futures::{AsyncReadExt, AsyncWriteExt, join};
+use loopgroup::codec::LinesCodec;
 use loopgroup::net::{Channel, TcpChannel, TcpListener, UdpChannel, resolve};
+use loopgroup::pipeline::{Context, Pipeline};
 use loopgroup::sim::{Link, Simulation};
-use loopgroup::{block_on, time};
+use loopgroup::{block_on, task, time};
 
 use crate::fixtures::*;
 
@@ -65,7 +67,7 @@ fn each_host_has_its_own_name_address_ports_and_loopback() {
 #[test]
 fn delay_and_bandwidth_take_their_time() {
     check(|sim| {
-        sim.set_links(Link::new().delay(ms(100)..=ms(100)));
+        sim.set_default_link(Link::new().delay(ms(100)..=ms(100)));
         with_echo_server(sim, async || {
             let channel = TcpChannel::connect("server:7").await?;
             ping(&channel).await?;
@@ -88,7 +90,7 @@ fn delay_and_bandwidth_take_their_time() {
 #[test]
 fn a_writer_waits_once_both_buffers_are_full_and_reads_come_in_pieces() {
     check(|sim| {
-        sim.set_links(Link::new().buffer(1000).split(0.5));
+        sim.set_default_link(Link::new().buffer_size(1000).split_rate(0.5));
         add_client(sim, "host", async || {
             let listener = TcpListener::bind("127.0.0.1:0").await?;
             let mut near = TcpChannel::connect(listener.local_addr()?).await?;
@@ -175,7 +177,7 @@ fn connections_are_reset_by_the_script_or_by_chance_and_connects_are_refused() {
         });
         sim.run_for(secs(1))?;
         sim.reset_connections("server", "client");
-        sim.set_links(Link::new().refuse(0.3).reset(0.2));
+        sim.set_default_link(Link::new().refusal_rate(0.3).reset_rate(0.2));
         Ok(sim.run_until_exit("client")?)
     });
 }
@@ -213,7 +215,7 @@ fn a_full_backlog_makes_a_connect_wait() {
 fn datagrams_over(link: Link, is_cut: bool) -> Vec<u8> {
     let (mut sim, journal) = (Simulation::new(3), Journal::default());
     let arrived = journal.clone();
-    sim.set_links(link);
+    sim.set_default_link(link);
     sim.add_host("receiver", move || -> io::Result<()> {
         block_on(async {
             let (socket, mut number) = (UdpChannel::bind("0.0.0.0:53").await?, [0]);
@@ -255,10 +257,11 @@ fn datagrams_are_reordered_lost_and_doubled_as_the_link_says() {
     assert!(datagrams_over(steady.clone(), false).into_iter().eq(0..200));
     let shuffled = datagrams_over(Link::new(), false);
     assert!(shuffled.len() == 200 && !shuffled.is_sorted());
-    assert!((70..130).contains(&datagrams_over(steady.clone().lose(0.5), false).len()));
-    assert!((270..330).contains(&datagrams_over(steady.clone().double(0.5), false).len()));
+    assert!((70..130).contains(&datagrams_over(steady.clone().loss_rate(0.5), false).len()));
+    assert!((270..330).contains(&datagrams_over(steady.clone().duplicate_rate(0.5), false).len()));
     assert!(
-        (10..20).contains(&datagrams_over(steady.clone().bandwidth(1000).buffer(20), false).len())
+        (10..20)
+            .contains(&datagrams_over(steady.clone().bandwidth(1000).buffer_size(20), false).len())
     );
     assert_eq!(datagrams_over(steady, true), []);
 }
@@ -294,7 +297,7 @@ fn a_peer_whose_answer_is_lost_in_a_crash_does_not_wait_for_ever() {
     // Between a SYN and its answer, and between data and its acknowledgement.
     for crash_at in [ms(160), ms(360)] {
         check(|sim| {
-            sim.set_links(Link::new().delay(ms(100)..=ms(100)));
+            sim.set_default_link(Link::new().delay(ms(100)..=ms(100)));
             with_echo_server(sim, async || {
                 let pinged = async { ping(&TcpChannel::connect("server:7").await?).await };
                 assert_eq!(pinged.await.unwrap_err().kind(), ErrorKind::TimedOut);
@@ -305,4 +308,105 @@ fn a_peer_whose_answer_is_lost_in_a_crash_does_not_wait_for_ever() {
             Ok(sim.run()?)
         });
     }
+}
+
+#[test]
+fn a_datagram_pipeline_outlives_refusals_and_unknown_addresses() {
+    check(|sim| {
+        sim.add_host("server", || {
+            block_on(async {
+                time::sleep(secs(1)).await;
+                let socket = UdpChannel::bind("0.0.0.0:53").await?;
+                let echo = Pipeline::datagrams(socket, LinesCodec::new(80));
+                echo.run(async |line, ctx| {
+                    let nobody = ctx.to("192.0.2.1:53".parse().unwrap());
+                    let lost = nobody.write_and_flush("lost").await;
+                    assert_eq!(lost.unwrap_err().kind(), ErrorKind::HostUnreachable);
+                    ctx.write(line).await
+                })
+                .await
+            })
+        });
+        add_client(sim, "client", async || {
+            let socket = UdpChannel::bind("0.0.0.0:0").await?;
+            socket.connect("server:53").await?;
+            let pipeline = Pipeline::datagrams(socket, LinesCodec::new(80));
+            let handle = pipeline.handle();
+            task::spawn_local(async move {
+                while handle.write("hello").await.is_ok() {
+                    time::sleep(ms(100)).await;
+                }
+            });
+            let close = async |_, ctx: &Context<String>| ctx.write_and_close("bye");
+            pipeline.run(close).await?;
+            assert!(now() > secs(1));
+            Ok(())
+        });
+        Ok(sim.run_until_exit("client")?)
+    });
+}
+
+/// Has a client connect to a server that does not read, and brings on `fault` at one second. Returns when
+/// the client's `steps` fail, and how.
+fn failure_after(
+    fault: impl Fn(&mut Simulation),
+    steps: impl AsyncFn(TcpChannel) -> io::Result<()> + Send + Sync + 'static,
+) -> String {
+    let (mut sim, journal) = (Simulation::new(1), Journal::default());
+    sim.add_host("server", || {
+        block_on(async {
+            let listener = TcpListener::bind("0.0.0.0:7").await?;
+            let (mut channel, _) = listener.accept().await?;
+            channel.write_all(b"hello").await?;
+            std::future::pending::<io::Result<()>>().await
+        })
+    });
+    let told = journal.clone();
+    add_client(&mut sim, "client", async move || {
+        let error = steps(TcpChannel::connect("server:7").await?)
+            .await
+            .unwrap_err();
+        told.push(format!("{:?} at {} s", error.kind(), now().as_secs()));
+        Ok(())
+    });
+    sim.run_for(secs(1)).unwrap();
+    fault(&mut sim);
+    sim.run_until_exit("client").unwrap();
+    journal.take().concat()
+}
+
+fn cut_off(sim: &mut Simulation) {
+    sim.partition(&["client"], &["server"]);
+}
+
+#[test]
+fn an_end_of_output_is_answered_or_times_out_as_data_is() {
+    let half_close = async |mut channel: TcpChannel| {
+        time::sleep(secs(2)).await;
+        channel.close().await?;
+        channel.read_to_end(&mut Vec::new()).await.map(drop)
+    };
+    let reboot = |sim: &mut Simulation| {
+        sim.crash("server");
+        sim.restart("server");
+    };
+    assert_eq!(failure_after(reboot, half_close), "ConnectionReset at 2 s");
+    assert_eq!(failure_after(cut_off, half_close), "TimedOut at 902 s");
+}
+
+#[test]
+fn a_writer_that_waits_for_a_window_times_out_in_a_partition() {
+    let flood = async |mut channel: TcpChannel| channel.write_all(&pattern(1 << 20)).await;
+    assert_eq!(failure_after(cut_off, flood), "TimedOut at 901 s");
+}
+
+#[test]
+fn data_gets_its_whole_time_however_long_the_partition_has_lasted() {
+    let write_late = async |mut channel: TcpChannel| {
+        time::sleep(secs(2)).await;
+        channel.read_exact(&mut [0; 5]).await?;
+        time::sleep(secs(890)).await;
+        ping(&channel).await
+    };
+    assert_eq!(failure_after(cut_off, write_late), "TimedOut at 1792 s");
 }

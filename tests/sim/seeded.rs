@@ -23,9 +23,9 @@ fn draw_links(sim: &mut Simulation) -> Link {
     let mut random = sim.random();
     let link = Link::new().delay(ms(0)..=ms(1 << random.below(5)));
     let link = link
-        .buffer(64 << random.below(8))
-        .split(random.below(3) as f64 / 4.0);
-    sim.set_links(link.clone());
+        .buffer_size(64 << random.below(8))
+        .split_rate(random.below(3) as f64 / 4.0);
+    sim.set_default_link(link.clone());
     link
 }
 
@@ -139,12 +139,13 @@ fn a_pool_keeps_its_limit_mixes_up_no_replies_and_recovers() {
             line_server(&Arc::default()).or(io::Result::Ok(()))
         });
         add_client(sim, "client", async || {
-            let pool = Pool::new(async |()| TcpChannel::connect("server:7").await);
+            let pool = Pool::builder(async |()| TcpChannel::connect("server:7").await);
             let pool = pool
                 .max_connections(2)
                 .max_waiters(2)
                 .idle_timeout(ms(80))
-                .max_age(ms(300));
+                .max_age(ms(300))
+                .build();
             let user = async |user: usize| {
                 for round in 0..8 {
                     let patience = sim::random().duration(ms(0)..=ms(100));
@@ -159,9 +160,9 @@ fn a_pool_keeps_its_limit_mixes_up_no_replies_and_recovers() {
             futures::future::try_join_all((0..4).map(|number| ask(&pool, number))).await?;
             Ok(())
         });
-        sim.set_links(link.clone().refuse(0.1).reset(0.02));
+        sim.set_default_link(link.clone().refusal_rate(0.1).reset_rate(0.02));
         sim.run_with_faults(secs(1), &["server"], Fault::ALL)?;
-        sim.set_links(link);
+        sim.set_default_link(link);
         Ok(sim.run_until_exit("client")?)
     });
     explored.unwrap();
@@ -215,8 +216,8 @@ fn a_relay_never_passes_a_part_off_as_the_whole() {
             assert!(received.len() == LEN || read.is_err() || uploaded.is_err());
             Ok(())
         });
-        sim.set_link("origin", "proxy", link.clone().reset(0.05));
-        sim.set_link("proxy", "origin", link.reset(0.05));
+        sim.set_link("origin", "proxy", link.clone().reset_rate(0.05));
+        sim.set_link("proxy", "origin", link.reset_rate(0.05));
         sim.run_until_exit("client")?;
         sim.terminate("proxy");
         Ok(sim.run_until_exit("proxy")?)

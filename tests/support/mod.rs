@@ -5,6 +5,7 @@
 
 mod example;
 mod process;
+mod values;
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -15,6 +16,7 @@ use loopgroup::time::timeout_at;
 
 pub use example::Example;
 pub use process::{descriptors, isolated, resident_bytes, set_descriptor_limit, thread_names};
+pub use values::{ms, on_drop, pattern, secs};
 
 /// Long enough that reaching it means a hang, even on a loaded machine under a sanitizer.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -44,6 +46,14 @@ pub fn run_within<T>(limit: Duration, future: impl Future<Output = T>) -> T {
         }
     });
     loopgroup::block_on(timeout_at(deadline, until_deadline)).expect("the test hangs")
+}
+
+/// Runs a future under a paused clock.
+pub fn paused<T>(future: impl Future<Output = T>) -> T {
+    loopgroup::block_on(async {
+        loopgroup::time::pause();
+        future.await
+    })
 }
 
 /// What the back ends under test take for each stream, beyond what mio does.

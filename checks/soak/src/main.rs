@@ -1,6 +1,7 @@
 //! Holds many connections to an echo server, mistreats them, and checks every byte and what is left.
 //!
 //! `loopgroup-soak [SECONDS [CONNECTIONS]]`, by default 600 and 15000; or `scripts/slow-checks soak`.
+//! If `SOAK_WITH_TOKIO` is set, the server's groups are built `with_tokio`.
 //!
 //! It needs Linux and uses loopback only. The server is a child process, so that each side has a
 //! descriptor limit of its own. A warm-up opens and ends all the connections once; with that, and

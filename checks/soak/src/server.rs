@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::{io, panic};
+use std::{env, io, panic};
 
 use futures_util::{AsyncReadExt, AsyncWriteExt};
 use loopgroup::codec::LinesCodec;
@@ -22,7 +22,7 @@ static RAW_HELD_UP: AtomicU64 = AtomicU64::new(0);
 static PIPELINE_HELD_UP: AtomicU64 = AtomicU64::new(0);
 
 pub fn run() -> io::Result<()> {
-    let (boss, workers) = (EventLoopGroup::new(1)?, EventLoopGroup::new(WORKERS)?);
+    let (boss, workers) = (group(1)?, group(WORKERS)?);
     let server = loopgroup::block_on(
         ServerBootstrap::new(&boss, &workers)
             .child_option(|socket| socket.set_send_buffer_size(SOCKET_BUFFER))
@@ -55,6 +55,14 @@ pub fn run() -> io::Result<()> {
         ensure(report.is_clean(), "the shutdown was not clean")?;
     }
     Ok(())
+}
+
+fn group(size: usize) -> io::Result<EventLoopGroup> {
+    let builder = EventLoopGroup::builder().size(size);
+    match env::var_os("SOAK_WITH_TOKIO") {
+        Some(_) => builder.with_tokio().build(),
+        None => builder.build(),
+    }
 }
 
 fn print_reading(server: &Server, groups: [&EventLoopGroup; 2]) {

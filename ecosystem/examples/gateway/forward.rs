@@ -55,10 +55,11 @@ pub(crate) fn new_pool() -> Pool<String, Upstream> {
             connection,
         })
     };
-    Pool::new(connect)
+    Pool::builder(connect)
         .max_connections(512)
         .max_waiters(4096)
         .acquire_timeout(Duration::from_secs(10))
+        .build()
 }
 
 pub(crate) async fn forward(

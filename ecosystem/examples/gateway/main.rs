@@ -47,7 +47,7 @@ fn main() -> io::Result<()> {
     let http = Http::new()
         .body_timeout(PATIENCE)
         .write_stall_timeout(PATIENCE)
-        .max_age(Duration::from_secs(600), Duration::from_secs(60));
+        .max_age(Duration::from_secs(600));
 
     let workers = EventLoopGroup::builder().chooser(LeastBusyChooser::new);
     Runner::new().workers(workers.build()?).run(async |groups| {
@@ -92,7 +92,7 @@ impl Door {
             channel.read_proxy_header(PATIENCE).await?;
         }
         let first = channel
-            .peek(PATIENCE, |bytes| bytes.first().copied())
+            .peek_until(PATIENCE, |bytes| bytes.first().copied())
             .await?;
         Ok(match self.tls {
             Some(tls) if first == TLS_HANDSHAKE => BoxChannel::new(tls.accept(channel).await?),

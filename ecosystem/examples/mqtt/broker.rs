@@ -59,8 +59,12 @@ impl Broker {
         let size_of = |packet: &Packet| packet.encode_len().unwrap_or(MAX_BACKLOG);
         let (mut state, channel) = (self.state(), client.info().id());
         let set = state.subscribers.entry((filter.clone(), qos));
-        set.or_insert_with(|| ChannelSet::new().byte_limit(MAX_BACKLOG, size_of))
-            .insert(client);
+        let new_set = || {
+            let set = ChannelSet::new();
+            set.set_byte_limit(MAX_BACKLOG, size_of);
+            set
+        };
+        set.or_insert_with(new_set).insert(client);
         let other = if qos == QoS::Level0 {
             QoS::Level1
         } else {

@@ -44,7 +44,7 @@ pub(crate) async fn open(channel: TcpChannel) -> io::Result<BoxChannel> {
         Message::Text(_) => Err(violation("MQTT travels in binary messages")),
         _ => Ok(Bytes::new()),
     };
-    Ok(messages.into_bytes(unwrap, Message::Binary))
+    Ok(messages.into_byte_channel(unwrap, Message::Binary))
 }
 
 pub(crate) struct PacketCodec;

@@ -139,11 +139,12 @@ fn a_pool_reuses_tls_through_session_tickets_but_not_after_its_close() {
             stream.close().await
         });
         let addr = server.await.local_addr();
-        let pool = Pool::new(async move |addr: SocketAddr| {
+        let pool = Pool::builder(async move |addr: SocketAddr| {
             connector
                 .connect("localhost", TcpChannel::connect(addr).await?)
                 .await
-        });
+        })
+        .build();
         pool.acquire(addr).await.unwrap().release();
         loopgroup::time::sleep(SOON).await;
         let mut lease = pool.acquire(addr).await.unwrap();

@@ -23,23 +23,9 @@ use tracing::span;
 use crate::fixtures::*;
 use crate::support::{isolated, run};
 
-const DATA: u8 = 0;
-const HEADERS: u8 = 1;
-const RST_STREAM: u8 = 3;
-const SETTINGS: u8 = 4;
-const PING: u8 = 6;
-const GOAWAY: u8 = 7;
-const WINDOW_UPDATE: u8 = 8;
-const END_STREAM: u8 = 1;
-const END_HEADERS: u8 = 4;
 /// `GET`, `http` and `/` from HPACK's static table.
 const GET_ROOT: &[u8] = &[0x82, 0x86, 0x84];
 const POST_ROOT: &[u8] = &[0x83, 0x86, 0x84];
-
-fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-    let len = (payload.len() as u32).to_be_bytes();
-    [&len[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
-}
 
 fn greeting() -> Vec<u8> {
     [PREFACE, &frame(SETTINGS, 0, 0, &[])].concat()

@@ -4,7 +4,6 @@ use std::error::Error;
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
 
 use axum::Router;
 use axum::routing::post;
@@ -19,11 +18,7 @@ use loopgroup::sim::{self, Fault, Link, Simulation};
 use loopgroup::{block_on, time};
 
 use crate::fixtures::provider;
-use crate::support::{PATIENCE, seeds};
-
-const fn ms(millis: u64) -> Duration {
-    Duration::from_millis(millis)
-}
+use crate::support::{PATIENCE, ms, seeds};
 
 /// New configurations, since they remember sessions. Ed25519's signatures all have one length.
 fn tls(protocol: &str) -> (Acceptor, Connector) {
@@ -58,11 +53,11 @@ fn drain_under_delays(sim: &mut Simulation) -> Result<(), Box<dyn Error>> {
     let (acceptor, connector) = tls(if is_http2 { "h2" } else { "http/1.1" });
     let [handled, answered] = <[Arc<AtomicUsize>; 2]>::default();
     let (counter, total, mut random) = (handled.clone(), answered.clone(), sim.random());
-    sim.set_patience(PATIENCE);
-    sim.set_links(
+    sim.set_blocking_limit(PATIENCE);
+    sim.set_default_link(
         Link::new()
             .delay(ms(0)..=ms(1 << random.below(4)))
-            .buffer(512 << random.below(6)),
+            .buffer_size(512 << random.below(6)),
     );
 
     sim.add_host("server", move || {
@@ -76,7 +71,7 @@ fn drain_under_delays(sim: &mut Simulation) -> Result<(), Box<dyn Error>> {
         let http = Http::new()
             .body_timeout(ms(5000))
             .write_stall_timeout(ms(5000))
-            .max_age(ms(80), ms(80));
+            .max_age(ms(120));
         let serve = async move |channel: TcpChannel| match has_tls {
             true => http.serve(acceptor.accept(channel).await?, app).await,
             false => http.serve(channel, app).await,
@@ -132,7 +127,7 @@ fn a_drain_delivers_the_response_to_every_request_that_was_begun() {
 #[test]
 fn http_and_tls_repeat_from_a_seed() {
     for seed in 0..8 {
-        sim::check_determinism(seed, drain_under_delays).unwrap();
+        sim::check_determinism([seed], drain_under_delays).unwrap();
     }
 }
 

@@ -75,7 +75,7 @@ fn assert_is_cut(
         error.kind() == ErrorKind::TimedOut && error.to_string().contains(word),
         "{error}"
     );
-    assert_eq!(channel.info().event_loop().metrics().stalled_clients, 1);
+    assert_eq!(channel.info().event_loop().metrics().stalled_peers, 1);
 }
 
 const SIZED: &str = "POST / HTTP/1.1\r\ncontent-length: 5\r\n\r\n";
@@ -133,21 +133,10 @@ fn without_the_timeouts_a_stall_is_waited_for() {
 
 // HTTP/2, frame by frame.
 
-const DATA: u8 = 0;
-const SETTINGS: u8 = 4;
-const PING: u8 = 6;
-const GOAWAY: u8 = 7;
-const WINDOW_UPDATE: u8 = 8;
-
-fn frame(kind: u8, flags: u8, stream: u32, payload: &[u8]) -> Vec<u8> {
-    let len = (payload.len() as u32).to_be_bytes();
-    [&len[1..], &[kind, flags], &stream.to_be_bytes(), payload].concat()
-}
-
 /// A POST's head, with a literal path.
 fn head(stream: u32, path: &str, ends: bool) -> Vec<u8> {
     let fields = [&[0x83, 0x86, 0x04, path.len() as u8], path.as_bytes()].concat();
-    frame(1, 4 | u8::from(ends), stream, &fields)
+    frame(HEADERS, END_HEADERS | u8::from(ends), stream, &fields)
 }
 
 fn http2(http: Http, window: u32) -> TestChannel {
@@ -260,13 +249,13 @@ fn over_tcp_a_client_that_does_not_read_is_reset() {
         });
         let client = dial(server.await.local_addr(), GET).await;
         client.closed().await;
-        assert_eq!(group.metrics().stalled_clients, 1);
+        assert_eq!(group.metrics().stalled_peers, 1);
     });
 }
 
 #[test]
 fn at_its_age_an_http1_connection_answers_one_more_request_and_says_that_it_closes() {
-    let mut channel = served(Http::new().max_age(LIMIT, Duration::ZERO), GET);
+    let mut channel = served(Http::new().max_age(LIMIT), GET);
     assert!(!has(&channel.take(), "connection: close"));
     channel.advance(2 * LIMIT);
     channel.push(GET);
@@ -277,7 +266,7 @@ fn at_its_age_an_http1_connection_answers_one_more_request_and_says_that_it_clos
 
 #[test]
 fn at_its_age_an_http2_connection_is_sent_away_and_finishes_its_requests() {
-    let mut channel = http2(Http::new().max_age(LIMIT, LIMIT), 65_535);
+    let mut channel = http2(Http::new().max_age(LIMIT), 65_535);
     channel.push(head(1, "/late", true));
     channel.advance(LIMIT * 9 / 10);
     assert!(!kinds(&channel.take()).contains(&GOAWAY));

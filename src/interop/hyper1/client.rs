@@ -23,7 +23,12 @@ use crate::net::{Channel, TcpChannel, channel_through};
 /// A connection lives on the loop whose request opened it. Clones share the pool and work on any
 /// loop, but a client for each loop keeps requests from crossing threads. Each response has its
 /// connection's [`ChannelInfo`](crate::net::ChannelInfo) among its extensions. Nothing limits the wait for a response, so
-/// wrap requests in a [`timeout`](crate::time::timeout).
+/// wrap requests in a [`timeout`](crate::time::timeout). It follows no redirects and uses no proxy.
+///
+/// Pooled connections are [background](crate::task::Builder::background) tasks. They go on through a
+/// graceful shutdown for as long as other tasks of their group do, and one server's drain does not touch
+/// them. If another group shares the client, its requests on those connections fail when they end, and
+/// later ones open new connections.
 ///
 /// # Panics
 ///
@@ -42,6 +47,7 @@ pub fn client_builder() -> Builder {
 /// Opens the connections of a pooled client.
 ///
 /// It refuses `https` URLs until it is given a TLS connector, which needs the `rustls` feature.
+/// ALPN then chooses the version.
 ///
 /// An IPv6 address may have a zone, as in `http://[fe80::1%25eth0]/`. hyper-util copies the zone
 /// into the `Host` header, so set that header yourself for a server that objects.

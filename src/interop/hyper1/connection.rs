@@ -26,7 +26,7 @@ use super::windows::Flow;
 use crate::event_loop::clock::after;
 use crate::event_loop::local;
 use crate::io_error::timed_out;
-use crate::net::{ChannelInfo, MaxAge};
+use crate::net::ChannelInfo;
 use crate::task::ShuttingDown;
 use crate::time::{self, Sleep};
 
@@ -35,7 +35,7 @@ pub(super) struct Settings {
     pub(super) header_timeout: Duration,
     /// By [`Flow`].
     pub(super) stall_timeouts: [Option<Duration>; 2],
-    pub(super) max_age: Option<MaxAge>,
+    pub(super) max_age: Option<Duration>,
     pub(super) channel_info: bool,
     pub(super) http1: http1::Builder,
     pub(super) http2: http2::Builder<Executor>,
@@ -76,7 +76,7 @@ impl HttpConnection {
             looks: settings.stall_timeouts.map(|it| it.map(time::sleep)),
             age: settings
                 .max_age
-                .map(|age| time::sleep(age.of(channel.id()))),
+                .map(|age| time::sleep(channel.id().lifetime(age))),
             must_leave: false,
             has_stalled: false,
         };
@@ -255,7 +255,7 @@ impl HttpConnection {
                     Stalled::SomeStreams => limits.must_leave = true,
                     Stalled::Everything => {
                         limits.has_stalled = true;
-                        local::with(|local| local.shared().counters.stalled_clients.increment());
+                        local::with(|local| local.shared().counters.stalled_peers.increment());
                         return Err(timed_out(format!("the client has {what} for {timeout:?}")));
                     }
                 }

@@ -1,5 +1,8 @@
 //! Finding the frames in one direction of an HTTP/2 connection.
 
+/// Bounds the memory of streams that hyper ignores, as it does after its last GOAWAY.
+pub(super) const MOST_STREAMS: usize = 64 * 1024;
+
 pub(super) const DATA: u8 = 0;
 pub(super) const HEADERS: u8 = 1;
 pub(super) const RST_STREAM: u8 = 3;

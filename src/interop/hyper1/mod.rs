@@ -49,5 +49,3 @@ pub use io::Io;
 pub use runtime::{Executor, Timer};
 pub use server::{Http, serve};
 pub use service::HttpService;
-
-type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -11,7 +11,7 @@ use super::activity::LONGEST_HEADER_TIMEOUT;
 use super::connection::{HttpConnection, Settings};
 use super::windows::Flow;
 use super::{Executor, HttpService, Timer};
-use crate::net::{Channel, MaxAge};
+use crate::net::Channel;
 
 const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -27,18 +27,26 @@ const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 /// - **Shutdown.** Once [`shutting_down`](crate::shutting_down) resolves, requests in progress are
 ///   answered and the connection closes. One with none in progress closes at once, though an
 ///   HTTP/2 client gets half a second to acknowledge that. Await this in the child handler, where
-///   it and the service, over either version, also hear of a server's own drain.
+///   it and the service, over either version, also hear of a server's own drain. A task that the service
+///   spawns does not, nor does a stream under hyper's own builder: call `shutting_down()` in the
+///   handler, and move the future there.
 /// - **Closing** waits until the peer has received the last response, or has taken none of it for
-///   30 s. Otherwise late input would reset the connection and destroy that response.
+///   30 s. Otherwise late input would reset the connection and destroy that response. A peer that has it
+///   all and goes on sending gets 2 s. Outside Linux a TCP socket does not tell what was received, and
+///   is kept until the peer closes or has been silent for 250 ms.
 /// - **Upgrades.** Await `hyper::upgrade::on` in a task of its own. This call returns only when the
 ///   upgraded stream has been dropped, so the connection still counts towards the server's limit
 ///   and is waited for in a drain. Closing it on shutdown is up to that task. If a server's drain
-///   times out, the socket is closed and that task's reads and writes fail.
+///   times out, the socket is closed and that task's reads and writes fail with `ConnectionAborted`.
 /// - **A half-close** counts as leaving, and requests in progress are dropped. HTTP/1 answers them
-///   if it is given `half_close(true)` through [`Http::http1`]. It hears of the client's leaving
+///   if it is given `half_close(true)` through [`Http::http1`], and a handler then runs on after its
+///   client has gone. HTTP/2 has no such setting. HTTP/1 hears of the client's leaving
 ///   only once the input before that has been read, such as a body that the service has not taken.
 /// - **A TLS client** that leaves without a close_notify alert is treated as one that sent it,
 ///   since HTTP itself shows whether a request is whole. An upgraded stream reports the error.
+/// - **A panic** in the service ends an HTTP/1 connection, or resets one HTTP/2 stream. Either is logged
+///   with the peer's address.
+/// - **HTTP/2 without TLS** needs prior knowledge. `Upgrade: h2c` is answered in HTTP/1.
 ///
 /// ```
 /// use axum::{Extension, Router, routing::get};
@@ -164,14 +172,14 @@ impl Http {
         self
     }
 
-    /// Sends a client away after `age`, and up to `jitter` later, so that it connects anew and may
-    /// get another loop or server. There is none by default.
+    /// Sends a client away at `age`, so that it connects anew and may get another loop or server.
+    /// There is none by default. Each goes up to a tenth early, so that a crowd does not come back at once.
     ///
     /// Requests in progress are answered, and an HTTP/2 client is sent a GOAWAY. An HTTP/1 client
     /// may have a request on its way, so it is told `Connection: close` in its next response, and
     /// until then is left to the header timeout. An upgraded connection has no age.
-    pub fn max_age(mut self, age: Duration, jitter: Duration) -> Self {
-        Arc::make_mut(&mut self.0).max_age = Some(MaxAge { age, jitter });
+    pub fn max_age(mut self, age: Duration) -> Self {
+        Arc::make_mut(&mut self.0).max_age = Some(age);
         self
     }
 

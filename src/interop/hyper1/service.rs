@@ -11,8 +11,8 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::service::TowerToHyperService;
 
-use super::BoxError;
 use super::activity::Activity;
+use crate::io_error::BoxError;
 use crate::net::ChannelInfo;
 
 /// A hyper service, or a tower service that is `Clone`, from `Request<Incoming>` to a `Response`.

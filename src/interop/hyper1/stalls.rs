@@ -5,14 +5,14 @@ use super::framing::Http1Framing;
 use super::windows::{Flow, Http2Windows};
 
 pub(super) struct Stalls {
-    protocol: Followed,
+    protocol: HttpProtocol,
     /// By [`Flow`]: hyper's read of an HTTP/1 body, and its write in either version.
     waits: [SocketWait; 2],
     /// The system's queue when the write last had to wait.
     queued: Option<usize>,
 }
 
-enum Followed {
+enum HttpProtocol {
     Http1(Http1Framing),
     Http2(Box<Http2Windows>),
     /// The connection has been upgraded.
@@ -36,22 +36,22 @@ pub(super) enum Stalled {
 impl Stalls {
     pub(super) fn new() -> Self {
         Self {
-            protocol: Followed::Http1(Http1Framing::BeforeHead),
+            protocol: HttpProtocol::Http1(Http1Framing::BeforeHead),
             waits: Default::default(),
             queued: None,
         }
     }
 
     pub(super) fn speak_http2(&mut self) {
-        self.protocol = Followed::Http2(Box::new(Http2Windows::new()));
+        self.protocol = HttpProtocol::Http2(Box::new(Http2Windows::new()));
     }
 
     pub(super) fn note_upgraded(&mut self) {
-        self.protocol = Followed::Other;
+        self.protocol = HttpProtocol::Other;
     }
 
     pub(super) fn begin_http1_body(&mut self, len: Option<u64>) {
-        if let Followed::Http1(framing) = &mut self.protocol {
+        if let HttpProtocol::Http1(framing) = &mut self.protocol {
             framing.begin_body(len);
         }
     }
@@ -59,15 +59,15 @@ impl Stalls {
     /// Returns how many of `bytes` hyper may have now, which is some. The rest are to be shown again.
     pub(super) fn admit(&mut self, bytes: &[u8]) -> usize {
         match &mut self.protocol {
-            Followed::Http1(framing) => {
+            HttpProtocol::Http1(framing) => {
                 let (passed, has_data) = framing.pass(bytes);
                 let wait = &mut self.waits[Flow::Request as usize];
                 wait.waits = false;
                 wait.was_waiting &= framing.is_in_body() && !has_data;
                 return passed;
             }
-            Followed::Http2(windows) => windows.note(Flow::Request, bytes),
-            Followed::Other => {}
+            HttpProtocol::Http2(windows) => windows.note(Flow::Request, bytes),
+            HttpProtocol::Other => {}
         }
         bytes.len()
     }
@@ -78,14 +78,14 @@ impl Stalls {
     }
 
     pub(super) fn note_read_waits(&mut self) {
-        if let Followed::Http1(framing) = self.protocol {
+        if let HttpProtocol::Http1(framing) = self.protocol {
             self.waits[Flow::Request as usize].waits = framing.is_in_body();
         }
     }
 
     pub(super) fn note_written(&mut self, bytes: &[u8]) {
         self.waits[Flow::Response as usize] = SocketWait::default();
-        if let Followed::Http2(windows) = &mut self.protocol {
+        if let HttpProtocol::Http2(windows) = &mut self.protocol {
             windows.note(Flow::Response, bytes);
         }
     }
@@ -106,7 +106,7 @@ impl Stalls {
         if std::mem::replace(&mut wait.was_waiting, wait.waits) && wait.waits {
             return Stalled::Everything;
         }
-        let Followed::Http2(windows) = &mut self.protocol else {
+        let HttpProtocol::Http2(windows) = &mut self.protocol else {
             return Stalled::Nothing;
         };
         match windows.look(flow) {

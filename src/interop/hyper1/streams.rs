@@ -7,10 +7,9 @@
 
 use std::collections::VecDeque;
 
-use super::frames::{CONTINUATION, DATA, FrameHeader, FrameSplitter, HEADERS, RST_STREAM};
-
-/// Bounds the memory of streams that hyper ignores, as it does after its last GOAWAY.
-const MOST_STREAMS: usize = 64 * 1024;
+use super::frames::{
+    CONTINUATION, DATA, FrameHeader, FrameSplitter, HEADERS, MOST_STREAMS, RST_STREAM,
+};
 
 #[derive(Default)]
 pub(super) struct Http2Streams {

@@ -15,7 +15,7 @@ use super::upgrade::{ServedChannel, Waiting};
 use crate::interop::adapter::retry_interrupted;
 use crate::io_error::is_tls_hang_up;
 use crate::net::linger::{LingerLimits, linger};
-use crate::net::{QueueGauge, scratch};
+use crate::net::{AsChannel, scratch};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// As much as hyper's own first read, so that a usual request still takes one system call.
@@ -89,7 +89,7 @@ impl<C: ServedChannel> Transport<C> {
         let Some(mut channel) = self.channel.take() else {
             return Ok(());
         };
-        let gauge = QueueGauge::of_channel();
+        let gauge = AsChannel::of_channel();
         linger(&mut channel, gauge, LingerLimits::DEFAULT).await
     }
 

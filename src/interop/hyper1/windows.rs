@@ -7,13 +7,11 @@
 use std::collections::BTreeMap;
 
 use super::frames::{
-    DATA, FrameHeader, FrameSplitter, HEADERS, RST_STREAM, SETTINGS, WINDOW_UPDATE,
+    DATA, FrameHeader, FrameSplitter, HEADERS, MOST_STREAMS, RST_STREAM, SETTINGS, WINDOW_UPDATE,
 };
 
 const FIRST_WINDOW: i64 = 65_535;
 const INITIAL_WINDOW_SIZE: [u8; 2] = [0, 4];
-/// Bounds the memory of streams that hyper ignores, as it does after its last GOAWAY.
-const MOST_STREAMS: usize = 64 * 1024;
 
 /// The two directions, by what they carry.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,7 +20,7 @@ pub(super) enum Flow {
     Response,
 }
 
-/// Each pair is by [`Flow`].
+/// Each array of two is indexed by [`Flow`].
 pub(super) struct Http2Windows {
     directions: [FrameFlow; 2],
     streams: BTreeMap<u32, [StreamFlow; 2]>,

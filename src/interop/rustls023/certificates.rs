@@ -1,7 +1,7 @@
 //! A server's certificates, by name and while it runs.
 
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -11,7 +11,7 @@ use futures_rustls::rustls::server::{ClientHello, ResolvesServerCert};
 use futures_rustls::rustls::{self, sign::CertifiedKey};
 
 use super::pem;
-use crate::io_error::invalid;
+use crate::io_error::{invalid, invalid_data};
 use crate::sync::lock;
 
 /// A server's certificates, chosen by the name that each client asks for. Clones share them.
@@ -87,7 +87,7 @@ impl Certificates {
         }
         match pair.keys_match() {
             Ok(()) | Err(rustls::Error::InconsistentKeys(rustls::InconsistentKeys::Unknown)) => {}
-            Err(error) => return Err(io::Error::new(ErrorKind::InvalidData, error)),
+            Err(error) => return Err(invalid_data(error)),
         }
         lock(&self.by_name).insert(normal_form(name), Arc::new(pair));
         Ok(())
@@ -155,6 +155,6 @@ fn read_pair(
         let problem = format!(
             "cannot use the certificate in {chain} with the key in {key}: {advice} ({error})"
         );
-        io::Error::new(ErrorKind::InvalidData, problem)
+        invalid_data(problem)
     })
 }

@@ -2,14 +2,14 @@
 //!
 //! No message quotes a file, since any of them may hold a key.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::Path;
 
 use futures_rustls::rustls::pki_types::pem::{self, PemObject};
 use futures_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use memchr::memmem;
 
-use crate::io_error::{Doing, invalid};
+use crate::io_error::{Doing, invalid, invalid_data};
 
 const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
 const BEGIN: &str = "-----BEGIN ";
@@ -53,8 +53,7 @@ fn read<T>(
     }
     let parsed = std::fs::read(file).and_then(|bytes| {
         let text = tidy(&bytes);
-        parse(&text)
-            .map_err(|error| io::Error::new(ErrorKind::InvalidData, explain(&text, wanted, &error)))
+        parse(&text).map_err(|error| invalid_data(explain(&text, wanted, &error)))
     });
     parsed.doing(|| format!("cannot read {what} from {}", file.display()))
 }

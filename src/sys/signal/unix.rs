@@ -55,7 +55,7 @@ impl SignalPipe {
 }
 
 /// The handler itself ends the process, because every loop may be stuck.
-#[allow(unsafe_code)]
+#[expect(unsafe_code, reason = "a signal handler has no safe wrapper")]
 pub(super) fn install_stop_handler(state: &'static StopState) -> io::Result<()> {
     let start = Instant::now();
     for signal in [consts::SIGINT, consts::SIGTERM] {

@@ -61,6 +61,8 @@ pub(super) struct End {
     pub(super) wire: VecDeque<(Duration, Segment)>,
     /// When the wire, which is blocked, will have been so for too long.
     pub(super) gives_up_at: Option<Duration>,
+    /// When it last began to await an answer.
+    pub(super) asked_at: Duration,
 
     received: VecDeque<u8>,
     has_seen_fin: bool,
@@ -92,6 +94,7 @@ impl End {
             has_sent_fin: false,
             wire: VecDeque::new(),
             gives_up_at: None,
+            asked_at: medium.now,
             received: VecDeque::new(),
             has_seen_fin: false,
         }
@@ -143,7 +146,24 @@ impl End {
     }
 
     pub(super) fn awaits_answer(&self) -> bool {
-        self.phase == EndPhase::Connecting || self.unacknowledged() > 0
+        let is_fin = |(_, segment): &(_, Segment)| matches!(segment, Segment::Fin);
+        self.phase == EndPhase::Connecting
+            || self.unacknowledged() > 0
+            || (self.has_sent_fin && self.wire.iter().any(is_fin))
+    }
+
+    fn ask(&mut self, now: Duration) {
+        if !self.awaits_answer() {
+            self.asked_at = now;
+        }
+    }
+
+    /// Stands for a retransmission or a window probe, which is how an end that awaits an answer finds out
+    /// that none can come.
+    pub(super) fn probe(&mut self, medium: &mut Medium) {
+        if self.phase == EndPhase::Open && self.unacknowledged() > 0 {
+            self.send(Segment::Data(Vec::new()), medium);
+        }
     }
 
     pub(super) fn write(&mut self, bytes: &[u8], medium: &mut Medium) -> io::Result<usize> {
@@ -157,6 +177,7 @@ impl End {
         let bytes = &bytes[..medium.portion(self.hosts, bytes.len().min(self.room()))];
         let payload = medium.trace.payload(bytes);
         medium.note(format_args!("writes {payload} to {}", self.peer));
+        self.ask(medium.now);
         self.unsent.extend(bytes);
         self.pump(medium);
         Ok(bytes.len())
@@ -166,6 +187,7 @@ impl End {
         if !std::mem::replace(&mut self.is_shut_down, true) && self.phase == EndPhase::Open {
             medium.note(format_args!("ends its output to {}", self.peer));
             self.watcher.tell(Ready::WRITE);
+            self.ask(medium.now);
             self.pump(medium);
         }
     }
@@ -229,6 +251,7 @@ impl End {
                 self.close(None);
                 self.send(Segment::Reset, medium);
             }
+            Segment::Fin if self.phase == EndPhase::Closed => self.send(Segment::Reset, medium),
             _ if self.phase == EndPhase::Closed => {}
             Segment::Syn => {}
             Segment::SynAck => {

@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::random::checked;
+
 /// How a simulated network treats what one host sends to another.
 ///
 /// By default a packet takes 0.5 to 5 ms, bandwidth is unlimited, buffers hold 64 KiB, a tenth of reads
@@ -13,7 +15,7 @@ use std::time::Duration;
 /// use std::time::Duration;
 ///
 /// let ms = Duration::from_millis;
-/// Simulation::new(1).set_links(Link::new().delay(ms(20)..=ms(300)).bandwidth(50_000).lose(0.05));
+/// Simulation::new(1).set_default_link(Link::new().delay(ms(20)..=ms(300)).bandwidth(50_000).loss_rate(0.05));
 /// ```
 ///
 /// # Panics
@@ -50,7 +52,7 @@ impl Link {
     /// The way from a host to itself, in a network whose other links are like this one.
     pub(super) fn loopback(&self) -> Self {
         let delay = Duration::from_micros(5)..=Duration::from_micros(50);
-        (Self::new().delay(delay).buffer(self.buffer)).split(self.split)
+        (Self::new().delay(delay).buffer_size(self.buffer)).split_rate(self.split)
     }
 
     /// Each packet's time on the way is drawn from this range. A connection keeps its order, but
@@ -72,7 +74,7 @@ impl Link {
     /// The size of the sender's buffer and of the receiver's, for connections made from now on. A write
     /// waits when both are full. A datagram that finds this much queued before it is lost.
     #[track_caller]
-    pub fn buffer(self, bytes: usize) -> Self {
+    pub fn buffer_size(self, bytes: usize) -> Self {
         assert!(bytes > 0, "a link's buffer cannot be 0");
         let buffer = bytes;
         Self { buffer, ..self }
@@ -80,35 +82,35 @@ impl Link {
 
     /// How likely a write takes only a part, a segment is cut in two, or a read gives only a part.
     #[track_caller]
-    pub fn split(self, probability: f64) -> Self {
+    pub fn split_rate(self, probability: f64) -> Self {
         let split = checked(probability);
         Self { split, ..self }
     }
 
     /// How likely a connect is refused although something listens.
     #[track_caller]
-    pub fn refuse(self, probability: f64) -> Self {
+    pub fn refusal_rate(self, probability: f64) -> Self {
         let refuse = checked(probability);
         Self { refuse, ..self }
     }
 
     /// How likely a segment of data resets its connection, at both ends, instead of arriving.
     #[track_caller]
-    pub fn reset(self, probability: f64) -> Self {
+    pub fn reset_rate(self, probability: f64) -> Self {
         let reset = checked(probability);
         Self { reset, ..self }
     }
 
     /// How likely a datagram is lost.
     #[track_caller]
-    pub fn lose(self, probability: f64) -> Self {
+    pub fn loss_rate(self, probability: f64) -> Self {
         let lose = checked(probability);
         Self { lose, ..self }
     }
 
     /// How likely a datagram arrives twice.
     #[track_caller]
-    pub fn double(self, probability: f64) -> Self {
+    pub fn duplicate_rate(self, probability: f64) -> Self {
         let double = checked(probability);
         Self { double, ..self }
     }
@@ -118,11 +120,4 @@ impl Default for Link {
     fn default() -> Self {
         Self::new()
     }
-}
-
-#[track_caller]
-fn checked(probability: f64) -> f64 {
-    let is_valid = (0.0..=1.0).contains(&probability);
-    assert!(is_valid, "a probability is from 0 to 1, not {probability}");
-    probability
 }

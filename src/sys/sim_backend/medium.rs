@@ -55,7 +55,7 @@ pub(crate) struct Machine {
 
 /// One direction between two hosts.
 #[derive(Default)]
-pub(crate) struct Route {
+pub(crate) struct LinkState {
     pub(crate) link: Option<Link>,
     pub(crate) is_cut: bool,
     /// When all that has been sent will have left, under a limited bandwidth.
@@ -66,7 +66,7 @@ pub(crate) struct Medium {
     pub(crate) now: Duration,
     pub(crate) trace: Trace,
     pub(crate) machines: Vec<Machine>,
-    pub(crate) routes: BTreeMap<(HostId, HostId), Route>,
+    pub(crate) routes: BTreeMap<(HostId, HostId), LinkState>,
     /// For routes that have none of their own.
     pub(crate) link: Link,
     pub(super) random: Random,
@@ -93,6 +93,12 @@ impl Medium {
 
     pub(crate) fn note(&mut self, what: fmt::Arguments<'_>) {
         self.trace.record(self.now, &self.actor, what);
+    }
+
+    /// Notes a fault or a user's own event, which a report shows though much has happened since.
+    pub(crate) fn note_landmark(&mut self, what: fmt::Arguments<'_>) {
+        self.note(what);
+        self.trace.mark_last();
     }
 
     /// Notes what happens to a host that none of its threads has done.
@@ -130,7 +136,9 @@ impl Medium {
             Some(other) => Ok((other, ip_of(host), (ip, addr.port()).into())),
             None => Err(io::Error::new(
                 io::ErrorKind::HostUnreachable,
-                format!("no simulated host has the address {ip}"),
+                format!(
+                    "no simulated host has the address {ip}, and there is no broadcast or multicast"
+                ),
             )),
         }
     }

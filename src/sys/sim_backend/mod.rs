@@ -28,4 +28,4 @@ pub(crate) use schedule::{Goal, Halt};
 pub(crate) use seat::{Occupant, SimSeat};
 pub(crate) use selector::{SimHandle, SimSelector};
 pub(crate) use socket::SimSocket;
-pub(crate) use world::{Demise, World};
+pub(crate) use world::{ProcessEnd, World};

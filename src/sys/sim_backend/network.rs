@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::connections::{End, EndPhase, Segment};
 use super::medium::{Arrival, EndId, HostId, Medium, PortId, as_seen_from};
 use super::ports::{Binding, Ports, Protocol};
+use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
 
 /// About how long Linux tries by default, to connect and to have data acknowledged.
@@ -49,6 +50,9 @@ impl Network {
         let medium = &mut self.medium;
         let (server_host, own_ip, to) = medium.find(host, addr)?;
         let ip = local.map(|it| it.ip()).filter(|ip| !ip.is_unspecified());
+        if server_host != host && ip.is_some_and(|ip| ip.is_loopback()) {
+            return Err(invalid("a socket on loopback cannot reach another host"));
+        }
         let from = self.ports.claim(Binding {
             host,
             protocol: Protocol::Tcp,
@@ -164,6 +168,14 @@ impl Network {
         }
     }
 
+    /// Has the connections between two hosts find out that a way has been cut.
+    pub(crate) fn probe_between(&mut self, one: HostId, other: HostId) {
+        let ends = self.connections.values_mut().flatten();
+        for end in ends.filter(|end| [(one, other), (other, one)].contains(&end.hosts)) {
+            end.probe(&mut self.medium);
+        }
+    }
+
     pub(crate) fn reset_between(&mut self, one: HostId, other: HostId) {
         for ends in self.connections.values_mut() {
             if [(one, other), (other, one)].contains(&ends[0].hosts) {
@@ -211,7 +223,7 @@ fn reset(ends: [&mut End; 2], medium: &mut Medium) {
 }
 
 /// The wire of the first end, `id`, is blocked. If it stays so, an end that awaits an answer gives up.
-fn hold_back(id: EndId, ends: [&mut End; 2], medium: &mut Medium) {
+fn hold_back(id: EndId, mut ends: [&mut End; 2], medium: &mut Medium) {
     let is_connecting = |end: &End| end.phase == EndPhase::Connecting;
     match ends[0].gives_up_at {
         None => {
@@ -224,13 +236,19 @@ fn hold_back(id: EndId, ends: [&mut End; 2], medium: &mut Medium) {
         }
         Some(at) if medium.now < at => {}
         Some(_) => {
-            ends[0].gives_up_at = None;
-            for end in ends {
-                if end.awaits_answer() {
+            let mut next = None;
+            for end in ends.iter_mut().filter(|end| end.awaits_answer()) {
+                let at = end.asked_at + DATA_PATIENCE;
+                if is_connecting(end) || at <= medium.now {
                     end.wire.clear();
                     end.fail(ErrorKind::TimedOut, medium);
+                } else {
+                    next = Some(at.min(next.unwrap_or(at)));
                 }
             }
+            ends[0].gives_up_at = next;
+            next.into_iter()
+                .for_each(|at| medium.schedule(at, Arrival::Segments(id)));
         }
     }
 }

@@ -11,7 +11,6 @@ use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
 
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
-const LONGEST_DATAGRAM: usize = 65_507;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Protocol {
@@ -142,13 +141,12 @@ impl Ports {
         let port = self.get(sender)?;
         port.take_refusal()?;
         let Binding { host, addr, .. } = port.binding;
-        if bytes.len() > LONGEST_DATAGRAM {
-            return Err(invalid(format!(
-                "a datagram holds at most {LONGEST_DATAGRAM} bytes"
-            )));
-        }
         let (to_host, own_ip, to) =
             medium.find(host, to.or(port.peer).ok_or(ErrorKind::NotConnected)?)?;
+        let longest = if to.is_ipv4() { 65_507 } else { 65_527 };
+        if bytes.len() > longest {
+            return Err(invalid(format!("a datagram holds at most {longest} bytes")));
+        }
         let bound_ip = addr.ip().to_canonical();
         if bound_ip.is_loopback() && to_host != host {
             return Err(invalid("a socket on loopback cannot reach another host"));

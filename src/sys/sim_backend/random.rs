@@ -40,7 +40,13 @@ impl Random {
     }
 
     /// True with the given probability, from 0 for never to 1 for always.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `probability` is outside that range.
+    #[track_caller]
     pub fn chance(&mut self, probability: f64) -> bool {
+        let probability = checked(probability);
         probability > 0.0 && ((self.next_u64() >> 11) as f64) < probability * (1u64 << 53) as f64
     }
 
@@ -56,4 +62,11 @@ impl Random {
         let nanos = (u128::from(self.next_u64() >> 32) * (span + 1)) >> 32;
         *range.start() + Duration::from_nanos_u128(nanos)
     }
+}
+
+#[track_caller]
+pub(super) fn checked(probability: f64) -> f64 {
+    let is_valid = (0.0..=1.0).contains(&probability);
+    assert!(is_valid, "a probability is from 0 to 1, not {probability}");
+    probability
 }

@@ -51,6 +51,8 @@ pub(super) struct SimThread {
 pub(crate) struct HostLife {
     pub(crate) process: Option<Arc<Process>>,
     pub(crate) is_paused: bool,
+    /// Whether the last process ended because its `main` returned.
+    pub(crate) has_returned: bool,
 }
 
 /// When the baton goes back to the script.
@@ -68,6 +70,8 @@ pub(crate) enum Halt {
     Panic(String),
     Error(String),
     Blocked(String),
+    /// The name of a host whose `main` was to return.
+    Killed(String),
     Deadlock,
     TimeLimit(Duration),
 }
@@ -77,7 +81,7 @@ pub(crate) struct Scheduler {
     pub(crate) time_limit: Duration,
     pub(crate) halt: Option<Halt>,
     pub(super) goal: Goal,
-    /// Those of the processes that are running.
+    /// The threads of processes that have not ended.
     pub(super) threads: BTreeMap<ThreadNumber, SimThread>,
 }
 

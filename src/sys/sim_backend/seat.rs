@@ -73,7 +73,7 @@ impl SimSeat {
         let occupant = Rc::new(Occupant {
             seat: self,
             span: RefCell::new(None),
-            may_unwind: Cell::new(cfg!(panic = "unwind")),
+            unwinds_left: Cell::new(if cfg!(panic = "unwind") { 100 } else { 0 }),
         });
         let (world, leaving) = (occupant.seat.world.clone(), Leaving);
         let _leaves_on_return = match exits {
@@ -93,7 +93,7 @@ impl SimSeat {
             occupant.stamp_logs();
             panic::contain("the thread", code);
         }
-        occupant.may_unwind.set(false);
+        occupant.unwinds_left.set(0);
         occupant.span.take();
     }
 
@@ -129,7 +129,8 @@ fn replace_current(occupant: Option<Rc<Occupant>>) -> Option<Rc<Occupant>> {
 pub(crate) struct Occupant {
     pub(crate) seat: SimSeat,
     span: RefCell<Option<EnteredSpan>>,
-    may_unwind: Cell<bool>,
+    /// How often it may yet be unwound. Code that catches that and waits again would go on for ever.
+    unwinds_left: Cell<u8>,
 }
 
 impl Occupant {
@@ -177,6 +178,9 @@ impl Occupant {
         let SimSeat { world, number, .. } = &self.seat;
         let mut state = world.lock();
         if !state.is_over {
+            if thread::panicking() {
+                (state.network.medium).note(format_args!("has panicked, and a destructor waits"));
+            }
             state.network.medium.now += STEP;
             if let Some(thread) = state.scheduler.threads.get_mut(number) {
                 thread.bell = bell.clone();
@@ -212,7 +216,8 @@ impl Occupant {
     /// Unwinds the thread, which frees what it holds. Where that would abort, it sleeps for good.
     fn die(&self) -> ! {
         panic::witness::mute();
-        if self.may_unwind.get() && !thread::panicking() {
+        if self.unwinds_left.get() > 0 && !thread::panicking() {
+            self.unwinds_left.update(|left| left - 1);
             std::panic::resume_unwind(Box::new("the simulation is over"));
         }
         self.seat.vacate();
@@ -221,12 +226,13 @@ impl Occupant {
         }
     }
 
-    /// Its level is the highest, so that no filter takes it from the events that it lets through.
+    /// Enters the `sim` span, at the error level so that no filter drops it.
     fn stamp_logs(&self) {
-        let host = &*self.seat.process.name;
+        let (seed, host) = (self.seat.world.seed, &*self.seat.process.name);
         panic::contain("the log's subscriber", || {
             self.span.take();
-            let span = tracing::error_span!(parent: None, "sim", host, time = ?self.elapsed());
+            let span =
+                tracing::error_span!(parent: None, "sim", seed, host, time = ?self.elapsed());
             self.span.replace(Some(span.entered()));
         });
     }

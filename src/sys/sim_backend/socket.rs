@@ -130,7 +130,7 @@ impl SimSocket {
     }
 
     pub(crate) fn reset_on_drop(&self) {
-        self.resets_on_drop.store(true, Ordering::Relaxed);
+        self.resets_on_drop.store(true, Ordering::Relaxed); // Only `drop` reads it.
     }
 
     pub(crate) fn local_addr(&self) -> io::Result<SocketAddr> {

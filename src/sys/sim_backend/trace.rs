@@ -8,9 +8,14 @@ const FNV_BASIS: u64 = 0xCBF2_9CE4_8422_2325;
 const FNV_PRIME: u64 = 0x0100_0000_01B3;
 /// How much of a payload an event shows.
 const SHOWN_BYTES: usize = 48;
+const KEPT_LANDMARKS: usize = 30;
 
 pub(crate) struct Trace {
     pub(crate) events: VecDeque<String>,
+    /// The latest faults and notes of the user's, each with its number among all events.
+    pub(crate) landmarks: VecDeque<(usize, String)>,
+    /// How many events there have been.
+    pub(crate) count: usize,
     pub(crate) keep: usize,
     pub(crate) has_contents: bool,
     pub(crate) digest: u64,
@@ -20,6 +25,8 @@ impl Trace {
     pub(super) fn new() -> Self {
         Self {
             events: VecDeque::new(),
+            landmarks: VecDeque::new(),
+            count: 0,
             keep: 1000,
             has_contents: false,
             digest: FNV_BASIS,
@@ -31,8 +38,17 @@ impl Trace {
         let event = format!("{seconds:>4}.{micros:06}s  {actor:<22} {what}");
         self.digest = hash(self.digest, event.as_bytes());
         self.events.push_back(event);
+        self.count += 1;
         let excess = self.events.len().saturating_sub(self.keep);
         self.events.drain(..excess);
+    }
+
+    pub(super) fn mark_last(&mut self) {
+        let last = self.events.back().map(|it| (self.count - 1, it.clone()));
+        self.landmarks.extend(last);
+        if self.landmarks.len() > KEPT_LANDMARKS {
+            self.landmarks.pop_front();
+        }
     }
 
     /// How an event names a payload.

@@ -19,6 +19,7 @@ use crate::sync::{Mutex, lock};
 const SCRIPT: &str = "script";
 
 pub(crate) struct World {
+    pub(crate) seed: u64,
     /// What the clock shows at the start.
     pub(super) epoch: Instant,
     /// The script's subscriber, which the hosts log to as well.
@@ -33,7 +34,7 @@ pub(crate) struct WorldState {
     /// For the user, whose draws then change nothing else.
     pub(crate) random: Random,
     /// How long a thread may keep the baton, in real time.
-    pub(crate) patience: Duration,
+    pub(crate) blocking_limit: Duration,
     /// How likely a loop offers the baton between two polls.
     pub(super) preemption: f64,
     /// Counters that would otherwise be the process's, by their addresses.
@@ -49,7 +50,7 @@ pub(crate) struct WorldState {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Demise {
+pub(crate) enum ProcessEnd {
     /// The kernel closes the process's sockets.
     Exit,
     /// The host falls silent.
@@ -65,7 +66,7 @@ impl World {
             // Some faults need a loop to run on undisturbed, and others need it interrupted.
             preemption: [0.0, 0.05, 0.5][random.below(3)],
             random,
-            patience: Duration::from_secs(5),
+            blocking_limit: Duration::from_secs(5),
             serials: BTreeMap::new(),
             baton: None,
             steps: 0,
@@ -74,6 +75,7 @@ impl World {
             is_over: false,
         };
         Arc::new(Self {
+            seed,
             epoch: Instant::now(),
             logger: tracing::dispatcher::get_default(Dispatch::clone),
             script_gate: Arc::default(),
@@ -85,13 +87,12 @@ impl World {
         lock(&self.state)
     }
 
-    /// Lets the hosts run until the goal is met.
-    pub(crate) fn run(&self, goal: Goal) -> Result<(), Halt> {
+    /// Lets the hosts run until the goal is met, or the run halts.
+    pub(crate) fn run(&self, goal: Goal) {
         let mut state = self.lock();
         state.scheduler.goal = goal;
         self.hand_on(state, None);
         self.await_baton();
-        self.lock().scheduler.halt.clone().map_or(Ok(()), Err)
     }
 
     /// Gives the baton to whoever is next. Returns whether that is the thread `from`, which then
@@ -123,9 +124,9 @@ impl World {
 
     /// Has the script wait for the baton, and take it from a thread that keeps it.
     fn await_baton(&self) {
-        let (patience, mut seen) = (self.lock().patience, None);
+        let (blocking_limit, mut seen) = (self.lock().blocking_limit, None);
         let mut quiet_looks = 0;
-        while !self.script_gate.pass_within(patience / 4) {
+        while !self.script_gate.pass_within(blocking_limit / 4) {
             let mut state = self.lock();
             let is_quiet = seen.replace(state.steps) == Some(state.steps);
             quiet_looks = if is_quiet { quiet_looks + 1 } else { 0 };
@@ -133,7 +134,7 @@ impl World {
                 state.blocked = state.baton.take();
                 let culprit = std::mem::replace(&mut state.network.medium.actor, SCRIPT.into());
                 state.halt(Halt::Blocked(format!(
-                    "{culprit} has not yielded for {patience:?} of real time"
+                    "{culprit} has not yielded for {blocking_limit:?} of real time"
                 )));
                 return;
             }
@@ -150,7 +151,7 @@ impl World {
         if process.is_some_and(|process| !process.deliver(signal, now)) {
             let mut state = self.lock();
             (state.network.medium).note_at(host, format_args!("dies of the signal"));
-            state.end_process(host, Demise::Exit);
+            state.end_process(host, ProcessEnd::Exit);
         }
     }
 
@@ -186,22 +187,27 @@ impl WorldState {
         let machine = &mut self.network.medium.machines[host];
         machine.is_up = true;
         let process = Process::new(host, machine.name.clone());
-        self.scheduler.hosts[host].process = Some(process.clone());
+        self.scheduler.hosts[host] = HostLife {
+            process: Some(process.clone()),
+            ..HostLife::default()
+        };
         self.network.retransmit();
         process
     }
 
-    pub(crate) fn end_process(&mut self, host: HostId, demise: Demise) {
-        self.scheduler.hosts[host] = HostLife::default();
+    pub(crate) fn end_process(&mut self, host: HostId, end: ProcessEnd) {
+        let life = &mut self.scheduler.hosts[host];
+        (life.process, life.is_paused) = (None, false);
         let threads = self
             .scheduler
             .threads
             .extract_if(.., |_, it| it.host == host);
         self.frozen.extend(threads);
         let medium = &mut self.network.medium;
-        medium.machines[host].is_up &= demise == Demise::Exit;
+        medium.machines[host].is_up &= end == ProcessEnd::Exit;
         let actor = std::mem::replace(&mut medium.actor, medium.machines[host].name.clone());
-        self.network.close_all_of(host, demise == Demise::PowerLoss);
+        self.network
+            .close_all_of(host, end == ProcessEnd::PowerLoss);
         self.network.medium.actor = actor;
     }
 

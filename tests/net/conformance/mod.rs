@@ -216,8 +216,8 @@ fn on_the_system<F: Future<Output = ()>>(case: fn() -> F) {
 #[cfg(feature = "sim")]
 fn in_simulations<F: Future<Output = ()> + 'static>(case: fn() -> F) {
     let explored = loopgroup::sim::explore(0..3, |sim| {
-        sim.set_patience(crate::support::PATIENCE);
-        sim.set_links(loopgroup::sim::Link::new().split(0.0));
+        sim.set_blocking_limit(crate::support::PATIENCE);
+        sim.set_default_link(loopgroup::sim::Link::new().split_rate(0.0));
         sim.add_host("host", move || loopgroup::block_on(case()));
         Ok(sim.run()?)
     });
