@@ -5,16 +5,14 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 /// A loop refused a task or a closure, which has been dropped.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct SpawnError(Arc<Refusal>);
 
-#[derive(Debug)]
 struct Refusal {
     event_loop: String,
     cause: Cause,
 }
 
-#[derive(Debug)]
 pub(crate) enum Cause {
     Full { limit: usize },
     ShutDown,
@@ -56,6 +54,15 @@ impl fmt::Display for SpawnError {
                 "is another process's: a simulated host must build its own groups, and nothing else may use them"
             ),
         }
+    }
+}
+
+/// `main` prints its error with `Debug`, so this has the message.
+impl fmt::Debug for SpawnError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SpawnError")
+            .field(&self.to_string())
+            .finish()
     }
 }
 

@@ -10,7 +10,7 @@ use loopgroup::{EventLoop, State};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::fixtures::*;
-use crate::support::{descriptors, eventually, isolated, run, set_descriptor_limit};
+use crate::support::{descriptors, eventually, isolated, run};
 
 #[test]
 fn selectors_open_at_construction_and_threads_start_on_first_use() {
