@@ -25,7 +25,24 @@ use crate::{panic, time};
 
 /// A connection that can tell a [`Pool`] when it is no longer fit for a request.
 ///
-/// Every stream [channel](Channel) is one. Implement it for a type that speaks a protocol over a stream.
+/// Every stream [channel](Channel) is one, and so is a [`Framed`](crate::pipeline::Framed) over one. A type
+/// of your own can ask the stream that it holds:
+///
+/// ```
+/// use loopgroup::{Reusable, net::TcpChannel};
+/// use std::task::{Context, Poll};
+///
+/// struct Session(TcpChannel);
+///
+/// impl Reusable for Session {
+///     fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+///         self.0.poll_broken(cx)
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "implement `Reusable` for a type of your own that holds the connection"
+)]
 pub trait Reusable: 'static {
     /// Resolves once the connection, which lies idle, has closed or failed, or has been sent
     /// something that no request asked for.
@@ -419,7 +436,7 @@ impl<K: Hash + Eq + Clone, C> Drop for PoolPermit<K, C> {
 }
 
 /// A connection from a [`Pool`]. Dropping it closes the connection, since an exchange may be half
-/// done. [`release`](Self::release) gives it back.
+/// done. [`release`](Self::release) gives it back. For a wrapper that takes a stream, lend it as `&mut *lease`.
 #[must_use = "dropping a lease closes its connection"]
 pub struct Lease<K: Hash + Eq + Clone, C> {
     /// It is closed before the permit lets another be made.

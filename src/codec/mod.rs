@@ -117,7 +117,8 @@ pub trait Decoder {
     ///
     /// An error is about one frame and the caller may go on, so consume the bad frame or start to
     /// discard it. If the next frame cannot be found, fail without consuming anything: a pipeline
-    /// takes two errors in a row that consume nothing as fatal.
+    /// takes two errors in a row that consume nothing as fatal. A handler that takes the first
+    /// is offered the second too, so one that answers such an error should also close the channel.
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Self::Item>>;
 
     /// Like [`decode`](Self::decode), when no more input will come.

@@ -14,6 +14,7 @@ use super::linger::CLOSE_TIMEOUT;
 use super::scratch;
 use crate::event_loop::clock::after;
 use crate::io_error::timed_out;
+use crate::task::{ShuttingDown, entry::shutting_down};
 use crate::time::{self, Sleep};
 
 /// No event tells of an acknowledgement, so it is looked for this often.
@@ -24,7 +25,8 @@ const LOOK_PERIOD: Duration = Duration::from_millis(20);
 ///
 /// On Linux, if both are [plain TCP](Channel::as_plain_tcp), large transfers go through a pipe by
 /// `splice`, with no copy. An idle relay holds no buffer and no pipe: a loop's relays share two
-/// spare ones. A relay cannot tell where a message ends, so a drain waits for it until the timeout.
+/// spare ones. A relay cannot tell where a message ends, so it holds up a drain until the timeout,
+/// and [`run`](crate::run) then fails, unless it has a [grace period](Relay::shutdown_grace).
 ///
 /// ```no_run
 /// use loopgroup::net::{TcpChannel, relay};
@@ -32,7 +34,8 @@ const LOOK_PERIOD: Duration = Duration::from_millis(20);
 ///
 /// async fn forward(client: TcpChannel) -> std::io::Result<()> {
 ///     let upstream = TcpChannel::connect("localhost:5432").await?;
-///     relay(client, upstream).idle_timeout(Duration::from_secs(300)).await.map(drop)
+///     let relay = relay(client, upstream).idle_timeout(Duration::from_secs(300));
+///     relay.shutdown_grace(Duration::from_secs(5)).await.map(drop)
 /// }
 /// ```
 ///
@@ -44,8 +47,8 @@ const LOOK_PERIOD: Duration = Duration::from_millis(20);
 ///
 /// # Panics
 ///
-/// The future panics if it needs a timer on a thread that runs no loop: for an idle timeout, or after
-/// a failure.
+/// The future panics if it needs a timer on a thread that runs no loop: for an idle timeout or a
+/// grace period, or after a failure.
 ///
 /// # Cancel safety
 ///
@@ -64,6 +67,7 @@ where
         copier: Copier::new(a, b, true),
         outputs: [RelayOutput::CutShort; 2],
         watch: None,
+        grace: None,
         failure: None,
     }
 }
@@ -75,7 +79,26 @@ pub struct Relay<A, B> {
     outputs: [RelayOutput; 2],
     /// For the idle timeout, and after a failure for the last output.
     watch: Option<Box<ProgressWatch>>,
+    grace: Option<Box<Grace>>,
     failure: Option<io::Error>,
+}
+
+struct Grace {
+    shutting_down: ShuttingDown,
+    period: Duration,
+    timer: Option<Sleep>,
+}
+
+impl Grace {
+    fn poll_over(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
+        if self.timer.is_none() {
+            ready!(Pin::new(&mut self.shutting_down).poll(cx));
+        }
+        let period = self.period;
+        ready!(Pin::new(self.timer.get_or_insert_with(|| time::sleep(period))).poll(cx));
+        let problem = format!("the relay was still open {period:?} into a shutdown");
+        Poll::Ready(io::Error::new(io::ErrorKind::ConnectionAborted, problem))
+    }
 }
 
 struct ProgressWatch {
@@ -132,6 +155,18 @@ where
             "a relay's idle timeout is zero: it must be at least 1ns"
         );
         self.watch = Some(ProgressWatch::new(limit));
+        self
+    }
+
+    /// Ends the relay this long after [`shutting_down`] resolves, with `ConnectionAborted`. Its peers
+    /// get what has been written to them and then a reset, as after any [failure](relay#errors). Keep the
+    /// period below the shutdown's timeout, and a drain stays clean.
+    pub fn shutdown_grace(mut self, period: Duration) -> Self {
+        self.grace = Some(Box::new(Grace {
+            shutting_down: shutting_down(),
+            period,
+            timer: None,
+        }));
         self
     }
 
@@ -200,7 +235,10 @@ where
             match copied {
                 Poll::Ready(Ok(counts)) => return Poll::Ready(Ok(counts)),
                 Poll::Ready(Err(error)) => self.failure = Some(error),
-                Poll::Pending => return self.poll_idle(cx).map(Err),
+                Poll::Pending => match self.grace.as_mut().map(|it| it.poll_over(cx)) {
+                    Some(Poll::Ready(error)) => self.failure = Some(error),
+                    _ => return self.poll_idle(cx).map(Err),
+                },
             }
             let idle = self.watch.as_ref().map_or(Duration::MAX, |it| it.limit);
             self.watch = Some(ProgressWatch::new(idle.min(CLOSE_TIMEOUT)));

@@ -112,7 +112,7 @@ impl RateLimit {
 ///
 /// It holds no buffer: a read or a write waits, or moves fewer bytes, and so the peer or the writer
 /// feels backpressure. To timeouts, that wait looks like the peer's own slowness. A read that waits does
-/// not notice a close either, so throttle a pool's lease and not the connection that lies in it.
+/// not notice a close either, so throttle a pool's lease, as `&mut *lease`, and not the connection that lies in it.
 ///
 /// ```
 /// use loopgroup::net::{RateLimit, TcpChannel, Throttled};

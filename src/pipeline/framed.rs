@@ -12,6 +12,7 @@ use futures_sink::Sink;
 use super::input::{Input, byte_limit};
 use super::outbox::HIGH_WATERMARK;
 use super::output;
+use crate::bootstrap::Reusable;
 use crate::codec::{DEFAULT_MAX_UNREAD, Decoder, Encoder, WriteBuf};
 
 /// A stream and a codec as a [`Stream`] of decoded messages and a [`Sink`] of messages to encode.
@@ -115,6 +116,17 @@ impl<T, C> Framed<T, C> {
     /// is still queued is dropped.
     pub fn into_parts(mut self) -> (T, Bytes) {
         (self.transport, self.input.take_unread().freeze())
+    }
+}
+
+/// Input that is left over, even part of a frame, counts as something that no request asked for.
+impl<T: Reusable, C: Decoder + 'static> Reusable for Framed<T, C> {
+    fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let has_ended = matches!(self.reading, Reading::Ended);
+        if has_ended || !self.input.is_at_rest() || self.codec.undecoded_bytes() > 0 {
+            return Poll::Ready(());
+        }
+        self.transport.poll_broken(cx)
     }
 }
 

@@ -62,6 +62,11 @@ impl Input {
         self.at_eof
     }
 
+    /// Whether it is between frames, with nothing unread.
+    pub(super) fn is_at_rest(&self) -> bool {
+        self.bytes.is_empty() && !self.decoder_holds_some && !self.at_eof
+    }
+
     pub(super) fn take_unread(&mut self) -> BytesMut {
         std::mem::take(&mut self.bytes)
     }

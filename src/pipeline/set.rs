@@ -39,7 +39,7 @@ pub struct ChannelSet<M> {
 
 /// What a broadcast does about a member whose peer reads too slowly: the system's buffer is full,
 /// the write queue is over its watermark, and its mailbox is full, of 1,024 messages or to its
-/// [byte limit](ChannelSet::byte_limit).
+/// [byte limit](ChannelSet::set_byte_limit).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SlowMember {

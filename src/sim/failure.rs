@@ -1,5 +1,6 @@
 //! What a user is told when a run goes wrong.
 
+use std::collections::VecDeque;
 use std::error::Error;
 use std::fmt;
 use std::time::Duration;
@@ -57,15 +58,13 @@ impl Failure {
         let hosts = machines
             .enumerate()
             .map(|(host, it)| format!("{} is {}", it.name, ip_of(host)));
-        let older =
-            (trace.landmarks.iter()).filter(|(number, _)| number + EVENTS_SHOWN < trace.count);
         Self {
             seed: world.seed,
             kind,
             at: Some(medium.now),
             cause,
             hosts: Vec::from_iter(hosts).join(", ").into(),
-            landmarks: older.map(|(_, event)| event.clone()).collect(),
+            landmarks: older_landmarks(&trace.landmarks, trace.count),
             events: trace.events.iter().cloned().collect(),
             can_replay: false,
         }
@@ -73,9 +72,10 @@ impl Failure {
 
     /// Two runs have differed after the events that are `alike`.
     pub(super) fn of_difference(world: &World, cause: String, alike: &[String]) -> Self {
+        let landmarks = older_landmarks(&world.lock().network.medium.trace.landmarks, alike.len());
         Self {
             at: None,
-            landmarks: Box::default(),
+            landmarks,
             events: alike.into(),
             ..Self::new(world, FailureKind::Nondeterminism, cause)
         }
@@ -124,6 +124,14 @@ impl Failure {
     pub fn events(&self) -> &[String] {
         &self.events
     }
+}
+
+/// Those that are not among the events which a report shows, when there have been `count`.
+fn older_landmarks(landmarks: &VecDeque<(usize, String)>, count: usize) -> Box<[String]> {
+    let older = landmarks
+        .iter()
+        .filter(|(number, _)| number + EVENTS_SHOWN < count);
+    older.map(|(_, event)| event.clone()).collect()
 }
 
 /// A line for each task of each running process.

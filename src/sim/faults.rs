@@ -196,7 +196,8 @@ impl Simulation {
 impl Simulation {
     /// Lets time pass while `faults` befall `hosts`. About 20 times, at random, one host gets a fault or
     /// recovers from the one that it has, so faults overlap. At the end all have recovered: a host
-    /// that is still draining is waited for, up to the [time limit](Self::set_time_limit).
+    /// that is still draining is waited for, and fails the run if that takes as long as the
+    /// [time limit](Self::set_time_limit).
     ///
     /// # Errors
     ///
@@ -237,7 +238,11 @@ impl Simulation {
         self.run_for(left)?;
         let recover = |(host, fault): (_, Option<_>)| self.recover(host, fault?).map(|_| host);
         for host in Vec::from_iter(hosts.into_iter().zip(active).filter_map(recover)) {
-            self.run_to(Goal::Exit(self.host(host)))?;
+            let limit = self.world.lock().scheduler.time_limit;
+            self.set_time_limit(self.elapsed().saturating_add(limit));
+            let drained = self.run_to(Goal::Exit(self.host(host)));
+            self.set_time_limit(limit);
+            drained?;
             self.restart(host);
         }
         Ok(())

@@ -15,7 +15,7 @@ const SEED_VARIABLE: &str = "LOOPGROUP_SEED";
 /// # Errors
 ///
 /// Returns the first failure of a run, or the first error or panic of the script. A script that adds
-/// hosts and never runs them fails too. The failed run's threads are left frozen, so that none of their
+/// a host and never runs it fails too. The failed run's threads are left frozen, so that none of their
 /// destructors can abort the process before the report is seen.
 ///
 /// # Panics
@@ -104,11 +104,11 @@ fn play(
 ) -> Result<Simulation, Failure> {
     let outcome = panic::catch(|| script(&mut simulation));
     let (kind, cause) = match outcome {
-        Ok(Ok(())) if simulation.has_yet_to_run => (
-            FailureKind::Error,
-            Some("the script ended before any host had run: call `run` or `run_for`".into()),
-        ),
-        Ok(Ok(())) => (FailureKind::Error, None),
+        Ok(Ok(())) => {
+            let cause =
+                |host| format!("the script ended before {host} had run: call `run` or `run_for`");
+            (FailureKind::Error, simulation.unbegun_host().map(cause))
+        }
         Ok(Err(error)) => (
             FailureKind::Error,
             Some(format!("the script returned: {error}")),

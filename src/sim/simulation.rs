@@ -30,8 +30,6 @@ type Main = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
 pub struct Simulation {
     pub(super) world: Arc<World>,
     mains: Vec<Main>,
-    /// Whether there are hosts, and no time has been given to them.
-    pub(super) has_yet_to_run: bool,
 }
 
 /// What a host's `main` may return: `()`, an `ExitCode`, or a `Result` of those. This trait is sealed.
@@ -87,7 +85,6 @@ impl Simulation {
         Self {
             world: World::new(seed),
             mains: Vec::new(),
-            has_yet_to_run: false,
         }
     }
 
@@ -121,7 +118,6 @@ impl Simulation {
             self.mains.len() < MOST_HOSTS,
             "a simulation has at most {MOST_HOSTS} hosts"
         );
-        self.has_yet_to_run |= self.mains.is_empty();
         self.mains.push(Arc::new(move || main().into_result()));
         let host = self.world.lock().add_host(name);
         self.start(host);
@@ -172,6 +168,7 @@ impl Simulation {
     /// # Errors
     ///
     /// As for [`run`](Self::run), but hosts may wait all that time, and the time limit does not apply.
+    /// The clock stops for good at its end, which `Duration::MAX` reaches.
     pub fn run_for(&mut self, duration: Duration) -> Result<(), Failure> {
         self.run_to(Goal::Time(self.elapsed().saturating_add(duration)))
     }
@@ -182,7 +179,6 @@ impl Simulation {
     }
 
     pub(super) fn run_to(&mut self, goal: Goal) -> Result<(), Failure> {
-        self.has_yet_to_run = false;
         self.world.run(goal);
         self.check_for_failure()
     }
@@ -244,6 +240,17 @@ impl Simulation {
         self.world.lock().network.medium.trace.digest
     }
 
+    /// A host that has been given no time to begin its `main`.
+    pub(super) fn unbegun_host(&self) -> Option<String> {
+        let state = self.world.lock();
+        let mut waiting = state
+            .scheduler
+            .hosts
+            .iter()
+            .filter(|it| !it.has_begun && !it.is_paused);
+        waiting.find_map(|it| Some(it.process.as_ref()?.name.to_string()))
+    }
+
     #[track_caller]
     pub(super) fn host(&self, name: &str) -> HostId {
         let host = self.world.lock().network.medium.host_named(name);
@@ -255,10 +262,13 @@ impl Simulation {
 }
 
 fn run_main(main: &Main) {
-    let outcome = panic::catch(|| main()).map_err(|payload| panic::dismiss(&"main", payload));
     let occupant = Occupant::current().expect("it runs on a seat");
-    let (process, mut state) = (&occupant.seat.process, occupant.lock());
+    let process = &occupant.seat.process;
+    occupant.lock().scheduler.hosts[process.host].has_begun = true;
+    let outcome = panic::catch(|| main()).map_err(|payload| panic::dismiss(&"main", payload));
+    let mut state = occupant.lock();
     if let Ok(Err(error)) = outcome {
+        state.network.medium.note(format_args!("returns an error"));
         state.halt(Halt::Error(format!(
             "the main of {} returned {error}",
             process.name

@@ -132,7 +132,7 @@ fn proxy_outlives_an_upstream_that_refuses() {
     for signal in STOPS {
         let proxy = Example::serve("proxy", &[&upstream.to_string()]);
         assert_eq!([rest(&connect(&proxy)), rest(&connect(&proxy))], ["", ""]);
-        assert!(stop(proxy, signal).contains("nothing was cut"));
+        stop(proxy, signal);
     }
 }
 

@@ -8,9 +8,12 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures::StreamExt;
 use futures::future::join_all;
 use futures::{FutureExt, poll};
+use loopgroup::codec::LinesCodec;
 use loopgroup::net::TcpChannel;
+use loopgroup::pipeline::Framed;
 use loopgroup::task::{spawn_local, yield_now};
 use loopgroup::{Pool, PoolBuilder, Reusable, block_on, time};
 
@@ -230,4 +233,35 @@ fn a_lease_that_outlives_its_loop_is_closed_by_its_release() {
     assert_eq!(open(), 1);
     lease.release();
     assert_eq!(open(), 0);
+}
+
+#[test]
+fn a_framed_connection_is_reused_unless_it_has_input_left_or_is_closed() {
+    run(async {
+        let connect = async |addr: SocketAddr| {
+            Ok(Framed::new(
+                TcpChannel::connect(addr).await?,
+                LinesCodec::new(80),
+            ))
+        };
+        let (listener, pool) = (
+            TcpListener::bind(ANY_PORT).unwrap(),
+            Pool::builder(connect).build(),
+        );
+        let addr = listener.local_addr().unwrap();
+        for (reply, is_fit) in [("one\n", true), ("one\npart", false), ("one\ntwo\n", false)] {
+            let mut lease = pool.acquire(addr).await.unwrap();
+            let mut far = listener.accept().unwrap().0;
+            far.write_all(reply.as_bytes()).unwrap();
+            assert_eq!(lease.next().await.unwrap().unwrap(), "one");
+            lease.release();
+            if is_fit {
+                let lease = pool.acquire(addr).await.unwrap();
+                assert!(lease.is_reused());
+                lease.release();
+                far.shutdown(Shutdown::Both).unwrap();
+            }
+            until(|| pool.metrics().idle == 0).await;
+        }
+    });
 }

@@ -210,3 +210,27 @@ fn an_idle_timeout_of_zero_is_refused() {
         drop(relay(a, b).idle_timeout(Duration::ZERO));
     });
 }
+
+#[test]
+fn a_grace_period_counts_from_the_shutdown_and_leaves_the_drain_clean() {
+    run(async {
+        let workers = group("worker", 1);
+        let ((left, a), (b, right)) = (tcp_pair(ANY_PORT).await, tcp_pair(ANY_PORT).await);
+        let ((near, c), (d, far)) = (tcp_pair(ANY_PORT).await, tcp_pair(ANY_PORT).await);
+        let short = workers.spawn(relay(a, b).shutdown_grace(Duration::ZERO));
+        let long = workers.spawn(relay(c, d).shutdown_grace(NEVER));
+        pass(&left, &right, 1).await;
+        let drained = workers.shutdown_within(NEVER);
+        assert_fails(
+            short.await.unwrap(),
+            ErrorKind::ConnectionAborted,
+            &["shutdown"],
+        );
+        let cut = (&left).read(&mut [0]).await;
+        assert_eq!(cut.unwrap_err().kind(), ErrorKind::ConnectionReset);
+        pass(&near, &far, 1).await;
+        drop((near, far));
+        assert_eq!(long.await.unwrap().unwrap(), (1, 0));
+        assert!(drained.await.is_clean());
+    });
+}

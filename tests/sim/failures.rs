@@ -179,10 +179,12 @@ fn a_group_from_outside_is_refused_and_still_works_outside() {
 #[test]
 fn a_test_cannot_pass_by_not_running_its_hosts() {
     let never_run = explore(0..1, |sim| {
-        sim.add_host("host", || ());
-        Ok(())
+        sim.add_host("early", || ());
+        sim.run()?;
+        sim.add_host("late", || ());
+        Ok(sim.run_for(secs(0))?)
     });
-    assert_says(never_run.unwrap_err(), &["before any host had run"]);
+    assert_says(never_run.unwrap_err(), &["before late had run"]);
     assert!(std::panic::catch_unwind(|| explore([], |_| Ok(()))).is_err());
     for end in [Simulation::crash, Simulation::kill, Simulation::terminate] {
         let mut sim = Simulation::new(1);
@@ -204,7 +206,7 @@ fn a_drawn_sigterm_is_given_the_time_to_drain() {
             time::sleep(secs(5)).await;
             panic!("late in the drain");
         });
-        sim.run_for(secs(1))?;
+        sim.run_for(secs(7200))?; // The drain is waited for even beyond the time limit.
         Ok(sim.run_with_faults(secs(1), &["host"], &[Fault::Terminate])?)
     });
     assert_says(explored.unwrap_err(), &["late in the drain"]);

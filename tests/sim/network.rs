@@ -410,3 +410,82 @@ fn data_gets_its_whole_time_however_long_the_partition_has_lasted() {
     };
     assert_eq!(failure_after(cut_off, write_late), "TimedOut at 1792 s");
 }
+
+#[test]
+fn a_connect_has_one_deadline_whichever_way_is_cut() {
+    check(|sim| {
+        with_echo_server(sim, async || {
+            let error = TcpChannel::connect("server:7").await.unwrap_err();
+            assert_eq!((error.kind(), now().as_secs()), (ErrorKind::TimedOut, 127));
+            Ok(())
+        });
+        sim.partition_one_way(&["client"], &["server"]);
+        sim.run_for(secs(120))?;
+        sim.heal();
+        sim.partition_one_way(&["server"], &["client"]);
+        Ok(sim.run_until_exit("client")?)
+    });
+}
+
+/// Has a server and a client run these steps on one connection, and cuts the given way at one second.
+fn add_pair_and_cut(
+    sim: &mut Simulation,
+    server: impl AsyncFn(TcpChannel) -> io::Result<()> + Send + Sync + 'static,
+    client: impl AsyncFn(TcpChannel) -> io::Result<()> + Send + Sync + 'static,
+    (from, to): (&str, &str),
+) -> Outcome {
+    add_client(sim, "server", async move || {
+        server(TcpListener::bind("0.0.0.0:7").await?.accept().await?.0).await
+    });
+    add_client(sim, "client", async move || {
+        time::sleep(ms(10)).await;
+        client(TcpChannel::connect("server:7").await?).await
+    });
+    sim.run_for(secs(1))?;
+    sim.partition_one_way(&[from], &[to]);
+    Ok(())
+}
+
+#[test]
+fn a_short_partition_does_not_reset_what_a_closed_socket_has_left_to_send() {
+    let server = async |mut channel: TcpChannel| {
+        channel.write_all(&pattern(100_000)).await?;
+        channel.read_exact(&mut [0]).await
+    };
+    let client = async |mut channel: TcpChannel| {
+        time::sleep(secs(2)).await;
+        channel.write_all(b"x").await?;
+        time::sleep(secs(9)).await;
+        assert_eq!(channel.read_to_end(&mut Vec::new()).await?, 100_000);
+        Ok(())
+    };
+    check(|sim| {
+        add_pair_and_cut(sim, server, client, ("server", "client"))?;
+        sim.run_for(secs(2))?;
+        cut_off(sim);
+        sim.run_for(secs(1))?;
+        sim.heal();
+        Ok(sim.run()?)
+    });
+}
+
+#[test]
+fn each_end_times_out_by_its_own_data() {
+    let write_at = |seconds| {
+        async move |mut channel: TcpChannel| {
+            time::sleep(secs(seconds)).await;
+            channel.write_all(b"x").await?;
+            let error = channel.read_to_end(&mut Vec::new()).await.unwrap_err();
+            assert_eq!(
+                (error.kind(), now().as_secs()),
+                (ErrorKind::TimedOut, seconds + 900)
+            );
+            time::sleep(secs(1000)).await;
+            Ok(())
+        }
+    };
+    check(|sim| {
+        add_pair_and_cut(sim, write_at(600), write_at(2), ("client", "server"))?;
+        Ok(sim.run()?)
+    });
+}

@@ -24,6 +24,8 @@ pub(super) enum Segment {
     Ack(usize),
     /// So many have been read.
     Window(usize),
+    /// Asks only for an answer.
+    Probe,
     Fin,
     Reset,
 }
@@ -161,8 +163,8 @@ impl End {
     /// Stands for a retransmission or a window probe, which is how an end that awaits an answer finds out
     /// that none can come.
     pub(super) fn probe(&mut self, medium: &mut Medium) {
-        if self.phase == EndPhase::Open && self.unacknowledged() > 0 {
-            self.send(Segment::Data(Vec::new()), medium);
+        if self.awaits_answer() {
+            self.send(Segment::Probe, medium);
         }
     }
 
@@ -251,9 +253,12 @@ impl End {
                 self.close(None);
                 self.send(Segment::Reset, medium);
             }
-            Segment::Fin if self.phase == EndPhase::Closed => self.send(Segment::Reset, medium),
+            Segment::Fin | Segment::Probe if self.phase == EndPhase::Closed => {
+                self.send(Segment::Reset, medium)
+            }
             _ if self.phase == EndPhase::Closed => {}
             Segment::Syn => {}
+            Segment::Probe => self.send(Segment::Ack(0), medium),
             Segment::SynAck => {
                 self.phase = EndPhase::Open;
                 self.watcher.tell(Ready::WRITE);

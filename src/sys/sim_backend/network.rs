@@ -193,9 +193,8 @@ impl Network {
                 if end.hosts.0 == host && is_silent {
                     end.close(None);
                     end.wire.clear();
-                } else if end.hosts.1 == host && is_silent && end.awaits_answer() {
-                    // The answer may just have been lost, so this stands for the retransmission.
-                    end.send(Segment::Data(Vec::new()), &mut self.medium);
+                } else if end.hosts.1 == host && is_silent {
+                    end.probe(&mut self.medium); // The answer may just have been lost.
                 }
                 let is_held = end.hosts.0 == host && end.is_held;
                 held.extend(is_held.then_some(EndId { connection, side }));
@@ -227,9 +226,9 @@ fn hold_back(id: EndId, mut ends: [&mut End; 2], medium: &mut Medium) {
     let is_connecting = |end: &End| end.phase == EndPhase::Connecting;
     match ends[0].gives_up_at {
         None => {
-            let at = match ends.iter().any(|end| is_connecting(end)) {
-                true => medium.now + CONNECT_PATIENCE,
-                false => medium.now + DATA_PATIENCE,
+            let at = match ends.iter().find(|end| is_connecting(end)) {
+                Some(client) => medium.now.max(client.asked_at + CONNECT_PATIENCE),
+                None => medium.now + DATA_PATIENCE,
             };
             ends[0].gives_up_at = Some(at);
             medium.schedule(at, Arrival::Segments(id));
@@ -243,6 +242,7 @@ fn hold_back(id: EndId, mut ends: [&mut End; 2], medium: &mut Medium) {
                     end.wire.clear();
                     end.fail(ErrorKind::TimedOut, medium);
                 } else {
+                    end.probe(medium); // Its answer may go with the other end's wire.
                     next = Some(at.min(next.unwrap_or(at)));
                 }
             }

@@ -53,6 +53,8 @@ pub(crate) struct HostLife {
     pub(crate) is_paused: bool,
     /// Whether the last process ended because its `main` returned.
     pub(crate) has_returned: bool,
+    /// Whether `main` has begun in any process.
+    pub(crate) has_begun: bool,
 }
 
 /// When the baton goes back to the script.

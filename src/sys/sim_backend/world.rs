@@ -187,10 +187,8 @@ impl WorldState {
         let machine = &mut self.network.medium.machines[host];
         machine.is_up = true;
         let process = Process::new(host, machine.name.clone());
-        self.scheduler.hosts[host] = HostLife {
-            process: Some(process.clone()),
-            ..HostLife::default()
-        };
+        let life = &mut self.scheduler.hosts[host];
+        (life.process, life.has_returned) = (Some(process.clone()), false);
         self.network.retransmit();
         process
     }
