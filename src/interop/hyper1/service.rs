@@ -22,7 +22,8 @@ use crate::net::ChannelInfo;
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be served over HTTP",
     note = "it must be a hyper service, or a tower service that is `Clone`, from `Request<Incoming>` to a `Response`",
-    note = "its error, and its body's, must convert to `Box<dyn Error + Send + Sync>`"
+    note = "its error, and its body's, must convert to `Box<dyn Error + Send + Sync>`",
+    note = "pass an axum `Router` itself, with no `into_make_service`; for `ConnectInfo`, wrap it: `Extension(ConnectInfo(peer)).layer(router)`"
 )]
 pub trait HttpService<Kind>: sealed::IntoHyper<Kind> {}
 
