@@ -202,7 +202,12 @@ fn a_relay_never_passes_a_part_off_as_the_whole() {
             })
         });
         add_client(sim, "client", async || {
-            let (channel, mut received) = (TcpChannel::connect("proxy:7").await?, Vec::new());
+            let channel = match TcpChannel::connect("proxy:7").await {
+                // The reset can come right behind the answer to the connect.
+                Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Ok(()),
+                connected => connected?,
+            };
+            let mut received = Vec::new();
             let upload = async {
                 for _ in 0..10 {
                     dawdle(10).await;
