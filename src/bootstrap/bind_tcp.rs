@@ -74,12 +74,16 @@ impl ServerBootstrap<TcpChannel> {
                 // Otherwise `[::]` would take IPv4's port too. An IPv4 socket refuses this.
                 (settings.listener_options).push(|socket| socket.set_only_v6(true).or(Ok(())));
             }
-            // The port that the system chose for the first address may be taken on another.
+            // The port that the system chose for the first address may be taken on another, where
+            // few are free. So they take turns to come first.
             let mut tries = if addrs[0].port() == 0 { 16 } else { 1 };
+            let mut addrs = Vec::from_iter(addrs.into_iter().enumerate());
             let listeners = loop {
                 tries -= 1;
                 match settings.listen_on_all(&target, &addrs) {
-                    Err(error) if error.kind() == ErrorKind::AddrInUse && tries > 0 => {}
+                    Err(error) if error.kind() == ErrorKind::AddrInUse && tries > 0 => {
+                        addrs.rotate_left(1);
+                    }
                     listeners => break listeners?,
                 }
             };
@@ -126,9 +130,14 @@ impl ServerBootstrap<TcpChannel> {
 }
 
 impl ServerSettings {
-    fn listen_on_all(&self, target: &Target, addrs: &[SocketAddr]) -> io::Result<Listeners> {
+    /// Each address comes with its place in the result.
+    fn listen_on_all(
+        &self,
+        target: &Target,
+        addrs: &[(usize, SocketAddr)],
+    ) -> io::Result<Listeners> {
         let (mut listeners, mut absent, mut chosen_port) = (Vec::new(), Vec::new(), 0);
-        for &(mut addr) in addrs {
+        for &(place, mut addr) in addrs {
             let takes_any_port = addr.port() == 0;
             if takes_any_port {
                 addr.set_port(chosen_port);
@@ -136,9 +145,9 @@ impl ServerSettings {
             match self.listen_on_each_loop(addr) {
                 Ok(more) if takes_any_port => {
                     chosen_port = more[0].0.local_addr()?.port();
-                    listeners.extend(more);
+                    listeners.push((place, more));
                 }
-                Ok(more) => listeners.extend(more),
+                Ok(more) => listeners.push((place, more)),
                 Err(error) if tcp::is_absent_address(&error) => absent.push((addr, error)),
                 Err(error) => return target.all_failed("bind", vec![(addr, error)]),
             }
@@ -149,7 +158,8 @@ impl ServerSettings {
         for (addr, error) in absent {
             log!(warn, "the server on {target} leaves out {addr}: {error}");
         }
-        Ok(listeners)
+        listeners.sort_by_key(|(place, _)| *place);
+        Ok(listeners.into_iter().flat_map(|(_, more)| more).collect())
     }
 
     /// One listener for a boss loop, or with `SO_REUSEPORT` one for each worker.

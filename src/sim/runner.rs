@@ -6,8 +6,12 @@ use std::error::Error;
 use super::failure::{Failure, FailureKind};
 use super::simulation::Simulation;
 use crate::panic;
+use crate::sync::{Mutex, lock};
 
 const SEED_VARIABLE: &str = "LOOPGROUP_SEED";
+
+/// The runs that are left frozen. Were they forgotten, a leak checker would fail the user's tests.
+static FAILED: Mutex<Vec<Simulation>> = Mutex::new(Vec::new());
 
 /// Runs `script` on a new [`Simulation`] for each seed, in order, until one fails. If the environment
 /// variable `LOOPGROUP_SEED` is set, only that seed is run.
@@ -122,7 +126,7 @@ fn play(
     let of_run = simulation.check_for_failure().err();
     match of_run.or_else(|| Some(Failure::new(&simulation.world, kind, cause?))) {
         Some(failure) => {
-            std::mem::forget(simulation);
+            lock(&FAILED).push(simulation);
             Err(failure)
         }
         None => Ok(simulation),

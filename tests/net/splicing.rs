@@ -110,6 +110,7 @@ fn a_relay_copies_when_there_is_no_descriptor_for_a_pipe() {
             set_descriptor_limit(3);
             pass(&left, &right, LEN).await;
             assert_eq!(this_loop().metrics().zero_copy_bytes, 0);
+            set_descriptor_limit(100); // The leak checker opens files at the exit.
         });
     });
 }

@@ -489,3 +489,26 @@ fn each_end_times_out_by_its_own_data() {
         Ok(sim.run()?)
     });
 }
+
+#[test]
+fn bind_all_finds_a_common_port_when_one_address_has_few_free() {
+    check(|sim| {
+        add_client(sim, "host", async || {
+            let mut held = Vec::new();
+            for port in 32_768..32_868 {
+                held.push(TcpListener::bind(format!("127.0.0.1:{port}")).await?);
+            }
+            let group = loopgroup::EventLoopGroup::new(1)?;
+            let wanted: [SocketAddr; 2] =
+                ["10.0.0.1:0", "127.0.0.1:0"].map(|it| it.parse().unwrap());
+            let server = loopgroup::ServerBootstrap::new(&group, &group)
+                .child_handler(async |_: TcpChannel| Ok(()))
+                .bind_all(wanted)
+                .await?;
+            let expected = wanted.map(|it| SocketAddr::new(it.ip(), server.local_addr().port()));
+            assert_eq!(server.local_addrs(), expected);
+            Ok(())
+        });
+        Ok(sim.run_until_exit("host")?)
+    });
+}
