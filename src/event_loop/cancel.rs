@@ -14,12 +14,15 @@ use super::id::LoopId;
 pub(crate) type Runnable = async_task::Runnable<TaskMeta>;
 
 /// Raise it and wake the task, and the task is cancelled. Many tasks may share one.
+///
+/// A wake-up from another thread is lost if it falls between [`run`]'s look at the flag and the poll,
+/// when the task still counts as queued. So the task's own loop must wake it too.
 pub(crate) type AbortFlag = Arc<AtomicBool>;
 
 /// What a task's waker, its handle and its loop all need to know.
 pub(crate) struct TaskMeta {
     pub(crate) id: NonZeroU64,
-    pub(super) event_loop: LoopId,
+    pub(crate) event_loop: LoopId,
     /// Allocated when somebody first asks for the power to abort.
     aborted: OnceLock<AbortFlag>,
 }

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use super::id::Id;
 use super::join_error::JoinError;
 use crate::event_loop::cancel::AbortFlag;
-use crate::event_loop::{EventLoop, Runnable, SpawnError, TaskMeta, budget, task};
+use crate::event_loop::{EventLoop, LoopId, Runnable, SpawnError, TaskMeta, budget, local, task};
 use crate::panic::{self, Contained};
 
 type Task<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
@@ -108,7 +108,10 @@ impl<T> JoinHandle<T> {
             Spawn::Spawned {
                 task: Some(task),
                 waker,
-            } => Some((task.metadata().abort_flag(), waker.clone())),
+            } => {
+                let meta = task.metadata();
+                Some((meta.abort_flag(), meta.event_loop, waker.clone()))
+            }
             _ => None,
         };
         let id = self.id();
@@ -206,7 +209,7 @@ impl Wake for ForeignWaker {
 pub struct AbortHandle {
     id: Id,
     /// None for a task that its loop refused.
-    target: Option<(AbortFlag, Waker)>,
+    target: Option<(AbortFlag, LoopId, Waker)>,
 }
 
 impl AbortHandle {
@@ -218,9 +221,13 @@ impl AbortHandle {
 
     /// Has the task's loop drop its future instead of polling it again.
     pub fn abort(&self) {
-        if let Some((aborted, waker)) = &self.target {
+        if let Some((aborted, event_loop, waker)) = &self.target {
             aborted.store(true, Ordering::Relaxed); // The wake-up publishes it.
             waker.wake_by_ref();
+            if !event_loop.is_current() {
+                let waker = waker.clone();
+                local::run_on(*event_loop, |_| waker.wake()); // `AbortFlag` says why.
+            }
         }
     }
 }

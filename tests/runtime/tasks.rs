@@ -193,6 +193,25 @@ fn an_abort_from_another_thread_drops_the_future_on_its_loop() {
 }
 
 #[test]
+fn an_abort_that_races_the_start_of_a_poll_is_not_lost() {
+    // A loop that never sleeps takes each task at once, so the aborts fall all around that moment.
+    let group = builder(1).busy_poll(crate::support::NEVER).build().unwrap();
+    for _ in 0..100 {
+        let race = |spins| {
+            let task = group.spawn(hold(()));
+            let abort = task.abort_handle();
+            (0..spins).for_each(|_| std::hint::spin_loop());
+            abort.abort();
+            task
+        };
+        let tasks: Vec<_> = (0..100).map(race).collect();
+        let ended = run(futures::future::join_all(tasks));
+        assert!(ended.into_iter().all(|it| it.unwrap_err().is_cancelled()));
+    }
+    terminate(&group);
+}
+
+#[test]
 fn an_abort_handle_travels_though_the_output_cannot() {
     run(async {
         let task = spawn_local(pending::<Rc<()>>());
