@@ -90,9 +90,14 @@ pub(crate) async fn assert_reads(channel: &mut (impl AsyncRead + Unpin), expecte
 }
 
 pub(crate) async fn rest(mut channel: impl AsyncRead + Unpin) -> Vec<u8> {
-    let mut rest = Vec::new();
-    channel.read_to_end(&mut rest).await.unwrap();
-    rest
+    // Unoptimised, `read_to_end` takes minutes for a large transfer under a sanitizer.
+    let (mut rest, mut buf) = (Vec::new(), vec![0; 64 << 10]);
+    loop {
+        match channel.read(&mut buf).await.unwrap() {
+            0 => return rest,
+            count => rest.extend_from_slice(&buf[..count]),
+        }
+    }
 }
 
 #[track_caller]
