@@ -107,10 +107,10 @@ fn a_relay_copies_when_there_is_no_descriptor_for_a_pipe() {
     isolated(&[], || {
         run(async {
             let (left, right, _relay) = relayed(BoxChannel::new).await;
-            set_descriptor_limit(3);
+            set_descriptor_limit(128);
+            let _rest = Vec::from_iter(std::iter::from_fn(|| std::fs::File::open("/").ok()));
             pass(&left, &right, LEN).await;
             assert_eq!(this_loop().metrics().zero_copy_bytes, 0);
-            set_descriptor_limit(100); // The leak checker opens files at the exit.
         });
     });
 }
