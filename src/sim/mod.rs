@@ -81,7 +81,8 @@
 //!
 //! A run repeats only if the program does. [`check_determinism`] looks for where it does not: a `HashMap`'s
 //! order, the system's clock, or unseeded randomness, as in `futures::select!`. For TLS use Ed25519 or RSA
-//! keys, since ECDSA's signatures vary in length. Another version of loopgroup may give a seed another run.
+//! keys, since ECDSA's signatures vary in length. `hyper1::serve` leaves out its `Date` header, which is by
+//! the system's clock. Another version of loopgroup may give a seed another run.
 
 mod failure;
 mod faults;

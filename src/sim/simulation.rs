@@ -196,7 +196,7 @@ impl Simulation {
     }
 
     /// Whether events and the digest cover the bytes that are sent, and not only their number. It is off by
-    /// default, since TLS and HTTP's `Date` differ from run to run.
+    /// default, since those of TLS differ from run to run.
     pub fn set_record_contents(&mut self, record: bool) {
         self.world.lock().network.medium.trace.has_contents = record;
     }

@@ -101,6 +101,8 @@ fn drain_under_delays(sim: &mut Simulation) -> Result<(), Box<dyn Error>> {
                     let body = format!("{user} {round}.").repeat(sim::random().below(800));
                     let request = Request::post(url).body(body.clone()).unwrap();
                     if let Ok(response) = client.request(request).await {
+                        // It would make a run depend on the second in which it is made.
+                        assert!(!response.headers().contains_key("date"));
                         assert!(response.collect().await.unwrap().to_bytes() == body);
                         total.fetch_add(1, Relaxed);
                     }

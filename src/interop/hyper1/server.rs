@@ -218,7 +218,14 @@ impl Http {
         C: AsyncRead + AsyncWrite + Channel + Unpin + Send + 'static,
         S: HttpService<Kind>,
     {
-        HttpConnection::new(self.0.clone(), channel.info()).serve(channel, service.into_hyper())
+        let mut settings = self.0.clone();
+        if crate::sys::is_simulated() {
+            // hyper takes it from the system's clock, and in HTTP/2 even its length then varies.
+            let undated = Arc::make_mut(&mut settings);
+            undated.http1.auto_date_header(false);
+            undated.http2.auto_date_header(false);
+        }
+        HttpConnection::new(settings, channel.info()).serve(channel, service.into_hyper())
     }
 }
 
