@@ -228,6 +228,8 @@ fn a_last_response_survives_input_that_nobody_reads() {
     });
 }
 
+/// On poll(2), mio's own sockets are larger.
+#[cfg(not(mio_unsupported_force_poll_poll))]
 #[test]
 fn a_future_that_serves_http1_is_small() {
     run(async {
