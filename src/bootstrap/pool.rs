@@ -1,59 +1,23 @@
 //! One loop's connections to other servers, kept for the next request.
-//!
-//! Each destination hands out permits, first come first served. A permit's holder takes an idle
-//! connection, or makes one if there is none. So a failed or abandoned attempt only passes its permit on.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashMap};
 use std::future::poll_fn;
 use std::hash::Hash;
 use std::ops::{Deref, DerefMut};
-use std::pin::{Pin, pin};
-use std::rc::{Rc, Weak};
-use std::task::{Context, Poll, Waker};
+use std::rc::Rc;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use futures_io::AsyncRead;
-
+use super::pool_state::{
+    Connect, IdleConnection, IdleCount, PoolLimits, PoolMetrics, PoolPermit, PoolState, watch,
+};
+use super::reusable::Reusable;
 use crate::event_loop::clock::after;
-use crate::event_loop::{EventLoop, TaskInfo, budget, local};
+use crate::event_loop::{TaskInfo, budget, local};
 use crate::io_error::timed_out;
-use crate::net::Channel;
-use crate::task::{AbortOnDropHandle, Spec};
-use crate::{panic, time};
-
-/// A connection that can tell a [`Pool`] when it is no longer fit for a request.
-///
-/// Every stream [channel](Channel) is one, and so is a [`Framed`](crate::pipeline::Framed) over one. A type
-/// of your own can ask the stream that it holds:
-///
-/// ```
-/// use loopgroup::{Reusable, net::TcpChannel};
-/// use std::task::{Context, Poll};
-///
-/// struct Session(TcpChannel);
-///
-/// impl Reusable for Session {
-///     fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-///         self.0.poll_broken(cx)
-///     }
-/// }
-/// ```
-#[diagnostic::on_unimplemented(
-    note = "implement `Reusable` for a type of your own that holds the connection"
-)]
-pub trait Reusable: 'static {
-    /// Resolves once the connection, which lies idle, has closed or failed, or has been sent
-    /// something that no request asked for.
-    fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()>;
-}
-
-impl<S: Channel + AsyncRead + Unpin + 'static> Reusable for S {
-    fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        Pin::new(self).poll_read(cx, &mut [0]).map(drop)
-    }
-}
+use crate::task::Spec;
+use crate::time;
 
 /// One loop's connections to other servers, by destination. It takes no lock, and clones share it.
 ///
@@ -86,70 +50,6 @@ impl<S: Channel + AsyncRead + Unpin + 'static> Reusable for S {
 /// A server may close a connection while a request is on its way, which no pool can know: if the
 /// lease [is reused](Lease::is_reused) and the request is safe to repeat, try again.
 pub struct Pool<K, C>(Rc<PoolState<K, C>>);
-
-type Connect<K, C> = Box<dyn Fn(K) -> Pin<Box<dyn Future<Output = io::Result<C>>>>>;
-
-struct PoolState<K, C> {
-    connect: Connect<K, C>,
-    event_loop: EventLoop,
-    limits: PoolLimits,
-    /// Only those with a permit, a waiter or an idle connection.
-    destinations: RefCell<HashMap<K, Destination<C>>>,
-    /// Numbers the waiters and the idle connections, in order.
-    serial: Cell<u64>,
-    metrics: RefCell<PoolMetrics>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct PoolLimits {
-    connections: usize,
-    waiters: usize,
-    acquire: Duration,
-    idle: Duration,
-    age: Duration,
-}
-
-struct Destination<C> {
-    permits: usize,
-    /// A waiter that is no longer here has been given a permit.
-    waiters: BTreeMap<u64, Option<Waker>>,
-    idle: BTreeMap<u64, IdleConnection<C>>,
-}
-
-struct IdleConnection<C> {
-    connection: C,
-    born: Instant,
-    expires: Instant,
-    _watcher: AbortOnDropHandle<()>,
-    _counted: IdleCount,
-}
-
-/// One of a loop's `pooled_idle`.
-struct IdleCount(EventLoop);
-
-impl Drop for IdleCount {
-    fn drop(&mut self) {
-        self.0.shared.counters.pooled_idle.decrement();
-    }
-}
-
-/// What a [`Pool`] has done so far and holds now, over all its destinations.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct PoolMetrics {
-    /// Connections that lie idle.
-    pub idle: u64,
-    /// Callers that hold a lease, or have their turn and are getting one.
-    pub in_use: u64,
-    /// Callers that wait for one.
-    pub waiting: u64,
-    /// Connections made so far.
-    pub connected: u64,
-    /// Leases so far of a connection that had been used before.
-    pub reused: u64,
-    /// Calls so far that got none: for a failed connect, the timeout or the limit on waiters.
-    pub failed: u64,
-}
 
 /// The limits of a [`Pool`], from [`Pool::builder`]. By default the only one is an idle timeout of a minute.
 #[must_use = "a builder does nothing until it builds"]
@@ -309,108 +209,7 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
     }
 }
 
-impl<K: Hash + Eq + Clone, C> PoolState<K, C> {
-    /// Runs `change` on a destination, which exists only while it holds something.
-    fn at<R>(&self, key: &K, change: impl FnOnce(&mut Destination<C>) -> R) -> R {
-        let mut destinations = self.destinations.borrow_mut();
-        let destination = match destinations.get_mut(key) {
-            Some(destination) => destination,
-            None => destinations.entry(key.clone()).or_insert(Destination {
-                permits: 0,
-                waiters: BTreeMap::new(),
-                idle: BTreeMap::new(),
-            }),
-        };
-        let result = change(destination);
-        if destination.permits == 0 && destination.idle.is_empty() {
-            destinations.remove(key);
-        }
-        result
-    }
-
-    fn next_serial(&self) -> u64 {
-        self.serial.replace(self.serial.get() + 1)
-    }
-}
-
-/// Closes the idle connections oldest first, since a map's order would keep a simulation from repeating.
-impl<K, C> Drop for PoolState<K, C> {
-    fn drop(&mut self) {
-        let idle = self
-            .destinations
-            .take()
-            .into_values()
-            .flat_map(|it| it.idle);
-        drop(BTreeMap::from_iter(idle));
-    }
-}
-
-/// Drops an idle connection when it breaks or expires, or when a shutdown begins.
-async fn watch<K, C>(pool: Weak<PoolState<K, C>>, key: K, serial: u64, expires: Instant)
-where
-    K: Hash + Eq + Clone,
-    C: Reusable,
-{
-    let mut shutting_down = local::require("a `Pool`").handle.shutting_down().wait();
-    let mut expiry = pin!(time::sleep_until(expires));
-    poll_fn(|cx| {
-        let Some(pool) = pool.upgrade() else {
-            return Poll::Ready(());
-        };
-        // It is taken out meanwhile, since the user's code may use the pool.
-        let Some(mut idle) = pool.at(&key, |it| it.idle.remove(&serial)) else {
-            return Poll::Ready(());
-        };
-        let is_over = shutting_down.poll_set(cx.waker()).is_ready()
-            || expiry.as_mut().poll(cx).is_ready()
-            || idle.connection.poll_broken(cx).is_ready();
-        if is_over {
-            return Poll::Ready(());
-        }
-        pool.at(&key, |it| it.idle.insert(serial, idle));
-        Poll::Pending
-    })
-    .await;
-}
-
-/// The right to one connection to a destination, or a place in the line for that.
-struct PoolPermit<K: Hash + Eq + Clone, C> {
-    pool: Rc<PoolState<K, C>>,
-    key: K,
-    serial: u64,
-}
-
 impl<K: Hash + Eq + Clone, C> PoolPermit<K, C> {
-    fn ask(pool: &Rc<PoolState<K, C>>, key: K) -> io::Result<Self> {
-        let (limits, serial) = (pool.limits, pool.next_serial());
-        pool.at(&key, |destination| {
-            if destination.permits < limits.connections {
-                destination.permits += 1;
-            } else if destination.waiters.len() < limits.waiters {
-                destination.waiters.insert(serial, None);
-            } else {
-                let PoolLimits { connections, waiters, .. } = limits;
-                let problem = format!(
-                    "the pool's {connections} connections to a destination are in use, and {waiters} callers wait"
-                );
-                return Err(io::Error::new(io::ErrorKind::ResourceBusy, problem));
-            }
-            Ok(())
-        })?;
-        let pool = pool.clone();
-        Ok(Self { pool, key, serial })
-    }
-
-    fn poll_granted(&mut self, cx: &Context<'_>) -> Poll<()> {
-        (self.pool).at(&self.key, |it| match it.waiters.get_mut(&self.serial) {
-            Some(waker) => {
-                *waker = Some(cx.waker().clone());
-                Poll::Pending
-            }
-            None => Poll::Ready(()),
-        })
-    }
-
     fn lease(self, connection: C, born: Instant, is_reused: bool) -> Lease<K, C> {
         Lease {
             connection,
@@ -418,20 +217,6 @@ impl<K: Hash + Eq + Clone, C> PoolPermit<K, C> {
             is_reused,
             permit: self,
         }
-    }
-}
-
-impl<K: Hash + Eq + Clone, C> Drop for PoolPermit<K, C> {
-    fn drop(&mut self) {
-        let next = self.pool.at(&self.key, |destination| {
-            if destination.waiters.remove(&self.serial).is_some() {
-                return None;
-            }
-            let next = destination.waiters.pop_first();
-            destination.permits -= usize::from(next.is_none());
-            next?.1
-        });
-        next.into_iter().for_each(panic::wake);
     }
 }
 
