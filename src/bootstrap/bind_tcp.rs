@@ -143,11 +143,12 @@ impl ServerSettings {
                 addr.set_port(chosen_port);
             }
             match self.listen_on_each_loop(addr) {
-                Ok(more) if takes_any_port => {
-                    chosen_port = more[0].0.local_addr()?.port();
+                Ok(more) => {
+                    if takes_any_port {
+                        chosen_port = more[0].0.local_addr()?.port();
+                    }
                     listeners.push((place, more));
                 }
-                Ok(more) => listeners.push((place, more)),
                 Err(error) if tcp::is_absent_address(&error) => absent.push((addr, error)),
                 Err(error) => return target.all_failed("bind", vec![(addr, error)]),
             }

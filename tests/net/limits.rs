@@ -1,7 +1,6 @@
 //! Servers that have no room for another connection.
 
-use std::fs::File;
-use std::{iter, net};
+use std::net;
 
 use futures::AsyncWriteExt;
 use futures::future::join_all;
@@ -82,7 +81,7 @@ fn a_server_out_of_descriptors_backs_off_and_then_serves_its_backlog() {
             let sockets = [(); 10].map(|()| bound_socket().0);
             // An attempt to accept holds a descriptor while it lasts.
             boss.submit(|| ()).await.unwrap();
-            let hoard: Vec<_> = iter::from_fn(|| File::open("/dev/null").ok()).collect();
+            let hoard = crate::support::hoard_descriptors();
             let queued = sockets.map(|socket| {
                 socket.connect(&server.local_addr().into()).unwrap();
                 TcpChannel::from_std(net::TcpStream::from(socket)).unwrap()

@@ -108,7 +108,7 @@ fn a_relay_copies_when_there_is_no_descriptor_for_a_pipe() {
         run(async {
             let (left, right, _relay) = relayed(BoxChannel::new).await;
             set_descriptor_limit(128);
-            let _rest = Vec::from_iter(std::iter::from_fn(|| std::fs::File::open("/").ok()));
+            let _hoard = crate::support::hoard_descriptors();
             pass(&left, &right, LEN).await;
             assert_eq!(this_loop().metrics().zero_copy_bytes, 0);
         });

@@ -1,8 +1,6 @@
 //! A log subscriber that panics at every event, as one does whose disk is full.
 
-use std::fs::File;
 use std::io::{self, Read, Write};
-use std::iter;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
@@ -179,7 +177,7 @@ fn a_listener_that_is_out_of_descriptors_keeps_trying() {
         let client = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
         // An attempt to accept holds a descriptor while it lasts.
         settle(&boss.next());
-        let hoard: Vec<_> = iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        let hoard = crate::support::hoard_descriptors();
         client.connect(&addr.into()).unwrap();
         await_events(1);
         drop(hoard);

@@ -15,7 +15,9 @@ use std::time::{Duration, Instant};
 use loopgroup::time::timeout_at;
 
 pub use example::Example;
-pub use process::{descriptors, isolated, resident_bytes, set_descriptor_limit, thread_names};
+pub use process::{
+    descriptors, hoard_descriptors, isolated, resident_bytes, set_descriptor_limit, thread_names,
+};
 pub use values::{ms, on_drop, pattern, secs};
 
 /// Long enough that reaching it means a hang, even on a loaded machine under a sanitizer.

@@ -43,6 +43,11 @@ pub fn set_descriptor_limit(limit: u64) {
         .expect("the hard limit on descriptors is too low for this test");
 }
 
+/// Takes every descriptor that is left under the limit.
+pub fn hoard_descriptors() -> Vec<fs::File> {
+    std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect()
+}
+
 /// The number of descriptors that this process has open.
 pub fn descriptors() -> usize {
     fs::read_dir("/proc/self/fd").unwrap().count() - 1
