@@ -12,7 +12,7 @@ use crate::group::{AnyGroup, Reservation, WorkerGroup};
 use crate::net::connect::TcpConnector;
 use crate::net::resolve::Target;
 use crate::net::{Attribute, Channel, TcpChannel, ToAddrs};
-use crate::task::{AbortHandle, Spec};
+use crate::task::{AbortHandle, NewTask};
 
 /// Sets up outgoing connections. One bootstrap can make any number of them.
 ///
@@ -203,7 +203,8 @@ impl Bootstrap {
         };
         let channel = match &place {
             Some(place) if !place.event_loop().in_event_loop() => {
-                let task = Spec::user(caller.named("connect")).spawn(place.event_loop(), connect);
+                let task =
+                    NewTask::user(caller.named("connect")).spawn(place.event_loop(), connect);
                 let _cancelled_with_the_caller = AbortOnDrop(task.abort_handle());
                 task.await??
             }

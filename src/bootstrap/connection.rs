@@ -13,7 +13,7 @@ use super::transport::ServerChannel;
 use crate::group::Reservation;
 use crate::net::{Attribute, Channel, ChannelInfo, SocketOptions};
 use crate::panic::{self, Contained};
-use crate::task::{Membership, Spec, makes_large};
+use crate::task::{Membership, NewTask, makes_large};
 
 /// What is done to each accepted socket before its handler sees it.
 #[derive(Clone)]
@@ -58,7 +58,7 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
     call_handler: impl FnOnce() -> F,
 ) {
     let (spec, worker) = (
-        Spec::runtime(permit.0.task_info.clone()),
+        NewTask::runtime(permit.0.task_info.clone()),
         info.event_loop().clone(),
     );
     let connection = ConnectionTask {
@@ -82,7 +82,7 @@ pub(super) struct Handoff<C: ServerChannel> {
 impl<C: ServerChannel> Handoff<C> {
     pub(super) fn send(self, place: Reservation) -> io::Result<()> {
         let (worker, server) = (place.event_loop().clone(), &self.permit.0);
-        let spec = Spec::runtime(server.task_info.clone());
+        let spec = NewTask::runtime(server.task_info.clone());
         let membership = server.scope.clone().join(&worker);
         let arrival = async move { self.arrive(place, membership) };
         Ok(spec.spawn(&worker, arrival).detach()?)

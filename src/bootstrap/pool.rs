@@ -16,7 +16,7 @@ use super::reusable::Reusable;
 use crate::event_loop::clock::after;
 use crate::event_loop::{TaskInfo, budget, local};
 use crate::io_error::timed_out;
-use crate::task::Spec;
+use crate::task::NewTask;
 use crate::time;
 
 /// One loop's connections to other servers, by destination. It takes no lock, and clones share it.
@@ -247,7 +247,7 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Lease<K, C> {
         let (limits, serial) = (pool.limits, pool.next_serial());
         let expires = after(time::now(), limits.idle).min(after(self.born, limits.age));
         let info = TaskInfo::here().named("an idle pooled connection");
-        let watcher = Spec::runtime(info.in_background());
+        let watcher = NewTask::runtime(info.in_background());
         let watched = watch(Rc::downgrade(pool), key.clone(), serial, expires);
         pool.event_loop.shared.counters.pooled_idle.increment();
         let idle = IdleConnection {

@@ -13,7 +13,7 @@ use crate::group::Reservation;
 use crate::io_error::Doing;
 use crate::net::Registered;
 use crate::sys::Unattached;
-use crate::task::Spec;
+use crate::task::NewTask;
 
 /// Registers every listener on its loop, and only then starts the acceptors.
 pub(super) async fn start<C: ServerChannel>(
@@ -52,7 +52,7 @@ pub(super) async fn start<C: ServerChannel>(
         let local = C::address(&listener);
         let register = async move { Registered::socket(listener, local) };
         registered.push(
-            Spec::runtime(info.clone())
+            NewTask::runtime(info.clone())
                 .spawn(place.event_loop(), register)
                 .await??,
         );
@@ -65,7 +65,7 @@ pub(super) async fn start<C: ServerChannel>(
             handler.duplicate(),
             listening.clone(),
         );
-        Spec::runtime(info.clone())
+        NewTask::runtime(info.clone())
             .spawn(&event_loop, acceptor)
             .detach()
             .inspect_err(|_| {
@@ -85,7 +85,7 @@ async fn on_living_loops<L>(
     let mut living = Vec::new();
     while let Some((listener, place)) = waiting.pop() {
         let event_loop = place.event_loop();
-        let started = Spec::runtime(info.clone()).spawn(event_loop, async {});
+        let started = NewTask::runtime(info.clone()).spawn(event_loop, async {});
         let Err(error) = started.await else {
             living.push((listener, place));
             continue;

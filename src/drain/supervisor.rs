@@ -16,7 +16,7 @@ use super::shared::Drain;
 use crate::event_loop::{EventLoop, LatchWait, TaskInfo, local};
 use crate::sync::lock;
 use crate::sys;
-use crate::task::Spec;
+use crate::task::NewTask;
 
 /// The work that a drain waits for: a group's tasks, or a server's connections.
 pub(crate) trait Workload: Send + Sync + 'static {
@@ -79,7 +79,7 @@ fn enlist_loops(work: &Arc<dyn Workload>) {
     let loops = work.loops().into_iter().chain(EventLoop::current());
     for event_loop in loops.filter(EventLoop::has_started) {
         let work = work.clone();
-        Spec::runtime(info.clone()).spawn(&event_loop, poll_fn(move |cx| poll_step(&*work, cx)));
+        NewTask::runtime(info.clone()).spawn(&event_loop, poll_fn(move |cx| poll_step(&*work, cx)));
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::loops::Loops;
 use crate::drain::{LoopReport, Workload};
 use crate::event_loop::{EventLoop, State, TaskInfo, clock};
-use crate::task::{Spec, yield_now};
+use crate::task::{NewTask, yield_now};
 use crate::time;
 
 /// How long a loop has to answer, in a group with no stall threshold.
@@ -47,7 +47,7 @@ pub(super) async fn dump(group: &Loops) -> TaskDump {
         .map(|event_loop| {
             event_loop
                 .has_started()
-                .then(|| Spec::runtime(info.clone()).spawn(event_loop, yield_now()))
+                .then(|| NewTask::runtime(info.clone()).spawn(event_loop, yield_now()))
         })
         .collect();
 

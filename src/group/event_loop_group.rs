@@ -12,7 +12,7 @@ use super::loops::{Loops, OwnedLoops};
 use super::reservation::Reservation;
 use crate::drain::{Shutdown, Workload};
 use crate::event_loop::{EventLoop, Metrics, SpawnError, State, TaskInfo};
-use crate::task::{JoinError, JoinHandle, Spec};
+use crate::task::{JoinError, JoinHandle, NewTask};
 
 /// A fixed number of event loops that share tasks and channels between them.
 ///
@@ -137,7 +137,7 @@ impl EventLoopGroup {
         F: AsyncFnOnce() -> T + Clone + Send + 'static,
         T: Send + 'static,
     {
-        let start = |on| Spec::user(task.clone()).spawn_with(on, call.clone());
+        let start = |on| NewTask::user(task.clone()).spawn_with(on, call.clone());
         let tasks: Vec<_> = self.loops().iter().map(start).collect();
         async {
             let mut results = Vec::new();

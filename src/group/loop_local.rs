@@ -10,7 +10,7 @@ use super::event_loop_group::EventLoopGroup;
 use crate::drain::{CleanUp, Workload};
 use crate::event_loop::{EventLoop, TaskInfo, local};
 use crate::io_error::Doing;
-use crate::task::Spec;
+use crate::task::NewTask;
 use crate::until_shutdown;
 
 type AnyError = Box<dyn Error + Send + Sync>;
@@ -103,7 +103,7 @@ impl<T: 'static> LoopLocal<T> {
         let drain = group.core().drain();
         drain.add_clean_up(CleanUp::new(task.clone(), move |event_loop| {
             let clean_up = clean_up.clone();
-            Spec::runtime(task.clone()).spawn_with(event_loop, async move || {
+            NewTask::runtime(task.clone()).spawn_with(event_loop, async move || {
                 if let Some(value) = key.try_get() {
                     clean_up(value).await;
                 }

@@ -11,7 +11,7 @@ use crate::drain::{self, Drain, LoopReport, Shutdown, Workload};
 use crate::event_loop::{EventLoop, LatchWait, LoopConfig, State, TaskInfo};
 use crate::io_error::Doing;
 use crate::sync::{AtomicBool, Mutex, Ordering, lock};
-use crate::task::Spec;
+use crate::task::NewTask;
 
 pub(crate) struct Loops {
     /// What each loop's settings are made from. Its name is the group's.
@@ -109,7 +109,7 @@ impl Loops {
             hooked.run_shutdown_hooks();
             drop(pending);
         };
-        if let Err(error) = Spec::runtime(info).spawn(event_loop, hooks).detach() {
+        if let Err(error) = NewTask::runtime(info).spawn(event_loop, hooks).detach() {
             log!(error, "cannot run shutdown hooks: {error}");
         }
     }

@@ -29,7 +29,7 @@ use crate::event_loop::{EventLoop, TaskInfo, local};
 use crate::net::UdpChannel;
 use crate::sync::{Mutex, lock};
 use crate::sys::Ready;
-use crate::task::Spec;
+use crate::task::NewTask;
 use crate::time::{self, Sleep};
 
 /// The current loop as a runtime for quinn.
@@ -64,7 +64,7 @@ impl Runtime for OnLoop {
 
     fn spawn(&self, driver: Pin<Box<dyn Future<Output = ()> + Send>>) {
         // quinn could not be told of a refusal, so a limit on pending tasks must not apply.
-        Spec::runtime(TaskInfo::here().in_background()).spawn(&self.0, driver);
+        NewTask::runtime(TaskInfo::here().in_background()).spawn(&self.0, driver);
     }
 
     fn wrap_udp_socket(&self, socket: std::net::UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {

@@ -16,7 +16,7 @@ use crate::panic;
 use crate::sys::{
     Attached, IoContext, ListenerKind, Ready, SelectorHandle, Socket, SocketKind, Unattached,
 };
-use crate::task::Spec;
+use crate::task::NewTask;
 
 pub(crate) struct Registered<S: Attached> {
     source: S,
@@ -161,7 +161,7 @@ impl<S: Attached> Drop for Registered<S> {
         if let Some(sent) = last_output {
             // As a task, it is waited for by a drain.
             let info = TaskInfo::here().named("the unflushed output of a dropped channel");
-            Spec::runtime(info).spawn(event_loop, sent);
+            NewTask::runtime(info).spawn(event_loop, sent);
         }
         local::run_on(event_loop.id(), move |local| local.remove_source(token));
         self.info.repeat_wake_up();

@@ -13,7 +13,7 @@ use crate::event_loop::{EventLoop, TaskInfo, local};
 use crate::io_error::Doing;
 use crate::sys::Socket;
 use crate::sys::unix::{self, SocketFile};
-use crate::task::Spec;
+use crate::task::NewTask;
 use crate::time;
 
 /// A Unix datagram socket on one loop. Any number of tasks may send and receive on it at once.
@@ -145,7 +145,7 @@ async fn sleep_anywhere(pause: Duration, lender: &EventLoop) {
         return time::sleep(pause).await;
     }
     let info = TaskInfo::here().named("datagram retry").in_background();
-    let timer = Spec::runtime(info).spawn_with(lender, async move || time::sleep(pause).await);
+    let timer = NewTask::runtime(info).spawn_with(lender, async move || time::sleep(pause).await);
     // This fails only if the loop is stopping, which a later attempt to send reports.
     let _ = timer.await;
 }

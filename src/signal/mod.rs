@@ -13,7 +13,7 @@ use crate::sys::signal::StopGuard;
 #[cfg(windows)]
 use crate::sys::signal::{StopRequests, stop_requests};
 #[cfg(feature = "sim")]
-use crate::sys::sim_backend::{Occupant, SIGINT, SIGTERM, SimSignals};
+use crate::sys::sim_backend::{SIGINT, SIGTERM, SimSignals, SimThread};
 #[cfg(unix)]
 pub use stream::{Signal, Signals};
 #[cfg(unix)]
@@ -45,8 +45,8 @@ use stream::{Signals as StopRequests, stop_requests};
 pub fn shutdown() -> io::Result<ShutdownSignal> {
     crate::event_loop::local::check("`signal::shutdown`")?;
     #[cfg(feature = "sim")]
-    if let Some(occupant) = Occupant::current() {
-        let signals = occupant.seat.process.catch(vec![SIGINT, SIGTERM], true);
+    if let Some(sim) = SimThread::current() {
+        let signals = sim.seat.process.catch(vec![SIGINT, SIGTERM], true);
         return Ok(ShutdownSignal(Some(StopListener::Simulated(signals))));
     }
     Ok(ShutdownSignal(Some(StopListener::System {

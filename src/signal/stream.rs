@@ -14,7 +14,7 @@ use crate::net::Registered;
 use crate::sys::Socket;
 use crate::sys::signal::{SignalPipe, consts, is_catchable, signal_name};
 #[cfg(feature = "sim")]
-use crate::sys::sim_backend::{Occupant, SimSignals};
+use crate::sys::sim_backend::{SimSignals, SimThread};
 
 /// A Unix signal.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -101,11 +101,11 @@ impl Signals {
             return Err(invalid(format!("{signal:?} cannot be caught")));
         }
         #[cfg(feature = "sim")]
-        if let Some(occupant) = Occupant::current() {
+        if let Some(sim) = SimThread::current() {
             crate::event_loop::local::check("`Signals::new`")?;
             let numbers = signals.iter().map(|signal| signal.0).collect();
             return Ok(Self(SignalSource::Simulated(
-                occupant.seat.process.catch(numbers, false),
+                sim.seat.process.catch(numbers, false),
             )));
         }
         let pipe = SignalPipe::new()?;

@@ -92,7 +92,7 @@ mod simulation;
 use std::fmt::Display;
 use std::time::Duration;
 
-use crate::sys::sim_backend::Occupant;
+use crate::sys::sim_backend::SimThread;
 pub use crate::sys::sim_backend::{Link, Random};
 pub use failure::{Failure, FailureKind};
 pub use faults::Fault;
@@ -108,25 +108,25 @@ pub use simulation::{MainOutput, Simulation};
 #[must_use]
 #[track_caller]
 pub fn random() -> Random {
-    let occupant = Occupant::current().expect("`sim::random` was called outside a simulated host");
-    occupant.lock().random.fork()
+    let sim = SimThread::current().expect("`sim::random` was called outside a simulated host");
+    sim.lock().random.fork()
 }
 
 /// The name of the simulated host that the calling thread belongs to, if any.
 pub fn host_name() -> Option<String> {
-    Some(Occupant::current()?.seat.process.name.to_string())
+    Some(SimThread::current()?.seat.process.name.to_string())
 }
 
 /// The virtual time since the start, if the calling thread belongs to a simulated host.
 pub fn elapsed() -> Option<Duration> {
-    Some(Occupant::current()?.elapsed())
+    Some(SimThread::current()?.elapsed())
 }
 
 /// Adds an event of your own to the run's record. A [`Failure`] shows the latest of those and of the
 /// faults, however old they are. Outside a simulated host it does nothing.
 pub fn note(what: impl Display) {
-    if let Some(occupant) = Occupant::current() {
+    if let Some(sim) = SimThread::current() {
         let what = what.to_string();
-        (occupant.lock().network.medium).note_landmark(format_args!("{what}"));
+        (sim.lock().network.medium).note_landmark(format_args!("{what}"));
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::failure::Failure;
 use crate::panic;
 use crate::sys::sim_backend::{
-    Goal, Halt, HostId, MOST_HOSTS, Occupant, ProcessEnd, Random, SimSeat, World, ip_of,
+    Goal, Halt, HostId, MOST_HOSTS, ProcessEnd, Random, SimSeat, SimThread, World, ip_of,
 };
 
 /// What a real main thread usually has.
@@ -262,11 +262,11 @@ impl Simulation {
 }
 
 fn run_main(main: &Main) {
-    let occupant = Occupant::current().expect("it runs on a seat");
-    let process = &occupant.seat.process;
-    occupant.lock().scheduler.hosts[process.host].has_begun = true;
+    let sim = SimThread::current().expect("it runs on a seat");
+    let process = &sim.seat.process;
+    sim.lock().scheduler.hosts[process.host].has_begun = true;
     let outcome = panic::catch(|| main()).map_err(|payload| panic::dismiss(&"main", payload));
-    let mut state = occupant.lock();
+    let mut state = sim.lock();
     if let Ok(Err(error)) = outcome {
         state.network.medium.note(format_args!("returns an error"));
         state.halt(Halt::Error(format!(

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 
 /// The addresses of `host`, in the system's order of preference.
 pub(crate) fn host_addrs(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-    if_simulated!(occupant => occupant.look_up(host, port));
+    if_simulated!(sim => sim.look_up(host, port));
     Ok((host, port).to_socket_addrs()?.collect())
 }
 

@@ -6,9 +6,9 @@
 
 /// On a thread of a simulation, returns what `$simulated` gives.
 macro_rules! if_simulated {
-    ($occupant:pat => $simulated:expr) => {
+    ($sim:pat => $simulated:expr) => {
         #[cfg(feature = "sim")]
-        if let Some($occupant) = $crate::sys::sim_backend::Occupant::current() {
+        if let Some($sim) = $crate::sys::sim_backend::SimThread::current() {
             return $simulated;
         }
     };
@@ -50,7 +50,7 @@ pub(crate) use unattached::Unattached;
 /// The system's monotonic clock, or the simulation's.
 #[inline]
 pub(crate) fn now() -> Instant {
-    if_simulated!(occupant => occupant.now());
+    if_simulated!(sim => sim.now());
     Instant::now()
 }
 
@@ -94,7 +94,7 @@ impl Serial {
     }
 
     pub(crate) fn next(&'static self) -> u64 {
-        if_simulated!(occupant => occupant.next_serial(std::ptr::from_ref(self).addr()));
+        if_simulated!(sim => sim.next_serial(std::ptr::from_ref(self).addr()));
         self.0.fetch_add(1, Ordering::Relaxed) // It publishes nothing.
     }
 }

@@ -26,8 +26,8 @@ impl Selector {
         backend: Backend,
         _waits_itself: bool,
     ) -> io::Result<(Self, SelectorHandle)> {
-        if_simulated!(occupant => {
-            let (selector, handle) = SimSelector::open(&occupant);
+        if_simulated!(sim => {
+            let (selector, handle) = SimSelector::open(&sim);
             Ok((Self::Sim(selector), SelectorHandle::Sim(handle)))
         });
         match backend {

@@ -33,7 +33,7 @@ pub(crate) fn connect(
     local: Option<SocketAddr>,
     addr: SocketAddr,
 ) -> io::Result<(Unattached<TcpStream>, bool)> {
-    if_simulated!(occupant => Ok((Unattached::simulated(socket, occupant.connect(local, addr)?), false)));
+    if_simulated!(sim => Ok((Unattached::simulated(socket, sim.connect(local, addr)?), false)));
     if let Some(local) = local {
         (socket.bind(&local.into())).doing(|| format!("cannot bind {local}"))?;
     }
@@ -70,12 +70,12 @@ pub(crate) fn listen_at(
         let _ = socket.set_only_v6(false);
     }
     configure(&socket)?;
-    if_simulated!(occupant => {
+    if_simulated!(sim => {
         let options = (addr.is_ipv6() && socket.only_v6()?, cfg_select! {
             target_os = "linux" => socket.reuse_port()?,
             _ => false,
         });
-        Ok(Unattached::simulated(socket, occupant.bind(addr, Some(backlog), options)?))
+        Ok(Unattached::simulated(socket, sim.bind(addr, Some(backlog), options)?))
     });
     socket.bind(&addr.into())?;
     listen(&socket, backlog)?;
@@ -83,9 +83,9 @@ pub(crate) fn listen_at(
 }
 
 pub(crate) fn bind_udp(addr: SocketAddr) -> io::Result<Unattached<UdpSocket>> {
-    if_simulated!(occupant => {
+    if_simulated!(sim => {
         let dummy = Socket::new(Domain::for_address(addr), Type::DGRAM, None)?;
-        Ok(Unattached::simulated(dummy, occupant.bind(addr, None, (false, false))?))
+        Ok(Unattached::simulated(dummy, sim.bind(addr, None, (false, false))?))
     });
     UdpSocket::bind(addr).map(Into::into)
 }

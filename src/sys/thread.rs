@@ -30,8 +30,8 @@ pub(crate) struct Seat(#[cfg(feature = "sim")] Option<SimSeat>);
 
 impl Seat {
     pub(crate) fn reserve(_name: &str) -> io::Result<Self> {
-        if_simulated!(occupant => {
-            let SimSeat { world, process, .. } = &occupant.seat;
+        if_simulated!(sim => {
+            let SimSeat { world, process, .. } = &sim.seat;
             SimSeat::reserve(world, process, _name).map(|seat| Self(Some(seat)))
         });
         Ok(Self::default())
@@ -49,13 +49,13 @@ impl Seat {
 
 /// Whether the calling thread is being unwound at the end of its simulation, and must run no hook.
 pub(crate) fn is_dead() -> bool {
-    if_simulated!(occupant => occupant.is_over());
+    if_simulated!(sim => sim.is_over());
     false
 }
 
 /// Blocks until the thread is unparked or the time has come, or perhaps less long.
 pub(crate) fn park(until: Option<Instant>) {
-    if_simulated!(occupant => occupant.park(until));
+    if_simulated!(sim => sim.park(until));
     match until {
         Some(until) => thread::park_timeout(until.saturating_duration_since(super::now())),
         None => thread::park(),
@@ -71,7 +71,7 @@ pub(crate) enum Unparker {
 
 impl Unparker {
     pub(crate) fn of_this_thread() -> Self {
-        if_simulated!(occupant => Self::Simulated(occupant.seat.bell.clone()));
+        if_simulated!(sim => Self::Simulated(sim.seat.bell.clone()));
         Self::System(thread::current())
     }
 

@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
-use super::spawn::Spec;
+use super::spawn::NewTask;
 use crate::event_loop::cancel::{self, Cancellation};
 use crate::event_loop::{Driver, LoopConfig, TaskInfo, local, run_until};
 use crate::io_error::Doing;
@@ -79,7 +79,7 @@ fn drive<F: Future>(driver: &mut Driver, info: TaskInfo, future: F) -> io::Resul
         raise.set(true);
         Poll::<()>::Pending
     });
-    let stand_in = Spec::runtime(info).spawn_local(&driver.local.handle, stand_in);
+    let stand_in = NewTask::runtime(info).spawn_local(&driver.local.handle, stand_in);
     let mut cx = Context::from_waker(stand_in.waker());
     let mut future = pin!(future);
     let (mut output, is_over) = (None, Cell::new(false));

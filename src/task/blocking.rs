@@ -8,7 +8,7 @@ use futures_channel::oneshot;
 
 use super::join::JoinHandle;
 use super::pool::POOL;
-use super::spawn::{Spec, launch, refuse};
+use super::spawn::{NewTask, launch, refuse};
 use crate::event_loop::{EventLoop, LoopId, TaskInfo, local};
 use crate::panic::{self, Contained};
 
@@ -41,9 +41,9 @@ where
     F: FnOnce() -> T + Send + 'static,
     T: Send + 'static,
 {
-    let spec = Spec::user(TaskInfo::here().named("blocking job"));
+    let new_task = NewTask::user(TaskInfo::here().named("blocking job"));
     let local = local::require("`spawn_blocking`");
-    match spec.admit(&local.handle) {
+    match new_task.admit(&local.handle) {
         Ok(record) => launch(&local.handle, record, unblock(job), Ok),
         Err(error) => refuse(job, error),
     }

@@ -1,7 +1,7 @@
 //! Tasks with a name, or that a shutdown does not wait for.
 
 use super::join::JoinHandle;
-use super::spawn::Spec;
+use super::spawn::NewTask;
 use crate::event_loop::{EventLoop, TaskInfo, local};
 
 /// Starts a task with options.
@@ -51,7 +51,7 @@ impl Builder {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        boxed_if_large!(future: F => self.spec().spawn(event_loop, future))
+        boxed_if_large!(future: F => self.new_task().spawn(event_loop, future))
     }
 
     /// As [`EventLoop::spawn_with`].
@@ -61,7 +61,7 @@ impl Builder {
         F: AsyncFnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        self.spec().spawn_with(event_loop, make)
+        self.new_task().spawn_with(event_loop, make)
     }
 
     /// As [`spawn_local`](super::spawn_local).
@@ -71,13 +71,13 @@ impl Builder {
     /// Panics if the calling thread runs no loop.
     #[track_caller]
     pub fn spawn_local<F: Future + 'static>(self, future: F) -> JoinHandle<F::Output> {
-        let spec = self.spec();
+        let new_task = self.new_task();
         let local = local::require("`spawn_local`");
-        boxed_if_large!(future: F => spec.spawn_local(&local.handle, future))
+        boxed_if_large!(future: F => new_task.spawn_local(&local.handle, future))
     }
 
     #[track_caller]
-    fn spec(self) -> Spec {
+    fn new_task(self) -> NewTask {
         let mut info = TaskInfo::here();
         if let Some(name) = self.name {
             info = info.named(name);
@@ -85,6 +85,6 @@ impl Builder {
         if self.background {
             info = info.in_background();
         }
-        Spec::user(info)
+        NewTask::user(info)
     }
 }

@@ -48,7 +48,7 @@ pub use join_set::JoinSet;
 pub(crate) use scope::{Membership, Scope};
 pub use shutting_down::ShuttingDown;
 pub use spawn::spawn_local;
-pub(crate) use spawn::{LARGE_FUTURE, Spec, makes_large};
+pub(crate) use spawn::{LARGE_FUTURE, NewTask, makes_large};
 pub use spawner::LocalSpawner;
 pub use until_shutdown::UntilShutdown;
 pub use yield_now::yield_now;

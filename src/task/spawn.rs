@@ -34,13 +34,13 @@ pub(crate) fn makes_large<A, F>(_call: impl FnOnce(A) -> F) -> bool {
 }
 
 /// A task that is about to be spawned.
-pub(crate) struct Spec {
+pub(crate) struct NewTask {
     pub(super) info: TaskInfo,
     /// Whether the limit on pending tasks applies.
     limited: bool,
 }
 
-impl Spec {
+impl NewTask {
     #[inline]
     pub(crate) fn user(info: TaskInfo) -> Self {
         Self {
@@ -202,9 +202,9 @@ pub(super) fn refuse<F, T>(future: F, error: SpawnError) -> JoinHandle<T> {
 #[inline]
 #[track_caller]
 pub fn spawn_local<F: Future + 'static>(future: F) -> JoinHandle<F::Output> {
-    let spec = Spec::user(TaskInfo::here());
+    let new_task = NewTask::user(TaskInfo::here());
     let local = local::require("`spawn_local`");
-    boxed_if_large!(future: F => spec.spawn_local(&local.handle, future))
+    boxed_if_large!(future: F => new_task.spawn_local(&local.handle, future))
 }
 
 impl EventLoop {
@@ -217,7 +217,7 @@ impl EventLoop {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        boxed_if_large!(future: F => Spec::user(TaskInfo::here()).spawn(self, future))
+        boxed_if_large!(future: F => NewTask::user(TaskInfo::here()).spawn(self, future))
     }
 
     /// Calls an async closure on this loop, as a task. What it holds across an `await` need not
@@ -239,7 +239,7 @@ impl EventLoop {
         F: AsyncFnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        Spec::user(TaskInfo::here()).spawn_with(self, make)
+        NewTask::user(TaskInfo::here()).spawn_with(self, make)
     }
 
     /// Queues a closure, and returns a handle to its result.

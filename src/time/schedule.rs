@@ -9,7 +9,7 @@ use super::interval::check_period;
 use super::{now, sleep_until};
 use crate::event_loop::clock::after;
 use crate::event_loop::{EventLoop, LatchWait, TaskInfo, local};
-use crate::task::{JoinError, JoinHandle, Spec, yield_now};
+use crate::task::{JoinError, JoinHandle, NewTask, yield_now};
 
 impl EventLoop {
     /// Runs a closure on this loop once `delay` has passed.
@@ -105,7 +105,7 @@ impl EventLoop {
         future: impl Future<Output = Result<T, JoinError>> + Send + 'static,
     ) -> JoinHandle<T> {
         let info = TaskInfo::here().named("scheduled closure").in_background();
-        Spec::user(info).spawn_then(self, future, std::convert::identity)
+        NewTask::user(info).spawn_then(self, future, std::convert::identity)
     }
 
     fn moment(&self) -> Moment {

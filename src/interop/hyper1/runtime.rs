@@ -11,7 +11,7 @@ use pin_project_lite::pin_project;
 
 use crate::event_loop::{TaskInfo, local};
 use crate::net::ChannelInfo;
-use crate::task::{Scope, Spec};
+use crate::task::{NewTask, Scope};
 use crate::time::{self, Sleep};
 
 /// Spawns hyper's tasks on the current loop, so they need not be `Send`.
@@ -53,7 +53,7 @@ impl<F: Future + 'static> rt::Executor<F> for Executor {
         } else {
             (None, None)
         };
-        let spec = Spec::runtime(name.unwrap_or_else(|| TaskInfo::here().in_background()));
+        let spec = NewTask::runtime(name.unwrap_or_else(|| TaskInfo::here().in_background()));
         match scope {
             Some(scope) => {
                 let membership = scope.join(&local.handle).unreported();

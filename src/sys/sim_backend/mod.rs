@@ -25,7 +25,7 @@ pub(crate) use medium::{HostId, MOST_HOSTS, ip_of};
 pub(crate) use process::{SIGINT, SIGTERM, SimSignals};
 pub use random::Random;
 pub(crate) use schedule::{Goal, Halt};
-pub(crate) use seat::{Occupant, SimSeat};
+pub(crate) use seat::{SimSeat, SimThread};
 pub(crate) use selector::{SimHandle, SimSelector};
 pub(crate) use socket::SimSocket;
 pub(crate) use world::{ProcessEnd, World};

@@ -37,7 +37,7 @@ impl Gate {
 
 pub(super) type ThreadNumber = u64;
 
-pub(super) struct SimThread {
+pub(super) struct ScheduledThread {
     pub(super) host: HostId,
     /// Its host's name and its own.
     pub(super) name: Arc<str>,
@@ -84,7 +84,7 @@ pub(crate) struct Scheduler {
     pub(crate) halt: Option<Halt>,
     pub(super) goal: Goal,
     /// The threads of processes that have not ended.
-    pub(super) threads: BTreeMap<ThreadNumber, SimThread>,
+    pub(super) threads: BTreeMap<ThreadNumber, ScheduledThread>,
 }
 
 impl Scheduler {
@@ -108,7 +108,7 @@ impl Scheduler {
             }
             let unpaused =
                 || (self.threads.iter()).filter(|(_, it)| !self.hosts[it.host].is_paused);
-            let can_run = |it: &SimThread| {
+            let can_run = |it: &ScheduledThread| {
                 it.bell.has_rung() || it.wakes_at.is_some_and(|at| at <= medium.now)
             };
             let runnable: Vec<_> = unpaused().filter(|(_, it)| can_run(it)).collect();

@@ -11,7 +11,7 @@ use tracing::span::EnteredSpan;
 
 use super::bell::Bell;
 use super::process::Process;
-use super::schedule::{Gate, Halt, SimThread, ThreadNumber};
+use super::schedule::{Gate, Halt, ScheduledThread, ThreadNumber};
 use super::world::{World, WorldState};
 use crate::panic;
 
@@ -21,7 +21,7 @@ const SLOWEST_START: Duration = Duration::from_micros(200);
 
 thread_local! {
     /// Has no destructor, so that it still works in the destructors of other thread-locals.
-    static CURRENT: Cell<ManuallyDrop<Option<Rc<Occupant>>>> = const { Cell::new(ManuallyDrop::new(None)) };
+    static CURRENT: Cell<ManuallyDrop<Option<Rc<SimThread>>>> = const { Cell::new(ManuallyDrop::new(None)) };
     /// First used before the thread's code runs, and so dropped after all that this code has used.
     static LEAVING: Cell<Option<Leaving>> = const { Cell::new(None) };
 }
@@ -49,7 +49,7 @@ impl SimSeat {
         }
         let medium = &mut state.network.medium;
         let (number, gate, bell) = (medium.new_id(), Arc::<Gate>::default(), Arc::default());
-        let thread = SimThread {
+        let thread = ScheduledThread {
             host: process.host,
             name: format!("{}/{name}", process.name).into(),
             gate: gate.clone(),
@@ -70,31 +70,31 @@ impl SimSeat {
     /// `exits` keeps its seat until it has dropped its thread-locals.
     pub(crate) fn occupy(self, exits: bool, code: impl FnOnce()) {
         self.gate.pass();
-        let occupant = Rc::new(Occupant {
+        let sim = Rc::new(SimThread {
             seat: self,
             span: RefCell::new(None),
             unwinds_left: Cell::new(if cfg!(panic = "unwind") { 100 } else { 0 }),
         });
-        let (world, leaving) = (occupant.seat.world.clone(), Leaving);
+        let (world, leaving) = (sim.seat.world.clone(), Leaving);
         let _leaves_on_return = match exits {
             true => LEAVING.replace(Some(leaving)),
             false => Some(leaving),
         };
-        replace_current(Some(occupant.clone()));
+        replace_current(Some(sim.clone()));
         let has_logger = !world.logger.is::<tracing::subscriber::NoSubscriber>();
         let _logger = has_logger.then(|| tracing::dispatcher::set_default(&world.logger));
-        panic::witness::set(Some(Occupant::note_panic));
+        panic::witness::set(Some(SimThread::note_panic));
 
         if world.lock().is_over {
             panic::witness::mute();
             panic::contain("a destructor", || drop(code));
         } else {
-            occupant.note(format_args!("starts"));
-            occupant.stamp_logs();
+            sim.note(format_args!("starts"));
+            sim.stamp_logs();
             panic::contain("the thread", code);
         }
-        occupant.unwinds_left.set(0);
-        occupant.span.take();
+        sim.unwinds_left.set(0);
+        sim.span.take();
     }
 
     fn vacate(&self) {
@@ -121,19 +121,19 @@ impl Drop for Leaving {
 }
 
 #[inline]
-fn replace_current(occupant: Option<Rc<Occupant>>) -> Option<Rc<Occupant>> {
-    ManuallyDrop::into_inner(CURRENT.replace(ManuallyDrop::new(occupant)))
+fn replace_current(sim: Option<Rc<SimThread>>) -> Option<Rc<SimThread>> {
+    ManuallyDrop::into_inner(CURRENT.replace(ManuallyDrop::new(sim)))
 }
 
 /// The calling thread, as a part of a simulation.
-pub(crate) struct Occupant {
+pub(crate) struct SimThread {
     pub(crate) seat: SimSeat,
     span: RefCell<Option<EnteredSpan>>,
     /// How often it may yet be unwound. Code that catches that and waits again would go on for ever.
     unwinds_left: Cell<u8>,
 }
 
-impl Occupant {
+impl SimThread {
     #[inline]
     pub(crate) fn current() -> Option<Rc<Self>> {
         let current = replace_current(None)?;
@@ -238,9 +238,9 @@ impl Occupant {
     }
 
     fn note_panic(culprit: &dyn fmt::Display, message: &str) {
-        if let Some(occupant) = Self::current() {
+        if let Some(sim) = Self::current() {
             let what = format!("{culprit} panicked: {message}");
-            let mut state = occupant.lock();
+            let mut state = sim.lock();
             state.network.medium.note(format_args!("{what}"));
             let who = state.network.medium.actor.clone();
             state.halt(Halt::Panic(format!("on {who}, {what}")));

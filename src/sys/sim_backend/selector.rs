@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::bell::Bell;
 use super::process::Process;
-use super::seat::Occupant;
+use super::seat::SimThread;
 use crate::sys::mio_backend::{MioHandle, Wait};
 use crate::sys::readiness::Ready;
 
@@ -20,20 +20,20 @@ pub(crate) struct SimHandle {
 
 impl SimHandle {
     pub(crate) fn is_of_this_process(&self) -> bool {
-        Occupant::current().is_some_and(|it| Arc::ptr_eq(&it.seat.process, &self.process))
+        SimThread::current().is_some_and(|it| Arc::ptr_eq(&it.seat.process, &self.process))
     }
 }
 
 impl SimSelector {
     #[cold]
     pub(crate) fn after_poll(&self) {
-        Occupant::current().inspect(|occupant| occupant.after_poll());
+        SimThread::current().inspect(|sim| sim.after_poll());
     }
 
-    pub(crate) fn open(occupant: &Occupant) -> (Self, SimHandle) {
+    pub(crate) fn open(sim: &SimThread) -> (Self, SimHandle) {
         let handle = SimHandle {
             bell: Arc::default(),
-            process: occupant.seat.process.clone(),
+            process: sim.seat.process.clone(),
             mio: MioHandle::closed(),
         };
         (Self(handle.bell.clone()), handle)
@@ -41,13 +41,13 @@ impl SimSelector {
 
     pub(crate) fn wait(&self, wait: Wait, mut record: impl FnMut(usize, Ready)) -> io::Result<()> {
         let outside = || io::Error::other("a simulated loop cannot run outside its simulation");
-        let occupant = Occupant::current().ok_or_else(outside)?;
+        let sim = SimThread::current().ok_or_else(outside)?;
         let until = match wait {
-            Wait::No => Some(occupant.seat.world.epoch),
+            Wait::No => Some(sim.seat.world.epoch),
             Wait::Until(deadline) => Some(deadline),
             Wait::Forever => None,
         };
-        occupant.wait(&self.0, until);
+        sim.wait(&self.0, until);
         (self.0.answer().into_iter()).for_each(|(token, ready)| record(token, ready));
         Ok(())
     }

@@ -9,7 +9,7 @@ use super::connections::End;
 use super::medium::{EndId, Medium, PortId, ip_of};
 use super::network::Network;
 use super::ports::{Binding, Protocol};
-use super::seat::Occupant;
+use super::seat::SimThread;
 use super::selector::SimHandle;
 use super::world::World;
 use crate::sync::{AtomicBool, Ordering};
@@ -29,7 +29,7 @@ pub(crate) struct SimSocket {
 }
 
 /// Making sockets, and finding hosts.
-impl Occupant {
+impl SimThread {
     pub(crate) fn look_up(&self, name: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
         let name = name.strip_suffix('.').unwrap_or(name);
         let ips = match self.lock().network.medium.host_named(name) {

@@ -13,7 +13,7 @@ use super::medium::{HostId, Machine, Medium};
 use super::network::Network;
 use super::process::Process;
 use super::random::Random;
-use super::schedule::{Gate, Goal, Halt, HostLife, Scheduler, SimThread, ThreadNumber};
+use super::schedule::{Gate, Goal, Halt, HostLife, ScheduledThread, Scheduler, ThreadNumber};
 use crate::sync::{Mutex, lock};
 
 const SCRIPT: &str = "script";
@@ -43,7 +43,7 @@ pub(crate) struct WorldState {
     pub(super) baton: Option<ThreadNumber>,
     /// Changes whenever the holder of the baton shows a sign of life.
     pub(super) steps: u64,
-    pub(super) frozen: BTreeMap<ThreadNumber, SimThread>,
+    pub(super) frozen: BTreeMap<ThreadNumber, ScheduledThread>,
     /// The thread that did not give the baton back.
     blocked: Option<ThreadNumber>,
     pub(super) is_over: bool,
