@@ -7,9 +7,10 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::Waker;
+use std::task::{Context, Poll, Waker};
 
 /// `tracing::$level!`, which survives a subscriber that panics. The crate logs in no other way.
 macro_rules! log {
@@ -28,6 +29,52 @@ pub(crate) type Payload = Box<dyn Any + Send>;
 pub(crate) fn catch<T>(code: impl FnOnce() -> T) -> Result<T, Payload> {
     // Whatever the code was working on is dropped or left alone afterwards, as with a thread.
     catch_unwind(AssertUnwindSafe(code))
+}
+
+/// Polls the future in `slot`. If the poll panics, the future is dropped while the thread still
+/// unwinds, so that its guards see `thread::panicking()`, and `slot` is left empty.
+///
+/// A future that is ready stays in `slot`.
+#[inline]
+pub(crate) fn poll_or_unwind<F: Future>(
+    slot: Pin<&mut Option<F>>,
+    cx: &mut Context<'_>,
+) -> Poll<Result<F::Output, Payload>> {
+    let poll = |slot: &mut Pin<&mut Option<F>>| {
+        let future = slot.as_mut().as_pin_mut();
+        future
+            .expect("a future is not polled after its panic")
+            .poll(cx)
+    };
+    match catch(|| drop_on_unwind(slot, poll, |slot| slot.set(None))) {
+        Ok(polled) => polled.map(Ok),
+        Err(payload) => Poll::Ready(Err(payload)),
+    }
+}
+
+/// Runs `code`. If that panics, `drop_state` runs during the unwinding. A panic of `drop_state` is
+/// only logged, where Rust would abort the process for it, and the first panic goes on.
+#[inline]
+pub(crate) fn drop_on_unwind<S, T>(
+    state: S,
+    code: impl FnOnce(&mut S) -> T,
+    drop_state: impl FnMut(&mut S),
+) -> T {
+    struct Guard<S, D: FnMut(&mut S)>(S, D);
+
+    impl<S, D: FnMut(&mut S)> Drop for Guard<S, D> {
+        fn drop(&mut self) {
+            contain("a destructor, during an earlier panic,", || {
+                (self.1)(&mut self.0)
+            });
+        }
+    }
+
+    const { assert!(!std::mem::needs_drop::<S>(), "the state is only borrowed") };
+    let mut guard = Guard(state, drop_state);
+    let output = code(&mut guard.0);
+    std::mem::forget(guard);
+    output
 }
 
 /// Runs code whose panic nobody waits to hear of.

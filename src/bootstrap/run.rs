@@ -154,7 +154,13 @@ impl Runner {
         let outcome = task::try_block_on(tokio_task, backend, async {
             let mut stop = None;
             let served = match StopReasons::watch(&groups) {
-                Ok(reasons) => serve(stop.insert(reasons), async { set_up(&groups).await }).await,
+                Ok(reasons) => {
+                    serve(
+                        stop.insert(reasons),
+                        task::Deferred::new(|| set_up(&groups)),
+                    )
+                    .await
+                }
                 Err(error) => Ok(Err(error.into())),
             };
             let drained = drain(&groups).await;
@@ -220,11 +226,10 @@ async fn serve<T, E>(
     stop: &mut StopReasons,
     set_up: impl Future<Output = Result<T, E>>,
 ) -> Result<Result<Option<T>, E>, Payload> {
-    let mut set_up = Box::pin(set_up);
-    let outcome = poll_fn(|cx| match panic::catch(|| set_up.as_mut().poll(cx)) {
-        Ok(Poll::Pending) => stop.poll(cx, false).map(|()| Ok(Ok(None))),
-        Ok(Poll::Ready(result)) => Poll::Ready(Ok(result.map(Some))),
-        Err(payload) => Poll::Ready(Err(payload)),
+    let mut set_up = Box::pin(Some(set_up));
+    let outcome = poll_fn(|cx| match panic::poll_or_unwind(set_up.as_mut(), cx) {
+        Poll::Pending => stop.poll(cx, false).map(|()| Ok(Ok(None))),
+        Poll::Ready(outcome) => Poll::Ready(outcome.map(|result| result.map(Some))),
     });
     let outcome = outcome.await;
     panic::contain("a destructor in the set-up", || drop(set_up));

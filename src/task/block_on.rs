@@ -81,7 +81,7 @@ fn drive<F: Future>(driver: &mut Driver, info: TaskInfo, future: F) -> io::Resul
     });
     let stand_in = NewTask::runtime(info).spawn_local(&driver.local.handle, stand_in);
     let mut cx = Context::from_waker(stand_in.waker());
-    let mut future = pin!(future);
+    let mut future = pin!(Some(future));
     let (mut output, is_over) = (None, Cell::new(false));
     let poll = |task| {
         if is_over.get() {
@@ -90,9 +90,10 @@ fn drive<F: Future>(driver: &mut Driver, info: TaskInfo, future: F) -> io::Resul
         let id = task.metadata().id;
         cancel::run(task);
         if due.take()
-            && let Poll::Ready(value) = cancel::as_task(id, || future.as_mut().poll(&mut cx))
+            && let Poll::Ready(outcome) =
+                cancel::as_task(id, || panic::poll_or_unwind(future.as_mut(), &mut cx))
         {
-            output = Some(value);
+            output = Some(outcome.unwrap_or_else(|payload| resume_unwind(payload)));
             is_over.set(true);
         }
     };

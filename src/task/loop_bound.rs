@@ -1,6 +1,4 @@
-//! Lets a task that was sent to a loop drive a future that cannot be sent.
-//!
-//! The future stays in a table of the loop that made it, and the task holds only its key.
+//! The futures behind `spawn_with`, whose closure is sent to a loop and makes its future there.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
@@ -8,9 +6,47 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
+use pin_project_lite::pin_project;
+
 use crate::event_loop::local;
 
-/// `Send` whatever `F` is. It works because a task is polled and dropped on its own loop only.
+pin_project! {
+    /// Calls a closure at its first poll, and is then the future that the closure returned.
+    ///
+    /// An async block would do the same, but would drop the future itself when a poll panics, and
+    /// a second panic in that destructor would abort the process.
+    #[project = DeferredFields]
+    pub(crate) enum Deferred<M, F> {
+        Waiting { make: Option<M> },
+        Made { #[pin] future: F },
+    }
+}
+
+impl<M: FnOnce() -> F, F> Deferred<M, F> {
+    pub(crate) fn new(make: M) -> Self {
+        Self::Waiting { make: Some(make) }
+    }
+}
+
+impl<M: FnOnce() -> F, F: Future> Future for Deferred<M, F> {
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        loop {
+            match self.as_mut().project() {
+                DeferredFields::Made { future } => return future.poll(cx),
+                DeferredFields::Waiting { make } => {
+                    let future = make.take().expect("it is called once")();
+                    self.set(Self::Made { future });
+                }
+            }
+        }
+    }
+}
+
+/// A future that stays in a table of the loop that made it, so that this key is `Send` whatever `F`
+/// is. That works because a task is polled and dropped on its own loop only.
 pub(super) struct LoopBound<F> {
     key: usize,
     future: PhantomData<fn() -> F>,

@@ -45,6 +45,7 @@ pub use id::{Id, id, try_id};
 pub use join::{AbortHandle, JoinHandle};
 pub use join_error::JoinError;
 pub use join_set::JoinSet;
+pub(crate) use loop_bound::Deferred;
 pub(crate) use scope::{Membership, Scope};
 pub use shutting_down::ShuttingDown;
 pub use spawn::spawn_local;

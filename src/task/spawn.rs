@@ -3,7 +3,7 @@
 use super::id::Id;
 use super::join::JoinHandle;
 use super::join_error::JoinError;
-use super::loop_bound::LoopBound;
+use super::loop_bound::{Deferred, LoopBound};
 use super::scope::{Membership, Scoped};
 use super::supervised::Supervised;
 use crate::event_loop::cancel::AbortFlag;
@@ -136,7 +136,7 @@ impl NewTask {
         if on.in_event_loop() && !makes_large(|make: F| make()) {
             self.spawn_call(on, make)
         } else {
-            self.spawn(on, async move { LoopBound::new(Box::pin(make())).await })
+            self.spawn(on, Deferred::new(|| LoopBound::new(Box::pin(make()))))
         }
     }
 
@@ -146,7 +146,7 @@ impl NewTask {
         on: &EventLoop,
         make: impl AsyncFnOnce() -> T + 'static,
     ) -> JoinHandle<T> {
-        self.spawn_local(on, async move { make().await })
+        self.spawn_local(on, Deferred::new(|| make()))
     }
 }
 

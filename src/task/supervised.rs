@@ -23,10 +23,44 @@ pin_project! {
 
 pin_project! {
     /// The record has spare bit patterns, so an `Option` of both takes no word for its tag.
+    #[project = LiveFields]
     struct Live<F> {
         #[pin]
         future: F,
         record: TaskRecord,
+    }
+}
+
+impl<F: Future> Live<F> {
+    #[inline]
+    fn of(slot: Pin<&mut Option<Self>>) -> LiveFields<'_, F> {
+        slot.as_pin_mut()
+            .expect("an ended task is not polled")
+            .project()
+    }
+
+    /// As [`panic::poll_or_unwind`], but the record outlives the future. After an error, the task
+    /// has been counted out.
+    #[inline]
+    fn poll_or_unwind(
+        slot: Pin<&mut Option<Self>>,
+        cx: &mut Context<'_>,
+    ) -> Result<Poll<F::Output>, JoinError> {
+        let mut saved = None;
+        let poll = |slot: &mut Pin<&mut Option<Self>>| {
+            let live = Self::of(slot.as_mut());
+            let polled = live.future.poll(cx);
+            if polled.is_pending() {
+                live.record.wait(cx.waker());
+            }
+            polled
+        };
+        let drop_future = |slot: &mut Pin<&mut Option<Self>>| {
+            saved = Some(Self::of(slot.as_mut()).record.clone());
+            slot.set(None);
+        };
+        panic::catch(|| panic::drop_on_unwind(slot, poll, drop_future))
+            .map_err(|payload| after_failed_poll(saved, payload))
     }
 }
 
@@ -50,22 +84,15 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let live = this.live.as_mut().as_pin_mut();
-        let live = live.expect("an ended task is not polled").project();
-        let future = Some(live.future).filter(|_| live.record.begin_poll(cx.waker()));
-        let mut outcome = match future.map(|future| panic::catch(|| future.poll(cx))) {
-            Some(Ok(Poll::Pending)) => {
-                live.record.wait(cx.waker());
-                return Poll::Pending;
+        let mut outcome = Err(JoinError::cancelled());
+        if Live::of(this.live.as_mut()).record.begin_poll(cx.waker()) {
+            match Live::poll_or_unwind(this.live.as_mut(), cx) {
+                Ok(Poll::Pending) => return Poll::Pending,
+                Ok(Poll::Ready(output)) => outcome = (this.finish)(output),
+                Err(error) => return Poll::Ready(Contained::new(Err(error))),
             }
-            Some(Ok(Poll::Ready(output))) => (this.finish)(output),
-            Some(Err(payload)) => {
-                panic::report(&live.record.info, &payload);
-                Err(JoinError::panicked(payload))
-            }
-            None => Err(JoinError::cancelled()),
-        };
-        let record = live.record.clone();
+        }
+        let record = Live::of(this.live.as_mut()).record.clone();
         if let Err(payload) = panic::catch(|| this.live.set(None)) {
             outcome = after_failed_drop(outcome, payload, &record.info);
         }
@@ -74,17 +101,21 @@ where
     }
 }
 
-/// The handle gets the task's first panic, even if that came from the future's destructor.
+#[cold]
+fn after_failed_poll(record: Option<TaskRecord>, payload: Payload) -> JoinError {
+    let record = record.expect("the unwinding has saved it");
+    panic::report(&record.info, &payload);
+    record.end();
+    JoinError::panicked(payload)
+}
+
+/// A panic in the future's destructor takes the place of the task's output.
 #[cold]
 fn after_failed_drop<T>(
     outcome: Result<T, JoinError>,
     payload: Payload,
     task: &TaskInfo,
 ) -> Result<T, JoinError> {
-    if outcome.as_ref().is_err_and(JoinError::is_panic) {
-        panic::dismiss(task, payload);
-        return outcome;
-    }
     panic::report(task, &payload);
     drop(Contained::new(outcome));
     Err(JoinError::panicked(payload))

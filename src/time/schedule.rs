@@ -9,6 +9,7 @@ use super::interval::check_period;
 use super::{now, sleep_until};
 use crate::event_loop::clock::after;
 use crate::event_loop::{EventLoop, LatchWait, TaskInfo, local};
+use crate::panic;
 use crate::task::{JoinError, JoinHandle, NewTask, yield_now};
 
 impl EventLoop {
@@ -78,20 +79,22 @@ impl EventLoop {
     }
 
     #[track_caller]
-    fn repeat(
+    fn repeat<F: FnMut() + Send + 'static>(
         &self,
         delay: Duration,
         period: Duration,
-        mut closure: impl FnMut() + Send + 'static,
+        closure: F,
         period_start: fn(Instant) -> Instant,
     ) -> JoinHandle<()> {
         check_period(period);
         let (called, mut shutdown) = (self.moment(), self.shutting_down().wait());
         self.spawn_scheduled(async move {
+            let mut closure = Some(closure);
             let mut due = after(called.on_this_loop(), delay);
             loop {
                 wait(due, &mut shutdown).await?;
-                closure();
+                let call = |slot: &mut &mut Option<_>| slot.iter_mut().for_each(|it: &mut F| it());
+                panic::drop_on_unwind(&mut closure, call, |slot| **slot = None);
                 due = after(period_start(due), period);
                 // An abort takes effect here, even while late runs are catching up.
                 yield_now().await;

@@ -128,6 +128,62 @@ fn a_futures_destructor_may_panic_as_well_as_its_poll_or_its_output() {
     });
 }
 
+/// A value that notes whether its thread is unwinding when it is dropped, and then panics.
+fn guard(seen: &Journal<bool>) -> impl Send + use<> {
+    let seen = seen.clone();
+    on_drop(move || {
+        seen.note(std::thread::panicking());
+        panic!("in a destructor");
+    })
+}
+
+/// A hand-written future, which keeps its fields through a panic as an async block does not.
+fn panics_holding<T>(guard: impl Send) -> impl Future<Output = T> + Send {
+    poll_fn(move |_| {
+        let _kept = &guard;
+        panic!("in a poll")
+    })
+}
+
+#[test]
+fn a_task_that_panics_is_dropped_while_its_thread_unwinds() {
+    isolated(&[], || {
+        let (seen, group) = (Journal::new(), group(1));
+        let [a, b, c, d, e] = [(); 5].map(|()| guard(&seen));
+        let errors = run(async {
+            let repeated = move || {
+                let _kept = &e;
+                panic!("in a poll")
+            };
+            let tasks: [task::JoinHandle<()>; _] = [
+                group.spawn(panics_holding(a)),
+                task::spawn_local(panics_holding(b)),
+                group.spawn_with(|| panics_holding(c)),
+                current().spawn_with(|| panics_holding(d)),
+                group.next().schedule_at_fixed_rate(ms(0), HOUR, repeated),
+            ];
+            futures::future::join_all(tasks).await
+        });
+        for error in errors {
+            assert_says(error.unwrap_err(), "in a poll");
+        }
+        assert_eq!(seen.entries(), [true; 5]);
+        assert!(run(group.shutdown_gracefully()).is_clean());
+    });
+}
+
+#[test]
+fn a_main_future_that_panics_is_dropped_while_its_thread_unwinds() {
+    isolated(&[], || {
+        let seen = Journal::new();
+        let blocked = || loopgroup::block_on(panics_holding::<()>(guard(&seen)));
+        assert_says(panic_of(blocked), "in a poll");
+        let set_up = |_: &_| panics_holding::<std::io::Result<()>>(guard(&seen));
+        assert_says(panic_of(|| loopgroup::run(set_up)), "in a poll");
+        assert_eq!(seen.entries(), [true; 2]);
+    });
+}
+
 #[test]
 fn an_unread_output_or_payload_may_panic_when_dropped() {
     isolated(&[], || {
