@@ -134,6 +134,18 @@ pub trait Decoder {
         }
     }
 
+    /// The message that an empty frame stands for, when this decoder is the inner one of a
+    /// [`Stacked`]. By default there is none, which is right for a decoder that finds its own
+    /// boundaries. One that takes each frame whole, as for protobuf, returns its empty message.
+    ///
+    /// # Errors
+    ///
+    /// As for [`decode`](Self::decode).
+    #[inline]
+    fn decode_empty(&mut self) -> io::Result<Option<Self::Item>> {
+        Ok(None)
+    }
+
     /// How much input the decoder has moved to a buffer of its own, and has yet to decode.
     ///
     /// A decoder that leaves a frame in `src` until it is whole needs only the default of zero.
@@ -219,6 +231,10 @@ impl<D: Decoder, E> Decoder for (D, E) {
         self.0.decode_eof(src)
     }
 
+    fn decode_empty(&mut self) -> io::Result<Option<D::Item>> {
+        self.0.decode_empty()
+    }
+
     fn undecoded_bytes(&self) -> usize {
         self.0.undecoded_bytes()
     }
@@ -252,6 +268,10 @@ macro_rules! through_pointer {
 
             fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<C::Item>> {
                 (**self).decode_eof(src)
+            }
+
+            fn decode_empty(&mut self) -> io::Result<Option<C::Item>> {
+                (**self).decode_empty()
             }
 
             fn undecoded_bytes(&self) -> usize {

@@ -13,7 +13,8 @@ use super::{Decoder, Encoder, WriteBuf};
 /// ```
 ///
 /// A frame is never empty, and its boundaries mean nothing: they follow the reads. Nothing is held
-/// back and nothing fails.
+/// back and nothing fails. Inside a [`Stacked`](super::Stacked) it gives the outer codec's frames,
+/// empty ones too.
 ///
 /// ```
 /// use loopgroup::codec::{BytesCodec, Decoder};
@@ -62,6 +63,10 @@ impl Decoder for BytesCodec {
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
         let size = src.len().min(self.max);
         Ok((size > 0).then(|| src.split_to(size).freeze()))
+    }
+
+    fn decode_empty(&mut self) -> io::Result<Option<Bytes>> {
+        Ok(Some(Bytes::new()))
     }
 }
 

@@ -18,10 +18,12 @@ use crate::io_error::invalid_data;
 ///
 /// `Inner` gets one frame at a time, and the next only when it asks for more. So its messages may
 /// span frames or share one, and a decoder that takes all of its input sees exactly one frame.
-/// An empty frame carries nothing, in either direction. Where that is a message, as in protobuf,
-/// convert with [`handler_fn`](crate::pipeline::Pipeline::handler_fn) and
-/// [`outbound_fn`](crate::pipeline::Pipeline::outbound_fn) instead. An error of `Outer`'s in the
-/// middle of a message is final, since the two ends of that message must not be joined.
+/// An error of `Outer`'s in the middle of a message is final, since the two ends of that message
+/// must not be joined.
+///
+/// A message that `Inner` encodes as no bytes goes out as an empty frame, unless `Inner` is
+/// [a stream](Self::max_encoded_frame). An empty frame that comes between two messages is given
+/// to [`Decoder::decode_empty`].
 ///
 /// ```
 /// use loopgroup::codec::{Decoder, LengthFieldCodec, LinesCodec, Stacked};
@@ -39,7 +41,8 @@ pub struct Stacked<Outer, Inner> {
     /// What `outer` has decoded and `inner` has not.
     unread: BytesMut,
     max_unread: usize,
-    max_encoded_frame: usize,
+    /// Set if `inner` is a stream, whose frames are not messages.
+    max_encoded_frame: Option<usize>,
     /// Whether a frame has been lost from the middle of a message.
     has_gap: bool,
     /// Whether `outer` has given its last frame, so that `inner` is at the end of its input.
@@ -54,7 +57,7 @@ impl<Outer, Inner> Stacked<Outer, Inner> {
             inner,
             unread: BytesMut::new(),
             max_unread: DEFAULT_MAX_UNREAD as usize,
-            max_encoded_frame: usize::MAX,
+            max_encoded_frame: None,
             has_gap: false,
             outer_has_ended: false,
         }
@@ -74,8 +77,9 @@ impl<Outer, Inner> Stacked<Outer, Inner> {
         self
     }
 
-    /// Cuts what `Inner` encodes into frames of up to `bytes`. Set this to `Outer`'s limit if `Inner`
-    /// is a stream, such as a compressor, whose flush can give any amount. By default nothing is cut.
+    /// Treats `Inner` as a stream, such as a compressor, that may hold output back and then give any
+    /// amount. What it encodes is cut into frames of up to `bytes`, which should be `Outer`'s limit,
+    /// and no frame is empty. By default each message is one frame.
     ///
     /// # Panics
     ///
@@ -87,7 +91,7 @@ impl<Outer, Inner> Stacked<Outer, Inner> {
             bytes > 0,
             "the maximum frame size is 0, but must be at least 1"
         );
-        self.max_encoded_frame = bytes;
+        self.max_encoded_frame = Some(bytes);
         self
     }
 }
@@ -110,7 +114,8 @@ impl<Outer: Decoder<Item: AsRef<[u8]>>, Inner: Decoder> Stacked<Outer, Inner> {
                 return Err(no_frame_in(self.unread.len(), self.max_unread));
             }
             let frame = next_frame(&mut self.outer);
-            self.has_gap = frame.is_err() && self.unread.len() + self.inner.undecoded_bytes() > 0;
+            let is_in_message = self.unread.len() + self.inner.undecoded_bytes() > 0;
+            self.has_gap = frame.is_err() && is_in_message;
             let Some(frame) = frame? else {
                 if self.unread.is_empty() {
                     // An idle connection holds no buffer.
@@ -118,6 +123,12 @@ impl<Outer: Decoder<Item: AsRef<[u8]>>, Inner: Decoder> Stacked<Outer, Inner> {
                 }
                 return Ok(None);
             };
+            if frame.as_ref().is_empty()
+                && !is_in_message
+                && let Some(message) = self.inner.decode_empty()?
+            {
+                return Ok(Some(message));
+            }
             self.unread.extend_from_slice(frame.as_ref());
         }
     }
@@ -141,26 +152,35 @@ impl<Outer: Decoder<Item: AsRef<[u8]>>, Inner: Decoder> Decoder for Stacked<Oute
         self.inner.decode_eof(&mut self.unread)
     }
 
+    fn decode_empty(&mut self) -> io::Result<Option<Inner::Item>> {
+        let mut frame = self.outer.decode_empty().transpose();
+        self.pull(|_| frame.take().transpose())
+    }
+
     fn undecoded_bytes(&self) -> usize {
         self.outer.undecoded_bytes() + self.unread.len() + self.inner.undecoded_bytes()
     }
 }
 
 impl<Outer: Encoder<In: From<Bytes>>, Inner: Encoder> Stacked<Outer, Inner> {
-    /// Makes frames of what `encode` gets from `inner`.
+    /// Makes frames of what `encode` gets from `inner`. Returns whether it got anything.
     fn wrap(
         &mut self,
         dst: &mut WriteBuf,
         encode: impl FnOnce(&mut Inner, &mut WriteBuf) -> io::Result<()>,
-    ) -> io::Result<()> {
+    ) -> io::Result<bool> {
         let mut frame = WriteBuf::new();
         encode(&mut self.inner, &mut frame)?;
         let mut rest = frame.into_bytes();
+        let (has_output, most) = (
+            !rest.is_empty(),
+            self.max_encoded_frame.unwrap_or(usize::MAX),
+        );
         while !rest.is_empty() {
-            let frame = rest.split_to(rest.len().min(self.max_encoded_frame));
+            let frame = rest.split_to(rest.len().min(most));
             self.outer.encode(frame.into(), dst)?;
         }
-        Ok(())
+        Ok(has_output)
     }
 }
 
@@ -168,7 +188,11 @@ impl<Outer: Encoder<In: From<Bytes>>, Inner: Encoder> Encoder for Stacked<Outer,
     type In = Inner::In;
 
     fn encode(&mut self, item: Inner::In, dst: &mut WriteBuf) -> io::Result<()> {
-        self.wrap(dst, |inner, frame| inner.encode(item, frame))
+        let has_output = self.wrap(dst, |inner, frame| inner.encode(item, frame))?;
+        if !has_output && self.max_encoded_frame.is_none() {
+            self.outer.encode(Bytes::new().into(), dst)?;
+        }
+        Ok(())
     }
 
     fn encode_flush(&mut self, dst: &mut WriteBuf) -> io::Result<()> {

@@ -4,7 +4,9 @@ use std::io::{self, ErrorKind};
 
 use bytes::{Bytes, BytesMut};
 use futures::SinkExt;
-use loopgroup::codec::{Decoder, Encoder, LengthFieldCodec, LinesCodec, Stacked, WriteBuf};
+use loopgroup::codec::{
+    BytesCodec, Decoder, Encoder, LengthFieldCodec, LinesCodec, Stacked, WriteBuf,
+};
 use loopgroup::pipeline::{Context, Framed, Pipeline};
 use proptest::prelude::*;
 
@@ -54,7 +56,8 @@ impl Encoder for Holder {
 }
 
 fn three() -> impl Decoder<Item = String> + Encoder<In = String> {
-    Stacked::new(lengths(), Box::new(Holder::default())).stack(LinesCodec::new(80))
+    let held = Stacked::new(lengths(), Box::new(Holder::default())).max_encoded_frame(255);
+    held.stack(LinesCodec::new(80))
 }
 
 proptest! {
@@ -206,4 +209,45 @@ fn a_long_flush_is_cut_into_frames() {
     });
     channel.push(frame(b"abc\ndefgh\n"));
     assert_eq!(channel.take(), "\x04abc\n\x04defg\x02h\n");
+}
+
+const WITH_EMPTY_FRAMES: &[u8] = b"\x00\x01a\x00\x00\x01b\x00";
+const WITH_EMPTY_MESSAGES: [&str; 6] = ["", "a", "", "", "b", ""];
+
+/// Codecs whose messages are the frames of [`lengths`], through every kind of wrapper.
+fn whole_frames() -> impl Decoder<Item = Bytes> + Encoder<In = Bytes> {
+    let inner = Stacked::new(BytesCodec::new(), (BytesCodec::new(), BytesCodec::new()));
+    Stacked::new(lengths(), BytesCodec::new()).stack(Box::new(inner))
+}
+
+#[test]
+fn an_empty_frame_is_decoded_as_an_empty_message() {
+    let (mut codec, mut input) = (whole_frames(), BytesMut::from(WITH_EMPTY_FRAMES));
+    let messages = std::iter::from_fn(|| codec.decode_eof(&mut input).unwrap());
+    assert_eq!(Vec::from_iter(messages), WITH_EMPTY_MESSAGES);
+}
+
+#[test]
+fn an_empty_message_is_encoded_as_an_empty_frame_and_a_flush_is_not() {
+    let (mut codec, mut output) = (whole_frames(), WriteBuf::new());
+    for message in WITH_EMPTY_MESSAGES {
+        codec.encode(message.into(), &mut output).unwrap();
+        codec.encode_flush(&mut output).unwrap();
+    }
+    codec.encode_eof(&mut output).unwrap();
+    let mut wire = BytesMut::new();
+    bytes::BufMut::put(&mut wire, output);
+    assert_eq!(wire, WITH_EMPTY_FRAMES);
+}
+
+#[test]
+fn an_empty_frame_means_nothing_to_a_decoder_that_finds_its_own_boundaries() {
+    let (mut channel, _) = start(async |stream, _| {
+        Pipeline::new(stream)
+            .codec(lines_in_frames())
+            .run(echo)
+            .await
+    });
+    channel.push(b"\x00\x01a\x00\x01\n\x00");
+    assert_eq!(channel.take(), "\x02a\n");
 }
