@@ -2,7 +2,39 @@
 
 use std::error::Error;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
+
+use super::counters::SharedCounter;
+use super::task_info::TaskInfo;
+use crate::sync::{Mutex, lock};
+use crate::sys;
+
+/// A full loop may refuse millions of tasks in a second, so it warns of one in this much time.
+const WARNING_PERIOD: Duration = Duration::from_secs(10);
+
+/// The user's tasks that one loop has refused.
+#[derive(Default)]
+pub(crate) struct Refusals {
+    pub(crate) count: SharedCounter,
+    warned_at: Mutex<Option<Instant>>,
+}
+
+impl Refusals {
+    /// Logs that `task` is lost, unless another has been logged lately.
+    pub(crate) fn warn(&self, task: &TaskInfo, error: &SpawnError) {
+        let (now, mut warned_at) = (sys::now(), lock(&self.warned_at));
+        if warned_at.is_none_or(|at| now - at >= WARNING_PERIOD) {
+            *warned_at = Some(now);
+            drop(warned_at);
+            let count = self.count.get();
+            log!(
+                warn,
+                "{task} will never run: {error} ({count} refused so far)"
+            );
+        }
+    }
+}
 
 /// A loop refused a task or a closure, which has been dropped.
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use std::{fmt, io};
 use super::cancel::{self, Cancellation, Runnable};
 use super::config::LoopConfig;
 use super::counters::Counters;
-use super::error::{Cause, SpawnError};
+use super::error::{Cause, Refusals, SpawnError};
 use super::id::LoopId;
 use super::inbox::{Inbox, Pushed};
 use super::latch::Latch;
@@ -102,6 +102,7 @@ pub(crate) struct Shared {
     pub(crate) config: LoopConfig,
     pub(super) observer: Arc<dyn LoopObserver>,
     pub(crate) counters: Counters,
+    pub(crate) refusals: Refusals,
     pub(crate) tasks: TaskList,
     pub(crate) poll_tracker: Option<Arc<PollTracker>>,
     pub(crate) tokio: TokioRuntime,
@@ -131,6 +132,7 @@ impl EventLoop {
             config,
             observer,
             counters: Counters::default(),
+            refusals: Refusals::default(),
             tasks: TaskList::default(),
             selector,
             inbox: Inbox::new(),
@@ -186,6 +188,7 @@ impl EventLoop {
     pub fn metrics(&self) -> Metrics {
         let mut metrics = Metrics::read(&self.shared.counters);
         metrics.queue_depth += self.shared.inbox.len() as u64;
+        metrics.tasks_refused = self.shared.refusals.count.get();
         metrics.dead_loops = self.cause_of_death().is_some().into();
         let tokio = self.shared.tokio.read();
         metrics.tokio_tasks = tokio.live_tasks;

@@ -24,6 +24,8 @@ pub struct Metrics {
     pub tasks_live: u64,
     /// Tasks and closures accepted so far.
     pub tasks_spawned: u64,
+    /// Tasks and closures refused so far, because the loop was full, had stopped or got no thread.
+    pub tasks_refused: u64,
     /// Polls of tasks so far.
     pub polls: u64,
     /// Turns so far. Each asks the selector once.
@@ -72,6 +74,7 @@ impl Metrics {
         Self {
             tasks_live: counters.foreground.live() + counters.background.live(),
             tasks_spawned: counters.foreground.spawned() + counters.background.spawned(),
+            tasks_refused: 0,
             polls: counters.polls.get(),
             turns: counters.turns.get(),
             queue_depth: counters.queued.get(),
@@ -100,6 +103,7 @@ impl Sum for Metrics {
         readings.fold(Self::default(), |a, b| Self {
             tasks_live: a.tasks_live + b.tasks_live,
             tasks_spawned: a.tasks_spawned + b.tasks_spawned,
+            tasks_refused: a.tasks_refused + b.tasks_refused,
             polls: a.polls + b.polls,
             turns: a.turns + b.turns,
             queue_depth: a.queue_depth + b.queue_depth,

@@ -8,7 +8,7 @@ use futures_channel::oneshot;
 
 use super::join::JoinHandle;
 use super::pool::POOL;
-use super::spawn::{NewTask, launch, refuse};
+use super::spawn::NewTask;
 use crate::event_loop::{EventLoop, LoopId, TaskInfo, local};
 use crate::panic::{self, Contained};
 
@@ -43,10 +43,7 @@ where
 {
     let new_task = NewTask::user(TaskInfo::here().named("blocking job"));
     let local = local::require("`spawn_blocking`");
-    match new_task.admit(&local.handle) {
-        Ok(record) => launch(&local.handle, record, unblock(job), Ok),
-        Err(error) => refuse(job, error),
-    }
+    new_task.spawn_from(&local.handle, job, unblock, Ok)
 }
 
 /// Hands `job` to the pool now. The future passes its panic on to the awaiting task.

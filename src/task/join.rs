@@ -9,10 +9,10 @@ use std::task::{Context, Poll, Wake, Waker};
 use super::id::Id;
 use super::join_error::JoinError;
 use crate::event_loop::cancel::AbortFlag;
-use crate::event_loop::{EventLoop, LoopId, Runnable, SpawnError, TaskMeta, budget, local, task};
+use crate::event_loop::{EventLoop, LoopId, SpawnError, TaskInfo, TaskMeta, budget, local};
 use crate::panic::{self, Contained};
 
-type Task<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
+pub(super) type RawTask<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
 
 /// A future that resolves to a task's output, or to the reason why there is none.
 ///
@@ -20,6 +20,10 @@ type Task<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
 /// shutdown. By then the task's future has been dropped, and a panic in its destructor counts as
 /// the task's. Dropping the handle lets the task go on, unless it was made to
 /// [abort on drop](Self::abort_on_drop).
+///
+/// If the handle of a refused task is dropped without having been awaited or
+/// [detached](Self::detach), a warning names the task and the cause. A loop logs at most one of
+/// those in ten seconds, and counts every refusal in its [metrics](crate::Metrics::tasks_refused).
 ///
 /// ```
 /// # loopgroup::block_on(async {
@@ -43,33 +47,60 @@ pub struct JoinHandle<T>(Spawn<T>);
 enum Spawn<T> {
     /// The task is only taken out by the drop.
     Spawned {
-        task: Option<Task<T>>,
+        task: Option<RawTask<T>>,
         waker: Waker,
     },
-    Rejected(Id, SpawnError),
+    Refused(Box<RefusedTask>),
+}
+
+struct RefusedTask {
+    id: Id,
+    error: SpawnError,
+    /// Kept until the program has been given the error. What is still here at the drop is logged.
+    unheard: Option<(EventLoop, TaskInfo)>,
+}
+
+impl RefusedTask {
+    fn tell(&mut self) -> SpawnError {
+        self.unheard = None;
+        self.error.clone()
+    }
+}
+
+impl Drop for RefusedTask {
+    fn drop(&mut self) {
+        if let Some((event_loop, task)) = &self.unheard {
+            event_loop.shared.refusals.warn(task, &self.error);
+        }
+    }
 }
 
 impl<T> JoinHandle<T> {
-    /// Queues a new task on its loop.
     #[inline]
-    pub(super) fn launch(
-        event_loop: &EventLoop,
-        background: bool,
-        (runnable, task): (Runnable, Task<T>),
-    ) -> Self {
-        let waker = runnable.waker();
-        match task::launch(event_loop, runnable, background) {
-            Ok(()) => Self(Spawn::Spawned {
-                task: Some(task),
-                waker,
-            }),
-            Err(error) => Self::rejected(error),
-        }
+    pub(super) fn spawned(task: RawTask<T>, waker: Waker) -> Self {
+        let task = Some(task);
+        Self(Spawn::Spawned { task, waker })
     }
 
+    /// `users_task` is `None` for a task of the runtime's own, which is neither counted nor logged.
     #[cold]
-    pub(super) fn rejected(error: SpawnError) -> Self {
-        Self(Spawn::Rejected(Id::next(), error))
+    pub(super) fn refused(on: &EventLoop, users_task: Option<TaskInfo>, error: SpawnError) -> Self {
+        let unheard = users_task.map(|task| (on.clone(), task));
+        on.shared.refusals.count.add(unheard.is_some().into());
+        let id = Id::next();
+        Self(Spawn::Refused(Box::new(RefusedTask { id, error, unheard })))
+    }
+
+    pub(super) fn is_refused(&self) -> bool {
+        matches!(self.0, Spawn::Refused(_))
+    }
+
+    /// As `detach`, but a refusal is logged too, since callers that forget a task often ignore errors.
+    pub(super) fn forget(self) -> Result<(), SpawnError> {
+        match &self.0 {
+            Spawn::Spawned { .. } => Ok(()),
+            Spawn::Refused(refused) => Err(refused.error.clone()),
+        }
     }
 
     /// The task's id. A task that its loop refused has one too.
@@ -79,7 +110,7 @@ impl<T> JoinHandle<T> {
             Spawn::Spawned { task, .. } => {
                 Id(task.as_ref().expect("only the drop takes it").metadata().id)
             }
-            Spawn::Rejected(id, _) => *id,
+            Spawn::Refused(refused) => refused.id,
         }
     }
 
@@ -87,11 +118,11 @@ impl<T> JoinHandle<T> {
     ///
     /// # Errors
     ///
-    /// Returns the reason why the loop refused the task, which dropping the handle would hide.
-    pub fn detach(self) -> Result<(), SpawnError> {
-        match &self.0 {
+    /// Returns the reason why the loop refused the task, which is then not logged.
+    pub fn detach(mut self) -> Result<(), SpawnError> {
+        match &mut self.0 {
             Spawn::Spawned { .. } => Ok(()),
-            Spawn::Rejected(_, error) => Err(error.clone()),
+            Spawn::Refused(refused) => Err(refused.tell()),
         }
     }
 
@@ -136,14 +167,14 @@ impl<T> JoinHandle<T> {
                 let polled = task.poll(&mut Context::from_waker(waker));
                 polled.map(Contained::into_inner)
             }
-            Spawn::Rejected(_, error) => Poll::Ready(Err(error.clone().into())),
+            Spawn::Refused(refused) => Poll::Ready(Err(refused.tell().into())),
         }
     }
 
     pub(super) fn waker(&self) -> &Waker {
         match &self.0 {
             Spawn::Spawned { waker, .. } => waker,
-            Spawn::Rejected(..) => Waker::noop(),
+            Spawn::Refused(_) => Waker::noop(),
         }
     }
 }
@@ -164,7 +195,7 @@ impl<T> Future for JoinHandle<T> {
                 polled.map(Contained::into_inner)
             }
             // A task that retries refused spawns must still let its loop get on.
-            Spawn::Rejected(_, error) => budget::poll_spend(cx).map(|()| Err(error.clone().into())),
+            Spawn::Refused(refused) => budget::poll_spend(cx).map(|()| Err(refused.tell().into())),
         }
     }
 }

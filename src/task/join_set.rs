@@ -150,6 +150,11 @@ impl<T> JoinSet<T> {
     }
 
     fn watch(&mut self, mut handle: JoinHandle<T>) {
+        if handle.is_refused() {
+            // It is not polled yet, so that the refusal is logged if nobody ever joins it.
+            let key = self.tasks.insert(SetTask::Watched(handle));
+            return self.ended.waker_for(key).wake();
+        }
         // A used handle panics here, before the set has changed.
         let early = handle
             .is_finished()

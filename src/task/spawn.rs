@@ -1,14 +1,14 @@
 //! Starting tasks and closures on a loop.
 
 use super::id::Id;
-use super::join::JoinHandle;
+use super::join::{JoinHandle, RawTask};
 use super::join_error::JoinError;
 use super::loop_bound::{Deferred, LoopBound};
 use super::scope::{Membership, Scoped};
 use super::supervised::Supervised;
 use crate::event_loop::cancel::AbortFlag;
-use crate::event_loop::task::schedule;
-use crate::event_loop::{EventLoop, SpawnError, TaskInfo, TaskMeta, TaskRecord, local};
+use crate::event_loop::task::{launch, schedule};
+use crate::event_loop::{EventLoop, Runnable, SpawnError, TaskInfo, TaskMeta, TaskRecord, local};
 use crate::panic;
 
 /// Evaluates `$spawn` with `$future` on the heap if it is large, where async-task would put it anyway.
@@ -35,9 +35,9 @@ pub(crate) fn makes_large<A, F>(_call: impl FnOnce(A) -> F) -> bool {
 
 /// A task that is about to be spawned.
 pub(crate) struct NewTask {
-    pub(super) info: TaskInfo,
-    /// Whether the limit on pending tasks applies.
-    limited: bool,
+    info: TaskInfo,
+    /// The limit on pending tasks applies to a user's task, and its refusal is counted and logged.
+    is_users: bool,
 }
 
 impl NewTask {
@@ -45,16 +45,16 @@ impl NewTask {
     pub(crate) fn user(info: TaskInfo) -> Self {
         Self {
             info,
-            limited: true,
+            is_users: true,
         }
     }
 
-    /// A task of the runtime's own, which a full loop still takes.
+    /// A task of the runtime's own, which a full loop still takes, and a stopped one drops silently.
     #[inline]
     pub(crate) fn runtime(info: TaskInfo) -> Self {
         Self {
             info,
-            limited: false,
+            is_users: false,
         }
     }
 
@@ -74,15 +74,27 @@ impl NewTask {
         T: Send + 'static,
         M: Fn(F::Output) -> Result<T, JoinError> + Send + 'static,
     {
-        match self.admit(on) {
-            Ok(record) => launch(on, record, future, finish),
-            Err(error) => refuse(future, error),
-        }
+        self.spawn_from(on, future, |future| future, finish)
     }
 
+    /// Like `spawn_then`, for a future that is made from `input` only if the loop admits the task.
     #[inline(always)]
-    pub(super) fn admit(self, on: &EventLoop) -> Result<TaskRecord, SpawnError> {
-        TaskRecord::admit(on, self.info, self.limited)
+    pub(super) fn spawn_from<I, F, T, M>(
+        self,
+        on: &EventLoop,
+        input: I,
+        make: impl FnOnce(I) -> F,
+        finish: M,
+    ) -> JoinHandle<T>
+    where
+        F: Future + Send + 'static,
+        T: Send + 'static,
+        M: Fn(F::Output) -> Result<T, JoinError> + Send + 'static,
+    {
+        self.start(on, input, |input, record| {
+            let future = make(input);
+            builder(on, None).spawn(|_| Supervised::new(future, finish, record), schedule)
+        })
     }
 
     /// `on` must be the calling thread's loop.
@@ -114,18 +126,36 @@ impl NewTask {
         aborted: Option<AbortFlag>,
     ) -> JoinHandle<F::Output> {
         debug_assert!(on.in_event_loop());
-        match self.admit(on) {
+        self.start(on, future, |future, record| {
+            builder(on, aborted).spawn_local(|_| Supervised::new(future, Ok, record), schedule)
+        })
+    }
+
+    /// Every spawn comes through here: the loop admits the task, `allocate` makes it, and it is queued.
+    #[inline(always)]
+    fn start<I, T>(
+        self,
+        on: &EventLoop,
+        input: I,
+        allocate: impl FnOnce(I, TaskRecord) -> (Runnable, RawTask<T>),
+    ) -> JoinHandle<T> {
+        let background = self.info.is_background();
+        let users_task = self.is_users.then(|| self.info.clone());
+        let error = match TaskRecord::admit(on, self.info, self.is_users) {
             Ok(record) => {
-                let background = record.info.is_background();
-                let supervised = |_: &_| Supervised::new(future, Ok, record);
-                JoinHandle::launch(
-                    on,
-                    background,
-                    builder(on, aborted).spawn_local(supervised, schedule),
-                )
+                let (runnable, task) = allocate(input, record);
+                let waker = runnable.waker();
+                match launch(on, runnable, background) {
+                    Ok(()) => return JoinHandle::spawned(task, waker),
+                    Err(error) => error,
+                }
             }
-            Err(error) => refuse(future, error),
-        }
+            Err(error) => {
+                panic::contain("the destructor of a refused task", || drop(input));
+                error
+            }
+        };
+        JoinHandle::refused(on, users_task, error)
     }
 
     pub(crate) fn spawn_with<F, T>(self, on: &EventLoop, make: F) -> JoinHandle<T>
@@ -151,35 +181,8 @@ impl NewTask {
 }
 
 #[inline]
-pub(super) fn launch<F, T, M>(
-    on: &EventLoop,
-    record: TaskRecord,
-    future: F,
-    finish: M,
-) -> JoinHandle<T>
-where
-    F: Future + Send + 'static,
-    T: Send + 'static,
-    M: Fn(F::Output) -> Result<T, JoinError> + Send + 'static,
-{
-    let background = record.info.is_background();
-    let supervised = |_: &_| Supervised::new(future, finish, record);
-    JoinHandle::launch(
-        on,
-        background,
-        builder(on, None).spawn(supervised, schedule),
-    )
-}
-
-#[inline]
 fn builder(on: &EventLoop, aborted: Option<AbortFlag>) -> async_task::Builder<TaskMeta> {
     async_task::Builder::new().metadata(TaskMeta::new(Id::next().0, on.id(), aborted))
-}
-
-#[cold]
-pub(super) fn refuse<F, T>(future: F, error: SpawnError) -> JoinHandle<T> {
-    panic::contain("the destructor of a refused task", || drop(future));
-    JoinHandle::rejected(error)
 }
 
 /// Starts a task on the current loop. Neither the future nor its output need be `Send`.
@@ -210,7 +213,8 @@ pub fn spawn_local<F: Future + 'static>(future: F) -> JoinHandle<F::Output> {
 impl EventLoop {
     /// Starts a task on this loop, from any thread.
     ///
-    /// If the loop is full or has shut down, the future is dropped and the handle says why.
+    /// If the loop is full or has shut down, the future is dropped and the handle says why. If the
+    /// handle is dropped unread, a warning does.
     #[inline]
     #[track_caller]
     pub fn spawn<F>(&self, future: F) -> JoinHandle<F::Output>
@@ -258,10 +262,10 @@ impl EventLoop {
     ///
     /// # Errors
     ///
-    /// Fails if the loop is full, has shut down, or cannot start its thread.
+    /// Fails if the loop is full, has shut down, or cannot start its thread. That is logged as well.
     #[track_caller]
     pub fn execute(&self, closure: impl FnOnce() + Send + 'static) -> Result<(), SpawnError> {
-        self.submit(closure).detach()
+        self.submit(closure).forget()
     }
 
     /// Runs a closure at once if this is the loop's thread, and [queues](Self::execute) it

@@ -11,7 +11,7 @@ impl Spawn for EventLoop {
     #[track_caller]
     fn spawn_obj(&self, future: FutureObj<'static, ()>) -> Result<(), SpawnError> {
         self.spawn(future)
-            .detach()
+            .forget()
             .map_err(|_| SpawnError::shutdown())
     }
 
@@ -49,7 +49,7 @@ impl LocalSpawn for LocalSpawner {
             return Err(SpawnError::shutdown());
         }
         super::spawn::spawn_local(future)
-            .detach()
+            .forget()
             .map_err(|_| SpawnError::shutdown())
     }
 

@@ -23,6 +23,7 @@ mod loop_locals;
 mod metrics;
 mod panics;
 mod random_lives;
+mod refusals;
 mod report;
 mod run;
 mod scheduling;
