@@ -86,7 +86,7 @@ impl LoopObserver for Standalone {
 impl Driver {
     /// A loop has one driver, so only the first call gets it.
     pub(crate) fn take(event_loop: &EventLoop) -> Option<Self> {
-        let selector = lock(&event_loop.shared.undriven).take()?;
+        let selector = lock(&event_loop.shared.unclaimed_selector).take()?;
         let (io_ratio, now) = (event_loop.shared.config.io_ratio, sys::now());
         Some(Self {
             _entry: DirectoryEntry::new(event_loop),
@@ -104,7 +104,7 @@ impl Driver {
     /// A new loop for the calling thread to run, as `block_on` and the test channel use.
     pub(crate) fn standalone(config: LoopConfig) -> io::Result<Self> {
         let event_loop = EventLoop::open(config, Arc::new(Standalone))?;
-        event_loop.ensure_started()?;
+        event_loop.ensure_running()?;
         Ok(Self::take(&event_loop).expect("a new loop has no driver yet"))
     }
 

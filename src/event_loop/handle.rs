@@ -1,7 +1,8 @@
 //! The handle to a loop, and the state behind it that any thread may touch.
 
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, OnceLock, TryLockError};
+use std::sync::atomic::AtomicU8;
+use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
 use super::cancel::{self, Cancellation, Runnable};
@@ -15,7 +16,7 @@ use super::metrics::Metrics;
 use super::task_list::{PollTracker, TaskList};
 use super::tokio_runtime::TokioRuntime;
 use crate::panic::{self, Contained};
-use crate::sync::{AtomicBool, Mutex, Ordering, fence, lock};
+use crate::sync::{Mutex, Ordering, fence, lock};
 use crate::sys::{self, Backend, Selector, SelectorHandle};
 
 /// A handle to one event loop: a thread with its own selector, task queues and timers.
@@ -67,6 +68,19 @@ pub enum State {
     Terminated,
 }
 
+/// Where a loop's thread is in its life. The phases only advance, except that a start which fails
+/// goes back to `NotStarted`.
+#[derive(Clone, Copy)]
+enum Phase {
+    NotStarted,
+    /// The thread factory has been called, and has not returned.
+    Starting,
+    Running,
+    /// Submissions are refused, and the loop's current turn is its last.
+    Stopping,
+    Terminated,
+}
+
 /// Whoever made a loop, as the loop sees them.
 pub(crate) trait LoopObserver: Send + Sync {
     /// The loop has its first work. Some thread must now run a `Driver` for it.
@@ -109,21 +123,20 @@ pub(crate) struct Shared {
     pub(crate) selector: SelectorHandle,
     pub(super) inbox: Inbox<Message>,
     shutdown_hooks: Mutex<Vec<Contained<Hook>>>,
-    /// The selector's own side, until a driver takes it.
-    pub(super) undriven: Mutex<Option<Selector>>,
-    /// Held while the thread is being started.
-    starting: Mutex<()>,
-    started: AtomicBool,
-    /// Once set, submissions are refused and the loop's current turn is its last.
-    stopping: AtomicBool,
-    terminated: AtomicBool,
+    /// A [`Phase`]. Only `Terminated` publishes other data, so the other accesses are relaxed: it
+    /// is the inbox that decides whether a message is accepted.
+    phase: AtomicU8,
+    /// Other submitters wait here while the phase is `Starting`.
+    start_lock: Mutex<()>,
+    /// The selector, until the loop's thread takes it.
+    pub(super) unclaimed_selector: Mutex<Option<Selector>>,
     cause_of_death: OnceLock<String>,
 }
 
 impl EventLoop {
     /// Opens the selector. The thread starts on first use.
     pub(crate) fn open(config: LoopConfig, observer: Arc<dyn LoopObserver>) -> io::Result<Self> {
-        let (undriven, selector) = Selector::open(config.backend, config.tokio_task.is_none())?;
+        let (owned, selector) = Selector::open(config.backend, config.tokio_task.is_none())?;
         let poll_tracker = config.track_polls.then(Arc::default);
         let shared = Arc::new(Shared {
             id: LoopId::next(),
@@ -137,11 +150,9 @@ impl EventLoop {
             selector,
             inbox: Inbox::new(),
             shutdown_hooks: Mutex::default(),
-            undriven: Mutex::new(Some(undriven)),
-            starting: Mutex::new(()),
-            started: AtomicBool::new(false),
-            stopping: AtomicBool::new(false),
-            terminated: AtomicBool::new(false),
+            phase: AtomicU8::new(Phase::NotStarted as u8),
+            start_lock: Mutex::new(()),
+            unclaimed_selector: Mutex::new(Some(owned)),
             cause_of_death: OnceLock::new(),
         });
         Ok(Self { shared })
@@ -170,8 +181,8 @@ impl EventLoop {
 
     /// Where the loop is in its life.
     pub fn state(&self) -> State {
-        // Acquire pairs with `terminate`.
-        if self.shared.terminated.load(Ordering::Acquire) {
+        if self.has_reached(Phase::Terminated) {
+            fence(Ordering::Acquire); // Pairs with `terminate`.
             State::Terminated
         } else if self.is_stopping() {
             State::ShutDown
@@ -259,45 +270,55 @@ impl EventLoop {
         ))
     }
 
-    // Starting.
-
     #[inline]
-    pub(crate) fn has_started(&self) -> bool {
-        // Relaxed: the flag guards no data, and a stale `false` leads to the lock.
-        self.shared.started.load(Ordering::Relaxed)
+    fn has_reached(&self, phase: Phase) -> bool {
+        self.shared.phase.load(Ordering::Relaxed) >= phase as u8
     }
 
-    /// If this fails the loop stays as it was, and the next submission tries again.
+    /// Returns whether the phase was `from`.
+    fn change_phase(&self, from: Phase, to: Phase) -> bool {
+        let (phase, order) = (&self.shared.phase, Ordering::Relaxed);
+        (phase.compare_exchange(from as u8, to as u8, order, order)).is_ok()
+    }
+
+    // Starting.
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.has_reached(Phase::Running)
+    }
+
+    /// Checks that the loop takes work from the calling thread, and starts its thread if need be.
+    /// If that start fails the loop stays as it was, and the next submission tries again.
     #[inline]
-    pub(crate) fn ensure_started(&self) -> Result<(), SpawnError> {
-        if self.has_started() {
-            Ok(())
-        } else {
-            self.start()
+    pub(crate) fn ensure_running(&self) -> Result<(), SpawnError> {
+        if !self.shared.selector.is_of_this_process() {
+            return Err(SpawnError::new(self.name(), Cause::OtherProcess));
         }
+        if self.shared.phase.load(Ordering::Relaxed) == Phase::Running as u8 {
+            return Ok(());
+        }
+        self.start()
     }
 
     #[cold]
     fn start(&self) -> Result<(), SpawnError> {
-        let started = self.start_once();
-        fence(Ordering::SeqCst); // Pairs with the fence in `stop`.
-        if self.is_stopping() {
-            self.stop();
+        // A stopping loop refuses at once, and does not wait for a factory that is still at work.
+        let _one_at_a_time = (!self.is_stopping()).then(|| lock(&self.shared.start_lock));
+        if !self.change_phase(Phase::NotStarted, Phase::Starting) {
+            return match self.is_stopping() {
+                true => Err(self.refusal(Cause::ShutDown)),
+                false => Ok(()),
+            };
         }
-        started
-    }
-
-    fn start_once(&self) -> Result<(), SpawnError> {
-        let _starting = lock(&self.shared.starting);
-        if self.is_stopping() {
-            return Err(self.refusal(Cause::ShutDown));
+        let Err(error) = self.shared.observer.clone().needs_thread(self) else {
+            self.change_phase(Phase::Starting, Phase::Running);
+            return Ok(());
+        };
+        if !self.change_phase(Phase::Starting, Phase::NotStarted) {
+            // `stop` has been called meanwhile, and counts on the thread that did not start.
+            self.terminate_without_thread();
         }
-        if !self.has_started() {
-            let started = self.shared.observer.clone().needs_thread(self);
-            started.map_err(|error| self.refusal(Cause::NoThread(error)))?;
-            self.shared.started.store(true, Ordering::Relaxed);
-        }
-        Ok(())
+        Err(self.refusal(Cause::NoThread(error)))
     }
 
     // Ending.
@@ -315,29 +336,22 @@ impl EventLoop {
 
     #[inline]
     pub(crate) fn is_stopping(&self) -> bool {
-        // Only a request: the inbox, not this flag, decides whether a message is accepted.
-        self.shared.stopping.load(Ordering::Relaxed)
+        self.has_reached(Phase::Stopping)
     }
 
-    pub(super) fn refuse_work(&self) {
-        self.shared.stopping.store(true, Ordering::Relaxed);
+    /// Returns whether the loop has, or is about to get, a thread that will end it.
+    pub(super) fn refuse_work(&self) -> bool {
+        let before = (self.shared.phase).fetch_max(Phase::Stopping as u8, Ordering::Relaxed);
+        before != Phase::NotStarted as u8
     }
 
     /// Makes the loop's current turn its last. A loop that has no thread ends at once.
     pub(crate) fn stop(&self) {
-        self.refuse_work();
-        // A thread factory may take long, so this does not wait for one. Either the lock is free,
-        // or its holder sees the flag in `start`, whose fence pairs with this one, and calls again.
-        fence(Ordering::SeqCst);
-        let is_starting = matches!(
-            self.shared.starting.try_lock(),
-            Err(TryLockError::WouldBlock)
-        );
-        if is_starting || self.has_started() {
-            // The message publishes the flag, and gets the loop out of its selector.
+        if self.refuse_work() {
+            // The message publishes the phase, and gets the loop out of its selector.
             let _ = self.send(Message::Call(Box::new(|| {})));
         } else {
-            self.terminate_undriven();
+            self.terminate_without_thread();
         }
     }
 
@@ -356,13 +370,13 @@ impl EventLoop {
 
     /// Ends a stopping loop that no driver will run. No task has ever been polled, so all that is
     /// queued is `Send` and may be dropped here.
-    pub(crate) fn terminate_undriven(&self) {
+    pub(crate) fn terminate_without_thread(&self) {
         self.shared.inbox.close().for_each(Message::abandon);
         let counters = &self.shared.counters;
         for counts in [&counters.foreground, &counters.background] {
             counts.ended.set(counts.spawned());
         }
-        lock(&self.shared.undriven).take();
+        lock(&self.shared.unclaimed_selector).take();
         self.shared.tokio.shut_down();
         self.terminate();
     }
@@ -376,7 +390,8 @@ impl EventLoop {
     pub(crate) fn terminate(&self) {
         self.shared.selector.close();
         // Release pairs with `state`.
-        if !self.shared.terminated.swap(true, Ordering::Release) {
+        let terminated = Phase::Terminated as u8;
+        if self.shared.phase.swap(terminated, Ordering::Release) != terminated {
             self.shared.observer.has_terminated();
         }
     }

@@ -78,13 +78,7 @@ impl TaskRecord {
     /// The runtime's own tasks are not `limited`: their number is bounded by other means.
     #[inline(always)]
     pub(crate) fn admit(on: &EventLoop, info: TaskInfo, limited: bool) -> Result<Self, SpawnError> {
-        if !on.shared.selector.is_of_this_process() {
-            return Err(SpawnError::new(on.name(), Cause::OtherProcess));
-        }
-        if on.is_stopping() {
-            return Err(on.refusal(Cause::ShutDown));
-        }
-        on.ensure_started()?;
+        on.ensure_running()?;
         let shared = &on.shared;
         let limit = shared.config.max_pending_tasks.filter(|_| limited);
         if let Some(limit) = limit

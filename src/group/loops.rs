@@ -171,7 +171,7 @@ impl Workload for Loops {
         for event_loop in self.loops() {
             // Another caller may be just about to start the loop for its hooks.
             if event_loop.has_shutdown_hooks() {
-                let _ = event_loop.ensure_started();
+                let _ = event_loop.ensure_running();
             }
             event_loop.stop();
         }

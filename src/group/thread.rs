@@ -71,11 +71,6 @@ impl GroupObserver {
 
 impl LoopObserver for GroupObserver {
     fn needs_thread(self: Arc<Self>, event_loop: &EventLoop) -> io::Result<()> {
-        if !event_loop.shared.selector.is_of_this_process() {
-            return Err(io::Error::other(
-                "a simulated host must build its own groups, and nothing else may use them",
-            ));
-        }
         let abandoned = Arc::new(AtomicBool::new(false));
         let thread = LoopThread {
             event_loop: event_loop.clone(),
@@ -236,7 +231,7 @@ impl Drop for LoopThread {
             && abandoned.swap(true, Ordering::Relaxed)
         {
             self.event_loop.declare_dead(NEVER_RUN.to_owned());
-            self.event_loop.terminate_undriven();
+            self.event_loop.terminate_without_thread();
         }
     }
 }

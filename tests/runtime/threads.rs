@@ -194,3 +194,24 @@ fn a_shutdown_does_not_wait_for_a_factory_and_stops_the_loop_that_it_starts() {
     });
     run(group.terminated()).unwrap();
 }
+
+#[test]
+fn a_loop_that_is_stopped_while_its_factory_is_failing_terminates() {
+    let (entered, has_entered) = mpsc::channel();
+    let (release, released) = mpsc::channel::<()>();
+    let released = std::sync::Mutex::new(released);
+    let group = builder(1).thread_factory(move |_| {
+        entered.send(()).unwrap();
+        let _ = released.lock().unwrap().recv();
+        Err(io::Error::other("no room"))
+    });
+    let group = group.build().unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| assert_says(group.execute(|| {}).unwrap_err(), "no room"));
+        has_entered.recv().unwrap();
+        group.shutdown_now();
+        assert!(group.execute(|| {}).unwrap_err().is_shut_down());
+        drop(release);
+    });
+    run(group.terminated()).unwrap();
+}
