@@ -140,7 +140,9 @@ fn lines_pass_through_gzip_in_length_prefixed_frames() {
     let codec = || {
         let encoder = GzEncoder::new(Vec::new(), Default::default());
         let gzip = Gzip(GzDecoder::new(Vec::new()), encoder);
-        Stacked::new(LengthFieldCodec::new(1 << 20), gzip).stack(LinesCodec::new(1 << 20))
+        Stacked::new(LengthFieldCodec::new(1 << 20), gzip)
+            .max_encoded_frame(1 << 20)
+            .stack(LinesCodec::new(1 << 20))
     };
     run(async {
         let (near, far) = pair().await;
