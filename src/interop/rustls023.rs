@@ -81,8 +81,8 @@ impl Acceptor {
     /// # Errors
     ///
     /// Fails, naming the file, if one cannot be read or lacks what it should hold, or if the key
-    /// is not the certificate's. The message says what the file is, such as an encrypted key or
-    /// DER, and what to do about it. It never quotes the file. A UTF-8 byte-order mark is allowed.
+    /// is not the certificate's. The message never quotes a file. A UTF-8 byte-order mark is allowed,
+    /// and an encrypted key is not.
     pub fn from_pem_files(
         provider: impl Into<Arc<CryptoProvider>>,
         chain: impl AsRef<Path>,

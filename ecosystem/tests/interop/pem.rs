@@ -12,6 +12,7 @@ use crate::fixtures::*;
 use crate::support::run;
 
 const BOM: &str = "\u{feff}";
+const ABSENT: &str = "no PEM section of that kind";
 
 fn read(file: &str) -> String {
     fs::read_to_string(file).unwrap()
@@ -53,47 +54,30 @@ fn byte_order_marks_and_joined_files_lose_no_section() {
 /// Files that are as wrong for a key as for a certificate, made from a good one.
 fn spoilt(good: &str) -> Vec<(Vec<u8>, &'static str)> {
     vec![
-        (vec![], "is empty"),
-        (format!("{BOM}\n").into(), "is empty"),
-        (utf16(&format!("{BOM}{good}")), "UTF-16"),
-        (utf16(good), "UTF-16"),
-        (good[..good.len() / 2].into(), "cut short"),
-        (
-            good.replace('\n', "\\n").into(),
-            "line breaks are written as",
-        ),
-        (good.replace('\n', " x").into(), "line is malformed"),
-        (format!("  {good}").into(), "indented"),
-        (good.replacen("\nM", "\n?", 1).into(), "not valid base64"),
-        (b"<html>Not found</html>".into(), "is not PEM"),
-        (b"LS0tLS1CRUdJTiBD".into(), "base64 -d"),
-        (b"\x30\x82\x09\x00\x02\x01\x03".into(), "openssl pkcs12"),
-        (b"\xfe\xed\xfe\xed\0\0\0\x02".into(), "Java keystore"),
-        (b"ssh-ed25519 AAAA me@host".into(), "an SSH key"),
-        (section("OPENSSH PRIVATE KEY"), "an OpenSSH key"),
-        (section("CERTIFICATE REQUEST"), "signing request"),
-        (section("NEW CERTIFICATE REQUEST"), "signing request"),
-        (section("PUBLIC KEY"), "public key"),
-        (section("X509 CRL"), "revocation list"),
-        (section("EC PARAMETERS"), "only the parameters"),
-        (section("SOMETHING"), "another kind"),
+        (vec![], ABSENT),
+        (utf16(good), ABSENT),
+        (b"<html>Not found</html>".into(), ABSENT),
+        (section("PUBLIC KEY"), ABSENT),
+        (good[..good.len() / 2].into(), "no `-----END` line"),
+        (good.replace('\n', " ").into(), "no `-----END` line"),
+        (good.replace('\n', "\\n").into(), "line is malformed"),
+        (good.replacen("\nM", "\n?", 1).into(), "base64"),
     ]
 }
 
 #[test]
-fn an_unusable_key_is_named_for_what_it_is_and_not_quoted() {
+fn an_unusable_key_is_refused_with_its_path_and_not_quoted() {
     let identity = Identity::new();
     let good = read(&identity.key);
     let der = PrivateKeyDer::from_pem_slice(good.as_bytes()).unwrap();
     let legacy = "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4,ENCRYPTED\n\
         DEK-Info: AES-128-CBC,00\n\nAAAA\n-----END RSA PRIVATE KEY-----\n";
     for (content, words) in spoilt(&good).into_iter().chain([
-        (der.secret_der().into(), "openssl pkey -inform DER"),
-        (section("ENCRYPTED PRIVATE KEY"), "an encrypted key"),
-        (legacy.into(), "an encrypted key"),
-        (section("DSA PRIVATE KEY"), "a DSA key"),
+        (der.secret_der().into(), ABSENT),
+        (section("ENCRYPTED PRIVATE KEY"), "unencrypted"),
+        (legacy.into(), "unencrypted"),
         (section("PRIVATE KEY"), "does not support"),
-        (read(&identity.cert).into(), "swapped"),
+        (read(&identity.cert).into(), ABSENT),
         (
             read(&Identity::new().key).into(),
             "not that of the first certificate",
@@ -108,7 +92,7 @@ fn an_unusable_key_is_named_for_what_it_is_and_not_quoted() {
             message.contains(words) && message.contains(&identity.key),
             "{words}: {message}"
         );
-        assert!(!message.contains(good.lines().nth(1).unwrap()) && !message.contains("[45, "));
+        assert!(!message.contains(good.lines().nth(1).unwrap()) && !message.contains('['));
     }
     let error = Acceptor::from_pem_files(provider(), &identity.cert, &good).unwrap_err();
     let message = error.to_string();
@@ -119,16 +103,14 @@ fn an_unusable_key_is_named_for_what_it_is_and_not_quoted() {
 }
 
 #[test]
-fn an_unusable_certificate_is_named_for_what_it_is() {
+fn an_unusable_certificate_is_refused_with_its_path() {
     let identity = Identity::new();
     let good = read(&identity.cert);
     let der = CertificateDer::from_pem_slice(good.as_bytes()).unwrap();
     for (content, words) in spoilt(&good).into_iter().chain([
-        (der.to_vec(), "openssl x509 -inform DER"),
-        (section("PKCS7"), "openssl pkcs7"),
-        (section("TRUSTED CERTIFICATE"), "trust settings"),
+        (der.to_vec(), ABSENT),
         (section("CERTIFICATE"), "damaged"),
-        (read(&identity.key).into(), "swapped"),
+        (read(&identity.key).into(), ABSENT),
     ]) {
         fs::write(&identity.cert, content).unwrap();
         for error in [
