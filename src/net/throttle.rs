@@ -1,9 +1,10 @@
 //! Limiting the rate at which streams are read and written.
 
+use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use futures_io::{AsyncRead, AsyncWrite};
@@ -11,6 +12,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 use super::info::{Channel, PlainTcp, channel_through};
 use crate::event_loop::clock::after;
 use crate::event_loop::local;
+use crate::panic;
 use crate::sync::lock;
 use crate::time::{self, Sleep};
 
@@ -23,25 +25,43 @@ const SMALLEST_SHARE: usize = 1024;
 ///
 /// Streams that wait take turns in the order in which they came. They split one burst between them, in
 /// shares of 1 to 64 KiB. So with many streams, each waits about as long as 1 KiB for all of them takes,
-/// and their timeouts must be longer than that.
+/// and their timeouts must be longer than that. A stream that is dropped gives up its turn.
 ///
 /// Each stream may be one share ahead of the limit: a reader pays for its first KiB afterwards, and a
 /// writer keeps a share that its peer had no room for.
 #[derive(Clone, Debug)]
-pub struct RateLimit(Arc<Schedule>);
+pub struct RateLimit(Arc<Limiter>);
 
 #[derive(Debug)]
-struct Schedule {
+struct Limiter {
     bytes_per_second: u64,
     burst: usize,
-    queue: Mutex<Bookings>,
+    queue: Mutex<TurnQueue>,
 }
 
+/// The streams that wait for a limit. Whoever looks at the queue serves all whose time has come, so a
+/// stream that is not polled holds nobody up.
 #[derive(Debug, Default)]
-struct Bookings {
-    /// When all the bytes that have been promised would have passed, at the steady rate.
-    booked_until: Option<Instant>,
-    waiters: usize,
+struct TurnQueue {
+    /// When the bytes that have been let through would have passed, at the steady rate.
+    busy_until: Option<Instant>,
+    /// The bytes of each turn and who waits for it, by position.
+    turns: BTreeMap<u64, (usize, Option<Waker>)>,
+    /// The sum of the bytes in `turns`.
+    bytes: u64,
+    /// A turn's position is the number of bytes that were ever queued before it.
+    next_position: u64,
+}
+
+impl TurnQueue {
+    /// Takes a turn out, and adds the waiter behind it to `woken`, since its turn may now come sooner.
+    fn remove(&mut self, position: u64, woken: &mut Vec<Waker>) -> Option<Waker> {
+        let (bytes, waker) = self.turns.remove(&position)?;
+        self.bytes -= bytes as u64;
+        let behind = self.turns.range_mut(position..).next();
+        woken.extend(behind.and_then(|(_, (_, waker))| waker.take()));
+        waker
+    }
 }
 
 impl RateLimit {
@@ -67,44 +87,128 @@ impl RateLimit {
             bytes_per_second > 0 && burst > 0,
             "a rate limit is {bytes_per_second} bytes a second with a burst of {burst}: both must be at least 1"
         );
-        Self(Arc::new(Schedule {
+        Self(Arc::new(Limiter {
             bytes_per_second,
             burst,
             queue: Mutex::default(),
         }))
     }
 
-    fn time_for(&self, bytes: usize) -> Duration {
-        let nanos = (bytes as u128 * 1_000_000_000).div_ceil(self.0.bytes_per_second.into());
+    fn time_for(&self, bytes: u64) -> Duration {
+        let nanos = (u128::from(bytes) * 1_000_000_000).div_ceil(self.0.bytes_per_second.into());
         Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX))
     }
 
     fn share(&self) -> usize {
-        let even = self.0.burst / (lock(&self.0.queue).waiters + 1);
+        let even = self.0.burst / (lock(&self.0.queue).turns.len() + 1);
         even.clamp(SMALLEST_SHARE, LARGEST_SHARE).min(self.0.burst)
     }
 
-    /// Promises `bytes`. Returns how long after `now` they may pass, and where their booking ends.
-    fn book(&self, bytes: usize, now: Instant) -> (Duration, Instant) {
-        let booked_until = &mut lock(&self.0.queue).booked_until;
-        let until = after(
-            booked_until.map_or(now, |it| it.max(now)),
-            self.time_for(bytes),
-        );
-        *booked_until = Some(until);
-        (
-            (until - now).saturating_sub(self.time_for(self.0.burst)),
-            until,
-        )
+    /// How long after `now` the next `bytes` may pass.
+    fn delay(&self, queue: &TurnQueue, bytes: u64, now: Instant) -> Duration {
+        let end = after(queue.busy_until.unwrap_or(now), self.time_for(bytes));
+        end.saturating_duration_since(after(now, self.time_for(self.0.burst as u64)))
     }
 
-    fn give_back(&self, booked: usize, used: usize) {
-        if used < booked
-            && let Some(until) = &mut lock(&self.0.queue).booked_until
+    fn charge(&self, queue: &mut TurnQueue, bytes: usize, now: Instant) {
+        let start = queue.busy_until.unwrap_or(now);
+        queue.busy_until = Some(after(start, self.time_for(bytes as u64)));
+    }
+
+    /// Serves the turns that are due at `now`, and then runs `look` on the queue.
+    fn serve<T>(&self, now: Instant, look: impl FnOnce(&mut TurnQueue) -> T) -> T {
+        let (mut queue, mut woken) = (lock(&self.0.queue), Vec::new());
+        while let Some((&position, &(bytes, _))) = queue.turns.first_key_value()
+            && self.delay(&queue, bytes as u64, now).is_zero()
         {
-            let unused = self.time_for(booked) - self.time_for(used);
+            self.charge(&mut queue, bytes, now);
+            let served = queue.remove(position, &mut woken);
+            woken.extend(served);
+        }
+        let result = look(&mut queue);
+        drop(queue);
+        woken.into_iter().for_each(panic::wake);
+        result
+    }
+
+    /// Lets `bytes` pass at once, or else returns a turn to wait for.
+    fn take(&self, bytes: usize, is_debt: bool) -> Option<Turn> {
+        let now = time::now();
+        let position = self.serve(now, |queue| {
+            if queue.turns.is_empty() {
+                // Time in which nothing passed earns no more than the burst.
+                queue.busy_until = queue.busy_until.max(Some(now));
+                if self.delay(queue, bytes as u64, now).is_zero() {
+                    self.charge(queue, bytes, now);
+                    return None;
+                }
+            }
+            let position = queue.next_position;
+            queue.turns.insert(position, (bytes, None));
+            queue.bytes += bytes as u64;
+            queue.next_position += bytes as u64;
+            Some(position)
+        })?;
+        local::with(|local| local.shared().counters.throttle_waits.increment());
+        Some(Turn {
+            limit: self.clone(),
+            position,
+            is_debt,
+            timer: time::sleep_until(now),
+        })
+    }
+
+    fn give_back(&self, taken: usize, used: usize) {
+        if used < taken
+            && let Some(until) = &mut lock(&self.0.queue).busy_until
+        {
+            let unused = self.time_for(taken as u64) - self.time_for(used as u64);
             *until = until.checked_sub(unused).unwrap_or(*until);
         }
+    }
+}
+
+/// A stream's place in the queue of one limit.
+#[derive(Debug)]
+struct Turn {
+    limit: RateLimit,
+    position: u64,
+    /// Whether the bytes have passed already, so that the turn cannot be given up.
+    is_debt: bool,
+    timer: Sleep,
+}
+
+impl Turn {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        loop {
+            let now = time::now();
+            let waiting = self.limit.serve(now, |queue| {
+                let first = *queue.turns.first_key_value()?.0;
+                let (bytes, waker) = queue.turns.get_mut(&self.position)?;
+                let old_waker = waker.replace(cx.waker().clone());
+                // This is exact for the first turn. For another it may count turns that were given
+                // up, but that waiter is woken to look again before it is the first.
+                let ahead = (self.position - first + *bytes as u64).min(queue.bytes);
+                Some((self.limit.delay(queue, ahead, now), old_waker))
+            });
+            let Some((delay, _dropped_after_the_lock)) = waiting else {
+                return Poll::Ready(());
+            };
+            self.timer.reset(after(now, delay));
+            ready!(Pin::new(&mut self.timer).poll(cx));
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let (mut queue, mut woken) = (lock(&self.limit.0.queue), Vec::new());
+        let _dropped_after_the_lock = match self.is_debt {
+            true => (queue.turns.get_mut(&self.position)).and_then(|(_, waker)| waker.take()),
+            false => queue.remove(self.position, &mut woken),
+        };
+        drop(queue);
+        woken.into_iter().for_each(panic::wake);
     }
 }
 
@@ -176,29 +280,19 @@ impl<C> Throttled<C> {
 #[derive(Debug, Default)]
 struct Throttle {
     limits: Vec<RateLimit>,
-    /// How many bytes are promised, and by how many of the limits. Once all have, they are paid for.
+    /// The size of the share that is being paid for, and how many of the limits it was asked of.
     bytes: usize,
-    booked: usize,
-    /// What was waited for is kept until it is used. Given back, its time would be booked twice.
+    asked: usize,
+    /// A share that was waited for is kept until it is used, since its time has gone by.
     has_waited: bool,
-    wait: Option<Sleep>,
-    place: Option<QueuePlace>,
-}
-
-/// A booking that is being waited for.
-#[derive(Debug)]
-struct QueuePlace(RateLimit, Instant);
-
-impl Drop for QueuePlace {
-    fn drop(&mut self) {
-        lock(&self.0.0.queue).waiters -= 1;
-    }
+    turns: Vec<Turn>,
 }
 
 impl Throttle {
     fn add(&mut self, limit: RateLimit) {
         let rate = limit.0.bytes_per_second;
-        self.cancel();
+        self.turns.clear();
+        self.asked = 0;
         let slower = (self.limits).partition_point(|it| it.0.bytes_per_second <= rate);
         self.limits.insert(slower, limit);
     }
@@ -211,16 +305,11 @@ impl Throttle {
     }
 
     fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if let Some(wait) = &mut self.wait {
-            ready!(Pin::new(wait).poll(cx));
-            (self.wait, self.place) = (None, None);
+        while let Some(turn) = self.turns.last_mut() {
+            ready!(turn.poll(cx));
+            self.turns.pop();
         }
         Poll::Ready(())
-    }
-
-    fn begin_wait(&mut self, delay: Duration) {
-        self.wait = Some(time::sleep(delay));
-        local::with(|local| local.shared().counters.throttle_waits.increment());
     }
 
     /// Pays for some of the bytes that are `wanted`, and runs `io` with their number.
@@ -234,16 +323,14 @@ impl Throttle {
             return io(cx, usize::MAX);
         }
         ready!(self.poll_wait(cx));
-        if self.booked == 0 {
+        if self.asked == 0 {
             (self.bytes, self.has_waited) = (self.share_of(wanted), false);
         }
-        while let Some(limit) = self.limits.get(self.booked) {
-            let (delay, until) = limit.book(self.bytes, time::now());
-            self.booked += 1;
-            if !delay.is_zero() {
-                lock(&limit.0.queue).waiters += 1;
-                (self.place, self.has_waited) = (Some(QueuePlace(limit.clone(), until)), true);
-                self.begin_wait(delay);
+        while let Some(limit) = self.limits.get(self.asked) {
+            self.asked += 1;
+            if let Some(turn) = limit.take(self.bytes, false) {
+                self.turns.push(turn);
+                self.has_waited = true;
                 ready!(self.poll_wait(cx));
             }
         }
@@ -257,48 +344,29 @@ impl Throttle {
             self.bytes -= used;
         } else {
             (self.limits.iter()).for_each(|limit| limit.give_back(self.bytes, used));
-            self.booked = 0;
+            self.asked = 0;
         }
         moved
     }
 
     /// As `poll`, but pays afterwards, and the next call waits for that. So a reader that finds
-    /// nothing has booked nothing.
+    /// nothing takes no turn.
     fn poll_on_credit(
         &mut self,
         cx: &mut Context<'_>,
         wanted: usize,
         io: impl FnOnce(&mut Context<'_>, usize) -> Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
-        if self.limits.is_empty() || self.booked > 0 {
+        if self.limits.is_empty() || self.asked > 0 {
             return self.poll(cx, wanted, io);
         }
         ready!(self.poll_wait(cx));
         let count = ready!(io(cx, self.share_of(wanted)))?;
-        let delays = self
-            .limits
-            .iter()
-            .map(|limit| limit.book(count, time::now()).0);
-        if let Some(delay) = delays.max().filter(|delay| count > 0 && !delay.is_zero()) {
-            self.begin_wait(delay);
+        if count > 0 {
+            let debts = self.limits.iter().filter_map(|it| it.take(count, true));
+            self.turns.extend(debts);
         }
         Poll::Ready(Ok(count))
-    }
-
-    /// Only the last booking can be taken back, since those behind any other keep their times.
-    fn cancel(&mut self) {
-        if let Some(QueuePlace(limit, until)) = &self.place.take()
-            && lock(&limit.0.queue).booked_until == Some(*until)
-        {
-            limit.give_back(self.bytes, 0);
-        }
-        (self.booked, self.wait) = (0, None);
-    }
-}
-
-impl Drop for Throttle {
-    fn drop(&mut self) {
-        self.cancel();
     }
 }
 

@@ -4,9 +4,10 @@ use std::io::IoSlice;
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use futures::io::{repeat, sink};
+use futures::io::{Sink, repeat, sink};
 use futures::{AsyncReadExt, AsyncWriteExt, FutureExt};
 use loopgroup::net::{RateLimit, Throttled};
+use loopgroup::task::spawn_local;
 use loopgroup::time;
 
 use crate::fixtures::*;
@@ -149,14 +150,72 @@ fn readers_that_find_little_or_nothing_book_no_more_than_that() {
 fn waiters_that_leave_the_middle_of_the_queue_let_nobody_exceed_the_rate() {
     paused(async {
         let limit = RateLimit::with_burst(100_000, 1000);
-        let queue_up = |_| {
-            let mut stream = Throttled::new(sink()).write_limit(limit.clone());
-            let _ = stream.write(&[0; 1000]).now_or_never();
-            stream
-        };
-        let mut waiters: Vec<_> = (0..20).map(queue_up).collect();
+        let mut waiters = queue_up(&limit, 20);
         waiters.drain(..19);
-        assert_eq!(write(&[&limit], 1000).await, 200);
+        // The one that is left is never polled, and keeps its turn.
+        assert_eq!(write(&[&limit], 1000).await, 20);
+    });
+}
+
+/// Streams that have each asked to write 1,000 bytes.
+fn queue_up(limit: &RateLimit, count: usize) -> Vec<Throttled<Sink>> {
+    let ask = |_| {
+        let mut stream = Throttled::new(sink()).write_limit(limit.clone());
+        let _ = stream.write(&[0; 1000]).now_or_never();
+        stream
+    };
+    (0..count).map(ask).collect()
+}
+
+#[test]
+fn a_waiter_moves_up_when_those_before_it_are_dropped() {
+    paused(async {
+        for (is_reversed, kept) in [(false, 0), (true, 0), (false, 2), (true, 2)] {
+            let limit = RateLimit::with_burst(1000, 1000);
+            let mut ahead = queue_up(&limit, 150);
+            let mut leaving = ahead.split_off(kept);
+            if is_reversed {
+                leaving.reverse();
+            }
+            let waiter = spawn_local(async move { write(&[&limit], 1000).await });
+            time::sleep(Duration::from_millis(10)).await;
+            drop(leaving);
+            // The first had the burst, so only the second of those that are kept has a turn.
+            assert_eq!(waiter.await.unwrap(), if kept == 0 { 1000 } else { 2000 });
+        }
+    });
+}
+
+#[test]
+fn a_reader_that_is_dropped_still_pays_for_what_it_has_read() {
+    paused(async {
+        let limit = RateLimit::with_burst(1000, 1000);
+        for _ in 0..5 {
+            let mut reader = Throttled::new(repeat(0)).read_limit(limit.clone());
+            reader.read_exact(&mut [0; 1000]).await.unwrap();
+        }
+        assert_eq!(write(&[&limit], 1000).await, 5000);
+    });
+}
+
+#[test]
+fn many_waiters_cost_a_few_polls_each_while_half_of_them_leave() {
+    const WAITERS: u64 = 100_000;
+    paused(async {
+        let limit = RateLimit::with_burst(1000, 1);
+        let writer = |_| {
+            let limit = limit.clone();
+            spawn_local(async move { write(&[&limit], 1).await })
+        };
+        let writers: Vec<_> = (0..WAITERS).map(writer).collect();
+        time::sleep(Duration::from_micros(1)).await;
+        writers.iter().step_by(2).for_each(|it| it.abort());
+        let mut longest = 0;
+        for writer in writers {
+            longest = writer.await.unwrap_or(longest);
+        }
+        assert_eq!(longest, u128::from(WAITERS / 2));
+        assert!(this_loop().metrics().polls < 8 * WAITERS);
     });
 }
 
