@@ -1,14 +1,13 @@
 //! From a bootstrap to a server on a TCP port.
 
-use std::collections::HashSet;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
 
 use socket2::SockRef;
 
+use super::acceptor::start;
 use super::builder::{ServerBootstrap, ServerSettings};
 use super::server::Server;
-use super::start::start;
 use crate::group::{AnyGroup, Reservation};
 use crate::io_error::invalid;
 use crate::net::resolve::Target;
@@ -19,16 +18,17 @@ use crate::sys::{Unattached, tcp};
 type Listeners = Vec<(Unattached<std::net::TcpListener>, Reservation)>;
 
 impl ServerBootstrap<TcpChannel> {
-    /// Starts a server on the first address of `addr` that can be bound. When the future resolves,
-    /// the server is accepting.
+    /// Starts a server on every address that `addr` stands for, such as both of `localhost`'s. When
+    /// the future resolves, the server is accepting.
     ///
-    /// So a second server on `localhost:PORT` may get the other address family, where
-    /// [`bind_all`](Self::bind_all) would fail.
+    /// The addresses share the server's limits and metrics, and for port 0 they get the same port. One
+    /// that this host does not have, as when IPv6 is off, is passed over with a warning.
     ///
     /// # Errors
     ///
-    /// Fails, naming the address, if it is malformed, cannot be resolved or is in use. Also fails
-    /// if a setting is invalid or either group is shutting down.
+    /// Fails, naming the address, if it is malformed or cannot be resolved, if any of its addresses is
+    /// in use or is refused, or if the host has none of them. Also fails if a setting is invalid or
+    /// either group is shutting down.
     ///
     /// # Cancel safety
     ///
@@ -39,54 +39,16 @@ impl ServerBootstrap<TcpChannel> {
     ) -> impl Future<Output = io::Result<Server>> + Send + use<A> {
         let (bootstrap, target) = (self.clone(), Target::of(addr));
         async move {
-            let settings = &bootstrap.settings;
-            let listeners = target
-                .first_that_works("bind", |addr| settings.listen_on_each_loop(addr))
-                .await?;
-            bootstrap.start_tcp(listeners).await
-        }
-    }
-
-    /// Starts one server on every address that `addr` stands for, such as both of `localhost`'s.
-    ///
-    /// They share its limits and its metrics, and for port 0 they get the same port. An address that
-    /// this host does not have, as when IPv6 is off, is passed over with a warning.
-    ///
-    /// # Errors
-    ///
-    /// Fails as [`bind`](Self::bind) does if any address is in use or is refused, or if the host has
-    /// none of them.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future leaves no server behind.
-    pub fn bind_all<A: ToAddrs>(
-        &self,
-        addr: A,
-    ) -> impl Future<Output = io::Result<Server>> + Send + use<A> {
-        let (mut bootstrap, target) = (self.clone(), Target::of(addr));
-        async move {
-            let mut addrs = target.resolve(None).await?;
-            let mut seen = HashSet::new();
-            addrs.retain(|addr| seen.insert(*addr));
-            let settings = &mut bootstrap.settings;
-            if addrs.iter().any(SocketAddr::is_ipv4) {
-                // Otherwise `[::]` would take IPv4's port too. An IPv4 socket refuses this.
-                (settings.listener_options).push(|socket| socket.set_only_v6(true).or(Ok(())));
-            }
-            // The port that the system chose for the first address may be taken on another, where
-            // few are free. So they take turns to come first.
-            let mut tries = if addrs[0].port() == 0 { 16 } else { 1 };
-            let mut addrs = Vec::from_iter(addrs.into_iter().enumerate());
-            let listeners = loop {
-                tries -= 1;
-                match settings.listen_on_all(&target, &addrs) {
-                    Err(error) if error.kind() == ErrorKind::AddrInUse && tries > 0 => {
-                        addrs.rotate_left(1);
-                    }
-                    listeners => break listeners?,
-                }
+            let listen = |addr, only_v6| {
+                let listeners = bootstrap.settings.listen_on_each_loop(addr, only_v6)?;
+                Ok((listeners[0].0.local_addr()?.port(), listeners))
             };
+            let listeners = target
+                .listen_on_all(listen)
+                .await?
+                .into_iter()
+                .flatten()
+                .collect();
             bootstrap.start_tcp(listeners).await
         }
     }
@@ -123,49 +85,18 @@ impl ServerBootstrap<TcpChannel> {
         let names: Vec<_> = addrs.iter().map(SocketAddr::to_string).collect();
         Ok(Server {
             state: start(self, names.join(" and "), listeners, None).await?,
-            local_addr: addrs.remove(0),
-            other_addrs: addrs,
+            addrs,
         })
     }
 }
 
 impl ServerSettings {
-    /// Each address comes with its place in the result.
-    fn listen_on_all(
-        &self,
-        target: &Target,
-        addrs: &[(usize, SocketAddr)],
-    ) -> io::Result<Listeners> {
-        let (mut listeners, mut absent, mut chosen_port) = (Vec::new(), Vec::new(), 0);
-        for &(place, mut addr) in addrs {
-            let takes_any_port = addr.port() == 0;
-            if takes_any_port {
-                addr.set_port(chosen_port);
-            }
-            match self.listen_on_each_loop(addr) {
-                Ok(more) => {
-                    if takes_any_port {
-                        chosen_port = more[0].0.local_addr()?.port();
-                    }
-                    listeners.push((place, more));
-                }
-                Err(error) if tcp::is_absent_address(&error) => absent.push((addr, error)),
-                Err(error) => return target.all_failed("bind", vec![(addr, error)]),
-            }
-        }
-        if listeners.is_empty() {
-            return target.all_failed("bind", absent);
-        }
-        for (addr, error) in absent {
-            log!(warn, "the server on {target} leaves out {addr}: {error}");
-        }
-        listeners.sort_by_key(|(place, _)| *place);
-        Ok(listeners.into_iter().flat_map(|(_, more)| more).collect())
-    }
-
     /// One listener for a boss loop, or with `SO_REUSEPORT` one for each worker.
-    fn listen_on_each_loop(&self, mut addr: SocketAddr) -> io::Result<Listeners> {
-        let options = &self.listener_options;
+    fn listen_on_each_loop(&self, mut addr: SocketAddr, only_v6: bool) -> io::Result<Listeners> {
+        let mut options = self.listener_options.clone();
+        if only_v6 {
+            options.push(|socket| socket.set_only_v6(true));
+        }
         if !self.reuse_port {
             return Ok(vec![(
                 tcp::listen_at(addr, self.backlog, |socket| options.apply(socket))?,
@@ -177,7 +108,6 @@ impl ServerSettings {
                 "reuse_port does not work with a thread-per-channel group",
             ));
         };
-        let mut options = options.clone();
         options.push(tcp::share_port);
         let listen = |worker| {
             let listener = tcp::listen_at(addr, self.backlog, |socket| options.apply(socket))?;

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use socket2::SockRef;
 
+use super::acceptor::start;
 use super::builder::ServerBootstrap;
 use super::server::Server;
-use super::start::start;
 use crate::net::UnixChannel;
 use crate::sys::unix;
 
@@ -71,9 +71,8 @@ impl ServerBootstrap<UnixChannel> {
         );
         let listeners = vec![(listener.into(), self.settings.boss.reserve())];
         Ok(Server {
-            other_addrs: Vec::new(),
             state: start(self, name, listeners, file).await?,
-            local_addr,
+            addrs: vec![local_addr],
         })
     }
 }

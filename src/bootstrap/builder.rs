@@ -56,8 +56,10 @@ pub(super) struct ServerSettings {
     pub(super) workers: AnyGroup,
     pub(super) backlog: u32,
     pub(super) listener_options: SocketOptions,
-    pub(super) max_connections: usize,
+    /// Without it, the server leaves a part of the process's descriptors free.
+    pub(super) max_connections: Option<usize>,
     pub(super) max_connections_per_ip: Option<usize>,
+    pub(super) ipv6_prefix_len: u8,
     pub(super) filters: Vec<AcceptFilter>,
     pub(super) reuse_port: bool,
     pub(super) child: ChildSetup,
@@ -95,8 +97,13 @@ impl ServerSettings {
                 "max_connections_per_ip is 0: it must be at least 1",
             ));
         }
-        if self.max_connections == 0 {
+        if self.max_connections == Some(0) {
             return Err(invalid("max_connections is 0: it must be at least 1"));
+        }
+        if let len @ 129.. = self.ipv6_prefix_len {
+            return Err(invalid(format!(
+                "ipv6_prefix_len is {len}: it must be at most 128"
+            )));
         }
         for group in [self.boss.core(), self.workers.core()] {
             if group.state() >= State::ShuttingDown {
@@ -118,8 +125,9 @@ impl ServerBootstrap {
             workers: AnyGroup::of(workers),
             backlog: tcp::LARGEST_BACKLOG,
             listener_options: SocketOptions::default(),
-            max_connections: usize::MAX,
+            max_connections: None,
             max_connections_per_ip: None,
+            ipv6_prefix_len: 64,
             filters: Vec::new(),
             reuse_port: false,
             child: ChildSetup {
@@ -201,19 +209,31 @@ impl<C> ServerBootstrap<C> {
     }
 
     /// Pauses accepting while this many of a server's handlers are running. Further clients wait
-    /// in the backlog. There is no limit by default, and zero is refused by `bind`.
+    /// in the backlog. Zero is refused by `bind`.
+    ///
+    /// By default a server pauses while four fifths of the process's descriptors are open, whoever
+    /// holds them, so that the rest are left for files and upstream connections. It logs one warning
+    /// then. This limit takes the place of that rule, and `usize::MAX` turns both off.
     pub fn max_connections(mut self, limit: usize) -> Self {
-        self.settings.max_connections = limit;
+        self.settings.max_connections = Some(limit);
         self
     }
 
     /// Resets a connection from an IP address that has this many of a server's handlers running,
     /// before any worker is used. There is no limit by default, and `bind` refuses zero.
     ///
-    /// The address is the socket's, since a PROXY header has not been read yet. Each IPv6 address
-    /// counts by itself, though one client may have many.
+    /// The address is the socket's, since a PROXY header has not been read yet. One IPv6 client has
+    /// many addresses, so all that share a [prefix](Self::ipv6_prefix_len) count as one.
     pub fn max_connections_per_ip(mut self, limit: usize) -> Self {
         self.settings.max_connections_per_ip = Some(limit);
+        self
+    }
+
+    /// How many leading bits of an IPv6 address name a client, for
+    /// [`max_connections_per_ip`](Self::max_connections_per_ip). The default is 64. With 128 each
+    /// address counts by itself, as an IPv4 address always does, mapped or not. `bind` refuses more.
+    pub fn ipv6_prefix_len(mut self, bits: u8) -> Self {
+        self.settings.ipv6_prefix_len = bits;
         self
     }
 

@@ -12,7 +12,7 @@ use crate::group::{AnyGroup, Reservation, WorkerGroup};
 use crate::net::connect::TcpConnector;
 use crate::net::resolve::Target;
 use crate::net::{Attribute, Channel, TcpChannel, ToAddrs};
-use crate::task::{AbortHandle, NewTask};
+use crate::task::NewTask;
 
 /// Sets up outgoing connections. One bootstrap can make any number of them.
 ///
@@ -37,13 +37,14 @@ use crate::task::{AbortHandle, NewTask};
 #[derive(Clone)]
 #[must_use = "a bootstrap does nothing until it connects"]
 pub struct Bootstrap {
-    home: Home,
+    placement: Placement,
     connector: TcpConnector,
     attributes: Vec<Attribute>,
 }
 
+/// Which loop a new connection belongs to.
 #[derive(Clone, Debug)]
-enum Home {
+enum Placement {
     Caller,
     Loop(EventLoop),
     Group(AnyGroup),
@@ -53,7 +54,7 @@ impl Bootstrap {
     /// A bootstrap for the caller's loop, with `TCP_NODELAY` on and no timeout but the system's.
     pub fn new() -> Self {
         Self {
-            home: Home::Caller,
+            placement: Placement::Caller,
             connector: TcpConnector::new(),
             attributes: Vec::new(),
         }
@@ -65,13 +66,13 @@ impl Bootstrap {
     /// The bootstrap holds a handle to the group. While it is in scope, dropping your own handles
     /// does not shut the group down.
     pub fn group(mut self, group: &impl WorkerGroup) -> Self {
-        self.home = Home::Group(AnyGroup::of(group));
+        self.placement = Placement::Group(AnyGroup::of(group));
         self
     }
 
     /// Puts each connection on `event_loop`.
     pub fn event_loop(mut self, event_loop: &EventLoop) -> Self {
-        self.home = Home::Loop(event_loop.clone());
+        self.placement = Placement::Loop(event_loop.clone());
         self
     }
 
@@ -145,7 +146,7 @@ impl Bootstrap {
         addr: A,
     ) -> impl Future<Output = io::Result<TcpChannel>> + Send + use<A> {
         let (connector, target) = (self.connector.clone(), Target::of(addr));
-        self.clone().at_home(TaskInfo::here(), async move {
+        self.clone().on_its_loop(TaskInfo::here(), async move {
             Ok(TcpChannel {
                 io: connector.connect(target).await?,
             })
@@ -169,44 +170,34 @@ impl Bootstrap {
         path: P,
     ) -> impl Future<Output = io::Result<crate::net::UnixChannel>> + Send + use<P> {
         use crate::io_error::Doing;
+        use crate::net::{UnixChannel, connect::out_of_time};
 
-        let (
-            TcpConnector {
-                options, timeout, ..
-            },
-            path,
-        ) = (self.connector.clone(), path.as_ref().to_owned());
-        self.clone().at_home(TaskInfo::here(), async move {
-            let limit = timeout.unwrap_or(Duration::MAX);
-            let connected = crate::time::timeout(
-                limit,
-                crate::net::UnixChannel::connect_with(&path, &options),
-            )
-            .await;
-            connected.unwrap_or_else(|_| {
-                Err(crate::net::connect::out_of_time(limit))
-                    .doing(|| format!("cannot connect to {}", path.display()))
-            })
+        let (connector, path) = (self.connector.clone(), path.as_ref().to_owned());
+        self.clone().on_its_loop(TaskInfo::here(), async move {
+            let limit = connector.timeout.unwrap_or(Duration::MAX);
+            let connecting = UnixChannel::connect_with(&path, &connector.options);
+            let doing = || format!("cannot connect to {}", path.display());
+            let connected = crate::time::timeout(limit, connecting).await;
+            connected.unwrap_or_else(|_| Err(out_of_time(limit)).doing(doing))
         })
     }
 
     /// Runs `connect` on the loop that the channel is to belong to.
-    async fn at_home<C: Channel + Send + 'static>(
+    async fn on_its_loop<C: Channel + Send + 'static>(
         self,
         caller: TaskInfo,
         connect: impl Future<Output = io::Result<C>> + Send + 'static,
     ) -> io::Result<C> {
-        let place = match &self.home {
-            Home::Caller => None,
-            Home::Loop(event_loop) => Some(Reservation::on(event_loop)),
-            Home::Group(group) => Some(group.reserve()?),
+        let place = match &self.placement {
+            Placement::Caller => None,
+            Placement::Loop(event_loop) => Some(Reservation::on(event_loop)),
+            Placement::Group(group) => Some(group.reserve()?),
         };
         let channel = match &place {
             Some(place) if !place.event_loop().in_event_loop() => {
                 let task =
                     NewTask::user(caller.named("connect")).spawn(place.event_loop(), connect);
-                let _cancelled_with_the_caller = AbortOnDrop(task.abort_handle());
-                task.await??
+                task.abort_on_drop().await??
             }
             _ => connect.await?,
         };
@@ -214,14 +205,6 @@ impl Bootstrap {
             channel.info().attributes().insert_shared(value);
         }
         Ok(channel)
-    }
-}
-
-struct AbortOnDrop(AbortHandle);
-
-impl Drop for AbortOnDrop {
-    fn drop(&mut self) {
-        self.0.abort();
     }
 }
 
@@ -234,7 +217,7 @@ impl Default for Bootstrap {
 impl fmt::Debug for Bootstrap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Bootstrap")
-            .field("home", &self.home)
+            .field("placement", &self.placement)
             .field("timeout", &self.connector.timeout)
             .finish_non_exhaustive()
     }

@@ -1,23 +1,32 @@
 //! One loop's connections to other servers, kept for the next request.
+//!
+//! Each destination hands out as many permits as it may have connections, first come first served. A
+//! permit's holder takes an idle connection, or makes one if there is none. So a failed or abandoned
+//! attempt only passes its permit on.
 
 use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, HashMap};
 use std::future::poll_fn;
 use std::hash::Hash;
 use std::ops::{Deref, DerefMut};
-use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::pin::{Pin, pin};
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use super::pool_state::{
-    Connect, IdleConnection, IdleCount, PoolLimits, PoolMetrics, PoolPermit, PoolState, watch,
-};
-use super::reusable::Reusable;
+use futures_io::AsyncRead;
+
 use crate::event_loop::clock::after;
-use crate::event_loop::{TaskInfo, budget, local};
+use crate::event_loop::{EventLoop, Latch, TaskInfo, budget, local};
 use crate::io_error::timed_out;
-use crate::task::NewTask;
-use crate::time;
+use crate::net::Channel;
+use crate::sys::Serial;
+use crate::task::{AbortOnDropHandle, JoinHandle, NewTask};
+use crate::{panic, time};
+
+type Connecting<C> = Pin<Box<dyn Future<Output = io::Result<C>>>>;
 
 /// One loop's connections to other servers, by destination. It takes no lock, and clones share it.
 ///
@@ -51,11 +60,31 @@ use crate::time;
 /// lease [is reused](Lease::is_reused) and the request is safe to repeat, try again.
 pub struct Pool<K, C>(Rc<PoolState<K, C>>);
 
-/// The limits of a [`Pool`], from [`Pool::builder`]. By default the only one is an idle timeout of a minute.
+/// The limits of a [`Pool`], from [`Pool::builder`]. `usize::MAX` or `Duration::MAX` turns one off.
+///
+/// | Limit | Default |
+/// | --- | --- |
+/// | [`max_connections`](Self::max_connections) | 1,024 for each destination |
+/// | [`max_waiters`](Self::max_waiters) | 100,000 for each destination |
+/// | [`acquire_timeout`](Self::acquire_timeout) | 60 s |
+/// | [`idle_timeout`](Self::idle_timeout) | 60 s |
+/// | [`max_age`](Self::max_age) | None |
+///
+/// Each connection's idle timeout and age are shortened by up to a tenth, so that those which were
+/// made together do not all expire together.
 #[must_use = "a builder does nothing until it builds"]
 pub struct PoolBuilder<K, C> {
-    connect: Connect<K, C>,
+    connect: Box<dyn Fn(K) -> Connecting<C>>,
     limits: PoolLimits,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct PoolLimits {
+    connections: usize,
+    waiters: usize,
+    acquire: Duration,
+    idle: Duration,
+    age: Duration,
 }
 
 impl<K, C> PoolBuilder<K, C> {
@@ -122,6 +151,7 @@ impl<K, C> PoolBuilder<K, C> {
             destinations: RefCell::default(),
             serial: Cell::new(0),
             metrics: RefCell::default(),
+            dropped: Arc::default(),
         }))
     }
 }
@@ -136,9 +166,9 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
                 Box::pin(async move { connect(key).await })
             }),
             limits: PoolLimits {
-                connections: usize::MAX,
-                waiters: usize::MAX,
-                acquire: Duration::MAX,
+                connections: 1024,
+                waiters: 100_000,
+                acquire: Duration::from_secs(60),
                 idle: Duration::from_secs(60),
                 age: Duration::MAX,
             },
@@ -147,10 +177,13 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
 
     /// Leases the connection to `destination` that was used last, or else a new one.
     ///
+    /// A connection that is released while the caller's own is being made is taken in its place. That
+    /// connect then goes on until the acquire timeout, and leaves its connection in the pool.
+    ///
     /// # Errors
     ///
     /// Fails as `connect` does, with `TimedOut` at the acquire timeout, and with `ResourceBusy` if too
-    /// many wait already.
+    /// many wait already. The last two show the destination, so keep passwords out of its `Debug`.
     ///
     /// # Panics
     ///
@@ -159,42 +192,106 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
     /// # Cancel safety
     ///
     /// Dropping the future drops a connect that is under way, and gives its turn to the next caller.
-    pub async fn acquire(&self, destination: impl Into<K>) -> io::Result<Lease<K, C>> {
-        let limit = self.0.limits.acquire;
-        let lease = time::timeout(limit, self.lease(destination.into())).await;
-        let lease = lease.unwrap_or_else(|_| {
+    pub async fn acquire(&self, destination: impl Into<K>) -> io::Result<Lease<K, C>>
+    where
+        K: fmt::Debug,
+    {
+        let (key, limits) = (destination.into(), &self.0.limits);
+        let (deadline, mut has_turn) = (after(time::now(), limits.acquire), false);
+        let lease = async {
+            let permit = PoolPermit::ask(&self.0, &key)?;
+            poll_fn(|cx| permit.poll_granted(cx)).await;
+            has_turn = true;
+            match self.take_idle(&key).await {
+                Some(idle) => Ok(permit.lease(idle, true)),
+                None => self.connect(permit, deadline).await,
+            }
+        };
+        let lease = time::timeout_at(deadline, lease).await.unwrap_or_else(|_| {
+            let cause = match has_turn {
+                true => "the connect had not finished".to_owned(),
+                false => format!("its max_connections of {} were in use", limits.connections),
+            };
             Err(timed_out(format!(
-                "the pool had no connection within {limit:?}"
+                "the pool had no connection to {key:?} within its acquire_timeout of {:?}: {cause}",
+                limits.acquire
             )))
         });
         let mut metrics = self.0.metrics.borrow_mut();
-        match &lease {
-            Ok(lease) if lease.is_reused => metrics.reused += 1,
-            Ok(_) => metrics.connected += 1,
-            Err(_) => metrics.failed += 1,
-        }
+        metrics.reused += u64::from(lease.as_ref().is_ok_and(|lease| lease.is_reused));
+        metrics.failed += u64::from(lease.is_err());
         lease
     }
 
-    async fn lease(&self, key: K) -> io::Result<Lease<K, C>> {
-        let mut permit = PoolPermit::ask(&self.0, key)?;
-        poll_fn(|cx| permit.poll_granted(cx)).await;
-        if self.0.at(&permit.key, |it| !it.idle.is_empty()) {
-            // So that the loop has heard of what has arrived until now.
+    /// Takes the newest idle connection that is still fit, for a caller that holds a permit.
+    async fn take_idle(&self, key: &K) -> Option<Pooled<C>> {
+        if self.0.at(key, |it| !it.idle.is_empty()) {
+            // The next turn asks the selector, and so learns of a close that has just arrived.
             local::next_turn().await;
         }
-        while let Some((_, mut idle)) = self.0.at(&permit.key, |it| it.idle.pop_last()) {
+        loop {
+            let (_, mut idle) = self.0.at(key, |it| it.idle.pop_last())?;
             // A read that is put off for the task's budget would pass for a quiet connection.
             let check = |cx: &mut Context<'_>| {
-                std::task::ready!(budget::poll_tokio_has_some(cx));
-                Poll::Ready(budget::apart(|| idle.connection.poll_broken(cx)).0)
+                ready!(budget::poll_tokio_has_some(cx));
+                Poll::Ready(budget::apart(|| idle.pooled.connection.poll_broken(cx)).0)
             };
             if time::now() < idle.expires && poll_fn(check).await.is_pending() {
-                return Ok(permit.lease(idle.connection, idle.born, true));
+                return Some(idle.pooled);
             }
         }
-        let connection = (self.0.connect)(permit.key.clone()).await?;
-        Ok(permit.lease(connection, time::now(), false))
+    }
+
+    /// Makes a connection, unless one is released first.
+    async fn connect(
+        &self,
+        permit: PoolPermit<K, C>,
+        deadline: Instant,
+    ) -> io::Result<Lease<K, C>> {
+        let mut connecting = (self.0.connect)(permit.key.clone());
+        loop {
+            let second = permit.ask_for_released(&self.0);
+            let connected = poll_fn(|cx| match second.poll_granted(cx) {
+                Poll::Ready(()) => Poll::Ready(None),
+                Poll::Pending => connecting.as_mut().poll(cx).map(Some),
+            });
+            if let Some(connection) = connected.await {
+                return Ok(permit.lease_new(connection?));
+            }
+            if let Some(idle) = self.take_idle(&permit.key).await {
+                self.finish_in_background(connecting, permit, deadline);
+                return Ok(second.lease(idle, true));
+            }
+        }
+    }
+
+    /// Goes on with a connect that its caller no longer needs, and keeps the connection for the next.
+    fn finish_in_background(
+        &self,
+        mut connecting: Connecting<C>,
+        permit: PoolPermit<K, C>,
+        deadline: Instant,
+    ) {
+        let mut stops = [
+            self.0.dropped.wait(),
+            self.0.event_loop.shutting_down().wait(),
+        ];
+        let connected = poll_fn(move |cx| {
+            match stops
+                .iter_mut()
+                .any(|stop| stop.poll_set(cx.waker()).is_ready())
+            {
+                true => Poll::Ready(None),
+                false => connecting.as_mut().poll(cx).map(Some),
+            }
+        });
+        self.0.spawn("a pool's spare connect", async move {
+            match time::timeout_at(deadline, connected).await {
+                Ok(Some(Ok(connection))) => permit.lease_new(connection).release(),
+                Ok(Some(Err(error))) => log!(debug, "a pool's spare connect failed: {error}"),
+                Ok(None) | Err(_) => {}
+            }
+        });
     }
 
     /// Reads the pool's counters.
@@ -209,14 +306,53 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
     }
 }
 
-impl<K: Hash + Eq + Clone, C> PoolPermit<K, C> {
-    fn lease(self, connection: C, born: Instant, is_reused: bool) -> Lease<K, C> {
-        Lease {
-            connection,
-            born,
-            is_reused,
-            permit: self,
-        }
+/// What a [`Pool`] has done so far and holds now, over all its destinations.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct PoolMetrics {
+    /// Connections that lie idle.
+    pub idle: u64,
+    /// Connections that are leased or being made.
+    pub in_use: u64,
+    /// Callers that wait for their turn.
+    pub waiting: u64,
+    /// Connections made so far.
+    pub connected: u64,
+    /// Leases so far of a connection that had lain idle.
+    pub reused: u64,
+    /// Calls so far that got none: for a failed connect, the timeout or the limit on waiters.
+    pub failed: u64,
+}
+
+/// A connection that can tell a [`Pool`] when it is no longer fit for a request.
+///
+/// Every stream [channel](Channel) is one, and so is a [`Framed`](crate::pipeline::Framed) over one. A type
+/// of your own can ask the stream that it holds:
+///
+/// ```
+/// use loopgroup::{Reusable, net::TcpChannel};
+/// use std::task::{Context, Poll};
+///
+/// struct Session(TcpChannel);
+///
+/// impl Reusable for Session {
+///     fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+///         self.0.poll_broken(cx)
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "implement `Reusable` for a type of your own that holds the connection"
+)]
+pub trait Reusable: 'static {
+    /// Resolves once the connection, which lies idle, has closed or failed, or has been sent
+    /// something that no request asked for.
+    fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+}
+
+impl<S: Channel + AsyncRead + Unpin + 'static> Reusable for S {
+    fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        Pin::new(self).poll_read(cx, &mut [0]).map(drop)
     }
 }
 
@@ -224,47 +360,44 @@ impl<K: Hash + Eq + Clone, C> PoolPermit<K, C> {
 /// done. [`release`](Self::release) gives it back. For a wrapper that takes a stream, lend it as `&mut *lease`.
 #[must_use = "dropping a lease closes its connection"]
 pub struct Lease<K: Hash + Eq + Clone, C> {
-    /// It is closed before the permit lets another be made.
-    connection: C,
-    born: Instant,
+    /// It is dropped first, so the connection is closed before the permit lets another be made.
+    pooled: Pooled<C>,
     is_reused: bool,
     permit: PoolPermit<K, C>,
 }
 
 impl<K: Hash + Eq + Clone + 'static, C: Reusable> Lease<K, C> {
-    /// Whether the connection has been leased before.
+    /// Whether the connection has lain in the pool, and was not made for this lease.
     pub fn is_reused(&self) -> bool {
         self.is_reused
     }
 
     /// Gives the connection back, for the next request. Call it only between exchanges. If the
-    /// pool's loop has ended, the connection is closed.
+    /// pool has been dropped or its loop has ended, the connection is closed.
     pub fn release(self) {
         let PoolPermit { pool, key, .. } = &self.permit;
-        if !pool.event_loop.in_event_loop() {
+        let Some(pool) = pool.upgrade().filter(|it| it.event_loop.in_event_loop()) else {
             return;
-        }
-        let (limits, serial) = (pool.limits, pool.next_serial());
-        let expires = after(time::now(), limits.idle).min(after(self.born, limits.age));
-        let info = TaskInfo::here().named("an idle pooled connection");
-        let watcher = NewTask::runtime(info.in_background());
-        let watched = watch(Rc::downgrade(pool), key.clone(), serial, expires);
+        };
+        let (pooled, serial) = (self.pooled, pool.next_serial());
+        let expires = after(time::now(), pooled.shorten(pool.limits.idle))
+            .min(after(pooled.born, pooled.shorten(pool.limits.age)));
+        let watched = watch(Rc::downgrade(&pool), key.clone(), serial, expires);
         pool.event_loop.shared.counters.pooled_idle.increment();
         let idle = IdleConnection {
-            connection: self.connection,
-            born: self.born,
+            pooled,
             expires,
-            _counted: IdleCount(pool.event_loop.clone()),
-            _watcher: watcher
-                .spawn_local(&pool.event_loop, watched)
+            _watcher: pool
+                .spawn("an idle pooled connection", watched)
                 .abort_on_drop(),
+            _counted: IdleCount(pool.event_loop.clone()),
         };
         pool.at(key, |it| it.idle.insert(serial, idle));
     }
 
     /// Takes the connection out of the pool and its limit, as for a tunnel.
     pub fn into_inner(self) -> C {
-        self.connection
+        self.pooled.connection
     }
 }
 
@@ -272,19 +405,21 @@ impl<K: Hash + Eq + Clone, C> Deref for Lease<K, C> {
     type Target = C;
 
     fn deref(&self) -> &C {
-        &self.connection
+        &self.pooled.connection
     }
 }
 
 impl<K: Hash + Eq + Clone, C> DerefMut for Lease<K, C> {
     fn deref_mut(&mut self) -> &mut C {
-        &mut self.connection
+        &mut self.pooled.connection
     }
 }
 
 impl<K: Hash + Eq + Clone, C: fmt::Debug> fmt::Debug for Lease<K, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Lease").field(&self.connection).finish()
+        f.debug_tuple("Lease")
+            .field(&self.pooled.connection)
+            .finish()
     }
 }
 
@@ -303,5 +438,231 @@ impl<K, C> fmt::Debug for Pool<K, C> {
 impl<K, C> fmt::Debug for PoolBuilder<K, C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("PoolBuilder").field(&self.limits).finish()
+    }
+}
+
+struct PoolState<K, C> {
+    connect: Box<dyn Fn(K) -> Connecting<C>>,
+    event_loop: EventLoop,
+    limits: PoolLimits,
+    /// Only those that have a permit out or an idle connection.
+    destinations: RefCell<HashMap<K, Destination<C>>>,
+    /// Numbers the callers and the idle connections, in order.
+    serial: Cell<u64>,
+    metrics: RefCell<PoolMetrics>,
+    /// Ends the connects that go on in the background.
+    dropped: Arc<Latch>,
+}
+
+/// A caller that is in neither of the two queues has been granted its permit.
+struct Destination<C> {
+    permits: usize,
+    waiters: BTreeMap<u64, Option<Waker>>,
+    /// Callers that are connecting, and wait for a second permit that comes with an idle connection.
+    connecting: BTreeMap<u64, Option<Waker>>,
+    idle: BTreeMap<u64, IdleConnection<C>>,
+}
+
+struct Pooled<C> {
+    connection: C,
+    born: Instant,
+    /// Counts the connections of all pools, so that those of different loops expire apart too.
+    number: u64,
+}
+
+impl<C> Pooled<C> {
+    /// Takes up to a tenth off `limit`. Steps of the golden ratio spread any run of numbers evenly.
+    fn shorten(&self, limit: Duration) -> Duration {
+        let fraction = (self.number.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 48) as u32;
+        limit - limit / (10 << 16) * fraction
+    }
+}
+
+struct IdleConnection<C> {
+    pooled: Pooled<C>,
+    expires: Instant,
+    _watcher: AbortOnDropHandle<()>,
+    _counted: IdleCount,
+}
+
+/// Takes one off its loop's `pooled_idle` when it is dropped.
+struct IdleCount(EventLoop);
+
+impl Drop for IdleCount {
+    fn drop(&mut self) {
+        self.0.shared.counters.pooled_idle.decrement();
+    }
+}
+
+impl<K: Hash + Eq + Clone, C> PoolState<K, C> {
+    /// Runs `change` on a destination, which exists only while it holds something.
+    fn at<R>(&self, key: &K, change: impl FnOnce(&mut Destination<C>) -> R) -> R {
+        let mut destinations = self.destinations.borrow_mut();
+        let destination = match destinations.get_mut(key) {
+            Some(destination) => destination,
+            None => destinations.entry(key.clone()).or_insert(Destination {
+                permits: 0,
+                waiters: BTreeMap::new(),
+                connecting: BTreeMap::new(),
+                idle: BTreeMap::new(),
+            }),
+        };
+        let result = change(destination);
+        if destination.permits == 0 && destination.idle.is_empty() {
+            destinations.remove(key);
+        }
+        result
+    }
+
+    fn next_serial(&self) -> u64 {
+        self.serial.replace(self.serial.get() + 1)
+    }
+
+    fn spawn(
+        &self,
+        name: &'static str,
+        task: impl Future<Output = ()> + 'static,
+    ) -> JoinHandle<()> {
+        let info = TaskInfo::here().named(name).in_background();
+        NewTask::runtime(info).spawn_local(&self.event_loop, task)
+    }
+}
+
+impl<K, C> Drop for PoolState<K, C> {
+    fn drop(&mut self) {
+        self.dropped.set();
+        // Oldest first, since a hash map's order would keep a simulation from repeating.
+        let destinations = self.destinations.take().into_values();
+        drop(BTreeMap::from_iter(destinations.flat_map(|it| it.idle)));
+    }
+}
+
+/// Drops an idle connection when it breaks or expires, or when a shutdown begins.
+async fn watch<K, C>(pool: Weak<PoolState<K, C>>, key: K, serial: u64, expires: Instant)
+where
+    K: Hash + Eq + Clone,
+    C: Reusable,
+{
+    let mut shutting_down = local::require("a `Pool`").handle.shutting_down().wait();
+    let mut expiry = pin!(time::sleep_until(expires));
+    poll_fn(|cx| {
+        let pool = pool.upgrade();
+        // The connection is taken out while it is asked, since the user's code may use the pool.
+        if let Some(pool) = &pool
+            && let Some(mut idle) = pool.at(&key, |it| it.idle.remove(&serial))
+            && shutting_down.poll_set(cx.waker()).is_pending()
+            && expiry.as_mut().poll(cx).is_pending()
+            && idle.pooled.connection.poll_broken(cx).is_pending()
+        {
+            pool.at(&key, |it| it.idle.insert(serial, idle));
+            return Poll::Pending;
+        }
+        Poll::Ready(())
+    })
+    .await;
+}
+
+/// The right to one connection to a destination, or a place in a queue for that.
+struct PoolPermit<K: Hash + Eq + Clone, C> {
+    pool: Weak<PoolState<K, C>>,
+    key: K,
+    serial: u64,
+}
+
+impl<K: Hash + Eq + Clone, C> PoolPermit<K, C> {
+    fn ask(pool: &Rc<PoolState<K, C>>, key: &K) -> io::Result<Self>
+    where
+        K: fmt::Debug,
+    {
+        let PoolLimits {
+            connections,
+            waiters,
+            ..
+        } = pool.limits;
+        let serial = pool.next_serial();
+        pool.at(key, |destination| {
+            if destination.permits < connections {
+                destination.permits += 1;
+            } else if destination.waiters.len() < waiters {
+                destination.waiters.insert(serial, None);
+            } else {
+                let problem = format!(
+                    "the pool has no room for {key:?}: its max_connections of {connections} are in use, \
+                     and its max_waiters of {waiters} callers wait"
+                );
+                return Err(io::Error::new(io::ErrorKind::ResourceBusy, problem));
+            }
+            Ok(())
+        })?;
+        let (pool, key) = (Rc::downgrade(pool), key.clone());
+        Ok(Self { pool, key, serial })
+    }
+
+    /// Asks for a second permit, which is granted only when a connection lies idle.
+    fn ask_for_released(&self, pool: &PoolState<K, C>) -> Self {
+        let serial = pool.next_serial();
+        pool.at(&self.key, |it| it.connecting.insert(serial, None));
+        let (pool, key) = (self.pool.clone(), self.key.clone());
+        Self { pool, key, serial }
+    }
+
+    fn poll_granted(&self, cx: &Context<'_>) -> Poll<()> {
+        let pool = self.pool.upgrade().expect("`acquire` borrows the pool");
+        pool.at(&self.key, |it| {
+            match (it.waiters.get_mut(&self.serial)).or(it.connecting.get_mut(&self.serial)) {
+                Some(waker) => *waker = Some(cx.waker().clone()),
+                None => return Poll::Ready(()),
+            }
+            Poll::Pending
+        })
+    }
+
+    fn lease(self, pooled: Pooled<C>, is_reused: bool) -> Lease<K, C> {
+        let permit = self;
+        Lease {
+            pooled,
+            is_reused,
+            permit,
+        }
+    }
+
+    fn lease_new(self, connection: C) -> Lease<K, C> {
+        static CONNECTIONS: Serial = Serial::new();
+        if let Some(pool) = self.pool.upgrade() {
+            pool.metrics.borrow_mut().connected += 1;
+        }
+        let (born, number) = (time::now(), CONNECTIONS.next());
+        self.lease(
+            Pooled {
+                connection,
+                born,
+                number,
+            },
+            false,
+        )
+    }
+}
+
+impl<K: Hash + Eq + Clone, C> Drop for PoolPermit<K, C> {
+    fn drop(&mut self) {
+        let Some(pool) = self.pool.upgrade() else {
+            return;
+        };
+        let next = pool.at(&self.key, |it| {
+            if (it.waiters.remove(&self.serial))
+                .or(it.connecting.remove(&self.serial))
+                .is_some()
+            {
+                return None;
+            }
+            // Callers that are connecting came before those that wait.
+            let next = match it.idle.is_empty() || it.connecting.is_empty() {
+                true => it.waiters.pop_first(),
+                false => it.connecting.pop_first(),
+            };
+            it.permits -= usize::from(next.is_none());
+            next?.1
+        });
+        next.into_iter().for_each(panic::wake);
     }
 }

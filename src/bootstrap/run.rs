@@ -19,8 +19,9 @@ use crate::task;
 
 /// Runs a server from its start to its drain. [`Runner`] has the settings.
 ///
-/// 1. It makes a boss group of one loop and a worker group of the default size, and catches Ctrl-C
-///    and SIGTERM as [`signal::shutdown`] does.
+/// 1. It [raises the limit on descriptors](Runner::raise_descriptor_limit), makes a boss group of one
+///    loop and a worker group of the default size, and catches Ctrl-C and SIGTERM as
+///    [`signal::shutdown`] does.
 /// 2. It runs `set_up` on the calling thread, which is a loop as under [`block_on`](crate::block_on).
 ///    That should return once it has bound its servers. What it returns is kept until the end.
 /// 3. It waits for a signal, for a loop to die, or for somebody to shut either group down. A signal
@@ -103,6 +104,7 @@ pub struct Runner {
     workers: Option<EventLoopGroup>,
     backend: Option<Backend>,
     tokio_task: Option<TaskInfo>,
+    keeps_descriptor_limit: bool,
 }
 
 impl Runner {
@@ -133,6 +135,16 @@ impl Runner {
         self
     }
 
+    /// Whether to raise the process's soft limit on descriptors to its hard one, or on macOS to at most
+    /// 10,240. By default it is raised.
+    ///
+    /// Child processes inherit the limit. Turn this off if one of them, or a C library in this process,
+    /// calls select(2), which takes only the first 1,024 descriptors.
+    pub fn raise_descriptor_limit(mut self, raise: bool) -> Self {
+        self.keeps_descriptor_limit = !raise;
+        self
+    }
+
     /// Lets crates written for tokio run in the set-up and on the workers. A group of your own
     /// must have been built [`with_tokio`](crate::GroupBuilder::with_tokio) to be the workers.
     #[cfg(feature = "tokio-runtime")]
@@ -149,6 +161,9 @@ impl Runner {
         set_up: impl AsyncFnOnce(&Groups) -> Result<T, E>,
     ) -> Result<(), E> {
         local::forbid("`run`", "call it from `main`");
+        if !self.keeps_descriptor_limit {
+            sys::descriptors::raise_limit();
+        }
         let (tokio_task, backend) = (self.tokio_task.clone(), self.backend);
         let groups = self.into_groups()?;
         let outcome = task::try_block_on(tokio_task, backend, async {
@@ -189,7 +204,8 @@ impl Runner {
     }
 }
 
-/// It outlives the drain, so that a first signal during the drain does not end the process.
+/// What makes `run` begin its drain. It outlives the drain, so that a first signal during the drain
+/// does not end the process.
 struct StopReasons {
     signal: ShutdownSignal,
     deaths: [LatchWait; 2],
@@ -206,8 +222,8 @@ impl StopReasons {
         })
     }
 
-    /// A shutdown ends only a set-up that is over. One that is not may be awaiting that shutdown,
-    /// and is told through `shutting_down`.
+    /// A group's shutdown does not interrupt the set-up, which may be awaiting that very shutdown.
+    /// The set-up is told through `shutting_down`, and the drain begins once it has returned.
     fn poll(&mut self, cx: &mut Context<'_>, is_set_up: bool) -> Poll<()> {
         let mut is_set = |latch: &mut LatchWait| latch.poll_set(cx.waker()).is_ready();
         let is_shut_down = self.shutdowns.iter_mut().any(&mut is_set);

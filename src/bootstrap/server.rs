@@ -16,21 +16,19 @@ use crate::net::Closed;
 #[derive(Clone)]
 pub struct Server<A = SocketAddr> {
     pub(super) state: Arc<ServerState>,
-    pub(super) local_addr: A,
-    /// Those behind the first.
-    pub(super) other_addrs: Vec<A>,
+    /// Never empty.
+    pub(super) addrs: Vec<A>,
 }
 
 impl<A: Clone> Server<A> {
-    /// The address that is listened on, with the port that the system chose for port 0.
+    /// The first address that is listened on, with the port that the system chose for port 0.
     pub fn local_addr(&self) -> A {
-        self.local_addr.clone()
+        self.addrs[0].clone()
     }
 
-    /// Every address that is listened on. Only [`bind_all`](crate::ServerBootstrap::bind_all) gives
-    /// more than the [first](Self::local_addr).
+    /// Every address that is listened on. A name may have several.
     pub fn local_addrs(&self) -> Vec<A> {
-        [std::slice::from_ref(&self.local_addr), &self.other_addrs].concat()
+        self.addrs.clone()
     }
 }
 
@@ -70,7 +68,7 @@ impl<A> Server<A> {
 impl<A: fmt::Debug> fmt::Debug for Server<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server")
-            .field("local_addr", &self.local_addr)
+            .field("local_addr", &self.addrs[0])
             .field("closed", &self.state.closed)
             .finish()
     }

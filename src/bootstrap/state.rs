@@ -1,10 +1,10 @@
 //! What a server's acceptors, connections and handle share.
 
 use std::collections::HashMap;
+use std::io;
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Poll, Waker};
 
 use crate::drain::{Drain, LoopReport, Workload};
@@ -46,20 +46,22 @@ pub(super) struct ServerState {
     pub(super) closing: Arc<Latch>,
     /// Set once they all have, and their sockets are closed.
     pub(super) closed: Arc<Latch>,
-    pub(super) accept_errors: AtomicU64,
     max_connections: usize,
-    tally: Mutex<ServerTally>,
+    counts: Mutex<ServerCounts>,
 }
 
 #[derive(Default)]
-struct ServerTally {
+struct ServerCounts {
     metrics: ServerMetrics,
     /// Acceptors that have been promised room for one connection.
-    accepting: usize,
+    accepting: u64,
     /// Acceptors that wait for room.
     paused: Vec<Waker>,
-    /// The open connections of each address that has any, if those are limited.
+    /// The open connections of each client that has any, if those are limited.
     by_ip: HashMap<IpAddr, usize>,
+    /// While descriptors are short, the most connections that the server may have open.
+    ceiling: Option<u64>,
+    has_warned_of_ceiling: bool,
 }
 
 impl ServerState {
@@ -78,45 +80,71 @@ impl ServerState {
             drain,
             closing: Arc::default(),
             closed: Arc::default(),
-            accept_errors: AtomicU64::new(0),
             max_connections,
-            tally: Mutex::default(),
+            counts: Mutex::default(),
         })
     }
 
-    /// Calls `accept` if there is room for one more connection, and otherwise waits for room.
-    pub(super) fn poll_admit<T, E>(
+    /// Calls `accept` if there is room for one more connection, and otherwise waits for room. Gives
+    /// `None` at the ceiling, where room may also come from descriptors that others close.
+    ///
+    /// A connection that is accepted counts as open, so the caller must make a [`Permit`] for it.
+    pub(super) fn poll_admit<T>(
         &self,
-        admission: &Arc<Admission>,
         waker: &Waker,
-        accept: impl FnOnce() -> Poll<Result<T, E>>,
-    ) -> Poll<Result<(T, Permit), E>> {
-        let mut tally = lock(&self.tally);
-        if tally.metrics.open as usize + tally.accepting >= self.max_connections {
-            if !tally.paused.iter().any(|known| known.will_wake(waker)) {
-                tally.paused.push(waker.clone());
+        accept: impl FnOnce() -> Poll<io::Result<T>>,
+    ) -> Option<Poll<io::Result<T>>> {
+        let mut counts = lock(&self.counts);
+        let taken = counts.metrics.open + counts.accepting;
+        let is_at_ceiling = counts.ceiling.is_some_and(|ceiling| taken >= ceiling);
+        if is_at_ceiling || taken >= self.max_connections as u64 {
+            if !counts.paused.iter().any(|known| known.will_wake(waker)) {
+                counts.paused.push(waker.clone());
             }
-            return Poll::Pending;
+            return (!is_at_ceiling).then_some(Poll::Pending);
         }
-        tally.accepting += 1;
-        drop(tally);
+        counts.accepting += 1;
+        drop(counts);
 
         let accepted = accept();
         let count = u64::from(matches!(accepted, Poll::Ready(Ok(_))));
-        self.update(|tally| {
-            tally.accepting -= 1;
-            tally.metrics.accepted += count;
-            tally.metrics.open += count;
+        self.update(|counts| {
+            counts.accepting -= 1;
+            counts.metrics.accepted += count;
+            counts.metrics.open += count;
+            counts.metrics.accept_errors += u64::from(matches!(accepted, Poll::Ready(Err(_))));
         });
-        accepted.map_ok(|accepted| (accepted, Permit(admission.clone())))
+        Some(accepted)
+    }
+
+    /// Holds the server to the connections that it has now, since descriptors are short.
+    pub(super) fn set_ceiling(&self, descriptor_limit: u64) {
+        let mut counts = lock(&self.counts);
+        let open = counts.metrics.open;
+        counts.ceiling = Some(open);
+        let has_warned = std::mem::replace(&mut counts.has_warned_of_ceiling, true);
+        drop(counts);
+        if !has_warned {
+            log!(
+                warn,
+                "{} pauses accepting at {open} connections, to keep a fifth of the process's \
+                 {descriptor_limit} descriptors free: raise `ulimit -n`, or set max_connections",
+                self.drain.name
+            );
+        }
+    }
+
+    /// Makes room under the ceiling for one more connection.
+    pub(super) fn raise_ceiling(&self) {
+        self.update(|counts| counts.ceiling = counts.ceiling.map(|_| counts.metrics.open + 1));
     }
 
     /// Makes a change that may leave room for a paused acceptor.
-    fn update(&self, change: impl FnOnce(&mut ServerTally)) {
-        let mut tally = lock(&self.tally);
-        change(&mut tally);
-        let mut paused = std::mem::take(&mut tally.paused);
-        drop(tally);
+    fn update(&self, change: impl FnOnce(&mut ServerCounts)) {
+        let mut counts = lock(&self.counts);
+        change(&mut counts);
+        let mut paused = std::mem::take(&mut counts.paused);
+        drop(counts);
         // They pause again in the order of their waking, so the last one to get room goes last.
         if !paused.is_empty() {
             paused.rotate_left(1);
@@ -125,7 +153,7 @@ impl ServerState {
     }
 
     pub(super) fn refuse(&self, reason: &dyn std::fmt::Display) {
-        lock(&self.tally).metrics.refused += 1;
+        lock(&self.counts).metrics.refused += 1;
         log!(
             warn,
             "{} closes a connection unserved: {reason}",
@@ -134,14 +162,11 @@ impl ServerState {
     }
 
     pub(super) fn note_filtered(&self) {
-        lock(&self.tally).metrics.filtered += 1;
+        lock(&self.counts).metrics.filtered += 1;
     }
 
     pub(super) fn metrics(&self) -> ServerMetrics {
-        ServerMetrics {
-            accept_errors: self.accept_errors.load(Ordering::Relaxed),
-            ..lock(&self.tally).metrics.clone()
-        }
+        lock(&self.counts).metrics.clone()
     }
 }
 
@@ -181,10 +206,11 @@ impl Workload for ServerState {
     }
 }
 
-/// One open connection's place under its server's limits. Every connection has one, so it is a word.
+/// One open connection's place under its server's limits. Every connection holds one, so it is only
+/// a pointer.
 pub(super) struct Permit(pub(super) Arc<Admission>);
 
-/// What a permit counts against. Those with no address share one.
+/// The server, and perhaps the client, that a permit counts against. Permits with no client share one.
 pub(super) struct Admission {
     server: Arc<ServerState>,
     ip: Option<IpAddr>,
@@ -209,14 +235,14 @@ impl Permit {
     /// Counts the connection against `ip` too. Returns `false` if that has `limit` already.
     pub(super) fn count_against(&mut self, ip: IpAddr, limit: usize) -> bool {
         let server = self.0.server.clone();
-        let mut tally = lock(&server.tally);
-        let count = tally.by_ip.entry(ip).or_default();
+        let mut counts = lock(&server.counts);
+        let count = counts.by_ip.entry(ip).or_default();
         if *count >= limit {
-            tally.metrics.over_ip_limit += 1;
+            counts.metrics.over_ip_limit += 1;
             return false;
         }
         *count += 1;
-        drop(tally);
+        drop(counts);
         self.0 = Arc::new(Admission {
             server,
             ip: Some(ip),
@@ -227,12 +253,16 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.update(|tally| {
-            tally.metrics.open -= 1;
+        self.0.update(|counts| {
+            counts.metrics.open -= 1;
+            // With half of its connections gone, the server is no longer near the limit.
+            counts
+                .ceiling
+                .take_if(|ceiling| counts.metrics.open <= *ceiling / 2);
             if let Some(ip) = self.0.ip
-                && let Some(count @ 2..) = tally.by_ip.remove(&ip)
+                && let Some(count @ 2..) = counts.by_ip.remove(&ip)
             {
-                tally.by_ip.insert(ip, count - 1);
+                counts.by_ip.insert(ip, count - 1);
             }
         });
     }

@@ -19,6 +19,7 @@ pub(super) trait ServerChannel: Channel + Sized + 'static {
     fn address(listener: &Unattached<Self::Listener>) -> Option<SocketAddr>;
     /// Its socket and its peer, if it is a TCP connection.
     fn inspect(accepted: &Self::Accepted) -> Option<&AcceptedTcp>;
+    fn accepted_socket(accepted: &Self::Accepted) -> SockRef<'_>;
     /// Makes it a channel of the current loop. `at` is its listener's address.
     fn adopt(accepted: Self::Accepted, at: Option<SocketAddr>, nodelay: bool) -> io::Result<Self>;
     fn socket(&self) -> SockRef<'_>;
@@ -34,6 +35,10 @@ impl ServerChannel for TcpChannel {
 
     fn inspect(accepted: &Self::Accepted) -> Option<&AcceptedTcp> {
         Some(accepted)
+    }
+
+    fn accepted_socket((stream, _): &Self::Accepted) -> SockRef<'_> {
+        SockRef::from(&**stream)
     }
 
     fn adopt(
@@ -61,6 +66,10 @@ impl ServerChannel for crate::net::UnixChannel {
 
     fn inspect(_: &Self::Accepted) -> Option<&AcceptedTcp> {
         None
+    }
+
+    fn accepted_socket(stream: &Self::Accepted) -> SockRef<'_> {
+        stream.into()
     }
 
     fn adopt(stream: Self::Accepted, _: Option<SocketAddr>, _: bool) -> io::Result<Self> {

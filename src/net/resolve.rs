@@ -1,5 +1,6 @@
 //! From what a user calls an address to socket addresses, without blocking a loop.
 
+use std::collections::{BTreeMap, HashSet};
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::pin::Pin;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use crate::io_error::{Doing, invalid};
-use crate::sys::lookup;
+use crate::sys::{lookup, tcp};
 use crate::task::unblock;
 
 /// An address to bind or connect to: `"host:port"`, a `(host, port)` pair, or one or more socket
@@ -20,11 +21,13 @@ use crate::task::unblock;
 /// | IPv6 | `"[::1]:80"` | `("::1", 80)` |
 /// | IPv6 with a zone | `"[fe80::1%eth0]:80"`, `"[fe80::1%2]:80"` | `("fe80::1%eth0", 80)` |
 ///
-/// The system reads a leading zero in an IPv4 address as octal: `127.0.0.010` is `127.0.0.8`.
+/// An IPv4 address is four decimal numbers with no leading zeros. Forms such as `127.0.0.010`, `0x7f.1`
+/// and `10.1` are refused, since the system would read them as other addresses than people do.
 /// On Windows a zone must be a number. Text that cannot be an address, such as a URL or a host
 /// without a port, is never looked up: it gives an `InvalidInput` error that names the cause.
 ///
-/// If every address fails, the error lists the attempts, and has the kind of the one that got
+/// A server or a listener binds every address. A connect takes the first that answers. If every address fails,
+/// the error lists the attempts, and has the kind of the one that got
 /// furthest. So a refusal or a port in use outranks an address that this host cannot use at all.
 ///
 /// This trait is sealed.
@@ -140,7 +143,8 @@ impl Target {
         }
     }
 
-    /// Tries each address in turn, and returns the first success.
+    /// Tries each address in turn, and returns the first success. A port in use ends the search, or
+    /// a second server on a name would quietly get its other address family.
     pub(crate) async fn first_that_works<T>(
         &self,
         verb: &str,
@@ -150,10 +154,62 @@ impl Target {
         for addr in self.resolve(None).await? {
             match attempt(addr) {
                 Ok(value) => return Ok(value),
+                Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                    return self.all_failed(verb, vec![(addr, error)]);
+                }
                 Err(error) => failures.push((addr, error)),
             }
         }
         self.all_failed(verb, failures)
+    }
+
+    /// Listens on every address that this host has, of which there must be one. For port 0 they all
+    /// get the same port.
+    ///
+    /// `listen` is given an address, and whether its socket must be set to `IPV6_V6ONLY`. It returns
+    /// the port that it got, with its listeners.
+    pub(crate) async fn listen_on_all<T>(
+        &self,
+        mut listen: impl FnMut(SocketAddr, bool) -> io::Result<(u16, T)>,
+    ) -> io::Result<Vec<T>> {
+        let (mut addrs, mut seen) = (self.resolve(None).await?, HashSet::new());
+        addrs.retain(|addr| seen.insert(*addr));
+        let has_ipv4 = addrs.iter().any(SocketAddr::is_ipv4);
+        // The port that the system chose for one address may be taken on another, where few are
+        // free. So each try lets the next address choose.
+        let mut tries = 0;
+        'tries: loop {
+            let (mut bound, mut absent, mut chosen_port) = (BTreeMap::new(), Vec::new(), 0);
+            for index in (tries..tries + addrs.len()).map(|index| index % addrs.len()) {
+                let mut addr = addrs[index];
+                let takes_any_port = addr.port() == 0;
+                if takes_any_port {
+                    addr.set_port(chosen_port);
+                }
+                // By default `[::]` takes the port on IPv4 too.
+                match listen(addr, has_ipv4 && addr.ip() == Ipv6Addr::UNSPECIFIED) {
+                    Ok((port, listeners)) => {
+                        chosen_port = if takes_any_port { port } else { chosen_port };
+                        bound.insert(index, listeners);
+                    }
+                    Err(error) if tcp::is_absent_address(&error) => absent.push((addr, error)),
+                    Err(error)
+                        if error.kind() == ErrorKind::AddrInUse && takes_any_port && tries < 16 =>
+                    {
+                        tries += 1;
+                        continue 'tries;
+                    }
+                    Err(error) => return self.all_failed("bind", vec![(addr, error)]),
+                }
+            }
+            if bound.is_empty() {
+                return self.all_failed("bind", absent);
+            }
+            for (addr, error) in absent {
+                log!(warn, "the listener on {self} leaves out {addr}: {error}");
+            }
+            return Ok(bound.into_values().collect());
+        }
     }
 
     /// An error that lists what was tried, and has the kind of the first of the failures that got
@@ -221,12 +277,8 @@ fn hint(addr: &SocketAddr, error: &io::Error) -> &'static str {
 }
 
 enum Host {
-    /// For the system's resolver, which also reads short forms of IPv4 addresses, such as `127.1`.
     Name(String),
-    Ipv6 {
-        ip: Ipv6Addr,
-        zone: Option<String>,
-    },
+    Ipv6 { ip: Ipv6Addr, zone: Option<String> },
 }
 
 impl Host {
@@ -326,21 +378,25 @@ fn check_name(name: &str) -> Result<(), String> {
     if name.starts_with('.') || name.contains("..") {
         return Err("the host has an empty label".into());
     }
-    // A name without a dot may be all digits, as a container's ID sometimes is.
-    let is_dotted_number = name.contains('.') && name.chars().all(|c| matches!(c, '0'..='9' | '.'));
-    if is_dotted_number && !is_ipv4(name) {
-        return Err(format!("{name:?} is not an IPv4 address"));
+    if is_numeric(name) && name.parse::<Ipv4Addr>().is_err() {
+        return Err(format!(
+            "{name:?} is not an IPv4 address, which is four decimal numbers from 0 to 255 with no leading zeros"
+        ));
     }
     Ok(())
 }
 
-/// Follows inet_aton(3): a leading zero means octal, and the last part fills the remaining bytes.
-fn is_ipv4(text: &str) -> bool {
-    let count = text.split('.').count();
-    count <= 4
-        && text.split('.').enumerate().all(|(index, part)| {
-            let radix = if part.starts_with('0') { 8 } else { 10 };
-            let bytes = if index + 1 == count { 4 - index } else { 1 };
-            u64::from_str_radix(part, radix).is_ok_and(|value| value < 1 << (8 * bytes))
-        })
+/// Whether `host` is written as a number and not as a name. The system's resolver reads numbers as
+/// inet_aton(3) does: in octal behind a zero, in hexadecimal behind `0x`, and in one to four parts.
+fn is_numeric(host: &str) -> bool {
+    let host = host.to_ascii_lowercase();
+    let is_number = |part: &str| match part.strip_prefix("0x") {
+        Some(digits) => digits.chars().all(|c| c.is_ascii_hexdigit()),
+        None => part.chars().all(|c| c.is_ascii_digit()),
+    };
+    // A container's ID may be all digits. It is a name if it is too large for an address.
+    let radix = if host.starts_with('0') { 8 } else { 10 };
+    let is_id =
+        host.chars().all(|c| c.is_ascii_digit()) && u32::from_str_radix(&host, radix).is_err();
+    host.split('.').all(is_number) && !is_id
 }

@@ -1,7 +1,12 @@
 //! A listening TCP socket.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Poll;
+
+use socket2::Socket as RawSocket;
 
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
@@ -14,21 +19,43 @@ use crate::sys::{Socket, Unattached, tcp};
 /// a group and survives accept errors. [`TcpChannel`] has an example of this type.
 pub struct TcpListener {
     io: Registered<Socket<std::net::TcpListener>>,
+    /// The listeners on a name's further addresses.
+    others: Vec<Self>,
+    /// Which of them all is asked first, so that a busy one cannot starve the others.
+    next: AtomicUsize,
 }
 
 socket_channel!(TcpListener);
 
 impl TcpListener {
-    /// Listens on the first address of `addr` that can be bound, with the system's largest backlog.
+    /// Listens on every address of `addr` that this host has, with the system's largest backlog. For
+    /// port 0 they get the same port. The listener's id and descriptor are those of the first.
+    ///
     /// The unspecified IPv6 address, `[::]`, takes IPv4 connections too, and shows their peers as
     /// mapped addresses, such as `::ffff:127.0.0.1`. `IpAddr::to_canonical` undoes that.
     ///
     /// # Errors
     ///
-    /// Fails if the calling thread runs no loop, or if no address can be bound.
+    /// Fails if the calling thread runs no loop, if any address is in use or is refused, or if the
+    /// host has none of them.
     pub async fn bind(addr: impl ToAddrs) -> io::Result<Self> {
-        let bind = |addr| tcp::listen_at(addr, tcp::LARGEST_BACKLOG, |_| Ok(()));
-        Self::register(Target::of(addr).first_that_works("bind", bind).await?)
+        let listen = |addr, only_v6: bool| {
+            let configure = |socket: &RawSocket| {
+                if only_v6 {
+                    socket.set_only_v6(true)
+                } else {
+                    Ok(())
+                }
+            };
+            let listener = tcp::listen_at(addr, tcp::LARGEST_BACKLOG, configure)?;
+            Ok((listener.local_addr()?.port(), listener))
+        };
+        let listeners = Target::of(addr).listen_on_all(listen).await?.into_iter();
+        let mut others = listeners
+            .map(Self::register)
+            .collect::<io::Result<Vec<_>>>()?;
+        let first = others.remove(0);
+        Ok(Self { others, ..first })
     }
 
     /// Registers a listening socket with the current loop, and makes it nonblocking.
@@ -45,6 +72,8 @@ impl TcpListener {
         let local = listener.local_addr().ok();
         Ok(Self {
             io: Registered::socket(listener, local)?,
+            others: Vec::new(),
+            next: AtomicUsize::new(0),
         })
     }
 
@@ -59,13 +88,28 @@ impl TcpListener {
     ///
     /// No connection is lost if this future is dropped.
     pub async fn accept(&self) -> io::Result<(TcpChannel, SocketAddr)> {
+        if self.others.is_empty() {
+            return self.accept_here().await;
+        }
+        let all = std::iter::once(self).chain(&self.others);
+        let mut accepts: Vec<_> = all.map(|it| Box::pin(it.accept_here())).collect();
+        let first = self.next.fetch_add(1, Ordering::Relaxed) % accepts.len(); // It publishes nothing.
+        accepts.rotate_left(first);
+        poll_fn(|cx| {
+            let mut polls = accepts.iter_mut().map(|accept| accept.as_mut().poll(cx));
+            polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+        })
+        .await
+    }
+
+    async fn accept_here(&self) -> io::Result<(TcpChannel, SocketAddr)> {
         let (stream, peer) = self.io.accept().await?;
         stream.set_nodelay(true)?;
         let listener = self.io.info().local_addr();
         Ok((TcpChannel::register(stream, listener, peer)?, peer))
     }
 
-    /// The address that is listened on, with the port that the system chose for port 0.
+    /// The first address that is listened on, with the port that the system chose for port 0.
     ///
     /// # Errors
     ///

@@ -37,11 +37,14 @@ pub struct UdpChannel {
 datagram_channel!(UdpChannel, SocketAddr);
 
 impl UdpChannel {
-    /// Binds the first address of `addr` that can be bound, on the current loop.
+    /// Binds the first address of `addr` that this host has, on the current loop.
+    ///
+    /// A socket has one address, which its replies come from. To serve all the addresses of a name,
+    /// bind a channel for each that [`resolve`](super::resolve) gives.
     ///
     /// # Errors
     ///
-    /// Fails if the calling thread runs no loop, or if no address can be bound.
+    /// Fails if the calling thread runs no loop, if that address is in use, or if none can be bound.
     pub async fn bind(addr: impl ToAddrs) -> io::Result<Self> {
         Self::register(
             Target::of(addr)

@@ -15,6 +15,7 @@ macro_rules! if_simulated {
 }
 
 mod backend;
+pub(crate) mod descriptors;
 pub(crate) mod lookup;
 mod mio_backend;
 mod readiness;

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use futures::AsyncReadExt;
-use loopgroup::net::{TcpChannel, UnixChannel};
+use loopgroup::net::{TcpChannel, TcpListener, UdpChannel, UnixChannel};
 use loopgroup::{Bootstrap, ServerBootstrap};
 
 use crate::fixtures::*;
@@ -79,6 +79,14 @@ fn limits_that_cannot_work_are_refused() {
             ErrorKind::InvalidInput,
             &["per_ip is 0"],
         );
+        let long = bootstrap(1)
+            .ipv6_prefix_len(129)
+            .child_handler(echo::<TcpChannel>);
+        assert_fails(
+            long.bind(ANY_PORT).await,
+            ErrorKind::InvalidInput,
+            &["ipv6_prefix_len is 129"],
+        );
         let (unix, folder) = (bootstrap(1).accept_filter(|_| true), Scratch::new());
         let bound = unix
             .child_handler(echo::<UnixChannel>)
@@ -92,14 +100,14 @@ fn addrs<const N: usize>(texts: [&str; N]) -> [SocketAddr; N] {
 }
 
 #[test]
-fn bind_all_serves_each_address_on_one_port_and_passes_over_one_that_is_absent() {
+fn bind_serves_each_address_on_one_port_and_passes_over_one_that_is_absent() {
     run(async {
         for reuse_port in [false, true] {
             let bootstrap = bootstrap(2)
                 .reuse_port(reuse_port)
                 .child_handler(echo::<TcpChannel>);
             let wanted = addrs(["192.0.2.1:0", "[::1]:0", "127.0.0.1:0", "[::1]:0"]);
-            let server = bootstrap.bind_all(wanted).await.unwrap();
+            let server = bootstrap.bind(wanted).await.unwrap();
             let port = server.local_addr().port();
             let expected = [wanted[1], wanted[2]].map(|addr| SocketAddr::new(addr.ip(), port));
             assert_eq!(server.local_addrs(), expected);
@@ -113,24 +121,56 @@ fn bind_all_serves_each_address_on_one_port_and_passes_over_one_that_is_absent()
 }
 
 #[test]
-fn bind_all_fails_whole_where_bind_takes_the_other_family() {
+fn binding_fails_whole_if_one_address_is_in_use() {
     run(async {
         let bootstrap = bootstrap(1).child_handler(echo::<TcpChannel>);
         let first = bootstrap
-            .bind_all(addrs(["[::1]:0", "127.0.0.1:0"]))
+            .bind(addrs(["[::1]:0", "127.0.0.1:0"]))
             .await
             .unwrap();
         let taken = first.local_addr();
         let both = [([127, 0, 0, 77], taken.port()).into(), taken];
         assert_fails(
-            bootstrap.bind_all(both).await,
+            bootstrap.bind(both).await,
             ErrorKind::AddrInUse,
             &[&format!("tried {taken}")],
         );
-        let none = bootstrap.bind_all("192.0.2.1:0").await;
+        let none = bootstrap.bind("192.0.2.1:0").await;
         assert_fails(none, ErrorKind::AddrNotAvailable, &["192.0.2.1"]);
-        let wildcards = bootstrap.bind_all(addrs(["[::]:0", "0.0.0.0:0"])).await;
+        let wildcards = bootstrap.bind(addrs(["[::]:0", "0.0.0.0:0"])).await;
         assert_eq!(wildcards.unwrap().local_addrs().len(), 2);
+    });
+}
+
+#[test]
+fn a_listener_accepts_on_each_address_in_turn() {
+    run(async {
+        let wanted = addrs(["[::1]:0", "127.0.0.1:0"]);
+        let listener = TcpListener::bind(wanted).await.unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let mut clients = Vec::new();
+        for addr in wanted.repeat(10) {
+            clients.push(connect((addr.ip(), port).into()).await);
+        }
+        let mut reached = Vec::new();
+        for _ in 0..10 {
+            let (channel, _) = listener.accept().await.unwrap();
+            reached.push(channel.local_addr().unwrap().ip());
+        }
+        assert!(wanted.iter().all(|addr| reached.contains(&addr.ip())));
+    });
+}
+
+#[test]
+fn a_second_socket_does_not_fall_back_to_the_other_family() {
+    run(async {
+        let both = |taken: SocketAddr| [taken, (Ipv4Addr::LOCALHOST, taken.port()).into()];
+        let tcp = TcpListener::bind("[::1]:0").await.unwrap();
+        let second = TcpListener::bind(both(tcp.local_addr().unwrap())).await;
+        assert_fails(second, ErrorKind::AddrInUse, &["[::1]"]);
+        let udp = UdpChannel::bind("[::1]:0").await.unwrap();
+        let second = UdpChannel::bind(both(udp.local_addr().unwrap())).await;
+        assert_fails(second, ErrorKind::AddrInUse, &["[::1]"]);
     });
 }
 
@@ -181,7 +221,7 @@ fn addresses_that_share_a_limit_take_turns() {
         };
         let bootstrap = bootstrap(1).max_connections(1).child_handler(note);
         let server = bootstrap
-            .bind_all(addrs(["127.0.0.1:0", "[::1]:0"]))
+            .bind(addrs(["127.0.0.1:0", "[::1]:0"]))
             .await
             .unwrap();
         let addrs = server.local_addrs();

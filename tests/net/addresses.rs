@@ -109,22 +109,52 @@ fn a_mistyped_host_in_a_pair_is_explained_without_a_lookup() {
 #[test]
 fn an_unusual_name_is_left_to_the_resolver() {
     without_lookups(|| {
-        for host in ["a_b.test", "a.test.", "bücher.test", "123456789012", "1.a"] {
+        for host in [
+            "a_b.test",
+            "a.test.",
+            "bücher.test",
+            "123456789012",
+            "1.a",
+            "0xford",
+            "0x1.test",
+        ] {
             assert!(resolve((host, 80)).now_or_never().is_none(), "{host}");
         }
     });
 }
 
 #[test]
-fn the_systems_short_forms_of_an_address_work() {
+fn an_octal_hexadecimal_or_short_ipv4_address_is_refused() {
+    without_lookups(|| {
+        for host in [
+            "127.0.0.010",
+            "127.000.000.001",
+            "0177.0.0.1",
+            "0x7f.0.0.1",
+            "127.0.0.0XA",
+            "0x7f000001",
+            "127.1",
+            "127.0.256",
+            "2130706433",
+            "017700000001",
+            "0",
+            "127.0.0.010.",
+        ] {
+            let words = [host, "four decimal numbers"];
+            assert_fails(resolve_at_once((host, 80)), ErrorKind::InvalidInput, &words);
+            assert_fails(
+                resolve_at_once(format!("{host}:80")),
+                ErrorKind::InvalidInput,
+                &words,
+            );
+        }
+    });
+}
+
+#[test]
+fn an_ipv6_address_needs_no_brackets_where_its_port_is_plain_to_see() {
     run(async {
         for (text, meant) in [
-            ("0:80", "0.0.0.0:80"),
-            ("127.1:80", "127.0.0.1:80"),
-            ("127.0.256:80", "127.0.1.0:80"),
-            ("127.000.000.001:80", "127.0.0.1:80"),
-            ("127.0.0.0377:80", "127.0.0.255:80"),
-            ("0x7f.1:80", "127.0.0.1:80"),
             (":::80", "[::]:80"),
             ("::1:8080", "[::1]:8080"),
             ("2001:db8::1:50051", "[2001:db8::1]:50051"),

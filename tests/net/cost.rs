@@ -144,7 +144,7 @@ fn an_idle_line_connection_takes_no_more_than_the_readme_says() {
         return;
     }
     isolated(&[], || {
-        set_descriptor_limit(CONNECTIONS as u64 + 100);
+        set_descriptor_limit((CONNECTIONS as u64 + 100) * 5 / 4);
         let mut server = Child::start(serve);
         let addr: SocketAddr = server.expect("listening on ").parse().unwrap();
         let pid = server.expect("process ").parse().unwrap();

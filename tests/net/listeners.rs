@@ -92,20 +92,19 @@ fn an_accept_loop_ends_when_its_group_shuts_down() {
 }
 
 #[test]
-fn bind_takes_the_first_address_that_works_or_lists_them_all() {
+fn bind_passes_over_addresses_that_this_host_lacks_or_lists_them_all() {
     run(async {
-        let ((_first, first), (_second, second)) = (closed_port(), closed_port());
+        let [first, second] = [1, 2].map(|last| (Ipv4Addr::new(192, 0, 2, last), 0).into());
         let listener = TcpListener::bind([first, (Ipv4Addr::LOCALHOST, 0).into()])
             .await
             .unwrap();
         TcpChannel::connect(listener.local_addr().unwrap())
             .await
             .unwrap();
-        let both = [format!("{first}: "), format!("{second}: ")];
         assert_fails(
             TcpListener::bind([first, second]).await,
-            ErrorKind::AddrInUse,
-            &[&both[0], &both[1]],
+            ErrorKind::AddrNotAvailable,
+            &["192.0.2.1:0: ", "192.0.2.2:0: "],
         );
     });
 }

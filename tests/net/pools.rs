@@ -88,7 +88,7 @@ fn waiters_are_served_in_order_within_both_limits() {
         assert_fails(
             results.pop().unwrap(),
             ErrorKind::ResourceBusy,
-            &["8 callers"],
+            &["\"a\"", "max_connections of 2", "max_waiters of 8"],
         );
         assert!(results.iter().all(Result::is_ok));
         let it = pool.metrics();
@@ -153,6 +153,95 @@ fn a_connection_goes_at_its_idle_timeout_or_its_age_but_never_from_a_lease() {
         }
         assert_eq!(numbers, [0, 1, 1, 1, 2, 3]);
     });
+}
+
+#[test]
+fn by_default_connections_waiters_and_time_are_bounded() {
+    block_on(async {
+        let pool = fake_pool().0.build();
+        let _held = join_all((0..1024).map(|_| pool.acquire("a"))).await;
+        let mut waiters = Vec::from_iter((0..100_000).map(|_| Box::pin(pool.acquire("a"))));
+        assert!(waiters.iter_mut().all(|it| it.now_or_never().is_none()));
+        assert_fails(
+            pool.acquire("a").await,
+            ErrorKind::ResourceBusy,
+            &["max_waiters of 100000"],
+        );
+        let words = ["\"a\"", "acquire_timeout of 60s", "max_connections of 1024"];
+        assert_fails(waiters.remove(0).await, ErrorKind::TimedOut, &words);
+    });
+}
+
+#[test]
+fn a_caller_whose_connect_is_slow_takes_a_released_connection_before_those_that_wait() {
+    block_on(async {
+        let (pool, open) = fake_pool();
+        let pool = pool.max_connections(2).build();
+        let (held, start) = (pool.acquire("a").await.unwrap(), time::now());
+        let (mut connecting, mut waiting) = (pin!(pool.acquire("a")), pin!(pool.acquire("a")));
+        assert!(poll!(&mut connecting).is_pending() && poll!(&mut waiting).is_pending());
+        held.release();
+        assert!(poll!(&mut waiting).is_pending());
+        let first = connecting.await.unwrap();
+        assert_eq!((first.0, time::now()), (0, start));
+        // The connect was not wasted, and no further one was needed.
+        let second = waiting.await.unwrap();
+        assert_eq!((second.0, time::now()), (1, start + SECOND));
+        assert_eq!(
+            (open(), pool.metrics().connected, pool.metrics().in_use),
+            (2, 2, 2)
+        );
+    });
+}
+
+#[test]
+fn a_connect_that_nobody_needs_ends_at_the_timeout_or_with_the_pool() {
+    block_on(async {
+        time::pause();
+        for drops_the_pool in [false, true] {
+            let (is_first, attempts) = (Cell::new(true), Rc::new(()));
+            let counted = Rc::downgrade(&attempts);
+            let connect = async move |()| {
+                let _attempt = counted.upgrade();
+                match is_first.replace(false) {
+                    true => Ok(Fake(0, Rc::default())),
+                    false => std::future::pending().await,
+                }
+            };
+            let pool = Pool::builder(connect).acquire_timeout(SECOND * 5).build();
+            let held = pool.acquire(()).await.unwrap();
+            let (lease, ()) = futures::join!(pool.acquire(()), async { held.release() });
+            assert!(lease.as_ref().unwrap().is_reused() && Rc::strong_count(&attempts) == 2);
+            if drops_the_pool {
+                drop(pool);
+                time::sleep(SECOND).await;
+            } else {
+                time::sleep(SECOND * 6).await;
+                assert_eq!(pool.metrics().in_use, 1);
+            }
+            assert_eq!(Rc::strong_count(&attempts), 1);
+        }
+    });
+}
+
+#[test]
+fn connections_that_were_made_together_expire_apart() {
+    for by_age in [false, true] {
+        block_on(async {
+            let ((pool, open), limit) = (fake_pool(), SECOND * 100);
+            let pool = match by_age {
+                true => pool.idle_timeout(Duration::MAX).max_age(limit).build(),
+                false => pool.idle_timeout(limit).build(),
+            };
+            for lease in join_all((0..200).map(|_| pool.acquire("a"))).await {
+                lease.unwrap().release();
+            }
+            for (seconds, left) in [(90, 200..=200), (5, 50..=150), (6, 0..=0)] {
+                time::sleep(SECOND * seconds).await;
+                assert!(left.contains(&open()), "{} are open", open());
+            }
+        });
+    }
 }
 
 #[test]
@@ -226,9 +315,10 @@ fn a_shutdown_closes_idle_connections_and_lets_work_in_hand_acquire() {
 
 #[test]
 fn a_lease_that_outlives_its_loop_is_closed_by_its_release() {
-    let (lease, open) = block_on(async {
+    let (lease, _pool, open) = block_on(async {
         let (pool, open) = fake_pool();
-        (pool.build().acquire("a").await.unwrap(), open)
+        let pool = pool.build();
+        (pool.acquire("a").await.unwrap(), pool, open)
     });
     assert_eq!(open(), 1);
     lease.release();

@@ -31,7 +31,7 @@ fn an_idle_line_echo_connection_takes_under_760_bytes() {
         return;
     }
     isolated(&[("LOOPGROUP_THREADS", "2")], || {
-        set_descriptor_limit(CONNECTIONS as u64 + 100);
+        set_descriptor_limit((CONNECTIONS as u64 + 100) * 5 / 4);
         let server = Example::serve("line_echo", &[]);
         let connect = |_| {
             let mut client = Client::connect(server.addr);

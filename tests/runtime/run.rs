@@ -8,10 +8,10 @@ use futures::AsyncWriteExt;
 use loopgroup::net::TcpChannel;
 use loopgroup::task::spawn_local;
 use loopgroup::{Groups, Runner, ShutdownReport, State, shutting_down, time};
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::{Resource, Signal, getpid, getrlimit, kill_process};
 
 use crate::fixtures::*;
-use crate::support::isolated;
+use crate::support::{isolated, set_descriptor_limit};
 
 fn send_sigterm() {
     kill_process(getpid(), Signal::TERM).unwrap();
@@ -190,5 +190,24 @@ fn a_set_up_hears_of_the_workers_shutdown() {
             heard.await.map_err(io::Error::other)
         });
         ran.unwrap();
+    });
+}
+
+#[test]
+fn the_descriptor_limit_is_raised_unless_that_is_turned_off() {
+    isolated(&[], || {
+        set_descriptor_limit(512);
+        let off = Runner::new().raise_descriptor_limit(false);
+        for (runner, expected) in [
+            (off, Some(512)),
+            (Runner::new(), getrlimit(Resource::Nofile).maximum),
+        ] {
+            let ran = runner.run(async |groups| {
+                assert_eq!(getrlimit(Resource::Nofile).current, expected);
+                groups.workers().shutdown_gracefully();
+                io::Result::Ok(())
+            });
+            ran.unwrap();
+        }
     });
 }

@@ -491,7 +491,7 @@ fn each_end_times_out_by_its_own_data() {
 }
 
 #[test]
-fn bind_all_finds_a_common_port_when_one_address_has_few_free() {
+fn bind_finds_a_common_port_when_one_address_has_few_free() {
     check(|sim| {
         add_client(sim, "host", async || {
             let mut held = Vec::new();
@@ -503,7 +503,7 @@ fn bind_all_finds_a_common_port_when_one_address_has_few_free() {
                 ["10.0.0.1:0", "127.0.0.1:0"].map(|it| it.parse().unwrap());
             let server = loopgroup::ServerBootstrap::new(&group, &group)
                 .child_handler(async |_: TcpChannel| Ok(()))
-                .bind_all(wanted)
+                .bind(wanted)
                 .await?;
             let expected = wanted.map(|it| SocketAddr::new(it.ip(), server.local_addr().port()));
             assert_eq!(server.local_addrs(), expected);

@@ -64,7 +64,8 @@ fn run(arguments: &[String]) -> io::Result<()> {
         Duration::from_secs(number(0, 600)?.into()),
         number(1, 15_000)?,
     );
-    allow_descriptors(u64::from(connections) + 1000)?;
+    // A server leaves a fifth of the descriptors free.
+    allow_descriptors((u64::from(connections) + 1000) * 5 / 4)?;
 
     // Each step has a timeout, but those rely on the runtime that is under test.
     let limit = length + 5 * PATIENCE;

@@ -62,7 +62,7 @@ fn main() -> io::Result<()> {
                 .await
         };
         let bootstrap = groups.server().max_connections(10_000);
-        let server = bootstrap.child_handler(serve).bind_all(addr).await?;
+        let server = bootstrap.child_handler(serve).bind(addr).await?;
         for addr in server.local_addrs() {
             println!("listening on {addr}");
         }

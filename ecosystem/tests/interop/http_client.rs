@@ -154,6 +154,14 @@ fn a_url_with_a_bad_port_is_refused() {
 }
 
 #[test]
+fn a_url_with_an_octal_hexadecimal_or_short_address_is_refused() {
+    for host in ["127.0.0.010", "0x7f.0.0.1", "127.1", "2130706433"] {
+        let error = run(failure_without_dialling(&format!("http://{host}/")));
+        assert!(error.contains("four decimal numbers"), "{host}: {error}");
+    }
+}
+
+#[test]
 fn a_url_without_a_port_has_the_default_of_its_scheme() {
     for (url, addr) in [
         ("http://127.0.0.1/", "127.0.0.1:80"),
