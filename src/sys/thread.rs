@@ -92,14 +92,26 @@ impl Wake for Unparker {
 
 /// The CPUs that the calling thread may be pinned to.
 pub(crate) fn available_cpus() -> Vec<usize> {
-    let cores = core_affinity::get_core_ids().into_iter().flatten();
-    cores.map(|core| core.id).collect()
+    cfg_select! {
+        target_os = "linux" => {
+            let cpus = sched_getaffinity(None).unwrap_or_default();
+            (0..CpuSet::MAX_CPU).filter(|cpu| cpus.is_set(*cpu)).collect()
+        }
+        _ => core_affinity::get_core_ids().into_iter().flatten().map(|core| core.id).collect(),
+    }
 }
 
-/// Returns whether the calling thread is now pinned to `cpu`.
+/// Returns whether the calling thread is now pinned to `cpu`, which is one of the available ones.
 pub(crate) fn pin_to(cpu: usize) -> bool {
     if_simulated!(_ => true);
-    core_affinity::set_for_current(core_affinity::CoreId { id: cpu })
+    cfg_select! {
+        target_os = "linux" => {
+            let mut cpus = CpuSet::new();
+            cpus.set(cpu);
+            sched_setaffinity(None, &cpus).is_ok()
+        }
+        _ => core_affinity::set_for_current(core_affinity::CoreId { id: cpu }),
+    }
 }
 
 /// The set of CPUs that a thread may run on.
