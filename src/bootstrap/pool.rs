@@ -445,7 +445,7 @@ struct PoolState<K, C> {
     connect: Box<dyn Fn(K) -> Connecting<C>>,
     event_loop: EventLoop,
     limits: PoolLimits,
-    /// Only those that have a permit out or an idle connection.
+    /// Only those that have a caller, a lease or an idle connection.
     destinations: RefCell<HashMap<K, Destination<C>>>,
     /// Numbers the callers and the idle connections, in order.
     serial: Cell<u64>,
@@ -508,7 +508,10 @@ impl<K: Hash + Eq + Clone, C> PoolState<K, C> {
             }),
         };
         let result = change(destination);
-        if destination.permits == 0 && destination.idle.is_empty() {
+        if destination.permits == 0
+            && destination.connecting.is_empty()
+            && destination.idle.is_empty()
+        {
             destinations.remove(key);
         }
         result

@@ -94,7 +94,7 @@ fn an_accept_loop_ends_when_its_group_shuts_down() {
 #[test]
 fn bind_passes_over_addresses_that_this_host_lacks_or_lists_them_all() {
     run(async {
-        let [first, second] = [1, 2].map(|last| (Ipv4Addr::new(192, 0, 2, last), 0).into());
+        let [first, second] = ["[2001:db8::1]:0", "[2001:db8::2]:0"].map(|it| it.parse().unwrap());
         let listener = TcpListener::bind([first, (Ipv4Addr::LOCALHOST, 0).into()])
             .await
             .unwrap();
@@ -104,7 +104,7 @@ fn bind_passes_over_addresses_that_this_host_lacks_or_lists_them_all() {
         assert_fails(
             TcpListener::bind([first, second]).await,
             ErrorKind::AddrNotAvailable,
-            &["192.0.2.1:0: ", "192.0.2.2:0: "],
+            &[&format!("{first}: "), &format!("{second}: ")],
         );
     });
 }

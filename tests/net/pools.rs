@@ -134,6 +134,8 @@ fn when_connects_fail_each_waiter_gets_a_try_or_its_timeout() {
         assert_eq!(kinds[..6], [ErrorKind::ConnectionRefused; 6]);
         assert_eq!(kinds[6..], [ErrorKind::TimedOut; 4]);
         assert_eq!((pool.metrics().in_use, pool.metrics().failed), (0, 10));
+        assert!(pool.acquire("down").await.is_err());
+        assert_eq!(pool.metrics().in_use, 0);
     });
 }
 

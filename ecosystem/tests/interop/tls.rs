@@ -170,7 +170,7 @@ fn a_bad_pem_file_is_named() {
             cert,
             cert,
             ErrorKind::InvalidData,
-            format!("a private key from {cert}"),
+            format!("private key from {cert}"),
         ),
         (
             cert,
