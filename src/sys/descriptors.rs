@@ -4,19 +4,16 @@ use socket2::SockRef;
 
 /// Raises the soft limit as far as the system allows.
 pub(crate) fn raise_limit() {
-    if_simulated!(_ => ());
     #[cfg(unix)]
-    {
+    if !super::is_simulated() {
         use rustix::process::{Resource, getrlimit, setrlimit};
 
-        /// macOS gives no number as its hard limit, and may refuse a soft one above its `OPEN_MAX`.
-        const MOST: u64 = if cfg!(target_vendor = "apple") {
-            10_240
-        } else {
-            u64::MAX
-        };
         let mut limits = getrlimit(Resource::Nofile);
-        let wanted = limits.maximum.unwrap_or(MOST).min(MOST);
+        let mut wanted = limits.maximum.unwrap_or(u64::MAX);
+        if cfg!(target_vendor = "apple") {
+            // macOS calls its hard limit infinite, but may refuse a soft one above `OPEN_MAX`.
+            wanted = wanted.min(10_240);
+        }
         if limits.current.is_some_and(|current| current < wanted) {
             limits.current = Some(wanted);
             if let Err(error) = setrlimit(Resource::Nofile, limits) {
