@@ -5,7 +5,7 @@
 use std::{env, io};
 
 use futures::{AsyncReadExt, AsyncWriteExt};
-use loopgroup::net::{TcpChannel, close_gracefully};
+use loopgroup::net::TcpChannel;
 
 fn main() -> io::Result<()> {
     let addr = env::args()
@@ -28,5 +28,5 @@ async fn echo(mut channel: TcpChannel) -> io::Result<()> {
             len => channel.write_all(&buf[..len]).await?,
         }
     }
-    close_gracefully(channel).await
+    Ok(())
 }

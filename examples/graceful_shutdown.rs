@@ -8,7 +8,7 @@ use std::{env, io};
 
 use futures::io::BufReader;
 use futures::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
-use loopgroup::net::{TcpChannel, close_gracefully};
+use loopgroup::net::TcpChannel;
 use loopgroup::{EventLoopGroup, ServerBootstrap, task, time, until_shutdown};
 
 fn main() -> io::Result<()> {
@@ -61,7 +61,5 @@ async fn serve(channel: TcpChannel) -> io::Result<()> {
             .write_all(format!("done: {request}").as_bytes())
             .await?;
     }
-    writer.write_all(b"goodbye\n").await?;
-    // Dropping a socket with unread input resets it, which could take the last answer with it.
-    close_gracefully(&channel).await
+    writer.write_all(b"goodbye\n").await
 }

@@ -182,7 +182,7 @@ mod futures_are_send {
         send(channel.writable());
         send(channel.closed());
         send(net::close_gracefully(channel));
-        send(net::copy_bidirectional(channel, channel));
+        send(net::relay(channel, channel));
     };
 
     const _: fn(&net::UdpChannel, std::net::SocketAddr) = |channel, addr| {

@@ -11,7 +11,7 @@ use super::server::Server;
 use crate::group::{AnyGroup, Reservation};
 use crate::io_error::invalid;
 use crate::net::resolve::Target;
-use crate::net::{TcpChannel, ToAddrs};
+use crate::net::{SocketOptions, TcpChannel, ToAddrs};
 use crate::sys::{Unattached, tcp};
 
 /// Each with the loop that is to accept on it.
@@ -70,7 +70,9 @@ impl ServerBootstrap<TcpChannel> {
         &self,
         listener: std::net::TcpListener,
     ) -> impl Future<Output = io::Result<Server>> + Send + use<> {
-        let bootstrap = self.clone();
+        let mut bootstrap = self.clone();
+        // Connections may be waiting in its backlog already.
+        bootstrap.settings.child.inherits_tcp = false;
         async move {
             bootstrap.settings.adopt(SockRef::from(&listener))?;
             let place = bootstrap.settings.boss.reserve();
@@ -91,6 +93,17 @@ impl ServerBootstrap<TcpChannel> {
 }
 
 impl ServerSettings {
+    fn listen_at(
+        &self,
+        addr: SocketAddr,
+        options: &SocketOptions,
+    ) -> io::Result<Unattached<std::net::TcpListener>> {
+        tcp::listen_at(addr, self.backlog, |socket| {
+            self.child.tcp.apply(socket)?;
+            options.apply(socket)
+        })
+    }
+
     /// One listener for a boss loop, or with `SO_REUSEPORT` one for each worker.
     fn listen_on_each_loop(&self, mut addr: SocketAddr, only_v6: bool) -> io::Result<Listeners> {
         let mut options = self.listener_options.clone();
@@ -98,10 +111,7 @@ impl ServerSettings {
             options.push(|socket| socket.set_only_v6(true));
         }
         if !self.reuse_port {
-            return Ok(vec![(
-                tcp::listen_at(addr, self.backlog, |socket| options.apply(socket))?,
-                self.boss.reserve(),
-            )]);
+            return Ok(vec![(self.listen_at(addr, &options)?, self.boss.reserve())]);
         }
         let AnyGroup::Fixed(workers) = &self.workers else {
             return Err(invalid(
@@ -110,7 +120,7 @@ impl ServerSettings {
         };
         options.push(tcp::share_port);
         let listen = |worker| {
-            let listener = tcp::listen_at(addr, self.backlog, |socket| options.apply(socket))?;
+            let listener = self.listen_at(addr, &options)?;
             // The others must join the port that the system chose for the first.
             addr = listener.local_addr()?;
             Ok((listener, Reservation::on(worker)))

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 use socket2::{SockRef, Socket};
@@ -10,7 +11,7 @@ use super::connection::{BoxedHandler, ChildSetup};
 use crate::event_loop::{State, TaskInfo};
 use crate::group::{AnyGroup, EventLoopGroup, WorkerGroup};
 use crate::io_error::invalid;
-use crate::net::{Channel, SocketOptions};
+use crate::net::{Channel, SocketOptions, checked_stall_timeout};
 use crate::panic::Contained;
 use crate::sys::tcp;
 
@@ -29,7 +30,7 @@ use crate::sys::tcp;
 /// let (boss, workers) = (EventLoopGroup::new(1)?, EventLoopGroup::new(0)?);
 /// loopgroup::block_on(async {
 ///     let server = ServerBootstrap::new(&boss, &workers)
-///         .child_option(|socket| socket.set_keepalive(true))
+///         .child_option(|socket| socket.set_recv_buffer_size(64 * 1024))
 ///         .child_handler(async |channel: TcpChannel| {
 ///             futures::io::copy(&channel, &mut &channel).await?;
 ///             Ok(())
@@ -131,7 +132,8 @@ impl ServerBootstrap {
             filters: Vec::new(),
             reuse_port: false,
             child: ChildSetup {
-                nodelay: true,
+                tcp: tcp::AcceptOptions::default(),
+                inherits_tcp: tcp::AcceptOptions::are_inherited(),
                 options: SocketOptions::default(),
                 attributes: Vec::new(),
             },
@@ -148,8 +150,9 @@ impl ServerBootstrap {
     /// Name the argument's type, as in `|channel: TcpChannel|`, since it decides which `bind` is
     /// meant. Without it the compiler finds "multiple applicable items".
     ///
-    /// An error or a panic ends that connection alone, and is logged through `tracing`: a reset or
-    /// a timeout at the debug level, other errors as warnings, and panics as errors.
+    /// An error or a panic ends that connection alone, [with a reset](crate::net#how-a-connection-ends)
+    /// unless the handler had closed it. It is logged through `tracing`: a reset or a timeout at the
+    /// debug level, other errors as warnings, and panics as errors.
     #[track_caller]
     pub fn child_handler<C, H>(self, handler: H) -> ServerBootstrap<C>
     where
@@ -195,7 +198,31 @@ impl<C> ServerBootstrap<C> {
 
     /// Whether accepted TCP sockets have `TCP_NODELAY` on. By default they do.
     pub fn child_nodelay(mut self, nodelay: bool) -> Self {
-        self.settings.child.nodelay = nodelay;
+        self.settings.child.tcp.nodelay = nodelay;
+        self
+    }
+
+    /// Resets a connection whose peer takes no output for `limit`. The default is 60 s, and `None`
+    /// turns it off. [`ChannelInfo::set_write_stall_timeout`](crate::net::ChannelInfo::set_write_stall_timeout)
+    /// has the details, and changes it for one connection.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `limit` is zero.
+    #[track_caller]
+    pub fn child_write_stall_timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
+        self.settings.child.tcp.stall_timeout = checked_stall_timeout(limit.into());
+        self
+    }
+
+    /// Has TCP probe a peer that has been silent for `idle`, which is kept between 1 s and 9 hours.
+    /// The default is 30 s, and `None` turns the probes off.
+    ///
+    /// A peer that is alive answers, and stays connected. Otherwise a probe goes out every 10 s, and
+    /// reads fail with `TimedOut` after nine of them. On Linux that is instead once the silence has
+    /// lasted for three of them and for the stall timeout, if there is one: by default, 60 s.
+    pub fn child_keep_alive(mut self, idle: impl Into<Option<Duration>>) -> Self {
+        self.settings.child.tcp.keep_alive = idle.into();
         self
     }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 
@@ -13,12 +13,15 @@ use super::transport::ServerChannel;
 use crate::group::Reservation;
 use crate::net::{Attribute, Channel, ChannelInfo, SocketOptions};
 use crate::panic::{self, Contained};
+use crate::sys::tcp::AcceptOptions;
 use crate::task::{Membership, NewTask, makes_large};
 
 /// What is done to each accepted socket before its handler sees it.
 #[derive(Clone)]
 pub(super) struct ChildSetup {
-    pub(super) nodelay: bool,
+    pub(super) tcp: AcceptOptions,
+    /// Whether the listeners pass `tcp` on, which saves each connection the system calls.
+    pub(super) inherits_tcp: bool,
     pub(super) options: SocketOptions,
     pub(super) attributes: Vec<Contained<Attribute>>,
 }
@@ -61,8 +64,9 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
         NewTask::runtime(permit.0.task_info.clone()),
         info.event_loop().clone(),
     );
+    info.begin_serving();
     let connection = ConnectionTask {
-        handler: membership.enter(call_handler),
+        handler: Some(membership.enter(call_handler)),
         info,
         permit,
     };
@@ -91,9 +95,12 @@ impl<C: ServerChannel> Handoff<C> {
     fn arrive(self, place: Reservation, membership: Membership) {
         let setup = &self.setup;
         let channel = panic::to_error("a child option", || {
-            let channel = C::adopt(self.accepted, self.listener, setup.nodelay);
+            let channel = C::adopt(self.accepted, self.listener, setup.tcp.stall_timeout);
             drop(place);
             let channel = channel?;
+            if !setup.inherits_tcp && channel.info().peer_addr().is_some() {
+                setup.tcp.apply(&channel.socket())?;
+            }
             setup.options.apply(&channel.socket())?;
             Ok(channel)
         });
@@ -111,10 +118,10 @@ impl<C: ServerChannel> Handoff<C> {
 }
 
 pin_project! {
-    /// The handler, and with it the socket, is dropped before the permit.
+    /// Runs the handler, and then waits for the connection's ending. The permit is kept until then.
     struct ConnectionTask<F> {
         #[pin]
-        handler: F,
+        handler: Option<F>,
         info: ChannelInfo,
         permit: Permit,
     }
@@ -126,16 +133,23 @@ impl<F: Future<Output = io::Result<()>>> Future for ConnectionTask<F> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.project();
-        match panic::catch(|| this.handler.poll(cx)) {
-            Ok(Poll::Pending) => return Poll::Pending,
-            Ok(Poll::Ready(Ok(()))) => {}
-            Ok(Poll::Ready(Err(error))) => log_failure(this.info, &error),
-            Err(payload) => {
-                let (channel, task) = (this.info, &this.permit.0.task_info);
-                panic::dismiss(&format_args!("the handler of {channel}, {task},"), payload);
+        let (mut handler, info, task) = (this.handler, &*this.info, &this.permit.0.task_info);
+        if handler.is_some() {
+            let poll = || {
+                let ended = ready!(panic::poll_or_unwind(handler.as_mut(), cx));
+                panic::contain("the destructor of a handler", || handler.set(None));
+                Poll::Ready(ended)
+            };
+            let has_failed = |polled: &_| matches!(polled, Poll::Ready(Ok(Err(_)) | Err(_)));
+            match ready!(info.serve(poll, has_failed)) {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => log_failure(info, &error),
+                Err(payload) => {
+                    panic::dismiss(&format_args!("the handler of {info}, {task},"), payload);
+                }
             }
         }
-        Poll::Ready(())
+        info.poll_served(cx.waker())
     }
 }
 

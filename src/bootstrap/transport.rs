@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use socket2::SockRef;
 
@@ -20,8 +21,12 @@ pub(super) trait ServerChannel: Channel + Sized + 'static {
     /// Its socket and its peer, if it is a TCP connection.
     fn inspect(accepted: &Self::Accepted) -> Option<&AcceptedTcp>;
     fn accepted_socket(accepted: &Self::Accepted) -> SockRef<'_>;
-    /// Makes it a channel of the current loop. `at` is its listener's address.
-    fn adopt(accepted: Self::Accepted, at: Option<SocketAddr>, nodelay: bool) -> io::Result<Self>;
+    /// Makes it a channel of the current loop. `at` is its listener's address, and `stall` its stall timeout.
+    fn adopt(
+        accepted: Self::Accepted,
+        at: Option<SocketAddr>,
+        stall: Option<Duration>,
+    ) -> io::Result<Self>;
     fn socket(&self) -> SockRef<'_>;
 }
 
@@ -44,10 +49,9 @@ impl ServerChannel for TcpChannel {
     fn adopt(
         (stream, peer): Self::Accepted,
         at: Option<SocketAddr>,
-        nodelay: bool,
+        stall: Option<Duration>,
     ) -> io::Result<Self> {
-        stream.set_nodelay(nodelay)?;
-        Self::register(stream, at, peer)
+        Self::register(stream, at, peer).inspect(|channel| channel.io.note_accepted(stall))
     }
 
     fn socket(&self) -> SockRef<'_> {
@@ -72,8 +76,12 @@ impl ServerChannel for crate::net::UnixChannel {
         stream.into()
     }
 
-    fn adopt(stream: Self::Accepted, _: Option<SocketAddr>, _: bool) -> io::Result<Self> {
-        Self::register(stream)
+    fn adopt(
+        stream: Self::Accepted,
+        _: Option<SocketAddr>,
+        stall: Option<Duration>,
+    ) -> io::Result<Self> {
+        Self::register(stream).inspect(|channel| channel.io.note_accepted(stall))
     }
 
     fn socket(&self) -> SockRef<'_> {

@@ -61,6 +61,8 @@ pub(crate) enum Cancellation {
 thread_local! {
     /// async-task does not show a future its metadata, so `cancel` passes its reason through here.
     static REASON: Cell<Option<Cancellation>> = const { Cell::new(None) };
+    /// Whether unfinished work is being dropped.
+    static IS_CANCELLING: Cell<bool> = const { Cell::new(false) };
     /// The id of the task that is being polled or cancelled.
     static RUNNING: Cell<Option<NonZeroU64>> = const { Cell::new(None) };
 }
@@ -77,7 +79,19 @@ pub(crate) fn run(runnable: Runnable) {
 
 pub(crate) fn cancel(runnable: Runnable, reason: Cancellation) {
     REASON.set(Some(reason));
-    as_task(runnable.metadata().id, || runnable.run());
+    cancelling(|| as_task(runnable.metadata().id, || runnable.run()));
+}
+
+/// Has [`is_cancelling`] say so while `drop_work` runs. That must not unwind.
+pub(super) fn cancelling<T>(drop_work: impl FnOnce() -> T) {
+    let outer = IS_CANCELLING.replace(true);
+    drop_work();
+    IS_CANCELLING.set(outer);
+}
+
+/// Whether the destructor that is running belongs to a task that is being dropped unfinished.
+pub(crate) fn is_cancelling() -> bool {
+    IS_CANCELLING.get()
 }
 
 /// Has [`running_task`] give `id` while `code` runs. Calls nest, since one task may cancel another

@@ -44,7 +44,7 @@ impl TaskList {
         listed.values().map(|(_, task)| task.clone()).collect()
     }
 
-    pub(super) fn note_cut(&self, task: TaskInfo) {
+    pub(crate) fn note_cut(&self, task: TaskInfo) {
         lock(&self.cut).push(task);
     }
 

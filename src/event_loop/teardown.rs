@@ -21,7 +21,7 @@ pub(super) fn tear_down(local: &Local) {
     for message in local.shared().inbox.close() {
         discard(local, message);
     }
-    local.shared().tokio.shut_down();
+    cancel::cancelling(|| local.shared().tokio.shut_down());
     drop_values(local);
     release_waiters(local);
 }

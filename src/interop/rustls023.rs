@@ -1,7 +1,7 @@
 //! TLS through rustls 0.23 and futures-rustls. Needs the `rustls` feature.
 //!
-//! An [`Acceptor`] and a [`Connector`] turn a stream into a TLS stream, within a time limit. Over
-//! a channel the result is a [`Channel`] too, so a pipeline or an HTTP server can run on it. Accept
+//! An [`Acceptor`] and a [`Connector`] turn a stream into a [`TlsStream`], within a time limit. Over
+//! a channel the result is a channel too, so a pipeline or an HTTP server can run on it. Accept
 //! in the child handler: the handshake then runs on the worker, and the boss only accepts.
 //!
 //! This feature chooses no crypto provider. Depend on rustls yourself, with the feature of the
@@ -24,13 +24,10 @@
 //!     });
 //! # std::io::Result::Ok(())
 //! ```
-//!
-//! Unlike a channel, a TLS stream buffers, so `flush` or `close` it after writing. Reading fails
-//! with `UnexpectedEof` if the peer leaves without closing the TLS session. Many do, so between
-//! messages pipelines, `Framed` and `hyper1::serve` take that for an ordinary close.
 
 mod certificates;
 mod pem;
+mod stream;
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
@@ -41,7 +38,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_io::{AsyncRead, AsyncWrite};
-use futures_rustls::{TlsAcceptor, TlsConnector, TlsStream, client, server};
+use futures_rustls::{TlsAcceptor, TlsConnector};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -50,9 +47,9 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 pub use futures_rustls::{self, rustls};
 
 pub use certificates::Certificates;
+pub use stream::TlsStream;
 
 use crate::io_error::{invalid, invalid_data, timed_out};
-use crate::net::{Channel, channel_through};
 use crate::pipeline::Switched;
 use crate::time;
 
@@ -142,7 +139,7 @@ impl Acceptor {
     /// # Cancel safety
     ///
     /// Dropping the future drops the stream.
-    pub async fn accept<S>(&self, stream: S) -> io::Result<server::TlsStream<S>>
+    pub async fn accept<S>(&self, stream: S) -> io::Result<TlsStream<S>>
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
@@ -157,7 +154,9 @@ impl Acceptor {
             }
             ended => ended,
         });
-        within(self.timeout, unless_shutting_down).await
+        within(self.timeout, unless_shutting_down)
+            .await
+            .map(TlsStream::new)
     }
 
     /// [Accepts](Self::accept) on a stream whose pipeline has just answered a STARTTLS command.
@@ -192,10 +191,7 @@ impl Acceptor {
     /// # Cancel safety
     ///
     /// Dropping the future drops the stream.
-    pub async fn starttls<S>(
-        &self,
-        stream: Switched<S>,
-    ) -> io::Result<server::TlsStream<Switched<S>>>
+    pub async fn starttls<S>(&self, stream: Switched<S>) -> io::Result<TlsStream<Switched<S>>>
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
@@ -282,7 +278,7 @@ impl Connector {
     /// # Cancel safety
     ///
     /// Dropping the future drops the stream.
-    pub async fn connect<S>(&self, name: &str, stream: S) -> io::Result<client::TlsStream<S>>
+    pub async fn connect<S>(&self, name: &str, stream: S) -> io::Result<TlsStream<S>>
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
@@ -291,7 +287,8 @@ impl Connector {
             invalid(problem)
         })?;
         let connector = TlsConnector::from(self.config.clone());
-        within(self.timeout, connector.connect(name.to_owned(), stream)).await
+        let handshake = connector.connect(name.to_owned(), stream);
+        within(self.timeout, handshake).await.map(TlsStream::new)
     }
 
     /// [Connects](Self::connect) on a stream whose pipeline has just read the server's consent to
@@ -312,24 +309,12 @@ impl Connector {
         &self,
         name: &str,
         stream: Switched<S>,
-    ) -> io::Result<client::TlsStream<Switched<S>>>
+    ) -> io::Result<TlsStream<Switched<S>>>
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
         self.connect(name, without_plaintext(stream)?).await
     }
-}
-
-impl<C: Channel> Channel for server::TlsStream<C> {
-    channel_through!(this => this.get_ref().0);
-}
-
-impl<C: Channel> Channel for client::TlsStream<C> {
-    channel_through!(this => this.get_ref().0);
-}
-
-impl<C: Channel> Channel for TlsStream<C> {
-    channel_through!(this => this.get_ref().0);
 }
 
 /// Plaintext that arrives later than this check is read as a TLS record, and fails the handshake.

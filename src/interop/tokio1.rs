@@ -50,7 +50,7 @@ use tokio::io::ReadBuf;
 use super::adapter::define_io;
 #[cfg(unix)]
 use crate::net::UnixChannel;
-use crate::net::scratch;
+use crate::net::buffers;
 use crate::net::{ReadHalf, TcpChannel, WriteHalf};
 
 define_io! {
@@ -144,7 +144,7 @@ fn poll_read(
     buf: &mut ReadBuf<'_>,
 ) -> Poll<io::Result<()>> {
     if buf.initialized().len() < buf.capacity() {
-        return scratch::poll_read(reader, cx, buf.remaining(), |bytes| buf.put_slice(bytes));
+        return buffers::poll_read(reader, cx, buf.remaining(), |bytes| buf.put_slice(bytes));
     }
     reader
         .poll_read(cx, buf.initialize_unfilled())

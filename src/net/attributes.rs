@@ -9,7 +9,7 @@ use crate::sync::lock;
 
 pub(crate) type Value = Arc<dyn Any + Send + Sync>;
 
-/// A channel's attributes: at most one value of each type. Nothing is allocated until the first.
+/// A channel's attributes: at most one value of each type.
 ///
 /// Give each attribute a type of its own. One that must change in place holds a lock or an atomic.
 ///
@@ -24,13 +24,10 @@ pub(crate) type Value = Arc<dyn Any + Send + Sync>;
 /// # std::io::Result::Ok(()) })?;
 /// # std::io::Result::Ok(())
 /// ```
+#[derive(Default)]
 pub struct Attributes(OnceLock<Box<Mutex<Vec<Value>>>>);
 
 impl Attributes {
-    pub(super) fn new() -> Self {
-        Self(OnceLock::new())
-    }
-
     /// Attaches `value`, and returns the one of its type that it replaces.
     pub fn insert<T: Send + Sync + 'static>(&self, value: T) -> Option<Arc<T>> {
         self.insert_shared(Arc::new(value))?.downcast().ok()

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::info::{Channel, PlainTcp, channel_through, write_through};
+use super::channel::{Channel, PlainTcp, channel_through, write_through};
 
 /// Any stream channel as one type: TCP, TLS, Unix, or a [WebSocket's bytes](super::MessageChannel).
 ///

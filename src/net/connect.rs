@@ -14,6 +14,7 @@ use super::addresses::Addresses;
 use super::options::SocketOptions;
 use super::registered::Registered;
 use super::resolve::{Resolver, Target};
+use super::stream::StreamSocket;
 use crate::event_loop::clock::after;
 use crate::event_loop::local;
 use crate::io_error::{Doing, timed_out};
@@ -46,7 +47,7 @@ impl TcpConnector {
         }
     }
 
-    pub(crate) async fn connect(&self, target: Target) -> io::Result<RegisteredStream> {
+    pub(crate) async fn connect(&self, target: Target) -> io::Result<StreamSocket<TcpStream>> {
         local::check("making a channel")?;
         let limit = self.timeout.unwrap_or(Duration::MAX);
         let deadline = after(time::now(), limit);
@@ -56,7 +57,7 @@ impl TcpConnector {
         };
         let mut race = Race::new(self, addrs?);
         if let Ok(Some(channel)) = time::timeout_at(deadline, poll_fn(|cx| race.poll(cx))).await {
-            return Ok(channel);
+            return Ok(StreamSocket::new(channel));
         }
         let unfinished = race
             .running
@@ -69,6 +70,7 @@ impl TcpConnector {
     fn start(&self, addr: SocketAddr) -> io::Result<(RegisteredStream, bool)> {
         let socket = tcp::stream_socket(Domain::for_address(addr))?;
         socket.set_tcp_nodelay(self.nodelay)?;
+        tcp::set_keep_alive(&socket, Some(tcp::DEFAULT_KEEP_ALIVE))?;
         self.options.apply(&socket)?;
         let (socket, connected) = tcp::connect(socket, self.local_addr, addr)?;
         let ready = tcp::ASSUMED_WHILE_CONNECTING;

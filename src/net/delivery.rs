@@ -6,7 +6,7 @@
 
 use std::time::Instant;
 
-use super::info::{Channel, PlainTcp};
+use super::channel::{Channel, PlainTcp};
 
 /// When output last moved. It is handed the time and the readings, and does no I/O.
 pub(crate) struct Delivery {

@@ -12,8 +12,10 @@ use bytes::{Buf, Bytes};
 use futures_io::AsyncWrite;
 use socket2::{SockRef, Socket};
 
+use super::channel::{Channel, PlainTcp};
+use super::close_reason::CloseReason;
 use super::delivery::AsChannel;
-use super::info::{Channel, PlainTcp};
+use super::info::ChannelInfo;
 use crate::event_loop::budget;
 use crate::io_error::invalid;
 use crate::sys::zero_copy;
@@ -62,7 +64,7 @@ impl FileRegion {
 /// blocking thread, unless the region [may block the loop](FileRegion::read_on_loop).
 ///
 /// ```
-/// use loopgroup::net::{FileRegion, TcpChannel, close_gracefully, send_file};
+/// use loopgroup::net::{FileRegion, TcpChannel, send_file};
 /// use loopgroup::task::spawn_blocking;
 /// use std::{fs::File, io};
 ///
@@ -72,30 +74,40 @@ impl FileRegion {
 ///         let len = file.metadata()?.len();
 ///         io::Result::Ok(FileRegion::new(file, 0..len))
 ///     };
-///     send_file(&mut channel, spawn_blocking(open).await??).await?;
-///     // A plain drop could lose the end of the file, if the peer has sent something.
-///     close_gracefully(channel).await
+///     send_file(&mut channel, spawn_blocking(open).await??).await
 /// }
 /// ```
 ///
 /// # Errors
 ///
 /// Fails as the channel or the file does, with `UnexpectedEof` if the file ends before the range
-/// does, and with `InvalidInput` if the range is reversed. Call
-/// [`reset_on_drop`](Channel::reset_on_drop) then, if the peer could take a part for the whole.
+/// does, and with `InvalidInput` if the range is reversed. Only that last leaves the channel usable.
+/// After any other error it has been [given up](ChannelInfo::abort), so that the peer does not take
+/// a part of the file for the whole.
 ///
 /// # Cancel safety
 ///
-/// Some of the file has been sent if this future is dropped, and a little more may follow. So
-/// drop the channel too.
+/// Dropping the future, once it has been polled, gives the channel up too.
 pub async fn send_file<C>(channel: &mut C, region: FileRegion) -> io::Result<()>
 where
     C: Channel + AsyncWrite + Unpin,
 {
-    let mut sender = FileSender::new(region)?;
-    while !sender.is_done() {
-        poll_fn(|cx| sender.poll_send(cx, channel, AsChannel::of_channel())).await?;
+    /// It holds the reason for giving the connection up, until the file has been sent.
+    struct Unfinished(ChannelInfo, Option<CloseReason>);
+
+    impl Drop for Unfinished {
+        fn drop(&mut self) {
+            self.1.inspect(|reason| self.0.abandon(*reason));
+        }
     }
+
+    let mut sender = FileSender::new(region)?;
+    let mut unfinished = Unfinished(channel.info().clone(), Some(CloseReason::Cut));
+    while !sender.is_done() {
+        let sent = poll_fn(|cx| sender.poll_send(cx, channel, AsChannel::of_channel())).await;
+        sent.inspect_err(|_| unfinished.1 = Some(CloseReason::Failed))?;
+    }
+    unfinished.1 = None;
     poll_fn(|cx| Pin::new(&mut *channel).poll_flush(cx)).await
 }
 
@@ -216,13 +228,16 @@ impl FileSender {
         cx: &mut Context<'_>,
         tcp: PlainTcp<'_>,
     ) -> Poll<io::Result<FileStep>> {
-        let home = tcp.event_loop().clone();
+        let (tcp, info) = (tcp.0, tcp.0.info().clone());
         let send = move |socket: SockRef<'_>, (file, offset, len): (Arc<File>, u64, usize)| {
-            let sent = zero_copy::send_file(socket, &file, offset, len);
-            match sent.inspect(|count| home.shared.counters.zero_copy_bytes.add(*count)) {
-                Err(error) if error.kind() == ErrorKind::Unsupported => Ok(FileStep::MustCopy),
-                sent => sent.map(FileStep::Sent),
-            }
+            let count = match zero_copy::send_file(socket, &file, offset, len) {
+                Err(error) if error.kind() == ErrorKind::Unsupported => {
+                    return Ok(FileStep::MustCopy);
+                }
+                sent => sent.map_err(|error| info.note_error(error))?,
+            };
+            info.note_spliced(count);
+            Ok(FileStep::Sent(count))
         };
         if self.region.on_loop {
             return tcp.poll_send_directly(cx, |socket| send(socket, self.next(SENT_ON_LOOP)));
@@ -230,7 +245,7 @@ impl FileSender {
         ready!(tcp.poll_send_directly(cx, zero_copy::check_room))?;
         let socket = match &self.duplicate {
             Some(socket) => socket.clone(),
-            None => match tcp.socket().try_clone() {
+            None => match SockRef::from(tcp.source().get_ref()).try_clone() {
                 Ok(socket) => self.duplicate.insert(Arc::new(socket)).clone(),
                 // A copy needs no descriptor.
                 Err(_) => return Poll::Ready(Ok(FileStep::MustCopy)),

@@ -3,16 +3,29 @@
 use std::io;
 use std::sync::Arc;
 
-pub(super) fn split<C>(
+use super::channel::Channel;
+use super::ending;
+
+pub(super) fn split<C: Channel + 'static>(
     channel: C,
     send_eof: fn(&C) -> io::Result<()>,
 ) -> (ReadHalf<C>, WriteHalf<C>) {
+    let end = |half: &WriteHalf<C>| {
+        let (channel, send_eof) = (half.channel.clone(), half.send_eof);
+        half.channel.info().note_writer_dropped();
+        // If this fails the connection is gone, which the reading half will hear.
+        ending::once_judged(half.channel.info(), move || _ = send_eof(&channel));
+    };
     let channel = Arc::new(channel);
     (
         ReadHalf {
             channel: channel.clone(),
         },
-        WriteHalf { channel, send_eof },
+        WriteHalf {
+            channel,
+            send_eof,
+            end,
+        },
     )
 }
 
@@ -29,11 +42,14 @@ impl<C> ReadHalf<C> {
     }
 }
 
-/// The writing half of a stream channel. Dropping it sends EOF.
+/// The writing half of a stream channel. Dropping it sends EOF, or gives the connection up, just as
+/// [dropping the whole channel](super#how-a-connection-ends) would.
 #[derive(Debug)]
 pub struct WriteHalf<C> {
     channel: Arc<C>,
     send_eof: fn(&C) -> io::Result<()>,
+    /// The drop, which is made where `C` is known to be a channel.
+    end: fn(&Self),
 }
 
 impl<C> WriteHalf<C> {
@@ -45,7 +61,6 @@ impl<C> WriteHalf<C> {
 
 impl<C> Drop for WriteHalf<C> {
     fn drop(&mut self) {
-        // If this fails the connection is gone, which the reading half will hear.
-        let _ = (self.send_eof)(&self.channel);
+        (self.end)(self);
     }
 }

@@ -1,172 +1,23 @@
-//! A channel's identity, apart from its socket.
+//! What a channel shares with its loop and with the clones of its [`ChannelInfo`].
+//!
+//! This file has the data and the channel's identity. [`connection`](super::connection) has the
+//! rules by which a connection's part of the data changes.
 
-use std::net::{SocketAddr, TcpStream};
-use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
-use std::time::Duration;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::task::Waker;
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use socket2::SockRef;
+use bytes::BytesMut;
 
 use super::addresses::Addresses;
 use super::attributes::Attributes;
-use crate::event_loop::{EventLoop, budget, local};
-use crate::sys::{EDGE_TRIGGERED, IoContext, Readiness, Ready, Serial, Socket};
-
-/// Something with a channel's identity. Implement it for a wrapper around a channel, by passing
-/// every method on to the inner one, so that a pipeline can run over the wrapper.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` is not a `Channel`",
-    note = "implement `Channel` for a wrapper around one; `Pipeline::with_info` takes any stream"
-)]
-pub trait Channel {
-    /// The channel's id, addresses, loop and attributes.
-    fn info(&self) -> &ChannelInfo;
-
-    /// How many written bytes a reset could still keep from the peer, if that is known.
-    ///
-    /// TCP channels on Linux and Unix channels know. With it a pipeline can close as soon as that
-    /// is safe.
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        None
-    }
-
-    /// How much of what was written the system still holds, if that is known.
-    ///
-    /// Timeouts watch it change, to tell a slow peer from a stalled one. By default it is
-    /// [`unacknowledged_bytes`](Self::unacknowledged_bytes). On Linux a Unix channel gives the
-    /// memory taken by what its peer has not read, which falls in steps of up to 36 KiB.
-    fn queued_bytes(&self) -> Option<usize> {
-        self.unacknowledged_bytes()
-    }
-
-    /// Gives up the output that has not been delivered, and has the channel's drop reset the
-    /// connection, so that the peer does not take what it got for the whole.
-    ///
-    /// Only TCP has a reset. For other channels, and by default, this does nothing.
-    fn reset_on_drop(&self) {}
-
-    /// The TCP socket that reads and writes reach unchanged, if there is one. [Files](super::send_file)
-    /// and [relays](super::relay) then use it directly, with no copy.
-    ///
-    /// A wrapper passes this on only while it changes, counts and holds no bytes in either direction.
-    fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
-        None
-    }
-}
-
-/// The socket of a [`TcpChannel`](super::TcpChannel), as [`Channel::as_plain_tcp`] passes it on.
-#[derive(Clone, Copy)]
-pub struct PlainTcp<'a> {
-    pub(super) socket: &'a Socket<TcpStream>,
-    pub(super) info: &'a ChannelInfo,
-}
-
-impl fmt::Debug for PlainTcp<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("PlainTcp").field(self.info).finish()
-    }
-}
-
-impl<'a> PlainTcp<'a> {
-    pub(super) fn socket(self) -> SockRef<'a> {
-        self.socket.get_ref().into()
-    }
-
-    pub(super) fn event_loop(self) -> &'a EventLoop {
-        self.info.event_loop()
-    }
-
-    /// Has `send` make its own system call, behind all that was written, until that does not block.
-    pub(super) fn poll_send_directly<T>(
-        self,
-        cx: &Context<'_>,
-        send: impl FnMut(SockRef<'_>) -> io::Result<T>,
-    ) -> Poll<io::Result<T>> {
-        (self.info).poll_io(cx, |cx| self.socket.poll_send_directly(cx, send))
-    }
-
-    /// Has `take` make its own system call, unless a read is called for, in which case this gives 0.
-    pub(super) fn poll_take_directly(
-        self,
-        cx: &Context<'_>,
-        take: impl FnOnce(SockRef<'_>) -> io::Result<usize>,
-    ) -> Poll<io::Result<usize>> {
-        let take = || take(self.socket());
-        (self.info).poll_io(cx, |cx| Poll::Ready(self.socket.take_directly(cx, take)))
-    }
-}
-
-/// The methods of a wrapper's `Channel`, which passes each on to the channel inside.
-macro_rules! channel_through {
-    ($this:ident => $inner:expr) => {
-        fn info(&self) -> &$crate::net::ChannelInfo {
-            let $this = self;
-            $crate::net::Channel::info($inner)
-        }
-
-        fn unacknowledged_bytes(&self) -> Option<usize> {
-            let $this = self;
-            $crate::net::Channel::unacknowledged_bytes($inner)
-        }
-
-        fn queued_bytes(&self) -> Option<usize> {
-            let $this = self;
-            $crate::net::Channel::queued_bytes($inner)
-        }
-
-        fn reset_on_drop(&self) {
-            let $this = self;
-            $crate::net::Channel::reset_on_drop($inner)
-        }
-    };
-}
-
-/// The methods of a wrapper's `AsyncWrite`, which passes each on to one of its fields.
-macro_rules! write_through {
-    ($field:tt) => {
-        fn poll_write(
-            mut self: Pin<&mut Self>,
-            cx: &mut Context<'_>,
-            buf: &[u8],
-        ) -> Poll<io::Result<usize>> {
-            Pin::new(&mut self.$field).poll_write(cx, buf)
-        }
-
-        fn poll_write_vectored(
-            mut self: Pin<&mut Self>,
-            cx: &mut Context<'_>,
-            bufs: &[io::IoSlice<'_>],
-        ) -> Poll<io::Result<usize>> {
-            Pin::new(&mut self.$field).poll_write_vectored(cx, bufs)
-        }
-
-        fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-            Pin::new(&mut self.$field).poll_flush(cx)
-        }
-
-        fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-            Pin::new(&mut self.$field).poll_close(cx)
-        }
-    };
-}
-
-pub(crate) use {channel_through, write_through};
-
-macro_rules! through_pointer {
-    ($($pointer:ty),+) => {$(
-        impl<C: Channel + ?Sized> Channel for $pointer {
-            channel_through!(this => &**this);
-
-            fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
-                (**self).as_plain_tcp()
-            }
-        }
-    )+};
-}
-
-through_pointer!(&C, &mut C, Box<C>, Pin<&mut C>, Pin<Box<C>>);
+use super::delivery::Delivery;
+use crate::event_loop::{EventLoop, local};
+use crate::sys::{Readiness, Ready, Serial, SocketLink};
+use crate::time::{self, Sleep};
 
 /// A number that no other channel in the process has. Later channels have greater ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -187,18 +38,44 @@ impl ChannelId {
     }
 }
 
-/// A channel's id, addresses, loop and attributes. Clones share them, and do not keep the channel open.
+/// A channel's id, addresses, loop and attributes, and for a connection its counters, its stall
+/// timeout and why it closed.
+///
+/// Clones share all of that, work on any thread, and do not keep the channel open.
 #[derive(Clone)]
 pub struct ChannelInfo(pub(super) Arc<ChannelShared>);
 
-/// One allocation holds all that a channel shares, with its loop as with its clones.
-/// With its reference counts it is 120 bytes, and one more word would cost 16.
+/// One allocation for each channel. With its reference counts it is 168 bytes, and one more word
+/// would cost 16.
 pub(super) struct ChannelShared {
     pub(super) readiness: Readiness,
     id: ChannelId,
     event_loop: EventLoop,
     addresses: Addresses,
+    /// In nanoseconds from `EPOCH`, since an `Instant` takes two words.
+    opened: i64,
+    pub(super) bytes_read: AtomicU64,
+    pub(super) bytes_written: AtomicU64,
+    pub(super) socket: SocketLink,
+    /// Zero stands for no timeout.
+    pub(super) stall_millis: AtomicU32,
+    /// The constants in [`connection::flag`](super::connection::flag).
+    pub(super) flags: AtomicU16,
+    /// Zero, or one more than the index of a `CloseReason`.
+    pub(super) reason: AtomicU8,
+    pub(super) extras: OnceLock<Box<ChannelExtras>>,
+}
+
+/// What most channels never need.
+#[derive(Default)]
+pub(super) struct ChannelExtras {
     attributes: Attributes,
+    /// Output that has been accepted from a writer, and not handed to the back end.
+    pub(super) gathered: Mutex<BytesMut>,
+    /// While a write waits for the peer: when output last moved, and the timer for the next look.
+    pub(super) stall: Mutex<Option<Box<(Delivery, Sleep)>>>,
+    /// The tasks that wait for the socket to be closed.
+    pub(super) awaiting_close: Mutex<Vec<Waker>>,
 }
 
 /// The attribute that changes a channel's addresses. Users cannot name it.
@@ -213,39 +90,45 @@ impl AsRef<Readiness> for ChannelShared {
     }
 }
 
+/// The loop's time, in nanoseconds from a fixed moment. A simulation's time may be before that.
+fn nanos_now() -> i64 {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let (now, nanos) = (time::now(), |it: Duration| it.as_nanos().try_into());
+    let after = nanos(now.saturating_duration_since(*EPOCH)).unwrap_or(i64::MAX);
+    after - nanos(EPOCH.saturating_duration_since(now)).unwrap_or(i64::MAX)
+}
+
 impl ChannelInfo {
     /// A new identity on the current loop, for a stream that is not one of this crate's channels.
+    /// [`WithInfo`](super::WithInfo) joins the two.
     ///
     /// # Errors
     ///
     /// Fails if the calling thread runs no loop.
-    pub fn new(peer: Option<SocketAddr>) -> io::Result<Self> {
-        Self::assuming(Ready::NONE, Addresses::new(None, peer))
-    }
-
-    /// As [`new`](Self::new), for a stream whose two ends are both known.
-    ///
-    /// # Errors
-    ///
-    /// Fails if the calling thread runs no loop.
-    pub fn between(local: SocketAddr, peer: SocketAddr) -> io::Result<Self> {
-        Self::assuming(Ready::NONE, Addresses::new(Some(local), Some(peer)))
+    pub fn new(local: Option<SocketAddr>, peer: Option<SocketAddr>) -> io::Result<Self> {
+        Self::assuming(Ready::NONE, Addresses::new(local, peer))
     }
 
     pub(super) fn assuming(ready: Ready, addresses: Addresses) -> io::Result<Self> {
         static CHANNELS: Serial = Serial::new();
-        let event_loop = local::check("making a channel")?;
-        let id = ChannelId(CHANNELS.next() + 1);
         Ok(Self(Arc::new(ChannelShared {
             readiness: Readiness::new(ready),
-            id,
-            event_loop,
+            event_loop: local::check("making a channel")?,
+            id: ChannelId(CHANNELS.next() + 1),
             addresses,
-            attributes: Attributes::new(),
+            opened: nanos_now(),
+            bytes_read: AtomicU64::new(0),
+            bytes_written: AtomicU64::new(0),
+            socket: SocketLink::default(),
+            stall_millis: AtomicU32::new(0),
+            flags: AtomicU16::new(0),
+            reason: AtomicU8::new(0),
+            extras: OnceLock::new(),
         })))
     }
 
     /// A number that no other channel in the process has.
+    #[inline]
     pub fn id(&self) -> ChannelId {
         self.0.id
     }
@@ -254,6 +137,12 @@ impl ChannelInfo {
     #[inline]
     pub fn event_loop(&self) -> &EventLoop {
         &self.0.event_loop
+    }
+
+    /// How long ago the channel was made. It goes on growing after the channel has closed.
+    pub fn age(&self) -> Duration {
+        let nanos = nanos_now().saturating_sub(self.0.opened);
+        Duration::from_nanos(nanos.try_into().unwrap_or(0))
     }
 
     /// The address at the other end of a TCP channel. It stays known after the peer has gone.
@@ -270,14 +159,6 @@ impl ChannelInfo {
         self.0.addresses.peer()
     }
 
-    fn proxied(&self) -> Option<Arc<Proxied>> {
-        self.attributes().get()
-    }
-
-    pub(super) fn set_proxied(&self, peer: SocketAddr, local: SocketAddr) {
-        self.attributes().insert(Proxied { peer, local });
-    }
-
     /// The address at this end of a TCP channel, or the one that a TCP listener or a UDP channel was
     /// bound to. It stays known after the channel has closed.
     pub fn local_addr(&self) -> Option<SocketAddr> {
@@ -285,65 +166,21 @@ impl ChannelInfo {
         named.or_else(|| self.0.addresses.local())
     }
 
+    fn proxied(&self) -> Option<Arc<Proxied>> {
+        self.0.extras.get()?.attributes.get()
+    }
+
+    pub(super) fn set_proxied(&self, peer: SocketAddr, local: SocketAddr) {
+        self.attributes().insert(Proxied { peer, local });
+    }
+
     /// Values that code has attached to the channel, by type.
     pub fn attributes(&self) -> &Attributes {
-        &self.0.attributes
+        &self.extras().attributes
     }
 
-    /// Whether the selector has heard that the peer will send no more. If it hears so later,
-    /// `waker` is woken.
-    pub(crate) fn has_peer_closed(&self, waker: &Waker) -> bool {
-        let seen = self.0.readiness.poll(Ready::PEER_CLOSED, waker);
-        matches!(seen, Poll::Ready(seen) if seen.has(Ready::PEER_CLOSED))
-    }
-}
-
-/// What a loop asks of each operation on a channel's source.
-impl ChannelInfo {
-    /// Polls one operation, if the task has the budget for it.
-    #[inline(always)]
-    pub(super) fn poll_io<T>(
-        &self,
-        cx: &Context<'_>,
-        operation: impl FnOnce(IoContext<'_>) -> Poll<io::Result<T>>,
-    ) -> Poll<io::Result<T>> {
-        let event_loop = self.event_loop();
-        if !event_loop.in_event_loop() {
-            event_loop.shared.counters.off_loop_polls.increment();
-        }
-        ready!(budget::poll_proceed(cx));
-        let result = ready!(self.lend(cx.waker(), operation));
-        budget::spend();
-        Poll::Ready(result.map_err(|error| self.explain(error)))
-    }
-
-    /// Runs an operation with what it needs of the loop.
-    #[inline(always)]
-    pub(super) fn lend<T>(&self, waker: &Waker, operation: impl FnOnce(IoContext<'_>) -> T) -> T {
-        let result = operation(IoContext {
-            waker,
-            readiness: &self.0.readiness,
-            selector: &self.event_loop().shared.selector,
-        });
-        self.repeat_wake_up();
-        result
-    }
-
-    #[cold]
-    pub(super) fn explain(&self, error: io::Error) -> io::Error {
-        if self.0.readiness.snapshot().has(Ready::STOPPED) {
-            return self.event_loop().stopped_error();
-        }
-        error
-    }
-
-    /// Must follow whatever may change or rearm a registration. When another thread does that, the
-    /// poll(2) selector drops a wake-up that the loop has yet to see, and no sender would repeat it.
-    #[inline]
-    pub(super) fn repeat_wake_up(&self) {
-        if !EDGE_TRIGGERED && !self.event_loop().in_event_loop() {
-            self.event_loop().wake();
-        }
+    pub(super) fn extras(&self) -> &ChannelExtras {
+        self.0.extras.get_or_init(Box::default)
     }
 }
 

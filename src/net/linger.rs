@@ -5,14 +5,12 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::pin::Pin;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use futures_io::{AsyncRead, AsyncWrite};
+use futures_io::AsyncRead;
 
 use super::delivery::{AsChannel, Delivery};
-use super::info::Channel;
 use super::scratch;
 use crate::event_loop::budget;
 use crate::io_error::timed_out;
@@ -25,69 +23,6 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 /// How long a closing channel waits for a peer that takes none of its output.
 pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// Closes a channel so that its peer gets everything that was written, even if it is still sending.
-///
-/// This sends EOF and discards input until the peer has closed too, or has acknowledged every byte
-/// and has stopped sending. One that has every byte and goes on sending gets 2 s. An idle channel
-/// closes at once. Pipelines do this by themselves.
-///
-/// ```
-/// use futures::AsyncWriteExt;
-/// use loopgroup::net::{TcpChannel, close_gracefully};
-///
-/// async fn refuse(mut channel: TcpChannel) -> std::io::Result<()> {
-///     channel.write_all(b"busy, try later\n").await?;
-///     close_gracefully(channel).await
-/// }
-/// ```
-///
-/// # Errors
-///
-/// Fails if EOF cannot be sent, or if the peer takes nothing of what it is owed for 30 s.
-///
-/// # Panics
-///
-/// Panics if it has to wait on a thread that runs no loop.
-///
-/// # Cancel safety
-///
-/// Dropping the future drops the channel, which resets the connection if input is unread.
-pub async fn close_gracefully<C>(mut channel: C) -> io::Result<()>
-where
-    C: Channel + AsyncRead + AsyncWrite + Unpin,
-{
-    send_eof(&mut channel).await?;
-    let gauge = AsChannel::of_channel();
-    linger(&mut channel, gauge, LingerLimits::DEFAULT).await
-}
-
-/// A channel with a buffer must flush first, and its peer may not read until it has written.
-async fn send_eof<C>(channel: &mut C) -> io::Result<()>
-where
-    C: Channel + AsyncRead + AsyncWrite + Unpin,
-{
-    let (mut delivery, mut has_input_ended) = (Delivery::new(time::now()), false);
-    loop {
-        let close = poll_fn(|cx| {
-            let closed = Pin::new(&mut *channel).poll_close(cx);
-            while closed.is_pending() && !has_input_ended {
-                ready!(budget::poll_spend(cx));
-                has_input_ended = !matches!(ready!(scratch::poll_discard(channel, cx)), Ok(1..));
-            }
-            closed
-        });
-        if let Ok(closed) = time::timeout(QUIET, close).await {
-            return closed;
-        }
-        let (now, queued) = (time::now(), channel.queued_bytes());
-        delivery.look(now, queued);
-        if queued.is_some() && now - delivery.moved_at() >= CLOSE_TIMEOUT {
-            let problem = format!("the peer has taken no output for {CLOSE_TIMEOUT:?}");
-            return Err(timed_out(problem));
-        }
-    }
-}
 
 /// How long a peer may take nothing of what it is owed.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 
 /// The identity that every channel has.
 macro_rules! channel {
-    ($name:ident $(<$param:ident: $bound:path>)? $(, $unacknowledged:expr, $plain:expr)?) => {
+    ($name:ident $(<$param:ident: $bound:path>)? $(, plain: $plain:expr)?) => {
         impl$(<$param: $bound>)? $name$(<$param>)? {
             /// A number that no other channel in the process has.
             pub fn id(&self) -> $crate::net::ChannelId {
@@ -26,21 +26,7 @@ macro_rules! channel {
                 self.io.info()
             }
 
-            $(fn unacknowledged_bytes(&self) -> Option<usize> {
-                Some($unacknowledged(self.io.source())? + self.unsent())
-            }
-
-            fn queued_bytes(&self) -> Option<usize> {
-                Some(self.io.source().send_queue()? + self.unsent())
-            }
-
-            fn reset_on_drop(&self) {
-                self.io.lend(std::task::Waker::noop(), $crate::sys::Socket::drop_unsent);
-                // This fails only on a connection that is over already.
-                let _ = socket2::SockRef::from(self).set_linger(Some(std::time::Duration::ZERO));
-            }
-
-            fn as_plain_tcp(&self) -> Option<$crate::net::PlainTcp<'_>> {
+            $(fn as_plain_tcp(&self) -> Option<$crate::net::PlainTcp<'_>> {
                 $plain(self)
             })?
         }
@@ -55,8 +41,8 @@ macro_rules! channel {
 
 /// A channel that is a socket.
 macro_rules! socket_channel {
-    ($name:ident $(, $unacknowledged:expr, $plain:expr)?) => {
-        channel!($name $(, $unacknowledged, $plain)?);
+    ($name:ident $(, plain: $plain:expr)?) => {
+        channel!($name $(, plain: $plain)?);
 
         #[cfg(unix)]
         impl std::os::fd::AsFd for $name {
@@ -116,14 +102,14 @@ macro_rules! datagram_channel {
 
 /// A socket that carries a stream of bytes.
 macro_rules! stream_channel {
-    ($name:ident, $unacknowledged:expr, $plain:expr) => {
-        socket_channel!($name, $unacknowledged, $plain);
+    ($name:ident $(, plain: $plain:expr)?) => {
+        socket_channel!($name $(, plain: $plain)?);
 
         impl $name {
             /// Splits the channel into halves that can go to different tasks. It closes when both
             /// have been dropped. Within one task, `&channel` can read and write as it is.
             pub fn into_split(self) -> ($crate::net::ReadHalf<Self>, $crate::net::WriteHalf<Self>) {
-                $crate::net::halves::split(self, Self::send_eof)
+                $crate::net::halves::split(self, |channel| channel.io.send_eof())
             }
 
             /// Resolves when the peer has gone, without reading what it sent.
@@ -137,21 +123,13 @@ macro_rules! stream_channel {
             /// This future changes nothing, and may be dropped at any time.
             pub async fn closed(&self) {
                 let closed = std::future::poll_fn(|cx| {
-                    let closed = self.io.poll(cx, $crate::sys::Socket::poll_peer_closed);
+                    let closed = self.io.registered().poll(cx, $crate::sys::Socket::poll_peer_closed);
                     if closed.is_pending() && !$crate::sys::EDGE_TRIGGERED {
                         $crate::event_loop::local::retry_later(cx.waker());
                     }
                     closed
                 });
                 let _ = closed.await;
-            }
-
-            fn send_eof(&self) -> std::io::Result<()> {
-                self.io.lend(std::task::Waker::noop(), $crate::sys::Socket::shut_down_writing)
-            }
-
-            fn unsent(&self) -> usize {
-                self.io.lend(std::task::Waker::noop(), $crate::sys::Socket::unsent)
             }
         }
 
@@ -184,7 +162,7 @@ macro_rules! stream_channel {
             /// Nothing is consumed, so nothing is lost if this future is dropped.
             pub async fn readable(&self) -> std::io::Result<()> {
                 let $this = self;
-                $channel.io.complete($crate::sys::Socket::poll_readable).await
+                $channel.io.complete_read($crate::sys::Socket::poll_readable).await
             }
 
             /// Reads what has arrived, without waiting. Returns 0 at EOF.
@@ -194,7 +172,7 @@ macro_rules! stream_channel {
             /// Fails with `WouldBlock` if nothing has arrived, and otherwise as a read does.
             pub fn try_read(&self, buf: &mut [u8]) -> std::io::Result<usize> {
                 let $this = self;
-                $channel.io.attempt(|socket, cx| socket.try_read(cx, buf))
+                $channel.io.try_read(buf)
             }
 
             /// Waits for input and copies it to `buf`, but leaves it to be read. Returns 0 at EOF.
@@ -208,7 +186,7 @@ macro_rules! stream_channel {
             /// Nothing is consumed, so nothing is lost if this future is dropped.
             pub async fn peek(&self, buf: &mut [u8]) -> std::io::Result<usize> {
                 let $this = self;
-                $channel.io.complete(|socket, cx| socket.poll_peek(cx, buf)).await
+                $channel.io.complete_read(|socket, cx| socket.poll_peek(cx, buf)).await
             }
         }
     };
@@ -222,14 +200,14 @@ macro_rules! stream_channel {
             ///
             /// # Errors
             ///
-            /// Fails once the channel's loop has stopped.
+            /// Fails once the channel's loop has stopped, or at its stall timeout.
             ///
             /// # Cancel safety
             ///
             /// This future changes nothing, and may be dropped at any time.
             pub async fn writable(&self) -> std::io::Result<()> {
                 let $this = self;
-                $channel.io.complete($crate::sys::Socket::poll_writable).await
+                std::future::poll_fn(|cx| $channel.io.poll_writable(cx)).await
             }
 
             /// Writes as much of `buf` as there is room for, without waiting, and returns how much.
@@ -240,7 +218,7 @@ macro_rules! stream_channel {
             /// Fails with `WouldBlock` if there is no room, and otherwise as a write does.
             pub fn try_write(&self, buf: &[u8]) -> std::io::Result<usize> {
                 let $this = self;
-                $channel.io.attempt(|socket, cx| socket.try_write(cx, buf))
+                $channel.io.try_write(buf)
             }
         }
     };
@@ -254,7 +232,7 @@ macro_rules! stream_channel {
                 buf: &mut [u8],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                $channel.io.poll(cx, |socket, cx| socket.poll_read(cx, buf))
+                $channel.io.poll_read(cx, buf)
             }
 
             fn poll_read_vectored(
@@ -263,7 +241,7 @@ macro_rules! stream_channel {
                 bufs: &mut [std::io::IoSliceMut<'_>],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                $channel.io.poll(cx, |socket, cx| socket.poll_read_vectored(cx, bufs))
+                $channel.io.poll_read_vectored(cx, bufs)
             }
         }
     };
@@ -279,7 +257,7 @@ macro_rules! stream_channel {
                 buf: &[u8],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                $channel.io.poll(cx, |socket, cx| socket.poll_write(cx, buf))
+                $channel.io.poll_write(cx, buf)
             }
 
             fn poll_write_vectored(
@@ -288,7 +266,7 @@ macro_rules! stream_channel {
                 bufs: &[std::io::IoSlice<'_>],
             ) -> std::task::Poll<std::io::Result<usize>> {
                 let $this = &*self;
-                $channel.io.poll(cx, |socket, cx| socket.poll_write_vectored(cx, bufs))
+                $channel.io.poll_write_vectored(cx, bufs)
             }
 
             #[inline(always)]
@@ -297,7 +275,7 @@ macro_rules! stream_channel {
                 cx: &mut std::task::Context<'_>,
             ) -> std::task::Poll<std::io::Result<()>> {
                 let $this = &*self;
-                $channel.io.poll_free(cx, $crate::sys::Socket::poll_flush)
+                $channel.io.poll_flush(cx)
             }
 
             fn poll_close(
@@ -305,8 +283,7 @@ macro_rules! stream_channel {
                 cx: &mut std::task::Context<'_>,
             ) -> std::task::Poll<std::io::Result<()>> {
                 let $this = &*self;
-                let flushed = $channel.io.poll_free(cx, $crate::sys::Socket::poll_flush);
-                flushed.map(|flushed| flushed.and_then(|()| $channel.send_eof()))
+                $channel.io.poll_close(cx)
             }
         }
     };

@@ -11,7 +11,8 @@ use futures_io::{AsyncRead, AsyncWrite};
 use futures_sink::Sink;
 
 use super::boxed::BoxChannel;
-use super::info::{Channel, ChannelInfo, channel_through};
+use super::channel::{Channel, channel_through};
+use super::info::ChannelInfo;
 use crate::event_loop::budget;
 use crate::io_error::BoxError;
 

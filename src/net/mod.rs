@@ -5,6 +5,28 @@
 //! makes its system calls there, but still gets its events from its own loop, and fails once that
 //! loop has stopped. Any number of tasks may wait on one channel.
 //!
+//! # How a connection ends
+//!
+//! A peer never takes a part of your output for the whole, and never loses what you wrote. That
+//! holds for a raw channel as for TLS, a pipeline, HTTP or a relay over one:
+//!
+//! | The channel is dropped | The peer gets |
+//! | --- | --- |
+//! | In the ordinary way | Every byte and then EOF, even if input was left unread |
+//! | By a server's handler that returns an error, and had not closed it | Every byte, and then a reset |
+//! | In a panic, with a task that is aborted or outlasts a shutdown, or while a write is unfinished | A reset |
+//! | After [`abort`](ChannelInfo::abort) or a [stall](ChannelInfo::set_write_stall_timeout) | A reset |
+//!
+//! The loop carries the ending out after the drop. It discards input until the peer has all the
+//! output, for as long as the stall timeout allows, or 60 s if there is none. A peer that has it all
+//! and goes on sending gets 2 s. Meanwhile the connection counts against its server's limit, and a
+//! graceful shutdown waits for it. [`ChannelInfo::close_reason`] tells why it closed.
+//!
+//! Unix sockets have no reset, so their peers see EOF in every case. Outside Linux a socket does not
+//! tell what has been delivered, and is kept until its peer closes or has been silent for 250 ms.
+//!
+//! # Errors and options
+//!
 //! The error of a failed bind or connect names the address and keeps the `kind`. The system's own
 //! error, with its `raw_os_error`, is the `source` if you gave one numeric address or a path.
 //!
@@ -29,10 +51,14 @@ mod macros;
 mod addresses;
 mod attributes;
 mod boxed;
+pub(crate) mod buffers;
+mod channel;
+mod close_reason;
 mod closed;
 pub(crate) mod connect;
-mod copy;
+mod connection;
 mod delivery;
+mod ending;
 mod file;
 mod halves;
 mod info;
@@ -40,16 +66,16 @@ pub(crate) mod linger;
 mod messages;
 mod options;
 mod peekable;
-mod pipes;
 mod proxy_header;
 mod registered;
 mod relaying;
 pub(crate) mod resolve;
-pub(crate) mod scratch;
 mod source;
+mod stream;
 mod tcp;
 mod tcp_listener;
 mod throttle;
+mod transfer;
 mod udp;
 #[cfg(unix)]
 mod unix;
@@ -61,15 +87,17 @@ mod unix_listener;
 pub use attributes::Attributes;
 pub(crate) use attributes::Value as Attribute;
 pub use boxed::BoxChannel;
+pub(crate) use buffers as scratch;
+pub use channel::{Channel, PlainTcp, WithInfo, close_gracefully};
+pub(crate) use channel::{channel_through, write_through};
+pub use close_reason::CloseReason;
 pub use closed::Closed;
-pub use copy::copy_bidirectional;
+pub(crate) use connection::checked_stall_timeout;
 pub(crate) use delivery::{AsChannel, Delivery};
 pub(crate) use file::FileSender;
 pub use file::{FileRegion, send_file};
 pub use halves::{ReadHalf, WriteHalf};
-pub use info::{Channel, ChannelId, ChannelInfo, PlainTcp};
-pub(crate) use info::{channel_through, write_through};
-pub use linger::close_gracefully;
+pub use info::{ChannelId, ChannelInfo};
 pub use messages::MessageChannel;
 pub(crate) use options::SocketOptions;
 pub use peekable::Peekable;
@@ -78,6 +106,8 @@ pub(crate) use registered::Registered;
 pub use relaying::{Relay, relay};
 pub use resolve::{ToAddrs, resolve};
 pub use source::SourceChannel;
+#[cfg(any(feature = "hyper", feature = "rustls"))]
+pub(crate) use stream::gathered;
 pub use tcp::TcpChannel;
 pub use tcp_listener::TcpListener;
 pub use throttle::{RateLimit, Throttled};

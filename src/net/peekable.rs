@@ -9,9 +9,9 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::info::{Channel, PlainTcp, channel_through, write_through};
+use super::buffers;
+use super::channel::{Channel, PlainTcp, channel_through, write_through};
 use super::proxy_header::ProxyHeader;
-use super::scratch;
 use crate::event_loop::budget;
 use crate::io_error::{invalid_data, timed_out};
 use crate::time;
@@ -50,6 +50,17 @@ impl<C> Peekable<C> {
     pub fn new(stream: C) -> Self {
         let unread = BytesMut::new();
         Self { stream, unread }
+    }
+
+    /// Wraps `stream`, from which `unread` has been taken already. Reads give that first.
+    pub fn with_unread(stream: C, unread: &[u8]) -> Self {
+        let unread = BytesMut::from(unread);
+        Self { stream, unread }
+    }
+
+    /// The bytes that have been taken from the stream, and not read yet.
+    pub fn unread(&self) -> &[u8] {
+        &self.unread
     }
 
     /// The stream.
@@ -121,7 +132,7 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
                 _ => Ok(()),
             }
         };
-        scratch::poll_read(Pin::new(&mut self.stream), cx, room, keep).map(|read| read?)
+        buffers::poll_read(Pin::new(&mut self.stream), cx, room, keep).map(|read| read?)
     }
 
     /// Takes the [PROXY header](ProxyHeader) with which the stream must begin, in either version.

@@ -10,13 +10,13 @@ use std::task::{Context, Poll, Waker, ready};
 
 use super::addresses::Addresses;
 use super::info::ChannelInfo;
-use crate::event_loop::{TaskInfo, budget, local};
+use crate::event_loop::{budget, local};
 use crate::io_error::Doing;
 use crate::panic;
 use crate::sys::{
-    Attached, IoContext, ListenerKind, Ready, SelectorHandle, Socket, SocketKind, Unattached,
+    Attached, EDGE_TRIGGERED, IoContext, ListenerKind, Ready, SelectorHandle, Socket, SocketKind,
+    Unattached,
 };
-use crate::task::NewTask;
 
 pub(crate) struct Registered<S: Attached> {
     source: S,
@@ -105,11 +105,14 @@ impl<S: Attached> Registered<S> {
         cx: &Context<'_>,
         operation: impl FnOnce(&S, IoContext<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        self.info.poll_io(
-            cx,
-            #[inline(always)]
-            |cx| operation(&self.source, cx),
-        )
+        let event_loop = self.info.event_loop();
+        if !event_loop.in_event_loop() {
+            event_loop.shared.counters.off_loop_polls.increment();
+        }
+        ready!(budget::poll_proceed(cx));
+        let result = ready!(self.poll_free(cx, operation));
+        budget::spend();
+        Poll::Ready(result)
     }
 
     /// Polls an operation that costs no budget.
@@ -146,25 +149,33 @@ impl<S: Attached> Registered<S> {
         waker: &Waker,
         operation: impl FnOnce(&S, IoContext<'_>) -> T,
     ) -> T {
-        self.info.lend(
+        let cx = IoContext {
             waker,
-            #[inline(always)]
-            |cx| operation(&self.source, cx),
-        )
+            readiness: &self.info.0.readiness,
+            selector: &self.info.event_loop().shared.selector,
+        };
+        let result = operation(&self.source, cx);
+        self.repeat_wake_up();
+        result
+    }
+
+    /// Must follow whatever may change or rearm a registration. When another thread does that, the
+    /// poll(2) selector drops a wake-up that the loop has yet to see, and no sender would repeat it.
+    #[inline]
+    fn repeat_wake_up(&self) {
+        if !EDGE_TRIGGERED && !self.info.event_loop().in_event_loop() {
+            self.info.event_loop().wake();
+        }
     }
 }
 
 impl<S: Attached> Drop for Registered<S> {
     fn drop(&mut self) {
         let event_loop = self.info.event_loop();
-        let (token, last_output) = self.source.detach(&event_loop.shared.selector);
-        if let Some(sent) = last_output {
-            // As a task, it is waited for by a drain.
-            let info = TaskInfo::here().named("the unflushed output of a dropped channel");
-            NewTask::runtime(info).spawn(event_loop, sent);
-        }
+        self.info.0.socket.close();
+        let token = self.source.detach(&event_loop.shared.selector);
         local::run_on(event_loop.id(), move |local| local.remove_source(token));
-        self.info.repeat_wake_up();
+        self.repeat_wake_up();
         // Before the socket closes, so that a peer which reconnects at once finds the place free.
         event_loop.shared.counters.channels.decrement();
         // A clone of the info may live on, and must not keep the wakers.

@@ -1,31 +1,34 @@
 //! Joining two channels, and how that ends.
 
+use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
-use std::{fmt, io};
+use std::{fmt, mem};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::copy::{Copier, RelayEnd, RelayOutput};
-use super::delivery::{AsChannel, Delivery};
-use super::info::Channel;
-use super::linger::CLOSE_TIMEOUT;
-use super::scratch;
+use super::channel::Channel;
+use super::close_reason::CloseReason;
+use super::delivery::Delivery;
+use super::info::ChannelInfo;
+use super::transfer::{Transfer, TransferStage};
 use crate::event_loop::clock::after;
 use crate::io_error::timed_out;
+use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
 use crate::task::{ShuttingDown, entry::shutting_down};
 use crate::time::{self, Sleep};
 
-/// No event tells of an acknowledgement, so it is looked for this often.
-const LOOK_PERIOD: Duration = Duration::from_millis(20);
-
-/// Copies two channels to each other as [`copy_bidirectional`](super::copy_bidirectional) does, and
-/// gives the two byte counts.
+/// Copies `a` to `b` and `b` to `a` until both have reached EOF, and gives the two byte counts in
+/// that order.
+///
+/// When one side reaches EOF the other is closed for writing, and the opposite direction goes on. A
+/// slow reader slows its writer down. To relay a stream that is no channel, put it in a
+/// [`WithInfo`](super::WithInfo).
 ///
 /// On Linux, if both are [plain TCP](Channel::as_plain_tcp), large transfers go through a pipe by
-/// `splice`, with no copy. An idle relay holds no buffer and no pipe: a loop's relays share two
-/// spare ones. A relay cannot tell where a message ends, so it holds up a drain until the timeout,
+/// `splice`, with no copy. A loop's relays share at most eight pipes, and an idle relay holds no buffer.
+/// A relay cannot tell where a message ends, so it holds up a drain until the timeout,
 /// and [`run`](crate::run) then fails, unless it has a [grace period](Relay::shutdown_grace).
 ///
 /// ```no_run
@@ -41,46 +44,52 @@ const LOOK_PERIOD: Duration = Duration::from_millis(20);
 ///
 /// # Errors
 ///
-/// Fails if either channel does. The other's peer first gets all that had been sent, unless it takes
-/// none of that for 30 s. If that was cut short it is then [reset](Channel::reset_on_drop), so that it
-/// does not pass for the whole.
+/// Fails if either channel does, also after it has sent EOF. The other's peer then gets all that
+/// had been sent, and a reset behind it.
 ///
 /// # Panics
 ///
-/// The future panics if it needs a timer on a thread that runs no loop: for an idle timeout or a
-/// grace period, or after a failure.
+/// With an idle timeout or a grace period, the future panics on a thread that runs no loop.
 ///
 /// # Cancel safety
 ///
-/// Dropping the future loses what has been read and not delivered, and resets each channel whose
-/// output had not ended.
+/// Dropping the future gives up each channel whose output had not ended.
+#[doc(alias = "copy_bidirectional")]
 pub fn relay<A, B>(a: A, b: B) -> Relay<A, B>
 where
     A: Channel + AsyncRead + AsyncWrite + Unpin,
     B: Channel + AsyncRead + AsyncWrite + Unpin,
 {
-    let (a, b) = (
-        RelayEnd(a, AsChannel::of_channel()),
-        RelayEnd(b, AsChannel::of_channel()),
-    );
     Relay {
-        copier: Copier::new(a, b, true),
-        outputs: [RelayOutput::CutShort; 2],
-        watch: None,
+        a,
+        b,
+        there: Transfer::default(),
+        back: Transfer::default(),
+        back_goes_first: false,
+        has_ended: false,
+        idle: None,
         grace: None,
-        failure: None,
     }
 }
 
 /// The future of [`relay`].
 #[must_use = "a relay does nothing unless it is awaited"]
-pub struct Relay<A, B> {
-    copier: Copier<A, B>,
-    outputs: [RelayOutput; 2],
-    /// For the idle timeout, and after a failure for the last output.
-    watch: Option<Box<ProgressWatch>>,
+pub struct Relay<A: Channel, B: Channel> {
+    a: A,
+    b: B,
+    there: Transfer,
+    back: Transfer,
+    back_goes_first: bool,
+    has_ended: bool,
+    idle: Option<Box<IdleTimer>>,
     grace: Option<Box<Grace>>,
-    failure: Option<io::Error>,
+}
+
+struct IdleTimer {
+    limit: Duration,
+    timer: Sleep,
+    delivery: Delivery,
+    copied: u64,
 }
 
 struct Grace {
@@ -89,61 +98,9 @@ struct Grace {
     timer: Option<Sleep>,
 }
 
-impl Grace {
-    fn poll_over(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
-        if self.timer.is_none() {
-            ready!(Pin::new(&mut self.shutting_down).poll(cx));
-        }
-        let period = self.period;
-        ready!(Pin::new(self.timer.get_or_insert_with(|| time::sleep(period))).poll(cx));
-        let problem = format!("the relay was still open {period:?} into a shutdown");
-        Poll::Ready(io::Error::new(io::ErrorKind::ConnectionAborted, problem))
-    }
-}
-
-struct ProgressWatch {
-    limit: Duration,
-    timer: Sleep,
-    delivery: Delivery,
-    copied: u64,
-}
-
-impl ProgressWatch {
-    fn new(limit: Duration) -> Box<Self> {
-        Box::new(Self {
-            limit,
-            timer: time::sleep(Duration::ZERO),
-            delivery: Delivery::new(time::now()),
-            copied: 0,
-        })
-    }
-
-    /// Resolves once nothing has moved for the limit. `queued` is read at least once a `period`.
-    fn poll_still(
-        &mut self,
-        cx: &mut Context<'_>,
-        period: Duration,
-        queued: impl Fn() -> usize,
-    ) -> Poll<()> {
-        loop {
-            ready!(Pin::new(&mut self.timer).poll(cx));
-            let now = time::now();
-            self.delivery.look(now, Some(queued()));
-            let deadline = after(self.delivery.moved_at(), self.limit);
-            if deadline <= now {
-                return Poll::Ready(());
-            }
-            self.timer.reset(deadline.min(after(now, period)));
-        }
-    }
-}
-
-impl<A, B> Relay<A, B>
-where
-    A: Channel + AsyncRead + AsyncWrite + Unpin,
-    B: Channel + AsyncRead + AsyncWrite + Unpin,
-{
-    /// Fails with `TimedOut` once no byte has moved either way for this long. There is none by default.
+impl<A: Channel, B: Channel> Relay<A, B> {
+    /// Fails with `TimedOut`, and resets both peers, once no byte has moved either way for this long.
+    /// There is none by default.
     ///
     /// # Panics
     ///
@@ -154,7 +111,12 @@ where
             !limit.is_zero(),
             "a relay's idle timeout is zero: it must be at least 1ns"
         );
-        self.watch = Some(ProgressWatch::new(limit));
+        self.idle = Some(Box::new(IdleTimer {
+            limit,
+            timer: time::sleep(Duration::ZERO),
+            delivery: Delivery::new(time::now()),
+            copied: 0,
+        }));
         self
     }
 
@@ -170,55 +132,86 @@ where
         self
     }
 
+    /// Resolves if the relay has been idle for its timeout. Bytes that the system is still delivering
+    /// count as moving.
     fn poll_idle(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
-        let (Some(watch), copier) = (&mut self.watch, &self.copier) else {
+        let Some(idle) = &mut self.idle else {
             return Poll::Pending;
         };
-        if std::mem::replace(&mut watch.copied, copier.copied()) != copier.copied() {
-            watch.delivery.note_written(time::now());
+        let copied = self.there.copied + self.back.copied;
+        if mem::replace(&mut idle.copied, copied) != copied {
+            idle.delivery.note_written(time::now());
         }
-        let queued = || {
-            [copier.a.0.queued_bytes(), copier.b.0.queued_bytes()]
-                .iter()
-                .flatten()
-                .sum()
-        };
-        ready!(watch.poll_still(cx, Duration::MAX, queued));
-        Poll::Ready(timed_out(format!(
-            "nothing was relayed for {:?}",
-            watch.limit
-        )))
+        loop {
+            ready!(Pin::new(&mut idle.timer).poll(cx));
+            let queued = [self.a.info(), self.b.info()].map(ChannelInfo::queued_bytes);
+            let now = time::now();
+            idle.delivery.look(now, Some(queued.iter().flatten().sum()));
+            let deadline = after(idle.delivery.moved_at(), idle.limit);
+            if deadline <= now {
+                return Poll::Ready(timed_out(format!(
+                    "nothing was relayed for {:?}",
+                    idle.limit
+                )));
+            }
+            idle.timer.reset(deadline);
+        }
     }
 
-    /// A reset, or input that comes after the drop, would destroy what the system has not delivered.
-    fn poll_delivered(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Copier { a, b, .. } = &mut self.copier;
-        let [to_a, to_b] = &mut self.outputs;
-        let owed = owed_to(&mut a.0, to_a, cx) + owed_to(&mut b.0, to_b, cx);
-        match &mut self.watch {
-            Some(watch) if owed > 0 => watch.poll_still(cx, LOOK_PERIOD, || owed),
-            _ => Poll::Ready(()),
+    fn poll_grace(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
+        let Some(grace) = &mut self.grace else {
+            return Poll::Pending;
+        };
+        if grace.timer.is_none() {
+            ready!(Pin::new(&mut grace.shutting_down).poll(cx));
+        }
+        let period = grace.period;
+        ready!(Pin::new(grace.timer.get_or_insert_with(|| time::sleep(period))).poll(cx));
+        let problem = format!("the relay was still open {period:?} into a shutdown");
+        Poll::Ready(io::Error::new(ErrorKind::ConnectionAborted, problem))
+    }
+
+    /// Calls `end` for each channel whose output has not ended.
+    fn end_unfinished(&self, end: fn(&ChannelInfo, CloseReason), reason: CloseReason) {
+        for (channel, output) in [(self.a.info(), &self.back), (self.b.info(), &self.there)] {
+            if !matches!(output.stage, TransferStage::Whole) {
+                end(channel, reason);
+            }
         }
     }
 }
 
-/// Also discards input, since the peer may not read until it has written.
-fn owed_to<C>(channel: &mut C, output: &mut RelayOutput, cx: &mut Context<'_>) -> usize
-where
-    C: Channel + AsyncRead + Unpin,
-{
-    if *output != RelayOutput::Broken {
-        match scratch::poll_discard(channel, cx) {
-            Poll::Ready(Ok(1..)) => cx.waker().wake_by_ref(),
-            Poll::Ready(Ok(0)) if *output == RelayOutput::Whole => return 0,
-            Poll::Ready(Err(_)) => *output = RelayOutput::Broken,
-            Poll::Ready(Ok(0)) | Poll::Pending => {}
+/// Takes the error of the channel `from`, once all that it had sent has been passed on to `other`.
+fn take_failure(
+    cx: &Context<'_>,
+    (from, input): (&ChannelInfo, &mut Transfer),
+    (other, output): (&ChannelInfo, &mut Transfer),
+) -> Option<io::Error> {
+    let is_reading = input.is_reading();
+    let error = match (&mut input.stage, &mut output.stage) {
+        (TransferStage::ReadFailed(error), _)
+        | (
+            TransferStage::Whole | TransferStage::WriteFailed { .. },
+            TransferStage::WriteFailed { error, .. },
+        ) => mem::replace(error, ErrorKind::Other.into()),
+        _ if is_reading || !from.has_failed(cx.waker()) => return None,
+        (TransferStage::Whole, _) => {
+            from.note_closing(CloseReason::PeerReset);
+            io::Error::new(
+                ErrorKind::ConnectionReset,
+                format!("{from} was reset after its EOF"),
+            )
         }
-    }
-    match output {
-        RelayOutput::Broken => 0,
-        RelayOutput::Whole | RelayOutput::CutShort => channel.unacknowledged_bytes().unwrap_or(0),
-    }
+        // Its last bytes wait for the other peer, which must not keep the relay for ever.
+        _ => {
+            other.limit_ending(DEFAULT_STALL_TIMEOUT);
+            return None;
+        }
+    };
+    other.cut_short(CloseReason::Failed);
+    other.limit_ending(DEFAULT_STALL_TIMEOUT);
+    from.abandon(CloseReason::Failed);
+    Some(error)
 }
 
 impl<A, B> Future for Relay<A, B>
@@ -228,40 +221,51 @@ where
 {
     type Output = io::Result<(u64, u64)>;
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        if self.failure.is_none() {
-            let copied = self.copier.poll(cx);
-            self.outputs = self.copier.outputs();
-            match copied {
-                Poll::Ready(Ok(counts)) => return Poll::Ready(Ok(counts)),
-                Poll::Ready(Err(error)) => self.failure = Some(error),
-                Poll::Pending => match self.grace.as_mut().map(|it| it.poll_over(cx)) {
-                    Some(Poll::Ready(error)) => self.failure = Some(error),
-                    _ => return self.poll_idle(cx).map(Err),
-                },
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        let Self {
+            a, b, there, back, ..
+        } = this;
+        // The two take turns at going first, since the first may use up the task's budget.
+        this.back_goes_first = !this.back_goes_first;
+        for goes_back in [this.back_goes_first, !this.back_goes_first] {
+            match goes_back {
+                true => back.advance(cx, b, a),
+                false => there.advance(cx, a, b),
             }
-            let idle = self.watch.as_ref().map_or(Duration::MAX, |it| it.limit);
-            self.watch = Some(ProgressWatch::new(idle.min(CLOSE_TIMEOUT)));
         }
-        ready!(self.poll_delivered(cx));
-        Poll::Ready(Err(self.failure.take().expect("it has failed")))
+        let (a, b) = (a.info(), b.info());
+        let result =
+            if let (TransferStage::Whole, TransferStage::Whole) = (&there.stage, &back.stage) {
+                Ok((there.copied, back.copied))
+            } else if let Some(error) = take_failure(cx, (a, there), (b, back))
+                .or_else(|| take_failure(cx, (b, back), (a, there)))
+            {
+                Err(error)
+            } else if let Poll::Ready(error) = this.poll_grace(cx) {
+                this.end_unfinished(ChannelInfo::cut_short, CloseReason::Shutdown);
+                Err(error)
+            } else {
+                let error = ready!(this.poll_idle(cx));
+                this.end_unfinished(ChannelInfo::abandon, CloseReason::Idle);
+                Err(error)
+            };
+        this.has_ended = true;
+        Poll::Ready(result)
     }
 }
 
-impl<A, B> Drop for Relay<A, B> {
+impl<A: Channel, B: Channel> Drop for Relay<A, B> {
     fn drop(&mut self) {
-        let Copier { a, b, .. } = &self.copier;
-        if self.outputs[0] == RelayOutput::CutShort {
-            a.1.reset_on_drop(&a.0);
-        }
-        if self.outputs[1] == RelayOutput::CutShort {
-            b.1.reset_on_drop(&b.0);
+        if !self.has_ended {
+            self.end_unfinished(ChannelInfo::abandon, CloseReason::Cut);
         }
     }
 }
 
-impl<A, B> fmt::Debug for Relay<A, B> {
+impl<A: Channel, B: Channel> fmt::Debug for Relay<A, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Relay").finish_non_exhaustive()
+        let (a, b) = (self.a.info(), self.b.info());
+        f.debug_tuple("Relay").field(a).field(b).finish()
     }
 }

@@ -69,7 +69,7 @@ impl<S: Source> SourceChannel<S> {
         let attach = |selector: &SelectorHandle, token| {
             MioSource::register(source, interest, selector.mio(), token)
         };
-        let io = Registered::new(ChannelInfo::new(None)?, attach)?;
+        let io = Registered::new(ChannelInfo::new(None, None)?, attach)?;
         Ok(Self { io, interest })
     }
 

@@ -4,17 +4,17 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 
 use super::addresses::Addresses;
+use super::channel::PlainTcp;
 use super::connect::TcpConnector;
-use super::info::PlainTcp;
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
+use super::stream::StreamSocket;
 use crate::sys::{Socket, Unattached};
 
 /// A TCP connection on one loop.
 ///
-/// It implements `AsyncRead` and `AsyncWrite`, and so does a `&TcpChannel`. Dropping it closes the
-/// socket. If unread input is left then, the system resets the connection, and the peer may lose
-/// what it had not read yet: to be sure of a last reply, use [`close_gracefully`](super::close_gracefully).
+/// It implements `AsyncRead` and `AsyncWrite`, and so does a `&TcpChannel`. Dropping it delivers what
+/// was written and then closes it, unless the output is [not whole](super#how-a-connection-ends).
 ///
 /// On [io_uring](crate::Backend::IoUring) small writes are buffered, so flush before you block the
 /// thread, exit the process or use the descriptor yourself.
@@ -65,13 +65,13 @@ use crate::sys::{Socket, Unattached};
 /// # io::Result::Ok(())
 /// ```
 pub struct TcpChannel {
-    pub(crate) io: Registered<Socket<TcpStream>>,
+    pub(crate) io: StreamSocket<TcpStream>,
 }
 
-stream_channel!(TcpChannel, Socket::send_queue, TcpChannel::plain);
+stream_channel!(TcpChannel, plain: TcpChannel::plain);
 
 impl TcpChannel {
-    /// Connects from the current loop, with `TCP_NODELAY` on.
+    /// Connects from the current loop, with `TCP_NODELAY` and keep-alive probes on.
     ///
     /// If `addr` stands for several addresses they are raced: the families take turns, and each
     /// attempt gets 250 ms before the next starts beside it. [`Bootstrap`](crate::Bootstrap) adds
@@ -110,31 +110,30 @@ impl TcpChannel {
     ) -> io::Result<Self> {
         let exact = listener.filter(|addr| !addr.ip().to_canonical().is_unspecified());
         let addresses = Addresses::new(exact.or_else(|| stream.local_addr().ok()), Some(peer));
-        Ok(Self {
-            io: Registered::socket_assuming(stream, Socket::<TcpStream>::ASSUMED, addresses)?,
-        })
+        let io = Registered::socket_assuming(stream, Socket::<TcpStream>::ASSUMED, addresses)?;
+        let io = StreamSocket::new(io);
+        Ok(Self { io })
     }
 
     fn plain(&self) -> Option<PlainTcp<'_>> {
-        let (socket, info) = (self.io.source(), self.io.info());
-        socket.is_real().then_some(PlainTcp { socket, info })
+        self.io.source().is_real().then_some(PlainTcp(&self.io))
     }
 
-    /// The address at this end.
+    /// The address at this end, or the one that a [PROXY header](super::Peekable::read_proxy_header)
+    /// has named.
     ///
     /// # Errors
     ///
     /// Fails if the system cannot tell.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().local_addr()
+        let known = self.io.info().local_addr();
+        known.map_or_else(|| self.io.source().local_addr(), Ok)
     }
 
-    /// The address at the other end of the socket. It stays known after the peer has gone.
+    /// The [address at the other end](super::ChannelInfo::peer_addr). It stays known after the peer has gone.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.io
-            .info()
-            .socket_peer_addr()
-            .expect("a TCP channel is registered with its peer")
+        let peer = self.io.info().peer_addr();
+        peer.expect("a TCP channel is registered with its peer")
     }
 
     /// Whether `TCP_NODELAY` is on.

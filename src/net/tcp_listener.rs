@@ -8,6 +8,8 @@ use std::task::Poll;
 
 use socket2::Socket as RawSocket;
 
+use socket2::SockRef;
+
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
 use super::tcp::TcpChannel;
@@ -77,7 +79,8 @@ impl TcpListener {
         })
     }
 
-    /// Waits for a connection, and registers it with the current loop, with `TCP_NODELAY` on.
+    /// Waits for a connection, and registers it with the current loop. Like a server's, it has
+    /// `TCP_NODELAY`, keep-alive probes and a stall timeout of 60 s.
     ///
     /// # Errors
     ///
@@ -104,9 +107,12 @@ impl TcpListener {
 
     async fn accept_here(&self) -> io::Result<(TcpChannel, SocketAddr)> {
         let (stream, peer) = self.io.accept().await?;
-        stream.set_nodelay(true)?;
+        let options = tcp::AcceptOptions::default();
+        options.apply(&SockRef::from(&*stream))?;
         let listener = self.io.info().local_addr();
-        Ok((TcpChannel::register(stream, listener, peer)?, peer))
+        let channel = TcpChannel::register(stream, listener, peer)?;
+        channel.io.note_accepted(options.stall_timeout);
+        Ok((channel, peer))
     }
 
     /// The first address that is listened on, with the port that the system chose for port 0.

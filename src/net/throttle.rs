@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::info::{Channel, PlainTcp, channel_through};
+use super::channel::{Channel, PlainTcp, channel_through};
 use crate::event_loop::clock::after;
 use crate::event_loop::local;
 use crate::panic;

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use super::options::SocketOptions;
 use super::registered::Registered;
+use super::stream::StreamSocket;
 use crate::event_loop::local;
 use crate::io_error::Doing;
-use crate::sys::{Socket, unix};
+use crate::sys::unix;
 use crate::time;
 
 /// A connection over a Unix stream socket, on one loop. It reads, writes and closes as a
@@ -28,11 +29,10 @@ use crate::time;
 /// # std::io::Result::Ok(())
 /// ```
 pub struct UnixChannel {
-    pub(crate) io: Registered<Socket<UnixStream>>,
+    pub(crate) io: StreamSocket<UnixStream>,
 }
 
-// What has been written is already in the peer's queue.
-stream_channel!(UnixChannel, |_| Some(0), |_| None);
+stream_channel!(UnixChannel);
 
 impl UnixChannel {
     /// Connects from the current loop. While the listener's backlog is full, it waits.
@@ -88,7 +88,7 @@ impl UnixChannel {
 
     pub(crate) fn register(stream: UnixStream) -> io::Result<Self> {
         Ok(Self {
-            io: Registered::socket(stream, None)?,
+            io: StreamSocket::new(Registered::socket(stream, None)?),
         })
     }
 

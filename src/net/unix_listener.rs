@@ -61,7 +61,9 @@ impl UnixListener {
         let stream = self.io.accept().await?;
         // Some systems cannot name a peer that has gone. An empty path makes an unnamed address.
         let peer = (stream.peer_addr()).or_else(|_| SocketAddr::from_pathname(""))?;
-        Ok((UnixChannel::register(stream)?, peer))
+        let channel = UnixChannel::register(stream)?;
+        channel.io.note_accepted(Some(tcp::DEFAULT_STALL_TIMEOUT));
+        Ok((channel, peer))
     }
 
     /// The address that is listened on.

@@ -71,7 +71,7 @@ impl TestChannel {
     pub fn new(
         handler: impl AsyncFnOnce(TestStream) -> io::Result<()> + 'static,
     ) -> io::Result<Self> {
-        Self::start(|| ChannelInfo::new(None), handler)
+        Self::start(|| ChannelInfo::new(None, None), handler)
     }
 
     /// As [`new`](Self::new), and the channel has these addresses. A datagram pipeline takes it for
@@ -86,7 +86,7 @@ impl TestChannel {
         peer: SocketAddr,
         handler: impl AsyncFnOnce(TestStream) -> io::Result<()> + 'static,
     ) -> io::Result<Self> {
-        Self::start(|| ChannelInfo::between(local, peer), handler)
+        Self::start(|| ChannelInfo::new(Some(local), Some(peer)), handler)
     }
 
     #[track_caller]

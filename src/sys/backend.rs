@@ -41,14 +41,11 @@ pub enum Backend {
     ///   the system has it. Flush before you block the thread, exit the process, or use the
     ///   channel's descriptor yourself. Pipelines and the adapters flush for you.
     /// - **Its error comes later,** from the next write, flush or close.
-    /// - **It is sent even if the channel is dropped,** and a group's drain waits for that. If the
-    ///   socket is full, the connection is reset with a warning in these cases: the peer takes
-    ///   nothing for 30 s, or for 1 s once the loop has stopped; the peer goes on sending, as to any
-    ///   closed socket; or the process has no descriptor to spare.
+    /// - **It is sent even if the channel is dropped,** as part of its [ending](crate::net#how-a-connection-ends).
+    ///   A loop that is stopping waits 1 s for a peer that takes nothing, and then resets it with a warning.
     /// - **A channel with small reads is read ahead,** so read it through the channel and not
-    ///   through its descriptor. That stops once 16 KiB are unread, with at most 1 MiB under way.
-    ///   Its `try_read` finds only what had arrived when the loop last looked for events, and if it
-    ///   is dropped it closes at the next look. A loop that shares its thread with tokio does not
+    ///   through its descriptor. That holds at most 16 KiB of unread input.
+    ///   Its `try_read` finds only what had arrived when the loop last looked for events. A loop that shares its thread with tokio does not
     ///   read ahead.
     /// - **Closing a ring interrupts the thread that made it** once, as a signal does. So just after
     ///   `block_on` or a group has ended, a blocking call with a timeout may fail with `Interrupted`.

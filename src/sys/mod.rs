@@ -16,6 +16,7 @@ macro_rules! if_simulated {
 
 mod backend;
 pub(crate) mod descriptors;
+mod link;
 pub(crate) mod lookup;
 mod mio_backend;
 mod readiness;
@@ -40,10 +41,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 pub use backend::Backend;
+pub(crate) use link::SocketLink;
 pub(crate) use mio_backend::{EDGE_TRIGGERED, MioSource, Wait};
 pub(crate) use readiness::{Readiness, Ready};
 pub(crate) use selector::{IoContext, Selector, SelectorHandle};
-pub(crate) use socket::{Attached, ListenerKind, Socket, SocketKind};
+pub(crate) use socket::{Attached, ListenerKind, Socket, SocketKind, StreamKind};
 #[cfg(feature = "tokio-runtime")]
 pub(crate) use tokio_watch::TokioWatch;
 pub(crate) use unattached::Unattached;

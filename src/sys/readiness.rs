@@ -23,8 +23,12 @@ impl Ready {
     pub(crate) const PEER_CLOSED: Self = Self(1 << 2);
     /// A read may stop short of what has arrived, as it does at urgent data. Never cleared.
     pub(crate) const STOPS_SHORT: Self = Self(1 << 3);
-    /// The selector has stopped, so no event will follow. Never cleared.
+    /// The selector has stopped or the source has been given up, so no event will follow. Never cleared.
     pub(crate) const STOPPED: Self = Self(1 << 4);
+    /// The connection has been reset, or has timed out. Never cleared.
+    pub(crate) const FAILED: Self = Self(1 << 5);
+    /// The socket has been too full for output that the back end held. Never cleared.
+    pub(crate) const BACKED_UP: Self = Self(1 << 6);
 
     pub(crate) const fn union(self, other: Self) -> Self {
         Self(self.0 | other.0)
@@ -51,7 +55,7 @@ impl BitOr for Ready {
 }
 
 /// The bits from this one up count events.
-const TICK: usize = 1 << 5;
+const TICK: usize = 1 << 7;
 
 /// The flags and the tick at one moment.
 #[derive(Clone, Copy, Debug)]

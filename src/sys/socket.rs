@@ -2,7 +2,8 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::task::{Poll, ready};
+use std::task::Poll;
+use std::time::Duration;
 
 use mio::event::Source;
 use socket2::SockRef;
@@ -52,6 +53,11 @@ pub(crate) trait SocketKind: MioSocket {}
 
 impl<K: MioSocket> SocketKind for K {}
 
+/// A connected socket's type.
+pub(crate) trait StreamKind: MioStream {}
+
+impl<K: MioStream> StreamKind for K {}
+
 /// A listening socket's type.
 pub(crate) trait ListenerKind: SocketKind {
     /// A connection that is attached to no selector yet.
@@ -62,16 +68,13 @@ pub(crate) trait ListenerKind: SocketKind {
 
 /// What is attached to a selector, and must be detached before it is dropped.
 pub(crate) trait Attached {
-    /// Returns the token that it had, and the output that the back end goes on sending, if any.
-    fn detach(&mut self, selector: &SelectorHandle) -> (usize, Option<LastOutput>);
+    /// Returns the token that it had.
+    fn detach(&mut self, selector: &SelectorHandle) -> usize;
 }
 
-/// Resolves when that output has been sent or given up.
-pub(crate) type LastOutput = futures_channel::oneshot::Receiver<()>;
-
 impl<S: Source> Attached for MioSource<S> {
-    fn detach(&mut self, selector: &SelectorHandle) -> (usize, Option<LastOutput>) {
-        (self.deregister(selector.mio()), None)
+    fn detach(&mut self, selector: &SelectorHandle) -> usize {
+        self.deregister(selector.mio())
     }
 }
 
@@ -80,20 +83,18 @@ pub(crate) struct Socket<K: SocketKind> {
     /// io_uring's sockets are registered with mio too. A simulated one's is its dummy.
     pub(crate) source: MioSource<K::Source>,
     #[cfg(feature = "sim")]
-    simulated: Option<Box<SimSocket>>,
+    pub(super) simulated: Option<Box<SimSocket>>,
 }
 
 impl<K: SocketKind> Attached for Socket<K> {
-    fn detach(&mut self, selector: &SelectorHandle) -> (usize, Option<LastOutput>) {
+    fn detach(&mut self, selector: &SelectorHandle) -> usize {
         #[cfg(all(feature = "io-uring", target_os = "linux"))]
         if let SelectorHandle::Uring(handle) = selector {
-            let output = handle.detach(self.source.token(), self.get_ref());
-            return (self.source.deregister(selector.mio()), output);
+            handle.detach(self.source.token());
         }
         #[cfg(feature = "sim")]
         if let (Some(simulated), SelectorHandle::Sim(handle)) = (self.simulated.take(), selector) {
-            let linger = SockRef::from(self.get_ref()).linger();
-            if linger.is_ok_and(|linger| linger.is_some_and(|it| it.is_zero())) {
+            if self.resets_on_close() {
                 simulated.reset_on_drop();
             }
             simulated.detach(handle, self.source.token());
@@ -143,6 +144,17 @@ impl<K: SocketKind> Socket<K> {
             feature = "sim" => self.simulated.is_none(),
             _ => true,
         }
+    }
+
+    /// Has closing the socket reset its connection, and drop what the system has not delivered.
+    pub(crate) fn reset_on_close(&self) {
+        // This fails only on a connection that is over already.
+        let _ = SockRef::from(self.get_ref()).set_linger(Some(Duration::ZERO));
+    }
+
+    pub(crate) fn resets_on_close(&self) -> bool {
+        let linger = SockRef::from(self.get_ref()).linger();
+        linger.is_ok_and(|linger| linger == Some(Duration::ZERO))
     }
 
     /// For a TCP or UDP socket.
@@ -244,21 +256,16 @@ impl<K: MioStream> Socket<K> {
         Poll::Ready(Ok(()))
     }
 
-    /// How much of what was written has not been handed to the system.
-    pub(crate) fn unsent(&self, _cx: IoContext<'_>) -> usize {
-        if_on_ring!(self, _cx, unsent());
-        0
+    /// Hands the system what the back end holds, now. Fails with `WouldBlock` if some is left.
+    pub(crate) fn try_flush(&self, _cx: IoContext<'_>) -> io::Result<()> {
+        if_on_ring!(self, _cx, try_flush());
+        Ok(())
     }
 
-    /// Forgets that output.
-    pub(crate) fn drop_unsent(&self, _cx: IoContext<'_>) {
-        if_on_ring!(self, _cx, drop_unsent());
-    }
-
-    /// What a TCP socket's peer has yet to acknowledge, or a Unix socket's has yet to read.
-    pub(crate) fn send_queue(&self) -> Option<usize> {
-        if_in_memory!(self, send_queue());
-        super::tcp::send_queue(self.get_ref())
+    /// Whether a reset could destroy output, if the system's queue has this length.
+    pub(crate) fn could_lose(&self, queued: usize, has_sent_eof: bool) -> bool {
+        // In a real socket's queue, EOF counts as one byte.
+        K::HAS_SEND_QUEUE && queued > usize::from(has_sent_eof && self.is_real())
     }
 
     /// Sends EOF behind all that was written.
@@ -282,13 +289,12 @@ impl Socket<TcpStream> {
         self.source.poll_connect(cx.mio())
     }
 
-    /// Has `send` make its own system call, behind all that was written, until that does not block.
+    /// Has `send` make its own system call, until that does not block.
     pub(crate) fn poll_send_directly<T>(
         &self,
         cx: IoContext<'_>,
         mut send: impl FnMut(SockRef<'_>) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
-        ready!(self.poll_flush(cx))?;
         self.source.poll_io(cx.mio(), Ready::WRITE, |socket| {
             socket.try_io(|| send(socket.into()))
         })

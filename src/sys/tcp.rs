@@ -2,8 +2,9 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
 
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::readiness::Ready;
 use super::unattached::Unattached;
@@ -19,6 +20,72 @@ pub(crate) const ASSUMED_WHILE_CONNECTING: Ready = if cfg!(windows) {
 } else {
     Ready::READ.union(Ready::WRITE)
 };
+
+pub(crate) const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a connection is silent before its first keep-alive probe.
+pub(crate) const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(30);
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+/// A peer has vanished after this many unanswered probes. A stall timeout in the system takes the
+/// place of that count, and must then leave time for the smaller one.
+const PROBES: u32 = 9;
+const FEWEST_PROBES: u32 = 3;
+
+/// The options of an accepted TCP socket.
+#[derive(Clone, Copy)]
+pub(crate) struct AcceptOptions {
+    pub(crate) nodelay: bool,
+    pub(crate) keep_alive: Option<Duration>,
+    pub(crate) stall_timeout: Option<Duration>,
+}
+
+impl Default for AcceptOptions {
+    fn default() -> Self {
+        Self {
+            nodelay: true,
+            keep_alive: Some(DEFAULT_KEEP_ALIVE),
+            stall_timeout: Some(DEFAULT_STALL_TIMEOUT),
+        }
+    }
+}
+
+impl AcceptOptions {
+    /// Whether a connection takes these from a listener that had them before it began to listen.
+    pub(crate) fn are_inherited() -> bool {
+        cfg!(target_os = "linux") && !super::is_simulated()
+    }
+
+    pub(crate) fn apply(&self, socket: &Socket) -> io::Result<()> {
+        socket.set_tcp_nodelay(self.nodelay)?;
+        set_keep_alive(socket, self.keep_alive)?;
+        set_stall_timeout(socket, self.stall_timeout)
+    }
+}
+
+/// Has the system probe a peer that has been silent for `idle`, in whole seconds and at most nine hours.
+pub(crate) fn set_keep_alive(socket: &Socket, idle: Option<Duration>) -> io::Result<()> {
+    let Some(idle) = idle else {
+        return socket.set_keepalive(false);
+    };
+    let idle = idle.clamp(Duration::from_secs(1), Duration::from_hours(9));
+    let probes = TcpKeepalive::new().with_time(idle).with_retries(PROBES);
+    socket.set_tcp_keepalive(&probes.with_interval(PROBE_INTERVAL))
+}
+
+/// Has Linux end a connection whose peer takes none of the output in the system's queue. That covers
+/// the times when no write waits, so that no timer of ours runs.
+pub(crate) fn set_stall_timeout(_socket: &Socket, _limit: Option<Duration>) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    {
+        let mut least = DEFAULT_STALL_TIMEOUT;
+        if _socket.keepalive()? {
+            least = least.max(_socket.tcp_keepalive_time()? + FEWEST_PROBES * PROBE_INTERVAL);
+        }
+        // The system counts in milliseconds, and has 31 bits for them.
+        let limit = _limit.filter(|limit| limit.as_millis() <= i32::MAX as u128);
+        _socket.set_tcp_user_timeout(limit.map(|limit| limit.max(least)))?;
+    }
+    Ok(())
+}
 
 pub(crate) fn stream_socket(domain: Domain) -> io::Result<Socket> {
     let socket = Socket::new(domain, Type::STREAM, None)?;
@@ -119,7 +186,7 @@ pub(crate) fn share_port(_socket: &Socket) -> io::Result<()> {
 /// What a TCP socket's peer has yet to acknowledge, or a Unix socket's has yet to read.
 #[cfg(target_os = "linux")]
 #[expect(unsafe_code, reason = "no crate has a safe wrapper for SIOCOUTQ")]
-pub(crate) fn send_queue(socket: &impl std::os::fd::AsFd) -> Option<usize> {
+pub(super) fn send_queue(socket: &Socket) -> Option<usize> {
     use rustix::ioctl::{Getter, Opcode, ioctl};
 
     /// tcp(7) gives `TIOCOUTQ` as its synonym.
@@ -131,6 +198,6 @@ pub(crate) fn send_queue(socket: &impl std::os::fd::AsFd) -> Option<usize> {
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(crate) fn send_queue<S>(_: &S) -> Option<usize> {
+pub(super) fn send_queue(_: &Socket) -> Option<usize> {
     None
 }

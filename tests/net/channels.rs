@@ -46,7 +46,7 @@ fn ids_grow_across_kinds_and_loops() {
             TcpListener::bind(ANY_PORT).await.unwrap().id(),
             UnixListener::bind(scratch.file("socket")).unwrap().id(),
             UnixChannel::pair().unwrap().0.id(),
-            ChannelInfo::new(None).unwrap().id(),
+            ChannelInfo::new(None, None).unwrap().id(),
         ];
         assert!(
             ids.is_sorted_by(|earlier, later| earlier < later),

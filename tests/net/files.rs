@@ -126,7 +126,7 @@ fn a_peer_that_leaves_gives_an_error_and_no_sigpipe() {
                 let (mut near, mut far, region) = prepare(way, region.clone()).await;
                 spawn_local(async move {
                     far.read_exact(&mut [0; 9]).await.unwrap();
-                    far.reset_on_drop();
+                    far.info().abort();
                 });
                 // The first error is the reset, and only the second is EPIPE.
                 assert!(send_file(&mut near, region.clone()).await.is_err());

@@ -13,7 +13,7 @@ fn every_part_of_a_peers_address_is_kept() {
     let v4 = Some(SocketAddr::from(([127, 0, 0, 1], 80)));
     run(async {
         for peer in [None, v4, v6(0, 0), v6(7, 0), v6(0, 7)] {
-            assert_eq!(ChannelInfo::new(peer).unwrap().peer_addr(), peer);
+            assert_eq!(ChannelInfo::new(None, peer).unwrap().peer_addr(), peer);
         }
     });
 }

@@ -1,4 +1,4 @@
-//! `copy_bidirectional`.
+//! `relay`, between channels of different kinds and other streams.
 
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
@@ -7,17 +7,22 @@ use std::task::{Context, Poll};
 use futures::io::BufWriter;
 use futures::{AsyncRead, AsyncWrite, AsyncWriteExt, join};
 use loopgroup::net::socket2::SockRef;
-use loopgroup::net::{TcpChannel, UnixChannel, copy_bidirectional};
+use loopgroup::net::{Channel, ChannelInfo, TcpChannel, UnixChannel, WithInfo, relay};
 use loopgroup::task::{JoinHandle, spawn_local};
 
 use crate::fixtures::*;
 use crate::support::run;
 
+fn buffered(channel: UnixChannel) -> WithInfo<BufWriter<UnixChannel>> {
+    let info = channel.info().clone();
+    WithInfo::new(BufWriter::new(channel), info)
+}
+
 /// A client, the relay that it talks through, and the server.
 async fn relayed() -> (TcpChannel, JoinHandle<io::Result<(u64, u64)>>, UnixChannel) {
     let ((client, front), (back, server)) =
         (tcp_pair(ANY_PORT).await, UnixChannel::pair().unwrap());
-    (client, spawn_local(copy_bidirectional(front, back)), server)
+    (client, spawn_local(relay(front, back)), server)
 }
 
 #[test]
@@ -42,10 +47,7 @@ fn a_buffering_stream_is_flushed_whenever_its_source_pauses() {
     run(async {
         let ((mut client, front), (back, server)) =
             (UnixChannel::pair().unwrap(), UnixChannel::pair().unwrap());
-        spawn_local(copy_bidirectional(
-            BufWriter::new(front),
-            BufWriter::new(back),
-        ));
+        spawn_local(relay(buffered(front), buffered(back)));
         spawn_local(echo(server));
         assert_echoes(&mut client).await;
     });
@@ -60,10 +62,11 @@ fn a_buffering_stream_is_flushed_when_its_source_fails() {
         back.write_all(b"unread").await.unwrap();
         back.flush().await.unwrap();
         server.write_all(b"last words").await.unwrap();
+        server.info().abort();
         drop(server);
         back.closed().await;
         assert_fails(
-            copy_bidirectional(BufWriter::new(front), back).await,
+            relay(buffered(front), back).await,
             ErrorKind::ConnectionReset,
             &[],
         );
@@ -77,7 +80,7 @@ fn an_early_answer_reaches_a_client_that_is_still_uploading() {
     run(async {
         let ((mut client, front), (back, mut server)) =
             (UnixChannel::pair().unwrap(), UnixChannel::pair().unwrap());
-        let relay = spawn_local(copy_bidirectional(front, back));
+        let relay = spawn_local(relay(front, back));
         SockRef::from(&server)
             .shutdown(std::net::Shutdown::Read)
             .unwrap();
@@ -140,8 +143,9 @@ impl AsyncWrite for Babbler {
 
 #[test]
 fn it_ends_when_neither_stream_takes_anything() {
+    let babbler = || WithInfo::new(Babbler, ChannelInfo::new(None, None).unwrap());
     assert_fails(
-        run(copy_bidirectional(Babbler, Babbler)),
+        run(async { relay(babbler(), babbler()).await }),
         ErrorKind::WriteZero,
         &[],
     );

@@ -123,7 +123,7 @@ fn a_reset_behind_a_full_pipe_ends_the_relay_and_its_bytes_reach_no_other() {
         let (mut left, right, relay) = relayed(BoxChannel::new).await;
         spawn_local(async move { left.write_all(&vec![0xff; 4 * LEN]).await });
         until_quiet(&this_loop()).await;
-        right.reset_on_drop();
+        right.info().abort();
         drop(right);
         assert!(relay.await.unwrap().is_err());
         pass(&kept_left, &kept_right, LEN).await;
@@ -151,7 +151,7 @@ fn a_reset_is_passed_on_behind_what_came_before_it_and_so_is_a_drop() {
                 false => {
                     (&right).write_all(b"half").await.unwrap();
                     (&right).flush().await.unwrap();
-                    right.reset_on_drop();
+                    right.info().abort();
                     drop(right);
                     assert_reads(&mut left, b"half").await;
                 }
@@ -175,7 +175,7 @@ fn an_answer_is_delivered_whole_to_a_slow_client_that_still_uploads() {
         });
         spawn_local(async move {
             right.write_all(&pattern(ANSWER)).await.unwrap();
-            until(|| right.unacknowledged_bytes().unwrap_or(0) == 0).await;
+            until(|| right.info().queued_bytes().unwrap_or(0) == 0).await;
         });
         let mut answer = vec![0; ANSWER];
         for part in answer.chunks_mut(ANSWER / 20) {

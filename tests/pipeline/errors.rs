@@ -236,7 +236,7 @@ impl AsyncWrite for Scripted {
 
 fn echo_over(script: Mock, recorder: Recorder) -> io::Result<()> {
     run(async {
-        Pipeline::with_info(Scripted(script), ChannelInfo::new(None)?)
+        Pipeline::with_info(Scripted(script), ChannelInfo::new(None, None)?)
             .codec(LinesCodec::new(80))
             .handler(recorder)
             .run(echo)

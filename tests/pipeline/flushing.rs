@@ -80,10 +80,13 @@ fn flush_returns_when_the_transport_has_everything() {
 #[test]
 fn a_transport_with_a_buffer_of_its_own_is_flushed_too() {
     let (mut channel, _) = start(async |stream, _| {
-        Pipeline::with_info(futures::io::BufWriter::new(stream), ChannelInfo::new(None)?)
-            .codec(BytesCodec::new())
-            .run(async |bytes, ctx| ctx.write(bytes).await)
-            .await
+        Pipeline::with_info(
+            futures::io::BufWriter::new(stream),
+            ChannelInfo::new(None, None)?,
+        )
+        .codec(BytesCodec::new())
+        .run(async |bytes, ctx| ctx.write(bytes).await)
+        .await
     });
     channel.push("x");
     assert_eq!(channel.take(), "x");
@@ -121,7 +124,7 @@ impl AsyncWrite for Gushing {
 fn a_foreign_stream_that_is_always_ready_lets_other_tasks_run() {
     run(async {
         let other = task::spawn_local(async {});
-        let pipeline = Pipeline::with_info(Gushing(10_000), ChannelInfo::new(None).unwrap());
+        let pipeline = Pipeline::with_info(Gushing(10_000), ChannelInfo::new(None, None).unwrap());
         pipeline
             .codec(BytesCodec::new())
             .run(async |_, _| Ok(()))
@@ -134,7 +137,7 @@ fn a_foreign_stream_that_is_always_ready_lets_other_tasks_run() {
 #[test]
 fn a_transport_that_takes_no_bytes_is_an_error_and_not_a_spin() {
     let result = run(async {
-        Pipeline::with_info(Gushing(2), ChannelInfo::new(None)?)
+        Pipeline::with_info(Gushing(2), ChannelInfo::new(None, None)?)
             .codec(BytesCodec::new())
             .run(async |bytes, ctx| ctx.write(bytes).await)
             .await

@@ -97,7 +97,7 @@ fn a_writer_waits_once_both_buffers_are_full_and_reads_come_in_pieces() {
             let (mut far, _) = listener.accept().await?;
             near.write_all(&pattern(2000)).await?;
             assert!(time::timeout(secs(1), near.write(b"x")).await.is_err());
-            assert_eq!(near.unacknowledged_bytes(), Some(1000));
+            assert_eq!(near.info().queued_bytes(), Some(1000));
             let (mut sizes, mut left) = (BTreeSet::new(), 2000);
             while left > 0 {
                 let len = far.read(&mut [0; 100]).await?;

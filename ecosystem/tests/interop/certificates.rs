@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 
 use axum::{Extension, Router, routing::get};
 use futures::{AsyncReadExt, AsyncWriteExt, join};
-use futures_rustls::{client, server};
 use loopgroup::interop::hyper1::{self, Connector, client_builder};
+use loopgroup::interop::rustls023::TlsStream;
 use loopgroup::interop::rustls023::{Acceptor, Certificates};
 use loopgroup::net::{ChannelInfo, Peekable, ProxyHeader, TcpChannel};
 use loopgroup::{Bootstrap, Pool};
@@ -14,7 +14,7 @@ use loopgroup::{Bootstrap, Pool};
 use crate::fixtures::*;
 use crate::support::run;
 
-type Ends = (client::TlsStream<TcpChannel>, server::TlsStream<TcpChannel>);
+type Ends = (TlsStream<TcpChannel>, TlsStream<TcpChannel>);
 
 /// A handshake with a client that trusts only `trusted`.
 async fn shake(tls: &Acceptor, trusted: &Identity, name: &str) -> io::Result<Ends> {

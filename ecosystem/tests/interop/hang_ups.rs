@@ -8,12 +8,12 @@ use async_compression::futures::bufread::GzipDecoder;
 use async_compression::futures::write::GzipEncoder;
 use futures::future::select;
 use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, SinkExt, StreamExt, join};
-use futures_rustls::{client, server};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use loopgroup::codec::LinesCodec;
 use loopgroup::interop::hyper1::{Io, serve};
+use loopgroup::interop::rustls023::TlsStream;
 use loopgroup::net::{Channel, TcpChannel};
 use loopgroup::pipeline::{Framed, Pipeline};
 use loopgroup::task::spawn_local;
@@ -22,10 +22,10 @@ use loopgroup::time;
 use crate::fixtures::*;
 use crate::support::run;
 
-type Client = client::TlsStream<TcpChannel>;
+type Client = TlsStream<TcpChannel>;
 
 /// Both ends of a session in which the client has sent `input`.
-async fn session(input: &[u8]) -> (Client, server::TlsStream<TcpChannel>) {
+async fn session(input: &[u8]) -> (Client, TlsStream<TcpChannel>) {
     let (identity, (client, server)) = (Identity::new(), pair().await);
     let (connector, acceptor) = (identity.connector(), identity.acceptor());
     let (client, server) = join!(

@@ -59,8 +59,8 @@ fn a_pipeline_runs_over_tls_and_closes_the_session_in_a_drain() {
             .await
             .unwrap();
         assert_eq!(
-            client.unacknowledged_bytes().is_some(),
-            client.get_ref().0.unacknowledged_bytes().is_some()
+            client.info().queued_bytes().is_some(),
+            client.get_ref().0.info().queued_bytes().is_some()
         );
         client.write_all(b"one\ntwo\n").await.unwrap();
         client.flush().await.unwrap();

@@ -44,7 +44,7 @@ fn a_read_that_tokio_refuses_is_not_taken_for_silence() {
         let (near, far) = tokio::io::duplex(64);
         let mut far = tokio1::Io::new(far);
         far.write_all(b"first\n").await?;
-        let info = ChannelInfo::new(None)?;
+        let info = ChannelInfo::new(None, None)?;
         let pipeline = Pipeline::with_info(tokio1::Io::new(near), info).codec(LinesCodec::new(80));
         let pipeline = pipeline.idle_event(Idle::Reader, SOON);
         let handle = async |line: String, ctx: &Context<String>| {

@@ -4,7 +4,7 @@
 
 use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -31,27 +31,25 @@ pub(super) struct Activity {
     upgrade_offered: AtomicBool,
     aged: AtomicBool,
     head_timeout_nanos: AtomicU64,
-    /// Whether the transport is to keep `queued` up to date.
-    wants_queued: AtomicBool,
-    queued: AtomicUsize,
     upgraded: OnceLock<Box<UpgradedChannel>>,
-    /// None unless a timeout needs them.
-    stalls: Option<Box<Mutex<Stalls>>>,
+    /// Empty until a timeout needs them.
+    stalls: OnceLock<Box<Mutex<Stalls>>>,
 }
 
 impl Activity {
-    pub(super) fn new(head_timeout: Duration, watches_stalls: bool) -> Self {
-        let activity = Self {
-            stalls: watches_stalls.then(|| Box::new(Mutex::new(Stalls::new()))),
-            ..Self::default()
-        };
+    pub(super) fn new(head_timeout: Duration) -> Self {
+        let activity = Self::default();
         activity.set_head_timeout(head_timeout);
         activity
     }
 
+    pub(super) fn watch_stalls(&self) {
+        self.stalls.get_or_init(|| Mutex::new(Stalls::new()).into());
+    }
+
     #[inline]
     pub(super) fn stalls(&self) -> Option<MutexGuard<'_, Stalls>> {
-        self.stalls.as_deref().map(lock)
+        self.stalls.get().map(|stalls| lock(stalls))
     }
 
     /// The one meaning of "busy", for both versions of HTTP.
@@ -93,25 +91,6 @@ impl Activity {
     fn set_head_timeout(&self, timeout: Duration) {
         let nanos = timeout.min(LONGEST_HEADER_TIMEOUT).as_nanos() as u64;
         self.head_timeout_nanos.store(nanos, Relaxed);
-    }
-
-    /// Has the transport read the system's queue when hyper next uses it.
-    pub(super) fn ask_for_queued(&self) {
-        self.queued.store(0, Relaxed);
-        self.wants_queued.store(true, Relaxed);
-    }
-
-    #[inline]
-    pub(super) fn offer_queued(&self, queued: impl FnOnce() -> Option<usize>) {
-        if self.wants_queued.load(Relaxed) {
-            self.queued.store(queued().unwrap_or(0), Relaxed);
-        }
-    }
-
-    /// The answer to `ask_for_queued`, once.
-    #[inline]
-    pub(super) fn take_queued(&self) -> Option<usize> {
-        take(&self.wants_queued).then(|| self.queued.load(Relaxed))
     }
 
     pub(super) fn note_aged(&self) {

@@ -26,15 +26,16 @@ use super::windows::Flow;
 use crate::event_loop::clock::after;
 use crate::event_loop::local;
 use crate::io_error::timed_out;
-use crate::net::ChannelInfo;
+use crate::net::{ChannelInfo, CloseReason};
 use crate::task::ShuttingDown;
 use crate::time::{self, Sleep};
 
 #[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub(super) header_timeout: Duration,
-    /// By [`Flow`].
-    pub(super) stall_timeouts: [Option<Duration>; 2],
+    pub(super) body_timeout: Option<Duration>,
+    /// In place of the connection's own.
+    pub(super) write_stall_timeout: Option<Duration>,
     pub(super) max_age: Option<Duration>,
     pub(super) channel_info: bool,
     pub(super) http1: http1::Builder,
@@ -43,6 +44,7 @@ pub(super) struct Settings {
 
 pub(super) struct HttpConnection {
     settings: Arc<Settings>,
+    info: ChannelInfo,
     activity: Arc<Activity>,
     machine: HttpMachine,
     shutting_down: ShuttingDown,
@@ -51,19 +53,17 @@ pub(super) struct HttpConnection {
     limits: Option<Box<LimitTimers>>,
 }
 
+#[derive(Default)]
 struct LimitTimers {
     /// When to look for a stall next, by [`Flow`].
     looks: [Option<Sleep>; 2],
     age: Option<Sleep>,
     /// Whether an HTTP/2 connection is to take no more requests, for its age or a stalled stream.
     must_leave: bool,
-    has_stalled: bool,
 }
 
 /// Why hyper's connection needs attention before it has ended by itself.
 enum Interruption {
-    /// Poll hyper again: the transport has been asked a question.
-    PollAgain,
     AskToLeave,
     Close(io::Result<()>),
 }
@@ -71,18 +71,20 @@ enum Interruption {
 impl HttpConnection {
     pub(super) fn new(settings: Arc<Settings>, channel: &ChannelInfo) -> Self {
         let timeout = settings.header_timeout;
-        let watches_stalls = settings.stall_timeouts != [None; 2];
+        if let Some(limit) = settings.write_stall_timeout {
+            channel.set_write_stall_timeout(limit);
+        }
+        let activity = Arc::new(Activity::new(timeout));
+        settings.body_timeout.inspect(|_| activity.watch_stalls());
         let limits = || LimitTimers {
-            looks: settings.stall_timeouts.map(|it| it.map(time::sleep)),
-            age: settings
-                .max_age
-                .map(|age| time::sleep(channel.id().lifetime(age))),
+            looks: [settings.body_timeout.map(time::sleep), None],
+            age: (settings.max_age).map(|age| time::sleep(channel.id().lifetime(age))),
             must_leave: false,
-            has_stalled: false,
         };
         Self {
-            limits: (watches_stalls || settings.max_age.is_some()).then(|| Box::new(limits())),
-            activity: Arc::new(Activity::new(timeout, watches_stalls)),
+            limits: (settings.body_timeout.or(settings.max_age)).map(|_| Box::new(limits())),
+            info: channel.clone(),
+            activity,
             machine: HttpMachine::new(time::now(), timeout),
             shutting_down: crate::shutting_down(),
             timer: time::sleep(timeout),
@@ -95,7 +97,6 @@ impl HttpConnection {
         channel: impl ServedChannel,
         service: impl Servable,
     ) -> io::Result<()> {
-        let info = channel.info().clone();
         let mut transport = Transport::new(channel, self.activity.clone());
         let opening = poll_fn(|cx| {
             loop {
@@ -109,9 +110,9 @@ impl HttpConnection {
         });
         match opening.await? {
             Opening::Nothing => Ok(()),
-            Opening::Http1 => self.http1(transport, service, info).await,
+            Opening::Http1 => self.http1(transport, service).await,
             // Its state is several times the size, which HTTP/1 connections should not pay for.
-            Opening::Http2 => Box::pin(self.http2(transport, service, info)).await,
+            Opening::Http2 => Box::pin(self.http2(transport, service)).await,
         }
     }
 
@@ -119,11 +120,10 @@ impl HttpConnection {
         &mut self,
         transport: Transport<impl ServedChannel>,
         service: impl Servable,
-        info: ChannelInfo,
     ) -> io::Result<()> {
         let service = ConnectionService {
             service,
-            info: self.settings.channel_info.then_some(info),
+            info: self.settings.channel_info.then(|| self.info.clone()),
             activity: Some(self.activity.clone()),
         };
         let mut http1 = (self.settings.http1.clone())
@@ -139,7 +139,6 @@ impl HttpConnection {
                     return Poll::Ready(ended.map_err(to_io_error));
                 }
                 match ready!(self.poll_machine(cx)) {
-                    Interruption::PollAgain => {}
                     Interruption::AskToLeave => Pin::new(&mut http1).graceful_shutdown(),
                     Interruption::Close(result) => return Poll::Ready(result),
                 }
@@ -147,16 +146,18 @@ impl HttpConnection {
         })
         .await;
 
-        let Some(mut transport) = http1.into_parts().map(|parts| parts.io) else {
+        let Some(transport) = http1.into_parts().map(|parts| parts.io) else {
             if let Some(mut stalls) = self.activity.stalls() {
                 stalls.note_upgraded();
             }
             self.activity.upgraded().wait_until_dropped().await;
             return ended;
         };
-        if self.has_stalled() {
-            transport.reset();
+        if self.info.ends_in_reset() {
             return ended;
+        }
+        if self.activity.is_aged() {
+            self.info.note_closing(CloseReason::MaxAge);
         }
         let has_served = self.machine.has_served() || self.activity.take_request();
         let has_responded = match ended.as_ref().map_err(io::Error::kind) {
@@ -165,7 +166,7 @@ impl HttpConnection {
             Err(ErrorKind::InvalidData) => true,
             // The service has failed, perhaps behind responses that are still on their way.
             Err(ErrorKind::Other) => {
-                transport.withhold_eof();
+                self.info.cut_short(CloseReason::Failed);
                 true
             }
             Err(_) => false,
@@ -181,13 +182,16 @@ impl HttpConnection {
         &mut self,
         mut transport: Transport<impl ServedChannel>,
         service: impl Servable,
-        info: ChannelInfo,
     ) -> io::Result<()> {
         self.machine.speak_http2();
-        let mut name = StreamName::new(&info);
+        let mut name = StreamName::new(&self.info);
+        if let Some(limit) = self.info.stall_timeout() {
+            self.limits.get_or_insert_default().looks[Flow::Response as usize] =
+                Some(time::sleep(limit));
+        }
         let service = ConnectionService {
             service,
-            info: self.settings.channel_info.then_some(info),
+            info: self.settings.channel_info.then(|| self.info.clone()),
             activity: None,
         };
         let ended = {
@@ -202,7 +206,6 @@ impl HttpConnection {
                         return Poll::Ready(ended.map_err(to_io_error));
                     }
                     match ready!(self.poll_machine(cx)) {
-                        Interruption::PollAgain => {}
                         Interruption::AskToLeave => http2.as_mut().graceful_shutdown(),
                         Interruption::Close(result) => return Poll::Ready(result),
                     }
@@ -210,8 +213,7 @@ impl HttpConnection {
             })
             .await
         };
-        if self.has_stalled() {
-            transport.reset();
+        if self.info.ends_in_reset() {
             return ended;
         }
         // hyper calls that a success between frames, and an error of no known kind inside one.
@@ -226,10 +228,6 @@ impl HttpConnection {
         }
     }
 
-    fn has_stalled(&self) -> bool {
-        self.limits.as_ref().is_some_and(|it| it.has_stalled)
-    }
-
     /// Returns whether the connection is to take no more requests, or the error of a stall.
     fn check_limits(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
         let Some(limits) = &mut self.limits else {
@@ -240,11 +238,19 @@ impl HttpConnection {
             self.activity.note_aged();
             local::with(|local| local.shared().counters.aged_out.increment());
         }
-        for (flow, what) in [
-            (Flow::Request, "sent nothing of a request's body"),
-            (Flow::Response, "taken nothing of a response"),
+        for (flow, timeout, what) in [
+            (
+                Flow::Request,
+                self.settings.body_timeout,
+                "sent nothing of a request's body",
+            ),
+            (
+                Flow::Response,
+                self.info.stall_timeout(),
+                "taken nothing of a response",
+            ),
         ] {
-            while let Some(timeout) = self.settings.stall_timeouts[flow as usize]
+            while let Some(timeout) = timeout
                 && let Some(look) = &mut limits.looks[flow as usize]
                 && Pin::new(&mut *look).poll(cx).is_ready()
                 && let Some(mut stalls) = self.activity.stalls()
@@ -254,14 +260,22 @@ impl HttpConnection {
                     Stalled::Nothing => {}
                     Stalled::SomeStreams => limits.must_leave = true,
                     Stalled::Everything => {
-                        limits.has_stalled = true;
-                        local::with(|local| local.shared().counters.stalled_peers.increment());
+                        self.info.abandon(CloseReason::Stalled);
                         return Err(timed_out(format!("the client has {what} for {timeout:?}")));
                     }
                 }
             }
         }
         Ok(limits.must_leave)
+    }
+
+    fn note_leaving(&self, is_told_to: bool, by_a_limit: bool) {
+        self.info.note_closing(match (is_told_to, by_a_limit) {
+            (true, false) => CloseReason::Shutdown,
+            (true, true) if self.activity.is_aged() => CloseReason::MaxAge,
+            (true, true) => CloseReason::Stalled,
+            (false, _) => CloseReason::Idle,
+        });
     }
 
     #[inline]
@@ -271,6 +285,7 @@ impl HttpConnection {
             Some(Ok(must_leave)) => must_leave && self.machine.is_http2(),
             Some(Err(stall)) => return Poll::Ready(Interruption::Close(Err(stall))),
         };
+        let mut queued = None;
         loop {
             let reading = HttpReading {
                 busy: self.activity.is_busy(),
@@ -278,7 +293,7 @@ impl HttpConnection {
                 shutting_down: !self.machine.is_leaving()
                     && (must_leave || Pin::new(&mut self.shutting_down).poll(cx).is_ready()),
                 timeout: self.activity.head_timeout(),
-                queued: self.activity.take_queued(),
+                queued: queued.take(),
             };
             return Poll::Ready(match self.machine.step(time::now, &reading) {
                 HttpAction::Wait => return Poll::Pending,
@@ -288,14 +303,23 @@ impl HttpConnection {
                     continue;
                 }
                 HttpAction::ReadQueue => {
-                    self.activity.ask_for_queued();
-                    Interruption::PollAgain
+                    queued = Some(self.info.queued_bytes().unwrap_or(0));
+                    continue;
                 }
-                HttpAction::AskToLeave => Interruption::AskToLeave,
-                HttpAction::Close => Interruption::Close(Ok(())),
-                HttpAction::TimeOut(timeout) => Interruption::Close(Err(timed_out(format!(
-                    "the client sent no complete request head within {timeout:?}"
-                )))),
+                HttpAction::AskToLeave => {
+                    self.note_leaving(reading.shutting_down, must_leave);
+                    Interruption::AskToLeave
+                }
+                HttpAction::Close => {
+                    self.note_leaving(reading.shutting_down, must_leave);
+                    Interruption::Close(Ok(()))
+                }
+                HttpAction::TimeOut(timeout) => {
+                    self.info.note_closing(CloseReason::Idle);
+                    let problem =
+                        format!("the client sent no complete request head within {timeout:?}");
+                    Interruption::Close(Err(timed_out(problem)))
+                }
             });
         }
     }

@@ -8,7 +8,7 @@ use futures_io::AsyncRead;
 use hyper::rt::{Read, ReadBuf, ReadBufCursor, Write};
 
 use crate::interop::adapter::define_io;
-use crate::net::scratch;
+use crate::net::buffers;
 
 define_io! {
     /// Gives a channel, or any `futures` stream, hyper's I/O traits. It also works the other way,
@@ -39,7 +39,7 @@ impl<T: AsyncRead> Read for Io<T> {
         mut buf: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
         self.poll_stream(cx, |stream, cx| {
-            scratch::poll_read(stream, cx, buf.remaining(), |bytes| buf.put_slice(bytes))
+            buffers::poll_read(stream, cx, buf.remaining(), |bytes| buf.put_slice(bytes))
         })
     }
 }

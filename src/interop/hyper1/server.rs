@@ -9,9 +9,8 @@ use hyper::server::conn::{http1, http2};
 
 use super::activity::LONGEST_HEADER_TIMEOUT;
 use super::connection::{HttpConnection, Settings};
-use super::windows::Flow;
 use super::{Executor, HttpService, Timer};
-use crate::net::Channel;
+use crate::net::{Channel, checked_stall_timeout};
 
 const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -22,18 +21,16 @@ const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// - **The peer.** Each request has the channel's [`ChannelInfo`](crate::net::ChannelInfo) among
 ///   its extensions.
-/// - **Slow clients** get 30 s for each request head: see [`Http::header_timeout`]. For clients
-///   that you do not trust, set [`Http::body_timeout`] and [`Http::write_stall_timeout`] too.
+/// - **Slow clients** get 30 s for each request head: see [`Http::header_timeout`]. One that takes
+///   nothing of a response for 60 s is reset. [`Http::body_timeout`] limits request bodies.
 /// - **Shutdown.** Once [`shutting_down`](crate::shutting_down) resolves, requests in progress are
 ///   answered and the connection closes. One with none in progress closes at once, though an
 ///   HTTP/2 client gets half a second to acknowledge that. Await this in the child handler, where
 ///   it and the service, over either version, also hear of a server's own drain. A task that the service
 ///   spawns does not, nor does a stream under hyper's own builder: call `shutting_down()` in the
 ///   handler, and move the future there.
-/// - **Closing** waits until the peer has received the last response, or has taken none of it for
-///   30 s. Otherwise late input would reset the connection and destroy that response. A peer that has it
-///   all and goes on sending gets 2 s. Outside Linux a TCP socket does not tell what was received, and
-///   is kept until the peer closes or has been silent for 250 ms.
+/// - **Closing** waits until the peer has received the last response, as in every
+///   [ending](crate::net#how-a-connection-ends). A response whose body fails is followed by a reset.
 /// - **Upgrades.** Await `hyper::upgrade::on` in a task of its own. This call returns only when the
 ///   upgraded stream has been dropped, so the connection still counts towards the server's limit
 ///   and is waited for in a drain. Closing it on shutdown is up to that task. If a server's drain
@@ -77,7 +74,8 @@ const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// # Cancel safety
 ///
-/// Dropping the future closes the connection, unless it has been upgraded.
+/// Dropping the future closes the connection, with a reset if a request is in progress. An upgraded
+/// connection stays open.
 pub fn serve<C, S, Kind>(channel: C, service: S) -> impl Future<Output = io::Result<()>>
 where
     C: AsyncRead + AsyncWrite + Channel + Unpin + Send + 'static,
@@ -111,7 +109,8 @@ impl Http {
     pub fn new() -> Self {
         let mut settings = Settings {
             header_timeout: DEFAULT_HEADER_TIMEOUT,
-            stall_timeouts: [None; 2],
+            body_timeout: None,
+            write_stall_timeout: None,
             max_age: None,
             channel_info: true,
             http1: http1::Builder::new(),
@@ -147,28 +146,27 @@ impl Http {
     ///
     /// Panics if `timeout` is zero.
     #[track_caller]
-    pub fn body_timeout(self, timeout: Duration) -> Self {
-        self.stall_timeout(Flow::Request, timeout)
+    pub fn body_timeout(mut self, timeout: Duration) -> Self {
+        assert!(
+            !timeout.is_zero(),
+            "an HTTP timeout is zero: it must be at least 1ns"
+        );
+        Arc::make_mut(&mut self.0).body_timeout = Some(timeout);
+        self
     }
 
-    /// Resets a connection whose client takes nothing of a response for `timeout`: it does not
-    /// read, or over HTTP/2 it gives no window. Otherwise this is as [`body_timeout`](Self::body_timeout).
+    /// Sets the connection's [stall timeout](crate::net::ChannelInfo::set_write_stall_timeout), which by
+    /// default is its server's 60 s. `Duration::MAX` turns it off.
+    ///
+    /// It also holds for an HTTP/2 client that reads, but gives a response no window. That is noticed
+    /// and dealt with as at the [`body_timeout`](Self::body_timeout).
     ///
     /// # Panics
     ///
     /// Panics if `timeout` is zero.
     #[track_caller]
-    pub fn write_stall_timeout(self, timeout: Duration) -> Self {
-        self.stall_timeout(Flow::Response, timeout)
-    }
-
-    #[track_caller]
-    fn stall_timeout(mut self, flow: Flow, timeout: Duration) -> Self {
-        assert!(
-            !timeout.is_zero(),
-            "an HTTP timeout is zero: it must be at least 1ns"
-        );
-        Arc::make_mut(&mut self.0).stall_timeouts[flow as usize] = Some(timeout);
+    pub fn write_stall_timeout(mut self, timeout: Duration) -> Self {
+        Arc::make_mut(&mut self.0).write_stall_timeout = checked_stall_timeout(Some(timeout));
         self
     }
 

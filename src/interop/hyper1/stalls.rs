@@ -1,15 +1,16 @@
-//! Whether a client keeps a request or a response waiting. It is told what the transport does, and
-//! is looked at once in each timeout: what waited at the last look, and has not moved, has stalled.
+//! Whether a client keeps a request's body waiting, or gives an HTTP/2 response no window. A client
+//! that does not read at all is the connection's affair.
+//!
+//! This is told what the transport does, and is looked at once in each timeout: what waited at the last
+//! look, and has not moved, has stalled.
 
 use super::framing::Http1Framing;
 use super::windows::{Flow, Http2Windows};
 
 pub(super) struct Stalls {
     protocol: HttpProtocol,
-    /// By [`Flow`]: hyper's read of an HTTP/1 body, and its write in either version.
-    waits: [SocketWait; 2],
-    /// The system's queue when the write last had to wait.
-    queued: Option<usize>,
+    /// hyper's read of an HTTP/1 body.
+    read: SocketWait,
 }
 
 enum HttpProtocol {
@@ -37,8 +38,7 @@ impl Stalls {
     pub(super) fn new() -> Self {
         Self {
             protocol: HttpProtocol::Http1(Http1Framing::BeforeHead),
-            waits: Default::default(),
-            queued: None,
+            read: SocketWait::default(),
         }
     }
 
@@ -61,9 +61,8 @@ impl Stalls {
         match &mut self.protocol {
             HttpProtocol::Http1(framing) => {
                 let (passed, has_data) = framing.pass(bytes);
-                let wait = &mut self.waits[Flow::Request as usize];
-                wait.waits = false;
-                wait.was_waiting &= framing.is_in_body() && !has_data;
+                self.read.waits = false;
+                self.read.was_waiting &= framing.is_in_body() && !has_data;
                 return passed;
             }
             HttpProtocol::Http2(windows) => windows.note(Flow::Request, bytes),
@@ -74,36 +73,24 @@ impl Stalls {
 
     /// hyper is about to be polled, and will read again only if it still wants the body.
     pub(super) fn forget_read(&mut self) {
-        self.waits[Flow::Request as usize].waits = false;
+        self.read.waits = false;
     }
 
     pub(super) fn note_read_waits(&mut self) {
         if let HttpProtocol::Http1(framing) = self.protocol {
-            self.waits[Flow::Request as usize].waits = framing.is_in_body();
+            self.read.waits = framing.is_in_body();
         }
     }
 
     pub(super) fn note_written(&mut self, bytes: &[u8]) {
-        self.waits[Flow::Response as usize] = SocketWait::default();
         if let HttpProtocol::Http2(windows) = &mut self.protocol {
             windows.note(Flow::Response, bytes);
         }
     }
 
-    pub(super) fn note_flushed(&mut self) {
-        self.waits[Flow::Response as usize] = SocketWait::default();
-    }
-
-    /// A change in the system's queue shows that the client still reads.
-    pub(super) fn note_write_waits(&mut self, queued: Option<usize>) {
-        let wait = &mut self.waits[Flow::Response as usize];
-        wait.waits = true;
-        wait.was_waiting &= std::mem::replace(&mut self.queued, queued) == queued;
-    }
-
     pub(super) fn look(&mut self, flow: Flow) -> Stalled {
-        let wait = &mut self.waits[flow as usize];
-        if std::mem::replace(&mut wait.was_waiting, wait.waits) && wait.waits {
+        let SocketWait { waits, was_waiting } = &mut self.read;
+        if matches!(flow, Flow::Request) && std::mem::replace(was_waiting, *waits) && *waits {
             return Stalled::Everything;
         }
         let HttpProtocol::Http2(windows) = &mut self.protocol else {

@@ -14,8 +14,7 @@ use super::streams::Http2Streams;
 use super::upgrade::{ServedChannel, Waiting};
 use crate::interop::adapter::retry_interrupted;
 use crate::io_error::is_tls_hang_up;
-use crate::net::linger::{LingerLimits, linger};
-use crate::net::{AsChannel, scratch};
+use crate::net::{CloseReason, buffers};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// As much as hyper's own first read, so that a usual request still takes one system call.
@@ -28,7 +27,7 @@ pub(super) enum Opening {
     Nothing,
 }
 
-pub(super) struct Transport<C> {
+pub(super) struct Transport<C: ServedChannel> {
     channel: ChannelOwner<C>,
     /// Read and not yet passed on: to tell the version, or behind the end of an HTTP/1 head or body.
     opening: io::Cursor<Vec<u8>>,
@@ -61,6 +60,7 @@ impl<C: ServedChannel> Transport<C> {
                 return Poll::Ready(Ok(Opening::Nothing));
             } else if let Some(frames) = seen.strip_prefix(HTTP2_PREFACE) {
                 self.streams.insert(Box::default()).note_input(frames);
+                self.channel.activity.watch_stalls();
                 if let Some(mut stalls) = self.channel.activity.stalls() {
                     stalls.speak_http2();
                     stalls.admit(frames);
@@ -79,28 +79,16 @@ impl<C: ServedChannel> Transport<C> {
         self.channel.at_eof && streams.is_some_and(Http2Streams::expects_input)
     }
 
-    /// Drops the channel once the peer has the last response. hyper is done as soon as that is
-    /// written, when a window update or an unread request could still reset the connection.
+    /// The last response has been written. Closes the channel, and waits until the peer has that.
     pub(super) async fn finish(mut self) -> io::Result<()> {
         if !self.close_begun {
-            // One try: this client has run out of time, and may never make room for TLS's alert.
+            // One try: what is left for want of room goes out with the connection's ending.
             let _ = poll_fn(|cx| Poll::Ready(Pin::new(&mut self).poll_shutdown(cx))).await;
         }
-        let Some(mut channel) = self.channel.take() else {
+        let Some(info) = self.channel.take().map(|channel| channel.info().clone()) else {
             return Ok(());
         };
-        let gauge = AsChannel::of_channel();
-        linger(&mut channel, gauge, LingerLimits::DEFAULT).await
-    }
-
-    /// Resets the connection of a client that has stalled, so that the system keeps nothing for it.
-    pub(super) fn reset(mut self) {
-        self.channel.take().inspect(|it| it.reset_on_drop());
-    }
-
-    /// Over TLS, an EOF would pass a response that was cut off as whole.
-    pub(super) fn withhold_eof(&mut self) {
-        self.close_begun = true;
+        info.ending().await
     }
 
     #[inline]
@@ -120,17 +108,8 @@ impl<C: ServedChannel> Transport<C> {
         cx: &mut Context<'_>,
         operation: impl FnOnce(Pin<&mut dyn ServedChannel>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        let polled = self
-            .channel
-            .poll(Waiting::Writer, cx, |mut channel, cx, activity| {
-                let polled = operation(channel.as_mut(), cx);
-                if polled.is_pending()
-                    && let Some(mut stalls) = activity.stalls()
-                {
-                    stalls.note_write_waits(channel.queued_bytes());
-                }
-                polled
-            });
+        let polled =
+            (self.channel).poll(Waiting::Writer, cx, |channel, cx, _| operation(channel, cx));
         // Answers to pings are no work in hand, or a client could stay by never reading them.
         let is_response = self.streams.as_ref().is_none_or(|it| it.has_unflushed());
         (self.channel.activity).set_stalled(polled.is_pending() && is_response);
@@ -155,7 +134,7 @@ impl<C: ServedChannel> Transport<C> {
 }
 
 // Nothing is pinned through it.
-impl<C> Unpin for Transport<C> {}
+impl<C: ServedChannel> Unpin for Transport<C> {}
 
 impl<C: ServedChannel> Read for Transport<C> {
     #[inline]
@@ -237,9 +216,6 @@ impl<C: ServedChannel> Write for Transport<C> {
         if let Some(streams) = &mut self.streams {
             streams.note_flushed();
         }
-        if let Some(mut stalls) = self.channel.activity.stalls() {
-            stalls.note_flushed();
-        }
         Poll::Ready(Ok(()))
     }
 
@@ -253,7 +229,7 @@ impl<C: ServedChannel> Write for Transport<C> {
 }
 
 /// Reaches the channel, here or in its [`UpgradedChannel`](super::upgrade::UpgradedChannel).
-struct ChannelOwner<C> {
+struct ChannelOwner<C: ServedChannel> {
     /// None once an upgrade has been offered.
     channel: Option<C>,
     activity: Arc<Activity>,
@@ -274,7 +250,6 @@ impl<C: ServedChannel> ChannelOwner<C> {
     ) -> Poll<io::Result<T>> {
         let activity = &*self.activity;
         let operation = |channel: &mut dyn ServedChannel, cx: &mut Context<'_>| {
-            activity.offer_queued(|| channel.queued_bytes());
             retry_interrupted(operation(Pin::new(channel), cx, activity), cx)
         };
         match &mut self.channel {
@@ -291,7 +266,7 @@ impl<C: ServedChannel> ChannelOwner<C> {
         deliver: impl FnOnce(&[u8], &Activity),
     ) -> Poll<io::Result<()>> {
         let read = self.poll(Waiting::Reader, cx, |channel, cx, activity| {
-            scratch::poll_read(channel, cx, room, |bytes| {
+            buffers::poll_read(channel, cx, room, |bytes| {
                 deliver(bytes, activity);
                 bytes.len()
             })
@@ -309,15 +284,22 @@ impl<C: ServedChannel> ChannelOwner<C> {
     fn take(&mut self) -> Option<Box<dyn ServedChannel>> {
         match self.channel.take() {
             Some(channel) => Some(Box::new(channel)),
-            None => self.activity.upgraded().take(),
+            None if self.activity.was_upgrade_offered() => self.activity.upgraded().take(),
+            None => None,
         }
     }
 }
 
-impl<C> Drop for ChannelOwner<C> {
+impl<C: ServedChannel> Drop for ChannelOwner<C> {
     fn drop(&mut self) {
-        // The socket closes before the connection hears that it has.
-        self.channel = None;
+        // The channel is dropped before the connection hears that it has been.
+        if let Some(channel) = self.take()
+            && self.activity.is_busy()
+            && !self.activity.may_be_upgraded()
+        {
+            channel.info().note_writer_dropped();
+            channel.info().cut_short(CloseReason::Cut);
+        }
         if self.activity.was_upgrade_offered() {
             self.activity.upgraded().close();
         }

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use crate::net::Channel;
+use crate::net::{Channel, CloseReason};
 use crate::panic;
 use crate::sync::{Mutex, lock};
 use crate::task::Scope;
@@ -89,6 +89,9 @@ impl UpgradedChannel {
         impl Drop for CloseIfCut<'_> {
             fn drop(&mut self) {
                 if self.1.as_deref().is_some_and(Scope::is_aborted) {
+                    self.0
+                        .take()
+                        .inspect(|channel| channel.info().abandon(CloseReason::Cut));
                     self.0.close();
                 }
             }

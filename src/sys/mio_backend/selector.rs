@@ -111,6 +111,7 @@ fn flags(event: &Event) -> Ready {
         | when(event.is_write_closed(), Ready::WRITE)
         | when(event.is_error(), Ready::READ | Ready::WRITE)
         | when(event.is_read_closed(), Ready::READ | Ready::PEER_CLOSED)
+        | when(event.is_error() && event.is_read_closed(), Ready::FAILED)
         | when(event.is_priority(), Ready::STOPS_SHORT)
 }
 

@@ -60,6 +60,9 @@ pub(crate) trait MioStream: MioSocket {
     #[cfg(all(feature = "io-uring", target_os = "linux"))]
     const SUITS_RING: bool = false;
 
+    /// Whether written bytes wait on our side until the peer has room, where a reset destroys them.
+    const HAS_SEND_QUEUE: bool = false;
+
     /// mio's `try_io`, which rearms a selector that is not edge-triggered if `call` would block.
     fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T>;
 
@@ -180,6 +183,7 @@ fn would_block() -> io::Result<()> {
 impl MioStream for TcpStream {
     #[cfg(all(feature = "io-uring", target_os = "linux"))]
     const SUITS_RING: bool = true;
+    const HAS_SEND_QUEUE: bool = true;
 
     #[inline(always)]
     fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {

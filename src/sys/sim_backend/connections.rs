@@ -214,6 +214,9 @@ impl End {
         match self.phase {
             EndPhase::Connecting => Ready::NONE,
             EndPhase::Open if !self.has_seen_fin => Ready::READ | Ready::WRITE,
+            EndPhase::Closed if self.error.is_some() => {
+                Ready::READ | Ready::WRITE | Ready::PEER_CLOSED | Ready::FAILED
+            }
             EndPhase::Open | EndPhase::Closed => Ready::READ | Ready::WRITE | Ready::PEER_CLOSED,
         }
     }

@@ -27,5 +27,5 @@ pub use random::Random;
 pub(crate) use schedule::{Goal, Halt};
 pub(crate) use seat::{SimSeat, SimThread};
 pub(crate) use selector::{SimHandle, SimSelector};
-pub(crate) use socket::SimSocket;
+pub(crate) use socket::{SimSendQueue, SimSocket};
 pub(crate) use world::{ProcessEnd, World};

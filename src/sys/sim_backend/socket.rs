@@ -28,6 +28,15 @@ pub(crate) struct SimSocket {
     resets_on_drop: AtomicBool,
 }
 
+/// Tells what a stream's peer has yet to acknowledge, and does not keep the stream open.
+pub(crate) struct SimSendQueue(Arc<World>, EndId);
+
+impl SimSendQueue {
+    pub(crate) fn len(&self) -> Option<usize> {
+        Some(self.0.lock().network.end(self.1).ok()?.0.unacknowledged())
+    }
+}
+
 /// Making sockets, and finding hosts.
 impl SimThread {
     pub(crate) fn look_up(&self, name: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
@@ -195,8 +204,11 @@ impl SimSocket {
         })
     }
 
-    pub(crate) fn send_queue(&self) -> Option<usize> {
-        self.on_end(|end, _| Ok(end.unacknowledged())).ok()
+    pub(crate) fn send_queue(&self) -> Option<Box<SimSendQueue>> {
+        match self.id {
+            SimSocketId::End(id) => Some(Box::new(SimSendQueue(self.world.clone(), id))),
+            SimSocketId::Port(_) => None,
+        }
     }
 
     // Datagrams.

@@ -14,7 +14,6 @@
 //! way round would need an eventfd, which some kernels signal only milliseconds later.
 
 mod operations;
-mod orphans;
 mod ring;
 mod selector;
 mod streams;

@@ -148,12 +148,15 @@ impl<K: MioStream> UringStream<'_, K> {
         }
     }
 
-    pub(crate) fn unsent(&self) -> usize {
-        self.locked(|stream| stream.unsent())
-    }
-
-    pub(crate) fn drop_unsent(&self) {
-        self.locked(|stream| stream.drop_unsent());
+    pub(crate) fn try_flush(&self) -> io::Result<()> {
+        let socket = self.source.get_ref();
+        self.locked(|stream| {
+            stream.send_now(|bytes| syscall::write(socket, bytes))?;
+            match stream.take_owed_eof() {
+                true => K::shut_down_writing(self.source),
+                false => Ok(()),
+            }
+        })
     }
 
     #[inline]

@@ -26,6 +26,9 @@ const COMPLETIONS: u32 = 512;
 const BUFFERS: u16 = 256;
 /// A little under a page, so that the buffers do not all start in the same cache set.
 pub(super) const BUFFER_SIZE: usize = 4032;
+/// A receive ends after this many bytes, and is begun again only if they have been read. Otherwise it
+/// would move a whole burst into our memory for a reader that has paused.
+pub(super) const RECEIVE_LIMIT: u32 = 2 * BUFFER_SIZE as u32;
 const BUFFER_GROUP: u16 = 0;
 /// The mapping holds the list of free buffers, and then the buffers.
 const LIST_SIZE: usize = BUFFERS as usize * size_of::<BufRingEntry>();
@@ -66,6 +69,8 @@ pub(super) struct Ring {
     /// How many receives have not had their last completion.
     receives: usize,
     is_watching: bool,
+    /// Linux takes a `RECEIVE_LIMIT` since 6.17. Before that, each receive is for one buffer.
+    has_receive_limit: bool,
     /// After an error its queue may hold entries that name closed descriptors.
     has_failed: bool,
 }
@@ -93,8 +98,10 @@ impl Ring {
         }
         let size = const { NonZero::new(MAPPING_SIZE).unwrap() };
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // After a fork, a private mapping would be a copy of the pages that the kernel knows. The
+        // kernel would never see a buffer come back, and every receive would fail and begin again.
         // SAFETY: the system chooses the address, so nothing is overwritten.
-        let mapping = unsafe { mmap_anonymous(None, size, access, MapFlags::MAP_PRIVATE) }?;
+        let mapping = unsafe { mmap_anonymous(None, size, access, MapFlags::MAP_SHARED) }?;
         let mut ring = Self {
             ring,
             mapping: mapping.cast(),
@@ -102,6 +109,7 @@ impl Ring {
             enabled: false,
             receives: 0,
             is_watching: false,
+            has_receive_limit: true,
             has_failed: false,
         };
         let (submitter, list) = (ring.ring.submitter(), mapping.as_ptr() as u64);
@@ -164,7 +172,7 @@ impl Ring {
             let mut queue = self.ring.submission();
             while next < requests.len() + sends.len() && !queue.is_full() {
                 let entry = match next.checked_sub(requests.len()) {
-                    None => request_entry(requests[next]),
+                    None => request_entry(requests[next], self.has_receive_limit),
                     Some(index) => send_entry(&sends[index], index),
                 };
                 // SAFETY: only a send names memory. Its bytes stay borrowed until it has been
@@ -218,10 +226,14 @@ impl Ring {
     fn receive(
         &mut self,
         id: u64,
-        result: Result<usize, Errno>,
+        mut result: Result<usize, Errno>,
         flags: u32,
         deliver: &mut impl FnMut(Received<'_>),
     ) {
+        if result == Err(Errno::INVAL) {
+            // The kernel has refused the limit, which is no error of the stream's.
+            (self.has_receive_limit, result) = (false, Err(Errno::CANCELED));
+        }
         let buffer = cqueue::buffer_select(flags);
         let bytes = result.map(|len| match buffer {
             // SAFETY: the kernel has written `len` bytes to one of the buffers that were offered,
@@ -278,11 +290,19 @@ fn unless_passing(entered: io::Result<usize>) -> io::Result<()> {
     }
 }
 
-fn request_entry(request: Request) -> squeue::Entry {
+fn request_entry(request: Request, has_receive_limit: bool) -> squeue::Entry {
     match request {
-        Request::Receive { id, socket } => opcode::RecvMulti::new(Fd(socket), BUFFER_GROUP)
-            .build()
-            .user_data(id),
+        // Some kernels that have no `total_len` ignore it, but they all refuse a `len`.
+        Request::Receive { id, socket } if has_receive_limit => {
+            let receive = opcode::RecvMulti::new(Fd(socket), BUFFER_GROUP);
+            let receive = receive.len(BUFFER_SIZE as u32).total_len(RECEIVE_LIMIT);
+            receive.build().user_data(id)
+        }
+        Request::Receive { id, socket } => {
+            let receive = opcode::Recv::new(Fd(socket), std::ptr::null_mut(), BUFFER_SIZE as u32);
+            let receive = receive.buf_group(BUFFER_GROUP).build();
+            receive.flags(squeue::Flags::BUFFER_SELECT).user_data(id)
+        }
         Request::Cancel { id } => opcode::AsyncCancel::new(id).build().user_data(CANCEL),
     }
 }

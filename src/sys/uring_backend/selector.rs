@@ -3,15 +3,13 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 use nix::sys::socket::{Shutdown, shutdown};
 use rustix::io::Errno;
-use socket2::SockRef;
 
-use super::orphans::{Orphan, SHORTEST_PAUSE};
 use super::ring::{Outgoing, Request, Ring};
 use super::streams::{Buffered, Effect, Streams};
 use crate::io_error::Doing;
@@ -19,7 +17,6 @@ use crate::sync::{Mutex, lock};
 use crate::sys::mio_backend::{MioHandle, MioSelector, MioSocket, Wait};
 use crate::sys::now;
 use crate::sys::readiness::Ready;
-use crate::sys::socket::LastOutput;
 
 /// Recent kernels do the work of about this many receives in one call, and leave the rest.
 const RECEIVES_PER_CALL: usize = 20;
@@ -49,18 +46,8 @@ struct UringShared {
 #[derive(Default)]
 struct UringState {
     streams: Streams,
-    orphans: Vec<Orphan>,
-    /// When an orphan is tried next, if the loop knows of them all.
-    retry_at: Option<Instant>,
     /// If so, whoever gives the loop work must wake it.
     is_asleep: bool,
-    is_closed: bool,
-}
-
-impl UringState {
-    fn has_news(&self) -> bool {
-        self.streams.has_requests() || (self.retry_at.is_none() && !self.orphans.is_empty())
-    }
 }
 
 impl UringSelector {
@@ -97,12 +84,8 @@ impl UringSelector {
             return wait;
         }
         let mut state = lock(&self.handle.0.state);
-        state.is_asleep = !state.has_news();
-        match state.retry_at {
-            _ if !state.is_asleep => Wait::No,
-            Some(at) if !matches!(wait, Wait::Until(sooner) if sooner < at) => Wait::Until(at),
-            _ => wait,
-        }
+        state.is_asleep = !state.streams.has_requests();
+        if state.is_asleep { wait } else { Wait::No }
     }
 
     /// Sends the last turn's output, waits unless that has brought news, and receives.
@@ -185,44 +168,22 @@ impl UringSelector {
                 break;
             }
         }
-        if !state.orphans.is_empty() && state.retry_at.is_none_or(|at| at <= now()) {
-            let orphans = std::mem::take(&mut state.orphans);
-            drop(state);
-            recorded |= self.retry_orphans(orphans);
-        }
         Ok(recorded)
     }
 
-    /// The table is unlocked meanwhile, since giving up is logged, and a subscriber may write.
-    /// Returns whether any has ended, which wakes a task.
-    fn retry_orphans(&self, mut orphans: Vec<Orphan>) -> bool {
-        let (now, before) = (now(), orphans.len());
-        orphans.retain_mut(|orphan| orphan.retry(now));
-        let has_ended = orphans.len() < before;
-        let mut state = lock(&self.handle.0.state);
-        state.orphans.append(&mut orphans);
-        let soonest = state.orphans.iter().map(Orphan::retry_at).min();
-        state.retry_at = soonest.map(|at| at.max(now + SHORTEST_PAUSE));
-        has_ended
-    }
-
-    /// Blocks until all output has been sent, or none has moved for a while. Returns which.
+    /// Blocks until the output of the channels that outlive the loop has been sent, or none has moved
+    /// for a while. Returns which.
     pub(crate) fn finish(mut self) -> bool {
         let (mut before, mut moved_at) = (usize::MAX, now());
         while self.exchange(usize::MAX, &mut |_, _| {}).is_ok() {
-            let mut state = lock(&self.handle.0.state);
-            state.orphans.iter_mut().for_each(Orphan::hurry);
-            state.retry_at = None;
-            let unsent =
-                state.streams.retry_all() + state.orphans.iter().map(Orphan::unsent).sum::<usize>();
-            drop(state);
+            let unsent = lock(&self.handle.0.state).streams.retry_all();
             if std::mem::replace(&mut before, unsent) != unsent {
                 moved_at = now();
             }
             if unsent == 0 || now() - moved_at >= LAST_STALL {
                 return unsent == 0;
             }
-            std::thread::sleep(SHORTEST_PAUSE);
+            std::thread::sleep(Duration::from_millis(10));
         }
         false
     }
@@ -259,10 +220,6 @@ impl UringHandle {
 
     pub(crate) fn close(&self) {
         self.0.mio.close();
-        let _dropped_after_the_lock = self.change(|state| {
-            state.is_closed = true;
-            std::mem::take(&mut state.orphans)
-        });
     }
 
     /// Calls `code` with the table locked.
@@ -277,30 +234,20 @@ impl UringHandle {
     }
 
     /// Must precede the closing of any socket.
-    pub(crate) fn detach(&self, token: usize, socket: &impl AsFd) -> Option<LastOutput> {
-        let (left, socket) = (
-            self.change(|state| state.streams.remove(token)),
-            SockRef::from(socket),
-        );
-        if left.has_input {
-            // The system would reset the connection, if it still held that input.
-            let _ = socket.set_linger(Some(Duration::ZERO));
-        }
-        let (orphan, sent) = Orphan::send_or_adopt(socket, left.output)?;
-        // A loop that has ended would never try again, so the orphan is dropped, after the lock.
-        let mut orphan = Some(orphan);
-        self.change(|state| {
-            state.orphans.extend(orphan.take_if(|_| !state.is_closed));
-            state.retry_at = None;
-        });
-        Some(sent)
+    pub(crate) fn detach(&self, token: usize) {
+        self.change(|state| state.streams.remove(token));
+    }
+
+    /// How much of a stream's output has not been handed to the system.
+    pub(crate) fn unsent(&self, token: usize) -> usize {
+        lock(&self.0.state).streams.unsent(token)
     }
 
     #[inline]
     fn change<T>(&self, code: impl FnOnce(&mut UringState) -> T) -> T {
         let mut state = lock(&self.0.state);
         let result = code(&mut state);
-        if state.is_asleep && state.has_news() {
+        if state.is_asleep && state.streams.has_requests() {
             state.is_asleep = false;
             // An eventfd's write fails only at a count that is never reached.
             let _ = self.0.mio.wake();

@@ -13,9 +13,9 @@ use crate::sys::readiness::Ready;
 const LARGEST_BUFFERED_WRITE: usize = 4096;
 /// The most output that a stream holds.
 const OUTPUT_LIMIT: usize = 16 * 1024;
-/// With more unread input than this, a stream's receive is cancelled. What is already on its way
-/// still arrives, which is at most the ring's buffers.
-const INPUT_LIMIT: usize = 16 * 1024;
+/// With more unread input than this, a stream's receive is cancelled. What that receive may still
+/// take is bounded by [`RECEIVE_LIMIT`](super::ring::RECEIVE_LIMIT).
+const INPUT_LIMIT: usize = BUFFER_SIZE;
 /// A stream gets a receive after this many small reads in a row, so a short-lived one never does.
 const SMALL_READS_AT_FIRST: u8 = 3;
 const SMALL_READS_AFTER_LARGE: u8 = 16;
@@ -62,6 +62,8 @@ enum InputMode {
     /// The same, until the next exchange arms a receive.
     ToArm,
     Armed,
+    /// The receive has taken as much as one may, and the next exchange begins another.
+    ToRenew,
     Cancelling,
 }
 
@@ -94,13 +96,6 @@ pub(super) enum Effect {
     },
 }
 
-/// What a stream still held when it was removed.
-#[derive(Default)]
-pub(super) struct Leftovers {
-    pub(super) output: Vec<u8>,
-    pub(super) has_input: bool,
-}
-
 impl Streams {
     pub(super) fn stream(&mut self, token: usize, socket: RawFd) -> Buffered<'_> {
         if self.slots.len() <= token {
@@ -120,9 +115,9 @@ impl Streams {
     }
 
     /// Forgets a stream that is about to be closed.
-    pub(super) fn remove(&mut self, token: usize) -> Leftovers {
+    pub(super) fn remove(&mut self, token: usize) {
         let Some(slot) = self.slots.get_mut(token).map(take) else {
-            return Leftovers::default();
+            return;
         };
         if slot.is_receiving() {
             let id = receive_id(token, slot.serial);
@@ -132,11 +127,11 @@ impl Streams {
         if self.slots.len() < self.slots.capacity() / 8 {
             self.slots.shrink_to(SPARES);
         }
-        slot.buffers
-            .map_or_else(Leftovers::default, |buffers| Leftovers {
-                has_input: !buffers.input.is_empty(),
-                output: buffers.output,
-            })
+    }
+
+    pub(super) fn unsent(&self, token: usize) -> usize {
+        let buffers = self.slots.get(token).and_then(|slot| slot.buffers.as_ref());
+        buffers.map_or(0, |buffers| buffers.output.len())
     }
 
     pub(super) fn has_requests(&self) -> bool {
@@ -181,15 +176,17 @@ impl Streams {
             slot.is_listed = false;
             let socket = slot.socket;
             if slot.input == InputMode::ToArm {
-                self.receives_so_far = self.receives_so_far.wrapping_add(1);
-                (slot.input, slot.serial) = (InputMode::Armed, self.receives_so_far);
-                let id = receive_id(token, slot.serial);
-                requests.push(Request::Receive { id, socket });
                 effect(Effect::Watch {
                     token,
                     socket,
                     input: false,
                 });
+            }
+            if let InputMode::ToArm | InputMode::ToRenew = slot.input {
+                self.receives_so_far = self.receives_so_far.wrapping_add(1);
+                (slot.input, slot.serial) = (InputMode::Armed, self.receives_so_far);
+                let id = receive_id(token, slot.serial);
+                requests.push(Request::Receive { id, socket });
             }
             if let Some(buffers) = &mut slot.buffers
                 && !buffers.output.is_empty()
@@ -233,6 +230,9 @@ impl Streams {
         if !buffers.is_blocked && take(&mut buffers.is_awaited) {
             effect(Effect::Ready(token, Ready::WRITE));
             stream.slot.flush_is_news = true;
+        } else if buffers.is_blocked {
+            // Whoever waits for this output must begin to watch for a stall.
+            effect(Effect::Ready(token, Ready::WRITE | Ready::BACKED_UP));
         }
         stream.release_buffers();
     }
@@ -271,7 +271,7 @@ impl Streams {
                 }
             }
             (true, true) => {
-                stream.slot.input = InputMode::ToArm;
+                stream.slot.input = InputMode::ToRenew;
                 stream.list();
             }
             (true, false) => {
@@ -294,7 +294,10 @@ fn receive_id(token: usize, serial: u32) -> u64 {
 
 impl Slot {
     fn is_receiving(&self) -> bool {
-        matches!(self.input, InputMode::Armed | InputMode::Cancelling)
+        matches!(
+            self.input,
+            InputMode::Armed | InputMode::ToRenew | InputMode::Cancelling
+        )
     }
 
     /// Whether a new slot would do as well.
@@ -439,14 +442,26 @@ impl Buffered<'_> {
     }
 
     #[inline]
-    pub(super) fn unsent(&self) -> usize {
+    fn unsent(&self) -> usize {
         self.slot.buffers.as_ref().map_or(0, |it| it.output.len())
     }
 
-    pub(super) fn drop_unsent(&mut self) {
-        if let Some(buffers) = &mut self.slot.buffers {
-            (buffers.output, buffers.owes_eof) = (Vec::new(), false);
+    /// Gives the output to `send`, without waiting for the ring, and then is as `check_flushed`.
+    pub(super) fn send_now(
+        &mut self,
+        send: impl FnOnce(&[u8]) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        if let Some(buffers) = &mut self.slot.buffers
+            && !buffers.output.is_empty()
+        {
+            buffers.output.drain(..send(&buffers.output)?);
         }
+        self.check_flushed()
+    }
+
+    /// Whether EOF was to follow the output that `send_now` has sent, and is now the caller's to send.
+    pub(super) fn take_owed_eof(&mut self) -> bool {
+        (self.slot.buffers.as_mut()).is_some_and(|buffers| take(&mut buffers.owes_eof))
     }
 
     /// Returns whether the caller is to send EOF. Otherwise that follows the output.

@@ -1,25 +1,31 @@
-//! Reading on behalf of a caller whose buffer is not initialised.
+//! The buffers that a loop's thread lends to whichever connection has bytes.
 //!
-//! `AsyncRead` reads into initialised bytes only. Zeroing the caller's buffer would cost its whole
-//! size on every poll, even on one that finds nothing. Reading into the thread's own buffer and
-//! copying from there costs only the bytes that arrived.
+//! There are two kinds. A read goes to the scratch buffer, because `AsyncRead` wants initialised
+//! bytes: zeroing a caller's buffer would cost its whole size on every poll, and copying from the
+//! scratch costs only the bytes that arrived. Bytes that are being decoded or gathered lie in a
+//! growable buffer, which goes back once it is empty.
 
 use std::cell::RefCell;
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use bytes::BytesMut;
 use futures_io::AsyncRead;
 
 /// The most that one read takes.
 pub(crate) const SIZE: usize = 64 * 1024;
 const PAGE: usize = 4096;
+/// A growable buffer that has grown beyond this goes back to the allocator.
+pub(crate) const LARGEST_KEPT: usize = 4 * SIZE;
+const MOST_KEPT: usize = 16;
 
 type Scratch = [u8; SIZE + PAGE];
 
 thread_local! {
     /// There is more than one only where readers are nested, as for TLS inside an HTTP tunnel.
     static SPARE: RefCell<Vec<Box<Scratch>>> = const { RefCell::new(Vec::new()) };
+    static GROWABLE: RefCell<Vec<BytesMut>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Reads at most `room` bytes and passes them to `deliver`. It gets none at EOF.
@@ -69,4 +75,36 @@ pub(crate) fn poll_discard(
     cx: &mut Context<'_>,
 ) -> Poll<io::Result<usize>> {
     poll_read(Pin::new(reader), cx, SIZE, <[u8]>::len)
+}
+
+/// An empty buffer, most often with room in it.
+#[inline(always)]
+pub(crate) fn take() -> BytesMut {
+    let spare = GROWABLE.try_with(|spare| spare.borrow_mut().pop());
+    spare.ok().flatten().unwrap_or_default()
+}
+
+#[inline]
+pub(crate) fn give_back(mut buffer: BytesMut) {
+    buffer.clear();
+    if buffer.capacity() > LARGEST_KEPT {
+        return;
+    }
+    let _ = GROWABLE.try_with(
+        #[inline(always)]
+        |spare| {
+            let mut spare = spare.borrow_mut();
+            if spare.len() < MOST_KEPT {
+                spare.push(buffer);
+            }
+        },
+    );
+}
+
+/// Moves bytes that have to wait into a buffer of their own size, if theirs is much larger.
+pub(crate) fn shrink(buffer: &mut BytesMut) {
+    if buffer.capacity() > 2 * buffer.len() {
+        let exact = BytesMut::from(&buffer[..]);
+        give_back(std::mem::replace(buffer, exact));
+    }
 }

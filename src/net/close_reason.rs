@@ -1,0 +1,104 @@
+//! Why a connection closed.
+
+use std::fmt;
+
+/// Why a connection closed, as [`ChannelInfo::close_reason`](super::ChannelInfo::close_reason) tells.
+///
+/// The first reason stays, except that a failure replaces one of the first five: a connection that
+/// began to close in order may yet stall.
+///
+/// ```
+/// use loopgroup::net::{ChannelInfo, CloseReason};
+///
+/// fn log_close(channel: &ChannelInfo) {
+///     let (read, written, age) = (channel.bytes_read(), channel.bytes_written(), channel.age());
+///     match channel.close_reason() {
+///         Some(CloseReason::Stalled | CloseReason::SlowMember) => println!("{channel} did not read"),
+///         Some(reason) => println!("{channel}: {read} B in, {written} B out in {age:?}; {reason}"),
+///         None => println!("{channel} is open"),
+///     }
+/// }
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CloseReason {
+    /// This side was done with it first.
+    Finished,
+    /// The peer sent EOF first.
+    PeerClosed,
+    /// Its server or group began to shut down.
+    Shutdown,
+    /// It reached its maximum age.
+    MaxAge,
+    /// Nothing moved for its idle timeout.
+    Idle,
+    /// The peer reset it.
+    PeerReset,
+    /// The peer took no output for the stall timeout, or answered no keep-alive probe.
+    Stalled,
+    /// It fell too far behind the broadcasts of a [`ChannelSet`](crate::pipeline::ChannelSet).
+    SlowMember,
+    /// The program called `abort`.
+    Aborted,
+    /// The code that had it panicked.
+    Panicked,
+    /// The code that had it failed with an error.
+    Failed,
+    /// It was dropped in the middle of its work: in mid-write, or with a task that was aborted or
+    /// that outlasted a shutdown.
+    Cut,
+}
+
+impl CloseReason {
+    /// In the order of their declaration, so that `reason as usize` is an index.
+    pub(super) const ALL: [Self; 12] = [
+        Self::Finished,
+        Self::PeerClosed,
+        Self::Shutdown,
+        Self::MaxAge,
+        Self::Idle,
+        Self::PeerReset,
+        Self::Stalled,
+        Self::SlowMember,
+        Self::Aborted,
+        Self::Panicked,
+        Self::Failed,
+        Self::Cut,
+    ];
+
+    pub(super) fn is_failure(self) -> bool {
+        self as u8 >= Self::PeerReset as u8
+    }
+}
+
+/// A phrase for a log, such as `the peer reset it`.
+impl fmt::Display for CloseReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Finished => "it was finished",
+            Self::PeerClosed => "the peer closed it",
+            Self::Shutdown => "a shutdown closed it",
+            Self::MaxAge => "it reached its maximum age",
+            Self::Idle => "it was idle",
+            Self::PeerReset => "the peer reset it",
+            Self::Stalled => "the peer stalled",
+            Self::SlowMember => "it fell behind a broadcast",
+            Self::Aborted => "it was aborted",
+            Self::Panicked => "its owner panicked",
+            Self::Failed => "its owner failed",
+            Self::Cut => "it was dropped in the middle of its work",
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reason_is_its_own_index() {
+        for (index, reason) in CloseReason::ALL.into_iter().enumerate() {
+            assert_eq!(reason as usize, index);
+        }
+    }
+}

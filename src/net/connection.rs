@@ -1,0 +1,473 @@
+//! The connection that lies under every protocol: its counters, its stall deadline, and whether
+//! its output is whole.
+//!
+//! A raw handler, a pipeline, TLS, HTTP and a relay all reach it through a [`ChannelInfo`]. They
+//! only say what they mean, and [`ending`](super::ending) carries that out once the channel has
+//! been dropped:
+//!
+//! | They | The peer gets |
+//! | --- | --- |
+//! | Just drop the channel | All that was written, and then EOF |
+//! | Call [`cut_short`](ChannelInfo::cut_short) | All that was written, and then a reset |
+//! | Call [`abandon`](ChannelInfo::abandon) | A reset at once |
+
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::pin::Pin;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use super::close_reason::CloseReason;
+use super::delivery::Delivery;
+use super::info::ChannelInfo;
+use crate::event_loop::clock::after;
+use crate::event_loop::{budget, cancel, local};
+use crate::io_error::{Doing, timed_out};
+use crate::sync::lock;
+use crate::sys::Ready;
+use crate::sys::tcp::{self, DEFAULT_STALL_TIMEOUT};
+use crate::{panic, time};
+
+/// No event tells that a peer has taken some output, so a write that waits looks this many times in
+/// each stall timeout.
+const LOOKS_PER_TIMEOUT: u32 = 8;
+
+/// What has happened to a connection so far.
+pub(super) mod flag {
+    /// Something counts the connection's reads and writes: its socket, or a wrapper around a
+    /// stream of another crate's.
+    pub(crate) const TRACKED: u16 = 1;
+    /// A listener accepted it.
+    pub(crate) const ACCEPTED: u16 = 1 << 1;
+    /// A server's task runs its handler, and will wait for its ending.
+    pub(crate) const SERVED: u16 = 1 << 2;
+    /// A read has found EOF.
+    pub(crate) const INPUT_ENDED: u16 = 1 << 3;
+    /// EOF has been sent, so the output is whole.
+    pub(crate) const OUTPUT_ENDED: u16 = 1 << 4;
+    /// The last write left some of its bytes with the writer.
+    pub(crate) const MID_WRITE: u16 = 1 << 5;
+    /// The timer of the stall deadline is running.
+    pub(crate) const BLOCKED: u16 = 1 << 6;
+    /// There is gathered output.
+    pub(crate) const GATHERED: u16 = 1 << 7;
+    /// The system has reported a reset or a timeout, which it does only once.
+    pub(crate) const BROKEN: u16 = 1 << 8;
+    /// Nothing more may be written, and the connection ends in a reset.
+    pub(crate) const CUT_SHORT: u16 = 1 << 9;
+    /// That reset does not wait for the output to be delivered.
+    pub(crate) const ABANDONED: u16 = 1 << 10;
+    /// The channel has been dropped, and the loop has its socket.
+    pub(crate) const DROPPED: u16 = 1 << 11;
+    /// The socket has been closed.
+    pub(crate) const CLOSED: u16 = 1 << 12;
+}
+
+/// What a user can read and set.
+impl ChannelInfo {
+    /// How many bytes have been read from the connection. Under TLS they are the encrypted ones.
+    pub fn bytes_read(&self) -> u64 {
+        self.0.bytes_read.load(Relaxed)
+    }
+
+    /// How many bytes have been written to the connection, [queued](Self::queued_bytes) ones included.
+    pub fn bytes_written(&self) -> u64 {
+        self.0.bytes_written.load(Relaxed)
+    }
+
+    /// How many of the written bytes the peer has not taken yet. It costs a system call.
+    ///
+    /// For TCP those are the bytes that it has not acknowledged. For a Unix socket it is the memory
+    /// taken by what it has not read, which falls in steps of up to 36 KiB. What a pipeline has not
+    /// written yet is not counted. Only Linux tells, and only until the socket has been closed.
+    pub fn queued_bytes(&self) -> Option<usize> {
+        let queued = self.0.socket.queued(&self.event_loop().shared.selector)?;
+        let extras = self.0.extras.get();
+        Some(queued + extras.map_or(0, |extras| lock(&extras.gathered).len()))
+    }
+
+    /// Why the connection has closed, or has begun to. It is `None` while the connection is open.
+    pub fn close_reason(&self) -> Option<CloseReason> {
+        let index = self.0.reason.load(Relaxed).checked_sub(1)?;
+        Some(CloseReason::ALL[usize::from(index)])
+    }
+
+    /// Gives the connection up, from any thread. Its reads and writes fail from now on, and when
+    /// the channel is dropped a TCP peer gets a reset, so that it does not take a part for the whole.
+    pub fn abort(&self) {
+        self.abandon(CloseReason::Aborted);
+    }
+
+    /// Resets the connection if output is waiting and the peer takes none of it for `limit`. The
+    /// write that waits then fails with `TimedOut`. `None` turns this off.
+    ///
+    /// An accepted connection starts with 60 s, or with its
+    /// [server's setting](crate::ServerBootstrap::child_write_stall_timeout). One that you have
+    /// connected starts with none. A stall can take an eighth longer to notice. While no write waits,
+    /// only TCP on Linux notices, and after 60 s at the soonest.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `limit` is zero.
+    #[track_caller]
+    pub fn set_write_stall_timeout(&self, limit: impl Into<Option<Duration>>) {
+        let (before, limit) = (self.stall_timeout(), checked_stall_timeout(limit.into()));
+        self.store_stall_timeout(limit);
+        self.end_stall();
+        let in_system = |limit: Option<Duration>| Some(limit?.max(DEFAULT_STALL_TIMEOUT));
+        if in_system(before) != in_system(limit) {
+            // This fails for a Unix socket, which has no such timeout.
+            let _ = (self.0.socket).with(|socket| tcp::set_stall_timeout(socket, limit));
+        }
+    }
+}
+
+#[track_caller]
+pub(crate) fn checked_stall_timeout(limit: Option<Duration>) -> Option<Duration> {
+    assert!(
+        limit != Some(Duration::ZERO),
+        "a write stall timeout is zero: it must be at least 1ns"
+    );
+    limit
+}
+
+/// How the connection is to end.
+impl ChannelInfo {
+    #[inline]
+    pub(super) fn has(&self, any_of: u16) -> bool {
+        // Relaxed: the flags guard no data. Where their order matters, there is a fence.
+        self.0.flags.load(Relaxed) & any_of != 0
+    }
+
+    /// Returns the flags as they were.
+    pub(super) fn raise(&self, flags: u16) -> u16 {
+        self.0.flags.fetch_or(flags, Relaxed)
+    }
+
+    pub(super) fn lower(&self, flags: u16) -> u16 {
+        self.0.flags.fetch_and(!flags, Relaxed)
+    }
+
+    /// Records why the connection is closing, and changes nothing else.
+    pub(crate) fn note_closing(&self, reason: CloseReason) {
+        let replace = |code: u8| {
+            let known = code.checked_sub(1).map(|it| CloseReason::ALL[it as usize]);
+            let wins = known.is_none_or(|known| reason.is_failure() && !known.is_failure());
+            wins.then_some(reason as u8 + 1)
+        };
+        let is_new = (self.0.reason.fetch_update(Relaxed, Relaxed, replace)).is_ok();
+        if is_new && reason == CloseReason::Stalled {
+            self.event_loop().shared.counters.stalled_peers.increment();
+        }
+    }
+
+    /// The output is not whole. What has been written is still delivered, but nothing more can be
+    /// written, not even EOF, and a reset follows.
+    pub(crate) fn cut_short(&self, reason: CloseReason) {
+        self.note_closing(reason);
+        self.raise(flag::CUT_SHORT);
+    }
+
+    /// Gives up the output. Every operation fails from now on, and the drop resets the connection.
+    pub(crate) fn abandon(&self, reason: CloseReason) {
+        if self.has(flag::CLOSED) {
+            return;
+        }
+        self.note_closing(reason);
+        self.raise(flag::CUT_SHORT | flag::ABANDONED);
+        let mut woken = Vec::new();
+        self.0.readiness.set(Ready::STOPPED, &mut woken);
+        woken.into_iter().for_each(panic::wake);
+    }
+
+    pub(crate) fn ends_in_reset(&self) -> bool {
+        self.has(flag::CUT_SHORT)
+    }
+
+    /// Whoever could write to the connection is being dropped. If that is not because its work is
+    /// done, the output is given up.
+    pub(crate) fn note_writer_dropped(&self) {
+        if self.has(flag::OUTPUT_ENDED | flag::ABANDONED) {
+            return;
+        }
+        if std::thread::panicking() {
+            self.abandon(CloseReason::Panicked);
+        } else if cancel::is_cancelling() || self.has(flag::MID_WRITE) && !self.ends_in_reset() {
+            self.abandon(CloseReason::Cut);
+        }
+    }
+
+    /// Fails if the connection may take no more output.
+    #[inline]
+    pub(crate) fn check_writable(&self) -> io::Result<()> {
+        match self.ends_in_reset() {
+            true => Err(self.reset_error()),
+            false => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn reset_error(&self) -> io::Error {
+        match (self.close_reason(), self.stall_timeout()) {
+            (Some(CloseReason::Stalled), Some(limit)) => {
+                timed_out(format!("the peer has taken no output for {limit:?}"))
+            }
+            (reason, _) => {
+                let reason = reason.unwrap_or(CloseReason::Aborted);
+                let problem = format!("{self} has been given up: {reason}");
+                io::Error::new(ErrorKind::ConnectionAborted, problem)
+            }
+        }
+    }
+
+    /// Replaces the blank error of an operation on a source that has been stopped.
+    #[cold]
+    pub(super) fn explain(&self, error: io::Error) -> io::Error {
+        match self.0.readiness.snapshot().has(Ready::STOPPED) {
+            true if self.has(flag::ABANDONED) => self.reset_error(),
+            true => self.event_loop().stopped_error(),
+            false => error,
+        }
+    }
+
+    /// Whether the connection is an open socket of this crate's, which ends itself when dropped.
+    pub(crate) fn has_socket(&self) -> bool {
+        self.0.socket.is_open()
+    }
+
+    /// Whether the selector has heard that the peer will send no more. If it hears so later,
+    /// `waker` is woken.
+    pub(crate) fn has_peer_closed(&self, waker: &Waker) -> bool {
+        self.has_heard(Ready::PEER_CLOSED, waker)
+    }
+
+    /// The same for a reset, which no read reports once the peer has sent EOF.
+    pub(super) fn has_failed(&self, waker: &Waker) -> bool {
+        self.has_heard(Ready::FAILED, waker) || self.has(flag::ABANDONED)
+    }
+
+    fn has_heard(&self, news: Ready, waker: &Waker) -> bool {
+        matches!(self.0.readiness.poll(news, waker), Poll::Ready(seen) if seen.has(news))
+    }
+
+    /// If the channel has been dropped, waits until the loop has carried out its ending.
+    ///
+    /// Fails if the peer stalled, so that output was given up.
+    pub(crate) async fn ending(&self) -> io::Result<()> {
+        poll_fn(|cx| self.poll_ended(cx.waker())).await;
+        match self.close_reason() {
+            Some(CloseReason::Stalled) => Err(self.reset_error()),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn poll_ended(&self, waker: &Waker) -> Poll<()> {
+        if !self.has(flag::DROPPED) || self.has(flag::CLOSED) {
+            return Poll::Ready(());
+        }
+        let mut waiting = lock(&self.extras().awaiting_close);
+        if !waiting.iter().any(|known| known.will_wake(waker)) {
+            waiting.push(waker.clone());
+        }
+        fence(SeqCst); // Pairs with the fence in `note_closed`.
+        match self.has(flag::CLOSED) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        }
+    }
+
+    pub(super) fn note_closed(&self) {
+        self.raise(flag::CLOSED);
+        fence(SeqCst); // Either `poll_ended` sees the flag, or this sees its waker.
+        if let Some(extras) = self.0.extras.get() {
+            drop(std::mem::take(&mut *lock(&extras.gathered)));
+            let waiting = std::mem::take(&mut *lock(&extras.awaiting_close));
+            waiting.into_iter().for_each(panic::wake);
+        }
+    }
+}
+
+/// The stall deadline.
+impl ChannelInfo {
+    pub(crate) fn stall_timeout(&self) -> Option<Duration> {
+        let millis = self.0.stall_millis.load(Relaxed);
+        (millis > 0).then(|| Duration::from_millis(millis.into()))
+    }
+
+    /// A limit of more than 49 days is none.
+    pub(super) fn store_stall_timeout(&self, limit: Option<Duration>) {
+        let millis = limit.and_then(|limit| limit.as_nanos().div_ceil(1_000_000).try_into().ok());
+        self.0.stall_millis.store(millis.unwrap_or(0), Relaxed);
+    }
+
+    /// The connection is closing, and its peer may from now on stall for at most `limit`.
+    pub(crate) fn limit_ending(&self, limit: Duration) {
+        if self.stall_timeout().is_none_or(|known| known > limit) {
+            self.store_stall_timeout(Some(limit.max(Duration::from_nanos(1))));
+            self.end_stall();
+        }
+    }
+
+    /// Output waits for the peer. Resolves if that has taken none for the stall timeout.
+    #[inline(never)]
+    fn poll_stall(&self, cx: &mut Context<'_>) -> Poll<io::Error> {
+        // A thread that runs no loop has no timers, and relies on the system's timeout.
+        let (Some(limit), Some(now)) = (self.stall_timeout(), local::with(|it| it.clock.now()))
+        else {
+            return Poll::Pending;
+        };
+        self.raise(flag::BLOCKED);
+        let (period, mut stall) = (limit / LOOKS_PER_TIMEOUT, lock(&self.extras().stall));
+        let begin = || Box::new((Delivery::new(now), time::sleep(period)));
+        let (delivery, timer) = &mut **stall.get_or_insert_with(begin);
+        loop {
+            ready!(Pin::new(&mut *timer).poll(cx));
+            delivery.look(now, self.queued_bytes());
+            let deadline = after(delivery.moved_at(), limit);
+            if deadline <= now {
+                break;
+            }
+            timer.reset(deadline.min(after(now, period)));
+        }
+        drop(stall);
+        self.abandon(CloseReason::Stalled);
+        Poll::Ready(self.reset_error())
+    }
+
+    pub(super) fn end_stall(&self) {
+        if self.has(flag::BLOCKED) {
+            self.lower(flag::BLOCKED);
+            let _dropped_after_the_lock = lock(&self.extras().stall).take();
+        }
+    }
+}
+
+/// Every read, write and flush of a connection is passed through one of these.
+impl ChannelInfo {
+    /// Returns whether the caller is the first to offer that. For a socket nobody is.
+    pub(crate) fn begin_tracking(&self) -> bool {
+        self.raise(flag::TRACKED) & flag::TRACKED == 0
+    }
+
+    /// For a stream that is not a socket: resolves once the connection has been abandoned.
+    pub(crate) fn poll_abandoned(&self, waker: &Waker) -> Poll<io::Error> {
+        // Such a stream is never ready, so only the stop that `abandon` sets ends this wait.
+        (self.0.readiness.poll(Ready::READ, waker)).map(|_| self.reset_error())
+    }
+
+    /// Notes the result of a read into a buffer that had `room`.
+    #[inline(always)]
+    pub(crate) fn track_read(&self, room: usize, read: io::Result<usize>) -> io::Result<usize> {
+        match read {
+            Ok(0) if room > 0 => self.note_eof().map(|()| 0),
+            Ok(count) => {
+                self.0.bytes_read.fetch_add(count as u64, Relaxed);
+                Ok(count)
+            }
+            Err(error) => Err(self.note_error(error)),
+        }
+    }
+
+    /// The system reports a broken connection once, perhaps to a write, and then only gives EOF.
+    fn note_eof(&self) -> io::Result<()> {
+        match self.close_reason().filter(|_| self.has(flag::BROKEN)) {
+            Some(CloseReason::Stalled) => return Err(ErrorKind::TimedOut.into()),
+            Some(_) => return Err(ErrorKind::ConnectionReset.into()),
+            None => self.raise(flag::INPUT_ENDED),
+        };
+        Ok(())
+    }
+
+    /// Notes the result of a write that offered `len` bytes, and keeps the stall deadline if it waits.
+    #[inline(always)]
+    pub(crate) fn track_write(
+        &self,
+        cx: &mut Context<'_>,
+        len: usize,
+        written: Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        match written {
+            Poll::Ready(written) => Poll::Ready(self.track_try_write(len, written)),
+            Poll::Pending => {
+                self.raise(flag::MID_WRITE);
+                self.track_flush(cx, Poll::Pending)
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn track_try_write(
+        &self,
+        len: usize,
+        written: io::Result<usize>,
+    ) -> io::Result<usize> {
+        let count = *written.as_ref().unwrap_or(&0);
+        self.0.bytes_written.fetch_add(count as u64, Relaxed);
+        if count < len || self.has(flag::MID_WRITE | flag::BLOCKED) {
+            self.note_uneven_write(count, len);
+        }
+        written.map_err(|error| self.note_error(error))
+    }
+
+    /// Counts bytes that the system has moved to the socket from a file or a pipe.
+    pub(super) fn note_spliced(&self, count: usize) {
+        self.0.bytes_written.fetch_add(count as u64, Relaxed);
+        self.event_loop().shared.counters.zero_copy_bytes.add(count);
+    }
+
+    #[inline(never)]
+    fn note_uneven_write(&self, count: usize, len: usize) {
+        if count < len {
+            self.raise(flag::MID_WRITE);
+        } else if count > 0 {
+            self.lower(flag::MID_WRITE);
+        }
+        if count > 0 {
+            self.end_stall();
+        }
+    }
+
+    /// Notes the result of an operation that waits until the peer has made room, such as a flush.
+    pub(crate) fn track_flush<T>(
+        &self,
+        cx: &mut Context<'_>,
+        flushed: Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        match flushed {
+            // The task has only used up its turn.
+            Poll::Pending if budget::has_refused() => Poll::Pending,
+            Poll::Pending => self.poll_stall(cx).map(Err),
+            Poll::Ready(flushed) => {
+                if !self.has(flag::MID_WRITE) {
+                    self.end_stall();
+                }
+                Poll::Ready(flushed.map_err(|error| self.note_error(error)))
+            }
+        }
+    }
+
+    #[cold]
+    pub(super) fn note_error(&self, error: io::Error) -> io::Error {
+        match error.kind() {
+            _ if self.ends_in_reset() => {}
+            ErrorKind::ConnectionReset => {
+                self.note_closing(CloseReason::PeerReset);
+                self.raise(flag::BROKEN);
+            }
+            // The peer had sent EOF before its reset, so the input is whole.
+            ErrorKind::BrokenPipe if !self.has(flag::OUTPUT_ENDED) => {
+                self.note_closing(CloseReason::PeerReset);
+            }
+            ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
+                self.note_closing(CloseReason::Stalled);
+                self.raise(flag::BROKEN);
+                let cause = || "the peer has stopped taking output, or has vanished".to_owned();
+                return Err::<(), _>(error).doing(cause).unwrap_err();
+            }
+            _ => {}
+        }
+        error
+    }
+}

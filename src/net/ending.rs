@@ -1,0 +1,327 @@
+//! How a connection ends after its channel has been dropped.
+//!
+//! Closing a socket at once would be wrong in two ways. If input is unread, or more arrives, the
+//! system resets the connection and destroys the output that it has not delivered. And if the
+//! output is not whole, the peer gets an EOF that says that it is. So the loop keeps the socket,
+//! discards its input, and closes it when that can do no harm. Most endings are over at their first
+//! step, within the drop. The others become tasks.
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, ErrorKind};
+use std::mem::ManuallyDrop;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use super::buffers;
+use super::close_reason::CloseReason;
+use super::connection::flag;
+use super::delivery::Delivery;
+use super::info::{ChannelId, ChannelInfo};
+use super::registered::Registered;
+use crate::event_loop::{TaskInfo, local};
+use crate::sync::lock;
+use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
+use crate::sys::{self, Ready, Socket, StreamKind};
+use crate::task::NewTask;
+use crate::time::{self, Sleep};
+
+/// A peer that has sent nothing for this long has stopped sending.
+const QUIET: Duration = Duration::from_millis(250);
+/// How long a peer that has all the output may go on sending. It may not read until it has finished.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// How long a loop that is stopping waits for a peer that takes none of the output in our buffers.
+const LAST_STALL: Duration = Duration::from_secs(1);
+/// No event tells of an acknowledgement, so it is looked for, after pauses that grow up to this.
+const LONGEST_PAUSE: Duration = Duration::from_millis(64);
+const READS_PER_STEP: usize = 16;
+
+/// A dropped channel's socket. Dropping this closes it.
+pub(super) struct SocketEnding<K: StreamKind> {
+    /// Only the drop takes it.
+    io: Option<Registered<Socket<K>>>,
+    /// Whether a server's task waits for this, so that a drain need not count it again.
+    is_awaited: bool,
+    /// Whether a peer that goes on sending gets [`PATIENCE`]. A client that just drops a download
+    /// wants it to stop.
+    is_patient: bool,
+    has_input_ended: bool,
+    is_over: bool,
+    /// These times are the system's: a paused clock would leave a real peer no time at all.
+    heard_at: Option<Instant>,
+    delivery: Option<Delivery>,
+    pause: Duration,
+    timer: Option<Sleep>,
+}
+
+impl<K: StreamKind> SocketEnding<K> {
+    /// Takes the socket of a channel that is being dropped.
+    pub(super) fn begin(io: Registered<Socket<K>>) {
+        let info = io.info().clone();
+        info.note_writer_dropped();
+        info.end_stall();
+        let has_input_ended = info.has(flag::INPUT_ENDED);
+        info.note_closing(match has_input_ended {
+            true => CloseReason::PeerClosed,
+            false => CloseReason::Finished,
+        });
+        let ending = Self {
+            is_awaited: info.raise(flag::DROPPED) & flag::SERVED != 0,
+            is_patient: info.has(flag::ACCEPTED | flag::OUTPUT_ENDED),
+            has_input_ended,
+            is_over: false,
+            heard_at: None,
+            delivery: None,
+            pause: Duration::ZERO,
+            timer: None,
+            io: Some(io),
+        };
+        once_judged(&info, move || ending.run());
+    }
+
+    fn run(mut self) {
+        self.step();
+        if !self.is_over {
+            let task = TaskInfo::here().named("the last output of a dropped channel");
+            let task = match self.is_awaited {
+                true => task.in_background(),
+                false => task,
+            };
+            NewTask::runtime(task).spawn(&self.info().event_loop().clone(), self);
+        }
+    }
+
+    fn io(&self) -> &Registered<Socket<K>> {
+        self.io.as_ref().expect("only the drop takes the socket")
+    }
+
+    fn info(&self) -> &ChannelInfo {
+        self.io().info()
+    }
+
+    /// Does what can be done without waiting.
+    fn step(&mut self) {
+        self.is_over = self.info().has(flag::ABANDONED | flag::BROKEN)
+            || self.try_step().unwrap_or_else(|error| {
+                if self.info().close_reason() != Some(CloseReason::PeerClosed) {
+                    self.info().note_error(error);
+                }
+                true
+            });
+    }
+
+    /// Returns whether the socket is to be closed now.
+    fn try_step(&mut self) -> io::Result<bool> {
+        let is_flushed = self.flush()?;
+        let (io, info) = (self.io(), self.info());
+        if is_flushed && !info.ends_in_reset() {
+            // After the peer's EOF nothing can provoke a reset, so the system can do the rest.
+            if self.has_input_ended {
+                return Ok(true);
+            }
+            if !info.has(flag::OUTPUT_ENDED) {
+                // The program has asked for a reset, through the socket's options.
+                if io.source().resets_on_close() {
+                    info.abandon(CloseReason::Aborted);
+                    return Ok(true);
+                }
+                info.raise(flag::OUTPUT_ENDED);
+                io.attempt(Socket::shut_down_writing)?;
+            }
+        }
+        let now = sys::now();
+        self.discard_input(now)?;
+        if self.info().0.readiness.snapshot().has(Ready::FAILED) {
+            return Err(ErrorKind::ConnectionReset.into());
+        }
+        let is_safe = is_flushed && self.has_input_ended && !self.info().ends_in_reset();
+        Ok(is_safe || self.has_waited_enough(is_flushed, now))
+    }
+
+    /// Hands the system what is in our own buffers. Returns whether it has taken all.
+    fn flush(&self) -> io::Result<bool> {
+        let io = self.io();
+        let flushed = io.attempt(|socket, cx| {
+            if io.info().has(flag::GATHERED) {
+                let mut gathered = lock(&io.info().extras().gathered);
+                while !gathered.is_empty() {
+                    socket.try_flush(cx)?;
+                    let count = socket.try_write(cx, &gathered)?;
+                    bytes::Buf::advance(&mut *gathered, count);
+                }
+            }
+            socket.try_flush(cx)
+        });
+        match flushed {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            flushed => flushed.map(|()| true),
+        }
+    }
+
+    fn discard_input(&mut self, now: Instant) -> io::Result<()> {
+        for _ in 0..READS_PER_STEP {
+            if self.has_input_ended {
+                break;
+            }
+            let read = |buf: &mut [u8]| self.io().attempt(|socket, cx| socket.try_read(cx, buf));
+            match buffers::lend(buffers::SIZE, read) {
+                Ok(0) => self.has_input_ended = true,
+                Ok(_) => self.heard_at = Some(now),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the peer has all the output and is not sending, or has run out of time.
+    fn has_waited_enough(&mut self, is_flushed: bool, now: Instant) -> bool {
+        let info = self.io().info().clone();
+        let queued = info.queued_bytes();
+        if queued.is_none() && self.delivery.is_none() && info.bytes_written() > 0 {
+            // The system does not tell what has been delivered, so silence is the only evidence.
+            (self.heard_at, self.is_patient) = (Some(now), true);
+        }
+        let delivery = self.delivery.get_or_insert_with(|| Delivery::new(now));
+        delivery.look(now, queued);
+        let still_for = now - delivery.moved_at();
+
+        let eof = info.has(flag::OUTPUT_ENDED);
+        if is_flushed && !self.io().source().could_lose(queued.unwrap_or(0), eof) {
+            let is_sending = self.heard_at.is_some_and(|heard| now - heard < QUIET);
+            return !is_sending
+                || !self.is_patient
+                || self.has_input_ended
+                || still_for >= PATIENCE;
+        }
+        let limit = info.stall_timeout();
+        if still_for < limit.unwrap_or(DEFAULT_STALL_TIMEOUT) {
+            return false;
+        }
+        // With no limit on stalls, what the system holds is left for it to deliver.
+        if limit.is_some() || !is_flushed {
+            log!(
+                debug,
+                "resetting {info}, which has not taken its last output"
+            );
+            info.abandon(CloseReason::Stalled);
+        }
+        true
+    }
+
+    /// The loop is stopping. The system delivers what it holds even after the close, but what is
+    /// still in our buffers must be handed to it now.
+    fn hurry(&mut self) {
+        loop {
+            self.step();
+            let moved_at = self.delivery.as_ref().map(Delivery::moved_at);
+            if self.is_over || self.flush().unwrap_or(true) {
+                return;
+            }
+            if sys::is_simulated() || moved_at.is_none_or(|at| sys::now() - at >= LAST_STALL) {
+                let info = self.info();
+                log!(
+                    warn,
+                    "resetting {info}, whose loop has stopped with its output unsent"
+                );
+                let task = TaskInfo::here().named("the unflushed output of a channel");
+                info.event_loop().shared.tasks.note_cut(task);
+                return info.abandon(CloseReason::Cut);
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+/// Nothing is pinned through it.
+impl<K: StreamKind> Unpin for SocketEnding<K> {}
+
+impl<K: StreamKind> Future for SocketEnding<K> {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.step();
+        if self.is_over {
+            return Poll::Ready(());
+        }
+        if !self.has_input_ended && self.io().poll(cx, Socket::poll_readable).is_ready() {
+            cx.waker().wake_by_ref();
+        }
+        if local::require("an ending").clock.is_paused() {
+            local::retry_later(cx.waker());
+            return Poll::Pending;
+        }
+        let this = &mut *self;
+        while (this.timer.as_mut()).is_none_or(|timer| Pin::new(timer).poll(cx).is_ready()) {
+            this.pause = (this.pause * 2).clamp(Duration::from_millis(1), LONGEST_PAUSE);
+            this.timer = Some(time::sleep(this.pause));
+        }
+        Poll::Pending
+    }
+}
+
+impl<K: StreamKind> Drop for SocketEnding<K> {
+    fn drop(&mut self) {
+        if !self.is_over {
+            self.hurry();
+        }
+        let Some(io) = self.io.take() else { return };
+        let info = io.info().clone();
+        if info.ends_in_reset() {
+            io.source().reset_on_close();
+        }
+        drop(io);
+        info.note_closed();
+    }
+}
+
+// A handler that fails drops its channel before its caller sees the error. So the ending of a channel
+// that is dropped in its own handler's poll is held back until that poll is over.
+
+type HeldBack = Vec<Box<dyn FnOnce()>>;
+
+thread_local! {
+    /// The channel whose handler is being polled.
+    static SERVING: Cell<Option<ChannelId>> = const { Cell::new(None) };
+    /// It is empty between polls, so it needs no destructor, and is the quicker to reach for that.
+    static HELD_BACK: RefCell<ManuallyDrop<HeldBack>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
+}
+
+/// Calls `end` now, unless the running handler's result has yet to show whether the output is whole.
+pub(super) fn once_judged(info: &ChannelInfo, end: impl FnOnce() + 'static) {
+    if SERVING.get() == Some(info.id()) && !info.has(flag::OUTPUT_ENDED | flag::ABANDONED) {
+        HELD_BACK.with_borrow_mut(|held| held.push(Box::new(end)));
+    } else {
+        end();
+    }
+}
+
+/// What a server's task does for the connection whose handler it runs.
+impl ChannelInfo {
+    pub(crate) fn begin_serving(&self) {
+        self.raise(flag::SERVED);
+    }
+
+    /// Runs `poll`, which must not unwind. If that drops the channel and `has_failed`, the peer gets
+    /// a reset behind what was written, in place of EOF.
+    #[inline]
+    pub(crate) fn serve<T>(&self, poll: impl FnOnce() -> T, has_failed: impl Fn(&T) -> bool) -> T {
+        SERVING.set(Some(self.id()));
+        let polled = poll();
+        SERVING.set(None);
+        if HELD_BACK.with_borrow(|held| !held.is_empty()) {
+            if has_failed(&polled) {
+                self.cut_short(CloseReason::Failed);
+            }
+            let held = HELD_BACK.with_borrow_mut(|held| std::mem::take(&mut **held));
+            held.into_iter().for_each(|end| end());
+        }
+        polled
+    }
+
+    /// The handler has ended. Resolves when its channel has too, unless somebody still has that.
+    pub(crate) fn poll_served(&self, waker: &Waker) -> Poll<()> {
+        self.lower(flag::SERVED);
+        self.poll_ended(waker)
+    }
+}

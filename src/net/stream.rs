@@ -1,0 +1,285 @@
+//! A connected socket, as a TCP or a Unix channel holds it.
+//!
+//! Each operation is the back end's, and is passed through the [connection](super::connection) on
+//! its way back. Dropping the socket begins its [ending](super::ending).
+
+use std::cell::Cell;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::TcpStream;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Buf;
+use socket2::SockRef;
+
+use super::buffers;
+use super::connection::flag;
+use super::ending::SocketEnding;
+use super::info::ChannelInfo;
+use super::registered::Registered;
+use crate::sync::lock;
+use crate::sys::{IoContext, Ready, Socket, StreamKind};
+
+thread_local! {
+    /// Within [`gathered`], the most output that a connection may keep. Otherwise zero.
+    static GATHERING: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Has the connections that `write` writes to keep those bytes, until they hold `limit`, in a buffer
+/// borrowed from the loop. They leave in one send at the next flush, or with the connection's ending.
+#[cfg(any(feature = "hyper", feature = "rustls"))]
+pub(crate) fn gathered<T>(limit: usize, write: impl FnOnce() -> T) -> T {
+    struct Restore(usize);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            GATHERING.set(self.0);
+        }
+    }
+
+    let _restore = Restore(GATHERING.replace(limit));
+    write()
+}
+
+/// Only the drop takes the socket out.
+pub(crate) struct StreamSocket<K: StreamKind>(Option<Registered<Socket<K>>>);
+
+impl<K: StreamKind> StreamSocket<K> {
+    pub(super) fn new(io: Registered<Socket<K>>) -> Self {
+        io.info().begin_tracking();
+        io.info().0.socket.open(io.source());
+        Self(Some(io))
+    }
+
+    /// Notes that a listener has accepted it. The system's side of `stall_timeout` is set already.
+    pub(crate) fn note_accepted(&self, stall_timeout: Option<Duration>) {
+        self.info().raise(flag::ACCEPTED);
+        self.info().store_stall_timeout(stall_timeout);
+    }
+
+    #[inline]
+    pub(super) fn registered(&self) -> &Registered<Socket<K>> {
+        self.0.as_ref().expect("only the drop takes the socket")
+    }
+
+    #[inline]
+    pub(super) fn info(&self) -> &ChannelInfo {
+        self.registered().info()
+    }
+
+    #[inline]
+    pub(super) fn source(&self) -> &Socket<K> {
+        self.registered().source()
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_read(&self, cx: &Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
+        let read = ready!((self.registered()).poll(cx, |socket, cx| socket.poll_read(cx, buf)));
+        Poll::Ready(self.info().track_read(buf.len(), read))
+    }
+
+    pub(super) fn poll_read_vectored(
+        &self,
+        cx: &Context<'_>,
+        bufs: &mut [IoSliceMut<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let read = ready!((self.registered()).poll(cx, |it, cx| it.poll_read_vectored(cx, bufs)));
+        let room = bufs.iter().map(|buf| buf.len()).sum();
+        Poll::Ready(self.info().track_read(room, read))
+    }
+
+    pub(super) fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
+        let read = (self.registered()).attempt(|socket, cx| socket.try_read(cx, buf));
+        self.info().track_read(buf.len(), read)
+    }
+
+    /// Awaits an operation that looks at the input and leaves it to be read.
+    pub(super) async fn complete_read<T>(
+        &self,
+        look: impl FnMut(&Socket<K>, IoContext<'_>) -> Poll<io::Result<T>>,
+    ) -> io::Result<T> {
+        let seen = self.registered().complete(look).await;
+        seen.map_err(|error| self.info().note_error(error))
+    }
+
+    /// Whether a write can go straight to the back end.
+    #[inline]
+    fn writes_directly(&self) -> bool {
+        GATHERING.get() == 0 && !self.info().has(flag::GATHERED | flag::CUT_SHORT)
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_write(&self, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        if !self.writes_directly() {
+            return self.poll_write_vectored(cx, &[IoSlice::new(buf)]);
+        }
+        let written = (self.registered()).poll(cx, |socket, cx| socket.poll_write(cx, buf));
+        self.info().track_write(cx, buf.len(), written)
+    }
+
+    pub(super) fn poll_write_vectored(
+        &self,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let len = bufs.iter().map(|buf| buf.len()).sum();
+        let write = || {
+            if !self.writes_directly() {
+                self.info().check_writable()?;
+                if self.gather(bufs, len) {
+                    return Poll::Ready(Ok(len));
+                }
+                ready!(self.poll_send_gathered(cx))?;
+            }
+            (self.registered()).poll(cx, |socket, cx| socket.poll_write_vectored(cx, bufs))
+        };
+        let written = write();
+        self.info().track_write(cx, len, written)
+    }
+
+    pub(super) fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
+        self.info().check_writable()?;
+        let written = match self
+            .poll_send_gathered(&Context::from_waker(std::task::Waker::noop()))?
+        {
+            Poll::Ready(()) => (self.registered()).attempt(|socket, cx| socket.try_write(cx, buf)),
+            Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
+        };
+        self.info().track_try_write(buf.len(), written)
+    }
+
+    /// Keeps `bufs`, which hold `len` bytes, if that is wanted and there is room.
+    fn gather(&self, bufs: &[IoSlice<'_>], len: usize) -> bool {
+        let (info, limit) = (self.info(), GATHERING.get());
+        if len == 0 || len > limit || info.has(flag::OUTPUT_ENDED) {
+            return false;
+        }
+        let mut gathered = lock(&info.extras().gathered);
+        if gathered.len() + len > limit {
+            return false;
+        }
+        if gathered.is_empty() {
+            *gathered = buffers::take();
+            info.raise(flag::GATHERED);
+        }
+        bufs.iter().for_each(|buf| gathered.extend_from_slice(buf));
+        true
+    }
+
+    fn poll_send_gathered(&self, cx: &Context<'_>) -> Poll<io::Result<()>> {
+        let info = self.info();
+        if !info.has(flag::GATHERED) {
+            return Poll::Ready(Ok(()));
+        }
+        let mut gathered = lock(&info.extras().gathered);
+        while !gathered.is_empty() {
+            let sent = (self.registered()).poll_free(cx, |it, cx| it.poll_write(cx, &gathered))?;
+            let Poll::Ready(count) = sent else {
+                buffers::shrink(&mut gathered);
+                return Poll::Pending;
+            };
+            match count == gathered.len() {
+                true => buffers::give_back(std::mem::take(&mut *gathered)),
+                false => gathered.advance(count),
+            }
+        }
+        info.lower(flag::GATHERED);
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline(always)]
+    pub(super) fn poll_flush(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self
+            .info()
+            .has(flag::GATHERED | flag::BLOCKED | flag::ABANDONED)
+        {
+            return self.poll_flush_slowly(cx);
+        }
+        match self.registered().poll_free(cx, Socket::poll_flush) {
+            Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
+            flushed => self.track_flush(cx, flushed),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_flush_slowly(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.info().has(flag::ABANDONED) {
+            self.info().check_writable()?;
+        }
+        match self.poll_send_gathered(cx) {
+            Poll::Ready(Ok(())) => {
+                let flushed = self.registered().poll_free(cx, Socket::poll_flush);
+                self.track_flush(cx, flushed)
+            }
+            sent => self.info().track_flush(cx, sent),
+        }
+    }
+
+    #[inline]
+    fn track_flush(
+        &self,
+        cx: &mut Context<'_>,
+        flushed: Poll<io::Result<()>>,
+    ) -> Poll<io::Result<()>> {
+        let info = self.info();
+        // On io_uring every flush waits for the end of the turn, which is no wait for the peer.
+        if flushed.is_pending() && !info.0.readiness.snapshot().has(Ready::BACKED_UP) {
+            return Poll::Pending;
+        }
+        info.track_flush(cx, flushed)
+    }
+
+    pub(super) fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let writable = self.registered().poll(cx, Socket::poll_writable);
+        self.info().track_flush(cx, writable)
+    }
+
+    pub(super) fn poll_close(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_flush(cx))?;
+        Poll::Ready(self.send_eof())
+    }
+
+    /// Sends EOF behind all that the back end has been given.
+    pub(super) fn send_eof(&self) -> io::Result<()> {
+        self.info().check_writable()?;
+        self.info().raise(flag::OUTPUT_ENDED);
+        self.registered().attempt(Socket::shut_down_writing)
+    }
+}
+
+/// Moving bytes by a system call of the caller's own, such as `splice`.
+impl StreamSocket<TcpStream> {
+    /// Repeats `send`, behind all that was written, until it does not block. The caller counts the bytes.
+    pub(super) fn poll_send_directly<T>(
+        &self,
+        cx: &mut Context<'_>,
+        send: impl FnMut(SockRef<'_>) -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        self.info().check_writable()?;
+        // Not `poll_flush`, whose success would start the stall deadline anew.
+        ready!(self.poll_send_gathered(cx))?;
+        let flushed = self.registered().poll_free(cx, Socket::poll_flush);
+        if !matches!(flushed, Poll::Ready(Ok(()))) {
+            ready!(self.track_flush(cx, flushed))?;
+        }
+        let sent = (self.registered()).poll(cx, |socket, cx| socket.poll_send_directly(cx, send));
+        self.info().track_flush(cx, sent)
+    }
+
+    /// Calls `take`, which gives its count. If a read is called for instead, this gives 0.
+    pub(super) fn poll_take_directly(
+        &self,
+        cx: &Context<'_>,
+        take: impl FnOnce(SockRef<'_>) -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        let take = || take(self.source().get_ref().into());
+        let taken = (self.registered()).poll(cx, |it, cx| Poll::Ready(it.take_directly(cx, take)));
+        taken.map(|taken| self.info().track_read(0, taken))
+    }
+}
+
+impl<K: StreamKind> Drop for StreamSocket<K> {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(SocketEnding::begin);
+    }
+}
