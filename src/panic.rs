@@ -15,7 +15,7 @@ use std::task::{Context, Poll, Waker};
 /// `tracing::$level!`, which survives a subscriber that panics. The crate logs in no other way.
 macro_rules! log {
     ($level:ident, $($event:tt)+) => {
-        if !$crate::panic::witness::is_muted()
+        if !$crate::panic::IS_MUTED.get()
             && let Err(payload) = $crate::panic::catch(|| tracing::$level!($($event)+))
         {
             $crate::panic::discard(payload);
@@ -24,6 +24,16 @@ macro_rules! log {
 }
 
 pub(crate) type Payload = Box<dyn Any + Send>;
+
+/// Takes the culprit and the message of a panic.
+type PanicObserver = fn(&dyn Display, &str);
+
+thread_local! {
+    /// Hears of every panic that is caught on this thread. A back end may set it.
+    pub(crate) static OBSERVER: Cell<Option<PanicObserver>> = const { Cell::new(None) };
+    /// Silences the log and the observer on a thread that a back end unwinds on purpose.
+    pub(crate) static IS_MUTED: Cell<bool> = const { Cell::new(false) };
+}
 
 #[inline]
 pub(crate) fn catch<T>(code: impl FnOnce() -> T) -> Result<T, Payload> {
@@ -141,51 +151,16 @@ pub(crate) fn count_in(counter: Option<Arc<AtomicU64>>) -> Option<Arc<AtomicU64>
 }
 
 fn count(culprit: &dyn Display, payload: &Payload) {
-    witness::tell(culprit, message(payload));
+    tell_observer(culprit, payload);
     if let Some(counter) = count_in(None) {
         counter.fetch_add(1, Ordering::Relaxed);
         count_in(Some(counter));
     }
 }
 
-/// A simulation hears of its threads' panics, and silences the threads that it unwinds.
-#[cfg(feature = "sim")]
-pub(crate) mod witness {
-    use super::{Cell, Display};
-
-    type Witness = fn(&dyn Display, &str);
-
-    thread_local! {
-        static WITNESS: Cell<Option<Witness>> = const { Cell::new(None) };
-        static IS_MUTED: Cell<bool> = const { Cell::new(false) };
-    }
-
-    pub(crate) fn set(witness: Option<Witness>) {
-        WITNESS.set(witness);
-        IS_MUTED.set(false);
-    }
-
-    pub(crate) fn tell(culprit: &dyn Display, message: &str) {
-        if let Some(witness) = WITNESS.get().filter(|_| !is_muted()) {
-            witness(culprit, message);
-        }
-    }
-
-    pub(crate) fn mute() {
-        IS_MUTED.set(true);
-    }
-
-    pub(crate) fn is_muted() -> bool {
-        IS_MUTED.get()
-    }
-}
-
-#[cfg(not(feature = "sim"))]
-pub(crate) mod witness {
-    pub(crate) fn tell(_culprit: &dyn std::fmt::Display, _message: &str) {}
-
-    pub(crate) const fn is_muted() -> bool {
-        false
+pub(crate) fn tell_observer(culprit: &dyn Display, payload: &Payload) {
+    if let Some(observer) = OBSERVER.get().filter(|_| !IS_MUTED.get()) {
+        observer(culprit, message(payload));
     }
 }
 

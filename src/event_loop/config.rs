@@ -17,7 +17,8 @@ pub(crate) struct LoopConfig {
     pub(crate) io_ratio: u32,
     pub(crate) max_pending_tasks: Option<usize>,
     pub(crate) busy_poll: Duration,
-    pub(crate) track_polls: bool,
+    /// A loop that has one tracks which task it is polling, for the watchdog.
+    pub(crate) stall_threshold: Option<Duration>,
     /// If the loop shares its thread with tokio: how reports name a task of tokio's.
     pub(crate) tokio_task: Option<TaskInfo>,
     /// Where the threads that work for this loop may run.
@@ -35,7 +36,7 @@ impl LoopConfig {
             io_ratio: 50,
             max_pending_tasks: None,
             busy_poll: Duration::ZERO,
-            track_polls: false,
+            stall_threshold: None,
             tokio_task: None,
             cpu_mask: CpuMask::of_this_thread(),
             shutting_down: Arc::default(),

@@ -15,7 +15,7 @@ use super::latch::Latch;
 use super::metrics::Metrics;
 use super::task_list::{PollTracker, TaskList};
 use super::tokio_runtime::TokioRuntime;
-use crate::panic::{self, Contained};
+use crate::panic::Contained;
 use crate::sync::{Mutex, Ordering, fence, lock};
 use crate::sys::{self, Backend, Selector, SelectorHandle};
 
@@ -137,7 +137,7 @@ impl EventLoop {
     /// Opens the selector. The thread starts on first use.
     pub(crate) fn open(config: LoopConfig, observer: Arc<dyn LoopObserver>) -> io::Result<Self> {
         let (owned, selector) = Selector::open(config.backend, config.tokio_task.is_none())?;
-        let poll_tracker = config.track_polls.then(Arc::default);
+        let poll_tracker = config.stall_threshold.map(|_| Arc::default());
         let shared = Arc::new(Shared {
             id: LoopId::next(),
             tokio: TokioRuntime::open(&config, poll_tracker.as_ref())?,
@@ -329,8 +329,8 @@ impl EventLoop {
 
     pub(crate) fn run_shutdown_hooks(&self) {
         let hooks = std::mem::take(&mut *lock(&self.shared.shutdown_hooks));
-        for hook in hooks.into_iter().filter(|_| !sys::thread::is_dead()) {
-            panic::contain("a shutdown hook", hook.into_inner());
+        for hook in hooks {
+            sys::thread::run_hook("a shutdown hook", || hook.into_inner()());
         }
     }
 

@@ -7,11 +7,11 @@ thread_local! {
     static CURRENT: Cell<LoopId> = const { Cell::new(LoopId(0)) };
 }
 
-/// Never used twice.
+/// A number that no other loop has had. A later loop has a higher one.
 ///
 /// Tasks and timers hold an id rather than a handle, which spares each of them two updates of a
 /// reference count that they all share.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LoopId(pub(super) u64);
 
 impl LoopId {

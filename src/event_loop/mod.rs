@@ -9,7 +9,7 @@ pub(crate) mod cancel;
 pub(crate) mod clock;
 mod config;
 mod counters;
-mod directory;
+pub(crate) mod directory;
 mod driver;
 mod error;
 mod handle;
@@ -31,8 +31,6 @@ mod tokio_runtime;
 
 pub(crate) use cancel::{Runnable, TaskMeta};
 pub(crate) use config::LoopConfig;
-#[cfg(feature = "sim")]
-pub(crate) use directory::running_loops;
 pub(crate) use driver::Driver;
 pub use error::SpawnError;
 pub(crate) use handle::LoopObserver;

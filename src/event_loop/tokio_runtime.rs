@@ -63,7 +63,6 @@ mod present {
             let Some(tokio_task) = config.tokio_task.clone() else {
                 return Ok(Self(Mutex::new(ABSENT)));
             };
-            crate::sys::refuse_if_simulated("`with_tokio`")?;
             TokioWatch::check_support()?;
             let (mut builder, cpu_mask) = (Builder::new_current_thread(), config.cpu_mask);
             builder.enable_all().thread_name("tokio-blocking");

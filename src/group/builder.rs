@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fmt, io, thread};
+use std::{fmt, io};
 
 use super::chooser::{self, Chooser};
 use super::event_loop_group::EventLoopGroup;
@@ -15,10 +15,8 @@ use crate::event_loop::{EventLoop, LoopConfig, TaskInfo};
 use crate::io_error::invalid;
 use crate::panic::Contained;
 use crate::sync::lock;
-use crate::sys::thread::{CpuMask, available_cpus};
+use crate::sys::thread::CpuMask;
 use crate::sys::{self, Backend, Serial};
-
-const THREADS_VARIABLE: &str = "LOOPGROUP_THREADS";
 
 type ChooserFactory = Box<dyn Fn(&[EventLoop]) -> Box<dyn Chooser> + Send>;
 
@@ -42,7 +40,6 @@ pub struct GroupBuilder {
     backend: Option<Backend>,
     config: LoopConfig,
     threads: ThreadConfig,
-    stall_threshold: Option<Duration>,
     chooser: ChooserFactory,
     on_stall: Option<StallHandler>,
     shutdown_timeout: Duration,
@@ -84,7 +81,6 @@ impl GroupBuilder {
             size: 0,
             backend: None,
             threads: ThreadConfig::default(),
-            stall_threshold: None,
             config: LoopConfig::named(format!("loopgroup-{}", GROUPS.next() + 1)),
             chooser: Box::new(chooser::round_robin),
             on_stall: None,
@@ -225,7 +221,7 @@ impl GroupBuilder {
     /// duration has doubled. Reports are `tracing` warnings, unless there is an
     /// [`on_stall`](Self::on_stall) callback. The watchdog sleeps while the loops do.
     pub fn stall_threshold(mut self, threshold: Duration) -> Self {
-        self.stall_threshold = Some(threshold);
+        self.config.stall_threshold = Some(threshold);
         self
     }
 
@@ -277,10 +273,9 @@ impl GroupBuilder {
     /// Fails if a setting, `LOOPGROUP_THREADS` or `LOOPGROUP_BACKEND` is invalid, if the back end
     /// is not available, or if a selector cannot be opened. The earlier ones are then closed.
     pub fn build(mut self) -> io::Result<EventLoopGroup> {
-        let size = if self.size == 0 {
-            default_size()?
-        } else {
-            self.size
+        let size = match self.size {
+            0 => sys::thread::default_count()?,
+            size => size,
         };
         self.backend = Some(self.backend.map_or_else(Backend::from_env, Ok)?);
         let make_chooser = std::mem::replace(&mut self.chooser, Box::new(chooser::round_robin));
@@ -299,33 +294,20 @@ impl GroupBuilder {
         max_channels: usize,
     ) -> io::Result<ThreadPerChannelGroup> {
         if max_channels == 0 {
-            return Err(invalid(
-                "max_channels is 0: it must be at least 1".to_owned(),
-            ));
+            return Err(invalid("max_channels is 0: it must be at least 1"));
         }
-        Ok(ThreadPerChannelGroup::assemble(
-            self.start(0)?,
-            max_channels,
-        ))
+        let owner = self.start(0)?;
+        Ok(ThreadPerChannelGroup::assemble(owner, max_channels))
     }
 
     fn start(mut self, size: usize) -> io::Result<OwnedLoops> {
-        if crate::sys::is_simulated() {
-            // The one would cost real time, and the other would make the run depend on the machine.
-            self.config.busy_poll = Duration::ZERO;
-            self.threads.cpus.clear();
-        }
         self.check()?;
+        self.config.busy_poll = sys::thread::spin_time(self.config.busy_poll);
         self.config.backend = self.backend.unwrap_or_default();
         self.config.cpu_mask = CpuMask::of_this_thread();
         let name = format!("group {}", self.config.name);
         let drain = Drain::new(name, self.shutdown_timeout, self.quiet_period);
-        let loops = Arc::new(Loops::new(
-            self.config,
-            self.threads,
-            drain,
-            self.stall_threshold,
-        ));
+        let loops = Arc::new(Loops::new(self.config, self.threads, drain));
         for _ in 0..size {
             loops.add(&mut lock(&loops.list), size)?;
         }
@@ -334,64 +316,24 @@ impl GroupBuilder {
     }
 
     fn check(&self) -> io::Result<()> {
-        let LoopConfig {
-            name,
-            io_ratio,
-            max_pending_tasks,
-            ..
-        } = &self.config;
-        let stall_threshold = self.stall_threshold;
+        let (config, least) = (&self.config, watchdog::LEAST_THRESHOLD);
+        let (name, io_ratio, stall_threshold) =
+            (&config.name, config.io_ratio, config.stall_threshold);
         let problem = if name.contains('\0') {
             format!("the name {name:?} contains a NUL, which a thread's name cannot")
-        } else if !(1..=99).contains(io_ratio) {
+        } else if !(1..=99).contains(&io_ratio) {
             format!("io_ratio is {io_ratio}: it must be from 1 to 99")
-        } else if *max_pending_tasks == Some(0) {
+        } else if config.max_pending_tasks == Some(0) {
             "max_pending_tasks is 0: it must be at least 1".to_owned()
-        } else if let Some(threshold) =
-            stall_threshold.filter(|threshold| *threshold < watchdog::LEAST_THRESHOLD)
-        {
-            format!(
-                "stall_threshold is {threshold:?}: it must be at least {:?}",
-                watchdog::LEAST_THRESHOLD
-            )
+        } else if let Some(threshold) = stall_threshold.filter(|it| *it < least) {
+            format!("stall_threshold is {threshold:?}: it must be at least {least:?}")
         } else if self.on_stall.is_some() && stall_threshold.is_none() {
             "on_stall needs a stall_threshold".to_owned()
         } else {
-            return check_cpus(&self.threads.cpus);
+            return sys::thread::check_cpus(&self.threads.cpus);
         };
         Err(invalid(problem))
     }
-}
-
-fn check_cpus(wanted: &[usize]) -> io::Result<()> {
-    if wanted.is_empty() {
-        return Ok(());
-    }
-    let available: Vec<usize> = available_cpus();
-    match wanted.iter().find(|cpu| !available.contains(cpu)) {
-        Some(cpu) => Err(invalid(format!(
-            "cannot pin to CPU {cpu}: the available ones are {available:?}"
-        ))),
-        None => Ok(()),
-    }
-}
-
-fn default_size() -> io::Result<usize> {
-    if sys::is_simulated() {
-        // A seed gives the same run on every machine.
-        return Ok(2);
-    }
-    let configured = match env::var_os(THREADS_VARIABLE).filter(|value| !value.as_encoded_bytes().trim_ascii().is_empty()) {
-        None => 0,
-        Some(value) => value.to_str().and_then(|text| text.trim().parse().ok()).ok_or_else(|| {
-            invalid(format!("{THREADS_VARIABLE} is {value:?}: it must be a number of threads, or 0 for the default"))
-        })?,
-    };
-    Ok(if configured > 0 {
-        configured
-    } else {
-        2 * thread::available_parallelism().map_or(1, usize::from)
-    })
 }
 
 impl fmt::Debug for GroupBuilder {

@@ -36,7 +36,10 @@ impl fmt::Display for TaskDump {
 }
 
 pub(super) async fn dump(group: &Loops) -> TaskDump {
-    let deadline = clock::after(time::now(), group.stall_threshold.unwrap_or(PATIENCE));
+    let deadline = clock::after(
+        time::now(),
+        group.config.stall_threshold.unwrap_or(PATIENCE),
+    );
     // A task is listed once it has been polled. When a task that went to the back of a loop's
     // queue has ended, that is true of all that were spawned before.
     let info = TaskInfo::here().named("task dump").in_background();

@@ -22,28 +22,20 @@ pub(crate) struct Loops {
     pub(super) list: Mutex<Vec<EventLoop>>,
     /// Woken when a loop is added.
     pub(super) watchdog: OnceLock<Waker>,
-    pub(super) stall_threshold: Option<Duration>,
     sealed: AtomicBool,
     stopped: AtomicBool,
 }
 
 impl Loops {
-    pub(super) fn new(
-        mut config: LoopConfig,
-        threads: ThreadConfig,
-        drain: Drain,
-        stall_threshold: Option<Duration>,
-    ) -> Self {
+    pub(super) fn new(mut config: LoopConfig, threads: ThreadConfig, drain: Drain) -> Self {
         let drain = Arc::new(drain);
         config.shutting_down = drain.begun.clone();
-        config.track_polls = stall_threshold.is_some();
         Self {
             config,
             observer: GroupObserver::new(threads, drain.clone()),
             drain,
             list: Mutex::default(),
             watchdog: OnceLock::new(),
-            stall_threshold,
             sealed: AtomicBool::new(false),
             stopped: AtomicBool::new(false),
         }

@@ -1,8 +1,7 @@
 //! The threads of a group's loops, from their lazy start to their exit.
 
 use std::cell::Cell;
-use std::sync::{Arc, Weak, mpsc};
-use std::time::Duration;
+use std::sync::{Arc, Weak};
 use std::{fmt, io, thread};
 
 use crate::drain::Drain;
@@ -12,8 +11,6 @@ use crate::sync::{AtomicBool, AtomicUsize, Ordering};
 use crate::sys;
 use crate::sys::thread::Seat;
 
-/// If a factory's thread has not begun to exit this long after its loop ended, it has other work.
-const EXIT_WAIT: Duration = Duration::from_millis(200);
 const NEVER_RUN: &str = "the thread factory dropped the loop without running it";
 
 type ThreadFactory = Box<dyn Fn(LoopThread) -> io::Result<()> + Send + Sync>;
@@ -117,12 +114,10 @@ pub struct LoopThread {
     seat: Seat,
 }
 
-// Thread-locals are dropped in the reverse order of their first use.
 thread_local! {
-    /// First used before the loop's code runs, and so dropped after all that this code has used.
+    /// Thread-locals are dropped in the reverse order of their first use. This one is used before the
+    /// loop runs any code, so the loop terminates after that code's thread-locals have been dropped.
     static DROPPED_LAST: Cell<Option<TerminateOnDrop>> = const { Cell::new(None) };
-    /// First used after the loop has stopped, so its drop tells that the thread has begun to exit.
-    static DROPPED_FIRST: Cell<Option<mpsc::Sender<()>>> = const { Cell::new(None) };
 }
 
 struct TerminateOnDrop(EventLoop);
@@ -175,14 +170,16 @@ impl LoopThread {
                 self.event_loop.declare_dead(cause.to_string());
             }
             driver.tear_down();
-            for hook in (self.group.threads.on_stop.iter()).filter(|_| !sys::thread::is_dead()) {
-                panic::contain("a thread stop hook", || hook(&self.event_loop));
+            for hook in &self.group.threads.on_stop {
+                sys::thread::run_hook("a thread stop hook", || hook(&self.event_loop));
             }
         });
         drop(entered);
         self.event_loop.mark_exiting();
         if self.group.threads.factory.is_some() {
-            self.terminate_unless_exiting();
+            // The factory's thread may go on to other work, and never drop `DROPPED_LAST`.
+            let event_loop = self.event_loop.clone();
+            sys::thread::unless_exiting(move || event_loop.terminate());
         }
     }
 
@@ -205,23 +202,6 @@ impl LoopThread {
             .map_err(|cause| io::Error::other(format!("{cause} (in a thread start hook)")))?;
         run_until(driver, || event_loop.is_stopping(), cancel::run)
             .map_err(|error| io::Error::other(format!("its selector failed: {error}")))
-    }
-
-    /// Only another thread can tell that this one does not exit.
-    fn terminate_unless_exiting(&self) {
-        if sys::is_simulated() {
-            return self.event_loop.terminate();
-        }
-        let ((exiting, heard), event_loop) = (mpsc::channel(), self.event_loop.clone());
-        DROPPED_FIRST.set(Some(exiting));
-        let waiting = sys::thread::spawn("loopgroup-stop", move || {
-            if heard.recv_timeout(EXIT_WAIT) == Err(mpsc::RecvTimeoutError::Timeout) {
-                event_loop.terminate();
-            }
-        });
-        if waiting.is_err() {
-            self.event_loop.terminate();
-        }
     }
 }
 

@@ -60,7 +60,7 @@ impl fmt::Display for Stall {
 
 /// Starts the watchdog if the group has asked for one. It ends when the group has terminated.
 pub(super) fn start(group: &Arc<Loops>, on_stall: Option<StallHandler>) -> io::Result<()> {
-    let Some(threshold) = group.stall_threshold else {
+    let Some(threshold) = group.config.stall_threshold else {
         return Ok(());
     };
     let on_stall = on_stall.unwrap_or_else(|| Box::new(|stall| log!(warn, "{stall}")));

@@ -3,17 +3,15 @@
 #[cfg(unix)]
 mod stream;
 
-use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::{fmt, io};
 
 use futures_core::Stream;
 
 use crate::sys::signal::StopGuard;
 #[cfg(windows)]
 use crate::sys::signal::{StopRequests, stop_requests};
-#[cfg(feature = "sim")]
-use crate::sys::sim_backend::{SIGINT, SIGTERM, SimSignals, SimThread};
 #[cfg(unix)]
 pub use stream::{Signal, Signals};
 #[cfg(unix)]
@@ -44,46 +42,30 @@ use stream::{Signals as StopRequests, stop_requests};
 /// Fails if the calling thread runs no loop, or if the handlers cannot be installed.
 pub fn shutdown() -> io::Result<ShutdownSignal> {
     crate::event_loop::local::check("`signal::shutdown`")?;
-    #[cfg(feature = "sim")]
-    if let Some(sim) = SimThread::current() {
-        let signals = sim.seat.process.catch(vec![SIGINT, SIGTERM], true);
-        return Ok(ShutdownSignal(Some(StopListener::Simulated(signals))));
-    }
-    Ok(ShutdownSignal(Some(StopListener::System {
-        requests: stop_requests()?,
-        _guard: StopGuard::new()?,
-    })))
-}
-
-#[derive(Debug)]
-enum StopListener {
-    /// The order of the fields matters. On Unix a signal can wake the task while another thread is
-    /// still in the handler, and has yet to see that the signal is awaited. Dropping `requests` waits
-    /// for that thread, so the guard goes second, or the first signal would end the process.
-    System {
-        requests: StopRequests,
-        _guard: StopGuard,
-    },
-    #[cfg(feature = "sim")]
-    Simulated(SimSignals),
+    Ok(ShutdownSignal(Some((stop_requests()?, StopGuard::new()?))))
 }
 
 /// The future of [`shutdown`]. On Unix it also resolves if the loop that it was made on stops.
-#[derive(Debug)]
 #[must_use = "dropping it lets the next signal end the process"]
-pub struct ShutdownSignal(Option<StopListener>);
+pub struct ShutdownSignal(
+    /// The order of the two matters. On Unix a signal can wake the task while another thread is still
+    /// in the handler, and has yet to see that the signal is awaited. Dropping the requests waits for
+    /// that thread, so the guard goes second, or the first signal would end the process.
+    Option<(StopRequests, StopGuard)>,
+);
+
+impl fmt::Debug for ShutdownSignal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ShutdownSignal").finish_non_exhaustive()
+    }
+}
 
 impl Future for ShutdownSignal {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        match &mut self.0 {
-            Some(StopListener::System { requests, .. }) => {
-                _ = ready!(Pin::new(requests).poll_next(cx))
-            }
-            #[cfg(feature = "sim")]
-            Some(StopListener::Simulated(signals)) => _ = ready!(signals.poll_next(cx.waker())),
-            None => {}
+        if let Some((requests, _)) = &mut self.0 {
+            ready!(Pin::new(requests).poll_next(cx));
         }
         self.0 = None;
         Poll::Ready(())

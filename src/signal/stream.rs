@@ -9,12 +9,13 @@ use std::{fmt, io};
 
 use futures_core::Stream;
 
+use crate::event_loop::local;
 use crate::io_error::{Doing, invalid};
 use crate::net::Registered;
 use crate::sys::Socket;
-use crate::sys::signal::{SignalPipe, consts, is_catchable, signal_name};
-#[cfg(feature = "sim")]
-use crate::sys::sim_backend::{SimSignals, SimThread};
+use crate::sys::signal::{
+    STOP_SIGNALS, SignalPipe, SignalSource, consts, is_catchable, signal_name,
+};
 
 /// A Unix signal.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -75,18 +76,7 @@ impl fmt::Debug for Signal {
 /// # std::io::Result::Ok(()) })?;
 /// # std::io::Result::Ok(())
 /// ```
-pub struct Signals(SignalSource);
-
-enum SignalSource {
-    System {
-        /// The reading end of `pipe`. A byte there says that signals may be pending.
-        io: Registered<Socket<UnixStream>>,
-        pipe: SignalPipe,
-        received: VecDeque<Signal>,
-    },
-    #[cfg(feature = "sim")]
-    Simulated(SimSignals),
-}
+pub struct Signals(SignalSource<PipedSignals>);
 
 impl Signals {
     /// Catches `signals` from this call on, through the current loop.
@@ -100,23 +90,9 @@ impl Signals {
         if let Some(signal) = signals.iter().find(|signal| !is_catchable(signal.0)) {
             return Err(invalid(format!("{signal:?} cannot be caught")));
         }
-        #[cfg(feature = "sim")]
-        if let Some(sim) = SimThread::current() {
-            crate::event_loop::local::check("`Signals::new`")?;
-            let numbers = signals.iter().map(|signal| signal.0).collect();
-            return Ok(Self(SignalSource::Simulated(
-                sim.seat.process.catch(numbers, false),
-            )));
-        }
-        let pipe = SignalPipe::new()?;
-        let io = Registered::socket(pipe.reader()?, None)?;
-        // Catching comes last, because a signal never gets its default action back.
-        for signal in signals {
-            pipe.catch(signal.0)
-                .doing(|| format!("cannot catch {signal:?}"))?;
-        }
-        let received = VecDeque::new();
-        Ok(Self(SignalSource::System { io, pipe, received }))
+        local::check("`Signals::new`")?;
+        let numbers = Vec::from_iter(signals.into_iter().map(Signal::as_raw));
+        SignalSource::new(&numbers, || PipedSignals::new(&numbers)).map(Self)
     }
 
     /// Waits for the next signal. Returns `None` once the stream's loop has stopped.
@@ -133,36 +109,56 @@ impl Stream for Signals {
     type Item = Signal;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Signal>> {
-        match &mut self.0 {
-            SignalSource::System { io, pipe, received } => {
-                while received.is_empty() {
-                    let read = io.poll(cx, |reader, cx| reader.poll_read(cx, &mut [0]));
-                    if !matches!(ready!(read), Ok(1)) {
-                        break;
-                    }
-                    received.extend(pipe.pending().map(Signal));
-                }
-                Poll::Ready(received.pop_front())
-            }
-            #[cfg(feature = "sim")]
-            SignalSource::Simulated(signals) => {
-                signals.poll_next(cx.waker()).map(|it| Some(Signal(it)))
-            }
-        }
+        Pin::new(&mut self.0)
+            .poll_next(cx)
+            .map(|number| number.map(Signal))
     }
 }
 
 impl fmt::Debug for Signals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let source: &dyn fmt::Debug = match &self.0 {
-            SignalSource::System { io, .. } => io.info(),
-            #[cfg(feature = "sim")]
-            SignalSource::Simulated(signals) => signals,
-        };
-        f.debug_tuple("Signals").field(source).finish()
+        f.debug_struct("Signals").finish_non_exhaustive()
     }
 }
 
 pub(super) fn stop_requests() -> io::Result<Signals> {
-    Signals::new([Signal::INTERRUPT, Signal::TERMINATE])
+    Signals::new(STOP_SIGNALS.map(Signal))
+}
+
+/// The system's signals, whose handlers wake the current loop through a pipe.
+struct PipedSignals {
+    /// The reading end of `pipe`. A byte there says that signals may be pending.
+    io: Registered<Socket<UnixStream>>,
+    pipe: SignalPipe,
+    received: VecDeque<i32>,
+}
+
+impl PipedSignals {
+    fn new(signals: &[i32]) -> io::Result<Self> {
+        let pipe = SignalPipe::new()?;
+        let io = Registered::socket(pipe.reader()?, None)?;
+        // Catching comes last, because a signal never gets its default action back.
+        for &signal in signals {
+            pipe.catch(signal)
+                .doing(|| format!("cannot catch {:?}", Signal(signal)))?;
+        }
+        let received = VecDeque::new();
+        Ok(Self { io, pipe, received })
+    }
+}
+
+impl Stream for PipedSignals {
+    type Item = i32;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<i32>> {
+        let Self { io, pipe, received } = &mut *self;
+        while received.is_empty() {
+            let read = io.poll(cx, |reader, cx| reader.poll_read(cx, &mut [0]));
+            if !matches!(ready!(read), Ok(1)) {
+                break;
+            }
+            received.extend(pipe.pending());
+        }
+        Poll::Ready(received.pop_front())
+    }
 }

@@ -5,7 +5,8 @@ use std::error::Error;
 use std::fmt;
 use std::time::Duration;
 
-use crate::event_loop::running_loops;
+use crate::event_loop::EventLoop;
+use crate::event_loop::directory::DIRECTORY;
 use crate::sys::SelectorHandle;
 use crate::sys::sim_backend::{Halt, World, ip_of};
 
@@ -137,7 +138,9 @@ fn older_landmarks(landmarks: &VecDeque<(usize, String)>, count: usize) -> Box<[
 /// A line for each task of each running process.
 fn waiting_tasks(world: &World) -> String {
     let mut text = String::new();
-    for event_loop in running_loops() {
+    let mut loops = Vec::from_iter(DIRECTORY.iter().flat_map(|shard| shard.read().clone()));
+    loops.sort_by_key(EventLoop::id);
+    for event_loop in loops {
         let SelectorHandle::Sim(handle) = &event_loop.shared.selector else {
             continue;
         };

@@ -15,6 +15,7 @@ macro_rules! if_simulated {
 }
 
 mod backend;
+pub(crate) mod blocking_pool;
 pub(crate) mod descriptors;
 mod link;
 pub(crate) mod lookup;

@@ -21,11 +21,11 @@ pub(crate) enum Selector {
 }
 
 impl Selector {
-    /// A loop that `_waits_itself` blocks nowhere but in [`wait`](Self::wait).
-    pub(crate) fn open(
-        backend: Backend,
-        _waits_itself: bool,
-    ) -> io::Result<(Self, SelectorHandle)> {
+    /// A loop that `waits_itself` blocks nowhere but in [`wait`](Self::wait). Any other waits in tokio.
+    pub(crate) fn open(backend: Backend, waits_itself: bool) -> io::Result<(Self, SelectorHandle)> {
+        if !waits_itself {
+            super::refuse_if_simulated("`with_tokio`")?;
+        }
         if_simulated!(sim => {
             let (selector, handle) = SimSelector::open(&sim);
             Ok((Self::Sim(selector), SelectorHandle::Sim(handle)))
@@ -37,7 +37,7 @@ impl Selector {
             }
             #[cfg(all(feature = "io-uring", target_os = "linux"))]
             Backend::IoUring => {
-                let (selector, handle) = UringSelector::open(_waits_itself)?;
+                let (selector, handle) = UringSelector::open(waits_itself)?;
                 Ok((Self::Uring(selector.into()), SelectorHandle::Uring(handle)))
             }
             #[cfg(not(all(feature = "io-uring", target_os = "linux")))]

@@ -1,16 +1,46 @@
 //! Starting and parking threads, and the CPUs that they may run on.
 
-use std::io;
-use std::sync::Arc;
+use std::cell::{Cell, LazyCell};
+use std::sync::{Arc, mpsc};
 use std::task::Wake;
 use std::thread::{self, Builder, Thread};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+use std::{env, io};
 
 #[cfg(target_os = "linux")]
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 #[cfg(feature = "sim")]
 use super::sim_backend::{Bell, SimSeat};
+use crate::io_error::invalid;
+use crate::panic;
+
+const THREADS_VARIABLE: &str = "LOOPGROUP_THREADS";
+/// A thread that has not begun to exit this long after it could have is taken to have other work.
+const EXIT_WAIT: Duration = Duration::from_millis(200);
+
+/// `LOOPGROUP_THREADS`, or else twice the available cores.
+pub(crate) fn default_count() -> io::Result<usize> {
+    if_simulated!(_ => Ok(2)); // A seed must give the same run on every machine.
+    let value = env::var_os(THREADS_VARIABLE).unwrap_or_default();
+    let text = value.to_string_lossy();
+    match Some(text.trim())
+        .filter(|it| !it.is_empty())
+        .map(str::parse)
+    {
+        None | Some(Ok(0)) => Ok(2 * thread::available_parallelism().map_or(1, usize::from)),
+        Some(Ok(count)) => Ok(count),
+        Some(Err(_)) => Err(invalid(format!(
+            "{THREADS_VARIABLE} is {value:?}: it must be a number of threads, or 0 for the default"
+        ))),
+    }
+}
+
+/// How long a thread that would like to spin for `wanted` may do so.
+pub(crate) fn spin_time(wanted: Duration) -> Duration {
+    if_simulated!(_ => Duration::ZERO); // Virtual time would pass a microsecond at a time.
+    wanted
+}
 
 /// Starts one of the runtime's own threads.
 pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<Unparker> {
@@ -47,10 +77,34 @@ impl Seat {
     }
 }
 
-/// Whether the calling thread is being unwound at the end of its simulation, and must run no hook.
-pub(crate) fn is_dead() -> bool {
-    if_simulated!(sim => sim.is_over());
-    false
+/// Runs a user's hook and contains its panic. The thread of a simulated process that has ended is
+/// unwound only to free its memory, and runs no hook.
+pub(crate) fn run_hook(culprit: &str, hook: impl FnOnce()) {
+    #[cfg(feature = "sim")]
+    if super::sim_backend::SimThread::current().is_some_and(|sim| sim.is_over()) {
+        return;
+    }
+    panic::contain(culprit, hook);
+}
+
+/// Calls `fallback` unless the calling thread begins to exit soon. Only another thread can tell
+/// that, so if none can be started the call is made at once.
+pub(crate) fn unless_exiting(fallback: impl Fn() + Clone + Send + 'static) {
+    thread_local! {
+        /// Thread-locals are dropped in the reverse order of their first use, so this one goes first.
+        static EXITING: Cell<Option<mpsc::Sender<()>>> = const { Cell::new(None) };
+    }
+    if_simulated!(_ => fallback());
+    let ((exiting, heard), later) = (mpsc::channel(), fallback.clone());
+    EXITING.set(Some(exiting));
+    let waiting = spawn("loopgroup-stop", move || {
+        if heard.recv_timeout(EXIT_WAIT) == Err(mpsc::RecvTimeoutError::Timeout) {
+            later();
+        }
+    });
+    if waiting.is_err() {
+        fallback();
+    }
 }
 
 /// Blocks until the thread is unparked or the time has come, or perhaps less long.
@@ -111,6 +165,19 @@ pub(crate) fn pin_to(cpu: usize) -> bool {
             sched_setaffinity(None, &cpus).is_ok()
         }
         _ => core_affinity::set_for_current(core_affinity::CoreId { id: cpu }),
+    }
+}
+
+/// Fails if the calling thread could not be pinned to each of `wanted`.
+pub(crate) fn check_cpus(wanted: &[usize]) -> io::Result<()> {
+    if_simulated!(_ => Ok(())); // Nothing is pinned there.
+    let available = LazyCell::new(available_cpus);
+    match wanted.iter().find(|cpu| !available.contains(cpu)) {
+        Some(cpu) => Err(invalid(format!(
+            "cannot pin to CPU {cpu}: the available ones are {:?}",
+            *available
+        ))),
+        None => Ok(()),
     }
 }
 

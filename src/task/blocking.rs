@@ -7,10 +7,10 @@ use std::pin::Pin;
 use futures_channel::oneshot;
 
 use super::join::JoinHandle;
-use super::pool::POOL;
 use super::spawn::NewTask;
 use crate::event_loop::{EventLoop, LoopId, TaskInfo, local};
 use crate::panic::{self, Contained};
+use crate::sys::blocking_pool::POOL;
 
 /// Runs a closure that blocks or computes for long on a thread outside the loops.
 ///
@@ -61,8 +61,8 @@ where
     POOL.submit(Box::new(move || {
         let running = origin.map(RunningJob::begin);
         let wanted = Some(job).filter(|_| !done.is_canceled());
-        // A simulation must hear of a panic even if nobody awaits the job.
-        let tell = |payload: &_| panic::witness::tell(&"a blocking job", panic::message(payload));
+        // The panic is logged by the task that awaits the job, but that task may be gone.
+        let tell = |payload: &_| panic::tell_observer(&"a blocking job", payload);
         let result =
             wanted.map(|job| Contained::new(panic::catch(job.into_inner()).inspect_err(tell)));
         drop(running);
@@ -78,7 +78,7 @@ where
         });
         let outcome = outcome
             .await
-            .expect("no thread could be started for a simulated job")
+            .expect("the pool drops only a job for which it will never have a thread")
             .into_inner();
         drop(hold);
         outcome.unwrap_or_else(|payload| resume_unwind(payload))

@@ -28,7 +28,6 @@ mod join_error;
 mod join_queue;
 mod join_set;
 mod loop_bound;
-mod pool;
 mod scope;
 mod shutting_down;
 mod spawner;

@@ -7,8 +7,13 @@ mod unix;
 mod windows;
 
 use std::io;
-use std::sync::{Mutex, PoisonError};
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
+use futures_core::Stream;
+
+#[cfg(feature = "sim")]
+use super::sim_backend::{Process, SimSignals};
 pub(super) use stop::StopState;
 #[cfg(unix)]
 use unix::install_stop_handler;
@@ -16,36 +21,72 @@ use unix::install_stop_handler;
 pub(crate) use unix::{SignalPipe, consts, is_catchable, signal_name};
 #[cfg(windows)]
 use windows::install_stop_handler;
+
+/// The numbers of `SIGINT` and `SIGTERM`, which a simulation has on Windows too.
+pub(crate) const STOP_SIGNALS: [i32; 2] = [2, 15];
+
+/// A stream that ends at the next request to stop.
 #[cfg(windows)]
-pub(crate) use windows::{StopRequests, stop_requests};
+pub(crate) type StopRequests = SignalSource<futures_channel::mpsc::UnboundedReceiver<i32>>;
+
+#[cfg(windows)]
+pub(crate) fn stop_requests() -> io::Result<StopRequests> {
+    SignalSource::new(&STOP_SIGNALS, || Ok(windows::subscribe()))
+}
 
 static STOP: StopState = StopState::new();
 
-/// How many guards exist. `None` until the handler has been installed, which is for good.
-static GUARDS: Mutex<Option<usize>> = Mutex::new(None);
+/// The numbers of the signals that the process receives: from `S`, or from a simulation.
+pub(crate) enum SignalSource<S> {
+    System(S),
+    #[cfg(feature = "sim")]
+    Simulated(SimSignals),
+}
+
+impl<S> SignalSource<S> {
+    /// `catch` must catch the real `_signals`.
+    pub(crate) fn new(_signals: &[i32], catch: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
+        if_simulated!(sim => Ok(Self::Simulated(sim.seat.process.catch(_signals))));
+        catch().map(Self::System)
+    }
+}
+
+impl<S: Stream<Item = i32> + Unpin> Stream for SignalSource<S> {
+    type Item = i32;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<i32>> {
+        match &mut *self {
+            Self::System(signals) => Pin::new(signals).poll_next(cx),
+            #[cfg(feature = "sim")]
+            Self::Simulated(signals) => signals.poll_next(cx.waker()).map(Some),
+        }
+    }
+}
 
 /// Keeps the next request to stop from ending the process.
-#[derive(Debug)]
-pub(crate) struct StopGuard(());
+pub(crate) enum StopGuard {
+    System,
+    #[cfg(feature = "sim")]
+    Simulated(std::sync::Arc<Process>),
+}
 
 impl StopGuard {
     pub(crate) fn new() -> io::Result<Self> {
-        let mut guards = GUARDS.lock().unwrap_or_else(PoisonError::into_inner);
-        STOP.set_awaited(true);
-        if guards.is_none() {
-            install_stop_handler(&STOP).inspect_err(|_| STOP.set_awaited(false))?;
-        }
-        *guards.get_or_insert(0) += 1;
-        Ok(Self(()))
+        if_simulated!(sim => {
+            let process = sim.seat.process.clone();
+            process.stop.add_guard(|| Ok(())).map(|()| Self::Simulated(process))
+        });
+        STOP.add_guard(|| install_stop_handler(&STOP))?;
+        Ok(Self::System)
     }
 }
 
 impl Drop for StopGuard {
     fn drop(&mut self) {
-        let mut guards = GUARDS.lock().unwrap_or_else(PoisonError::into_inner);
-        *guards = guards.map(|count| count - 1);
-        if *guards == Some(0) {
-            STOP.set_awaited(false);
+        match self {
+            Self::System => STOP.remove_guard(),
+            #[cfg(feature = "sim")]
+            Self::Simulated(process) => process.stop.remove_guard(),
         }
     }
 }

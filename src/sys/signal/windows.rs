@@ -15,18 +15,16 @@ use super::stop::StopState;
 const INTERRUPTED: i32 = 0xC000_013A_u32 as i32;
 
 /// A stream that ends at the next request to stop.
-pub(crate) type StopRequests = UnboundedReceiver<()>;
-
-pub(crate) fn stop_requests() -> io::Result<StopRequests> {
+pub(super) fn subscribe() -> UnboundedReceiver<i32> {
     let (sender, receiver) = unbounded();
     let mut senders = senders();
     senders.retain(|sender| !sender.is_closed());
     senders.push(sender);
-    Ok(receiver)
+    receiver
 }
 
-fn senders() -> MutexGuard<'static, Vec<UnboundedSender<()>>> {
-    static SENDERS: Mutex<Vec<UnboundedSender<()>>> = Mutex::new(Vec::new());
+fn senders() -> MutexGuard<'static, Vec<UnboundedSender<i32>>> {
+    static SENDERS: Mutex<Vec<UnboundedSender<i32>>> = Mutex::new(Vec::new());
     SENDERS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -22,7 +22,7 @@ mod world;
 pub(crate) use bell::Bell;
 pub use link::Link;
 pub(crate) use medium::{HostId, MOST_HOSTS, ip_of};
-pub(crate) use process::{SIGINT, SIGTERM, SimSignals};
+pub(crate) use process::{Process, SIGTERM, SimSignals};
 pub use random::Random;
 pub(crate) use schedule::{Goal, Halt};
 pub(crate) use seat::{SimSeat, SimThread};

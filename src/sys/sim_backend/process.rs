@@ -7,16 +7,15 @@ use std::time::Duration;
 
 use super::medium::HostId;
 use crate::sync::{Mutex, lock};
-use crate::sys::signal::StopState;
+use crate::sys::signal::{STOP_SIGNALS, StopState};
 
-pub(crate) const SIGINT: i32 = 2;
 pub(crate) const SIGTERM: i32 = 15;
 
 pub(crate) struct Process {
     pub(crate) host: HostId,
     pub(crate) name: Arc<str>,
     handlers: Mutex<SignalHandlers>,
-    stop: StopState,
+    pub(in crate::sys) stop: StopState,
 }
 
 #[derive(Default)]
@@ -24,8 +23,6 @@ struct SignalHandlers {
     /// As in a real process, a signal never gets its default action back.
     caught: BTreeSet<i32>,
     queues: Vec<Weak<Mutex<SignalQueue>>>,
-    /// How many futures of `signal::shutdown` exist. `None` until one has.
-    stop_guards: Option<usize>,
 }
 
 struct SignalQueue {
@@ -44,29 +41,23 @@ impl Process {
         })
     }
 
-    /// With `guards_stop`, this also does what a `StopGuard` does.
-    pub(crate) fn catch(self: &Arc<Self>, wanted: Vec<i32>, guards_stop: bool) -> SimSignals {
+    pub(crate) fn catch(&self, wanted: &[i32]) -> SimSignals {
         let mut handlers = lock(&self.handlers);
-        handlers.caught.extend(&wanted);
+        handlers.caught.extend(wanted);
         let queue = Arc::new(Mutex::new(SignalQueue {
-            wanted,
+            wanted: wanted.to_vec(),
             pending: VecDeque::new(),
             waker: None,
         }));
         handlers.queues.retain(|queue| queue.strong_count() > 0);
         handlers.queues.push(Arc::downgrade(&queue));
-        if guards_stop {
-            self.stop.set_awaited(true);
-            *handlers.stop_guards.get_or_insert(0) += 1;
-        }
-        let guarded = guards_stop.then(|| self.clone());
-        SimSignals { queue, guarded }
+        SimSignals(queue)
     }
 
     /// Returns whether the process survives it.
     pub(super) fn deliver(&self, signal: i32, now: Duration) -> bool {
         let handlers = lock(&self.handlers);
-        let is_guarded = handlers.stop_guards.is_some() && matches!(signal, SIGINT | SIGTERM);
+        let is_guarded = lock(&self.stop.guards).is_some() && STOP_SIGNALS.contains(&signal);
         if !handlers.caught.contains(&signal) || (is_guarded && self.stop.request(now)) {
             return false;
         }
@@ -85,35 +76,13 @@ impl Process {
 }
 
 /// A stream of the signals that a simulated process gets.
-pub(crate) struct SimSignals {
-    queue: Arc<Mutex<SignalQueue>>,
-    guarded: Option<Arc<Process>>,
-}
+pub(crate) struct SimSignals(Arc<Mutex<SignalQueue>>);
 
 impl SimSignals {
     pub(crate) fn poll_next(&self, waker: &Waker) -> Poll<i32> {
         let _dropped_after_the_lock;
-        let (waker, mut queue) = (waker.clone(), lock(&self.queue));
+        let (waker, mut queue) = (waker.clone(), lock(&self.0));
         _dropped_after_the_lock = queue.waker.replace(waker);
         queue.pending.pop_front().map_or(Poll::Pending, Poll::Ready)
-    }
-}
-
-impl Drop for SimSignals {
-    fn drop(&mut self) {
-        if let Some(process) = &self.guarded
-            && let Some(guards) = &mut lock(&process.handlers).stop_guards
-        {
-            *guards -= 1;
-            if *guards == 0 {
-                process.stop.set_awaited(false);
-            }
-        }
-    }
-}
-
-impl std::fmt::Debug for SimSignals {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("simulated")
     }
 }

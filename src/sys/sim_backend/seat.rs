@@ -83,10 +83,10 @@ impl SimSeat {
         replace_current(Some(sim.clone()));
         let has_logger = !world.logger.is::<tracing::subscriber::NoSubscriber>();
         let _logger = has_logger.then(|| tracing::dispatcher::set_default(&world.logger));
-        panic::witness::set(Some(SimThread::note_panic));
+        panic::OBSERVER.set(Some(SimThread::note_panic));
 
         if world.lock().is_over {
-            panic::witness::mute();
+            panic::IS_MUTED.set(true);
             panic::contain("a destructor", || drop(code));
         } else {
             sim.note(format_args!("starts"));
@@ -115,7 +115,8 @@ struct Leaving;
 
 impl Drop for Leaving {
     fn drop(&mut self) {
-        panic::witness::set(None);
+        panic::OBSERVER.set(None);
+        panic::IS_MUTED.set(false);
         replace_current(None);
     }
 }
@@ -215,7 +216,7 @@ impl SimThread {
 
     /// Unwinds the thread, which frees what it holds. Where that would abort, it sleeps for good.
     fn die(&self) -> ! {
-        panic::witness::mute();
+        panic::IS_MUTED.set(true);
         if self.unwinds_left.get() > 0 && !thread::panicking() {
             self.unwinds_left.update(|left| left - 1);
             std::panic::resume_unwind(Box::new("the simulation is over"));

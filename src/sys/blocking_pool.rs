@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 use std::{env, io};
 
 use crate::sync::{AtomicBool, Mutex, Ordering, lock};
-use crate::sys;
 
 const LIMIT_VARIABLE: &str = "BLOCKING_MAX_THREADS";
 const DEFAULT_LIMIT: usize = 500;
@@ -15,18 +14,18 @@ const HIGHEST_LIMIT: usize = 10_000;
 /// After a thread has failed to start, no other is tried for this long.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(10);
 
-pub(super) static POOL: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool {
+pub(crate) static POOL: LazyLock<BlockingPool> = LazyLock::new(|| BlockingPool {
     limit: configured_limit(),
     keep_idle_for: Duration::from_secs(10),
-    start_thread: |pool| sys::thread::spawn("loopgroup-block", || pool.work()).map(drop),
+    start_thread: |pool| super::thread::spawn("loopgroup-block", || pool.work()).map(drop),
     state: Mutex::default(),
     short_of_threads: AtomicBool::new(false),
 });
 
-/// It must not panic.
+/// A job must not panic, or the pool would lose count of its threads.
 type Job = Box<dyn FnOnce() + Send>;
 
-pub(super) struct BlockingPool {
+pub(crate) struct BlockingPool {
     limit: usize,
     keep_idle_for: Duration,
     start_thread: fn(&'static Self) -> io::Result<()>,
@@ -48,11 +47,9 @@ struct BlockingPoolState {
 
 impl BlockingPool {
     /// Queues a job, and never waits. Call [`retry`](Self::retry) for as long as it has not run.
-    pub(super) fn submit(&'static self, job: Job) {
-        if sys::is_simulated() {
-            // The pool's threads belong to no simulation. A job that is dropped says so.
-            return drop(sys::thread::spawn("loopgroup-block", job));
-        }
+    pub(crate) fn submit(&'static self, job: Job) {
+        // The pool's threads belong to no simulation, so a simulated job gets a thread of its own.
+        if_simulated!(_ => drop(super::thread::spawn("loopgroup-block", job)));
         let mut state = lock(&self.state);
         state.queue.push_back(job);
         let failure = self.call_threads(&mut state);
@@ -66,7 +63,7 @@ impl BlockingPool {
     }
 
     /// Tries again to start the threads that failed to. Returns whether to try again later.
-    pub(super) fn retry(&'static self) -> bool {
+    pub(crate) fn retry(&'static self) -> bool {
         // Relaxed: a job's own `submit` has set the flag before its future asks.
         if self.short_of_threads.load(Ordering::Relaxed) {
             self.call_threads(&mut lock(&self.state));
@@ -81,11 +78,11 @@ impl BlockingPool {
                 thread.unpark();
             } else if state.threads == self.limit {
                 break;
-            } else if (state.failed_at).is_some_and(|at| sys::now() - at < PAUSE_AFTER_FAILURE) {
+            } else if (state.failed_at).is_some_and(|at| super::now() - at < PAUSE_AFTER_FAILURE) {
                 return None;
             } else if let Err(error) = (self.start_thread)(self) {
                 self.short_of_threads.store(true, Ordering::Relaxed);
-                return (state.failed_at.replace(sys::now()).is_none()).then_some(error);
+                return (state.failed_at.replace(super::now()).is_none()).then_some(error);
             } else {
                 state.threads += 1;
             }
@@ -107,10 +104,10 @@ impl BlockingPool {
             }
             state.queue.shrink_to(self.limit);
             state.idle.push(me.clone());
-            let leave_at = sys::now() + self.keep_idle_for;
+            let leave_at = super::now() + self.keep_idle_for;
             // Whoever calls this thread takes it off the list.
             while let Some(place) = state.idle.iter().rposition(|idle| idle.id() == me.id()) {
-                let Some(left) = leave_at.checked_duration_since(sys::now()) else {
+                let Some(left) = leave_at.checked_duration_since(super::now()) else {
                     state.idle.remove(place);
                     state.threads -= 1;
                     return;
@@ -161,7 +158,7 @@ mod tests {
     }
 
     fn start(pool: &'static BlockingPool) -> io::Result<()> {
-        sys::thread::spawn("test", || pool.work()).map(drop)
+        crate::sys::thread::spawn("test", || pool.work()).map(drop)
     }
 
     fn run_a_job(pool: &'static BlockingPool) {
