@@ -9,7 +9,7 @@ use crate::event_loop::{Driver, EventLoop, Latch, LoopObserver, cancel, local, r
 use crate::panic::{self, Contained};
 use crate::sync::{AtomicBool, AtomicUsize, Ordering};
 use crate::sys;
-use crate::sys::thread::Seat;
+use crate::sys::thread::ThreadSlot;
 
 const NEVER_RUN: &str = "the thread factory dropped the loop without running it";
 
@@ -73,7 +73,7 @@ impl LoopObserver for GroupObserver {
             event_loop: event_loop.clone(),
             group: self.clone(),
             abandoned: Some(abandoned.clone()),
-            seat: Seat::reserve(event_loop.name())?,
+            slot: ThreadSlot::reserve(event_loop.name())?,
         };
         let start = || match &self.threads.factory {
             Some(factory) => panic::to_error("the thread factory", || factory(thread)),
@@ -111,7 +111,7 @@ pub struct LoopThread {
     /// Raised by this value's drop and by the factory's successful return. Whichever comes second
     /// learns that the loop will never be run.
     abandoned: Option<Arc<AtomicBool>>,
-    seat: Seat,
+    slot: ThreadSlot,
 }
 
 thread_local! {
@@ -155,7 +155,7 @@ impl LoopThread {
     pub fn run(mut self) {
         local::forbid("`LoopThread::run`", "give each loop a thread of its own");
         let exits = self.group.threads.factory.is_none();
-        std::mem::take(&mut self.seat).occupy(exits, || self.run_here());
+        std::mem::take(&mut self.slot).run(exits, || self.run_here());
     }
 
     fn run_here(mut self) {

@@ -147,7 +147,7 @@ fn waiting_tasks(world: &World) -> String {
         let Some(is_paused) = world
             .lock()
             .scheduler
-            .life_of(&handle.process)
+            .host_running(&handle.process)
             .map(|it| it.is_paused)
         else {
             continue;

@@ -114,7 +114,7 @@ pub fn random() -> Random {
 
 /// The name of the simulated host that the calling thread belongs to, if any.
 pub fn host_name() -> Option<String> {
-    Some(SimThread::current()?.seat.process.name.to_string())
+    Some(SimThread::current()?.slot.process.name.to_string())
 }
 
 /// The virtual time since the start, if the calling thread belongs to a simulated host.

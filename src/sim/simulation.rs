@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::failure::Failure;
 use crate::panic;
 use crate::sys::sim_backend::{
-    Goal, Halt, HostId, MOST_HOSTS, ProcessEnd, Random, SimSeat, SimThread, World, ip_of,
+    Goal, Halt, HostId, MOST_HOSTS, ProcessEnd, Random, SimSlot, SimThread, World, ip_of,
 };
 
 /// What a real main thread usually has.
@@ -130,8 +130,8 @@ impl Simulation {
         let builder = thread::Builder::new()
             .name(name.clone())
             .stack_size(MAIN_STACK);
-        let started = SimSeat::reserve(&self.world, &process, "main")
-            .and_then(|seat| builder.spawn(move || seat.occupy(true, || run_main(&main))));
+        let started = SimSlot::reserve(&self.world, &process, "main")
+            .and_then(|slot| builder.spawn(move || slot.run(true, || run_main(&main))));
         if let Err(error) = started {
             (self.world.lock()).halt(Halt::Error(format!("cannot start {name}: {error}")));
         }
@@ -262,8 +262,8 @@ impl Simulation {
 }
 
 fn run_main(main: &Main) {
-    let sim = SimThread::current().expect("it runs on a seat");
-    let process = &sim.seat.process;
+    let sim = SimThread::current().expect("it runs on a slot");
+    let process = &sim.slot.process;
     sim.lock().scheduler.hosts[process.host].has_begun = true;
     let outcome = panic::catch(|| main()).map_err(|payload| panic::dismiss(&"main", payload));
     let mut state = sim.lock();
@@ -274,7 +274,7 @@ fn run_main(main: &Main) {
             process.name
         )));
     }
-    if state.scheduler.life_of(process).is_some() {
+    if state.scheduler.host_running(process).is_some() {
         state.network.medium.note(format_args!("exits"));
         state.scheduler.hosts[process.host].has_returned = true;
         state.end_process(process.host, ProcessEnd::Exit);

@@ -115,7 +115,7 @@ impl SelectorHandle {
     pub(crate) fn wake(&self) -> io::Result<()> {
         #[cfg(feature = "sim")]
         if let Self::Sim(handle) = self {
-            handle.bell.ring();
+            handle.notifier.notify();
         }
         self.mio().wake()
     }

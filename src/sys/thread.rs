@@ -11,7 +11,7 @@ use std::{env, io};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 #[cfg(feature = "sim")]
-use super::sim_backend::{Bell, SimSeat};
+use super::sim_backend::{Notifier, SimSlot};
 use crate::io_error::invalid;
 use crate::panic;
 
@@ -44,34 +44,37 @@ pub(crate) fn spin_time(wanted: Duration) -> Duration {
 
 /// Starts one of the runtime's own threads.
 pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<Unparker> {
-    let (seat, builder) = (Seat::reserve(name)?, Builder::new().name(name.to_owned()));
+    let (slot, builder) = (
+        ThreadSlot::reserve(name)?,
+        Builder::new().name(name.to_owned()),
+    );
     #[cfg(feature = "sim")]
-    if let Some(bell) = seat.0.as_ref().map(|seat| seat.bell.clone()) {
-        builder.spawn(|| seat.occupy(true, run))?;
-        return Ok(Unparker::Simulated(bell));
+    if let Some(notifier) = slot.0.as_ref().map(|slot| slot.notifier.clone()) {
+        builder.spawn(|| slot.run(true, run))?;
+        return Ok(Unparker::Simulated(notifier));
     }
-    let started = builder.spawn(|| seat.occupy(true, run))?;
+    let started = builder.spawn(|| slot.run(true, run))?;
     Ok(Unparker::System(started.thread().clone()))
 }
 
 /// A new thread's place in the simulation of the thread that starts it, if there is one.
 #[derive(Default)]
-pub(crate) struct Seat(#[cfg(feature = "sim")] Option<SimSeat>);
+pub(crate) struct ThreadSlot(#[cfg(feature = "sim")] Option<SimSlot>);
 
-impl Seat {
+impl ThreadSlot {
     pub(crate) fn reserve(_name: &str) -> io::Result<Self> {
         if_simulated!(sim => {
-            let SimSeat { world, process, .. } = &sim.seat;
-            SimSeat::reserve(world, process, _name).map(|seat| Self(Some(seat)))
+            let SimSlot { world, process, .. } = &sim.slot;
+            SimSlot::reserve(world, process, _name).map(|slot| Self(Some(slot)))
         });
         Ok(Self::default())
     }
 
     /// Runs `code` on the new thread. `_exits` says that the thread has nothing to do after that.
-    pub(crate) fn occupy(self, _exits: bool, code: impl FnOnce()) {
+    pub(crate) fn run(self, _exits: bool, code: impl FnOnce()) {
         #[cfg(feature = "sim")]
-        if let Some(seat) = self.0 {
-            return seat.occupy(_exits, code);
+        if let Some(slot) = self.0 {
+            return slot.run(_exits, code);
         }
         code();
     }
@@ -120,12 +123,12 @@ pub(crate) fn park(until: Option<Instant>) {
 pub(crate) enum Unparker {
     System(Thread),
     #[cfg(feature = "sim")]
-    Simulated(Arc<Bell>),
+    Simulated(Arc<Notifier>),
 }
 
 impl Unparker {
     pub(crate) fn of_this_thread() -> Self {
-        if_simulated!(sim => Self::Simulated(sim.seat.bell.clone()));
+        if_simulated!(sim => Self::Simulated(sim.slot.notifier.clone()));
         Self::System(thread::current())
     }
 
@@ -133,7 +136,7 @@ impl Unparker {
         match self {
             Self::System(thread) => thread.unpark(),
             #[cfg(feature = "sim")]
-            Self::Simulated(bell) => bell.ring(),
+            Self::Simulated(notifier) => notifier.notify(),
         }
     }
 }

@@ -46,7 +46,7 @@ pub(crate) enum SignalSource<S> {
 impl<S> SignalSource<S> {
     /// `catch` must catch the real `_signals`.
     pub(crate) fn new(_signals: &[i32], catch: impl FnOnce() -> io::Result<S>) -> io::Result<Self> {
-        if_simulated!(sim => Ok(Self::Simulated(sim.seat.process.catch(_signals))));
+        if_simulated!(sim => Ok(Self::Simulated(sim.slot.process.catch(_signals))));
         catch().map(Self::System)
     }
 }
@@ -73,7 +73,7 @@ pub(crate) enum StopGuard {
 impl StopGuard {
     pub(crate) fn new() -> io::Result<Self> {
         if_simulated!(sim => {
-            let process = sim.seat.process.clone();
+            let process = sim.slot.process.clone();
             process.stop.add_guard(|| Ok(())).map(|()| Self::Simulated(process))
         });
         STOP.add_guard(|| install_stop_handler(&STOP))?;

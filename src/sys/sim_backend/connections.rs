@@ -9,8 +9,8 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::bell::Watcher;
 use super::medium::{Arrival, EndId, HostId, Medium};
+use super::notifier::Watcher;
 use crate::sys::readiness::Ready;
 
 /// Under a limited bandwidth, bytes trickle in as they would over Ethernet.

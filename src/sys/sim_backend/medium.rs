@@ -1,5 +1,5 @@
-//! What all sockets share: the clock, the hosts' addresses, the routes between them, and the agenda
-//! of what is on its way.
+//! What all sockets share: the clock, the hosts' addresses, the routes between them, and the packets
+//! that are on their way.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -72,7 +72,7 @@ pub(crate) struct Medium {
     pub(super) random: Random,
     /// Who the trace says is acting.
     pub(super) actor: Arc<str>,
-    agenda: BTreeMap<(Duration, u64), Arrival>,
+    arrivals: BTreeMap<(Duration, u64), Arrival>,
     last_id: u64,
 }
 
@@ -86,7 +86,7 @@ impl Medium {
             link: Link::new(),
             random,
             actor,
-            agenda: BTreeMap::new(),
+            arrivals: BTreeMap::new(),
             last_id: 0,
         }
     }
@@ -185,19 +185,19 @@ impl Medium {
         }
     }
 
-    // The agenda.
+    // Packets on their way.
 
     pub(super) fn schedule(&mut self, at: Duration, arrival: Arrival) {
         let order = self.new_id();
-        self.agenda.insert((at, order), arrival);
+        self.arrivals.insert((at, order), arrival);
     }
 
     pub(super) fn next_arrival(&self) -> Option<Duration> {
-        self.agenda.keys().next().map(|(at, _)| *at)
+        self.arrivals.keys().next().map(|(at, _)| *at)
     }
 
     pub(super) fn pop_due(&mut self) -> Option<Arrival> {
-        let first = self.agenda.first_entry()?;
+        let first = self.arrivals.first_entry()?;
         (first.key().0 <= self.now).then(|| first.remove())
     }
 }

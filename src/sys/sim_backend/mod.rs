@@ -4,28 +4,28 @@
 //! changes it, and every choice comes from one seeded generator, so a seed gives one run. No waker and
 //! no other code of the user's is called under that lock.
 
-mod bell;
 mod connections;
 mod link;
 mod medium;
 mod network;
+mod notifier;
 mod ports;
 mod process;
 mod random;
 mod schedule;
-mod seat;
 mod selector;
 mod socket;
+mod thread;
 mod trace;
 mod world;
 
-pub(crate) use bell::Bell;
 pub use link::Link;
 pub(crate) use medium::{HostId, MOST_HOSTS, ip_of};
+pub(crate) use notifier::Notifier;
 pub(crate) use process::{Process, SIGTERM, SimSignals};
 pub use random::Random;
 pub(crate) use schedule::{Goal, Halt};
-pub(crate) use seat::{SimSeat, SimThread};
 pub(crate) use selector::{SimHandle, SimSelector};
 pub(crate) use socket::{SimSendQueue, SimSocket};
+pub(crate) use thread::{SimSlot, SimThread};
 pub(crate) use world::{ProcessEnd, World};

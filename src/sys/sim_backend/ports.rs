@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use super::bell::Watcher;
 use super::medium::{Arrival, Datagram, EndId, HostId, Medium, PortId, as_seen_from, ip_of};
+use super::notifier::Watcher;
 use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
 

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, PoisonError};
 use std::time::Duration;
 
-use super::bell::Bell;
 use super::medium::HostId;
 use super::network::Network;
+use super::notifier::Notifier;
 use super::process::Process;
 use crate::sync::{Mutex, lock};
 
@@ -42,13 +42,13 @@ pub(super) struct ScheduledThread {
     /// Its host's name and its own.
     pub(super) name: Arc<str>,
     pub(super) gate: Arc<Gate>,
-    /// It can run once this has rung, or once the time is `wakes_at`.
-    pub(super) bell: Arc<Bell>,
+    /// The thread can run once this is notified, or once the time is `wakes_at`.
+    pub(super) notifier: Arc<Notifier>,
     pub(super) wakes_at: Option<Duration>,
 }
 
 #[derive(Default)]
-pub(crate) struct HostLife {
+pub(crate) struct HostState {
     pub(crate) process: Option<Arc<Process>>,
     pub(crate) is_paused: bool,
     /// Whether the last process ended because its `main` returned.
@@ -79,7 +79,7 @@ pub(crate) enum Halt {
 }
 
 pub(crate) struct Scheduler {
-    pub(crate) hosts: Vec<HostLife>,
+    pub(crate) hosts: Vec<HostState>,
     pub(crate) time_limit: Duration,
     pub(crate) halt: Option<Halt>,
     pub(super) goal: Goal,
@@ -109,7 +109,7 @@ impl Scheduler {
             let unpaused =
                 || (self.threads.iter()).filter(|(_, it)| !self.hosts[it.host].is_paused);
             let can_run = |it: &ScheduledThread| {
-                it.bell.has_rung() || it.wakes_at.is_some_and(|at| at <= medium.now)
+                it.notifier.is_notified() || it.wakes_at.is_some_and(|at| at <= medium.now)
             };
             let runnable: Vec<_> = unpaused().filter(|(_, it)| can_run(it)).collect();
             let next = match runnable.len() {
@@ -135,8 +135,8 @@ impl Scheduler {
     }
 
     /// The state of the host of `process`, unless that has ended.
-    pub(crate) fn life_of(&self, process: &Arc<Process>) -> Option<&HostLife> {
-        let is_running = |life: &&HostLife| {
+    pub(crate) fn host_running(&self, process: &Arc<Process>) -> Option<&HostState> {
+        let is_running = |life: &&HostState| {
             life.process
                 .as_ref()
                 .is_some_and(|it| Arc::ptr_eq(it, process))

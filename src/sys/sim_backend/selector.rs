@@ -3,16 +3,16 @@
 use std::io;
 use std::sync::Arc;
 
-use super::bell::Bell;
+use super::notifier::Notifier;
 use super::process::Process;
-use super::seat::SimThread;
+use super::thread::SimThread;
 use crate::sys::mio_backend::{MioHandle, Wait};
 use crate::sys::readiness::Ready;
 
-pub(crate) struct SimSelector(Arc<Bell>);
+pub(crate) struct SimSelector(Arc<Notifier>);
 
 pub(crate) struct SimHandle {
-    pub(crate) bell: Arc<Bell>,
+    pub(crate) notifier: Arc<Notifier>,
     pub(crate) process: Arc<Process>,
     /// It is closed, so that a socket's dummy is registered nowhere.
     pub(crate) mio: MioHandle,
@@ -20,7 +20,7 @@ pub(crate) struct SimHandle {
 
 impl SimHandle {
     pub(crate) fn is_of_this_process(&self) -> bool {
-        SimThread::current().is_some_and(|it| Arc::ptr_eq(&it.seat.process, &self.process))
+        SimThread::current().is_some_and(|it| Arc::ptr_eq(&it.slot.process, &self.process))
     }
 }
 
@@ -32,23 +32,23 @@ impl SimSelector {
 
     pub(crate) fn open(sim: &SimThread) -> (Self, SimHandle) {
         let handle = SimHandle {
-            bell: Arc::default(),
-            process: sim.seat.process.clone(),
+            notifier: Arc::default(),
+            process: sim.slot.process.clone(),
             mio: MioHandle::closed(),
         };
-        (Self(handle.bell.clone()), handle)
+        (Self(handle.notifier.clone()), handle)
     }
 
     pub(crate) fn wait(&self, wait: Wait, mut record: impl FnMut(usize, Ready)) -> io::Result<()> {
         let outside = || io::Error::other("a simulated loop cannot run outside its simulation");
         let sim = SimThread::current().ok_or_else(outside)?;
         let until = match wait {
-            Wait::No => Some(sim.seat.world.epoch),
+            Wait::No => Some(sim.slot.world.epoch),
             Wait::Until(deadline) => Some(deadline),
             Wait::Forever => None,
         };
         sim.wait(&self.0, until);
-        (self.0.answer().into_iter()).for_each(|(token, ready)| record(token, ready));
+        (self.0.take_events().into_iter()).for_each(|(token, ready)| record(token, ready));
         Ok(())
     }
 }

@@ -4,13 +4,13 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use super::bell::Watcher;
 use super::connections::End;
 use super::medium::{EndId, Medium, PortId, ip_of};
 use super::network::Network;
+use super::notifier::Watcher;
 use super::ports::{Binding, Protocol};
-use super::seat::SimThread;
 use super::selector::SimHandle;
+use super::thread::SimThread;
 use super::world::World;
 use crate::sync::{AtomicBool, Ordering};
 use crate::sys::readiness::Ready;
@@ -61,8 +61,8 @@ impl SimThread {
         local: Option<SocketAddr>,
         addr: SocketAddr,
     ) -> io::Result<Box<SimSocket>> {
-        let end = (self.lock().network).connect(self.seat.process.host, local, addr)?;
-        Ok(SimSocket::new(&self.seat.world, SimSocketId::End(end)))
+        let end = (self.lock().network).connect(self.slot.process.host, local, addr)?;
+        Ok(SimSocket::new(&self.slot.world, SimSocketId::End(end)))
     }
 
     /// With a backlog it is a TCP listener, and without one a UDP socket.
@@ -73,7 +73,7 @@ impl SimThread {
         (only_v6, is_shared): (bool, bool),
     ) -> io::Result<Box<SimSocket>> {
         let binding = Binding {
-            host: self.seat.process.host,
+            host: self.slot.process.host,
             protocol: backlog.map_or(Protocol::Udp, |_| Protocol::Tcp),
             addr,
             only_v6,
@@ -82,7 +82,7 @@ impl SimThread {
         };
         let Network { ports, medium, .. } = &mut self.lock().network;
         let port = ports.bind(binding, medium)?;
-        Ok(SimSocket::new(&self.seat.world, SimSocketId::Port(port)))
+        Ok(SimSocket::new(&self.slot.world, SimSocketId::Port(port)))
     }
 }
 
@@ -118,7 +118,7 @@ impl SimSocket {
     }
 
     pub(crate) fn attach(&self, selector: &SimHandle, token: usize) -> io::Result<()> {
-        let watcher = Watcher(Some((selector.bell.clone(), token)));
+        let watcher = Watcher(Some((selector.notifier.clone(), token)));
         match self.id {
             SimSocketId::End(_) => self.on_end(|end, _| {
                 watcher.tell(end.readiness());
@@ -135,7 +135,7 @@ impl SimSocket {
     /// Closes it, and takes back the events that the selector has not passed on.
     pub(crate) fn detach(self, selector: &SimHandle, token: usize) {
         drop(self);
-        selector.bell.forget(token);
+        selector.notifier.forget(token);
     }
 
     pub(crate) fn reset_on_drop(&self) {

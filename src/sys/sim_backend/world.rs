@@ -13,7 +13,7 @@ use super::medium::{HostId, Machine, Medium};
 use super::network::Network;
 use super::process::Process;
 use super::random::Random;
-use super::schedule::{Gate, Goal, Halt, HostLife, ScheduledThread, Scheduler, ThreadNumber};
+use super::schedule::{Gate, Goal, Halt, HostState, ScheduledThread, Scheduler, ThreadNumber};
 use crate::sync::{Mutex, lock};
 
 const SCRIPT: &str = "script";
@@ -178,7 +178,7 @@ impl WorldState {
     pub(crate) fn add_host(&mut self, name: &str) -> HostId {
         let (name, is_up) = (name.into(), true);
         self.network.medium.machines.push(Machine { name, is_up });
-        self.scheduler.hosts.push(HostLife::default());
+        self.scheduler.hosts.push(HostState::default());
         self.scheduler.hosts.len() - 1
     }
 

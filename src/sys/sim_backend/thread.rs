@@ -1,4 +1,4 @@
-//! A real thread's part in a simulation: taking its seat, passing the baton, and leaving.
+//! A real thread's part in a simulation: taking its slot in the schedule, passing the baton, and leaving.
 
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
@@ -9,7 +9,7 @@ use std::{fmt, io, thread};
 
 use tracing::span::EnteredSpan;
 
-use super::bell::Bell;
+use super::notifier::Notifier;
 use super::process::Process;
 use super::schedule::{Gate, Halt, ScheduledThread, ThreadNumber};
 use super::world::{World, WorldState};
@@ -23,21 +23,21 @@ thread_local! {
     /// Has no destructor, so that it still works in the destructors of other thread-locals.
     static CURRENT: Cell<ManuallyDrop<Option<Rc<SimThread>>>> = const { Cell::new(ManuallyDrop::new(None)) };
     /// First used before the thread's code runs, and so dropped after all that this code has used.
-    static LEAVING: Cell<Option<Leaving>> = const { Cell::new(None) };
+    static LEAVING: Cell<Option<LeaveOnDrop>> = const { Cell::new(None) };
 }
 
 /// A thread's place in the schedule. It is made before the real thread, so that the run does not
 /// depend on when that starts. Dropping it passes the baton on.
-pub(crate) struct SimSeat {
+pub(crate) struct SimSlot {
     pub(crate) world: Arc<World>,
     pub(crate) process: Arc<Process>,
-    /// For `park`.
-    pub(crate) bell: Arc<Bell>,
+    /// What `park` waits on.
+    pub(crate) notifier: Arc<Notifier>,
     number: ThreadNumber,
     gate: Arc<Gate>,
 }
 
-impl SimSeat {
+impl SimSlot {
     pub(crate) fn reserve(
         world: &Arc<World>,
         process: &Arc<Process>,
@@ -48,34 +48,34 @@ impl SimSeat {
             return Err(io::Error::other("the simulation is over"));
         }
         let medium = &mut state.network.medium;
-        let (number, gate, bell) = (medium.new_id(), Arc::<Gate>::default(), Arc::default());
+        let (number, gate, notifier) = (medium.new_id(), Arc::<Gate>::default(), Arc::default());
         let thread = ScheduledThread {
             host: process.host,
             name: format!("{}/{name}", process.name).into(),
             gate: gate.clone(),
-            bell: Arc::default(),
+            notifier: Arc::default(),
             wakes_at: Some(medium.now + medium.random.duration(Duration::ZERO..=SLOWEST_START)),
         };
         state.scheduler.threads.insert(number, thread);
         Ok(Self {
             world: world.clone(),
             process: process.clone(),
-            bell,
+            notifier,
             number,
             gate,
         })
     }
 
     /// Waits for the baton, and runs `code` as this thread of the simulation. A thread that then
-    /// `exits` keeps its seat until it has dropped its thread-locals.
-    pub(crate) fn occupy(self, exits: bool, code: impl FnOnce()) {
+    /// `exits` keeps its slot until it has dropped its thread-locals.
+    pub(crate) fn run(self, exits: bool, code: impl FnOnce()) {
         self.gate.pass();
         let sim = Rc::new(SimThread {
-            seat: self,
+            slot: self,
             span: RefCell::new(None),
             unwinds_left: Cell::new(if cfg!(panic = "unwind") { 100 } else { 0 }),
         });
-        let (world, leaving) = (sim.seat.world.clone(), Leaving);
+        let (world, leaving) = (sim.slot.world.clone(), LeaveOnDrop);
         let _leaves_on_return = match exits {
             true => LEAVING.replace(Some(leaving)),
             false => Some(leaving),
@@ -97,7 +97,7 @@ impl SimSeat {
         sim.span.take();
     }
 
-    fn vacate(&self) {
+    fn release(&self) {
         let mut state = self.world.lock();
         state.scheduler.threads.remove(&self.number);
         state.frozen.remove(&self.number);
@@ -105,15 +105,15 @@ impl SimSeat {
     }
 }
 
-impl Drop for SimSeat {
+impl Drop for SimSlot {
     fn drop(&mut self) {
-        self.vacate();
+        self.release();
     }
 }
 
-struct Leaving;
+struct LeaveOnDrop;
 
-impl Drop for Leaving {
+impl Drop for LeaveOnDrop {
     fn drop(&mut self) {
         panic::OBSERVER.set(None);
         panic::IS_MUTED.set(false);
@@ -128,9 +128,10 @@ fn replace_current(sim: Option<Rc<SimThread>>) -> Option<Rc<SimThread>> {
 
 /// The calling thread, as a part of a simulation.
 pub(crate) struct SimThread {
-    pub(crate) seat: SimSeat,
+    pub(crate) slot: SimSlot,
     span: RefCell<Option<EnteredSpan>>,
-    /// How often it may yet be unwound. Code that catches that and waits again would go on for ever.
+    /// How often the end of the simulation may yet unwind this thread. Without a limit, code that
+    /// catches the unwinding and waits again would go on for ever.
     unwinds_left: Cell<u8>,
 }
 
@@ -143,7 +144,7 @@ impl SimThread {
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, WorldState> {
-        self.seat.world.lock()
+        self.slot.world.lock()
     }
 
     pub(crate) fn elapsed(&self) -> Duration {
@@ -151,7 +152,7 @@ impl SimThread {
     }
 
     pub(crate) fn now(&self) -> Instant {
-        self.seat.world.epoch + self.elapsed()
+        self.slot.world.epoch + self.elapsed()
     }
 
     pub(crate) fn note(&self, what: fmt::Arguments<'_>) {
@@ -170,13 +171,13 @@ impl SimThread {
     }
 
     pub(crate) fn park(&self, until: Option<Instant>) {
-        self.wait(&self.seat.bell, until);
-        self.seat.bell.answer();
+        self.wait(&self.slot.notifier, until);
+        self.slot.notifier.take_events();
     }
 
-    /// Gives up the baton until `bell` has rung or the time has come, and this thread is drawn.
-    pub(super) fn wait(&self, bell: &Arc<Bell>, until: Option<Instant>) {
-        let SimSeat { world, number, .. } = &self.seat;
+    /// Gives up the baton until `notifier` is notified or the time has come, and this thread is drawn.
+    pub(super) fn wait(&self, notifier: &Arc<Notifier>, until: Option<Instant>) {
+        let SimSlot { world, number, .. } = &self.slot;
         let mut state = world.lock();
         if !state.is_over {
             if thread::panicking() {
@@ -184,11 +185,11 @@ impl SimThread {
             }
             state.network.medium.now += STEP;
             if let Some(thread) = state.scheduler.threads.get_mut(number) {
-                thread.bell = bell.clone();
+                thread.notifier = notifier.clone();
                 thread.wakes_at = until.map(|until| until.saturating_duration_since(world.epoch));
             }
             if !world.hand_on(state, Some(*number)) {
-                self.seat.gate.pass();
+                self.slot.gate.pass();
             }
             state = world.lock();
         }
@@ -207,7 +208,7 @@ impl SimThread {
         let preemption = state.preemption;
         if state.network.medium.random.chance(preemption) {
             drop(state);
-            return self.wait(&self.seat.bell, Some(self.seat.world.epoch));
+            return self.wait(&self.slot.notifier, Some(self.slot.world.epoch));
         }
         state.network.medium.now += STEP;
         drop(state);
@@ -221,7 +222,7 @@ impl SimThread {
             self.unwinds_left.update(|left| left - 1);
             std::panic::resume_unwind(Box::new("the simulation is over"));
         }
-        self.seat.vacate();
+        self.slot.release();
         loop {
             thread::park();
         }
@@ -229,7 +230,7 @@ impl SimThread {
 
     /// Enters the `sim` span, at the error level so that no filter drops it.
     fn stamp_logs(&self) {
-        let (seed, host) = (self.seat.world.seed, &*self.seat.process.name);
+        let (seed, host) = (self.slot.world.seed, &*self.slot.process.name);
         panic::contain("the log's subscriber", || {
             self.span.take();
             let span =
