@@ -71,7 +71,7 @@ pub enum State {
 /// Where a loop's thread is in its life. The phases only advance, except that a start which fails
 /// goes back to `NotStarted`.
 #[derive(Clone, Copy)]
-enum Phase {
+enum ThreadPhase {
     NotStarted,
     /// The thread factory has been called, and has not returned.
     Starting,
@@ -123,7 +123,7 @@ pub(crate) struct Shared {
     pub(crate) selector: SelectorHandle,
     pub(super) inbox: Inbox<Message>,
     shutdown_hooks: Mutex<Vec<Contained<Hook>>>,
-    /// A [`Phase`]. Only `Terminated` publishes other data, so the other accesses are relaxed: it
+    /// A [`ThreadPhase`]. Only `Terminated` publishes other data, so the other accesses are relaxed: it
     /// is the inbox that decides whether a message is accepted.
     phase: AtomicU8,
     /// Other submitters wait here while the phase is `Starting`.
@@ -150,7 +150,7 @@ impl EventLoop {
             selector,
             inbox: Inbox::new(),
             shutdown_hooks: Mutex::default(),
-            phase: AtomicU8::new(Phase::NotStarted as u8),
+            phase: AtomicU8::new(ThreadPhase::NotStarted as u8),
             start_lock: Mutex::new(()),
             unclaimed_selector: Mutex::new(Some(owned)),
             cause_of_death: OnceLock::new(),
@@ -181,7 +181,7 @@ impl EventLoop {
 
     /// Where the loop is in its life.
     pub fn state(&self) -> State {
-        if self.has_reached(Phase::Terminated) {
+        if self.has_reached(ThreadPhase::Terminated) {
             fence(Ordering::Acquire); // Pairs with `terminate`.
             State::Terminated
         } else if self.is_stopping() {
@@ -271,12 +271,12 @@ impl EventLoop {
     }
 
     #[inline]
-    fn has_reached(&self, phase: Phase) -> bool {
+    fn has_reached(&self, phase: ThreadPhase) -> bool {
         self.shared.phase.load(Ordering::Relaxed) >= phase as u8
     }
 
     /// Returns whether the phase was `from`.
-    fn change_phase(&self, from: Phase, to: Phase) -> bool {
+    fn change_phase(&self, from: ThreadPhase, to: ThreadPhase) -> bool {
         let (phase, order) = (&self.shared.phase, Ordering::Relaxed);
         (phase.compare_exchange(from as u8, to as u8, order, order)).is_ok()
     }
@@ -284,7 +284,7 @@ impl EventLoop {
     // Starting.
 
     pub(crate) fn has_started(&self) -> bool {
-        self.has_reached(Phase::Running)
+        self.has_reached(ThreadPhase::Running)
     }
 
     /// Checks that the loop takes work from the calling thread, and starts its thread if need be.
@@ -294,7 +294,7 @@ impl EventLoop {
         if !self.shared.selector.is_of_this_process() {
             return Err(SpawnError::new(self.name(), Cause::OtherProcess));
         }
-        if self.shared.phase.load(Ordering::Relaxed) == Phase::Running as u8 {
+        if self.shared.phase.load(Ordering::Relaxed) == ThreadPhase::Running as u8 {
             return Ok(());
         }
         self.start()
@@ -304,17 +304,17 @@ impl EventLoop {
     fn start(&self) -> Result<(), SpawnError> {
         // A stopping loop refuses at once, and does not wait for a factory that is still at work.
         let _one_at_a_time = (!self.is_stopping()).then(|| lock(&self.shared.start_lock));
-        if !self.change_phase(Phase::NotStarted, Phase::Starting) {
+        if !self.change_phase(ThreadPhase::NotStarted, ThreadPhase::Starting) {
             return match self.is_stopping() {
                 true => Err(self.refusal(Cause::ShutDown)),
                 false => Ok(()),
             };
         }
         let Err(error) = self.shared.observer.clone().needs_thread(self) else {
-            self.change_phase(Phase::Starting, Phase::Running);
+            self.change_phase(ThreadPhase::Starting, ThreadPhase::Running);
             return Ok(());
         };
-        if !self.change_phase(Phase::Starting, Phase::NotStarted) {
+        if !self.change_phase(ThreadPhase::Starting, ThreadPhase::NotStarted) {
             // `stop` has been called meanwhile, and counts on the thread that did not start.
             self.terminate_without_thread();
         }
@@ -336,13 +336,13 @@ impl EventLoop {
 
     #[inline]
     pub(crate) fn is_stopping(&self) -> bool {
-        self.has_reached(Phase::Stopping)
+        self.has_reached(ThreadPhase::Stopping)
     }
 
     /// Returns whether the loop has, or is about to get, a thread that will end it.
     pub(super) fn refuse_work(&self) -> bool {
-        let before = (self.shared.phase).fetch_max(Phase::Stopping as u8, Ordering::Relaxed);
-        before != Phase::NotStarted as u8
+        let before = (self.shared.phase).fetch_max(ThreadPhase::Stopping as u8, Ordering::Relaxed);
+        before != ThreadPhase::NotStarted as u8
     }
 
     /// Makes the loop's current turn its last. A loop that has no thread ends at once.
@@ -390,7 +390,7 @@ impl EventLoop {
     pub(crate) fn terminate(&self) {
         self.shared.selector.close();
         // Release pairs with `state`.
-        let terminated = Phase::Terminated as u8;
+        let terminated = ThreadPhase::Terminated as u8;
         if self.shared.phase.swap(terminated, Ordering::Release) != terminated {
             self.shared.observer.has_terminated();
         }
