@@ -3,11 +3,12 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::fmt::Display;
+use std::future::poll_fn;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
@@ -62,6 +63,14 @@ pub(crate) fn poll_or_unwind<F: Future>(
     }
 }
 
+/// Awaits `future`, and passes its panic on. A plain `.await` would abort the process if the
+/// future's destructor then panicked too.
+pub(crate) async fn unwind_safely<F: Future>(future: F) -> F::Output {
+    let mut slot = pin!(Some(future));
+    let outcome = poll_fn(|cx| poll_or_unwind(slot.as_mut(), cx)).await;
+    outcome.unwrap_or_else(|payload| resume_unwind(payload))
+}
+
 /// Runs `code`. If that panics, `drop_state` runs during the unwinding. A panic of `drop_state` is
 /// only logged, where Rust would abort the process for it, and the first panic goes on.
 #[inline]
@@ -105,7 +114,7 @@ pub(crate) fn to_error<T>(culprit: &str, code: impl FnOnce() -> io::Result<T>) -
     })
 }
 
-/// Any executor's waker may be handed to a channel or a timer.
+/// Wakes a waker that may panic, as any executor's may be handed to a channel or a timer.
 #[inline]
 pub(crate) fn wake(waker: Waker) {
     contain("a waker", || waker.wake());

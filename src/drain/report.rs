@@ -178,13 +178,9 @@ impl fmt::Display for LoopReport {
             (None, None) if self.stuck => write!(f, " is stuck")?,
             (None, None) => {}
         }
-        f.write_str(
-            if self.tasks.is_empty() && self.unlisted + self.tokio_tasks == 0 {
-                ""
-            } else {
-                ":"
-            },
-        )?;
+        if !self.tasks.is_empty() || self.unlisted + self.tokio_tasks > 0 {
+            f.write_str(":")?;
+        }
 
         let mut alike = BTreeMap::<String, usize>::new();
         for task in &self.tasks {
@@ -196,11 +192,10 @@ impl fmt::Display for LoopReport {
         if self.tokio_tasks > 0 {
             write!(f, "\n    {} × task of tokio's", self.tokio_tasks)?;
         }
-        if self.unlisted > 0 {
+        if let count @ 1.. = self.unlisted {
             write!(
                 f,
-                "\n    {} × task that has not waited yet, and cannot be named",
-                self.unlisted
+                "\n    {count} × task that has not waited yet, and cannot be named"
             )?;
         }
         Ok(())

@@ -21,10 +21,11 @@ pub(crate) struct Drain {
     pub(crate) timeout: Duration,
     /// Set when the work should finish.
     pub(crate) begun: Arc<Latch>,
-    /// With the link by which this drain begins when its parent does.
+    /// The wait sets this drain's `begun` when the parent's is set.
     parent: Option<(Arc<Drain>, LatchWait)>,
+    /// How many [`PendingWork`]s exist.
     pending: AtomicUsize,
-    /// Those that have not been started, oldest first.
+    /// The clean-ups that have not been started, oldest first.
     clean_ups: Mutex<Vec<CleanUp>>,
     pub(super) machine: Mutex<DrainMachine>,
     pub(super) supervisor: Mutex<Option<Unparker>>,

@@ -42,10 +42,10 @@ pub(crate) fn shut_down(work: Arc<dyn Workload>, timeout: Duration) -> Shutdown 
         work.cut();
     }
     let supervised = start_supervisor(&work).inspect_err(|error| {
+        let name = &drain.name;
         log!(
             warn,
-            "{} shuts down with no thread to supervise it: {error}",
-            drain.name
+            "{name} shuts down with no thread to supervise it: {error}"
         );
         enlist_loops(&work);
     });

@@ -81,7 +81,7 @@ enum ThreadPhase {
     Terminated,
 }
 
-/// Whoever made a loop, as the loop sees them.
+/// What a loop tells its group, or whoever else has made it.
 pub(crate) trait LoopObserver: Send + Sync {
     /// The loop has its first work. Some thread must now run a `Driver` for it.
     fn needs_thread(self: Arc<Self>, event_loop: &EventLoop) -> io::Result<()>;
@@ -381,7 +381,8 @@ impl EventLoop {
         self.terminate();
     }
 
-    /// The loop has done its last work, so it is not stuck while its thread exits.
+    /// Marks a loop that has done its last work as asleep, so that no drain takes it for stuck
+    /// while its thread exits.
     pub(crate) fn mark_exiting(&self) {
         self.shared.inbox.fall_asleep();
     }

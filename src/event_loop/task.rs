@@ -34,7 +34,8 @@ fn launch_remotely(on: &EventLoop, task: Runnable, counts: &TaskCounts) -> Resul
     })
 }
 
-/// What waking a task does. It captures nothing, which spares async-task a reference count.
+/// Queues a task that has been woken. This is a plain function because async-task would take an
+/// extra reference to the task around a closure that captures anything.
 #[inline(always)]
 pub(crate) fn schedule(task: Runnable) {
     let event_loop = task.metadata().event_loop;
@@ -62,11 +63,13 @@ pub(crate) struct TaskRecord {
     tracked: bool,
 }
 
+/// Which of its loop's counts and lists a task is in.
 #[derive(Clone, Copy, PartialEq)]
 enum Counted {
     /// As live, and against the limit on pending tasks.
     AsPending,
     AsLive,
+    /// As live, and in the task list.
     AsListed,
     /// The task never reached its loop.
     Nowhere,

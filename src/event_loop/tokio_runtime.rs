@@ -9,7 +9,7 @@ pub(crate) use absent::TokioRuntime;
 #[cfg(feature = "tokio-runtime")]
 pub(crate) use present::TokioRuntime;
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct TokioReading {
     pub(crate) live_tasks: u64,
     /// Tasks that were live when the runtime was shut down.
@@ -44,16 +44,9 @@ mod present {
             runtime: Arc<Runtime>,
             has_run: bool,
         },
-        Closed {
-            dropped_tasks: u64,
-            busy_time: Duration,
-        },
+        /// With the last reading. A loop that has no tokio is like this from the start.
+        Closed(TokioReading),
     }
-
-    const ABSENT: TokioState = TokioState::Closed {
-        dropped_tasks: 0,
-        busy_time: Duration::ZERO,
-    };
 
     impl TokioRuntime {
         pub(in crate::event_loop) fn open(
@@ -61,7 +54,9 @@ mod present {
             tracker: Option<&Arc<PollTracker>>,
         ) -> io::Result<Self> {
             let Some(tokio_task) = config.tokio_task.clone() else {
-                return Ok(Self(Mutex::new(ABSENT)));
+                return Ok(Self(Mutex::new(
+                    TokioState::Closed(TokioReading::default()),
+                )));
             };
             TokioWatch::check_support()?;
             let (mut builder, cpu_mask) = (Builder::new_current_thread(), config.cpu_mask);
@@ -86,11 +81,12 @@ mod present {
         pub(in crate::event_loop) fn get(&self) -> Option<Arc<Runtime>> {
             match &*lock(&self.0) {
                 TokioState::Open { runtime, .. } => Some(runtime.clone()),
-                TokioState::Closed { .. } => None,
+                TokioState::Closed(_) => None,
             }
         }
 
-        /// Until then `shut_down` waits for nothing, since its caller may be another runtime's task.
+        /// Before this call `shut_down` does not wait for blocking jobs, since a loop that never ran
+        /// may be ended by a task of another runtime, which must not block.
         pub(in crate::event_loop) fn note_running(&self) {
             if let TokioState::Open { has_run, .. } = &mut *lock(&self.0) {
                 *has_run = true;
@@ -104,12 +100,9 @@ mod present {
         /// Drops tokio's tasks on the calling thread.
         pub(in crate::event_loop) fn shut_down(&self) {
             let mut state = lock(&self.0);
-            let last = state.read();
-            let closed = TokioState::Closed {
-                dropped_tasks: last.dropped_tasks + last.live_tasks,
-                busy_time: last.busy_time,
-            };
-            let before = std::mem::replace(&mut *state, closed);
+            let mut last = state.read();
+            last.dropped_tasks += std::mem::take(&mut last.live_tasks);
+            let before = std::mem::replace(&mut *state, TokioState::Closed(last));
             drop(state);
             if let TokioState::Open { runtime, has_run } = before
                 && let Some(runtime) = Arc::into_inner(runtime)
@@ -127,14 +120,7 @@ mod present {
                     dropped_tasks: 0,
                     busy_time: runtime.metrics().worker_total_busy_duration(0),
                 },
-                Self::Closed {
-                    dropped_tasks,
-                    busy_time,
-                } => TokioReading {
-                    live_tasks: 0,
-                    dropped_tasks,
-                    busy_time,
-                },
+                Self::Closed(last) => last,
             }
         }
     }

@@ -40,26 +40,19 @@ pub(super) async fn dump(group: &Loops) -> TaskDump {
         time::now(),
         group.config.stall_threshold.unwrap_or(PATIENCE),
     );
-    // A task is listed once it has been polled. When a task that went to the back of a loop's
-    // queue has ended, that is true of all that were spawned before.
+    // A task is listed only once it has been polled. So each loop is sent a probe, a task that yields
+    // once: when that has ended, every task that was spawned before it has been polled.
     let info = TaskInfo::here().named("task dump").in_background();
     let loops = group.loops();
     let polls_before: Vec<_> = loops.iter().map(latest_poll).collect();
-    let roll_calls: Vec<_> = loops
-        .iter()
-        .map(|event_loop| {
-            event_loop
-                .has_started()
-                .then(|| NewTask::runtime(info.clone()).spawn(event_loop, yield_now()))
-        })
-        .collect();
+    let started = |event_loop: &&EventLoop| event_loop.has_started();
+    let probe = |event_loop| NewTask::runtime(info.clone()).spawn(event_loop, yield_now());
+    let probes = Vec::from_iter(loops.iter().map(|it| Some(it).filter(started).map(probe)));
 
     let mut reports = Vec::new();
-    for ((event_loop, roll_call), before) in loops.iter().zip(roll_calls).zip(polls_before) {
-        let answered = match roll_call {
-            Some(roll_call) => time::timeout_at(deadline, roll_call)
-                .await
-                .is_ok_and(|ended| ended.is_ok()),
+    for ((event_loop, probe), before) in loops.iter().zip(probes).zip(polls_before) {
+        let answered = match probe {
+            Some(probe) => matches!(time::timeout_at(deadline, probe).await, Ok(Ok(()))),
             None => true,
         };
         let mut listed = event_loop.shared.tasks.listed();
@@ -67,7 +60,7 @@ pub(super) async fn dump(group: &Loops) -> TaskDump {
         reports.push(if answered || event_loop.state() == State::Terminated {
             LoopReport::new(event_loop, listed).with_tokio_tasks()
         } else {
-            // The count of background tasks includes every roll call that the loop has missed.
+            // The count of background tasks includes every probe that the loop has missed.
             let background = listed.iter().filter(|task| task.is_background()).count();
             let live = event_loop.shared.counters.foreground.live() + background as u64;
             let mut report = LoopReport::new(event_loop, Vec::new()).stuck(listed, live);
@@ -85,9 +78,5 @@ pub(super) async fn dump(group: &Loops) -> TaskDump {
 }
 
 fn latest_poll(event_loop: &EventLoop) -> Option<u64> {
-    event_loop
-        .shared
-        .poll_tracker
-        .as_ref()
-        .map(|poll_tracker| poll_tracker.sample().0)
+    Some(event_loop.shared.poll_tracker.as_ref()?.sample().0)
 }

@@ -8,8 +8,7 @@ use futures_task::{FutureObj, Spawn};
 
 use super::chooser::{Chooser, LivingChooser};
 use super::dump::{self, TaskDump};
-use super::loops::{Loops, OwnedLoops};
-use super::reservation::Reservation;
+use super::loops::{Loops, OwnedLoops, Reservation};
 use crate::drain::{Shutdown, Workload};
 use crate::event_loop::{EventLoop, Metrics, SpawnError, State, TaskInfo};
 use crate::task::{JoinError, JoinHandle, NewTask};
@@ -62,6 +61,11 @@ impl EventLoopGroup {
         &self.0.owner
     }
 
+    #[inline]
+    fn for_task(&self) -> &EventLoop {
+        self.0.for_tasks.choose()
+    }
+
     /// All the loops, in order.
     pub fn loops(&self) -> &[EventLoop] {
         &self.0.loops
@@ -69,7 +73,7 @@ impl EventLoopGroup {
 
     /// The loop that the chooser picks for the next task.
     pub fn next(&self) -> EventLoop {
-        self.0.for_tasks.choose().clone()
+        self.for_task().clone()
     }
 
     /// A place on the loop that the chooser picks for the next channel. Bootstraps call this.
@@ -83,7 +87,7 @@ impl EventLoopGroup {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        boxed_if_large!(future: F => self.0.for_tasks.choose().spawn(future))
+        boxed_if_large!(future: F => self.for_task().spawn(future))
     }
 
     /// [`EventLoop::spawn_with`] on the [`next`](Self::next) loop.
@@ -93,7 +97,7 @@ impl EventLoopGroup {
         F: AsyncFnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        self.0.for_tasks.choose().spawn_with(make)
+        self.for_task().spawn_with(make)
     }
 
     /// Calls a clone of an async closure on every loop, starting now, and gathers the results in
@@ -155,7 +159,7 @@ impl EventLoopGroup {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        self.0.for_tasks.choose().submit(closure)
+        self.for_task().submit(closure)
     }
 
     /// [`EventLoop::execute`] on the [`next`](Self::next) loop.
@@ -165,7 +169,7 @@ impl EventLoopGroup {
     /// Fails if that loop is full, has shut down, or cannot start its thread.
     #[track_caller]
     pub fn execute(&self, closure: impl FnOnce() + Send + 'static) -> Result<(), SpawnError> {
-        self.0.for_tasks.choose().execute(closure)
+        self.for_task().execute(closure)
     }
 
     /// [`EventLoop::schedule`] on the [`next`](Self::next) loop.
@@ -175,7 +179,7 @@ impl EventLoopGroup {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        self.0.for_tasks.choose().schedule(delay, closure)
+        self.for_task().schedule(delay, closure)
     }
 
     /// [`EventLoop::schedule_at_fixed_rate`] on the [`next`](Self::next) loop.
@@ -193,9 +197,7 @@ impl EventLoopGroup {
     where
         F: FnMut() + Send + 'static,
     {
-        self.0
-            .for_tasks
-            .choose()
+        self.for_task()
             .schedule_at_fixed_rate(delay, period, closure)
     }
 
@@ -214,9 +216,7 @@ impl EventLoopGroup {
     where
         F: FnMut() + Send + 'static,
     {
-        self.0
-            .for_tasks
-            .choose()
+        self.for_task()
             .schedule_with_fixed_delay(delay, period, closure)
     }
 
@@ -302,7 +302,7 @@ impl EventLoopGroup {
 impl Spawn for EventLoopGroup {
     #[track_caller]
     fn spawn_obj(&self, future: FutureObj<'static, ()>) -> Result<(), futures_task::SpawnError> {
-        self.0.for_tasks.choose().spawn_obj(future)
+        self.for_task().spawn_obj(future)
     }
 
     fn status(&self) -> Result<(), futures_task::SpawnError> {

@@ -1,6 +1,5 @@
 //! State of which each loop of a group has its own.
 
-use std::error::Error;
 use std::marker::PhantomData;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,11 +8,9 @@ use std::{fmt, io};
 use super::event_loop_group::EventLoopGroup;
 use crate::drain::{CleanUp, Workload};
 use crate::event_loop::{EventLoop, TaskInfo, local};
-use crate::io_error::Doing;
+use crate::io_error::{BoxError, Doing};
 use crate::task::NewTask;
-use crate::until_shutdown;
-
-type AnyError = Box<dyn Error + Send + Sync>;
+use crate::{panic, until_shutdown};
 
 /// The key to a value of which each loop of a group has its own: a pool, a cache, a client.
 ///
@@ -60,7 +57,7 @@ impl<T: 'static> LoopLocal<T> {
     ) -> impl Future<Output = io::Result<Self>> + Send + use<T, F, E>
     where
         F: AsyncFnOnce() -> Result<T, E> + Clone + Send + 'static,
-        E: Into<AnyError>,
+        E: Into<BoxError>,
     {
         Self::unused().fill(group, make, TaskInfo::here())
     }
@@ -95,7 +92,7 @@ impl<T: 'static> LoopLocal<T> {
     ) -> impl Future<Output = io::Result<Self>> + Send + use<T, F, E, C>
     where
         F: AsyncFnOnce() -> Result<T, E> + Clone + Send + 'static,
-        E: Into<AnyError>,
+        E: Into<BoxError>,
         C: AsyncFnOnce(Rc<T>) + Clone + Send + 'static,
     {
         let (key, origin) = (Self::unused(), TaskInfo::here());
@@ -105,7 +102,7 @@ impl<T: 'static> LoopLocal<T> {
             let clean_up = clean_up.clone();
             NewTask::runtime(task.clone()).spawn_with(event_loop, async move || {
                 if let Some(value) = key.try_get() {
-                    clean_up(value).await;
+                    panic::unwind_safely(clean_up(value)).await;
                 }
             });
         }));
@@ -151,11 +148,11 @@ impl<T: 'static> LoopLocal<T> {
     ) -> impl Future<Output = io::Result<Self>> + Send + use<T, F, E>
     where
         F: AsyncFnOnce() -> Result<T, E> + Clone + Send + 'static,
-        E: Into<AnyError>,
+        E: Into<BoxError>,
     {
         let task = origin.named("set-up of a LoopLocal");
         let made = group.gather(task, async move || {
-            let made = until_shutdown(make()).await;
+            let made = panic::unwind_safely(until_shutdown(make())).await;
             let made = made.ok_or_else(|| io::Error::other("the loop is shutting down"))?;
             let value = Rc::new(made.map_err(into_io_error)?);
             local::with(|local| local.set_value(self.key, value));
@@ -165,19 +162,15 @@ impl<T: 'static> LoopLocal<T> {
         async move {
             for (made, event_loop) in made.await.into_iter().zip(loops) {
                 let made = made.unwrap_or_else(|unfinished| Err(unfinished.into()));
-                made.doing(|| {
-                    format!(
-                        "cannot set up the state of event loop {}",
-                        event_loop.name()
-                    )
-                })?;
+                let name = event_loop.name();
+                made.doing(|| format!("cannot set up the state of event loop {name}"))?;
             }
             Ok(self)
         }
     }
 }
 
-fn into_io_error(error: impl Into<AnyError>) -> io::Error {
+fn into_io_error(error: impl Into<BoxError>) -> io::Error {
     let error = error.into().downcast();
     error.map_or_else(io::Error::other, |error| *error)
 }

@@ -22,7 +22,9 @@ pub(crate) struct Loops {
     pub(super) list: Mutex<Vec<EventLoop>>,
     /// Woken when a loop is added.
     pub(super) watchdog: OnceLock<Waker>,
+    /// Whether no loop will be added any more.
     sealed: AtomicBool,
+    /// Whether every loop has been told to stop.
     stopped: AtomicBool,
 }
 
@@ -125,13 +127,12 @@ impl Loops {
         async move {
             drain::refuse_to_wait_for_self(&*group);
             group.all_ended().await;
-            group.loops().iter().try_for_each(|event_loop| {
-                let Some(cause) = event_loop.cause_of_death() else {
-                    return Ok(());
-                };
-                let name = event_loop.name();
-                Err(io::Error::other(format!("event loop {name} died: {cause}")))
-            })
+            for event_loop in group.loops() {
+                if let (name, Some(cause)) = (event_loop.name(), event_loop.cause_of_death()) {
+                    return Err(io::Error::other(format!("event loop {name} died: {cause}")));
+                }
+            }
+            Ok(())
         }
     }
 }
@@ -206,5 +207,31 @@ impl Drop for OwnedLoops {
         if !self.drain.begun.is_set() {
             self.shut_down(self.drain.timeout);
         }
+    }
+}
+
+/// A place on a loop for a channel that is not registered yet.
+///
+/// It counts as one of the loop's [channels](crate::Metrics::channels) until it is dropped. So
+/// send it to the loop along with the socket, and drop it once the channel has been made.
+#[derive(Debug)]
+#[must_use = "the place is given up when this is dropped"]
+pub struct Reservation(EventLoop);
+
+impl Reservation {
+    pub(crate) fn on(event_loop: &EventLoop) -> Self {
+        event_loop.shared.counters.channels.increment();
+        Self(event_loop.clone())
+    }
+
+    /// The loop on which to make the channel.
+    pub fn event_loop(&self) -> &EventLoop {
+        &self.0
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.0.shared.counters.channels.decrement();
     }
 }

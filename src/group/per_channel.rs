@@ -5,8 +5,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::dump::{self, TaskDump};
-use super::loops::{Loops, OwnedLoops};
-use super::reservation::Reservation;
+use super::loops::{Loops, OwnedLoops, Reservation};
 use crate::drain::{Shutdown, Workload};
 use crate::event_loop::{EventLoop, Metrics, State};
 use crate::sync::lock;

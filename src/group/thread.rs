@@ -27,7 +27,7 @@ pub(super) struct ThreadConfig {
     pub(super) cpus: Vec<usize>,
 }
 
-/// A group as its loops see it: it gives them threads, and counts them out.
+/// A group as its loops see it. It gives them threads, and tells when the last of them has ended.
 pub(super) struct GroupObserver {
     threads: ThreadConfig,
     /// Weak, since the drain keeps a report, which keeps loops, which keep this.
@@ -79,11 +79,8 @@ impl LoopObserver for GroupObserver {
             Some(factory) => panic::to_error("the thread factory", || factory(thread)),
             None => thread.builder().spawn(|| thread.run()).map(drop),
         };
-        event_loop
-            .shared
-            .config
-            .cpu_mask
-            .lend_to_this_thread(start)?;
+        let cpu_mask = event_loop.shared.config.cpu_mask;
+        cpu_mask.lend_to_this_thread(start)?;
         if abandoned.swap(true, Ordering::Relaxed) {
             return Err(io::Error::other(NEVER_RUN));
         }
@@ -185,14 +182,11 @@ impl LoopThread {
 
     fn serve(&self, driver: &mut Driver) -> io::Result<()> {
         let (event_loop, threads) = (&self.event_loop, &self.group.threads);
+        let name = event_loop.name();
         if let Some(&cpu) = threads.cpus.iter().cycle().nth(event_loop.index())
             && !sys::thread::pin_to(cpu)
         {
-            log!(
-                warn,
-                "cannot pin event loop {} to CPU {cpu}",
-                event_loop.name()
-            );
+            log!(warn, "cannot pin event loop {name} to CPU {cpu}");
         }
         let start_hooks = || {
             threads.on_start.iter().for_each(|hook| hook(event_loop));

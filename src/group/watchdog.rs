@@ -48,12 +48,10 @@ impl Stall {
 
 impl fmt::Display for Stall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (name, elapsed, task) = (self.event_loop.name(), self.elapsed, &self.task);
         write!(
             f,
-            "event loop {} has been stuck for {:.1?} in {}",
-            self.event_loop.name(),
-            self.elapsed,
-            self.task
+            "event loop {name} has been stuck for {elapsed:.1?} in {task}"
         )
     }
 }
@@ -88,6 +86,7 @@ struct WatchedLoop {
     event_loop: EventLoop,
     poll: u64,
     first_seen: Instant,
+    /// How long that poll had lasted when it was last reported.
     reported: Option<Duration>,
 }
 
@@ -119,7 +118,8 @@ impl Watchdog {
             let Some(tracker) = &watched.event_loop.shared.poll_tracker else {
                 continue;
             };
-            // Read before the sample, and `first_seen` after one, so that it never overstates.
+            // The clock is read before the sample here, and after it for `first_seen`. So `elapsed`
+            // is never longer than the poll has really lasted.
             let elapsed = sys::now() - watched.first_seen;
             let (poll, running) = tracker.sample();
             active |= poll != watched.poll || running.is_some();
@@ -127,13 +127,11 @@ impl Watchdog {
                 // tokio's tasks all count as one poll, which ends only when the loop takes a turn.
                 watched.event_loop.wake();
             }
+            let report_at = watched.reported.map_or(self.threshold, |last| last * 2);
             if poll != watched.poll {
                 (watched.poll, watched.first_seen, watched.reported) = (poll, sys::now(), None);
             } else if let Some(task) = running
-                && elapsed
-                    >= watched
-                        .reported
-                        .map_or(self.threshold, |reported| reported * 2)
+                && elapsed >= report_at
             {
                 if watched.reported.replace(elapsed).is_none() {
                     watched.event_loop.shared.counters.stalls.increment();

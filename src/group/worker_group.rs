@@ -4,9 +4,8 @@ use std::io;
 use std::sync::Arc;
 
 use super::event_loop_group::EventLoopGroup;
-use super::loops::Loops;
+use super::loops::{Loops, Reservation};
 use super::per_channel::ThreadPerChannelGroup;
-use super::reservation::Reservation;
 
 /// A group that a bootstrap can put channels on: an [`EventLoopGroup`] or a
 /// [`ThreadPerChannelGroup`]. This trait is sealed.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::event_loop::EventLoop;
 use crate::event_loop::directory::DIRECTORY;
 use crate::sys::SelectorHandle;
-use crate::sys::sim_backend::{Halt, World, ip_of};
+use crate::sys::sim_backend::{FailureKind, Halt, World, ip_of};
 
 const EVENTS_SHOWN: usize = 40;
 const HOSTS_SHOWN: usize = 20;
@@ -30,26 +30,6 @@ pub struct Failure {
     events: Box<[String]>,
     /// Whether a runner has found it, which can be told to run this seed alone.
     pub(super) can_replay: bool,
-}
-
-/// What kind of [`Failure`] it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum FailureKind {
-    /// A host or the script has panicked.
-    Panic,
-    /// A host's `main` or the script has returned an error.
-    Error,
-    /// A process that was to [exit](super::Simulation::run_until_exit) has crashed or been killed.
-    Killed,
-    /// Everything waits, and no timer or packet is left.
-    Deadlock,
-    /// The [time limit](super::Simulation::set_time_limit) has come.
-    TimeLimit,
-    /// A thread has kept all others from running for [too long](super::Simulation::set_blocking_limit).
-    Blocked,
-    /// [Two runs](super::check_determinism) of one seed have differed.
-    Nondeterminism,
 }
 
 impl Failure {
@@ -82,32 +62,10 @@ impl Failure {
         }
     }
 
-    pub(super) fn of_halt(world: &World, halt: Halt) -> Self {
-        let (kind, cause) = match halt {
-            Halt::Panic(cause) => (FailureKind::Panic, cause),
-            Halt::Error(cause) => (FailureKind::Error, cause),
-            Halt::Blocked(cause) => {
-                let advice = "Only one thread runs at a time, so it cannot wait on a real lock, channel or \
-                    thread for another. If it is only slow, call `set_blocking_limit`.";
-                (FailureKind::Blocked, format!("{cause}. {advice}"))
-            }
-            Halt::Killed(host) => (
-                FailureKind::Killed,
-                format!("{host} has crashed or been killed, and its main has not returned"),
-            ),
-            Halt::Deadlock => {
-                let cause = "deadlock: everything waits, and no timer or packet is left";
-                (
-                    FailureKind::Deadlock,
-                    format!("{cause}{}", waiting_tasks(world)),
-                )
-            }
-            Halt::TimeLimit(limit) => {
-                let cause =
-                    format!("it would still run after {limit:?}, which `set_time_limit` can raise");
-                (FailureKind::TimeLimit, cause + &waiting_tasks(world))
-            }
-        };
+    pub(super) fn of_halt(world: &World, Halt(kind, mut cause): Halt) -> Self {
+        if matches!(kind, FailureKind::Deadlock | FailureKind::TimeLimit) {
+            cause += &waiting_tasks(world);
+        }
         Self::new(world, kind, cause)
     }
 
@@ -144,13 +102,9 @@ fn waiting_tasks(world: &World) -> String {
         let SelectorHandle::Sim(handle) = &event_loop.shared.selector else {
             continue;
         };
-        let Some(is_paused) = world
-            .lock()
-            .scheduler
-            .host_running(&handle.process)
-            .map(|it| it.is_paused)
-        else {
-            continue;
+        let is_paused = match world.lock().scheduler.host_running(&handle.process) {
+            Some(host) => host.is_paused,
+            None => continue,
         };
         let (host, name) = (&handle.process.name, event_loop.name());
         let note = if is_paused { " (paused)" } else { "" };

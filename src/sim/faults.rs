@@ -54,15 +54,8 @@ impl Simulation {
     #[track_caller]
     pub fn set_link(&mut self, from: &str, to: &str, link: Link) {
         let hosts = (self.host(from), self.host(to));
-        (self
-            .world
-            .lock()
-            .network
-            .medium
-            .routes
-            .entry(hosts)
-            .or_default())
-        .link = Some(link);
+        let routes = &mut self.world.lock().network.medium.routes;
+        routes.entry(hosts).or_default().link = Some(link);
     }
 
     /// Lets nothing pass between the two sides, until [`heal`](Self::heal). Datagrams are lost, and
@@ -85,18 +78,10 @@ impl Simulation {
 
     /// Ends every partition.
     pub fn heal(&mut self) {
-        let routes: Vec<_> = self
-            .world
-            .lock()
-            .network
-            .medium
-            .routes
-            .keys()
-            .copied()
-            .collect();
-        routes
-            .into_iter()
-            .for_each(|hosts| _ = self.set_cut(hosts, false));
+        let routes = Vec::from_iter(self.world.lock().network.medium.routes.keys().copied());
+        for hosts in routes {
+            self.set_cut(hosts, false);
+        }
     }
 
     /// Resets the connections between two hosts at both ends, as a firewall might.
@@ -107,7 +92,15 @@ impl Simulation {
         self.world.lock().network.reset_between(hosts.0, hosts.1);
     }
 
-    /// Returns whether that changed anything.
+    /// Notes in the record what the script is about to do to `host`, and finds that host.
+    #[track_caller]
+    fn target(&mut self, verb: &str, host: &str) -> HostId {
+        let id = self.host(host);
+        self.note(format_args!("{verb} {host}"));
+        id
+    }
+
+    /// Cuts or heals one direction. Returns whether that changed anything.
     fn set_cut(&self, hosts: (HostId, HostId), is_cut: bool) -> bool {
         let network = &mut self.world.lock().network;
         let medium = &mut network.medium;
@@ -132,16 +125,14 @@ impl Simulation {
     /// connections and data. A host with no process is left as it is.
     #[track_caller]
     pub fn pause(&mut self, host: &str) {
-        let (id, is_running) = (self.host(host), self.is_running(host));
-        self.note(format_args!("pauses {host}"));
+        let (id, is_running) = (self.target("pauses", host), self.is_running(host));
         self.world.lock().scheduler.hosts[id].is_paused = is_running;
     }
 
     /// Undoes [`pause`](Self::pause).
     #[track_caller]
     pub fn resume(&mut self, host: &str) {
-        let id = self.host(host);
-        self.note(format_args!("resumes {host}"));
+        let id = self.target("resumes", host);
         self.world.lock().scheduler.hosts[id].is_paused = false;
     }
 
@@ -149,16 +140,14 @@ impl Simulation {
     /// send on their old connections resets those.
     #[track_caller]
     pub fn crash(&mut self, host: &str) {
-        let id = self.host(host);
-        self.note(format_args!("crashes {host}"));
+        let id = self.target("crashes", host);
         self.world.lock().end_process(id, ProcessEnd::PowerLoss);
     }
 
     /// Ends the host's process, as SIGKILL would. None of its code runs, and its kernel closes its sockets.
     #[track_caller]
     pub fn kill(&mut self, host: &str) {
-        let id = self.host(host);
-        self.note(format_args!("kills {host}"));
+        let id = self.target("kills", host);
         self.world.lock().end_process(id, ProcessEnd::Exit);
     }
 
@@ -176,8 +165,7 @@ impl Simulation {
     /// [`signal::shutdown`](crate::signal::shutdown). A process that does not catch it is killed.
     #[track_caller]
     pub fn terminate(&mut self, host: &str) {
-        let id = self.host(host);
-        self.note(format_args!("sends SIGTERM to {host}"));
+        let id = self.target("sends SIGTERM to", host);
         self.world.signal(id, SIGTERM);
     }
 
@@ -186,8 +174,7 @@ impl Simulation {
     #[cfg(unix)]
     #[track_caller]
     pub fn signal(&mut self, host: &str, signal: crate::signal::Signal) {
-        let id = self.host(host);
-        self.note(format_args!("sends {signal:?} to {host}"));
+        let id = self.target(&format!("sends {signal:?} to"), host);
         self.world.signal(id, signal.as_raw());
     }
 }

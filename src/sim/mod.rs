@@ -93,8 +93,8 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use crate::sys::sim_backend::SimThread;
-pub use crate::sys::sim_backend::{Link, Random};
-pub use failure::{Failure, FailureKind};
+pub use crate::sys::sim_backend::{FailureKind, Link, Random};
+pub use failure::Failure;
 pub use faults::Fault;
 pub use runner::{check_determinism, explore};
 pub use simulation::{MainOutput, Simulation};

@@ -3,10 +3,11 @@
 use std::env;
 use std::error::Error;
 
-use super::failure::{Failure, FailureKind};
+use super::failure::Failure;
 use super::simulation::Simulation;
 use crate::panic;
 use crate::sync::{Mutex, lock};
+use crate::sys::sim_backend::FailureKind;
 
 const SEED_VARIABLE: &str = "LOOPGROUP_SEED";
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::failure::Failure;
 use crate::panic;
 use crate::sys::sim_backend::{
-    Goal, Halt, HostId, MOST_HOSTS, ProcessEnd, Random, SimSlot, SimThread, World, ip_of,
+    FailureKind, Goal, HostId, MOST_HOSTS, ProcessEnd, Random, SimSlot, SimThread, World, ip_of,
 };
 
 /// What a real main thread usually has.
@@ -133,7 +133,8 @@ impl Simulation {
         let started = SimSlot::reserve(&self.world, &process, "main")
             .and_then(|slot| builder.spawn(move || slot.run(true, || run_main(&main))));
         if let Err(error) = started {
-            (self.world.lock()).halt(Halt::Error(format!("cannot start {name}: {error}")));
+            let cause = format!("cannot start {name}: {error}");
+            self.world.lock().halt(FailureKind::Error, cause);
         }
     }
 
@@ -157,7 +158,8 @@ impl Simulation {
         self.run_to(Goal::Exit(id))?;
         let mut state = self.world.lock();
         if !state.scheduler.hosts[id].has_returned {
-            state.halt(Halt::Killed(host.into()));
+            let cause = format!("{host} has crashed or been killed, and its main has not returned");
+            state.halt(FailureKind::Killed, cause);
         }
         drop(state);
         self.check_for_failure()
@@ -243,11 +245,8 @@ impl Simulation {
     /// A host that has been given no time to begin its `main`.
     pub(super) fn unbegun_host(&self) -> Option<String> {
         let state = self.world.lock();
-        let mut waiting = state
-            .scheduler
-            .hosts
-            .iter()
-            .filter(|it| !it.has_begun && !it.is_paused);
+        let hosts = state.scheduler.hosts.iter();
+        let mut waiting = hosts.filter(|it| !it.has_begun && !it.is_paused);
         waiting.find_map(|it| Some(it.process.as_ref()?.name.to_string()))
     }
 
@@ -269,10 +268,8 @@ fn run_main(main: &Main) {
     let mut state = sim.lock();
     if let Ok(Err(error)) = outcome {
         state.network.medium.note(format_args!("returns an error"));
-        state.halt(Halt::Error(format!(
-            "the main of {} returned {error}",
-            process.name
-        )));
+        let cause = format!("the main of {} returned {error}", process.name);
+        state.halt(FailureKind::Error, cause);
     }
     if state.scheduler.host_running(process).is_some() {
         state.network.medium.note(format_args!("exits"));

@@ -70,17 +70,17 @@ pub(crate) fn try_block_on<F: IntoFuture>(
     driven.doing(|| "the selector of `block_on` failed".to_owned())
 }
 
-/// The future may borrow, so it cannot be a task. A stand-in task takes its place in the queues
-/// and lends it its waker, and the future is polled whenever the stand-in has been.
+/// The future may borrow, so it cannot be a task. A placeholder task goes through the queues in its
+/// place. The future is given that task's waker, and is polled right after each of that task's polls.
 fn drive<F: Future>(driver: &mut Driver, info: TaskInfo, future: F) -> io::Result<F::Output> {
     let due = Rc::new(Cell::new(false));
     let raise = due.clone();
-    let stand_in = poll_fn(move |_| {
+    let placeholder = poll_fn(move |_| {
         raise.set(true);
         Poll::<()>::Pending
     });
-    let stand_in = NewTask::runtime(info).spawn_local(&driver.local.handle, stand_in);
-    let mut cx = Context::from_waker(stand_in.waker());
+    let placeholder = NewTask::runtime(info).spawn_local(&driver.local.handle, placeholder);
+    let mut cx = Context::from_waker(placeholder.waker());
     let mut future = pin!(Some(future));
     let (mut output, is_over) = (None, Cell::new(false));
     let poll = |task| {

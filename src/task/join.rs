@@ -12,6 +12,8 @@ use crate::event_loop::cancel::AbortFlag;
 use crate::event_loop::{EventLoop, LoopId, SpawnError, TaskInfo, TaskMeta, budget, local};
 use crate::panic::{self, Contained};
 
+const HELD: &str = "only `detach` and the drop take it";
+
 pub(super) type RawTask<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
 
 /// A future that resolves to a task's output, or to the reason why there is none.
@@ -45,7 +47,7 @@ pub(super) type RawTask<T> = async_task::Task<Contained<Result<T, JoinError>>, T
 pub struct JoinHandle<T>(Spawn<T>);
 
 enum Spawn<T> {
-    /// The task is only taken out by the drop.
+    /// `task` is an `Option` so that the drop can detach it.
     Spawned {
         task: Option<RawTask<T>>,
         waker: Waker,
@@ -107,9 +109,7 @@ impl<T> JoinHandle<T> {
     #[must_use]
     pub fn id(&self) -> Id {
         match &self.0 {
-            Spawn::Spawned { task, .. } => {
-                Id(task.as_ref().expect("only the drop takes it").metadata().id)
-            }
+            Spawn::Spawned { task, .. } => Id(task.as_ref().expect(HELD).metadata().id),
             Spawn::Refused(refused) => refused.id,
         }
     }
@@ -149,6 +149,25 @@ impl<T> JoinHandle<T> {
         AbortHandle { id, target }
     }
 
+    /// Turns this into a handle that aborts the task when it is dropped.
+    ///
+    /// ```
+    /// use futures::channel::oneshot;
+    ///
+    /// # loopgroup::block_on(async {
+    /// let (alive, ended) = oneshot::channel::<()>();
+    /// let heartbeat = loopgroup::task::spawn_local(async move {
+    ///     let _alive = alive;
+    ///     std::future::pending::<()>().await
+    /// });
+    /// drop(heartbeat.abort_on_drop());
+    /// assert!(ended.await.is_err());
+    /// # });
+    /// ```
+    pub fn abort_on_drop(self) -> AbortOnDropHandle<T> {
+        AbortOnDropHandle(Some(self))
+    }
+
     /// Whether the task has ended, so that awaiting this handle would not wait.
     pub fn is_finished(&self) -> bool {
         match &self.0 {
@@ -159,11 +178,11 @@ impl<T> JoinHandle<T> {
         }
     }
 
-    /// Polls at no cost to the budget. `waker` must not panic.
+    /// Polls at no cost to the calling task's budget. `waker` must not panic.
     pub(super) fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, JoinError>> {
         match &mut self.0 {
             Spawn::Spawned { task, .. } => {
-                let task = Pin::new(task.as_mut().expect("only the drop takes it"));
+                let task = Pin::new(task.as_mut().expect(HELD));
                 let polled = task.poll(&mut Context::from_waker(waker));
                 polled.map(Contained::into_inner)
             }
@@ -186,7 +205,7 @@ impl<T> Future for JoinHandle<T> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match &mut self.0 {
             Spawn::Spawned { task, .. } => {
-                let task = Pin::new(task.as_mut().expect("only the drop takes it"));
+                let task = Pin::new(task.as_mut().expect(HELD));
                 let polled = if budget::is_running_task(cx.waker()) || task.is_finished() {
                     task.poll(cx)
                 } else {
@@ -257,8 +276,81 @@ impl AbortHandle {
             waker.wake_by_ref();
             if !event_loop.is_current() {
                 let waker = waker.clone();
-                local::run_on(*event_loop, |_| waker.wake()); // `AbortFlag` says why.
+                local::run_on(*event_loop, |_| waker.wake()); // The first can be lost: see `AbortFlag`.
             }
         }
+    }
+}
+
+/// A [`JoinHandle`] that aborts its task when it is dropped. Made by [`JoinHandle::abort_on_drop`].
+///
+/// The drop does not wait: the task's own loop drops the future, in a later poll.
+///
+/// # Panics
+///
+/// Panics if it is polled again after it has given the task's result.
+///
+/// # Cancel safety
+///
+/// Awaiting `&mut handle` is cancel safe. Dropping a future that owns the handle aborts the task.
+#[must_use = "dropping the handle aborts the task"]
+pub struct AbortOnDropHandle<T>(Option<JoinHandle<T>>);
+
+impl<T> AbortOnDropHandle<T> {
+    /// Gives back the plain handle, whose drop lets the task go on.
+    pub fn detach(mut self) -> JoinHandle<T> {
+        self.0.take().expect(HELD)
+    }
+
+    /// As [`JoinHandle::abort`].
+    pub fn abort(&self) {
+        self.handle().abort();
+    }
+
+    /// As [`JoinHandle::abort_handle`].
+    #[must_use]
+    pub fn abort_handle(&self) -> AbortHandle {
+        self.handle().abort_handle()
+    }
+
+    /// As [`JoinHandle::id`].
+    #[must_use]
+    pub fn id(&self) -> Id {
+        self.handle().id()
+    }
+
+    /// As [`JoinHandle::is_finished`].
+    #[must_use]
+    pub fn is_finished(&self) -> bool {
+        self.handle().is_finished()
+    }
+
+    fn handle(&self) -> &JoinHandle<T> {
+        self.0.as_ref().expect(HELD)
+    }
+}
+
+impl<T> Future for AbortOnDropHandle<T> {
+    type Output = Result<T, JoinError>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(self.0.as_mut().expect(HELD)).poll(cx)
+    }
+}
+
+impl<T> Drop for AbortOnDropHandle<T> {
+    fn drop(&mut self) {
+        if let Some(handle) = self.0.take_if(|handle| !handle.is_finished()) {
+            handle.abort();
+        }
+    }
+}
+
+impl<T> fmt::Debug for AbortOnDropHandle<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AbortOnDropHandle")
+            .field(self.handle())
+            .finish()
     }
 }

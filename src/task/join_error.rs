@@ -7,6 +7,7 @@ use std::{fmt, io};
 
 use crate::event_loop::SpawnError;
 use crate::panic::{self, Payload};
+use crate::sync::lock;
 
 /// Why a task gave no output: it panicked, it was cancelled, or its loop refused it.
 pub struct JoinError(
@@ -16,10 +17,7 @@ pub struct JoinError(
 
 enum JoinFailure {
     /// The mutex only makes the error `Sync`.
-    Panicked {
-        message: String,
-        payload: Mutex<Payload>,
-    },
+    Panicked(Mutex<Payload>),
     Rejected(SpawnError),
 }
 
@@ -30,11 +28,7 @@ impl JoinError {
 
     #[cold]
     pub(super) fn panicked(payload: Payload) -> Self {
-        let message = panic::message(&payload).to_owned();
-        Self(Some(Box::new(JoinFailure::Panicked {
-            message,
-            payload: Mutex::new(payload),
-        })))
+        Self(Some(Box::new(JoinFailure::Panicked(Mutex::new(payload)))))
     }
 
     /// The task was aborted, or dropped by a shutdown.
@@ -44,14 +38,14 @@ impl JoinError {
 
     /// The task panicked.
     pub fn is_panic(&self) -> bool {
-        matches!(self.0.as_deref(), Some(JoinFailure::Panicked { .. }))
+        matches!(self.0.as_deref(), Some(JoinFailure::Panicked(_)))
     }
 
     /// The reason why the loop refused the task, if it did.
     pub fn rejection(&self) -> Option<&SpawnError> {
         match self.0.as_deref()? {
             JoinFailure::Rejected(error) => Some(error),
-            JoinFailure::Panicked { .. } => None,
+            JoinFailure::Panicked(_) => None,
         }
     }
 
@@ -62,7 +56,7 @@ impl JoinError {
     /// Gives the error back if the task did not panic.
     pub fn try_into_panic(self) -> Result<Box<dyn Any + Send>, Self> {
         match self.0.map(|failure| *failure) {
-            Some(JoinFailure::Panicked { payload, .. }) => {
+            Some(JoinFailure::Panicked(payload)) => {
                 Ok(payload.into_inner().unwrap_or_else(PoisonError::into_inner))
             }
             other => Err(Self(other.map(Box::new))),
@@ -74,8 +68,8 @@ impl fmt::Display for JoinError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0.as_deref() {
             None => write!(f, "the task was cancelled"),
-            Some(JoinFailure::Panicked { message, .. }) => {
-                write!(f, "the task panicked: {message}")
+            Some(JoinFailure::Panicked(payload)) => {
+                write!(f, "the task panicked: {}", panic::message(&lock(payload)))
             }
             Some(JoinFailure::Rejected(error)) => write!(f, "the task was rejected: {error}"),
         }

@@ -1,18 +1,20 @@
 //! Tasks that have one owner, and are joined as they end.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::future::poll_fn;
 use std::panic::resume_unwind;
-use std::task::{Context, Poll, Waker, ready};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker, ready};
 
 use super::blocking::spawn_blocking;
 use super::id::Id;
 use super::join::{AbortHandle, JoinHandle};
 use super::join_error::JoinError;
-use super::join_queue::JoinQueue;
 use super::spawn::spawn_local;
 use crate::event_loop::{EventLoop, budget, local};
-use crate::panic::Contained;
+use crate::panic::{self, Contained};
+use crate::sync::{Mutex, lock};
 use crate::table::Table;
 
 /// A set of tasks that are joined in the order in which they end. Dropping it aborts them all.
@@ -329,5 +331,65 @@ impl<T> Drop for JoinSet<T> {
 impl<T> fmt::Debug for JoinSet<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("JoinSet").field("len", &self.len()).finish()
+    }
+}
+
+/// The keys of a set's tasks that have ended, in that order. A task adds its own, from any thread.
+#[derive(Default)]
+struct JoinQueue(Arc<Mutex<EndedKeys>>);
+
+#[derive(Default)]
+struct EndedKeys {
+    keys: VecDeque<usize>,
+    owner: Option<Waker>,
+}
+
+impl JoinQueue {
+    /// An empty queue gives back any room beyond this, so that a burst leaves nothing behind.
+    const KEPT_ROOM: usize = 1024;
+
+    /// A waker that queues `key`. It never panics, whatever the owner's waker does.
+    fn waker_for(&self, key: usize) -> Waker {
+        let queue = self.0.clone();
+        Arc::new(KeyWaker { key, queue }).into()
+    }
+
+    /// If there is no key, `owner` is woken when there is one.
+    fn pop(&self, owner: Option<&Waker>) -> Option<usize> {
+        let mut ended = lock(&self.0);
+        let key = ended.keys.pop_front();
+        if ended.keys.is_empty() {
+            ended.keys.shrink_to(Self::KEPT_ROOM);
+        }
+        if let (None, Some(owner)) = (key, owner)
+            && !(ended.owner.as_ref()).is_some_and(|known| known.will_wake(owner))
+        {
+            let _dropped_after_the_lock = ended.owner.replace(owner.clone());
+            drop(ended);
+        }
+        key
+    }
+}
+
+/// Tasks may outlive the queue, and must neither keep nor wake the owner.
+impl Drop for JoinQueue {
+    fn drop(&mut self) {
+        let owner = lock(&self.0).owner.take();
+        panic::contain("a waker", || drop(owner));
+    }
+}
+
+struct KeyWaker {
+    key: usize,
+    queue: Arc<Mutex<EndedKeys>>,
+}
+
+impl Wake for KeyWaker {
+    fn wake(self: Arc<Self>) {
+        let mut ended = lock(&self.queue);
+        ended.keys.push_back(self.key);
+        let owner = ended.owner.take();
+        drop(ended);
+        owner.into_iter().for_each(panic::wake);
     }
 }

@@ -18,39 +18,34 @@
 #[macro_use]
 mod spawn;
 
-mod abort_on_drop;
 mod block_on;
 mod blocking;
 mod builder;
 mod id;
 mod join;
 mod join_error;
-mod join_queue;
 mod join_set;
 mod loop_bound;
 mod scope;
 mod shutting_down;
 mod spawner;
 mod supervised;
-mod until_shutdown;
 mod yield_now;
 
-pub use abort_on_drop::AbortOnDropHandle;
 pub(crate) use block_on::try_block_on;
 pub use blocking::spawn_blocking;
 pub(crate) use blocking::unblock;
 pub use builder::Builder;
 pub use id::{Id, id, try_id};
-pub use join::{AbortHandle, JoinHandle};
+pub use join::{AbortHandle, AbortOnDropHandle, JoinHandle};
 pub use join_error::JoinError;
 pub use join_set::JoinSet;
 pub(crate) use loop_bound::Deferred;
 pub(crate) use scope::{Membership, Scope};
-pub use shutting_down::ShuttingDown;
+pub use shutting_down::{ShuttingDown, UntilShutdown};
 pub use spawn::spawn_local;
 pub(crate) use spawn::{LARGE_FUTURE, NewTask, makes_large};
 pub use spawner::LocalSpawner;
-pub use until_shutdown::UntilShutdown;
 pub use yield_now::yield_now;
 
 pub use crate::event_loop::TaskInfo;
@@ -58,6 +53,5 @@ pub use crate::event_loop::TaskInfo;
 /// What the crate's root exports.
 pub(crate) mod entry {
     pub use super::block_on::block_on;
-    pub use super::shutting_down::shutting_down;
-    pub use super::until_shutdown::until_shutdown;
+    pub use super::shutting_down::{shutting_down, until_shutdown};
 }

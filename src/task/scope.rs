@@ -98,7 +98,7 @@ impl Scope {
 
 /// One task's place in a [`Scope`].
 pub(crate) struct Membership {
-    /// Lent to the thread during [`enter`](Self::enter).
+    /// `None` during [`enter`](Self::enter), when a thread-local has it.
     scope: Option<Arc<Scope>>,
     loop_index: u32,
     finished: bool,
@@ -154,7 +154,8 @@ impl Drop for Membership {
     }
 }
 
-/// Swapping spares the scope, which all loops share, a reference count on every poll.
+/// Swaps `scope` with the thread's current one. A clone would instead change, on every poll, a
+/// reference count that all loops share.
 #[inline]
 fn swap_current(scope: &mut Option<Arc<Scope>>) {
     thread_local! {

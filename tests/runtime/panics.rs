@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use futures::{AsyncReadExt, AsyncWriteExt, FutureExt};
 use loopgroup::net::UnixChannel;
 use loopgroup::task::spawn_blocking;
-use loopgroup::{shutting_down, task, time};
+use loopgroup::{LoopLocal, shutting_down, task, time};
 
 use crate::fixtures::*;
 use crate::support::{isolated, run};
@@ -169,6 +169,21 @@ fn a_task_that_panics_is_dropped_while_its_thread_unwinds() {
         }
         assert_eq!(seen.entries(), [true; 5]);
         assert!(run(group.shutdown_gracefully()).is_clean());
+    });
+}
+
+#[test]
+fn a_loop_locals_set_up_or_clean_up_that_panics_is_dropped_while_its_thread_unwinds() {
+    isolated(&[], || {
+        let (seen, group) = (Journal::new(), group(1));
+        let (first, second) = (seen.clone(), seen.clone());
+        let make = move || panics_holding::<std::io::Result<()>>(guard(&first));
+        assert_says(run(LoopLocal::new(&group, make)).unwrap_err(), "in a poll");
+        let make = async || std::io::Result::Ok(());
+        let clean_up = move |_| panics_holding(guard(&second));
+        run(LoopLocal::with_clean_up(&group, make, clean_up)).unwrap();
+        run(group.shutdown_gracefully());
+        assert_eq!(seen.entries(), [true; 2]);
     });
 }
 

@@ -24,6 +24,7 @@ pub(crate) use medium::{HostId, MOST_HOSTS, ip_of};
 pub(crate) use notifier::Notifier;
 pub(crate) use process::{Process, SIGTERM, SimSignals};
 pub use random::Random;
+pub use schedule::FailureKind;
 pub(crate) use schedule::{Goal, Halt};
 pub(crate) use selector::{SimHandle, SimSelector};
 pub(crate) use socket::{SimSendQueue, SimSocket};

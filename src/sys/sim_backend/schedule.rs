@@ -67,15 +67,26 @@ pub(crate) enum Goal {
 
 /// Why a simulation cannot go on.
 #[derive(Clone)]
-pub(crate) enum Halt {
-    /// The text begins with who did it.
-    Panic(String),
-    Error(String),
-    Blocked(String),
-    /// The name of a host whose `main` was to return.
-    Killed(String),
+pub(crate) struct Halt(pub(crate) FailureKind, pub(crate) String);
+
+/// What kind of [`Failure`](crate::sim::Failure) it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FailureKind {
+    /// A host or the script has panicked.
+    Panic,
+    /// A host's `main` or the script has returned an error.
+    Error,
+    /// A process that was to [exit](crate::sim::Simulation::run_until_exit) has crashed or been killed.
+    Killed,
+    /// Everything waits, and no timer or packet is left.
     Deadlock,
-    TimeLimit(Duration),
+    /// The [time limit](crate::sim::Simulation::set_time_limit) has come.
+    TimeLimit,
+    /// A thread has kept all others from running for [too long](crate::sim::Simulation::set_blocking_limit).
+    Blocked,
+    /// [Two runs](crate::sim::check_determinism) of one seed have differed.
+    Nondeterminism,
 }
 
 pub(crate) struct Scheduler {
@@ -122,9 +133,17 @@ impl Scheduler {
             medium.now = match (self.goal, next.filter(|next| *next < NEVER)) {
                 (Goal::Time(goal), next) => next.unwrap_or(NEVER).min(goal),
                 (_, Some(next)) if next <= self.time_limit => next,
-                (_, next) => {
-                    self.halt =
-                        Some(next.map_or(Halt::Deadlock, |_| Halt::TimeLimit(self.time_limit)));
+                (_, Some(_)) => {
+                    let limit = self.time_limit;
+                    let cause = format!(
+                        "it would still run after {limit:?}, which `set_time_limit` can raise"
+                    );
+                    self.halt = Some(Halt(FailureKind::TimeLimit, cause));
+                    return None;
+                }
+                (_, None) => {
+                    let cause = "deadlock: everything waits, and no timer or packet is left";
+                    self.halt = Some(Halt(FailureKind::Deadlock, cause.into()));
                     return None;
                 }
             };

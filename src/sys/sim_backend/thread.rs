@@ -11,7 +11,7 @@ use tracing::span::EnteredSpan;
 
 use super::notifier::Notifier;
 use super::process::Process;
-use super::schedule::{Gate, Halt, ScheduledThread, ThreadNumber};
+use super::schedule::{FailureKind, Gate, ScheduledThread, ThreadNumber};
 use super::world::{World, WorldState};
 use crate::panic;
 
@@ -245,7 +245,7 @@ impl SimThread {
             let mut state = sim.lock();
             state.network.medium.note(format_args!("{what}"));
             let who = state.network.medium.actor.clone();
-            state.halt(Halt::Panic(format!("on {who}, {what}")));
+            state.halt(FailureKind::Panic, format!("on {who}, {what}"));
         }
     }
 }

@@ -13,7 +13,9 @@ use super::medium::{HostId, Machine, Medium};
 use super::network::Network;
 use super::process::Process;
 use super::random::Random;
-use super::schedule::{Gate, Goal, Halt, HostState, ScheduledThread, Scheduler, ThreadNumber};
+use super::schedule::{
+    FailureKind, Gate, Goal, Halt, HostState, ScheduledThread, Scheduler, ThreadNumber,
+};
 use crate::sync::{Mutex, lock};
 
 const SCRIPT: &str = "script";
@@ -133,9 +135,12 @@ impl World {
             if quiet_looks >= 4 && state.baton.is_some() {
                 state.blocked = state.baton.take();
                 let culprit = std::mem::replace(&mut state.network.medium.actor, SCRIPT.into());
-                state.halt(Halt::Blocked(format!(
-                    "{culprit} has not yielded for {blocking_limit:?} of real time"
-                )));
+                let cause = format!(
+                    "{culprit} has not yielded for {blocking_limit:?} of real time. Only one thread runs at a \
+                     time, so it cannot wait on a real lock, channel or thread for another. If it is only \
+                     slow, call `set_blocking_limit`."
+                );
+                state.halt(FailureKind::Blocked, cause);
                 return;
             }
         }
@@ -143,10 +148,8 @@ impl World {
 
     pub(crate) fn signal(&self, host: HostId, signal: i32) {
         let state = self.lock();
-        let (process, now) = (
-            state.scheduler.hosts[host].process.clone(),
-            state.network.medium.now,
-        );
+        let process = state.scheduler.hosts[host].process.clone();
+        let now = state.network.medium.now;
         drop(state);
         if process.is_some_and(|process| !process.deliver(signal, now)) {
             let mut state = self.lock();
@@ -196,11 +199,9 @@ impl WorldState {
     pub(crate) fn end_process(&mut self, host: HostId, end: ProcessEnd) {
         let life = &mut self.scheduler.hosts[host];
         (life.process, life.is_paused) = (None, false);
-        let threads = self
-            .scheduler
-            .threads
-            .extract_if(.., |_, it| it.host == host);
-        self.frozen.extend(threads);
+        let threads = &mut self.scheduler.threads;
+        self.frozen
+            .extend(threads.extract_if(.., |_, it| it.host == host));
         let medium = &mut self.network.medium;
         medium.machines[host].is_up &= end == ProcessEnd::Exit;
         let actor = std::mem::replace(&mut medium.actor, medium.machines[host].name.clone());
@@ -210,7 +211,7 @@ impl WorldState {
     }
 
     /// The first cause is the one that counts.
-    pub(crate) fn halt(&mut self, halt: Halt) {
-        self.scheduler.halt.get_or_insert(halt);
+    pub(crate) fn halt(&mut self, kind: FailureKind, cause: String) {
+        self.scheduler.halt.get_or_insert(Halt(kind, cause));
     }
 }
