@@ -6,7 +6,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use memchr::memchr_iter;
 
 use super::scanner::{Scanner, Terminator};
-use super::{Decoder, Encoder, FrameError, WriteBuf};
+use super::{Decoder, Encoder, FrameError, WriteBuf, split_frame};
 
 /// Frames that each end at a delimiter, which is not part of the frame.
 ///
@@ -82,7 +82,7 @@ impl Decoder for DelimiterCodec {
             .scanner
             .scan(src, |bytes| search(bytes, &self.delimiter))?;
         Ok(found.map(|delimiter| {
-            let frame = src.split_to(delimiter.start).freeze();
+            let frame = split_frame(src, delimiter.start);
             src.advance(delimiter.len());
             frame
         }))

@@ -4,7 +4,7 @@ use std::io;
 
 use bytes::{Bytes, BytesMut};
 
-use super::{Decoder, Encoder, FrameError, WriteBuf};
+use super::{Decoder, Encoder, FrameError, WriteBuf, split_frame};
 
 /// Frames that all have the same size.
 ///
@@ -48,7 +48,7 @@ impl Decoder for FixedLengthCodec {
     type Item = Bytes;
 
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
-        Ok((src.len() >= self.size).then(|| src.split_to(self.size).freeze()))
+        Ok((src.len() >= self.size).then(|| split_frame(src, self.size)))
     }
 }
 

@@ -4,7 +4,7 @@ use std::{io, mem};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use super::{Decoder, Encoder, FrameError, WriteBuf, end_input};
+use super::{Decoder, Encoder, FrameError, WriteBuf, end_input, split_frame};
 
 /// Frames whose header has a field that gives their length.
 ///
@@ -217,7 +217,7 @@ impl Decoder for LengthFieldCodec {
             return Ok(None);
         }
         src.advance(self.stripped());
-        Ok(Some(src.split_to(size).freeze()))
+        Ok(Some(split_frame(src, size)))
     }
 
     fn decode_eof(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {

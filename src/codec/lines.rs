@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use memchr::{memchr, memchr2};
 
 use super::scanner::{Scanner, Terminator};
-use super::{Decoder, Encoder, FrameError, WriteBuf};
+use super::{Decoder, Encoder, FrameError, WriteBuf, split_frame};
 
 /// Lines of UTF-8 text, without their endings.
 ///
@@ -176,7 +176,7 @@ fn reuse_for(text: &str) -> String {
 /// | FF 00 | LF | 01 | CR LF |   <->   [FF 00], [01]
 /// ```
 ///
-/// It behaves as [`LinesCodec`] does, but neither checks for UTF-8 nor copies a decoded line.
+/// It behaves as [`LinesCodec`] does, but does not check for UTF-8, nor copy a long line.
 ///
 /// ```
 /// use loopgroup::codec::{ByteLinesCodec, Decoder};
@@ -270,7 +270,7 @@ impl Decoder for ByteLinesCodec {
     #[inline]
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
         Ok(self.scanner.scan(src, search)?.map(|ending| {
-            let line = src.split_to(ending.start).freeze();
+            let line = split_frame(src, ending.start);
             src.advance(ending.len());
             line
         }))

@@ -24,8 +24,8 @@
 //!   over between frames;
 //! - input that ends inside a frame is an error, even if that frame was being skipped.
 //!
-//! Their errors carry a [`FrameError`]. A decoded `Bytes` shares the read buffer's allocation and
-//! keeps all of it alive, so copy a small frame that you store for long.
+//! Their errors carry a [`FrameError`]. A decoded `Bytes` of 4 KiB or more shares the read buffer's
+//! allocation. A smaller one is a copy, so that keeping it does not keep a whole read alive.
 //!
 //! ```
 //! use bytes::BytesMut;
@@ -54,7 +54,7 @@ mod write_buf;
 
 use std::io;
 
-use bytes::BytesMut;
+use bytes::{Buf, Bytes, BytesMut};
 
 use crate::io_error::invalid_data;
 
@@ -304,6 +304,18 @@ pub(crate) fn no_frame_in(held: usize, limit: usize) -> io::Error {
     let problem =
         format!("the decoder has found no frame in {held} bytes, and the limit is {limit}");
     invalid_data(problem)
+}
+
+/// Removes the first `len` bytes of `src`. A small frame is copied, which costs no more than sharing
+/// the buffer does, and lets the rest of that be freed while the frame is kept.
+#[inline]
+fn split_frame(src: &mut BytesMut, len: usize) -> Bytes {
+    if len >= write_buf::COPY_LIMIT {
+        return src.split_to(len).freeze();
+    }
+    let frame = Bytes::copy_from_slice(&src[..len]);
+    src.advance(len);
+    frame
 }
 
 /// Reports and drops the unfinished frame, if any: `discarded` bytes, followed by those in `src`.

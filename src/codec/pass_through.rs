@@ -4,7 +4,7 @@ use std::io;
 
 use bytes::{Bytes, BytesMut};
 
-use super::{Decoder, Encoder, WriteBuf};
+use super::{Decoder, Encoder, WriteBuf, split_frame};
 
 /// Passes bytes on as they arrive, and writes them as they are.
 ///
@@ -62,7 +62,7 @@ impl Decoder for BytesCodec {
     #[inline]
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
         let size = src.len().min(self.max);
-        Ok((size > 0).then(|| src.split_to(size).freeze()))
+        Ok((size > 0).then(|| split_frame(src, size)))
     }
 
     fn decode_empty(&mut self) -> io::Result<Option<Bytes>> {

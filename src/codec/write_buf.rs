@@ -7,7 +7,11 @@ use std::{fmt, mem};
 use bytes::{Buf, Bytes, BytesMut};
 
 /// Below this size a copy costs less than another slice in a vectored write.
-const COPY_LIMIT: usize = 4096;
+pub(super) const COPY_LIMIT: usize = 4096;
+/// From this size on, bytes that have to wait fill enough of any buffer to stay in it.
+const KEPT_IN_PLACE: usize = 64 * 1024;
+/// Waiting bytes are joined into one chunk up to this size, so that a chunk's own cost stays small.
+const JOIN_LIMIT: usize = 1024;
 
 /// Outbound bytes, gathered for one vectored write.
 ///
@@ -127,14 +131,16 @@ impl WriteBuf {
         }
     }
 
-    /// Leaves an empty buffer with no heap memory, and returns the tail's storage. A buffer that
-    /// holds bytes keeps everything, and the result has no capacity.
+    /// Returns the tail's storage, and keeps any bytes in about as much memory as they need. An empty
+    /// buffer is left with no heap memory.
     #[inline]
     pub(crate) fn take_storage(&mut self) -> BytesMut {
-        if !self.is_empty() {
-            return BytesMut::new();
-        }
-        if self.queue.is_some() {
+        if self.tail.len() >= KEPT_IN_PLACE {
+            let tail = mem::take(&mut self.tail).freeze();
+            self.queue.get_or_insert_default().push(tail);
+        } else if !self.tail.is_empty() {
+            self.copy_tail_to_queue();
+        } else if self.queue.as_ref().is_some_and(|queue| queue.len == 0) {
             self.queue = None;
         }
         let mut storage = mem::take(&mut self.tail);
@@ -145,11 +151,23 @@ impl WriteBuf {
     }
 
     fn put_chunk(&mut self, chunk: Bytes) {
-        let queue = self.queue.get_or_insert_default();
-        if !self.tail.is_empty() {
-            queue.push(self.tail.split().freeze());
+        if self.tail.len() >= COPY_LIMIT {
+            let tail = self.tail.split().freeze();
+            self.queue.get_or_insert_default().push(tail);
+        } else if !self.tail.is_empty() {
+            // A header must not keep all of the tail's storage alive while its body waits.
+            self.copy_tail_to_queue();
         }
-        queue.push(chunk);
+        self.queue.get_or_insert_default().push(chunk);
+    }
+
+    fn copy_tail_to_queue(&mut self) {
+        let (queue, tail) = (self.queue.get_or_insert_default(), &mut self.tail);
+        let is_small = |last: &mut Bytes| last.len() + tail.len() <= JOIN_LIMIT;
+        let last = queue.chunks.pop_back_if(is_small).unwrap_or_default();
+        queue.len -= last.len();
+        queue.push([&last[..], &tail[..]].concat().into());
+        tail.clear();
     }
 
     #[inline]

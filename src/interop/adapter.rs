@@ -67,7 +67,9 @@ macro_rules! define_io {
         }
 
         impl<T: $crate::net::Channel> $crate::net::Channel for Io<T> {
-            $crate::net::channel_through!(this => &this.stream);
+            fn info(&self) -> &$crate::net::ChannelInfo {
+                self.stream.info()
+            }
         }
 
         impl<T: futures_io::AsyncWrite> $write for Io<T> {

@@ -50,7 +50,7 @@ pub use certificates::Certificates;
 pub use stream::TlsStream;
 
 use crate::io_error::{invalid, invalid_data, timed_out};
-use crate::pipeline::Switched;
+use crate::net::Peekable;
 use crate::time;
 
 const DEFAULT_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -191,7 +191,7 @@ impl Acceptor {
     /// # Cancel safety
     ///
     /// Dropping the future drops the stream.
-    pub async fn starttls<S>(&self, stream: Switched<S>) -> io::Result<TlsStream<Switched<S>>>
+    pub async fn starttls<S>(&self, stream: Peekable<S>) -> io::Result<TlsStream<Peekable<S>>>
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
@@ -308,8 +308,8 @@ impl Connector {
     pub async fn starttls<S>(
         &self,
         name: &str,
-        stream: Switched<S>,
-    ) -> io::Result<TlsStream<Switched<S>>>
+        stream: Peekable<S>,
+    ) -> io::Result<TlsStream<Peekable<S>>>
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
@@ -318,7 +318,7 @@ impl Connector {
 }
 
 /// Plaintext that arrives later than this check is read as a TLS record, and fails the handshake.
-fn without_plaintext<S>(stream: Switched<S>) -> io::Result<Switched<S>> {
+fn without_plaintext<S>(stream: Peekable<S>) -> io::Result<Peekable<S>> {
     match stream.unread().len() {
         0 => Ok(stream),
         len => {

@@ -8,7 +8,8 @@ use std::task::{Context, Poll};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::channel::{Channel, PlainTcp, channel_through, write_through};
+use super::channel::{Channel, PlainTcp, write_through};
+use super::info::ChannelInfo;
 
 /// Any stream channel as one type: TCP, TLS, Unix, or a [WebSocket's bytes](super::MessageChannel).
 ///
@@ -46,7 +47,9 @@ impl BoxChannel {
 }
 
 impl Channel for BoxChannel {
-    channel_through!(this => &*this.0);
+    fn info(&self) -> &ChannelInfo {
+        self.0.info()
+    }
 
     fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
         self.0.as_plain_tcp()

@@ -46,23 +46,6 @@ pub trait Channel {
     fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
         None
     }
-
-    #[doc(hidden)]
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        self.info()
-            .peer_addr()
-            .map_or(Some(0), |_| self.info().queued_bytes())
-    }
-
-    #[doc(hidden)]
-    fn queued_bytes(&self) -> Option<usize> {
-        self.info().queued_bytes()
-    }
-
-    #[doc(hidden)]
-    fn reset_on_drop(&self) {
-        self.info().abort();
-    }
 }
 
 /// The socket of a [`TcpChannel`](super::TcpChannel), as [`Channel::as_plain_tcp`] passes it on.
@@ -78,33 +61,15 @@ impl fmt::Debug for PlainTcp<'_> {
 macro_rules! through_pointer {
     ($($pointer:ty),+) => {$(
         impl<C: Channel + ?Sized> Channel for $pointer {
-            channel_through!(this => &**this);
+            fn info(&self) -> &ChannelInfo {
+                (**self).info()
+            }
 
             fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
                 (**self).as_plain_tcp()
             }
         }
     )+};
-}
-
-/// The methods of a wrapper's `Channel`, which passes each on to the channel inside.
-macro_rules! channel_through {
-    ($this:ident => $inner:expr) => {
-        fn info(&self) -> &$crate::net::ChannelInfo {
-            let $this = self;
-            $crate::net::Channel::info($inner)
-        }
-
-        fn unacknowledged_bytes(&self) -> Option<usize> {
-            let $this = self;
-            $crate::net::Channel::unacknowledged_bytes($inner)
-        }
-
-        fn reset_on_drop(&self) {
-            let $this = self;
-            $crate::net::Channel::reset_on_drop($inner)
-        }
-    };
 }
 
 through_pointer!(&C, &mut C, Box<C>, Pin<&mut C>, Pin<Box<C>>);
@@ -138,7 +103,7 @@ macro_rules! write_through {
     };
 }
 
-pub(crate) use {channel_through, write_through};
+pub(crate) use write_through;
 
 /// Closes a channel, and waits until its peer has everything that was written.
 ///

@@ -6,8 +6,6 @@
 
 use std::time::Instant;
 
-use super::channel::{Channel, PlainTcp};
-
 /// When output last moved. It is handed the time and the readings, and does no I/O.
 pub(crate) struct Delivery {
     moved_at: Instant,
@@ -46,51 +44,5 @@ impl Delivery {
             self.moved_at = now;
         }
         moved
-    }
-}
-
-/// Reaches the [`Channel`] of a transport that need not be one: mostly, to read the system's queue.
-pub(crate) struct AsChannel<T>(fn(&T) -> Option<&dyn Channel>);
-
-impl<T> AsChannel<T> {
-    pub(crate) fn of_channel() -> Self
-    where
-        T: Channel,
-    {
-        Self(|channel| Some(channel))
-    }
-
-    pub(crate) fn unknown() -> Self {
-        Self(|_| None)
-    }
-
-    pub(crate) fn unacknowledged(self, transport: &T) -> Option<usize> {
-        self.0(transport)?.unacknowledged_bytes()
-    }
-
-    pub(crate) fn queued(self, transport: &T) -> Option<usize> {
-        self.0(transport)?.queued_bytes()
-    }
-
-    pub(crate) fn reset_on_drop(self, transport: &T) {
-        self.0(transport).inspect(|channel| channel.reset_on_drop());
-    }
-
-    pub(crate) fn plain_tcp(self, transport: &T) -> Option<PlainTcp<'_>> {
-        self.0(transport)?.as_plain_tcp()
-    }
-}
-
-impl<T> Clone for AsChannel<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<T> Copy for AsChannel<T> {}
-
-impl<T> std::fmt::Debug for AsChannel<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("AsChannel").finish_non_exhaustive()
     }
 }

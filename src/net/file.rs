@@ -14,7 +14,6 @@ use socket2::{SockRef, Socket};
 
 use super::channel::{Channel, PlainTcp};
 use super::close_reason::CloseReason;
-use super::delivery::AsChannel;
 use super::info::ChannelInfo;
 use crate::event_loop::budget;
 use crate::io_error::invalid;
@@ -104,7 +103,7 @@ where
     let mut sender = FileSender::new(region)?;
     let mut unfinished = Unfinished(channel.info().clone(), Some(CloseReason::Cut));
     while !sender.is_done() {
-        let sent = poll_fn(|cx| sender.poll_send(cx, channel, AsChannel::of_channel())).await;
+        let sent = poll_fn(|cx| sender.poll_send(cx, channel)).await;
         sent.inspect_err(|_| unfinished.1 = Some(CloseReason::Failed))?;
     }
     unfinished.1 = None;
@@ -155,14 +154,13 @@ impl FileSender {
     }
 
     /// Resolves when the transport has taken some of what is left, of which there must be some.
-    pub(crate) fn poll_send<T: AsyncWrite + Unpin>(
+    pub(crate) fn poll_send<T: Channel + AsyncWrite + Unpin>(
         &mut self,
         cx: &mut Context<'_>,
         transport: &mut T,
-        gauge: AsChannel<T>,
     ) -> Poll<io::Result<()>> {
         while self.read.is_empty() {
-            let step = match (&mut self.job, gauge.plain_tcp(transport)) {
+            let step = match (&mut self.job, transport.as_plain_tcp()) {
                 (Some(job), _) => ready!(job.as_mut().poll(cx)),
                 (None, Some(tcp)) if !self.must_copy => ready!(self.poll_zero_copy(cx, tcp)),
                 (None, _) => ready!(self.poll_read(cx)),

@@ -11,7 +11,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 use futures_sink::Sink;
 
 use super::boxed::BoxChannel;
-use super::channel::{Channel, channel_through};
+use super::channel::Channel;
 use super::info::ChannelInfo;
 use crate::event_loop::budget;
 use crate::io_error::BoxError;
@@ -31,12 +31,13 @@ const LARGEST_WRITE: usize = 64 * 1024;
 ///
 /// ```
 /// use loopgroup::codec::{LengthFieldCodec, LinesCodec};
-/// use loopgroup::net::{MessageChannel, TcpChannel};
+/// use loopgroup::net::{Channel, MessageChannel, TcpChannel};
 /// use loopgroup::pipeline::{Framed, Pipeline};
 ///
 /// async fn serve(channel: TcpChannel) -> std::io::Result<()> {
+///     let info = channel.info().clone();
 ///     let frames = Framed::new(channel, LengthFieldCodec::new(65_536));
-///     let bytes = MessageChannel::new(frames, Framed::get_ref).into_byte_channel(Ok, |bytes| bytes);
+///     let bytes = MessageChannel::new(frames, info).into_byte_channel(Ok, |bytes| bytes);
 ///     let lines = Pipeline::new(bytes).codec(LinesCodec::new(1024));
 ///     lines.run(async |line, ctx| ctx.write(line).await).await
 /// }
@@ -44,33 +45,13 @@ const LARGEST_WRITE: usize = 64 * 1024;
 pub struct MessageChannel<T> {
     transport: T,
     info: ChannelInfo,
-    beneath: Option<ChannelBeneath<T>>,
 }
 
-type ChannelBeneath<T> = Box<dyn Fn(&T) -> &(dyn Channel + 'static) + Send + Sync>;
-
 impl<T> MessageChannel<T> {
-    /// Wraps `transport`, in which `channel_of` finds the channel. That is usually its `get_ref`.
-    pub fn new<C: Channel + 'static>(
-        transport: T,
-        channel_of: impl Fn(&T) -> &C + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            info: channel_of(&transport).info().clone(),
-            beneath: Some(Box::new(move |transport| channel_of(transport))),
-            transport,
-        }
-    }
-
-    /// Wraps a transport that shows no channel, as [`Pipeline::with_info`] does a stream.
-    ///
-    /// [`Pipeline::with_info`]: crate::pipeline::Pipeline::with_info
-    pub fn with_info(transport: T, info: ChannelInfo) -> Self {
-        Self {
-            transport,
-            info,
-            beneath: None,
-        }
+    /// Joins `transport` and the [info](Channel::info) of the channel that it runs on. For one that
+    /// runs on no channel, make a [new](ChannelInfo::new) info.
+    pub fn new(transport: T, info: ChannelInfo) -> Self {
+        Self { transport, info }
     }
 
     /// The transport.
@@ -100,27 +81,11 @@ impl<T> MessageChannel<T> {
             written: PhantomData,
         })
     }
-
-    fn beneath(&self) -> Option<&dyn Channel> {
-        Some(self.beneath.as_ref()?(&self.transport))
-    }
 }
 
 impl<T> Channel for MessageChannel<T> {
     fn info(&self) -> &ChannelInfo {
         &self.info
-    }
-
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        self.beneath()?.unacknowledged_bytes()
-    }
-
-    fn queued_bytes(&self) -> Option<usize> {
-        self.beneath()?.queued_bytes()
-    }
-
-    fn reset_on_drop(&self) {
-        self.beneath().inspect(|channel| channel.reset_on_drop());
     }
 }
 
@@ -188,7 +153,9 @@ struct CarriedBytes<T, Unwrap, Wrap, M> {
 impl<T: Unpin, Unwrap, Wrap, M> Unpin for CarriedBytes<T, Unwrap, Wrap, M> {}
 
 impl<T, Unwrap, Wrap, M> Channel for CarriedBytes<T, Unwrap, Wrap, M> {
-    channel_through!(this => &this.messages);
+    fn info(&self) -> &ChannelInfo {
+        &self.messages.info
+    }
 }
 
 impl<T, Unwrap, Wrap, M> AsyncRead for CarriedBytes<T, Unwrap, Wrap, M>

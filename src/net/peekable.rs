@@ -10,7 +10,8 @@ use bytes::{Buf, Bytes, BytesMut};
 use futures_io::{AsyncRead, AsyncWrite};
 
 use super::buffers;
-use super::channel::{Channel, PlainTcp, channel_through, write_through};
+use super::channel::{Channel, PlainTcp, write_through};
+use super::info::ChannelInfo;
 use super::proxy_header::ProxyHeader;
 use crate::event_loop::budget;
 use crate::io_error::{invalid_data, timed_out};
@@ -175,7 +176,9 @@ fn undecided(reason: &str) -> io::Error {
 }
 
 impl<C: Channel> Channel for Peekable<C> {
-    channel_through!(this => &this.stream);
+    fn info(&self) -> &ChannelInfo {
+        self.stream.info()
+    }
 
     fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
         self.stream

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::channel::{Channel, PlainTcp, channel_through};
+use super::channel::{Channel, PlainTcp};
+use super::info::ChannelInfo;
 use crate::event_loop::clock::after;
 use crate::event_loop::local;
 use crate::panic;
@@ -371,7 +372,9 @@ impl Throttle {
 }
 
 impl<C: Channel> Channel for Throttled<C> {
-    channel_through!(this => &this.stream);
+    fn info(&self) -> &ChannelInfo {
+        self.stream.info()
+    }
 
     fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
         let is_free = self.reading.limits.is_empty() && self.writing.limits.is_empty();

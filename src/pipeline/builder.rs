@@ -1,29 +1,32 @@
 //! Putting a pipeline together.
 
 use std::cell::RefCell;
+use std::marker::PhantomData;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use futures_core::TryStream;
 use futures_io::{AsyncRead, AsyncWrite};
+use futures_sink::Sink;
 
-use super::context::Context;
-use super::deadlines::{DeadlineKind, Deadlines, Idle};
-use super::dispatch::{Chain, Handlers};
-use super::driver::PipelineDriver;
-use super::handle::ChannelHandle;
-use super::handler::Handler;
-use super::input::{Input, byte_limit};
-use super::not_send::NotSend;
-use super::outbound::{Outbound, OutboundStage, Position};
-use super::outbox::{Carries, Outbox};
-use super::stages::{Head, Stages, WithHandler, WithOutbound};
-use super::switched::Switched;
-use super::transport::{PipelineIo, Timing};
-use crate::codec::{DEFAULT_MAX_UNREAD, Decoder, Encoder};
+use super::driver::datagrams::{DatagramTransport, UdpTransport};
+use super::driver::messages::MessageTransport;
+use super::driver::run::PipelineDriver;
+use super::driver::transport::PipelineTransport;
+use super::handles::handle::ChannelHandle;
+use super::stages::chain::{Head, Stages, WithHandler, WithOutbound};
+use super::stages::context::Context;
+use super::stages::dynamic::{BoxStages, ClosureStage, DynNext};
+use super::stages::handler::Handler;
+use super::stages::outbound::{Emitter, Outbound, OutboundStage};
+use super::state::deadlines::{DeadlineKind, Idle};
+use super::state::shared::{StateOwner, TransportKind};
+use crate::codec::{Decoder, Encoder};
 use crate::event_loop::Latch;
-use crate::net::{AsChannel, Channel, ChannelInfo};
+use crate::io_error::BoxError;
+use crate::net::{Channel, MessageChannel, Peekable};
 
 /// A transport, and the stages that its messages pass through.
 ///
@@ -70,78 +73,118 @@ use crate::net::{AsChannel, Channel, ChannelInfo};
 /// `Handler<Bytes, Bytes>`".
 #[must_use = "a pipeline does nothing until it is run"]
 pub struct Pipeline<T, S = ()> {
-    base: Base<T>,
+    /// It is dropped before the transport, whose drop then knows whether output has been lost.
+    state: StateOwner,
+    transport: T,
+    close_on_shutdown: bool,
     stages: S,
 }
 
-struct Base<T> {
-    transport: T,
-    gauge: AsChannel<T>,
-    outbox: Unstarted,
-    timing: Option<Box<Timing>>,
-    max_unread: u32,
-    close_on_shutdown: bool,
-}
-
-/// A pipeline that is dropped before it is run must still close its handles.
-struct Unstarted {
-    outbox: Rc<Outbox>,
-    handed_over: bool,
-}
-
-impl Drop for Unstarted {
-    fn drop(&mut self) {
-        if !self.handed_over {
-            self.outbox.abandon();
-        }
-    }
-}
-
-impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
-    /// A pipeline over one of this crate's channels, or a wrapper around one.
-    pub fn new(channel: T) -> Self
-    where
-        T: Channel,
-    {
-        let outbox = Outbox::new(channel.info().clone(), Carries::Bytes);
-        Self::with_outbox(channel, outbox)
-    }
-
-    pub(super) fn with_outbox(channel: T, outbox: Rc<Outbox>) -> Self
-    where
-        T: Channel,
-    {
-        Self::over(channel, outbox, AsChannel::of_channel())
-    }
-
-    /// A pipeline over any stream, which takes its id, peer and attributes from `info`.
+impl Pipeline<()> {
+    /// A pipeline whose stages get a transport's messages whole, and write such messages. It needs
+    /// no codec.
     ///
-    /// Such a stream cannot tell what its peer has received. So if the peer does not close too,
-    /// closing takes a quarter of a second.
-    pub fn with_info(stream: T, info: ChannelInfo) -> Self {
-        Self::over(
-            stream,
-            Outbox::new(info, Carries::Bytes),
-            AsChannel::unknown(),
-        )
+    /// `size_of` tells about how many bytes a written message holds, for the
+    /// [watermarks](Self::watermarks). The size of what comes in is the transport's to limit. An error
+    /// from the transport ends the pipeline, and there is no switch of protocol. Only a whole message
+    /// counts as activity, and [`closing`](super::Context::closing) reads 16 ahead.
+    ///
+    /// Over async-tungstenite the call is `Pipeline::messages(channel, Message::len)`. The stages see
+    /// its pings and its `Close` too, which need no answer. To close with a status, pass a `Close` to
+    /// [`write_and_close`](super::Context::write_and_close).
+    ///
+    /// ```
+    /// use loopgroup::{codec::LinesCodec, net::{Channel, MessageChannel}};
+    /// use loopgroup::pipeline::{Framed, Pipeline, TestChannel};
+    ///
+    /// let mut channel = TestChannel::new(async |stream| {
+    ///     // Any `Stream` and `Sink` will do, such as async-tungstenite's `WebSocketStream`.
+    ///     let info = stream.info().clone();
+    ///     let transport = Framed::new(stream, LinesCodec::new(80));
+    ///     Pipeline::messages(MessageChannel::new(transport, info), String::len)
+    ///         .run(async |line, ctx| ctx.write(line.to_uppercase()).await)
+    ///         .await
+    /// })?;
+    /// channel.push("hello\n");
+    /// assert_eq!(channel.take(), "HELLO\n");
+    /// # std::io::Result::Ok(())
+    /// ```
+    pub fn messages<T, M: 'static>(
+        channel: MessageChannel<T>,
+        size_of: fn(&M) -> usize,
+    ) -> Pipeline<
+        impl PipelineTransport + use<T, M>,
+        impl Stages<Message = T::Ok, Reply = M> + use<T, M>,
+    >
+    where
+        T: TryStream<Ok: 'static, Error: Into<BoxError>> + Sink<M, Error: Into<BoxError>> + Unpin,
+    {
+        let state = StateOwner::new(channel.info().clone());
+        state.extras().kind.set(TransportKind::Messages);
+        let transport = MessageTransport::new(channel, size_of);
+        let head = Head(transport.stage.clone());
+        Pipeline::over(state, transport, head)
     }
 
-    fn over(transport: T, outbox: Rc<Outbox>, gauge: AsChannel<T>) -> Self {
-        let outbox = Unstarted {
-            outbox,
-            handed_over: false,
-        };
-        Self {
-            base: Base {
-                transport,
-                gauge,
-                outbox,
-                timing: None,
-                max_unread: DEFAULT_MAX_UNREAD,
-                close_on_shutdown: true,
-            },
-            stages: (),
-        }
+    /// A pipeline over a UDP socket, with the codecs and the handlers that serve streams.
+    ///
+    /// ```
+    /// use loopgroup::{codec::LinesCodec, net::UdpChannel, pipeline::Pipeline};
+    ///
+    /// async fn serve(socket: UdpChannel) -> std::io::Result<()> {
+    ///     Pipeline::datagrams(socket, LinesCodec::new(512).allow_unterminated())
+    ///         .run(async |line, ctx| {
+    ///             println!("{:?} says {line:?}", ctx.peer_addr());
+    ///             ctx.write(line.to_uppercase()).await
+    ///         })
+    ///         .await
+    /// }
+    /// ```
+    ///
+    /// - **Frames.** Each datagram is the whole input of a new clone of `codec`, so it may hold
+    ///   several frames but not part of one, and an empty one holds none. Each message that reaches
+    ///   the codec on its way out becomes one datagram. Outbound stages are flushed after every write,
+    ///   and get no `on_close`.
+    /// - **Peers.** A context writes to the [sender](super::Context::peer_addr) of the message in
+    ///   hand. Its clones, handles, events and timers remember that sender. To write to another,
+    ///   or with no message in hand, use [`Context::to`](super::Context::to) or
+    ///   [`ChannelHandle::to`](super::ChannelHandle::to). A connected socket needs neither. So a
+    ///   greeting from `on_active` fails, and an error there ends the pipeline.
+    /// - **Errors.** A decoder's error costs the rest of its datagram. That error, a handler's, or
+    ///   one that the system reports on receiving goes to [`on_error`](super::Handler::on_error),
+    ///   and if none takes it, to the log at the debug level. The pipeline goes on. A datagram that
+    ///   the system will not send is logged too, and fails its
+    ///   [`write_and_flush`](super::Context::write_and_flush), or a flush that ends with it.
+    /// - **One socket.** All peers share the handlers, so one that awaits holds up the others. A
+    ///   close, an abort, a pause and the timeouts are the socket's: a handler that closes on one
+    ///   peer's word ends it for all. A set takes only one handle for each socket, so keep the peers'
+    ///   handles in a map.
+    pub fn datagrams<D, C>(
+        channel: D,
+        codec: C,
+    ) -> Pipeline<
+        impl PipelineTransport + use<D, C>,
+        impl Stages<Message = C::Item, Reply = C::In> + use<D, C>,
+    >
+    where
+        D: UdpTransport,
+        C: Decoder + Encoder + Clone + 'static,
+    {
+        let state = StateOwner::new(channel.info().clone());
+        state.extras().kind.set(TransportKind::Datagrams);
+        let transport = DatagramTransport::new(channel, codec);
+        let head = Head(transport.stage.clone());
+        Pipeline::over(state, transport, head)
+    }
+}
+
+impl<T: Channel + AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
+    /// A pipeline over one of this crate's channels, or a wrapper around one.
+    ///
+    /// Any other stream goes in a [`WithInfo`](crate::net::WithInfo). Nothing tells what the peer of
+    /// such a stream has received, so unless that closes too, closing takes a quarter of a second.
+    pub fn new(channel: T) -> Self {
+        Self::over(StateOwner::new(channel.info().clone()), channel, ())
     }
 
     /// Sets the first stage, which turns bytes into messages and replies into bytes. A separate
@@ -155,14 +198,24 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
     where
         C: Decoder + Encoder + 'static,
     {
-        self.map_stages(|()| Head(Position::new(RefCell::new(codec))))
+        self.map_stages(|()| Head(Rc::new(RefCell::new(codec))))
     }
 }
 
 impl<T, S> Pipeline<T, S> {
+    fn over(state: StateOwner, transport: T, stages: S) -> Self {
+        Self {
+            state,
+            transport,
+            close_on_shutdown: true,
+            stages,
+        }
+    }
+
     /// Closes the channel with a `TimedOut` error when no byte has moved either way for `limit`,
     /// even if a handler is awaiting something. There is none by default. Like every deadline, it
-    /// counts from the start of [`run`](Self::run).
+    /// counts from the start of [`run`](Self::run). If output is stuck or a reply is unfinished, the
+    /// connection is reset.
     ///
     /// Bytes that the system is still delivering count as moving. They are looked at once in each
     /// `limit`, so a peer that stops in mid-download can last up to twice as long.
@@ -190,35 +243,41 @@ impl<T, S> Pipeline<T, S> {
         self.watch(DeadlineKind::Event(kind), period)
     }
 
-    /// Closes the channel with a `TimedOut` error when output is waiting and the peer has taken
-    /// none for `limit`, whatever it sends. There is none by default. As with
-    /// [`idle_timeout`](Self::idle_timeout), that can take up to twice as long to notice. Output that
-    /// the system has taken counts as waiting only once the channel is closing.
+    /// Resets the connection, with a `TimedOut` error, when output is waiting and the peer has taken
+    /// none for `limit`, whatever it sends. `None` turns that off.
+    ///
+    /// This [sets the connection's own timeout](crate::net::ChannelInfo::set_write_stall_timeout),
+    /// which is 60 s by default on one that a server has accepted.
     ///
     /// # Panics
     ///
     /// Panics if `limit` is zero.
     #[track_caller]
-    pub fn write_stall_timeout(self, limit: Duration) -> Self {
-        self.watch(DeadlineKind::WriteStall, limit)
+    pub fn write_stall_timeout(self, limit: impl Into<Option<Duration>>) -> Self {
+        self.state.info.set_write_stall_timeout(limit);
+        self
     }
 
     /// Closes the channel at `age`, so that its client connects anew and may get another loop or server.
     /// There is none by default. Each closes up to a tenth early, so that a crowd does not come back at once.
     ///
     /// It closes as at a shutdown: the message in hand is finished and replies are delivered, but
-    /// later input is not handled. [`Handler::on_end`] can tell the client so.
-    pub fn max_age(mut self, age: Duration) -> Self {
-        let age = self.base.outbox.outbox.info.id().lifetime(age);
-        (self.deadlines()).set(DeadlineKind::MaxAge, age, crate::time::now());
+    /// later input is not handled. [`Handler::on_end`] can tell the client so. A peer that takes no
+    /// output from then on is reset at the [close timeout](Self::close_timeout).
+    pub fn max_age(self, age: Duration) -> Self {
+        let age = self.state.info.id().lifetime(age);
+        self.state.deadlines().set(DeadlineKind::MaxAge, Some(age));
         self
     }
 
     /// How long a channel that is closing waits, with no byte going out, for [`Handler::on_end`],
-    /// for replies that are under way and for its peer to take them. It counts from when the
-    /// handlers are done with the message in hand. The default is 30 s.
-    pub fn close_timeout(mut self, limit: Duration) -> Self {
-        self.deadlines().close_timeout = limit;
+    /// for replies that are under way and for its peer to take them. The connection is then reset. The
+    /// default is 30 s.
+    ///
+    /// The handlers may take as long as they need over the message in hand, but not if its output is
+    /// stuck: a handler that waits in a write or a flush has only this long too.
+    pub fn close_timeout(self, limit: Duration) -> Self {
+        self.state.deadlines().close_timeout = limit;
         self
     }
 
@@ -229,28 +288,24 @@ impl<T, S> Pipeline<T, S> {
     /// to finish. A shutdown then waits for the pipeline's task like any other, so close it yourself,
     /// or run it as a [background](crate::task::Builder::background) task.
     pub fn close_on_shutdown(mut self, close: bool) -> Self {
-        self.base.close_on_shutdown = close;
+        self.close_on_shutdown = close;
         self
     }
 
     /// Writers wait from when more than `high` bytes are queued until only `low` are. By default `low`
     /// is 32 KiB and `high` 64 KiB. The queue can pass `high` by one message for each writer, since
-    /// all that have waited get their turn.
+    /// all that have waited get their turn, and by what [waits behind a handle](ChannelHandle::set_byte_limit).
     ///
     /// # Panics
     ///
-    /// Panics if `low` is above `high`, or `high` is 4 GiB or more.
+    /// Panics if `low` is above `high`.
     #[track_caller]
     pub fn watermarks(self, low: usize, high: usize) -> Self {
         assert!(
             low <= high,
             "the low watermark is {low}: it must be at most the high one, {high}"
         );
-        self.base
-            .outbox
-            .outbox
-            .watermarks
-            .set((low as u32, byte_limit("the high watermark", high)));
+        self.state.queue.borrow_mut().extras().watermarks = Some((low, high));
         self
     }
 
@@ -261,34 +316,32 @@ impl<T, S> Pipeline<T, S> {
     ///
     /// Panics if `bytes` is 4 GiB or more.
     #[track_caller]
-    pub fn max_unread(mut self, bytes: usize) -> Self {
-        self.base.max_unread = byte_limit("max_unread", bytes);
+    pub fn max_unread(self, bytes: usize) -> Self {
+        self.state.input.borrow_mut().set_limit(bytes);
         self
     }
 
     #[track_caller]
-    fn watch(mut self, kind: DeadlineKind, limit: Duration) -> Self {
+    fn watch(self, kind: DeadlineKind, limit: Duration) -> Self {
         assert!(
             !limit.is_zero(),
             "a pipeline's timeout or idle period is zero: it must be at least 1ns"
         );
-        self.deadlines().set(kind, limit, crate::time::now());
+        self.state.deadlines().set(kind, Some(limit));
         self
     }
 
-    pub(super) fn map_stages<N>(self, wrap: impl FnOnce(S) -> N) -> Pipeline<T, N> {
+    fn map_stages<N>(self, wrap: impl FnOnce(S) -> N) -> Pipeline<T, N> {
         Pipeline {
-            base: self.base,
+            state: self.state,
+            transport: self.transport,
+            close_on_shutdown: self.close_on_shutdown,
             stages: wrap(self.stages),
         }
     }
-
-    fn deadlines(&mut self) -> &mut Deadlines {
-        &mut self.base.timing.get_or_insert_with(Timing::new).deadlines
-    }
 }
 
-impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
+impl<T, S: Stages> Pipeline<T, S> {
     /// Adds an inbound stage.
     ///
     /// The stages form one nested type. With more than about ten handlers, the compiler asks for
@@ -302,12 +355,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
         H: Handler<S::Message, S::Reply>,
     {
         let ctx = self.context();
-        self.map_stages(|earlier| WithHandler {
-            earlier,
-            handler,
-            ctx,
-            active: false,
-        })
+        self.map_stages(|earlier| WithHandler::new(earlier, handler, ctx))
     }
 
     /// Adds an outbound stage. What later stages write passes through it.
@@ -318,8 +366,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     where
         O: Outbound<S::Reply, In: 'static> + 'static,
     {
-        let position = Position::new(OutboundStage::new(stage, self.stages.position()));
-        self.map_stages(|earlier| WithOutbound { earlier, position })
+        let outbound = Rc::new(OutboundStage::new(stage, self.stages.outbound()));
+        self.map_stages(|earlier| WithOutbound { earlier, outbound })
     }
 
     /// Adds a stage that does both. Its own writes do not pass through its outbound side.
@@ -336,21 +384,102 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
         self.handler(stage.clone()).outbound(stage)
     }
 
+    /// Adds a closure as an inbound stage. It is called as [`Handler::on_message`] is.
+    ///
+    /// Each message that it passes on costs an allocation, which a [`Handler`]'s does not.
+    ///
+    /// ```
+    /// use loopgroup::{codec::LinesCodec, pipeline::{Pipeline, TestChannel}};
+    /// use std::io;
+    ///
+    /// let mut channel = TestChannel::new(async |stream| {
+    ///     Pipeline::new(stream)
+    ///         .codec(LinesCodec::new(80))
+    ///         .handler_fn(async |line, _ctx, next| {
+    ///             next.send(line.parse::<u32>().map_err(io::Error::other)?).await
+    ///         })
+    ///         .outbound_fn(|number: u32, next| next.write(number.to_string()))
+    ///         .run(async |number, ctx| ctx.write(number / 2).await)
+    ///         .await
+    /// })?;
+    /// channel.push("84\n");
+    /// assert_eq!(channel.take(), "42\n");
+    /// # io::Result::Ok(())
+    /// ```
+    pub fn handler_fn<Out: 'static, F>(
+        self,
+        closure: F,
+    ) -> Pipeline<T, impl Stages<Message = Out, Reply = S::Reply> + use<T, S, Out, F>>
+    where
+        F: AsyncFnMut(S::Message, &Context<S::Reply>, &mut DynNext<'_, Out>) -> io::Result<()>,
+    {
+        self.handler(ClosureStage(closure, PhantomData))
+    }
+
+    /// Adds a closure as an outbound stage. It is called as [`Outbound::on_write`] is, and
+    /// [`handler_fn`](Self::handler_fn) has an example.
+    pub fn outbound_fn<In: 'static, F>(
+        self,
+        closure: F,
+    ) -> Pipeline<T, impl Stages<Message = S::Message, Reply = In> + use<T, S, In, F>>
+    where
+        F: FnMut(In, &mut Emitter<'_, S::Reply>) -> io::Result<()> + 'static,
+    {
+        self.outbound(ClosureStage(closure, PhantomData))
+    }
+
+    /// Boxes the codec and the stages so far, so that the pipeline's type tells only what they pass
+    /// on and take. The branches of an `if` or the turns of a loop can then add different ones.
+    ///
+    /// Each call costs every message two allocations on its way in, and nothing on its way out.
+    ///
+    /// ```
+    /// use loopgroup::codec::LinesCodec;
+    /// use loopgroup::pipeline::{Logging, Pipeline, TestChannel};
+    /// use std::io;
+    ///
+    /// let mut channel = TestChannel::new(async |stream| {
+    ///     let mut pipeline = Pipeline::new(stream).codec(LinesCodec::new(80)).boxed();
+    ///     for name in "log shout quote".split(' ') {
+    ///         pipeline = match name {
+    ///             "log" => pipeline.duplex(Logging::new("lines")).boxed(),
+    ///             "shout" => pipeline.handler_fn(async |line, _, next| next.send(line.to_uppercase()).await).boxed(),
+    ///             "quote" => pipeline.outbound_fn(|line: String, next| next.write(format!("> {line}"))).boxed(),
+    ///             _ => return Err(io::Error::other(format!("there is no stage named {name}"))),
+    ///         };
+    ///     }
+    ///     pipeline.run(async |line, ctx| ctx.write(line).await).await
+    /// })?;
+    /// channel.push("hello\n");
+    /// assert_eq!(channel.take(), "> HELLO\n");
+    /// # io::Result::Ok(())
+    /// ```
+    pub fn boxed(self) -> Pipeline<T, BoxStages<S::Message, S::Reply>>
+    where
+        S: Stages<Message: 'static> + 'static,
+    {
+        self.map_stages(BoxStages::new)
+    }
+
     /// A handle that writes through the stages added so far, from any thread.
     pub fn handle(&self) -> ChannelHandle<S::Reply> {
         self.context().handle()
     }
 
     fn context(&self) -> Context<S::Reply> {
-        Context::new(&self.base.outbox.outbox, self.stages.position())
+        Context::new(&self.state, self.stages.outbound())
     }
+}
 
+impl<T: PipelineTransport, S: Stages> Pipeline<T, S> {
     /// Handles messages until the channel closes, with `closure` as the last stage.
     ///
     /// # Errors
     ///
     /// Returns the first error that no handler [took](Handler::on_error). What had been written
-    /// before it is still sent, if the peer takes it.
+    /// before it is still sent, if the peer takes it. An EOF follows if the error came between replies.
+    /// A reset follows if the handlers had written during the message in hand, unless they have also
+    /// [closed](Context::close) the channel.
     ///
     /// # Panics
     ///
@@ -358,7 +487,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future drops the transport, with whatever is queued.
+    /// Dropping the future drops the transport. If output is queued, a message is in hand or a late
+    /// reply is under way, the connection is reset.
     pub fn run<F>(self, closure: F) -> impl Future<Output = io::Result<()>> + use<T, S, F>
     where
         F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
@@ -397,7 +527,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     pub fn run_until_switch<F>(
         self,
         closure: F,
-    ) -> impl Future<Output = io::Result<Option<Switched<T>>>> + use<T, S, F>
+    ) -> impl Future<Output = io::Result<Option<Peekable<T>>>> + use<T, S, F>
     where
         F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
     {
@@ -411,50 +541,18 @@ impl<T: AsyncRead + AsyncWrite + Unpin, S: Stages> Pipeline<T, S> {
     ) -> impl Future<Output = io::Result<R>> + use<T, S, F, R, E>
     where
         F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
-        E: FnOnce(Option<Switched<T>>) -> io::Result<R>,
+        E: FnOnce(Option<Peekable<T>>) -> io::Result<R>,
     {
-        let Base {
-            transport,
-            gauge,
-            outbox: mut unstarted,
-            timing,
-            max_unread,
-            close_on_shutdown,
-        } = self.base;
-        let shutdown = if close_on_shutdown {
-            crate::shutting_down().into_wait()
-        } else {
-            Arc::<Latch>::default().wait()
+        let shutdown = match self.close_on_shutdown {
+            true => crate::shutting_down().into_wait(),
+            false => Arc::<Latch>::default().wait(),
         };
-        let outbox = unstarted.outbox.clone();
-        unstarted.handed_over = true;
-        let driver = PipelineDriver {
-            handlers: Handlers {
-                input: Input::new(max_unread),
-                chain: Chain {
-                    stages: self.stages,
-                    outbox: outbox.clone(),
-                },
-                closure,
-            },
-            io: PipelineIo {
-                transport,
-                gauge,
-                outbox,
-                timing,
-                shutdown,
-            },
-        };
-        NotSend {
-            future: driver.run(end),
-        }
+        PipelineDriver::new(self.state, self.transport, shutdown, self.stages, closure).run(end)
     }
 }
 
 impl<T, S> fmt::Debug for Pipeline<T, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Pipeline")
-            .field(&self.base.outbox.outbox.info)
-            .finish()
+        f.debug_tuple("Pipeline").field(&self.state.info).finish()
     }
 }

@@ -9,11 +9,15 @@ use futures_core::Stream;
 use futures_io::{AsyncRead, AsyncWrite};
 use futures_sink::Sink;
 
-use super::input::{Input, byte_limit};
-use super::outbox::HIGH_WATERMARK;
-use super::output;
+use super::driver::transport::poll_write_some;
+use super::input::{Input, poll_charged};
+use super::state::queue::DEFAULT_WATERMARKS;
 use crate::bootstrap::Reusable;
-use crate::codec::{DEFAULT_MAX_UNREAD, Decoder, Encoder, WriteBuf};
+use crate::codec::{Decoder, Encoder, WriteBuf};
+use crate::net::{Channel, ChannelInfo, CloseReason};
+
+/// Most requests fit in a buffer of this size, which then need not grow.
+const FIRST_CAPACITY: usize = 256;
 
 /// A stream and a codec as a [`Stream`] of decoded messages and a [`Sink`] of messages to encode.
 ///
@@ -21,6 +25,8 @@ use crate::codec::{DEFAULT_MAX_UNREAD, Decoder, Encoder, WriteBuf};
 /// when it is flushed or has more than 64 KiB. After a bad frame the stream yields the error and
 /// goes on. It ends after a failure of the transport, at [`max_unread`](Self::max_unread), or when
 /// the decoder cannot get past an error.
+///
+/// If it is dropped with output unflushed, the peer gets what had been sent and then a reset.
 ///
 /// ```
 /// use futures::{SinkExt, TryStreamExt};
@@ -37,12 +43,38 @@ use crate::codec::{DEFAULT_MAX_UNREAD, Decoder, Encoder, WriteBuf};
 ///
 /// No input is lost when a `next()` is dropped.
 pub struct Framed<T, C> {
+    /// It is dropped before the transport, whose drop then knows whether output has been lost.
+    output: FramedOutput,
     transport: T,
     codec: C,
     input: Input,
-    output: WriteBuf,
     reading: Reading,
+}
+
+struct FramedOutput {
+    bytes: WriteBuf,
     writing: Writing,
+    channel: Option<ChannelInfo>,
+}
+
+impl FramedOutput {
+    /// Has `encode` add all that it wants to, or on an error nothing.
+    fn append(&mut self, encode: impl FnOnce(&mut WriteBuf) -> io::Result<()>) -> io::Result<()> {
+        let before = self.bytes.len();
+        encode(&mut self.bytes).inspect_err(|_| self.bytes.truncate(before))
+    }
+
+    fn cut_short(&self, reason: CloseReason) {
+        self.channel.iter().for_each(|it| it.cut_short(reason));
+    }
+}
+
+impl Drop for FramedOutput {
+    fn drop(&mut self) {
+        if !self.bytes.is_empty() || self.writing == Writing::Encoded {
+            self.cut_short(CloseReason::Cut);
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -64,15 +96,28 @@ enum Reading {
 }
 
 impl<T, C> Framed<T, C> {
-    /// Frames `transport` with `codec`.
-    pub fn new(transport: T, codec: C) -> Self {
+    /// Frames `channel` with `codec`.
+    pub fn new(channel: T, codec: C) -> Self
+    where
+        T: Channel,
+    {
+        let mut framed = Self::from_stream(channel, codec);
+        framed.output.channel = Some(framed.transport.info().clone());
+        framed
+    }
+
+    /// Frames a stream that is not a [`Channel`], and so cannot be reset if output is lost.
+    pub fn from_stream(stream: T, codec: C) -> Self {
         Self {
-            transport,
+            output: FramedOutput {
+                bytes: WriteBuf::new(),
+                writing: Writing::Flushed,
+                channel: None,
+            },
+            transport: stream,
             codec,
-            input: Input::new(DEFAULT_MAX_UNREAD),
-            output: WriteBuf::new(),
+            input: Input::new(),
             reading: Reading::Bytes,
-            writing: Writing::Flushed,
         }
     }
 
@@ -84,7 +129,7 @@ impl<T, C> Framed<T, C> {
     #[must_use]
     #[track_caller]
     pub fn max_unread(mut self, bytes: usize) -> Self {
-        self.input.limit = byte_limit("max_unread", bytes);
+        self.input.set_limit(bytes);
         self
     }
 
@@ -108,12 +153,11 @@ impl<T, C> Framed<T, C> {
             input: self.input,
             output: self.output,
             reading: Reading::Frames,
-            writing: self.writing,
         }
     }
 
     /// The transport, and the bytes that have been read but not decoded. Flush first: output that
-    /// is still queued is dropped.
+    /// is still queued is dropped, and the channel can then only end in a reset.
     pub fn into_parts(mut self) -> (T, Bytes) {
         (self.transport, self.input.take_unread().freeze())
     }
@@ -122,8 +166,8 @@ impl<T, C> Framed<T, C> {
 /// Input that is left over, even part of a frame, counts as something that no request asked for.
 impl<T: Reusable, C: Decoder + 'static> Reusable for Framed<T, C> {
     fn poll_broken(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let has_ended = matches!(self.reading, Reading::Ended);
-        if has_ended || !self.input.is_at_rest() || self.codec.undecoded_bytes() > 0 {
+        let has_ended = matches!(self.reading, Reading::Ended) || self.input.is_at_eof();
+        if has_ended || self.input.len() > 0 || self.codec.undecoded_bytes() > 0 {
             return Poll::Ready(());
         }
         self.transport.poll_broken(cx)
@@ -147,7 +191,9 @@ impl<T: AsyncRead + Unpin, C: Decoder> Stream for Framed<T, C> {
         loop {
             *reading = match reading {
                 Reading::Bytes => {
-                    ready!(input.poll_fill(cx, transport))
+                    let read = ready!(poll_charged(cx, |cx| input.poll_read(cx, transport)));
+                    input
+                        .note_read(read)
                         .inspect_err(|_| *reading = Reading::Ended)?;
                     Reading::Frames
                 }
@@ -155,7 +201,7 @@ impl<T: AsyncRead + Unpin, C: Decoder> Stream for Framed<T, C> {
                     if let Some(frame) = input.next_frame(codec)? {
                         return Poll::Ready(Some(Ok(frame)));
                     }
-                    if input.has_ended() {
+                    if input.is_at_eof() || input.is_stuck() {
                         Reading::Ended
                     } else {
                         Reading::Bytes
@@ -171,54 +217,59 @@ impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::In> for Framed<T, C> {
     type Error = io::Error;
 
     fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.get_mut()
-            .poll_write_down_to(cx, HIGH_WATERMARK as usize)
+        self.get_mut().poll_write_down_to(cx, DEFAULT_WATERMARKS.1)
     }
 
     fn start_send(self: Pin<&mut Self>, item: C::In) -> io::Result<()> {
-        let this = self.get_mut();
-        if this.writing == Writing::Flushed {
-            this.writing = Writing::Encoded;
+        let Self { output, codec, .. } = self.get_mut();
+        if output.bytes.is_empty() {
+            output.bytes.tail().reserve(FIRST_CAPACITY);
         }
-        output::append(&mut this.output, |output| this.codec.encode(item, output))
+        output.append(|bytes| codec.encode(item, bytes))?;
+        if output.writing == Writing::Flushed {
+            output.writing = Writing::Encoded;
+        }
+        Ok(())
     }
 
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        if this.writing == Writing::Closing && this.output.is_empty() {
+        let Self { output, codec, .. } = this;
+        if output.writing == Writing::Closing && output.bytes.is_empty() {
             return Poll::Ready(Ok(()));
         }
-        if this.writing == Writing::Encoded {
-            this.writing = Writing::Flushed;
-            output::append(&mut this.output, |output| this.codec.encode_flush(output))?;
+        if output.writing == Writing::Encoded {
+            output.writing = Writing::Flushed;
+            let flushed = output.append(|bytes| codec.encode_flush(bytes));
+            flushed.inspect_err(|_| output.cut_short(CloseReason::Failed))?;
         }
         ready!(this.poll_write_down_to(cx, 0))?;
-        output::release(&mut this.output);
+        // An idle connection holds no buffer.
+        this.output.bytes = WriteBuf::new();
         Pin::new(&mut this.transport).poll_flush(cx)
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let this = &mut *self;
-        if this.writing < Writing::Ended {
-            this.writing = Writing::Ended;
-            output::append(&mut this.output, |output| {
-                this.codec.encode_flush(output)?;
-                this.codec.encode_eof(output)
-            })?;
+        let Self { output, codec, .. } = &mut *self;
+        if output.writing < Writing::Ended {
+            output.writing = Writing::Ended;
+            let ended =
+                output.append(|it| codec.encode_flush(it).and_then(|()| codec.encode_eof(it)));
+            ended.inspect_err(|_| output.cut_short(CloseReason::Failed))?;
         }
         ready!(self.as_mut().poll_flush(cx))?;
-        self.writing = Writing::Closing;
+        self.output.writing = Writing::Closing;
         Pin::new(&mut self.transport).poll_close(cx)
     }
 }
 
 impl<T: AsyncWrite + Unpin, C> Framed<T, C> {
-    fn poll_write_down_to(&mut self, cx: &mut Context<'_>, bytes: usize) -> Poll<io::Result<()>> {
-        while self.output.len() > bytes {
-            ready!(output::poll_write_some(
+    fn poll_write_down_to(&mut self, cx: &mut Context<'_>, len: usize) -> Poll<io::Result<()>> {
+        while self.output.bytes.len() > len {
+            ready!(poll_write_some(
                 cx,
-                Pin::new(&mut self.transport),
-                &mut self.output
+                &mut self.transport,
+                &mut self.output.bytes
             ))?;
         }
         Poll::Ready(Ok(()))

@@ -32,62 +32,43 @@
 //!   does too. An idle connection holds no buffer: it borrows the loop's while it has bytes.
 //! - **Closing.** After the peer's EOF, replies that are under way are still delivered. On
 //!   [shutdown](crate::shutting_down) it finishes the message in hand. Then it flushes, sends EOF,
-//!   and discards input until the peer has every reply, since closing over unread input would
-//!   reset the connection. An idle connection closes at once.
+//!   and waits until the peer has every reply. An idle connection closes at once.
+//! - **Unfinished output.** If output is given up or a reply is left unfinished, as at a timeout, a
+//!   panic or an error in mid-reply, the peer gets a reset, and no trailer and no EOF.
 //! - **TLS hang-ups.** A peer that leaves between frames without a close_notify alert counts as
 //!   having sent EOF. So a protocol that must know that it got everything needs its own last
 //!   message. Within a frame it is an `UnexpectedEof` error.
 
-mod builder;
-#[cfg(doctest)]
-mod compile_fail;
-mod context;
-mod controls;
-mod datagrams;
-mod deadlines;
-mod dispatch;
-mod driver;
-mod dynamic;
-mod events;
-mod failure;
-mod files;
-mod flushes;
-mod framed;
-mod handle;
-mod handler;
+// Each of these uses only those above it.
+
 mod input;
-mod life;
-mod logging;
-mod mail;
-mod mailbox;
-mod mailbox_reader;
-mod messages;
-mod not_send;
-mod outbound;
-mod outbox;
-mod output;
-mod pool;
-mod set;
+
+mod handles;
+
+mod state;
+
 mod stages;
-mod switched;
-mod test_channel;
-mod test_stream;
-mod transport;
+
+mod driver;
+
+mod builder;
+mod framed;
+mod testing;
 
 pub use builder::Pipeline;
-pub use context::Context;
-pub use datagrams::UdpTransport;
-pub use deadlines::Idle;
-pub use dynamic::{BoxStages, DynNext, Optional};
-pub use events::{TimerId, UserEvent};
-pub use failure::TryWriteError;
+pub use driver::datagrams::UdpTransport;
+pub use driver::transport::PipelineTransport;
 pub use framed::Framed;
-pub use handle::ChannelHandle;
-pub use handler::{Ending, Handler, Next};
-pub use logging::Logging;
-pub use outbound::{Emitter, Outbound};
-pub use set::{Broadcast, ChannelSet, SlowMember};
-pub use stages::Stages;
-pub use switched::Switched;
-pub use test_channel::TestChannel;
-pub use test_stream::TestStream;
+pub use handles::errors::TryWriteError;
+pub use handles::handle::ChannelHandle;
+pub use handles::set::{Broadcast, ChannelSet, SlowMember};
+pub use stages::chain::Stages;
+pub use stages::context::Context;
+pub use stages::dynamic::{BoxStages, DynNext, Optional};
+pub use stages::handler::{Ending, Handler, Next};
+pub use stages::logging::Logging;
+pub use stages::outbound::{Emitter, Outbound};
+pub use state::deadlines::Idle;
+pub use state::events::{TimerId, UserEvent};
+pub use testing::channel::TestChannel;
+pub use testing::stream::TestStream;

@@ -125,11 +125,8 @@ fn a_busy_writer_does_not_keep_the_others_out() {
             .iter()
             .rposition(|line| *line == writer)
     };
-    assert!(last("second") < Some(5), "{output}");
-    assert!(
-        last("handler") < last("first").min(last("task")),
-        "{output}"
-    );
+    assert!(last("first") < last("second"), "{output}");
+    assert!(last("handler") < last("task"), "{output}");
 }
 
 const CHUNK: usize = 64 * KIB;

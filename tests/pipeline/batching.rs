@@ -88,8 +88,8 @@ fn a_handles_flush_waits_for_what_a_stage_held_and_its_mail_comes_before_the_tra
 }
 
 #[test]
-fn a_trailer_follows_an_error_and_precedes_the_next_protocol_but_an_abort_has_none() {
-    for (order, expected) in [("fail", "a\n,\n"), ("switch", "a\n,\nnext"), ("abort", "")] {
+fn a_trailer_precedes_the_next_protocol_but_follows_no_unfinished_reply() {
+    for (order, expected) in [("fail", "a\n"), ("switch", "a\n,\nnext"), ("abort", "")] {
         let (mut channel, _) = start(async |stream, _| {
             let obey = async |line: String, ctx: &Context<String>| {
                 ctx.write("a").await?;

@@ -3,9 +3,11 @@
 use std::pin::pin;
 use std::sync::Arc;
 
-use loopgroup::pipeline::{ChannelHandle, ChannelSet, SlowMember, TestChannel};
+use loopgroup::net::CloseReason;
+use loopgroup::pipeline::{ChannelHandle, ChannelSet, Context, SlowMember, TestChannel};
 
 use crate::fixtures::*;
+use crate::metered::Metered;
 use crate::support::run;
 
 /// A channel whose peer and write queue take no more.
@@ -17,13 +19,8 @@ fn stuck() -> (TestChannel, ChannelHandle<String>) {
     (channel, handle)
 }
 
-fn fill(handle: &ChannelHandle<String>, size: usize) -> usize {
-    let taken = |_: &_| handle.try_write("x".repeat(size)).is_ok();
-    (0..).take_while(taken).count()
-}
-
 #[test]
-fn a_byte_limit_takes_the_place_of_the_count() {
+fn a_byte_limit_counts_each_messages_size_and_its_place() {
     for (size, least, most) in [(2 * MIB, 1, 1), (300 * KIB, 4, 4), (0, 10_000, 50_000)] {
         let (mut channel, handle) = stuck();
         handle.clone().set_byte_limit(MIB, String::len);
@@ -64,6 +61,8 @@ fn a_set_gives_its_limit_to_members_old_and_new_and_drops_the_slow_at_it() {
     for member in [&mut old, &mut new] {
         let error = failure(member).to_string();
         assert!(error.ends_with("it is 1048576 bytes behind"), "{error}");
+        assert!(member.is_aborted());
+        assert_eq!(member.info().close_reason(), Some(CloseReason::SlowMember));
     }
 }
 
@@ -160,4 +159,87 @@ fn a_broadcast_whose_last_copy_panics_when_dropped_costs_no_connection() {
         (channel.take(), channel.is_closed()),
         ("sent\n".into(), false)
     );
+}
+
+#[test]
+fn by_default_4_mib_may_wait_and_the_limit_can_be_turned_off() {
+    let (_channel, handle) = stuck();
+    assert_eq!(fill(&handle, MIB), 4);
+    handle.set_byte_limit(usize::MAX, String::len);
+    (0..20).for_each(|_| handle.try_write("x".repeat(MIB)).unwrap());
+}
+
+/// A type of which a mailbox knows nothing. It encodes to this many bytes.
+#[derive(Clone)]
+struct Own(usize);
+
+fn stalled_with_own_type() -> (TestChannel, ChannelHandle<Own>) {
+    let (mut channel, handle, _) = start_with_handle(
+        |stream, _| lines(stream).outbound_fn(|it: Own, next| next.write("x".repeat(it.0 - 1))),
+        async |_, _| Ok(()),
+    );
+    channel.stall();
+    (channel, handle)
+}
+
+#[test]
+fn messages_of_any_type_are_bounded_by_what_they_encode_to_whatever_came_before() {
+    let (mut channel, handle) = stalled_with_own_type();
+    let mut send = |size, most| {
+        let is_taken = |_: &_| !channel.is_closed() && handle.try_write(Own(size)).is_ok();
+        (0..most).take_while(is_taken).count()
+    };
+    assert_eq!(send(64, 4096), 4096);
+    assert_eq!(send(MIB, 1000), 4);
+    let mut waiting = pin!(handle.write(Own(1)));
+    assert!(poll_once(&mut waiting).is_none());
+    channel.resume();
+    assert!(poll_once(&mut waiting).is_none());
+    assert_eq!(channel.take().len(), 256 * KIB + 4 * MIB + 1);
+    run(waiting).unwrap();
+}
+
+#[test]
+fn a_burst_that_the_loop_has_not_seen_is_weighed_as_the_last_messages_were() {
+    let (mut channel, handle) = stalled_with_own_type();
+    handle.try_write(Own(MIB)).unwrap();
+    channel.take();
+    let is_taken = |_: &_| handle.try_write(Own(MIB)).is_ok();
+    assert_eq!((0..1000).take_while(is_taken).count(), 4);
+}
+
+#[test]
+fn a_member_with_a_type_of_its_own_is_slow_at_4_mib() {
+    let ((mut channel, handle), set) = (stalled_with_own_type(), ChannelSet::new());
+    set.insert(handle);
+    let is_taken = |_: &_| !channel.is_closed() && run(set.broadcast(Own(MIB))).slow == 0;
+    assert_eq!((0..1000).take_while(is_taken).count(), 4);
+    assert!(channel.is_aborted());
+}
+
+#[test]
+fn mail_that_is_encoded_to_be_weighed_does_not_keep_a_handler_waiting() {
+    let (mut channel, handle, log) = start_with_handle(
+        |stream, log| {
+            let pipeline = lines(Metered::new(stream)).handler(log.recorder("a"));
+            let encode = |it: Own, next: &mut loopgroup::pipeline::Emitter<'_, String>| {
+                next.write("x".repeat(it.0 - 1))
+            };
+            pipeline.watermarks(0, 0).outbound_fn(encode)
+        },
+        async |_, ctx: &Context<Own>| ctx.write(Own(KIB)).await,
+    );
+    channel.push("1\n2\n3\n");
+    for _ in 0..10 {
+        handle.try_write(Own(2 * KIB)).unwrap();
+        channel.advance(secs(1));
+    }
+    assert!(log.take().contains(&"a read 3".to_owned()));
+}
+
+#[test]
+fn events_are_bounded_in_bytes_too() {
+    let (_channel, handle) = echo_with_handle();
+    let is_taken = |_: &_| handle.try_send_event(vec![0_u8; MIB]).is_ok();
+    assert_eq!((0..1000).take_while(is_taken).count(), 4);
 }

@@ -63,14 +63,14 @@ fn a_handles_flush_covers_what_is_still_in_the_mailbox() {
 fn a_last_write_gets_into_a_full_mailbox_and_nothing_follows_it() {
     let (mut channel, handle) = echo_with_handle();
     channel.stall();
-    while handle.try_write("filler").is_ok() {}
+    let count = fill(&handle, KIB);
     let mut closed = handle.write_and_close("bye");
     let too_late = handle.write_and_close("again");
     assert!(handle.try_write("more").is_err());
     channel.take();
     assert!(poll_once(&mut closed).is_none());
     channel.resume();
-    assert!(channel.take() == "filler\n".repeat(1024) + "bye\n");
+    assert!(channel.take() == ("x".repeat(KIB) + "\n").repeat(count) + "bye\n");
     run(closed).unwrap();
     assert_eq!(run(too_late).unwrap_err().kind(), ErrorKind::BrokenPipe);
     assert_ended_well(&mut channel);
@@ -110,4 +110,16 @@ fn a_contexts_last_write_does_not_wait_for_room() {
     channel.resume();
     assert_eq!(channel.take(), "one\nbye\n");
     assert_ended_well(&mut channel);
+}
+
+#[test]
+fn a_flush_reports_the_refusal_of_a_write_that_did_not_wait() {
+    let (mut channel, handle) = echo_with_handle();
+    handle.try_write("two\nlines").unwrap();
+    for is_refused in [true, false] {
+        let mut flushed = pin!(handle.flush());
+        assert!(poll_once(&mut flushed).is_none());
+        assert!(!channel.is_closed());
+        assert_eq!(run(flushed).is_err(), is_refused);
+    }
 }

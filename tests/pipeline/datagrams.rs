@@ -5,12 +5,12 @@ use std::net::{SocketAddr, UdpSocket};
 use std::pin::pin;
 use std::sync::mpsc;
 
-use futures::{AsyncRead, AsyncWrite};
 use loopgroup::EventLoopGroup;
 use loopgroup::codec::{BytesCodec, LinesCodec, Stacked};
 use loopgroup::net::UdpChannel;
 use loopgroup::pipeline::{
-    ChannelHandle, Context, Handler, Next, Pipeline, Stages, TestChannel, UdpTransport, UserEvent,
+    ChannelHandle, Context, Handler, Next, Pipeline, PipelineTransport, Stages, TestChannel,
+    UdpTransport, UserEvent,
 };
 
 use crate::batching::batches;
@@ -24,7 +24,7 @@ fn peer(port: u16) -> SocketAddr {
 
 fn datagram_lines(
     socket: impl UdpTransport,
-) -> Pipeline<impl AsyncRead + AsyncWrite + Unpin, impl Stages<Message = String, Reply = String>> {
+) -> Pipeline<impl PipelineTransport, impl Stages<Message = String, Reply = String>> {
     Pipeline::datagrams(socket, LinesCodec::new(80))
 }
 

@@ -7,7 +7,7 @@ use std::task::{self, Poll};
 use bytes::BytesMut;
 use futures::{AsyncRead, AsyncWrite};
 use loopgroup::codec::{Decoder, FrameError, LinesCodec};
-use loopgroup::net::ChannelInfo;
+use loopgroup::net::{ChannelInfo, WithInfo};
 use loopgroup::pipeline::{Context, Emitter, Outbound, Pipeline, TestChannel};
 use tokio_test::io::{Builder, Mock};
 
@@ -236,11 +236,14 @@ impl AsyncWrite for Scripted {
 
 fn echo_over(script: Mock, recorder: Recorder) -> io::Result<()> {
     run(async {
-        Pipeline::with_info(Scripted(script), ChannelInfo::new(None, None)?)
-            .codec(LinesCodec::new(80))
-            .handler(recorder)
-            .run(echo)
-            .await
+        Pipeline::new(WithInfo::new(
+            Scripted(script),
+            ChannelInfo::new(None, None)?,
+        ))
+        .codec(LinesCodec::new(80))
+        .handler(recorder)
+        .run(echo)
+        .await
     })
 }
 

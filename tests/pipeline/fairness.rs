@@ -91,6 +91,7 @@ fn a_member_that_floods_and_never_reads_does_not_hold_up_a_set() {
     for policy in [SlowMember::Disconnect, SlowMember::Skip] {
         let (mut channel, log) = start(async move |stream, log| {
             let (set, pipeline) = (ChannelSet::with_policy(policy), lines(stream));
+            set.set_byte_limit(64 * KIB, String::len);
             set.insert(pipeline.handle());
             let handled = Rc::new(Cell::new(0));
             let so_far = handled.clone();

@@ -8,8 +8,8 @@ use futures::{AsyncRead, AsyncWrite};
 use loopgroup::codec::LinesCodec;
 use loopgroup::net::{Channel, TcpChannel};
 use loopgroup::pipeline::{
-    ChannelHandle, Context, Handler, Idle, Next, Pipeline, Stages, TestChannel, TestStream,
-    UserEvent,
+    ChannelHandle, Context, Handler, Idle, Next, Pipeline, PipelineTransport, Stages, TestChannel,
+    TestStream, UserEvent,
 };
 use loopgroup::{EventLoopGroup, Server, ServerBootstrap, task, time};
 
@@ -56,7 +56,7 @@ pub(crate) fn echo_with_handle() -> (TestChannel, ChannelHandle<String>) {
 }
 
 /// A test channel that runs the pipeline from `build`, and a handle to its end.
-pub(crate) fn start_with_handle<T: AsyncRead + AsyncWrite + Unpin, S: Stages>(
+pub(crate) fn start_with_handle<T: PipelineTransport, S: Stages>(
     build: impl FnOnce(TestStream, Log) -> Pipeline<T, S> + 'static,
     closure: impl AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()> + 'static,
 ) -> (TestChannel, ChannelHandle<S::Reply>, Log) {
@@ -67,6 +67,12 @@ pub(crate) fn start_with_handle<T: AsyncRead + AsyncWrite + Unpin, S: Stages>(
         pipeline.run(closure).await
     });
     (channel, receiver.recv().unwrap(), log)
+}
+
+/// Writes messages of this size until the mailbox is full, and returns how many.
+pub(crate) fn fill(handle: &ChannelHandle<String>, size: usize) -> usize {
+    let taken = |_: &_| handle.try_write("x".repeat(size)).is_ok();
+    (0..).take_while(taken).count()
 }
 
 /// Polls a future once.

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures::{AsyncRead, AsyncWrite};
 use loopgroup::codec::{BytesCodec, LengthFieldCodec};
-use loopgroup::net::{ChannelInfo, TcpChannel};
+use loopgroup::net::{ChannelInfo, TcpChannel, WithInfo};
 use loopgroup::pipeline::Pipeline;
 use loopgroup::task;
 
@@ -80,10 +80,10 @@ fn flush_returns_when_the_transport_has_everything() {
 #[test]
 fn a_transport_with_a_buffer_of_its_own_is_flushed_too() {
     let (mut channel, _) = start(async |stream, _| {
-        Pipeline::with_info(
+        Pipeline::new(WithInfo::new(
             futures::io::BufWriter::new(stream),
             ChannelInfo::new(None, None)?,
-        )
+        ))
         .codec(BytesCodec::new())
         .run(async |bytes, ctx| ctx.write(bytes).await)
         .await
@@ -124,7 +124,10 @@ impl AsyncWrite for Gushing {
 fn a_foreign_stream_that_is_always_ready_lets_other_tasks_run() {
     run(async {
         let other = task::spawn_local(async {});
-        let pipeline = Pipeline::with_info(Gushing(10_000), ChannelInfo::new(None, None).unwrap());
+        let pipeline = Pipeline::new(WithInfo::new(
+            Gushing(10_000),
+            ChannelInfo::new(None, None).unwrap(),
+        ));
         pipeline
             .codec(BytesCodec::new())
             .run(async |_, _| Ok(()))
@@ -137,7 +140,7 @@ fn a_foreign_stream_that_is_always_ready_lets_other_tasks_run() {
 #[test]
 fn a_transport_that_takes_no_bytes_is_an_error_and_not_a_spin() {
     let result = run(async {
-        Pipeline::with_info(Gushing(2), ChannelInfo::new(None, None)?)
+        Pipeline::new(WithInfo::new(Gushing(2), ChannelInfo::new(None, None)?))
             .codec(BytesCodec::new())
             .run(async |bytes, ctx| ctx.write(bytes).await)
             .await

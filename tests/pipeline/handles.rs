@@ -9,7 +9,7 @@ use futures::FutureExt;
 use futures::executor::block_on;
 use loopgroup::EventLoopGroup;
 use loopgroup::net::{Channel, TcpChannel};
-use loopgroup::pipeline::{ChannelHandle, TryWriteError};
+use loopgroup::pipeline::{ChannelHandle, ChannelSet, Logging, TryWriteError};
 
 use crate::fixtures::*;
 use crate::support::run;
@@ -41,6 +41,35 @@ fn a_write_from_another_thread_stays_ahead_of_a_later_one_on_the_loop() {
     });
     channel.push("\n");
     assert_eq!(channel.take(), "A\nB\n");
+}
+
+#[test]
+fn writes_through_contexts_handles_and_sets_keep_their_order() {
+    for high_watermark in [0, 64 * KIB] {
+        let (mut channel, _) = start(async move |stream, _| {
+            let (set, pipeline) = (
+                ChannelSet::new(),
+                lines(stream).watermarks(0, high_watermark),
+            );
+            let earlier = pipeline.handle();
+            set.insert(earlier.clone());
+            let pipeline = pipeline.outbound(Logging::new("between"));
+            pipeline
+                .run(async |_, ctx| {
+                    ctx.handle().try_write("1")?;
+                    earlier.try_write("2")?;
+                    ctx.write("3").await?;
+                    set.broadcast("4").await;
+                    ctx.write("5").await?;
+                    ctx.handle().try_write("6")?;
+                    earlier.try_write("7")?;
+                    ctx.write_and_close("8")
+                })
+                .await
+        });
+        channel.push("\n");
+        assert_eq!(channel.take(), "1\n2\n3\n4\n5\n6\n7\n8\n");
+    }
 }
 
 #[test]
@@ -77,7 +106,8 @@ fn a_full_mailbox_refuses_or_suspends_and_a_close_still_sends_all_of_it() {
     let large = "x".repeat(64 * KIB);
     handle.try_write(&large).unwrap();
     assert_eq!(channel.take(), "");
-    (0..1024).for_each(|number| handle.try_write(number.to_string()).unwrap());
+    let is_taken = |number: &usize| handle.try_write(number.to_string()).is_ok();
+    let count = (0..).take_while(is_taken).count();
     assert!(!handle.is_writable());
     assert!(matches!(handle.try_write("extra"), Err(TryWriteError::Full(line)) if line == "extra"));
     let mut suspended = pin!(handle.write("extra"));
@@ -90,7 +120,7 @@ fn a_full_mailbox_refuses_or_suspends_and_a_close_still_sends_all_of_it() {
     );
     assert!(!channel.is_closed() && closed.as_mut().now_or_never().is_none());
     channel.resume();
-    let numbers: String = (0..1024).map(|number| format!("{number}\n")).collect();
+    let numbers: String = (0..count).map(|number| format!("{number}\n")).collect();
     assert!(channel.take() == format!("{large}\n{numbers}"));
     closed.now_or_never().unwrap().unwrap();
     assert_ended_well(&mut channel);

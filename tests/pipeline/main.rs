@@ -40,3 +40,4 @@ mod stacked;
 mod stages;
 mod switching;
 mod test_channel;
+mod unfinished;

@@ -7,7 +7,9 @@ use bytes::Bytes;
 use futures::{AsyncRead, AsyncWrite};
 use loopgroup::codec::{ByteLinesCodec, LinesCodec};
 use loopgroup::net::{BoxChannel, Channel, MessageChannel, TcpChannel, UnixChannel};
-use loopgroup::pipeline::{ChannelSet, Context, Framed, Pipeline, Stages, TestChannel, TestStream};
+use loopgroup::pipeline::{
+    ChannelSet, Context, Framed, Pipeline, PipelineTransport, Stages, TestChannel, TestStream,
+};
 use loopgroup::time;
 
 use crate::fixtures::*;
@@ -15,9 +17,10 @@ use crate::support::{eventually, run};
 
 fn whole_lines(
     stream: TestStream,
-) -> Pipeline<impl AsyncRead + AsyncWrite + Unpin, impl Stages<Message = String, Reply = String>> {
+) -> Pipeline<impl PipelineTransport, impl Stages<Message = String, Reply = String>> {
+    let info = stream.info().clone();
     let transport = Framed::new(stream, LinesCodec::new(80));
-    Pipeline::messages(MessageChannel::new(transport, Framed::get_ref), String::len)
+    Pipeline::messages(MessageChannel::new(transport, info), String::len)
 }
 
 #[test]
@@ -141,9 +144,9 @@ fn carried_in_lines(
         b"!" => Err(ErrorKind::InvalidData.into()),
         _ => Ok(swap(line, b';', b'\n')),
     };
+    let info = channel.info().clone();
     let transport = Framed::new(channel, ByteLinesCodec::new(MIB));
-    MessageChannel::new(transport, Framed::get_ref)
-        .into_byte_channel(unwrap, move |it| swap(it, b'\n', b';'))
+    MessageChannel::new(transport, info).into_byte_channel(unwrap, move |it| swap(it, b'\n', b';'))
 }
 
 #[test]

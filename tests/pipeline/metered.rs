@@ -30,10 +30,6 @@ impl Channel for Metered {
     fn info(&self) -> &ChannelInfo {
         self.stream.info()
     }
-
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        self.stream.unacknowledged_bytes()
-    }
 }
 
 impl AsyncRead for Metered {

@@ -41,6 +41,19 @@ fn members_are_found_chosen_and_removed_by_id() {
 }
 
 #[test]
+fn the_sender_of_a_broadcast_can_hear_that_it_was_refused() {
+    let set = ChannelSet::new();
+    let mut member = member_of(&set);
+    let (refused, fine) = (run(set.broadcast("two\nlines")), run(set.broadcast("one")));
+    let mut fine = pin!(fine.encoded());
+    assert!(poll_once(&mut fine).is_none());
+    assert_eq!(member.take(), "one\n");
+    run(fine).unwrap();
+    let error = run(refused.encoded()).unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::InvalidInput);
+}
+
+#[test]
 fn members_leave_however_they_close() {
     let set = ChannelSet::new();
     let (mut ended, mut reset, dropped) = (member_of(&set), member_of(&set), member_of(&set));
@@ -53,6 +66,11 @@ fn members_leave_however_they_close() {
     assert!(!set.insert(handle));
 }
 
+/// A message that fills a mailbox.
+fn filling() -> String {
+    "x".repeat(4 * MIB) + "early"
+}
+
 /// A set with a healthy member, and one that cannot take another message.
 fn with_a_slow_member(policy: SlowMember) -> (ChannelSet<String>, TestChannel, TestChannel) {
     let set = ChannelSet::with_policy(policy);
@@ -60,11 +78,7 @@ fn with_a_slow_member(policy: SlowMember) -> (ChannelSet<String>, TestChannel, T
     slow.stall();
     run(set.broadcast("x".repeat(64 * KIB)));
     assert_eq!(slow.take(), "");
-    run(async {
-        for _ in 0..1024 {
-            assert_eq!(counts(set.broadcast("early").await), (1, 0));
-        }
-    });
+    assert_eq!(counts(run(set.broadcast(filling()))), (1, 0));
     assert_eq!(slow.take(), "");
     let healthy = member_of(&set);
     (set, healthy, slow)
@@ -104,10 +118,10 @@ fn a_member_that_is_waited_for_holds_up_the_sender_but_not_the_others() {
 fn a_member_whose_loop_is_behind_is_waited_for_and_not_disconnected() {
     let set = ChannelSet::new();
     let mut member = member_of(&set);
-    (0..1024).for_each(|_| assert!(set.broadcast("early").now_or_never().is_some()));
+    assert!(set.broadcast(filling()).now_or_never().is_some());
     let mut broadcast = pin!(set.broadcast("news"));
     assert!(broadcast.as_mut().now_or_never().is_none());
-    assert_eq!(member.take(), "early\n".repeat(1024));
+    assert!(member.take() == filling() + "\n");
     assert_eq!(counts(broadcast.now_or_never().unwrap()), (1, 0));
 }
 

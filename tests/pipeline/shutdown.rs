@@ -61,7 +61,7 @@ fn an_idle_socket_closes_with_no_time_passing_though_its_peer_stays() {
         let pipeline = lines(&channel).run(echo);
         let watch = async {
             (&channel).write_all(b"hello\n").await?;
-            while channel.unacknowledged_bytes() != Some(0) {
+            while channel.info().queued_bytes() != Some(0) {
                 time::sleep(Duration::from_millis(1)).await;
             }
             time::pause();

@@ -45,10 +45,6 @@ impl<T: Channel> Channel for Watched<T> {
     fn info(&self) -> &ChannelInfo {
         self.transport.info()
     }
-
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        self.transport.unacknowledged_bytes()
-    }
 }
 
 impl<T: AsyncRead + Unpin> AsyncRead for Watched<T> {

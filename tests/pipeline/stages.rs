@@ -250,7 +250,8 @@ fn inactive_comes_once_and_last_when_the_task_is_cut() {
     group.shutdown_now();
     run(group.terminated()).unwrap();
     assert_eq!(log.take(), ["a active", "a read x", "a inactive"]);
-    assert_eq!(client.rest(), b"");
+    let error = io::Read::read(&mut client.0, &mut [0]).unwrap_err();
+    assert_eq!(error.kind(), io::ErrorKind::ConnectionReset);
 }
 
 #[test]

@@ -3,13 +3,13 @@
 use std::error::Error;
 use std::io;
 
+use async_tungstenite::accept_hdr_async_with_config;
 use async_tungstenite::tungstenite::handshake::server::{Request, Response};
 use async_tungstenite::tungstenite::http::{HeaderValue, header::SEC_WEBSOCKET_PROTOCOL};
 use async_tungstenite::tungstenite::{Message, protocol::WebSocketConfig};
-use async_tungstenite::{WebSocketStream, accept_hdr_async_with_config};
 use bytes::{Bytes, BytesMut};
 use loopgroup::codec::{Decoder, Encoder, FrameError, WriteBuf};
-use loopgroup::net::{BoxChannel, MessageChannel, TcpChannel};
+use loopgroup::net::{BoxChannel, Channel, MessageChannel, TcpChannel};
 use mqtt_proto::v3::{Header, Packet};
 
 const MAX_PACKET: usize = 1 << 20;
@@ -37,8 +37,9 @@ pub(crate) async fn open(channel: TcpChannel) -> io::Result<BoxChannel> {
     let limits = WebSocketConfig::default()
         .max_message_size(Some(4 * MAX_PACKET))
         .max_write_buffer_size(MAX_PACKET);
+    let info = channel.info().clone();
     let socket = accept_hdr_async_with_config(channel, agree, Some(limits)).await;
-    let messages = MessageChannel::new(socket.map_err(violation)?, WebSocketStream::get_ref);
+    let messages = MessageChannel::new(socket.map_err(violation)?, info);
     let unwrap = |message| match message {
         Message::Binary(bytes) => Ok(bytes),
         Message::Text(_) => Err(violation("MQTT travels in binary messages")),

@@ -193,7 +193,7 @@ impl AsyncWrite for Hesitant {
 fn framed_closes_a_gzip_stream_whose_trailer_has_to_wait() {
     run(async {
         let mut output = Hesitant::default();
-        let mut framed = Framed::new(GzipEncoder::new(&mut output), LinesCodec::new(80));
+        let mut framed = Framed::from_stream(GzipEncoder::new(&mut output), LinesCodec::new(80));
         framed.send("hello".to_owned()).await.unwrap();
         framed.close().await.unwrap();
         drop(framed);

@@ -8,7 +8,7 @@ use loopgroup::codec::LinesCodec;
 use loopgroup::interop::rustls023::Acceptor;
 use loopgroup::interop::tokio_util07::Codec;
 use loopgroup::net::{Channel, TcpChannel};
-use loopgroup::pipeline::{Pipeline, Switched, TestChannel};
+use loopgroup::pipeline::{Pipeline, TestChannel};
 use loopgroup::task::spawn_local;
 use tokio_util::codec::LengthDelimitedCodec;
 
@@ -23,7 +23,10 @@ async fn shout(channel: impl AsyncRead + AsyncWrite + Channel + Unpin) -> io::Re
 }
 
 /// Reads one line, and answers it with `reply` if there is one.
-async fn switch_after_a_line(channel: TcpChannel, reply: Option<&str>) -> Switched<TcpChannel> {
+async fn switch_after_a_line(
+    channel: TcpChannel,
+    reply: Option<&str>,
+) -> loopgroup::net::Peekable<TcpChannel> {
     let plain = Pipeline::new(channel).codec(LinesCodec::new(80));
     let switched = plain.run_until_switch(async |_, ctx| {
         ctx.switch_protocol();

@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use flate2::write::{GzDecoder, GzEncoder};
 use futures::{AsyncReadExt, SinkExt, StreamExt, TryStreamExt};
 use loopgroup::codec::{Decoder, Encoder, LengthFieldCodec, LinesCodec, Stacked, WriteBuf};
-use loopgroup::net::{BoxChannel, MessageChannel, TcpChannel};
+use loopgroup::net::{BoxChannel, Channel, MessageChannel, TcpChannel};
 use loopgroup::pipeline::{Context, Framed, Pipeline};
 use loopgroup::task::{JoinHandle, spawn_local};
 
@@ -19,6 +19,7 @@ use crate::support::run;
 async fn websocket_echo() -> (WebSocketStream<TcpChannel>, JoinHandle<io::Result<()>>) {
     let (near, far) = pair().await;
     let server = spawn_local(async move {
+        let info = far.info().clone();
         let socket = accept_async(far).await.map_err(io::Error::other)?;
         let echo = async |message: Message, ctx: &Context<Message>| {
             if message == Message::text("abort") {
@@ -28,7 +29,7 @@ async fn websocket_echo() -> (WebSocketStream<TcpChannel>, JoinHandle<io::Result
             }
             Ok(())
         };
-        let channel = MessageChannel::new(socket, WebSocketStream::get_ref);
+        let channel = MessageChannel::new(socket, info);
         Pipeline::messages(channel, Message::len).run(echo).await
     });
     (client_async("ws://test/", near).await.unwrap().0, server)

@@ -5,7 +5,7 @@ use std::io;
 use futures::AsyncWriteExt;
 use loopgroup::codec::LinesCodec;
 use loopgroup::interop::tokio1;
-use loopgroup::net::ChannelInfo;
+use loopgroup::net::{ChannelInfo, WithInfo};
 use loopgroup::pipeline::{Context, Handler, Idle, Next, Pipeline};
 use loopgroup::time;
 use tokio::task::coop::{consume_budget, has_budget_remaining};
@@ -45,7 +45,8 @@ fn a_read_that_tokio_refuses_is_not_taken_for_silence() {
         let mut far = tokio1::Io::new(far);
         far.write_all(b"first\n").await?;
         let info = ChannelInfo::new(None, None)?;
-        let pipeline = Pipeline::with_info(tokio1::Io::new(near), info).codec(LinesCodec::new(80));
+        let pipeline =
+            Pipeline::new(WithInfo::new(tokio1::Io::new(near), info)).codec(LinesCodec::new(80));
         let pipeline = pipeline.idle_event(Idle::Reader, SOON);
         let handle = async |line: String, ctx: &Context<String>| {
             if line == "last" {

@@ -116,10 +116,11 @@ fn lent_storage_comes_back_whole_and_leaves_no_heap_memory() {
         buf.put_shared(vec![0; large].into());
         buf.put_slice(b"trailer");
         buf.advance(buf.len() - 1);
-        assert_eq!(buf.take_storage().capacity(), 0);
+        assert_eq!(buf.take_storage().capacity(), 1024);
+        assert_eq!(buf.chunk(), b"r");
         buf.advance(1);
 
-        assert_eq!(buf.take_storage().capacity(), 1024);
+        assert_eq!(buf.take_storage().capacity(), 0);
         assert!(buf.queue.is_none());
         assert_eq!(buf.tail.capacity(), 0);
     }

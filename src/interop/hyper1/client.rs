@@ -16,7 +16,7 @@ use crate::Bootstrap;
 #[cfg(feature = "rustls")]
 use crate::interop::rustls023;
 use crate::io_error::invalid;
-use crate::net::{Channel, TcpChannel, channel_through};
+use crate::net::{Channel, ChannelInfo, TcpChannel};
 
 /// A pooled client for `http` URLs. For `https` or other settings, see [`Connector`].
 ///
@@ -191,7 +191,9 @@ impl ClientStream {
 }
 
 impl Channel for ClientStream {
-    channel_through!(this => &this.io);
+    fn info(&self) -> &ChannelInfo {
+        self.io.info()
+    }
 }
 
 impl Connection for ClientStream {

@@ -9,9 +9,8 @@ use std::sync::LazyLock;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
-use futures::{AsyncRead, AsyncWrite};
+use futures::{AsyncRead, AsyncWrite, FutureExt};
 use loopgroup::codec::{Decoder, Encoder, WriteBuf};
-use loopgroup::net::{Channel, ChannelInfo};
 use loopgroup::pipeline::TestStream;
 
 use super::script::{Action, LARGEST_MESSAGE, LinkKind};
@@ -28,7 +27,6 @@ pub(super) struct Peer {
     pub(super) half_closed: bool,
     pub(super) reset: bool,
     pub(super) room: usize,
-    pub(super) system_queue: usize,
     /// What has been encoded, and has not arrived yet.
     expected: BytesMut,
     got_eof: bool,
@@ -45,7 +43,7 @@ impl Peer {
 }
 
 pub(super) struct Link {
-    /// Lends the link its identity, and its way to pay into the task's budget.
+    /// Lends the link its way to pay into the task's budget.
     pub(super) stream: TestStream,
     pub(super) kind: LinkKind,
     pub(super) peer: Rc<RefCell<Peer>>,
@@ -76,20 +74,6 @@ impl Link {
     }
 }
 
-impl Channel for Link {
-    fn info(&self) -> &ChannelInfo {
-        self.stream.info()
-    }
-
-    fn unacknowledged_bytes(&self) -> Option<usize> {
-        Some(0)
-    }
-
-    fn queued_bytes(&self) -> Option<usize> {
-        Some(self.peer.borrow().system_queue)
-    }
-}
-
 impl AsyncRead for Link {
     fn poll_read(
         mut self: Pin<&mut Self>,
@@ -106,6 +90,10 @@ impl AsyncRead for Link {
         let unread = &mut self.peer.borrow_mut().unread;
         let count = buf.len().min(unread.len()).min(self.kind.largest_read);
         unread.copy_to_slice(&mut buf[..count]);
+        // The pipeline may hear of a shutdown before the script's task has come to note it.
+        if loopgroup::shutting_down().now_or_never().is_some() {
+            self.tracer.note(Event::Shutdown);
+        }
         self.tracer.note(Event::Read(count));
         Poll::Ready(Ok(count))
     }
@@ -126,9 +114,6 @@ impl AsyncWrite for Link {
             peer.expected.advance(count);
         }
         peer.room -= count;
-        if self.kind.system_queue && peer.room <= LARGEST_MESSAGE {
-            peer.system_queue += count;
-        }
         self.tracer.note(Event::Sent { count, intact });
         Poll::Ready(Ok(count))
     }
@@ -143,6 +128,7 @@ impl AsyncWrite for Link {
 
     fn poll_close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.peer.borrow_mut().got_eof = true;
+        self.tracer.note(Event::EofSent);
         Poll::Ready(Ok(()))
     }
 }
@@ -198,6 +184,11 @@ impl Encoder for LinkCodec {
         self.peer.borrow_mut().expected.extend_from_slice(&bytes);
         dst.put_shared(bytes);
         self.tracer.note(Event::Encoded(message));
+        Ok(())
+    }
+
+    fn encode_eof(&mut self, _: &mut WriteBuf) -> io::Result<()> {
+        self.tracer.note(Event::Trailer);
         Ok(())
     }
 }

@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use loopgroup::pipeline::Idle;
 
-use super::script::{IDLE_KINDS, Limits, Script};
+use super::script::{IDLE_KINDS, LARGEST_MESSAGE, Limits, Script};
 use super::trace::{Call, Cause, Event, HANDLER, Message, Timeout, Wait};
 use crate::fixtures::secs;
+
+/// A mailbox adds "a few dozen" bytes to each message.
+const MOST_FOR_A_PLACE: usize = 100;
 
 pub(super) struct Due {
     pub(super) earliest: Duration,
@@ -34,19 +37,21 @@ pub(super) struct Model {
     last_write: Duration,
     /// When all output had last been flushed, or some last moved.
     stuck_since: Duration,
-    last_drain: Duration,
 
     // Writers.
     pub(super) last_encoded: BTreeMap<usize, Message>,
     /// Accepted, and not encoded yet.
     pub(super) in_mailbox: BTreeSet<Message>,
-    /// The most that the mailbox may have held, with the messages of writers who wait.
+    pub(super) bytes_in_mailbox: usize,
+    /// The most that the mailbox may have counted, with the messages of writers who wait.
     pub(super) fullest_mailbox: usize,
     pub(super) refused: BTreeSet<Message>,
     /// What each writer waits for, and how much had been encoded when it began to.
     pub(super) waiting: BTreeMap<usize, (Wait, usize)>,
     /// Those who have added to the queue since it passed the high watermark.
     pub(super) over_the_mark: BTreeSet<usize>,
+    /// Whether mail has joined the queue since then only to be weighed. Writers do not wait for such mail.
+    pub(super) has_mail_to_weigh: bool,
 
     // How long each direction has been ready and not served, counted in the other's work.
     pub(super) writes_past_input: usize,
@@ -55,7 +60,11 @@ pub(super) struct Model {
     // The handler.
     pub(super) calls: usize,
     pub(super) call: Option<Call>,
-    free_since: Duration,
+    /// Whether it has written during the message or event in hand.
+    is_replying: bool,
+    /// Whether it had done so when the error in hand came.
+    is_error_in_mid_reply: bool,
+    pub(super) has_unfinished_reply: bool,
     pub(super) had_end: bool,
     pub(super) had_error: bool,
     pub(super) inactive: bool,
@@ -71,6 +80,7 @@ pub(super) struct Model {
     pub(super) timed_out: bool,
     pub(super) output_ended: Option<Result<(), Cause>>,
     pub(super) returned: Option<Result<(), Cause>>,
+    pub(super) eof_sent: bool,
     pub(super) transport_dropped: bool,
 }
 
@@ -95,45 +105,29 @@ impl Model {
         self.output_ended.is_none() && self.has_output() && self.room > 0
     }
 
-    pub(super) fn timeout_due(&self, timeout: Timeout, script: &Script) -> Option<Due> {
+    pub(super) fn timeout_due(&self, timeout: Timeout, script: &Script) -> Option<Duration> {
         let limits = &script.limits;
-        let (since, limit) = match timeout {
-            Timeout::Idle => (self.silent_since(Idle::All), limits.idle_timeout?),
-            Timeout::WriteStall if !self.has_output() => return None,
-            Timeout::WriteStall => (self.stuck_since.max(self.last_drain), limits.write_stall?),
-            Timeout::Close => {
-                let moved = self.last_write.max(self.last_drain);
-                (self.closing_since?.max(moved), limits.close_timeout)
-            }
+        let (since, limit) = match (timeout, self.closing_since) {
+            (Timeout::Idle, _) => (self.silent_since(Idle::All), limits.idle_timeout?),
+            (Timeout::Close, Some(since)) => (since.max(self.last_write), limits.close_timeout),
+            _ if !self.has_output() || self.output_ended.is_some() => return None,
+            (Timeout::WriteStall, _) => (self.stuck_since, limits.write_stall?),
+            // The output of the message in hand is stuck.
+            (Timeout::Close, None) => (
+                self.stuck_since.max(self.ending_since?),
+                limits.close_timeout,
+            ),
         };
-        Some(Due {
-            earliest: since + secs(limit),
-            latest: self.latest(since, secs(limit), script),
-        })
+        Some(since + secs(limit))
     }
 
     /// An event that a busy handler has held back need not put off the one after it.
     pub(super) fn event_due(&self, kind: Idle, script: &Script) -> Option<Due> {
         let period = secs(script.limits.idle_events[index(kind)]?);
         let (since, (count, last)) = (self.silent_since(kind), self.idle_events[index(kind)]);
-        let latest = match kind {
-            Idle::Reader => since.max(last) + period,
-            // The look at the system's queue may have waited for the handler too.
-            _ if script.link.system_queue => {
-                self.latest(since.max(last).max(self.free_since), period, script)
-            }
-            _ => since.max(last) + period,
-        };
+        let latest = since.max(last) + period;
         let earliest = since + period * (count + 1);
         Some(Due { earliest, latest })
-    }
-
-    /// The system's queue is looked at once in each period, so its last change is seen that late.
-    fn latest(&self, since: Duration, period: Duration, script: &Script) -> Duration {
-        match script.link.system_queue {
-            true => since.max(self.last_drain) + 2 * period,
-            false => since + period,
-        }
     }
 
     fn silent_since(&self, kind: Idle) -> Duration {
@@ -148,10 +142,16 @@ impl Model {
         match event {
             Event::PeerSent(count) => self.peer_sent += count,
             Event::PeerHasRoom(room) => self.room = room,
-            Event::PeerDrained => self.last_drain = self.now,
             Event::PeerHalfClosed => self.half_closed = true,
             Event::PeerReset => self.reset = true,
-            Event::Shutdown | Event::CloseAsked | Event::ErrorNotTaken => self.begin_ending(),
+            Event::Shutdown | Event::CloseAsked => self.begin_ending(),
+            Event::ErrorNotTaken => {
+                self.has_unfinished_reply |= self.is_error_in_mid_reply;
+                self.begin_ending();
+            }
+            Event::ReplyClosed => (self.is_replying, self.is_error_in_mid_reply) = (false, false),
+            Event::EofSent => self.eof_sent = true,
+            Event::Trailer => {}
             Event::TimePasses(until) => self.now = until,
             Event::Read(count) => {
                 self.read += count;
@@ -168,19 +168,24 @@ impl Model {
             Event::Encoded(message) => self.note_encoded(message, limits),
             Event::Enter(call) => self.enter(call),
             Event::Leave => {
-                (self.call, self.free_since) = (None, self.now);
+                self.call = None;
                 self.waiting.remove(&HANDLER);
             }
             Event::Inactive => self.inactive = true,
             Event::Began(writer, wait) => {
                 self.awaited_closing |= wait == Wait::Closing;
-                let mail = self.in_mailbox.len() + self.waiting.len();
+                let places = self.in_mailbox.len() * MOST_FOR_A_PLACE;
+                let awaited = self.waiting.len() * (LARGEST_MESSAGE + MOST_FOR_A_PLACE);
+                let mail = self.bytes_in_mailbox + places + awaited;
                 self.fullest_mailbox = self.fullest_mailbox.max(mail);
                 self.waiting.insert(writer, (wait, self.encoded));
             }
             Event::Finished { writer, .. } => _ = self.waiting.remove(&writer),
             Event::Accepted(message) if self.is_encoded(message) => {}
-            Event::Accepted(message) => _ = self.in_mailbox.insert(message),
+            Event::Accepted(message) => {
+                self.in_mailbox.insert(message);
+                self.bytes_in_mailbox += message.size;
+            }
             Event::Refused(message) => _ = self.refused.insert(message),
             Event::OutputEnded(result) => {
                 self.output_ended = Some(result);
@@ -209,10 +214,14 @@ impl Model {
         }
         if self.queued() > limits.watermarks.1 {
             self.over_the_mark.insert(message.writer);
+            self.has_mail_to_weigh |= !limits.is_mail_weighed && !self.in_mailbox.is_empty();
         }
         self.encoded += message.size;
         self.last_encoded.insert(message.writer, message);
-        self.in_mailbox.remove(&message);
+        if self.in_mailbox.remove(&message) {
+            self.bytes_in_mailbox -= message.size;
+        }
+        self.is_replying |= message.writer == HANDLER;
     }
 
     fn note_input(&mut self) {
@@ -227,6 +236,7 @@ impl Model {
         self.break_silence(Idle::Writer);
         if self.queued() <= limits.watermarks.0 {
             self.over_the_mark.clear();
+            self.has_mail_to_weigh = false;
         }
         self.messages_past_output = 0;
         self.writes_past_input += usize::from(self.can_read());
@@ -237,6 +247,8 @@ impl Model {
         self.call = Some(call);
         self.had_end |= matches!(call, Call::End(_));
         self.had_error |= matches!(call, Call::Error(_));
+        self.is_error_in_mid_reply =
+            std::mem::take(&mut self.is_replying) && call == Call::Error(Cause::Handler);
         match call {
             Call::Message(_) => {
                 self.handled += 1;

@@ -7,6 +7,7 @@ use std::task::Waker;
 
 use futures::StreamExt;
 use futures::channel::mpsc;
+use loopgroup::net::{ChannelInfo, WithInfo};
 use loopgroup::pipeline::{
     ChannelHandle, ChannelSet, Context, Ending, Handler, Idle, Next, Pipeline, TestChannel,
     TestStream,
@@ -14,7 +15,7 @@ use loopgroup::pipeline::{
 use loopgroup::{task, time};
 
 use super::link::{Link, LinkCodec, Peer};
-use super::script::{Action, Burst, Hooks, IDLE_KINDS, Script, Step, Via};
+use super::script::{Action, Burst, Hooks, IDLE_KINDS, MAILBOX_BYTES, Script, Step, Via};
 use super::trace::{Call, Cause, Event, HANDLER, Message, Trace, Tracer, Wait};
 use crate::fixtures::secs;
 
@@ -35,7 +36,7 @@ pub(super) fn play(script: &Script) -> Trace {
     })
     .unwrap();
 
-    // A handler may wait for ever to write to a stalled peer, so in the end the peer reads again.
+    // With no stall timeout, a handler may wait for ever to write, so in the end the peer reads again.
     let (quiet, last) = (Step::Wait(QUIET), script.last_step);
     let finale = [quiet, last, quiet, Step::Resume];
     for &step in script.steps.iter().chain(&finale) {
@@ -80,10 +81,11 @@ impl World {
             tracer: tracer.clone(),
         };
         let codec = LinkCodec::new(&link);
-        let mut pipeline = Pipeline::new(link)
-            .codec(codec)
-            .watermarks(limits.watermarks.0, limits.watermarks.1)
-            .close_timeout(secs(limits.close_timeout));
+        let mut pipeline =
+            Pipeline::new(WithInfo::new(link, ChannelInfo::new(None, None).unwrap()))
+                .codec(codec)
+                .watermarks(limits.watermarks.0, limits.watermarks.1)
+                .close_timeout(secs(limits.close_timeout));
         for (kind, period) in IDLE_KINDS.into_iter().zip(limits.idle_events) {
             if let Some(period) = period {
                 pipeline = pipeline.idle_event(kind, secs(period));
@@ -104,6 +106,9 @@ impl World {
             writers: Cell::new(HANDLER),
             messages: Cell::new(0),
         });
+        if limits.is_mail_weighed {
+            world.set.set_byte_limit(MAILBOX_BYTES, |it| it.size);
+        }
         world.set.insert(pipeline.handle());
         world.give_room(usize::MAX);
         let handler = Scripted(world.clone(), script.hooks);
@@ -134,11 +139,7 @@ impl World {
             }
             Step::Ask(burst) => self.send(burst.count, Action::Reply(burst.size)),
             Step::Take(count) => self.give_room(count),
-            Step::Trickle => self.drain(1),
-            Step::Resume => {
-                self.drain(usize::MAX);
-                self.give_room(usize::MAX);
-            }
+            Step::Resume => self.give_room(usize::MAX),
             Step::HalfClose => self.as_peer(Event::PeerHalfClosed, |peer| {
                 peer.half_closed = true;
                 [peer.reader.take(), None]
@@ -173,14 +174,6 @@ impl World {
                 (0..count).for_each(|_| peer.send(action));
                 [peer.reader.take(), None]
             });
-        }
-    }
-
-    fn drain(&self, most: usize) {
-        let queue = &mut self.peer.borrow_mut().system_queue;
-        if *queue > 0 {
-            *queue = queue.saturating_sub(most);
-            self.tracer.note(Event::PeerDrained);
         }
     }
 
@@ -253,7 +246,7 @@ impl World {
 
     async fn reply(&self, writer: usize, size: usize, ctx: &Context<Message>) -> io::Result<()> {
         let write = async |message| ctx.write(message).await;
-        self.write(writer, Wait::Write, size, write).await
+        self.write(writer, Wait::Reply, size, write).await
     }
 
     /// One call of the handler's.
@@ -291,8 +284,13 @@ impl World {
                 self.wait(HANDLER, Wait::Closing, closing).await?;
             }
             Action::Fail => return Err(io::Error::other("on purpose")),
+            Action::ReplyAndFail(size) => {
+                self.reply(HANDLER, size, ctx).await?;
+                return Err(io::Error::other("on purpose"));
+            }
             Action::Close => {
                 self.tracer.note(Event::CloseAsked);
+                self.tracer.note(Event::ReplyClosed);
                 ctx.close();
             }
         }

@@ -5,14 +5,15 @@ use std::time::Duration;
 use loopgroup::pipeline::{Ending, Idle, SlowMember};
 
 use super::model::{Model, timeout_in};
-use super::script::{IDLE_KINDS, Script};
+use super::script::{IDLE_KINDS, LARGEST_MESSAGE, MAILBOX_BYTES, Script};
 use super::trace::{Call, Cause, Event, Timeout, Trace, Wait};
 use crate::fixtures::secs;
 
 /// How much work one direction may do while the other is ready: a few polls' worth.
 const MOST_WRITES_PAST_INPUT: usize = 500;
 const MOST_MESSAGES_PAST_OUTPUT: usize = 1100;
-const MAILBOX: usize = 1024;
+/// How many messages fit in a mailbox that cannot weigh them.
+const MOST_UNWEIGHED: usize = 1024;
 /// How long a peer that has every reply is given to stop sending.
 const LINGER: Duration = Duration::from_millis(2250);
 
@@ -20,7 +21,8 @@ const LINGER: Duration = Duration::from_millis(2250);
 type Verdict = Result<(), &'static str>;
 type Rule = fn(&Model, Event, &Script) -> Verdict;
 
-const RULES: [Rule; 8] = [
+const RULES: [Rule; 9] = [
+    nothing_cut_looks_whole,
     writes_are_delivered_or_reported,
     timeouts_fire_on_time,
     idle_events_come_on_time,
@@ -52,6 +54,29 @@ fn require(holds: bool, promise: &'static str) -> Verdict {
     if holds { Ok(()) } else { Err(promise) }
 }
 
+fn nothing_cut_looks_whole(model: &Model, event: Event, _: &Script) -> Verdict {
+    match event {
+        Event::Trailer | Event::EofSent => {
+            require(
+                !model.has_output() && model.in_mailbox.is_empty(),
+                "a trailer and an EOF come behind every accepted write",
+            )?;
+            require(
+                !model.has_unfinished_reply,
+                "no trailer and no EOF follow an unfinished reply",
+            )
+        }
+        Event::ScriptOver => match model.output_ended {
+            Some(Err(_)) => require(!model.eof_sent, "no EOF follows lost output"),
+            _ => require(
+                model.eof_sent || model.had_error,
+                "with no error, the output ends in an EOF",
+            ),
+        },
+        _ => Ok(()),
+    }
+}
+
 fn writes_are_delivered_or_reported(model: &Model, event: Event, script: &Script) -> Verdict {
     match event {
         Event::Sent { intact, .. } => require(intact, "the peer gets the bytes that were encoded"),
@@ -63,6 +88,11 @@ fn writes_are_delivered_or_reported(model: &Model, event: Event, script: &Script
             let earlier = model.in_mailbox.range(..message).next_back();
             let skips = earlier.is_some_and(|earlier| earlier.writer == message.writer);
             require(!skips, "no accepted message is skipped")?;
+            let is_reply = matches!(model.waiting.get(&message.writer), Some((Wait::Reply, _)));
+            require(
+                !is_reply || model.in_mailbox.is_empty(),
+                "a context does not overtake a handle",
+            )?;
             require(
                 !model.refused.contains(&message),
                 "a refused message is not sent",
@@ -80,7 +110,7 @@ fn writes_are_delivered_or_reported(model: &Model, event: Event, script: &Script
         },
         Event::OutputEnded(Err(Cause::Reset)) => require(model.reset, "a failure has a cause"),
         Event::OutputEnded(Err(Cause::SlowMember)) => require(
-            script.slow_member == SlowMember::Disconnect && model.fullest_mailbox >= MAILBOX,
+            script.slow_member == SlowMember::Disconnect && model.fullest_mailbox >= MAILBOX_BYTES,
             "only a member that is far behind is disconnected",
         ),
         Event::ScriptOver => match model.output_ended {
@@ -105,13 +135,13 @@ fn timeouts_fire_on_time(model: &Model, event: Event, script: &Script) -> Verdic
     }
     let due = |timeout| model.timeout_due(timeout, script);
     if let Some(timeout) = timeout_in(event) {
-        let is_due = due(timeout).is_some_and(|due| due.earliest <= model.now);
+        let is_due = due(timeout).is_some_and(|due| due <= model.now);
         return require(is_due, "no timeout fires before it is due");
     }
     let Event::TimePasses(until) = event else {
         return Ok(());
     };
-    let missed = |timeout| due(timeout).is_some_and(|due| due.latest < until);
+    let missed = |timeout| due(timeout).is_some_and(|due| due < until);
     let sending = model.output_ended.is_none();
     let in_hand = model.closing_since.is_none();
     require(
@@ -191,7 +221,7 @@ fn nobody_waits_in_vain(model: &Model, event: Event, script: &Script) -> Verdict
         .waiting
         .values()
         .try_for_each(|&(wait, mark)| match wait {
-            Wait::Write => require(is_full, "a write waits only for a full queue"),
+            Wait::Reply | Wait::Write => require(is_full, "a write waits only for a full queue"),
             Wait::Broadcast => require(
                 is_full && script.slow_member == SlowMember::Wait,
                 "a slow member does not hold up a set",
@@ -248,13 +278,27 @@ fn calls_come_in_order(model: &Model, event: Event, _: &Script) -> Verdict {
     }
 }
 
-fn memory_is_bounded(model: &Model, event: Event, _: &Script) -> Verdict {
+fn memory_is_bounded(model: &Model, event: Event, script: &Script) -> Verdict {
+    let is_weighed = script.limits.is_mail_weighed;
     match event {
-        Event::Encoded(message) => require(
-            !model.over_the_mark.contains(&message.writer),
-            "the queue passes the high watermark by at most one message for each writer",
+        Event::Encoded(message) => {
+            // Mail goes in early to be weighed, or to stay ahead of a write through a context.
+            let goes_early = model.in_mailbox.contains(&message)
+                && (!is_weighed || model.waiting.values().any(|(it, _)| *it == Wait::Reply));
+            require(
+                goes_early
+                    || model.has_mail_to_weigh
+                    || !model.over_the_mark.contains(&message.writer),
+                "the queue passes the high watermark by at most one message for each writer",
+            )
+        }
+        Event::Accepted(_) => require(
+            match is_weighed {
+                true => model.bytes_in_mailbox <= MAILBOX_BYTES + LARGEST_MESSAGE,
+                false => model.in_mailbox.len() <= MOST_UNWEIGHED,
+            },
+            "the mailbox is bounded",
         ),
-        Event::Accepted(_) => require(model.in_mailbox.len() <= MAILBOX, "the mailbox is bounded"),
         Event::Read(_) if model.is_open() && !model.awaited_closing => require(
             model.call.is_none() && model.handled == model.read,
             "nothing is read until what was read has been handled",
@@ -270,7 +314,7 @@ fn the_connection_ends(model: &Model, event: Event, script: &Script) -> Verdict 
             let grace = LINGER + secs(script.limits.close_timeout);
             let due = model.timeout_due(Timeout::Close, script);
             require(
-                due.is_none_or(|due| until <= due.latest + grace),
+                due.is_none_or(|due| until <= due + grace),
                 "closing takes a bounded time",
             )
         }

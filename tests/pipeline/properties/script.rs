@@ -7,6 +7,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 pub(super) const LARGEST_MESSAGE: usize = 40_000;
+/// A burst of a thousand small messages passes it.
+pub(super) const MAILBOX_BYTES: usize = 60_000;
 pub(super) const IDLE_KINDS: [Idle; 3] = [Idle::Reader, Idle::Writer, Idle::All];
 
 #[derive(Clone, Debug)]
@@ -28,6 +30,8 @@ pub(super) struct Limits {
     pub(super) write_stall: Option<u64>,
     pub(super) close_timeout: u64,
     pub(super) watermarks: (usize, usize),
+    /// Whether the mailbox is given [`MAILBOX_BYTES`] and a way to weigh, or is left to the encoder.
+    pub(super) is_mail_weighed: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +42,6 @@ pub(super) struct LinkKind {
     pub(super) foreign: bool,
     /// A flush waits for the peer too, as that of a stream with a buffer of its own does.
     pub(super) buffered: bool,
-    /// It tells how much the system holds for a stalled peer.
-    pub(super) system_queue: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +64,7 @@ pub(super) enum Action {
     ReplyLater(u64, Burst),
     AwaitClosing,
     Fail,
+    ReplyAndFail(usize),
     Close,
 }
 
@@ -90,8 +93,6 @@ pub(super) enum Step {
     Ask(Burst),
     /// The peer reads this many more bytes, and then stalls.
     Take(usize),
-    /// The peer reads a byte of what the system holds, which makes no room and wakes nobody.
-    Trickle,
     /// The peer reads all that comes.
     Resume,
     HalfClose,
@@ -122,13 +123,16 @@ fn limits() -> impl Strategy<Value = Limits> {
     let events = [(); 3].map(|()| weighted(0.4, 1..8_u64));
     let timeouts = (weighted(0.3, 3..20_u64), weighted(0.5, 1..12_u64), 1..9_u64);
     let watermarks = select(&[(32 << 10, 64 << 10), (100, 1000), (0, 0)][..]);
-    (events, timeouts, watermarks).prop_map(
-        |(idle_events, (idle_timeout, write_stall, close_timeout), watermarks)| Limits {
-            idle_events,
-            idle_timeout,
-            write_stall,
-            close_timeout,
-            watermarks,
+    (events, timeouts, watermarks, any::<bool>()).prop_map(
+        |(idle_events, (idle_timeout, write_stall, close_timeout), watermarks, is_mail_weighed)| {
+            Limits {
+                idle_events,
+                idle_timeout,
+                write_stall,
+                close_timeout,
+                watermarks,
+                is_mail_weighed,
+            }
         },
     )
 }
@@ -136,14 +140,13 @@ fn limits() -> impl Strategy<Value = Limits> {
 fn link() -> impl Strategy<Value = LinkKind> {
     let reads = select(&[usize::MAX, usize::MAX, 100, 1][..]);
     let writes = select(&[usize::MAX, usize::MAX, 1000, 32][..]);
-    let flags = [(); 3].map(|()| prop::bool::weighted(0.25));
+    let flags = [(); 2].map(|()| prop::bool::weighted(0.25));
     (reads, writes, flags).prop_map(
-        |(largest_read, largest_write, [foreign, buffered, system_queue])| LinkKind {
+        |(largest_read, largest_write, [foreign, buffered])| LinkKind {
             largest_read,
             largest_write,
             foreign,
             buffered,
-            system_queue,
         },
     )
 }
@@ -175,6 +178,7 @@ fn action() -> impl Strategy<Value = Action> {
         5 => (0..12_u64, burst()).prop_map(|(delay, burst)| Action::ReplyLater(delay, burst)),
         1 => Just(Action::AwaitClosing),
         1 => Just(Action::Fail),
+        1 => size().prop_map(Action::ReplyAndFail),
         1 => Just(Action::Close),
     ]
 }
@@ -198,17 +202,16 @@ fn step() -> impl Strategy<Value = Step> {
     let padding = prop_oneof![4 => Just(0), 1 => 0..700_usize, 3 => 490..510_usize];
     let via = select(&[Via::Write, Via::TryWrite, Via::Broadcast][..]);
     prop_oneof![
-           10 => (0..8_u64).prop_map(Step::Wait),
-           2 => Just(Step::Yield),
-           8 => (padding, action()).prop_map(|(padding, action)| Step::Send(padding, action)),
-           2 => burst().prop_map(Step::Ask),
-           3 => Just(Step::Take(0)),
-    3 => size().prop_map(Step::Take),
-    3 => Just(Step::Trickle),
-           2 => Just(Step::Resume),
-           4 => (via, burst()).prop_map(|(via, burst)| Step::Write(via, burst)),
-           2 => ending(),
-       ]
+        10 => (0..8_u64).prop_map(Step::Wait),
+        2 => Just(Step::Yield),
+        8 => (padding, action()).prop_map(|(padding, action)| Step::Send(padding, action)),
+        2 => burst().prop_map(Step::Ask),
+        3 => Just(Step::Take(0)),
+        3 => size().prop_map(Step::Take),
+        2 => Just(Step::Resume),
+        4 => (via, burst()).prop_map(|(via, burst)| Step::Write(via, burst)),
+        2 => ending(),
+    ]
 }
 
 fn ending() -> impl Strategy<Value = Step> {

@@ -17,12 +17,12 @@ pub(super) enum Event {
     PeerSent(usize),
     /// How many more bytes the peer will take.
     PeerHasRoom(usize),
-    /// The system's queue has shrunk.
-    PeerDrained,
     PeerHalfClosed,
     PeerReset,
     Shutdown,
     CloseAsked,
+    /// The handler has closed the channel, and so called its reply whole.
+    ReplyClosed,
     /// Every task waits, and the next event is at this time.
     TimePasses(Duration),
 
@@ -34,12 +34,14 @@ pub(super) enum Event {
         intact: bool,
     },
     Flushed,
+    EofSent,
     TransportDropped,
 
     // The codec.
     /// The decoder is shown new bytes, or the EOF.
     Fed,
     Encoded(Message),
+    Trailer,
 
     // The handler.
     Enter(Call),
@@ -84,6 +86,9 @@ pub(super) enum Call {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Wait {
+    /// A write through a context.
+    Reply,
+    /// A write through a handle.
     Write,
     Broadcast,
     Flush,
@@ -113,6 +118,10 @@ impl Cause {
             ErrorKind::TimedOut if says("closing") => Self::Timeout(Timeout::Close),
             ErrorKind::TimedOut if says("no output") => Self::Timeout(Timeout::WriteStall),
             ErrorKind::TimedOut if says("nothing was read") => Self::Timeout(Timeout::Idle),
+            // A connection tells only of its first failure, so a stall after an error reads so.
+            ErrorKind::ConnectionAborted if says("its owner failed") => {
+                Self::Timeout(Timeout::WriteStall)
+            }
             ErrorKind::ConnectionReset => Self::Reset,
             _ if says("too slowly") => Self::SlowMember,
             _ if says("on purpose") || says("is closed") => Self::Handler,

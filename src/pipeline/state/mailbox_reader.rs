@@ -1,0 +1,178 @@
+//! Moves a mailbox's messages through the outbound stages into the write queue.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::life::Phase;
+use super::queue::Put;
+use super::shared::{AnyMailbox, PipelineState};
+use crate::net::CloseReason;
+use crate::panic;
+use crate::pipeline::handles::errors::copy_of;
+use crate::pipeline::handles::handle::ChannelHandle;
+use crate::pipeline::handles::mailbox::{
+    Backlog, CloseRequest, DEFAULT_LIMIT, MailBody, MailOptions, Mailbox, MailboxPhase, send_result,
+};
+use crate::sync::lock;
+
+struct MailboxReader<M: 'static> {
+    mailbox: Arc<Mailbox<M>>,
+    stages: Rc<dyn Put<M>>,
+    /// The first refusal of a write that nobody waited for, which the next flush reports.
+    unheard: Cell<Option<io::Error>>,
+}
+
+/// The mailbox whose messages go through `stages`. It is made when it is first asked for.
+pub(crate) fn mailbox_for<M: 'static>(
+    state: &PipelineState,
+    stages: &Rc<dyn Put<M>>,
+) -> Arc<Mailbox<M>> {
+    let extras = state.extras();
+    for known in extras.mailboxes.borrow().iter() {
+        if let Some(reader) = (&**known as &dyn Any).downcast_ref::<MailboxReader<M>>()
+            && Rc::ptr_eq(&reader.stages, stages)
+        {
+            return reader.mailbox.clone();
+        }
+    }
+    let group = extras.mailbox_group.get_or_init(Arc::default).clone();
+    let mailbox = Arc::new(Mailbox::new(state.info.clone(), group));
+    extras.mailboxes.borrow_mut().push(Rc::new(MailboxReader {
+        mailbox: mailbox.clone(),
+        stages: stages.clone(),
+        unheard: Cell::new(None),
+    }));
+    state.tell_mailboxes();
+    state.wake_driver();
+    if state.life().is_over() {
+        // The stages may hold a context, and the pipeline's end no longer breaks that circle.
+        let _reader = extras.mailboxes.borrow_mut().pop();
+    }
+    mailbox
+}
+
+impl<M> MailboxReader<M> {
+    /// Moves events to the pipeline's own queue, until those there weigh `limit`.
+    fn move_events(&self, state: &PipelineState, limit: usize) {
+        while state
+            .events_if_any()
+            .is_none_or(|it| it.mailed_weight < limit)
+            && let Some(event) = self.mailbox.take_event()
+        {
+            state.events().send(event.value, event.peer, event.weight);
+        }
+    }
+
+    fn write(
+        &self,
+        state: &PipelineState,
+        body: MailBody<M>,
+        options: &MailOptions,
+    ) -> io::Result<()> {
+        let put = |message| state.put(&*self.stages, message, options.peer);
+        match body {
+            MailBody::Nothing => self.unheard.take().map_or(Ok(()), Err),
+            MailBody::Own(message) => put(message).inspect_err(|error| {
+                if options.receipt.is_none() {
+                    self.unheard
+                        .set(self.unheard.take().or(Some(copy_of(error))));
+                }
+            }),
+            MailBody::Broadcast(shared, copy) => {
+                // One sender's faulty message must not end the pipelines of all who were to get it.
+                let clone = || Ok(copy.unwrap_or_else(|| (shared.clone)(&lock(&shared.message))));
+                let result = panic::to_error("the `clone` of a broadcast", clone).and_then(put);
+                if let Err(error) = &result
+                    && let Some(sender) = { lock(&shared.refusal).take() }
+                {
+                    send_result(sender, Err(copy_of(error)));
+                }
+                panic::contain("the destructor of a broadcast", || drop(shared));
+                result
+            }
+        }
+    }
+}
+
+impl<M> AnyMailbox for MailboxReader<M> {
+    fn carry_out_requests(&self, state: &PipelineState, driver: &Waker) {
+        let (close, pause, has_events) = self.mailbox.check(driver);
+        match close {
+            Some(CloseRequest::Close) => state.close(),
+            Some(CloseRequest::Abort) => state.abort(),
+            Some(CloseRequest::SlowMember) => {
+                let (info, limit) = (&state.info, self.mailbox.limit());
+                let problem = format!("{info} reads too slowly: it is {limit} bytes behind");
+                state.abort_for(CloseReason::SlowMember, io::Error::other(problem));
+            }
+            None => {}
+        }
+        if let Some(pause) = pause {
+            state.extras().pause.update(|newest| newest.max(pause));
+        }
+        if has_events {
+            self.move_events(state, DEFAULT_LIMIT);
+        }
+    }
+
+    fn oldest(&self) -> Option<u64> {
+        self.mailbox.oldest()
+    }
+
+    fn write_next(&self, state: &PipelineState, forced: bool) -> bool {
+        let before = state.queue.borrow().weight();
+        let backlog = (!forced && !state.is_writable()).then_some(before);
+        let Some(mail) = self.mailbox.take(backlog) else {
+            return false;
+        };
+        state.note_mail_taken();
+        let options = mail.options.map_or_else(MailOptions::default, |it| *it);
+        let result = self.write(state, mail.body, &options);
+        let weight = state.queue.borrow().weight().saturating_sub(before);
+        self.mailbox.note_encoded(weight);
+        if backlog.is_some() {
+            (state.extras().passed_writers).update(|passed| passed + weight);
+        }
+        match (result, options.receipt) {
+            (Ok(()), Some(receipt)) if options.until_flushed => state.flush(&*self.stages, receipt),
+            (result, Some(receipt)) => send_result(receipt, result),
+            (Err(error), None) => log!(warn, "a message for {} was refused: {error}", state.info),
+            (Ok(()), None) => {}
+        }
+        true
+    }
+
+    fn set_backlog(&self, backlog: Option<Backlog>) {
+        self.mailbox.set_backlog(backlog);
+    }
+
+    fn follow(&self, state: &PipelineState) {
+        let life = state.life();
+        self.mailbox.advance_to(match life.phase {
+            Phase::New => return,
+            Phase::Open | Phase::Finishing => MailboxPhase::Running,
+            Phase::Ending => MailboxPhase::RefusesEvents,
+            _ => MailboxPhase::RefusesAll,
+        });
+        if life.phase == Phase::Ending {
+            self.move_events(state, usize::MAX);
+        } else if life.is_over() {
+            self.mailbox.clear();
+        }
+    }
+}
+
+/// A handle keeps its channel's attributes alive, so one that is among them would never be freed.
+impl<M> Drop for MailboxReader<M> {
+    fn drop(&mut self) {
+        let attributes = self.mailbox.info.attributes();
+        attributes.remove_if(|value| {
+            let handle = value.downcast_ref::<ChannelHandle<M>>();
+            handle.is_some_and(|handle| Arc::ptr_eq(&handle.mailbox, &self.mailbox))
+        });
+    }
+}

@@ -1,0 +1,171 @@
+//! The write queue, and the way of a message into it.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::{io, mem};
+
+use crate::codec::WriteBuf;
+use crate::net::{ChannelInfo, FileSender, buffers};
+use crate::panic;
+
+/// The low and the high watermark.
+pub(crate) const DEFAULT_WATERMARKS: (usize, usize) = (32 * 1024, 64 * 1024);
+
+/// All the outbound stages from one place in the pipeline to the queue, with their types erased.
+pub trait Put<M>: PutBoundary {
+    fn put(&self, message: M, info: &ChannelInfo, queue: &mut WriteQueue) -> io::Result<()>;
+}
+
+/// The same stages, for a caller that does not know the type of their messages.
+pub trait PutBoundary {
+    /// Has the stages pass on what they hold back. By default they hold nothing.
+    fn put_boundary(&self, _: Boundary, _: &ChannelInfo, _: &mut WriteQueue) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A point in the output at which the stages hold nothing back.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Boundary {
+    Flush,
+    Close,
+}
+
+/// What has been written and not yet sent: typed items, and behind them bytes.
+///
+/// An item is a file, a message or a datagram, and one queue holds only one of those types. Each has
+/// a weight, which counts as that many bytes do towards the watermarks and the flushes.
+#[derive(Default)]
+#[expect(missing_debug_implementations, reason = "users cannot name it")]
+pub struct WriteQueue {
+    pub(crate) bytes: WriteBuf,
+    extras: Option<Box<QueueExtras>>,
+}
+
+/// What most queues of bytes never need.
+#[derive(Default)]
+pub(crate) struct QueueExtras {
+    pub(crate) watermarks: Option<(usize, usize)>,
+    /// Where the datagram that is being written goes.
+    pub(crate) target: Option<SocketAddr>,
+    items: Option<Box<dyn AnyItems>>,
+    items_weight: usize,
+}
+
+type Items<I> = VecDeque<(I, usize)>;
+
+trait AnyItems: Any {
+    /// Drops the newest item, and returns its weight.
+    fn drop_newest(&mut self) -> usize;
+}
+
+impl<I: 'static> AnyItems for Items<I> {
+    fn drop_newest(&mut self) -> usize {
+        let (item, weight) = self.pop_back().expect("only items have weight");
+        panic::contain("the destructor of a message", || drop(item));
+        weight
+    }
+}
+
+/// It weighs as much as the bytes before it, and one more.
+pub(crate) struct QueuedFile {
+    pub(crate) before: WriteBuf,
+    pub(crate) file: FileSender,
+}
+
+impl WriteQueue {
+    #[inline]
+    pub(crate) fn weight(&self) -> usize {
+        self.bytes.len() + self.extras.as_ref().map_or(0, |it| it.items_weight)
+    }
+
+    #[inline]
+    pub(super) fn watermarks(&self) -> (usize, usize) {
+        let chosen = self.extras.as_ref().and_then(|it| it.watermarks);
+        chosen.unwrap_or(DEFAULT_WATERMARKS)
+    }
+
+    pub(crate) fn extras(&mut self) -> &mut QueueExtras {
+        self.extras.get_or_insert_default()
+    }
+
+    /// The bytes, for an encoder to add to, in a buffer that is borrowed from the loop.
+    #[inline]
+    pub(crate) fn borrow_buffer(&mut self) -> &mut WriteBuf {
+        if self.bytes.tail().capacity() == 0 {
+            self.bytes.lend(buffers::take());
+        }
+        &mut self.bytes
+    }
+
+    /// Gives the loop its buffer back. Bytes that are unsent are kept at their own size.
+    #[inline]
+    pub(crate) fn return_buffer(&mut self) {
+        let storage = self.bytes.take_storage();
+        if storage.capacity() > 0 {
+            buffers::give_back(storage);
+        }
+    }
+
+    /// Adds an item. Its place in the queue counts too, so that empty ones are bounded.
+    pub(crate) fn push<I: 'static>(&mut self, item: I, size: usize) {
+        self.push_weighing(item, size.min(u32::MAX as usize) + size_of::<(I, usize)>());
+    }
+
+    pub(super) fn push_file(&mut self, file: FileSender) {
+        self.return_buffer();
+        let before = mem::take(&mut self.bytes);
+        let weight = before.len() + 1;
+        self.push_weighing(QueuedFile { before, file }, weight);
+    }
+
+    fn push_weighing<I: 'static>(&mut self, item: I, weight: usize) {
+        let extras = self.extras();
+        extras.items_weight += weight;
+        (extras.items).get_or_insert_with(|| Box::new(Items::<I>::new()));
+        let items = self.items().expect("a queue holds one type of item");
+        items.push_back((item, weight));
+    }
+
+    #[inline]
+    fn items<I: 'static>(&mut self) -> Option<&mut Items<I>> {
+        let items: &mut dyn Any = self.extras.as_mut()?.items.as_deref_mut()?;
+        items.downcast_mut()
+    }
+
+    /// The oldest item, if there is one and it is an `I`.
+    #[inline]
+    pub(crate) fn front<I: 'static>(&mut self) -> Option<&mut I> {
+        Some(&mut self.items()?.front_mut()?.0)
+    }
+
+    /// Takes `weight` off the oldest item, of which that much has been sent.
+    pub(crate) fn lighten_front<I: 'static>(&mut self, weight: usize) {
+        self.items::<I>().expect("there is an item")[0].1 -= weight;
+        self.extras().items_weight -= weight;
+    }
+
+    /// Takes the oldest item, of which there must be one, with its weight.
+    pub(crate) fn pop<I: 'static>(&mut self) -> (I, usize) {
+        let items = self.items().expect("there is an item");
+        let (item, weight) = items.pop_front().expect("there is an item");
+        if items.is_empty() {
+            // An idle connection keeps no room for its largest burst.
+            items.shrink_to(4);
+        }
+        self.extras().items_weight -= weight;
+        (item, weight)
+    }
+
+    /// Takes back the newest output, until `weight` is left.
+    pub(super) fn truncate(&mut self, weight: usize) {
+        let of_items = self.weight() - self.bytes.len();
+        self.bytes.truncate(weight.saturating_sub(of_items));
+        while let Some(extras) = self.extras.as_mut().filter(|it| it.items_weight > weight)
+            && let Some(items) = &mut extras.items
+        {
+            extras.items_weight -= items.drop_newest();
+        }
+    }
+}
