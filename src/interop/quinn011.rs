@@ -74,7 +74,6 @@ impl Runtime for OnLoop {
                 "this QUIC runtime belongs to event loop {name}: make or rebind its endpoint there"
             )));
         }
-        crate::sys::refuse_if_simulated("quinn's socket")?;
         let state = UdpSocketState::new((&socket).into())?;
         Ok(Arc::new(QuicSocket {
             channel: UdpChannel::from_std(socket)?,

@@ -13,7 +13,7 @@ use super::registered::Registered;
 use crate::event_loop::local;
 use crate::io_error::invalid;
 use crate::panic;
-use crate::sys::{self, EDGE_TRIGGERED, IoContext, MioSource, Ready, SelectorHandle};
+use crate::sys::{EDGE_TRIGGERED, IoContext, MioSource, Ready, SelectorHandle};
 
 /// Any nonblocking [`mio::event::Source`], registered with one loop: a pipe, a serial port, a
 /// netlink socket.
@@ -65,10 +65,7 @@ impl<S: Source> SourceChannel<S> {
     /// Fails if the calling thread runs no loop, or if the selector refuses the source, as epoll
     /// does a regular file.
     pub fn new(source: S, interest: Interest) -> io::Result<Self> {
-        sys::refuse_if_simulated("`SourceChannel`")?;
-        let attach = |selector: &SelectorHandle, token| {
-            MioSource::register(source, interest, selector.mio(), token)
-        };
+        let attach = |selector: &SelectorHandle, token| selector.register(source, interest, token);
         let io = Registered::new(ChannelInfo::new(None, None)?, attach)?;
         Ok(Self { io, interest })
     }

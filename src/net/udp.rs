@@ -106,11 +106,7 @@ impl UdpChannel {
     /// Joins a multicast group on the interface with the given address, or on the system's choice
     /// if that is unspecified.
     pub fn join_multicast_v4(&self, group: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
-        sys::refuse_if_simulated("multicast")?;
-        self.io
-            .source()
-            .get_ref()
-            .join_multicast_v4(&group, &interface)
+        sys::for_multicast(self.io.source().get_ref())?.join_multicast_v4(&group, &interface)
     }
 
     /// Undoes [`join_multicast_v4`](Self::join_multicast_v4).
@@ -124,11 +120,7 @@ impl UdpChannel {
     /// Joins a multicast group on the interface with the given index, or on the system's choice if
     /// that is zero.
     pub fn join_multicast_v6(&self, group: Ipv6Addr, interface: u32) -> io::Result<()> {
-        sys::refuse_if_simulated("multicast")?;
-        self.io
-            .source()
-            .get_ref()
-            .join_multicast_v6(&group, interface)
+        sys::for_multicast(self.io.source().get_ref())?.join_multicast_v6(&group, interface)
     }
 
     /// Undoes [`join_multicast_v6`](Self::join_multicast_v6).

@@ -65,11 +65,16 @@ pub(crate) fn is_simulated() -> bool {
 }
 
 /// Fails in a simulation, where `what` would reach the real system.
-pub(crate) fn refuse_if_simulated(what: &str) -> io::Result<()> {
+fn refuse_if_simulated(what: &str) -> io::Result<()> {
     match is_simulated() {
         true => Err(not_simulated(what)),
         false => Ok(()),
     }
+}
+
+/// Gives `socket` back if it may join a multicast group, which a simulated one may not.
+pub(crate) fn for_multicast<S>(socket: &S) -> io::Result<&S> {
+    refuse_if_simulated("multicast").map(|()| socket)
 }
 
 /// The system's errors on a datagram socket tell of one datagram, perhaps an earlier one, and leave the

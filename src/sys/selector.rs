@@ -4,7 +4,7 @@ use std::io;
 use std::task::Waker;
 
 use super::backend::Backend;
-use super::mio_backend::{MioContext, MioHandle, MioSelector, Wait};
+use super::mio_backend::{MioContext, MioHandle, MioSelector, MioSource, Wait};
 use super::readiness::{Readiness, Ready};
 #[cfg(feature = "sim")]
 use super::sim_backend::{SimHandle, SimSelector};
@@ -138,6 +138,17 @@ impl SelectorHandle {
             #[cfg(feature = "sim")]
             Self::Sim(_) => {}
         }
+    }
+
+    /// Registers a source whose owner makes its own system calls.
+    pub(crate) fn register<S: mio::event::Source>(
+        &self,
+        source: S,
+        interest: mio::Interest,
+        token: usize,
+    ) -> io::Result<MioSource<S>> {
+        super::refuse_if_simulated("`SourceChannel`")?;
+        MioSource::register(source, interest, self.mio(), token)
     }
 
     /// Every back end takes mio's sources, since `SourceChannel` does.
