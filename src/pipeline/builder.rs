@@ -16,6 +16,7 @@ use super::driver::messages::MessageTransport;
 use super::driver::run::PipelineDriver;
 use super::driver::transport::PipelineTransport;
 use super::handles::handle::ChannelHandle;
+use super::input::checked_max_unread;
 use super::stages::chain::{Head, Stages, WithHandler, WithOutbound};
 use super::stages::context::Context;
 use super::stages::dynamic::{BoxStages, ClosureStage, DynNext};
@@ -317,7 +318,8 @@ impl<T, S> Pipeline<T, S> {
     /// Panics if `bytes` is 4 GiB or more.
     #[track_caller]
     pub fn max_unread(self, bytes: usize) -> Self {
-        self.state.input.borrow_mut().set_limit(bytes);
+        let limit = checked_max_unread(bytes);
+        self.state.with_input(|input| input.limit = limit);
         self
     }
 

@@ -10,7 +10,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 use futures_sink::Sink;
 
 use super::driver::transport::poll_write_some;
-use super::input::{Input, poll_charged};
+use super::input::{Input, checked_max_unread, poll_charged};
 use super::state::queue::DEFAULT_WATERMARKS;
 use crate::bootstrap::Reusable;
 use crate::codec::{Decoder, Encoder, WriteBuf};
@@ -116,7 +116,7 @@ impl<T, C> Framed<T, C> {
             },
             transport: stream,
             codec,
-            input: Input::new(),
+            input: Input::default(),
             reading: Reading::Bytes,
         }
     }
@@ -129,7 +129,7 @@ impl<T, C> Framed<T, C> {
     #[must_use]
     #[track_caller]
     pub fn max_unread(mut self, bytes: usize) -> Self {
-        self.input.set_limit(bytes);
+        self.input.limit = checked_max_unread(bytes);
         self
     }
 

@@ -19,14 +19,15 @@ use crate::net::buffers;
 const KIB: usize = 1024;
 
 thread_local! {
-    /// A buffer of 1 KiB, which spares a small read its allocation.
-    static SPARE: Cell<Option<BytesMut>> = const { Cell::new(None) };
+    /// An empty buffer of at most 1 KiB, which spares a small read its allocations.
+    static SPARE: Cell<Option<Box<BytesMut>>> = const { Cell::new(None) };
 }
 
 pub(crate) struct Input {
-    bytes: BytesMut,
+    /// Boxed, so that a connection between frames holds only a word.
+    bytes: Option<Box<BytesMut>>,
     /// Stops a decoder that has no maximum of its own.
-    limit: u32,
+    pub(super) limit: u32,
     /// The most that this allocation has held. Its capacity stops showing that as it is consumed.
     peak_kib: u8,
     at_eof: bool,
@@ -43,10 +44,11 @@ enum DecoderState {
     Stuck,
 }
 
-impl Input {
-    pub(crate) fn new() -> Self {
+impl Default for Input {
+    #[inline]
+    fn default() -> Self {
         Self {
-            bytes: BytesMut::new(),
+            bytes: None,
             limit: DEFAULT_MAX_UNREAD,
             peak_kib: 0,
             at_eof: false,
@@ -54,17 +56,12 @@ impl Input {
             decoder_holds_some: false,
         }
     }
+}
 
-    #[track_caller]
-    pub(crate) fn set_limit(&mut self, bytes: usize) {
-        let Ok(limit) = u32::try_from(bytes) else {
-            panic!("max_unread is {bytes}: it must be under 4 GiB")
-        };
-        self.limit = limit;
-    }
-
+impl Input {
+    #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.bytes.len()
+        self.bytes.as_ref().map_or(0, |bytes| bytes.len())
     }
 
     pub(crate) fn is_at_eof(&self) -> bool {
@@ -82,7 +79,14 @@ impl Input {
 
     pub(crate) fn take_unread(&mut self) -> BytesMut {
         self.shrink();
-        mem::take(&mut self.bytes)
+        *self.bytes.take().unwrap_or_default()
+    }
+
+    #[inline(always)]
+    fn buffer(&mut self) -> &mut BytesMut {
+        // A `block_on` in the destructor of another thread-local may find this one gone.
+        let spare = || SPARE.try_with(Cell::take).ok().flatten();
+        (self.bytes).get_or_insert_with(|| spare().unwrap_or_default())
     }
 
     /// Forgets the state of the last decoder, since another takes over.
@@ -98,13 +102,12 @@ impl Input {
         stream: &mut (impl AsyncRead + Unpin),
     ) -> Poll<io::Result<bool>> {
         buffers::poll_read(Pin::new(stream), cx, buffers::SIZE, |arrived| {
-            if self.bytes.is_empty() && (1..=KIB).contains(&arrived.len()) {
-                // A `block_on` in the destructor of another thread-local may find this one gone.
-                let spare = SPARE.try_with(Cell::take).ok().flatten();
-                self.bytes = spare.unwrap_or_else(|| BytesMut::with_capacity(KIB));
+            let bytes = self.buffer();
+            if bytes.capacity() == 0 {
+                bytes.reserve(arrived.len().max(KIB));
             }
-            self.bytes.extend_from_slice(arrived);
-            self.peak_kib = self.peak_kib.max(kib(self.bytes.len()));
+            bytes.extend_from_slice(arrived);
+            self.peak_kib = self.peak_kib.max(kib(self.len()));
             !arrived.is_empty()
         })
     }
@@ -112,7 +115,7 @@ impl Input {
     /// Takes the result of a read that was made once every whole frame had been decoded.
     #[inline]
     pub(crate) fn note_read(&mut self, read: io::Result<bool>) -> io::Result<()> {
-        let is_between_frames = self.bytes.is_empty() && !self.decoder_holds_some;
+        let is_between_frames = self.len() == 0 && !self.decoder_holds_some;
         self.at_eof = match read {
             Ok(has_more) => !has_more,
             // Between frames, a TLS peer that leaves without saying so has cut nothing short.
@@ -130,12 +133,13 @@ impl Input {
         if self.is_stuck() {
             return Ok(None);
         }
-        let before = (self.bytes.len(), decoder.undecoded_bytes());
-        let decoded = match self.at_eof {
-            true => decoder.decode_eof(&mut self.bytes),
-            false => decoder.decode(&mut self.bytes),
+        let (at_eof, bytes) = (self.at_eof, self.buffer());
+        let before = (bytes.len(), decoder.undecoded_bytes());
+        let decoded = match at_eof {
+            true => decoder.decode_eof(bytes),
+            false => decoder.decode(bytes),
         };
-        let after = (self.bytes.len(), decoder.undecoded_bytes());
+        let after = (bytes.len(), decoder.undecoded_bytes());
         self.decoder_holds_some = after.1 > 0;
         self.decoding = match self.decoding {
             _ if decoded.is_ok() || after != before => DecoderState::Working,
@@ -157,21 +161,29 @@ impl Input {
     /// Since at least as much has been consumed as is copied, the work stays linear.
     #[inline]
     pub(crate) fn shrink(&mut self) {
-        let held = self.bytes.len();
-        if held >= usize::from(self.peak_kib) * KIB / 2 {
+        let (held, half) = (self.len(), usize::from(self.peak_kib) * KIB / 2);
+        let Some(mut old) = self.bytes.take_if(|_| held < half.max(1)) else {
             return;
-        }
-        let mut old = mem::take(&mut self.bytes);
+        };
         if held > 0 {
-            self.bytes = BytesMut::from(&old[..]);
+            self.bytes = Some(Box::new(BytesMut::from(&old[..])));
         }
         old.clear();
         // Reclaiming fails while a frame still shares the buffer.
-        let was_small = mem::replace(&mut self.peak_kib, kib(held)) == 1;
-        if was_small && old.try_reclaim(KIB) && old.capacity() == KIB {
-            let _ = SPARE.try_with(|spare| spare.set(Some(old)));
+        let was_small = mem::replace(&mut self.peak_kib, kib(held)) <= 1;
+        if !(was_small && old.try_reclaim(KIB) && old.capacity() == KIB) {
+            *old = BytesMut::new();
         }
+        let _ = SPARE.try_with(|spare| spare.set(Some(old)));
     }
+}
+
+#[track_caller]
+pub(super) fn checked_max_unread(bytes: usize) -> u32 {
+    let Ok(limit) = u32::try_from(bytes) else {
+        panic!("max_unread is {bytes}: it must be under 4 GiB")
+    };
+    limit
 }
 
 #[inline]

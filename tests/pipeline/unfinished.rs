@@ -6,7 +6,9 @@ use std::io::{self, ErrorKind, Read};
 use futures::SinkExt;
 use loopgroup::codec::LinesCodec;
 use loopgroup::net::CloseReason;
-use loopgroup::pipeline::{ChannelHandle, Context, Framed, Handler, Next, TestChannel};
+use loopgroup::pipeline::{
+    ChannelHandle, Context, Emitter, Framed, Handler, Next, Outbound, TestChannel,
+};
 use loopgroup::{task, time};
 
 use crate::batching::batches;
@@ -197,6 +199,52 @@ fn a_stage_that_fails_at_a_flush_resets() {
         start(async |stream, _| lines(stream).outbound(batches("\n")).run(obey).await);
     channel.push("a b\n");
     assert_eq!((channel.take(), channel.is_aborted()), ("".into(), true));
+}
+
+/// Passes words on in twos.
+struct Twos(Option<String>);
+
+impl Outbound<String> for Twos {
+    type In = String;
+
+    fn on_write(&mut self, word: String, next: &mut Emitter<'_, String>) -> io::Result<()> {
+        match self.0.replace(word) {
+            Some(first) => next.write(first + &self.0.take().unwrap()),
+            None => Ok(()),
+        }
+    }
+
+    fn on_flush(&mut self, next: &mut Emitter<'_, String>) -> io::Result<()> {
+        self.0.take().map_or(Ok(()), |word| next.write(word))
+    }
+}
+
+#[test]
+fn a_refused_write_resets_if_a_held_message_is_lost_with_it_but_not_if_one_was_filtered_out() {
+    for holds in [true, false] {
+        let (mut channel, _) = start(async move |stream, _| {
+            let filter = |word: String, next: &mut Emitter<'_, String>| match &*word {
+                "secret" => Ok(()),
+                _ => next.write(word),
+            };
+            let pipeline = match holds {
+                true => lines(stream).outbound(Twos(None)).boxed(),
+                false => lines(stream).outbound_fn(filter).boxed(),
+            };
+            let careless = async |line: String, ctx: &Context<String>| {
+                ctx.write_and_flush(line).await?;
+                ctx.write("secret").await?;
+                assert!(ctx.write("two\nlines").await.is_err());
+                Ok(())
+            };
+            pipeline.run(careless).await
+        });
+        channel.push("a\n");
+        assert_eq!(
+            (channel.take(), channel.is_aborted()),
+            ("a\n".into(), holds)
+        );
+    }
 }
 
 #[test]

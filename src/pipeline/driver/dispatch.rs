@@ -94,10 +94,11 @@ where
         }
         let state = self.state();
         state.input_waits.set(false);
-        if state.input.borrow().is_at_eof() {
+        let (is_at_eof, is_stuck) = state.with_input(|it| (it.is_at_eof(), it.is_stuck()));
+        if is_at_eof {
             state.note(LifeEvent::PeerEnded);
             state.end_input(CloseReason::PeerClosed);
-        } else if state.input.borrow().is_stuck() {
+        } else if is_stuck {
             state.end_input(CloseReason::Failed);
         }
         Ok(())

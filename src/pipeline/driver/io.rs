@@ -160,7 +160,7 @@ impl<T: TransportIo> PipelineIo<T> {
 
     /// Deals with the input while the handlers are busy.
     fn watch_input(&mut self, cx: &mut Context<'_>) {
-        self.state.input.borrow_mut().shrink();
+        self.state.with_input(|input| input.shrink());
         let life = self.state.life();
         if life.is_open() {
             self.read_ahead(cx);

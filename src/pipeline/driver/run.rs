@@ -137,7 +137,7 @@ where
             && !io.state.input_waits.get()
             && let Poll::Ready(read) = io.poll_read(cx)
         {
-            let noted = io.state.input.borrow_mut().note_read(read);
+            let noted = io.state.with_input(|input| input.note_read(read));
             noted.unwrap_or_else(|error| io.state.fail(error));
             io.state.input_waits.set(true);
         }
@@ -278,12 +278,12 @@ where
         let state = &self.io.state;
         if state.kind() != TransportKind::Bytes {
             return Err(invalid("only a pipeline over a stream can switch protocol"));
-        } else if state.input.borrow().decoder_holds_some() {
+        } else if state.with_input(|input| input.decoder_holds_some()) {
             return Err(invalid_data(
                 "cannot switch protocol: the decoder holds more bytes",
             ));
         }
-        let unread = state.input.borrow_mut().take_unread();
+        let unread = state.with_input(|input| input.take_unread());
         Ok(Peekable::with_unread(self.io.transport, &unread))
     }
 }
@@ -293,8 +293,8 @@ fn ending(state: &PipelineState) -> Ending {
         _ if state.life().exit == Exit::Switch => Ending::Switch,
         Some(CloseReason::Shutdown) => Ending::Shutdown,
         Some(CloseReason::MaxAge) => Ending::MaxAge,
-        _ if state.input.borrow().is_at_eof() => Ending::Eof,
-        _ if state.input.borrow().is_stuck() => Ending::BadInput,
+        _ if state.with_input(|input| input.is_at_eof()) => Ending::Eof,
+        _ if state.with_input(|input| input.is_stuck()) => Ending::BadInput,
         _ => Ending::Shutdown,
     }
 }

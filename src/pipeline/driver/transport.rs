@@ -49,13 +49,13 @@ impl<T: Channel + AsyncRead + AsyncWrite + Unpin> TransportIo for T {
         state: &PipelineState,
     ) -> Poll<io::Result<bool>> {
         match state.life().is_open() {
-            true => state.input.borrow_mut().poll_read(cx, self),
+            true => state.with_input(|input| input.poll_read(cx, self)),
             false => buffers::poll_discard(self, cx).map_ok(|count| count > 0),
         }
     }
 
     fn is_input_full(&self, state: &PipelineState) -> bool {
-        state.input.borrow().len() >= MOST_READ_AHEAD
+        state.with_input(|input| input.len()) >= MOST_READ_AHEAD
     }
 
     #[inline]

@@ -90,7 +90,7 @@ impl<C: Decoder + Encoder + 'static> FirstStage for RefCell<C> {
 
     #[inline]
     fn next_frame(&self, state: &PipelineState) -> io::Result<Option<C::Item>> {
-        state.input.borrow_mut().next_frame(&mut *self.borrow_mut())
+        state.with_input(|input| input.next_frame(&mut *self.borrow_mut()))
     }
 }
 

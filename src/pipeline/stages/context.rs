@@ -16,7 +16,7 @@ use crate::pipeline::handles::mailbox::PauseRequest;
 use crate::pipeline::state::deadlines::{DeadlineKind, Idle};
 use crate::pipeline::state::events::TimerId;
 use crate::pipeline::state::life::LifeEvent;
-use crate::pipeline::state::mailbox_reader::mailbox_for;
+use crate::pipeline::state::mail::mailbox_for;
 use crate::pipeline::state::queue::Put;
 use crate::pipeline::state::shared::{HandlerCall, PipelineState, TransportKind};
 use crate::time;

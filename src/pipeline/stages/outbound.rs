@@ -39,9 +39,9 @@ pub trait Outbound<Out> {
     ///
     /// # Errors
     ///
-    /// An error goes to the writer, and the bytes that this write had queued are taken back. Stages
-    /// cannot be wound back, so where one holds messages, that may lose earlier ones or leave a part
-    /// of this one: close the channel then, as returning the error from a handler does.
+    /// An error goes to the writer, and all that this write had queued is taken back. That is not
+    /// possible once a stage has held a part of it back, or has passed on earlier messages with it.
+    /// The connection is then reset, so that the peer does not miss them unawares.
     fn on_write(&mut self, message: Self::In, next: &mut Emitter<'_, Out>) -> io::Result<()>;
 
     /// Passes on what the stage holds back, since the output is about to be sent.
@@ -76,7 +76,7 @@ pub trait Outbound<Out> {
     ///
     /// An error resets the connection, and what is queued is lost.
     fn on_flush(&mut self, next: &mut Emitter<'_, Out>) -> io::Result<()> {
-        let _ = next;
+        next.has_default_flush = true;
         Ok(())
     }
 
@@ -115,6 +115,9 @@ pub struct Emitter<'a, M> {
     next: &'a dyn Put<M>,
     info: &'a ChannelInfo,
     queue: &'a mut WriteQueue,
+    has_written: bool,
+    /// Set by a stage with no `on_flush` of its own, which can therefore hold nothing back.
+    has_default_flush: bool,
 }
 
 impl<M> Emitter<'_, M> {
@@ -124,6 +127,7 @@ impl<M> Emitter<'_, M> {
     ///
     /// Returns the error of an earlier stage, or of the encoder.
     pub fn write(&mut self, message: impl Into<M>) -> io::Result<()> {
+        self.has_written = true;
         self.next.put(message.into(), self.info, self.queue)
     }
 
@@ -143,6 +147,10 @@ pub(crate) struct OutboundStage<O, Out> {
     stage: RefCell<O>,
     next: Rc<dyn Put<Out>>,
     is_flushed: Cell<bool>,
+    /// Whether it has passed nothing on for one of the writes since its last flush.
+    has_kept_one: Cell<bool>,
+    /// False once a flush has shown that it only filters those out.
+    may_hold: Cell<bool>,
 }
 
 impl<O, Out> OutboundStage<O, Out> {
@@ -151,6 +159,18 @@ impl<O, Out> OutboundStage<O, Out> {
             stage: RefCell::new(stage),
             next,
             is_flushed: Cell::new(true),
+            has_kept_one: Cell::new(false),
+            may_hold: Cell::new(true),
+        }
+    }
+
+    fn emitter<'a>(&'a self, info: &'a ChannelInfo, queue: &'a mut WriteQueue) -> Emitter<'a, Out> {
+        Emitter {
+            next: &*self.next,
+            info,
+            queue,
+            has_written: false,
+            has_default_flush: false,
         }
     }
 }
@@ -158,9 +178,14 @@ impl<O, Out> OutboundStage<O, Out> {
 impl<O: Outbound<Out>, Out> Put<O::In> for OutboundStage<O, Out> {
     fn put(&self, message: O::In, info: &ChannelInfo, queue: &mut WriteQueue) -> io::Result<()> {
         self.is_flushed.set(false);
-        let next = &*self.next;
-        let mut stage = self.stage.borrow_mut();
-        stage.on_write(message, &mut Emitter { next, info, queue })
+        let mut next = self.emitter(info, queue);
+        let result = self.stage.borrow_mut().on_write(message, &mut next);
+        let has_kept = result.is_ok() && !next.has_written;
+        if self.may_hold.get() && (has_kept || next.has_written && self.has_kept_one.get()) {
+            self.has_kept_one.set(true);
+            queue.extras().has_touched_held = true;
+        }
+        result
     }
 }
 
@@ -171,13 +196,15 @@ impl<O: Outbound<Out>, Out> PutBoundary for OutboundStage<O, Out> {
         info: &ChannelInfo,
         queue: &mut WriteQueue,
     ) -> io::Result<()> {
-        let (next, mut stage) = (&*self.next, self.stage.borrow_mut());
+        let (mut next, mut stage) = (self.emitter(info, queue), self.stage.borrow_mut());
         if !self.is_flushed.replace(true) {
-            stage.on_flush(&mut Emitter { next, info, queue })?;
+            stage.on_flush(&mut next)?;
+            self.has_kept_one.set(false);
+            self.may_hold.set(!next.has_default_flush);
         }
         if at == Boundary::Close {
-            stage.on_close(&mut Emitter { next, info, queue })?;
+            stage.on_close(&mut next)?;
         }
-        next.put_boundary(at, info, queue)
+        self.next.put_boundary(at, info, queue)
     }
 }

@@ -4,6 +4,7 @@
 pub(super) mod deadlines;
 pub(super) mod events;
 pub(super) mod life;
-pub(super) mod mailbox_reader;
+pub(super) mod mail;
 pub(super) mod queue;
 pub(super) mod shared;
+mod writing;

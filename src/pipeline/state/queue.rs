@@ -49,6 +49,9 @@ pub(crate) struct QueueExtras {
     pub(crate) watermarks: Option<(usize, usize)>,
     /// Where the datagram that is being written goes.
     pub(crate) target: Option<SocketAddr>,
+    /// Whether the write in progress has added to or drawn on what a stage holds back, so that it
+    /// cannot be taken back alone.
+    pub(crate) has_touched_held: bool,
     items: Option<Box<dyn AnyItems>>,
     items_weight: usize,
 }
@@ -88,6 +91,11 @@ impl WriteQueue {
 
     pub(crate) fn extras(&mut self) -> &mut QueueExtras {
         self.extras.get_or_insert_default()
+    }
+
+    #[inline]
+    pub(super) fn take_has_touched_held(&mut self) -> bool {
+        (self.extras.as_mut()).is_some_and(|it| mem::take(&mut it.has_touched_held))
     }
 
     /// The bytes, for an encoder to add to, in a buffer that is borrowed from the loop.

@@ -1,4 +1,5 @@
 //! The state of one pipeline, which its contexts and its driver all point to.
+//! Its methods for [writing](super::writing) and for [mail](super::mail) have files of their own.
 //!
 //! Each kind of waiter has a list of its own, so that nobody is woken who cannot go on.
 
@@ -7,42 +8,39 @@ use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::ops::Deref;
-use std::panic::resume_unwind;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::{io, mem, thread};
 
 use super::deadlines::Deadlines;
 use super::events::EventQueue;
 use super::life::{Life, LifeEvent, Phase};
-use super::queue::{Boundary, Put, PutBoundary, WriteQueue};
+use super::queue::WriteQueue;
 use crate::event_loop::Latch;
-use crate::io_error::invalid;
-use crate::net::{ChannelInfo, CloseReason, FileSender};
+use crate::net::{ChannelInfo, CloseReason};
 use crate::panic;
-use crate::pipeline::handles::errors::{closed_error, copy_of, repeat};
+use crate::pipeline::handles::errors::{closed_error, repeat};
 use crate::pipeline::handles::mailbox::{
     Backlog, MailboxGroup, PauseRequest, Receipt, send_result,
 };
 use crate::pipeline::input::Input;
 
-/// With its reference counts it is 152 bytes, and one more byte would cost every connection 16.
+/// With its reference counts it is 120 bytes, and one more would cost every connection 16.
 #[expect(missing_debug_implementations, reason = "users cannot name it")]
 pub struct PipelineState {
     pub(crate) info: ChannelInfo,
-    pub(crate) input: RefCell<Input>,
+    input: Cell<Input>,
     /// Whether something has been read that the handlers have not been given yet.
     pub(crate) input_waits: Cell<bool>,
     pub(crate) queue: RefCell<WriteQueue>,
     pub(crate) call: Cell<HandlerCall>,
     life: Cell<Life>,
     /// False from passing the high watermark until reaching the low one.
-    is_writable: Cell<bool>,
-    outbound: Cell<OutboundState>,
+    pub(super) is_writable: Cell<bool>,
+    pub(super) outbound: Cell<OutboundState>,
     deadlines: OnceCell<Box<RefCell<Deadlines>>>,
-    extras: OnceCell<Box<StateExtras>>,
+    pub(super) extras: OnceCell<Box<StateExtras>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -64,7 +62,7 @@ pub(crate) enum HandlerCall {
 
 /// The state of the outbound stages and the encoder.
 #[derive(Clone, Copy, PartialEq)]
-enum OutboundState {
+pub(super) enum OutboundState {
     Flushed,
     /// They have been written to since, and may hold something back.
     Written,
@@ -91,20 +89,20 @@ pub(crate) struct StateExtras {
     is_driver_waiting: Cell<bool>,
 
     /// For the writers that wait for the low watermark.
-    resumed: Cell<Option<Arc<Latch>>>,
+    pub(super) resumed: Cell<Option<Arc<Latch>>>,
     /// How much mail has passed those writers, to be weighed by the encoder. They do not wait for it.
     pub(super) passed_writers: Cell<usize>,
     /// The weight that the transport has taken.
-    sent: Cell<u64>,
+    pub(super) sent: Cell<u64>,
     /// Those who wait for a flush, each with the value of `sent` that it waits for. Ascending.
-    flushes: RefCell<VecDeque<(u64, Receipt)>>,
+    pub(super) flushes: RefCell<VecDeque<(u64, Receipt)>>,
 
     pub(super) mailboxes: RefCell<Vec<Rc<dyn AnyMailbox>>>,
     pub(super) mailbox_group: OnceCell<Arc<MailboxGroup>>,
     /// How many of the group's posted writes have been taken out.
-    mail_taken: Cell<u64>,
+    pub(super) mail_taken: Cell<u64>,
     /// Whether the mailboxes were last told of a backlog. It spares most polls their locks.
-    had_backlog: Cell<bool>,
+    pub(super) had_backlog: Cell<bool>,
 }
 
 /// A mailbox as the driver sees it, whatever the type of its messages.
@@ -127,7 +125,7 @@ impl StateOwner {
     pub(crate) fn new(info: ChannelInfo) -> Self {
         Self(Rc::new(PipelineState {
             info,
-            input: RefCell::new(Input::new()),
+            input: Cell::default(),
             input_waits: Cell::new(false),
             queue: RefCell::default(),
             call: Cell::new(HandlerCall::None),
@@ -165,7 +163,7 @@ impl Drop for StateOwner {
             self.end_with(Phase::Failed, error);
         }
         self.clear_queue();
-        self.input.replace(Input::new());
+        self.input.take();
         if let Some(deadlines) = self.deadlines.get() {
             deadlines.replace(Deadlines::new());
         }
@@ -175,8 +173,17 @@ impl Drop for StateOwner {
     }
 }
 
-/// The parts that are made on first use.
+/// The way to its parts, most of which are made on first use.
 impl PipelineState {
+    /// A `RefCell` would take one more word.
+    #[inline(always)]
+    pub(crate) fn with_input<R>(&self, work: impl FnOnce(&mut Input) -> R) -> R {
+        let mut input = self.input.take();
+        let result = work(&mut input);
+        self.input.set(input);
+        result
+    }
+
     pub(crate) fn extras(&self) -> &StateExtras {
         self.extras.get_or_init(Box::default)
     }
@@ -419,7 +426,7 @@ impl PipelineState {
     }
 
     /// A repetition of the error that ended the connection, if one did.
-    fn failure(&self) -> Option<io::Error> {
+    pub(super) fn failure(&self) -> Option<io::Error> {
         let failure = self.extras.get()?.failure.borrow();
         Some(repeat(failure.as_ref()?, self.info.id()))
     }
@@ -450,309 +457,5 @@ impl PipelineState {
 
     pub(crate) fn resolve_closing(&self) {
         self.extras().closing.get().inspect(|latch| _ = latch.set());
-    }
-}
-
-/// Writing.
-impl PipelineState {
-    #[inline]
-    pub(crate) fn is_writable(&self) -> bool {
-        self.is_writable.get()
-    }
-
-    /// Whether all that was written has gone out, and more may come.
-    #[inline]
-    pub(crate) fn is_at_rest(&self) -> bool {
-        let life = self.life();
-        life.is_flushed && life.takes_writes() && self.outbound.get() == OutboundState::Flushed
-    }
-
-    /// Passes a message through `stages` into the queue: all of it, or on an error none.
-    #[inline]
-    pub(crate) fn put<M>(
-        &self,
-        stages: &dyn Put<M>,
-        message: M,
-        peer: Option<SocketAddr>,
-    ) -> io::Result<()> {
-        if peer.is_some() || self.kind() == TransportKind::Datagrams {
-            return self.put_datagram(stages, message, peer);
-        }
-        self.outbound.set(OutboundState::Written);
-        self.append(|queue| stages.put(message, &self.info, queue))
-    }
-
-    /// No stage may keep any of a datagram for a write to another peer, not even after a panic.
-    #[inline(never)]
-    fn put_datagram<M>(
-        &self,
-        stages: &dyn Put<M>,
-        message: M,
-        peer: Option<SocketAddr>,
-    ) -> io::Result<()> {
-        if self.kind() != TransportKind::Datagrams {
-            return Err(invalid(
-                "only a datagram pipeline can write `to` an address",
-            ));
-        }
-        self.append(|queue| {
-            queue.extras().target = peer;
-            let put = panic::catch(|| stages.put(message, &self.info, queue));
-            let flushed = stages.put_boundary(Boundary::Flush, &self.info, queue);
-            put.unwrap_or_else(|panic| resume_unwind(panic))
-                .and(flushed)
-        })
-    }
-
-    /// Gives a file its place in the queue, behind what `stages` hold.
-    pub(crate) fn put_file(&self, stages: &dyn PutBoundary, file: FileSender) -> io::Result<()> {
-        self.put_boundary(stages, Boundary::Flush);
-        if !self.life().takes_writes() {
-            return Err(self.closed_error());
-        }
-        self.append(|queue| {
-            queue.push_file(file);
-            Ok(())
-        })
-    }
-
-    /// Has the `stages` from the end of the pipeline, which are all there are, pass on what they hold.
-    #[inline]
-    pub(crate) fn flush_stages(&self, stages: &dyn PutBoundary) {
-        if self.outbound.get() == OutboundState::Written {
-            self.put_boundary(stages, Boundary::Flush);
-            self.outbound.set(OutboundState::Flushed);
-        }
-    }
-
-    /// Has them write their last, unless they have. Datagrams have no last, nor a peer for it.
-    pub(crate) fn close_stages(&self, stages: &dyn PutBoundary) {
-        if self.outbound.replace(OutboundState::Closed) != OutboundState::Closed
-            && self.kind() != TransportKind::Datagrams
-        {
-            self.put_boundary(stages, Boundary::Close);
-        }
-    }
-
-    /// An error here has no writer to go to, and output is lost, so it ends the connection.
-    #[inline]
-    fn put_boundary(&self, stages: &dyn PutBoundary, at: Boundary) {
-        let is_needed = at == Boundary::Close || self.outbound.get() == OutboundState::Written;
-        if is_needed
-            && !self.life().is_over()
-            && let Err(error) = self.append(|queue| stages.put_boundary(at, &self.info, queue))
-        {
-            self.note(LifeEvent::Queued);
-            self.fail(error);
-        }
-    }
-
-    /// Has `write` add to the queue: all that it wants to, or on an error or a panic nothing.
-    #[inline(always)]
-    fn append(&self, write: impl FnOnce(&mut WriteQueue) -> io::Result<()>) -> io::Result<()> {
-        /// A panic may end only the writer's task, while the channel goes on.
-        struct Undo<'a>(&'a mut WriteQueue, usize);
-
-        impl Drop for Undo<'_> {
-            fn drop(&mut self) {
-                self.0.truncate(self.1);
-            }
-        }
-
-        let Ok(mut queue) = self.queue.try_borrow_mut() else {
-            let problem = "an outbound stage cannot write through a context: use its `Emitter`";
-            return Err(io::Error::other(problem));
-        };
-        // Even if nothing is added, a stage may now hold something for the driver to flush.
-        self.wake_driver();
-        let before = queue.weight();
-        let undo = Undo(&mut queue, before);
-        write(undo.0)?;
-        mem::forget(undo);
-        let weight = queue.weight();
-        if weight > before {
-            self.note(LifeEvent::Queued);
-            (self.is_writable).update(|it| it && weight <= queue.watermarks().1);
-        }
-        Ok(())
-    }
-
-    /// Waits until the queue has been down to the low watermark, even if it is full again by then.
-    /// Otherwise whichever writer is woken first could keep the others out for ever.
-    pub(crate) async fn resumption(&self) {
-        if self.life().takes_writes() {
-            let latch = self.extras().resumed.take().unwrap_or_default();
-            self.extras().resumed.set(Some(latch.clone()));
-            latch.wait().await;
-        }
-    }
-
-    /// The transport has taken `weight` off the queue. Returns whether that lets writers go on.
-    #[inline]
-    pub(crate) fn note_sent(&self, weight: usize) -> bool {
-        let extras = self.extras.get();
-        extras.inspect(|it| it.sent.update(|sent| sent + weight as u64));
-        if self.is_writable() {
-            return false;
-        }
-        let queue = self.queue.borrow();
-        let excess = queue.weight().saturating_sub(queue.watermarks().0);
-        self.is_writable.set(excess == 0);
-        let Some(extras) = extras.filter(|it| excess <= it.passed_writers.get()) else {
-            return false;
-        };
-        extras.passed_writers.set(0);
-        extras.resumed.take().inspect(|latch| _ = latch.set());
-        true
-    }
-
-    /// Answers `receipt` when what `stages` hold and what is queued now have gone out, whatever is
-    /// queued behind that.
-    pub(crate) fn flush(&self, stages: &dyn PutBoundary, receipt: Receipt) {
-        self.put_boundary(stages, Boundary::Flush);
-        if self.life().is_flushed {
-            return send_result(receipt, Ok(()));
-        } else if self.life().is_over() {
-            return send_result(receipt, Err(self.closed_error()));
-        }
-        let mark = self.extras().sent.get() + self.queue.borrow().weight() as u64;
-        let mut flushes = self.extras().flushes.borrow_mut();
-        if flushes.len() == flushes.capacity() {
-            // Waits that time out must not pile up behind a stalled peer. The room that is made
-            // keeps this sweep rare.
-            flushes.retain(|(_, receipt)| !receipt.is_canceled());
-            let left = flushes.len();
-            flushes.reserve(left);
-        }
-        flushes.push_back((mark, receipt));
-    }
-
-    /// Whether somebody waits only for the transport to be flushed.
-    #[inline]
-    pub(crate) fn is_flush_due(&self) -> bool {
-        self.extras.get().is_some_and(|it| {
-            (it.flushes.borrow().front()).is_some_and(|(mark, _)| *mark <= it.sent.get())
-        })
-    }
-
-    /// The transport has flushed all that it has taken.
-    #[inline]
-    pub(crate) fn note_flushed(&self) {
-        if self.queue.borrow().weight() == 0 {
-            self.note(LifeEvent::Flushed);
-        }
-        self.answer_flushes(0, || Ok(()));
-    }
-
-    /// The next datagram, of this weight, could not be sent. That fails the flushes that end with it.
-    pub(crate) fn note_lost(&self, weight: usize, error: &io::Error) {
-        self.answer_flushes(weight, || Err(copy_of(error)));
-    }
-
-    /// Answers the flushes that wait for no more than `weight` beyond what has been sent.
-    #[inline]
-    fn answer_flushes(&self, weight: usize, result: impl Fn() -> io::Result<()>) {
-        let Some(extras) = self.extras.get() else {
-            return;
-        };
-        let is_due = |(mark, _): &mut (u64, _)| *mark <= extras.sent.get() + weight as u64;
-        while let Some((_, receipt)) = { extras.flushes.borrow_mut().pop_front_if(is_due) } {
-            send_result(receipt, result());
-        }
-    }
-}
-
-/// Mail, which is what handles have written.
-impl PipelineState {
-    #[inline]
-    pub(crate) fn collect_mail(&self, driver: &Waker) {
-        if self.extras.get().is_some() && !self.life().is_over() {
-            self.for_each_mailbox(|mailbox| mailbox.carry_out_requests(self, driver));
-            self.write_mail(0);
-        }
-    }
-
-    #[inline]
-    fn waiting_mail(&self) -> u64 {
-        let waiting = |extras: &StateExtras| {
-            let posted = extras.mailbox_group.get()?.posted.load(Ordering::Relaxed);
-            Some(posted - extras.mail_taken.get())
-        };
-        self.extras_if_any().and_then(waiting).unwrap_or(0)
-    }
-
-    fn has_mail(&self) -> bool {
-        self.waiting_mail() > 0
-    }
-
-    /// Queues all the mail that waits, so that a write through a context comes behind it.
-    #[inline]
-    pub(crate) fn write_all_mail(&self) {
-        // The queue is lent out if an outbound stage tries to write through a context.
-        if self.has_mail() && self.queue.try_borrow_mut().is_ok() {
-            self.write_mail(u64::MAX);
-        }
-    }
-
-    /// Queues mail in the order in which it was posted: the first `forced` writes however full the
-    /// queue is, and the others while it has room.
-    pub(crate) fn write_mail(&self, forced: u64) {
-        // Only the writes that are there now: senders could keep this going for ever, and a later
-        // one wakes the driver anyway.
-        for index in 0..self.waiting_mail() {
-            let mailboxes = self.extras().mailboxes.borrow();
-            let oldest = match &mailboxes[..] {
-                [only] => Some(only),
-                all => all.iter().min_by_key(|it| it.oldest().unwrap_or(u64::MAX)),
-            };
-            let oldest = oldest.cloned();
-            drop(mailboxes);
-            if !oldest.is_some_and(|it| it.write_next(self, index < forced)) {
-                return;
-            }
-        }
-    }
-
-    pub(super) fn note_mail_taken(&self) {
-        self.extras().mail_taken.update(|taken| taken + 1);
-    }
-
-    /// Tells the mailboxes how full the queue is, and whether that is because the peer `is_blocked`.
-    #[inline]
-    pub(crate) fn report_backlog(&self, is_blocked: bool) {
-        let has_backlog = !self.is_writable();
-        if let Some(extras) = self.extras.get()
-            && (extras.had_backlog.replace(has_backlog) || has_backlog)
-        {
-            let backlog = has_backlog.then(|| Backlog {
-                weight: self.queue.borrow().weight(),
-                is_blocked,
-                holds_back_mail: self.has_mail(),
-            });
-            self.for_each_mailbox(|mailbox| mailbox.set_backlog(backlog));
-        }
-    }
-
-    /// Has the mailboxes catch up with the pipeline's life.
-    pub(super) fn tell_mailboxes(&self) {
-        let Some(group) = self.extras().mailbox_group.get() else {
-            return;
-        };
-        if let Some(failure) = self.failure() {
-            let _ = group.failure.set(failure);
-        }
-        self.for_each_mailbox(|mailbox| mailbox.follow(self));
-        if self.life().is_over() {
-            group.closed.set();
-        }
-    }
-
-    fn for_each_mailbox(&self, mut visit: impl FnMut(&dyn AnyMailbox)) {
-        // The list is not borrowed during a visit, in which a user's code may add to it.
-        let mut index = 0;
-        while let Some(mailbox) = { self.extras().mailboxes.borrow().get(index).cloned() } {
-            visit(&*mailbox);
-            index += 1;
-        }
     }
 }

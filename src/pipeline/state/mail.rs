@@ -1,15 +1,16 @@
-//! Moves a mailbox's messages through the outbound stages into the write queue.
+//! Mail is what handles have written. This moves it through the outbound stages into the write queue.
 
 use std::any::Any;
 use std::cell::Cell;
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::Waker;
 
 use super::life::Phase;
 use super::queue::Put;
-use super::shared::{AnyMailbox, PipelineState};
+use super::shared::{AnyMailbox, PipelineState, StateExtras};
 use crate::net::CloseReason;
 use crate::panic;
 use crate::pipeline::handles::errors::copy_of;
@@ -18,6 +19,96 @@ use crate::pipeline::handles::mailbox::{
     Backlog, CloseRequest, DEFAULT_LIMIT, MailBody, MailOptions, Mailbox, MailboxPhase, send_result,
 };
 use crate::sync::lock;
+
+impl PipelineState {
+    #[inline]
+    pub(crate) fn collect_mail(&self, driver: &Waker) {
+        if self.extras.get().is_some() && !self.life().is_over() {
+            self.for_each_mailbox(|mailbox| mailbox.carry_out_requests(self, driver));
+            self.write_mail(0);
+        }
+    }
+
+    #[inline]
+    fn waiting_mail(&self) -> u64 {
+        let waiting = |extras: &StateExtras| {
+            let posted = extras.mailbox_group.get()?.posted.load(Ordering::Relaxed);
+            Some(posted - extras.mail_taken.get())
+        };
+        self.extras_if_any().and_then(waiting).unwrap_or(0)
+    }
+
+    pub(super) fn has_mail(&self) -> bool {
+        self.waiting_mail() > 0
+    }
+
+    /// Queues all the mail that waits, so that a write through a context comes behind it.
+    #[inline]
+    pub(crate) fn write_all_mail(&self) {
+        // The queue is lent out if an outbound stage tries to write through a context.
+        if self.has_mail() && self.queue.try_borrow_mut().is_ok() {
+            self.write_mail(u64::MAX);
+        }
+    }
+
+    /// Queues mail in the order in which it was posted: the first `forced` writes however full the
+    /// queue is, and the others while it has room.
+    pub(crate) fn write_mail(&self, forced: u64) {
+        // Only the writes that are there now: senders could keep this going for ever, and a later
+        // one wakes the driver anyway.
+        for index in 0..self.waiting_mail() {
+            let mailboxes = self.extras().mailboxes.borrow();
+            let oldest = match &mailboxes[..] {
+                [only] => Some(only),
+                all => all.iter().min_by_key(|it| it.oldest().unwrap_or(u64::MAX)),
+            };
+            let oldest = oldest.cloned();
+            drop(mailboxes);
+            if !oldest.is_some_and(|it| it.write_next(self, index < forced)) {
+                return;
+            }
+        }
+    }
+
+    /// Tells the mailboxes how full the queue is, and whether that is because the peer `is_blocked`.
+    #[inline]
+    pub(crate) fn report_backlog(&self, is_blocked: bool) {
+        let has_backlog = !self.is_writable();
+        if let Some(extras) = self.extras.get()
+            && (extras.had_backlog.replace(has_backlog) || has_backlog)
+        {
+            let backlog = has_backlog.then(|| Backlog {
+                weight: self.queue.borrow().weight(),
+                is_blocked,
+                holds_back_mail: self.has_mail(),
+            });
+            self.for_each_mailbox(|mailbox| mailbox.set_backlog(backlog));
+        }
+    }
+
+    /// Has the mailboxes catch up with the pipeline's life.
+    pub(super) fn tell_mailboxes(&self) {
+        let Some(group) = self.extras().mailbox_group.get() else {
+            return;
+        };
+        if let Some(failure) = self.failure() {
+            let _ = group.failure.set(failure);
+        }
+        self.for_each_mailbox(|mailbox| mailbox.follow(self));
+        if self.life().is_over() {
+            group.closed.set();
+        }
+    }
+
+    fn for_each_mailbox(&self, mut visit: impl FnMut(&dyn AnyMailbox)) {
+        // The list is not borrowed during a visit, in which a user's code may add to it.
+        let mut index = 0;
+        while let Some(mailbox) = { self.extras().mailboxes.borrow().get(index).cloned() } {
+            visit(&*mailbox);
+            index += 1;
+        }
+    }
+}
 
 struct MailboxReader<M: 'static> {
     mailbox: Arc<Mailbox<M>>,
@@ -129,7 +220,7 @@ impl<M> AnyMailbox for MailboxReader<M> {
         let Some(mail) = self.mailbox.take(backlog) else {
             return false;
         };
-        state.note_mail_taken();
+        state.extras().mail_taken.update(|taken| taken + 1);
         let options = mail.options.map_or_else(MailOptions::default, |it| *it);
         let result = self.write(state, mail.body, &options);
         let weight = state.queue.borrow().weight().saturating_sub(before);
