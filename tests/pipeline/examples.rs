@@ -181,6 +181,10 @@ fn rpc_server_keeps_up_its_heartbeats_when_full_and_drops_a_client_that_has_none
     client.send((1..=65).flat_map(|id| call(id, "3500")).collect::<Vec<_>>());
     assert_eq!(reply(&mut client), call(65, "busy with 64 calls"));
     assert_eq!(frame(&mut client), HEARTBEAT);
-    assert!(client.rest().iter().all(|byte| *byte == 0));
+    // Its calls are left unanswered, so the connection must not look as if it had ended well.
+    let mut rest = Vec::new();
+    let error = std::io::Read::read_to_end(&mut client.0, &mut rest).unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+    assert!(rest.iter().all(|byte| *byte == 0));
     server.stop();
 }
