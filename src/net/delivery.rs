@@ -1,4 +1,4 @@
-//! Whether a peer is still taking bytes. The timeouts of pipelines, relays and closes ask here.
+//! Whether a peer is still taking bytes. The stall deadline, relays and endings ask here.
 //!
 //! The system can hold megabytes, and says "writable" only when much of that has gone. So a slow
 //! peer may go on reading for long after the last write that succeeded. No event tells of that: only
@@ -31,6 +31,7 @@ impl Delivery {
     }
 
     /// Takes the reading that the next [`look`](Self::look) is compared with, unless there is one.
+    #[cfg(feature = "hyper")]
     pub(crate) fn watch(&mut self, queued: impl FnOnce() -> Option<usize>) {
         self.queued.get_or_insert_with(|| queued().unwrap_or(0));
     }
