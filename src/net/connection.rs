@@ -114,8 +114,7 @@ impl ChannelInfo {
     #[track_caller]
     pub fn set_write_stall_timeout(&self, limit: impl Into<Option<Duration>>) {
         let (before, limit) = (self.stall_timeout(), checked_stall_timeout(limit.into()));
-        self.store_stall_timeout(limit);
-        self.end_stall();
+        self.change_stall_timeout(limit);
         let in_system = |limit: Option<Duration>| Some(limit?.max(DEFAULT_STALL_TIMEOUT));
         if in_system(before) != in_system(limit) {
             // This fails for a Unix socket, which has no such timeout.
@@ -177,8 +176,13 @@ impl ChannelInfo {
         }
         self.note_closing(reason);
         self.raise(flag::CUT_SHORT | flag::ABANDONED);
+        self.announce(Ready::STOPPED);
+    }
+
+    /// Records an event as the selector would, and wakes those who wait for it.
+    pub(super) fn announce(&self, ready: Ready) {
         let mut woken = Vec::new();
-        self.0.readiness.set(Ready::STOPPED, &mut woken);
+        self.0.readiness.set(ready, &mut woken);
         woken.into_iter().for_each(panic::wake);
     }
 
@@ -302,11 +306,17 @@ impl ChannelInfo {
         self.0.stall_millis.store(millis.unwrap_or(0), Relaxed);
     }
 
+    /// A write that waits is woken, so that it starts its timer anew.
+    fn change_stall_timeout(&self, limit: Option<Duration>) {
+        self.store_stall_timeout(limit);
+        self.end_stall();
+        self.announce(Ready::WRITE);
+    }
+
     /// The connection is closing, and its peer may from now on stall for at most `limit`.
     pub(crate) fn limit_ending(&self, limit: Duration) {
         if self.stall_timeout().is_none_or(|known| known > limit) {
-            self.store_stall_timeout(Some(limit.max(Duration::from_nanos(1))));
-            self.end_stall();
+            self.change_stall_timeout(Some(limit.max(Duration::from_nanos(1))));
         }
     }
 
@@ -391,10 +401,15 @@ impl ChannelInfo {
         match written {
             Poll::Ready(written) => Poll::Ready(self.track_try_write(len, written)),
             Poll::Pending => {
-                self.raise(flag::MID_WRITE);
+                self.note_mid_write();
                 self.track_flush(cx, Poll::Pending)
             }
         }
+    }
+
+    /// A writer waits for room. If it gives up, its output is not whole.
+    pub(super) fn note_mid_write(&self) {
+        self.raise(flag::MID_WRITE);
     }
 
     #[inline(always)]
@@ -403,12 +418,12 @@ impl ChannelInfo {
         len: usize,
         written: io::Result<usize>,
     ) -> io::Result<usize> {
-        let count = *written.as_ref().unwrap_or(&0);
+        let count = written.map_err(|error| self.note_error(error))?;
         self.0.bytes_written.fetch_add(count as u64, Relaxed);
         if count < len || self.has(flag::MID_WRITE | flag::BLOCKED) {
             self.note_uneven_write(count, len);
         }
-        written.map_err(|error| self.note_error(error))
+        Ok(count)
     }
 
     /// Counts bytes that the system has moved to the socket from a file or a pipe.
@@ -420,7 +435,7 @@ impl ChannelInfo {
     #[inline(never)]
     fn note_uneven_write(&self, count: usize, len: usize) {
         if count < len {
-            self.raise(flag::MID_WRITE);
+            self.note_mid_write();
         } else if count > 0 {
             self.lower(flag::MID_WRITE);
         }

@@ -115,8 +115,9 @@ impl<K: StreamKind> SocketEnding<K> {
         let is_flushed = self.flush()?;
         let (io, info) = (self.io(), self.info());
         if is_flushed && !info.ends_in_reset() {
-            // After the peer's EOF nothing can provoke a reset, so the system can do the rest.
-            if self.has_input_ended {
+            // After the peer's EOF nothing can provoke a reset, so the system can do the rest. And with
+            // no output at stake, a reset is how a sender learns that its input was not read.
+            if self.has_input_ended || info.bytes_written() == 0 {
                 return Ok(true);
             }
             if !info.has(flag::OUTPUT_ENDED) {

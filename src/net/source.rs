@@ -12,7 +12,6 @@ use super::info::ChannelInfo;
 use super::registered::Registered;
 use crate::event_loop::local;
 use crate::io_error::invalid;
-use crate::panic;
 use crate::sys::{EDGE_TRIGGERED, IoContext, MioSource, Ready, SelectorHandle};
 
 /// Any nonblocking [`mio::event::Source`], registered with one loop: a pipe, a serial port, a
@@ -140,9 +139,7 @@ impl<S: Source> SourceChannel<S> {
 
         impl Wake for AssumeReady {
             fn wake(self: Arc<Self>) {
-                let mut woken = Vec::new();
-                self.0.0.readiness.set(self.1, &mut woken);
-                woken.into_iter().for_each(panic::wake);
+                self.0.announce(self.1);
             }
         }
 

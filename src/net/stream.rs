@@ -17,6 +17,7 @@ use super::connection::flag;
 use super::ending::SocketEnding;
 use super::info::ChannelInfo;
 use super::registered::Registered;
+use crate::event_loop::budget;
 use crate::sync::lock;
 use crate::sys::{IoContext, Ready, Socket, StreamKind};
 
@@ -231,6 +232,9 @@ impl<K: StreamKind> StreamSocket<K> {
 
     pub(super) fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let writable = self.registered().poll(cx, Socket::poll_writable);
+        if writable.is_pending() && !budget::has_refused() {
+            self.info().note_mid_write();
+        }
         self.info().track_flush(cx, writable)
     }
 

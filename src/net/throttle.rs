@@ -404,39 +404,51 @@ impl<C: AsyncRead + Unpin> AsyncRead for Throttled<C> {
     }
 }
 
-impl<C: AsyncWrite + Unpin> AsyncWrite for Throttled<C> {
+impl<C: Channel + Unpin> Throttled<C> {
+    /// Runs `write` with as many of the `wanted` bytes as the limits allow.
+    fn poll_write_some(
+        &mut self,
+        cx: &mut Context<'_>,
+        wanted: usize,
+        write: impl FnOnce(Pin<&mut C>, &mut Context<'_>, usize) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        let stream = Pin::new(&mut self.stream);
+        let written = (self.writing).poll(cx, wanted, |cx, most| write(stream, cx, most));
+        if !matches!(written, Poll::Ready(Ok(count)) if count == wanted) {
+            // The connection has seen only the part that was allowed, and takes that for the whole.
+            self.stream.info().note_mid_write();
+        }
+        written
+    }
+}
+
+impl<C: Channel + AsyncWrite + Unpin> AsyncWrite for Throttled<C> {
     fn poll_write(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let Self {
-            stream, writing, ..
-        } = self.get_mut();
-        writing.poll(cx, buf.len(), |cx, most| {
-            Pin::new(stream).poll_write(cx, &buf[..buf.len().min(most)])
+        self.poll_write_some(cx, buf.len(), |stream, cx, most| {
+            stream.poll_write(cx, &buf[..buf.len().min(most)])
         })
     }
 
     fn poll_write_vectored(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let Self {
-            stream, writing, ..
-        } = self.get_mut();
         let wanted = bufs.iter().map(|buf| buf.len()).sum();
-        writing.poll(cx, wanted, |cx, mut most| {
+        self.poll_write_some(cx, wanted, |stream, cx, mut most| {
             if most >= wanted {
-                return Pin::new(stream).poll_write_vectored(cx, bufs);
+                return stream.poll_write_vectored(cx, bufs);
             }
             let allowed = bufs.iter().map(|buf| {
                 let len = buf.len().min(most);
                 most -= len;
                 IoSlice::new(&buf[..len])
             });
-            Pin::new(stream).poll_write_vectored(cx, &allowed.collect::<Vec<_>>())
+            stream.poll_write_vectored(cx, &allowed.collect::<Vec<_>>())
         })
     }
 

@@ -208,7 +208,7 @@ fn a_drain_that_times_out_cuts_its_own_handlers_and_says_where_they_came_from() 
                 assert!(task.location().line().abs_diff(line) <= 1);
             }
             for (client, _) in cut {
-                assert_eq!(rest(client).await, b"");
+                assert_is_reset(client).await;
             }
             assert_echoes(&mut spared).await;
             staying.close().await;
@@ -250,7 +250,7 @@ fn a_drain_does_not_wait_for_a_blocked_worker() {
             "{report}"
         );
         drop(release);
-        assert_eq!(rest(client).await, b"");
+        assert_is_reset(client).await;
     });
 }
 
@@ -268,7 +268,7 @@ fn a_handler_may_start_its_servers_drain_but_not_await_it() {
             .await
             .unwrap();
         own.set(server.clone()).unwrap();
-        rest(connect(server.local_addr()).await).await;
+        assert_is_reset_on_arrival(server.local_addr()).await;
         server.closed().await;
         assert!(server.shutdown_gracefully().await.is_clean());
         assert_eq!(workers.metrics().panics, 1);

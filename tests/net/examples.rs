@@ -131,7 +131,10 @@ fn proxy_outlives_an_upstream_that_refuses() {
     let (_held, upstream) = closed_port();
     for signal in STOPS {
         let proxy = Example::serve("proxy", &[&upstream.to_string()]);
-        assert_eq!([rest(&connect(&proxy)), rest(&connect(&proxy))], ["", ""]);
+        for _ in 0..2 {
+            let read = TcpStream::connect(proxy.addr).and_then(std::io::read_to_string);
+            crate::fixtures::assert_fails(read, std::io::ErrorKind::ConnectionReset, &[]);
+        }
         stop(proxy, signal);
     }
 }

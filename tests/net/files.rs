@@ -105,7 +105,8 @@ fn a_stalled_peer_causes_no_spin_and_a_file_that_shrinks_is_an_error() {
             let sent = spawn_local(async move { send_file(&mut near, region).await });
             until_quiet(&this_loop()).await;
             file.set_len(LEN as u64 - 5).unwrap();
-            assert_eq!(rest(far).await.len(), LEN - 5);
+            let read = futures::io::copy(far, &mut futures::io::sink()).await;
+            assert_fails(read, ErrorKind::ConnectionReset, &[]);
             assert_fails(
                 sent.await.unwrap(),
                 ErrorKind::UnexpectedEof,
@@ -129,7 +130,7 @@ fn a_peer_that_leaves_gives_an_error_and_no_sigpipe() {
                     far.info().abort();
                 });
                 // The first error is the reset, and only the second is EPIPE.
-                assert!(send_file(&mut near, region.clone()).await.is_err());
+                while near.write_all(&[0; 8192]).await.is_ok() {}
                 assert_fails(
                     send_file(&mut near, region).await,
                     ErrorKind::BrokenPipe,

@@ -100,6 +100,20 @@ pub(crate) async fn rest(mut channel: impl AsyncRead + Unpin) -> Vec<u8> {
     }
 }
 
+pub(crate) async fn assert_is_reset(mut channel: impl AsyncRead + Unpin) {
+    assert_fails(
+        channel.read(&mut [0]).await,
+        ErrorKind::ConnectionReset,
+        &[],
+    );
+}
+
+/// A reset that comes right behind the handshake may fail the connect itself.
+pub(crate) async fn assert_is_reset_on_arrival(addr: SocketAddr) {
+    let visit = async { TcpChannel::connect(addr).await?.read(&mut [0]).await };
+    assert_fails(visit.await, ErrorKind::ConnectionReset, &[]);
+}
+
 #[track_caller]
 pub(crate) fn assert_fails<T: Debug>(result: io::Result<T>, kind: ErrorKind, words: &[&str]) {
     let error = result.unwrap_err();

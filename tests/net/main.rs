@@ -17,6 +17,7 @@ mod channels;
 mod clients;
 mod closing;
 mod conformance;
+mod connection;
 mod cost;
 mod draining;
 mod examples;

@@ -154,7 +154,8 @@ fn the_largest_header_passes_between_two_sockets_and_the_socket_keeps_its_own_pe
             ProxyHeader::for_channel(server.info()),
             ProxyHeader::new(far, far)
         );
-        assert_eq!(server.get_ref().peer_addr(), client.local_addr().unwrap());
+        assert_eq!(server.get_ref().peer_addr(), far);
+        assert_eq!(server.info().socket_peer_addr(), client.local_addr().ok());
     });
 }
 

@@ -106,12 +106,12 @@ fn children_get_their_options_and_share_their_attributes() {
         let tuned = plain
             .clone()
             .child_nodelay(false)
-            .child_option(|socket| socket.set_keepalive(true))
+            .child_option(|socket| socket.set_keepalive(false))
             .child_attribute(AtomicU8::new(7));
         for (bootstrap, expected) in [
-            (&plain, [1, 0, 0]),
-            (&tuned, [0, 1, 7]),
-            (&tuned, [0, 1, 8]),
+            (&plain, [1, 1, 0]),
+            (&tuned, [0, 0, 7]),
+            (&tuned, [0, 0, 8]),
         ] {
             let server = bootstrap.bind(ANY_PORT).await.unwrap();
             assert_eq!(rest(connect(server.local_addr()).await).await, expected);
@@ -174,7 +174,7 @@ fn a_failing_handler_ends_its_own_connection_and_is_logged() {
         ] {
             let mut client = connect(server.local_addr()).await;
             client.write_all(order).await.unwrap();
-            assert_eq!(rest(&client).await, b"");
+            assert_is_reset(&client).await;
             let (logged_at, line) = log.find(words).await;
             let named = client.local_addr().unwrap();
             assert!(
@@ -198,7 +198,7 @@ fn a_handler_that_panics_before_its_future_exists_frees_its_place() {
             .await
             .unwrap();
         for _ in 0..3 {
-            assert_eq!(rest(connect(server.local_addr()).await).await, b"");
+            assert_is_reset_on_arrival(server.local_addr()).await;
         }
         assert!(server.shutdown_gracefully().await.is_clean());
     });

@@ -235,3 +235,61 @@ fn a_grace_period_counts_from_the_shutdown_and_leaves_the_drain_clean() {
         assert!(drained.await.is_clean());
     });
 }
+
+#[test]
+fn a_reset_behind_a_half_close_is_passed_on_though_the_other_side_is_silent() {
+    run(async {
+        let (mut left, right, relay) = relayed(BoxChannel::new).await;
+        left.close().await.unwrap();
+        assert_eq!(rest(&right).await, b"");
+        pass(&right, &left, 4).await;
+        left.info().abort();
+        drop(left);
+        assert_fails(
+            relay.await.unwrap(),
+            ErrorKind::ConnectionReset,
+            &["after its EOF"],
+        );
+        until(|| SockRef::from(&right).take_error().unwrap().is_some()).await;
+    });
+}
+
+#[test]
+fn a_reset_ends_a_relay_whose_other_side_never_reads() {
+    loopgroup::block_on(async {
+        let ((left, a), (b, _deaf)) = (tcp_pair(ANY_PORT).await, tcp_pair(ANY_PORT).await);
+        let relay = spawn_local(relay(a, b));
+        let flood =
+            spawn_local(async move { futures::io::copy(futures::io::repeat(0), &mut &left).await });
+        until_quiet(&this_loop()).await;
+        flood.abort();
+        until_quiet(&this_loop()).await;
+        time::pause();
+        assert!(time::timeout(NEVER, relay).await.unwrap().unwrap().is_err());
+    });
+}
+
+#[test]
+fn relays_whose_receivers_do_not_read_share_a_few_pipes_and_lose_nothing() {
+    const RELAYS: usize = 20;
+    isolated(&[], || {
+        run(async {
+            let mut ends = Vec::new();
+            for _ in 0..RELAYS {
+                ends.push(relayed(BoxChannel::new).await);
+            }
+            until_quiet(&this_loop()).await;
+            let before = descriptors();
+            let send = |(mut left, right, _): (TcpChannel, _, _)| {
+                spawn_local(async move { left.write_all(&pattern(LEN)).await });
+                right
+            };
+            let receivers = Vec::from_iter(ends.into_iter().map(send));
+            until_quiet(&this_loop()).await;
+            assert!((1..=16).contains(&(descriptors() - before)));
+            for right in receivers.into_iter().rev() {
+                assert!(rest(right).await == pattern(LEN));
+            }
+        });
+    });
+}

@@ -6,13 +6,17 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use futures::io::{Sink, repeat, sink};
 use futures::{AsyncReadExt, AsyncWriteExt, FutureExt};
-use loopgroup::net::{RateLimit, Throttled};
+use loopgroup::net::{ChannelInfo, RateLimit, Throttled, WithInfo};
 use loopgroup::task::spawn_local;
 use loopgroup::time;
 
 use crate::fixtures::*;
 use crate::support::paused;
 use crate::support::run;
+
+fn channel<S>(stream: S) -> WithInfo<S> {
+    WithInfo::new(stream, ChannelInfo::new(None, None).unwrap())
+}
 
 async fn millis(work: impl Future) -> u128 {
     let start = time::now();
@@ -22,7 +26,7 @@ async fn millis(work: impl Future) -> u128 {
 
 async fn write(limits: &[&RateLimit], len: usize) -> u128 {
     let add = |stream: Throttled<_>, limit: &&RateLimit| stream.write_limit((*limit).clone());
-    let mut stream = limits.iter().fold(Throttled::new(sink()), add);
+    let mut stream = limits.iter().fold(Throttled::new(channel(sink())), add);
     millis(async { stream.write_all(&vec![0; len]).await.unwrap() }).await
 }
 
@@ -87,10 +91,11 @@ fn what_is_not_used_goes_back_to_the_limit() {
 #[test]
 fn a_vectored_write_is_cut_to_the_share() {
     paused(async {
-        let mut stream = Throttled::new(Vec::new()).write_limit(RateLimit::with_burst(1, 3));
+        let mut stream =
+            Throttled::new(channel(Vec::new())).write_limit(RateLimit::with_burst(1, 3));
         let slices = [b"ab", b"cd", b"ef"].map(|bytes| IoSlice::new(bytes));
         assert_eq!(stream.write_vectored(&slices).await.unwrap(), 3);
-        assert_eq!(stream.into_inner(), b"abc");
+        assert_eq!(stream.into_inner().into_inner(), b"abc");
     });
 }
 
@@ -158,9 +163,9 @@ fn waiters_that_leave_the_middle_of_the_queue_let_nobody_exceed_the_rate() {
 }
 
 /// Streams that have each asked to write 1,000 bytes.
-fn queue_up(limit: &RateLimit, count: usize) -> Vec<Throttled<Sink>> {
+fn queue_up(limit: &RateLimit, count: usize) -> Vec<Throttled<WithInfo<Sink>>> {
     let ask = |_| {
-        let mut stream = Throttled::new(sink()).write_limit(limit.clone());
+        let mut stream = Throttled::new(channel(sink())).write_limit(limit.clone());
         let _ = stream.write(&[0; 1000]).now_or_never();
         stream
     };
@@ -224,7 +229,7 @@ fn many_writers_take_small_turns() {
     paused(async {
         let limit = RateLimit::new(1_000_000);
         let first_byte = async |_| {
-            let mut stream = Throttled::new(sink()).write_limit(limit.clone());
+            let mut stream = Throttled::new(channel(sink())).write_limit(limit.clone());
             millis(stream.write(&vec![0; 1 << 20])).await
         };
         // With 64 KiB for each, the last would wait 13 s.

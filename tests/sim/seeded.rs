@@ -8,7 +8,7 @@ use futures::future::join_all;
 use futures::io::BufReader;
 use futures::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, join};
 use loopgroup::codec::LinesCodec;
-use loopgroup::net::{TcpChannel, close_gracefully, relay};
+use loopgroup::net::{Channel, TcpChannel, close_gracefully, relay};
 use loopgroup::pipeline::{Context, Pipeline};
 use loopgroup::sim::{self, Fault, Link, Simulation};
 use loopgroup::{Pool, block_on, task, time};
@@ -122,7 +122,6 @@ fn a_drain_delivers_the_reply_to_every_request_that_was_begun() {
 fn a_pool_keeps_its_limit_mixes_up_no_replies_and_recovers() {
     async fn ask(pool: &Pool<(), TcpChannel>, number: usize) -> io::Result<()> {
         let (mut lease, mut reply) = (pool.acquire(()).await?, String::new());
-        assert!(lease.event_loop().metrics().channels <= 2);
         lease.write_all(format!("{number}\n").as_bytes()).await?;
         BufReader::new(&mut *lease).read_line(&mut reply).await?;
         let reply = reply
@@ -139,7 +138,16 @@ fn a_pool_keeps_its_limit_mixes_up_no_replies_and_recovers() {
             line_server(&Arc::default()).or(io::Result::Ok(()))
         });
         add_client(sim, "client", async || {
-            let pool = Pool::builder(async |()| TcpChannel::connect("server:7").await);
+            let made = std::rc::Rc::new(std::cell::RefCell::new(Vec::new()));
+            let pool = Pool::builder(async move |()| {
+                let channel = TcpChannel::connect("server:7").await?;
+                // One that has been dropped may still be delivering its last request.
+                let mut open = made.borrow_mut();
+                open.push(channel.info().clone());
+                open.retain(|it| it.close_reason().is_none());
+                assert!(open.len() <= 2);
+                Ok(channel)
+            });
             let pool = pool
                 .max_connections(2)
                 .max_waiters(2)

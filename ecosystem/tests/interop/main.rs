@@ -5,6 +5,7 @@ mod support;
 
 mod certificates;
 mod draining;
+mod endings;
 mod examples;
 mod fixtures;
 mod futures_crates;

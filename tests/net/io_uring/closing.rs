@@ -44,17 +44,17 @@ fn output_that_a_dropped_channel_leaves_in_a_full_socket_is_sent_when_the_peer_r
 }
 
 #[test]
-fn a_dropped_channel_with_output_left_resets_a_peer_that_goes_on_writing() {
+fn a_dropped_channel_with_output_left_reads_a_peer_that_writes_first() {
     on_rings(|| {
         run(async {
             let (channel, mut peer) = armed_pair().await;
-            fill(&channel).await;
+            let written = fill(&channel).await;
             drop(channel);
-            // Well within the 30 s that a silent peer gets.
-            peer.set_write_timeout(Some(Duration::from_secs(20)))
-                .unwrap();
-            let written = task::spawn_blocking(move || peer.write_all(&pattern(8 << 20))).await;
-            assert_ne!(written.unwrap().unwrap_err().kind(), ErrorKind::WouldBlock);
+            let read = task::spawn_blocking(move || {
+                peer.write_all(&pattern(8 << 20)).unwrap();
+                read_all(peer)
+            });
+            assert!(read.await.unwrap().unwrap() == pattern(written));
         })
     });
 }
@@ -147,15 +147,15 @@ fn a_graceful_close_with_output_left_reads_a_peer_that_writes_first_and_gives_up
 }
 
 #[test]
-fn a_channel_dropped_with_input_that_was_read_ahead_resets_its_peer() {
+fn a_channel_dropped_with_input_that_was_read_ahead_delivers_its_reply() {
     on_rings(|| {
         run(async {
             let (channel, mut peer) = armed_pair().await;
             peer.write_all(b"unread").unwrap();
             channel.readable().await.unwrap();
+            channel.try_write(b"reply").unwrap();
             drop(channel);
-            next_turn().await;
-            assert_fails(read_all(peer), ErrorKind::ConnectionReset, &[]);
+            assert_eq!(read_all(peer).unwrap(), b"reply");
         })
     });
 }

@@ -368,3 +368,52 @@ fn a_task_that_reads_before_it_flushes_hears_of_the_flush_before_the_answer() {
         });
     });
 }
+
+#[test]
+fn a_burst_for_a_reader_that_has_paused_waits_in_the_system() {
+    const BURST: usize = 48 * 1024;
+    on_rings(|| {
+        run(async {
+            let (mut channel, mut peer) = armed_pair().await;
+            peer.write_all(&pattern(BURST)).unwrap();
+            until_quiet(&this_loop()).await;
+            let in_system = rustix::io::ioctl_fionread(&channel).unwrap() as usize;
+            assert!(BURST - in_system <= 16 * 1024, "{in_system}");
+            assert_reads(&mut channel, &pattern(BURST)).await;
+        })
+    });
+}
+
+/// A daemon builds its group, forks, and serves in the child.
+#[test]
+#[allow(unsafe_code)]
+fn a_ring_that_was_made_before_a_fork_goes_on_receiving_in_the_child() {
+    use rustix::process::{Pid, WaitOptions, waitpid};
+
+    unsafe extern "C" {
+        fn fork() -> i32;
+        fn alarm(seconds: u32) -> u32;
+        fn _exit(status: i32) -> !;
+    }
+
+    on_rings(|| {
+        let group = ring_group().unwrap();
+        // SAFETY: the only other thread is the harness's, which holds no lock while it waits.
+        if let Some(child) = Pid::from_raw(unsafe { fork() }) {
+            let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+            return assert_eq!(status.exit_status(), Some(0));
+        }
+        // SAFETY: this only sets a timer, which ends a child that spins.
+        unsafe { alarm(PATIENCE.as_secs() as u32) };
+        let served = executor::block_on(group.spawn(async {
+            let (mut channel, mut peer) = armed_pair().await;
+            // That uses each of the ring's buffers several times.
+            for _ in 0..1000 {
+                peer.write_all(b"?").unwrap();
+                assert_reads(&mut channel, b"?").await;
+            }
+        }));
+        // SAFETY: it ends the process, and runs nothing of the harness's.
+        unsafe { _exit(served.is_err().into()) }
+    });
+}

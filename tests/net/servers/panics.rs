@@ -238,7 +238,7 @@ fn the_handler_and_the_attribute_of_a_connection_that_is_cut_may_both_panic_when
             let client = served_client(&server).await;
             arm(2);
             server.shutdown_within(Duration::ZERO).await;
-            assert_eq!(rest(client).await, b"");
+            assert_is_reset(client).await;
             all_have_tripped().await;
             assert!(workers.shutdown_gracefully().await.is_clean());
         });
