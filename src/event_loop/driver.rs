@@ -105,7 +105,9 @@ impl Driver {
     pub(crate) fn standalone(config: LoopConfig) -> io::Result<Self> {
         let event_loop = EventLoop::open(config, Arc::new(Standalone))?;
         event_loop.ensure_running()?;
-        Ok(Self::take(&event_loop).expect("a new loop has no driver yet"))
+        let driver = Self::take(&event_loop).expect("a new loop has no driver yet");
+        driver.local.is_standalone.set(true);
+        Ok(driver)
     }
 
     pub(crate) fn enter(&self) -> Entered {

@@ -57,6 +57,8 @@ pub(crate) struct Local {
     /// Whether a task that is woken now belongs in `event_queue`.
     pub(super) delivering_events: Cell<bool>,
     pub(super) tearing_down: Cell<bool>,
+    /// Whether the loop is `block_on`'s or a test channel's, and so ends with no drain.
+    pub(crate) is_standalone: Cell<bool>,
 }
 
 impl Local {
@@ -75,6 +77,7 @@ impl Local {
             retry_at: Cell::new(None),
             delivering_events: Cell::new(false),
             tearing_down: Cell::new(false),
+            is_standalone: Cell::new(false),
         }
     }
 

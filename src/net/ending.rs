@@ -30,7 +30,7 @@ use crate::time::{self, Sleep};
 const QUIET: Duration = Duration::from_millis(250);
 /// How long a peer that has all the output may go on sending. It may not read until it has finished.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// How long a loop that is stopping waits for a peer that takes none of the output in our buffers.
+/// How long the end of `block_on` waits for a peer that takes none of the output in our buffers.
 const LAST_STALL: Duration = Duration::from_secs(1);
 /// No event tells of an acknowledgement, so it is looked for, after pauses that grow up to this.
 const LONGEST_PAUSE: Duration = Duration::from_millis(64);
@@ -82,10 +82,9 @@ impl<K: StreamKind> SocketEnding<K> {
     fn run(mut self) {
         self.step();
         if !self.is_over {
-            let task = TaskInfo::here().named("the last output of a dropped channel");
             let task = match self.is_awaited {
-                true => task.in_background(),
-                false => task,
+                true => task_info().in_background(),
+                false => task_info(),
             };
             NewTask::runtime(task).spawn(&self.info().event_loop().clone(), self);
         }
@@ -103,8 +102,12 @@ impl<K: StreamKind> SocketEnding<K> {
     fn step(&mut self) {
         self.is_over = self.info().has(flag::ABANDONED | flag::BROKEN)
             || self.try_step().unwrap_or_else(|error| {
-                if self.info().close_reason() != Some(CloseReason::PeerClosed) {
-                    self.info().note_error(error);
+                let info = self.info();
+                if info.close_reason() != Some(CloseReason::PeerClosed) {
+                    info.note_error(error);
+                }
+                if info.has(flag::GATHERED) {
+                    info.cut_short(CloseReason::Cut);
                 }
                 true
             });
@@ -150,6 +153,7 @@ impl<K: StreamKind> SocketEnding<K> {
                     let count = socket.try_write(cx, &gathered)?;
                     bytes::Buf::advance(&mut *gathered, count);
                 }
+                io.info().lower(flag::GATHERED);
             }
             socket.try_flush(cx)
         });
@@ -211,27 +215,37 @@ impl<K: StreamKind> SocketEnding<K> {
     }
 
     /// The loop is stopping. The system delivers what it holds even after the close, but what is
-    /// still in our buffers must be handed to it now.
+    /// still in our buffers must be handed to it now. A group's drain has waited for that already.
     fn hurry(&mut self) {
+        let may_wait = local::with(|local| local.is_standalone.get()) == Some(true);
         loop {
             self.step();
-            let moved_at = self.delivery.as_ref().map(Delivery::moved_at);
             if self.is_over || self.flush().unwrap_or(true) {
                 return;
             }
-            if sys::is_simulated() || moved_at.is_none_or(|at| sys::now() - at >= LAST_STALL) {
-                let info = self.info();
-                log!(
-                    warn,
-                    "resetting {info}, whose loop has stopped with its output unsent"
-                );
-                let task = TaskInfo::here().named("the unflushed output of a channel");
-                info.event_loop().shared.tasks.note_cut(task);
-                return info.abandon(CloseReason::Cut);
+            let moved_at = self.delivery.as_ref().map(Delivery::moved_at);
+            let has_time = moved_at.is_some_and(|at| sys::now() - at < LAST_STALL);
+            if !may_wait || !has_time || !self.io().source().is_real() {
+                break;
             }
             std::thread::sleep(Duration::from_millis(10));
         }
+        let info = self.info();
+        log!(
+            warn,
+            "resetting {info}, whose loop has stopped with its output unsent"
+        );
+        info.abandon(CloseReason::Cut);
+        // If this has been a task, a shutdown's report has it already.
+        if self.pause.is_zero() {
+            info.event_loop().shared.tasks.note_cut(task_info());
+        }
     }
+}
+
+#[track_caller]
+fn task_info() -> TaskInfo {
+    TaskInfo::here().named("the unflushed output of a dropped channel")
 }
 
 /// Nothing is pinned through it.

@@ -30,6 +30,10 @@ pub(super) struct Activity {
     requested: AtomicBool,
     upgrade_offered: AtomicBool,
     aged: AtomicBool,
+    /// The transport has put a flush off, since more pipelined responses may follow in this poll.
+    owes_flush: AtomicBool,
+    /// That poll is over, and the next flush must not be put off.
+    must_flush: AtomicBool,
     head_timeout_nanos: AtomicU64,
     upgraded: OnceLock<Box<UpgradedChannel>>,
     /// Empty until a timeout needs them.
@@ -91,6 +95,21 @@ impl Activity {
     fn set_head_timeout(&self, timeout: Duration) {
         let nanos = timeout.min(LONGEST_HEADER_TIMEOUT).as_nanos() as u64;
         self.head_timeout_nanos.store(nanos, Relaxed);
+    }
+
+    /// Returns whether a flush may wait until hyper's poll is over.
+    pub(super) fn put_flush_off(&self) -> bool {
+        let may_wait = !take(&self.must_flush);
+        self.owes_flush.store(may_wait, Relaxed);
+        may_wait
+    }
+
+    /// Returns whether hyper, which flushes in every poll, must be polled once more for that.
+    #[inline]
+    pub(super) fn claim_flush(&self) -> bool {
+        let is_owed = take(&self.owes_flush);
+        self.must_flush.store(is_owed, Relaxed);
+        is_owed
     }
 
     pub(super) fn note_aged(&self) {

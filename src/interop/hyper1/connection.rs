@@ -138,6 +138,9 @@ impl HttpConnection {
                 if let Poll::Ready(ended) = Pin::new(&mut http1).poll(cx) {
                     return Poll::Ready(ended.map_err(to_io_error));
                 }
+                if self.activity.claim_flush() {
+                    continue;
+                }
                 match ready!(self.poll_machine(cx)) {
                     Interruption::AskToLeave => Pin::new(&mut http1).graceful_shutdown(),
                     Interruption::Close(result) => return Poll::Ready(result),

@@ -14,11 +14,14 @@ use super::streams::Http2Streams;
 use super::upgrade::{ServedChannel, Waiting};
 use crate::interop::adapter::retry_interrupted;
 use crate::io_error::is_tls_hang_up;
-use crate::net::{CloseReason, buffers};
+use crate::net::{CloseReason, buffers, gathered};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// As much as hyper's own first read, so that a usual request still takes one system call.
 const FIRST_READ: usize = 8 * 1024;
+
+/// Responses to pipelined requests leave together, up to this size.
+const MOST_GATHERED: usize = 32 * 1024;
 
 pub(super) enum Opening {
     Http1,
@@ -34,6 +37,9 @@ pub(super) struct Transport<C: ServedChannel> {
     /// None for HTTP/1.
     streams: Option<Box<Http2Streams>>,
     close_begun: bool,
+    /// Whether the last read went on behind the end of an HTTP/1 head, so that it may hold more requests.
+    may_be_pipelined: bool,
+    has_gathered: bool,
 }
 
 impl<C: ServedChannel> Transport<C> {
@@ -47,6 +53,8 @@ impl<C: ServedChannel> Transport<C> {
             opening: io::Cursor::default(),
             streams: None,
             close_begun: false,
+            may_be_pipelined: false,
+            has_gathered: false,
         }
     }
 
@@ -68,6 +76,7 @@ impl<C: ServedChannel> Transport<C> {
                 self.report_streams();
                 return Poll::Ready(Ok(Opening::Http2));
             } else if self.channel.at_eof || !HTTP2_PREFACE.starts_with(seen) {
+                self.may_be_pipelined = goes_on_behind_a_head(seen);
                 return Poll::Ready(Ok(Opening::Http1));
             }
         }
@@ -116,6 +125,14 @@ impl<C: ServedChannel> Transport<C> {
         polled
     }
 
+    /// The most output that the connection is to gather. After an upgrade nobody would flush it.
+    #[inline]
+    fn gathering_limit(&mut self) -> usize {
+        let gathers = self.may_be_pipelined && !self.channel.activity.was_upgrade_offered();
+        self.has_gathered = gathers;
+        if gathers { MOST_GATHERED } else { 0 }
+    }
+
     #[inline]
     fn note_written(&mut self, bufs: &[IoSlice<'_>], mut len: usize) {
         let mut stalls = self.channel.activity.stalls();
@@ -131,6 +148,11 @@ impl<C: ServedChannel> Transport<C> {
         drop(stalls);
         self.report_streams();
     }
+}
+
+fn goes_on_behind_a_head(input: &[u8]) -> bool {
+    let ends_a_head = |end: usize| input[..end].ends_with(b"\r\n\r");
+    memchr::memchr_iter(b'\n', input).any(|end| end + 1 < input.len() && ends_a_head(end))
 }
 
 // Nothing is pinned through it.
@@ -156,6 +178,8 @@ impl<C: ServedChannel> Read for Transport<C> {
                     }
                     if let Some(streams) = &mut this.streams {
                         streams.note_input(bytes);
+                    } else {
+                        this.may_be_pipelined = goes_on_behind_a_head(bytes);
                     }
                 });
             this.report_streams();
@@ -187,7 +211,9 @@ impl<C: ServedChannel> Write for Transport<C> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let len = ready!(self.poll_output(cx, |channel, cx| channel.poll_write(cx, buf)))?;
+        let limit = self.gathering_limit();
+        let len =
+            ready!(self.poll_output(cx, |it, cx| gathered(limit, || it.poll_write(cx, buf))))?;
         self.note_written(&[IoSlice::new(buf)], len);
         Poll::Ready(Ok(len))
     }
@@ -198,7 +224,10 @@ impl<C: ServedChannel> Write for Transport<C> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let len = ready!(self.poll_output(cx, |it, cx| it.poll_write_vectored(cx, bufs)))?;
+        let limit = self.gathering_limit();
+        let len = ready!(self.poll_output(cx, |it, cx| gathered(limit, || {
+            it.poll_write_vectored(cx, bufs)
+        })))?;
         self.note_written(bufs, len);
         Poll::Ready(Ok(len))
     }
@@ -209,6 +238,10 @@ impl<C: ServedChannel> Write for Transport<C> {
 
     #[inline]
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.has_gathered && self.channel.activity.put_flush_off() {
+            return Poll::Ready(Ok(()));
+        }
+        self.has_gathered = false;
         // hyper flushes on every poll, and some streams refuse that once they have begun to close.
         if !self.close_begun {
             ready!(self.poll_output(cx, |channel, cx| channel.poll_flush(cx)))?;

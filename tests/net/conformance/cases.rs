@@ -130,7 +130,8 @@ pub(super) async fn a_writer_parks_while_a_half_closed_peer_does_not_read<T: Tra
 pub(super) async fn a_parked_writer_fails_when_the_peer_goes<T: Transport>() {
     let (mut near, far) = cramped::<T>().await;
     // A peer that has replied discards input for a while, and so this may have to write again.
-    let writer = spawn_local(async move { futures::io::copy(futures::io::repeat(0), &mut near).await });
+    let writer =
+        spawn_local(async move { futures::io::copy(futures::io::repeat(0), &mut near).await });
     until_quiet(&this_loop()).await;
     drop(far);
     let kind = writer.await.unwrap().unwrap_err().kind();

@@ -384,3 +384,35 @@ fn a_service_that_fails_does_not_cost_the_client_an_earlier_response() {
         assert_eq!(served.await.unwrap().unwrap_err().kind(), ErrorKind::Other);
     });
 }
+
+#[test]
+fn pipelined_responses_are_gathered_but_none_waits_for_a_later_one() {
+    use loopgroup::net::Channel;
+
+    run(async {
+        let (mut client, server) = pair().await;
+        // Each response tells how much of the earlier ones the client could have read by then.
+        let watched = loopgroup::net::socket2::SockRef::from(&client)
+            .try_clone()
+            .unwrap();
+        let arrived = move || rustix::io::ioctl_fionread(&watched).unwrap();
+        let arrived = std::sync::Arc::new(arrived);
+        let app = Router::new()
+            .route(
+                "/",
+                get(move || async move { format!("saw {}.", arrived()) }),
+            )
+            .route("/never", get(std::future::pending::<()>));
+        let info = server.info().clone();
+        spawn_local(hyper1::serve(server, app));
+        let never = b"GET /never HTTP/1.1\r\n\r\n";
+        client
+            .write_all(&[&GET.repeat(8)[..], never].concat())
+            .await
+            .unwrap();
+        for _ in 0..8 {
+            assert!(read_through(&mut client, ".").await.ends_with("saw 0."));
+        }
+        assert_eq!(info.bytes_written(), client.info().bytes_read());
+    });
+}
