@@ -28,6 +28,7 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 /// A peer has vanished after this many unanswered probes. A stall timeout in the system takes the
 /// place of that count, and must then leave time for the smaller one.
 const PROBES: u32 = 9;
+#[cfg(target_os = "linux")]
 const FEWEST_PROBES: u32 = 3;
 
 /// The options of an accepted TCP socket.

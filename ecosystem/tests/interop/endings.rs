@@ -117,8 +117,9 @@ impl Reply {
     }
 
     async fn websocket(self, channel: TcpChannel) -> io::Result<()> {
+        let info = channel.info().clone();
         let socket = async_tungstenite::accept_async(channel).await;
-        let messages = MessageChannel::new(socket.map_err(io::Error::other)?, |it| it.get_ref());
+        let messages = MessageChannel::new(socket.map_err(io::Error::other)?, info);
         let served = Pipeline::messages(messages, Message::len).run(async |_, ctx| {
             for piece in self.pieces() {
                 ctx.write(Message::text(piece)).await?;

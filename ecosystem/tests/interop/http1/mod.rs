@@ -404,7 +404,7 @@ fn pipelined_responses_are_gathered_but_none_waits_for_a_later_one() {
             )
             .route("/never", get(std::future::pending::<()>));
         let info = server.info().clone();
-        spawn_local(hyper1::serve(server, app));
+        spawn_local(serve(server, app));
         let never = b"GET /never HTTP/1.1\r\n\r\n";
         client
             .write_all(&[&GET.repeat(8)[..], never].concat())
