@@ -300,6 +300,15 @@ impl ChannelInfo {
         (millis > 0).then(|| Duration::from_millis(millis.into()))
     }
 
+    /// Zero if no output is queued, and otherwise a number that changes whenever the peer takes some.
+    /// The queue's length would not do, since a writer may keep that the same.
+    pub(crate) fn delivery_mark(&self) -> u64 {
+        match self.queued_bytes() {
+            None | Some(0) => 0,
+            Some(queued) => self.bytes_written().wrapping_sub(queued as u64) | 1 << 63,
+        }
+    }
+
     /// A limit of more than 49 days is none.
     pub(super) fn store_stall_timeout(&self, limit: Option<Duration>) {
         let millis = limit.and_then(|limit| limit.as_nanos().div_ceil(1_000_000).try_into().ok());
@@ -334,7 +343,7 @@ impl ChannelInfo {
         let (delivery, timer) = &mut **stall.get_or_insert_with(begin);
         loop {
             ready!(Pin::new(&mut *timer).poll(cx));
-            delivery.look(now, self.queued_bytes());
+            delivery.look(now, self.delivery_mark());
             let deadline = after(delivery.moved_at(), limit);
             if deadline <= now {
                 break;

@@ -1,23 +1,23 @@
-//! Whether a peer is still taking bytes. The stall deadline, relays and endings ask here.
+//! Whether a peer is still taking bytes. The stall deadline, the ending and the idle timeouts ask here.
 //!
 //! The system can hold megabytes, and says "writable" only when much of that has gone. So a slow
 //! peer may go on reading for long after the last write that succeeded. No event tells of that: only
-//! a change in the length of the system's queue does.
+//! a change between two readings of `ChannelInfo::delivery_mark` does.
 
 use std::time::Instant;
 
 /// When output last moved. It is handed the time and the readings, and does no I/O.
 pub(crate) struct Delivery {
     moved_at: Instant,
-    /// The system's queue at the last look, if there has been one since the last write.
-    queued: Option<usize>,
+    /// The reading at the last look, if there has been one since the last write.
+    mark: Option<u64>,
 }
 
 impl Delivery {
     pub(crate) fn new(now: Instant) -> Self {
         Self {
             moved_at: now,
-            queued: None,
+            mark: None,
         }
     }
 
@@ -32,15 +32,14 @@ impl Delivery {
 
     /// Takes the reading that the next [`look`](Self::look) is compared with, unless there is one.
     #[cfg(feature = "hyper")]
-    pub(crate) fn watch(&mut self, queued: impl FnOnce() -> Option<usize>) {
-        self.queued.get_or_insert_with(|| queued().unwrap_or(0));
+    pub(crate) fn watch(&mut self, mark: impl FnOnce() -> u64) {
+        self.mark.get_or_insert_with(mark);
     }
 
     /// Returns whether output has moved since the last reading. With none to compare with, any
-    /// queue gets the benefit of the doubt.
-    pub(crate) fn look(&mut self, now: Instant, queued: Option<usize>) -> bool {
-        let queued = queued.unwrap_or(0);
-        let moved = self.queued.replace(queued).unwrap_or(0) != queued;
+    /// queued output gets the benefit of the doubt.
+    pub(crate) fn look(&mut self, now: Instant, mark: u64) -> bool {
+        let moved = self.mark.replace(mark).unwrap_or(0) != mark;
         if moved {
             self.moved_at = now;
         }

@@ -188,7 +188,7 @@ impl<K: StreamKind> SocketEnding<K> {
             (self.heard_at, self.is_patient) = (Some(now), true);
         }
         let delivery = self.delivery.get_or_insert_with(|| Delivery::new(now));
-        delivery.look(now, queued);
+        delivery.look(now, queued.unwrap_or(0) as u64); // Nothing is written any more.
         let still_for = now - delivery.moved_at();
 
         let eof = info.has(flag::OUTPUT_ENDED);

@@ -144,9 +144,9 @@ impl<A: Channel, B: Channel> Relay<A, B> {
         }
         loop {
             ready!(Pin::new(&mut idle.timer).poll(cx));
-            let queued = [self.a.info(), self.b.info()].map(ChannelInfo::queued_bytes);
+            let [a, b] = [self.a.info(), self.b.info()].map(ChannelInfo::delivery_mark);
             let now = time::now();
-            idle.delivery.look(now, Some(queued.iter().flatten().sum()));
+            idle.delivery.look(now, a.wrapping_add(b.rotate_left(32)));
             let deadline = after(idle.delivery.moved_at(), idle.limit);
             if deadline <= now {
                 return Poll::Ready(timed_out(format!(

@@ -222,7 +222,7 @@ fn a_client_that_does_not_read_is_cut_in_either_version() {
     let mut old = served(strict(), "");
     old.stall();
     old.push("GET /index.html HTTP/1.1\r\n\r\n");
-    assert_is_cut(old, "of a response", |_| {});
+    assert_is_cut(old, "taken no output", |_| {});
 
     let mut new = http2(strict(), 1 << 30);
     new.stall();
@@ -233,7 +233,7 @@ fn a_client_that_does_not_read_is_cut_in_either_version() {
         ]
         .concat(),
     );
-    assert_is_cut(new, "of a response", chatter);
+    assert_is_cut(new, "taken no output", chatter);
 }
 
 #[test]

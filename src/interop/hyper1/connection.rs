@@ -306,7 +306,7 @@ impl HttpConnection {
                     continue;
                 }
                 HttpAction::ReadQueue => {
-                    queued = Some(self.info.queued_bytes().unwrap_or(0));
+                    queued = Some(self.info.delivery_mark());
                     continue;
                 }
                 HttpAction::AskToLeave => {

@@ -48,8 +48,8 @@ pub(super) struct HttpReading {
     pub(super) shutting_down: bool,
     /// How long the client has for a head.
     pub(super) timeout: Duration,
-    /// The length of the system's queue, if the last step asked for it.
-    pub(super) queued: Option<usize>,
+    /// The connection's delivery mark, if the last step asked for it.
+    pub(super) queued: Option<u64>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -160,7 +160,7 @@ impl HttpPhase {
         now: Instant,
         allowed: Duration,
         has_served: bool,
-        queued: Option<usize>,
+        queued: Option<u64>,
     ) -> HttpAction {
         let Self::Idle {
             timeout,
@@ -181,16 +181,16 @@ impl HttpPhase {
             }
             (LastResponse::Written(_), None) => return HttpAction::ReadQueue,
             (LastResponse::Written(_), Some(0)) => *response = LastResponse::Delivered,
-            (LastResponse::Written(_), Some(_)) => {
+            (LastResponse::Written(_), Some(mark)) => {
                 let mut delivery = Delivery::new(now);
-                delivery.watch(|| queued);
+                delivery.watch(|| mark);
                 *response = LastResponse::Queued(delivery);
                 // If this look comes late, the next still needs time to see a change.
                 *deadline = after(now, *timeout / 2).max(*deadline);
             }
             (LastResponse::Queued(_), None) if now >= *deadline => return HttpAction::ReadQueue,
             (LastResponse::Queued(delivery), Some(left)) => {
-                if delivery.look(now, queued) {
+                if delivery.look(now, left) {
                     *deadline = after(delivery.moved_at(), *timeout);
                 }
                 if left == 0 {
@@ -221,7 +221,7 @@ mod tests {
         machine: HttpMachine,
         now: Instant,
         reading: HttpReading,
-        queue: usize,
+        queue: u64,
         asked_to_leave: Option<Instant>,
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::event_loop::clock::after;
 use crate::event_loop::{budget, local};
-use crate::net::ChannelInfo;
+use crate::net::{ChannelInfo, Delivery};
 use crate::time::{self, Sleep};
 
 const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -48,10 +48,7 @@ pub(crate) struct Deadlines {
     /// Whether an [`Idle::Writer`] event waits for the handlers to be free.
     pub(crate) owes_writer_idle: bool,
     last_read: Instant,
-    last_write: Instant,
-    /// How much the system held at the last look, if there has been one since the last write. A slow
-    /// peer goes on reading long after that write, and only a change in this shows it.
-    system_queue: Option<usize>,
+    delivery: Delivery,
     timer: Sleep,
 }
 
@@ -64,8 +61,7 @@ impl Deadlines {
             is_closing: false,
             owes_writer_idle: false,
             last_read: now,
-            last_write: now,
-            system_queue: None,
+            delivery: Delivery::new(now),
             timer: time::sleep_until(now),
         }
     }
@@ -112,7 +108,8 @@ impl Deadlines {
     }
 
     pub(crate) fn note_written(&mut self) {
-        (self.last_write, self.system_queue, self.owes_writer_idle) = (time::now(), None, false);
+        self.delivery.note_written(time::now());
+        self.owes_writer_idle = false;
     }
 
     /// Resolves to a deadline that has come, with its period.
@@ -126,9 +123,8 @@ impl Deadlines {
         reading: bool,
         output_waits: bool,
     ) -> Poll<(DeadlineKind, Duration)> {
-        let queued = || info.queued_bytes().unwrap_or(0);
         if output_waits || self.is_closing {
-            self.system_queue.get_or_insert_with(queued);
+            self.delivery.watch(|| info.delivery_mark());
         }
         // The loop knows of all that arrived before its turn began, and of nothing later.
         let known_until = local::require("a pipeline").clock.turn_start();
@@ -142,16 +138,12 @@ impl Deadlines {
                 ready!(budget::poll_tokio_has_some(cx));
             }
             let Deadline { kind, period, .. } = self.table[index];
-            if !matches!(
+            let counts_output = !matches!(
                 kind,
                 DeadlineKind::MaxAge | DeadlineKind::Event(Idle::Reader)
-            ) {
-                // With no earlier look to compare with, any queue gets the benefit of the doubt.
-                let queued = queued();
-                if self.system_queue.replace(queued).unwrap_or(0) != queued {
-                    self.last_write = time::now();
-                    continue;
-                }
+            );
+            if counts_output && self.delivery.look(time::now(), info.delivery_mark()) {
+                continue;
             }
             match kind {
                 DeadlineKind::IdleTimeout | DeadlineKind::MaxAge => _ = self.table.remove(index),
@@ -164,13 +156,14 @@ impl Deadlines {
 
     /// When the next deadline is due, and its index in the table.
     fn earliest(&self, reading: bool) -> Option<(Instant, usize)> {
+        let last_write = self.delivery.moved_at();
         let due = |(index, deadline): (usize, &Deadline)| {
             let since = match deadline.kind {
                 DeadlineKind::Event(Idle::Reader | Idle::All) if !reading => return None,
                 DeadlineKind::Event(Idle::Reader) => self.last_read,
-                DeadlineKind::Event(Idle::Writer) | DeadlineKind::CloseTimeout => self.last_write,
+                DeadlineKind::Event(Idle::Writer) | DeadlineKind::CloseTimeout => last_write,
                 DeadlineKind::Event(Idle::All) | DeadlineKind::IdleTimeout => {
-                    self.last_read.max(self.last_write)
+                    self.last_read.max(last_write)
                 }
                 DeadlineKind::MaxAge => deadline.from,
             };

@@ -400,7 +400,7 @@ fn pipelined_responses_are_gathered_but_none_waits_for_a_later_one() {
         let app = Router::new()
             .route(
                 "/",
-                get(move || async move { format!("saw {}.", arrived()) }),
+                get(move || async move { format!("saw {}!", arrived()) }),
             )
             .route("/never", get(std::future::pending::<()>));
         let info = server.info().clone();
@@ -411,7 +411,7 @@ fn pipelined_responses_are_gathered_but_none_waits_for_a_later_one() {
             .await
             .unwrap();
         for _ in 0..8 {
-            assert!(read_through(&mut client, ".").await.ends_with("saw 0."));
+            assert!(read_through(&mut client, "!").await.ends_with("saw 0!"));
         }
         assert_eq!(info.bytes_written(), client.info().bytes_read());
     });
