@@ -15,13 +15,13 @@ use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicU64, fence};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use super::close_reason::CloseReason;
 use super::delivery::Delivery;
-use super::info::ChannelInfo;
+use super::info::{ChannelExtras, ChannelInfo};
 use crate::event_loop::clock::after;
 use crate::event_loop::{budget, cancel, local};
 use crate::io_error::{Doing, timed_out};
@@ -69,12 +69,12 @@ pub(super) mod flag {
 impl ChannelInfo {
     /// How many bytes have been read from the connection. Under TLS they are the encrypted ones.
     pub fn bytes_read(&self) -> u64 {
-        self.0.bytes_read.load(Relaxed)
+        self.total(&self.0.bytes_read, |it| &it.read_off_loop)
     }
 
     /// How many bytes have been written to the connection, [queued](Self::queued_bytes) ones included.
     pub fn bytes_written(&self) -> u64 {
-        self.0.bytes_written.load(Relaxed)
+        self.total(&self.0.bytes_written, |it| &it.written_off_loop)
     }
 
     /// How many of the written bytes the peer has not taken yet. It costs a system call.
@@ -188,6 +188,11 @@ impl ChannelInfo {
 
     pub(crate) fn ends_in_reset(&self) -> bool {
         self.has(flag::CUT_SHORT)
+    }
+
+    /// Whether the system has reported the peer's reset, after which nothing can reach the peer.
+    pub(super) fn was_reset_by_peer(&self) -> bool {
+        self.has(flag::BROKEN) && self.close_reason() == Some(CloseReason::PeerReset)
     }
 
     /// Whoever could write to the connection is being dropped. If that is not because its work is
@@ -363,6 +368,27 @@ impl ChannelInfo {
     }
 }
 
+/// Picks the part of a count that other threads add to.
+type OffLoop = fn(&ChannelExtras) -> &AtomicU64;
+
+/// The counters. Each has a part that only the loop adds to, which needs no locked instruction.
+impl ChannelInfo {
+    #[inline(always)]
+    fn count(&self, bytes: usize, on_loop: &AtomicU64, off_loop: OffLoop) {
+        if self.event_loop().in_event_loop() {
+            on_loop.store(on_loop.load(Relaxed) + bytes as u64, Relaxed);
+        } else {
+            std::hint::cold_path();
+            off_loop(self.extras()).fetch_add(bytes as u64, Relaxed);
+        }
+    }
+
+    fn total(&self, on_loop: &AtomicU64, off_loop: OffLoop) -> u64 {
+        let extras = self.0.extras.get();
+        on_loop.load(Relaxed) + extras.map_or(0, |it| off_loop(it).load(Relaxed))
+    }
+}
+
 /// Every read, write and flush of a connection is passed through one of these.
 impl ChannelInfo {
     /// Returns whether the caller is the first to offer that. For a socket nobody is.
@@ -382,7 +408,7 @@ impl ChannelInfo {
         match read {
             Ok(0) if room > 0 => self.note_eof().map(|()| 0),
             Ok(count) => {
-                self.0.bytes_read.fetch_add(count as u64, Relaxed);
+                self.count(count, &self.0.bytes_read, |it| &it.read_off_loop);
                 Ok(count)
             }
             Err(error) => Err(self.note_error(error)),
@@ -390,6 +416,7 @@ impl ChannelInfo {
     }
 
     /// The system reports a broken connection once, perhaps to a write, and then only gives EOF.
+    #[cold]
     fn note_eof(&self) -> io::Result<()> {
         match self.close_reason().filter(|_| self.has(flag::BROKEN)) {
             Some(CloseReason::Stalled) => return Err(ErrorKind::TimedOut.into()),
@@ -428,8 +455,9 @@ impl ChannelInfo {
         written: io::Result<usize>,
     ) -> io::Result<usize> {
         let count = written.map_err(|error| self.note_error(error))?;
-        self.0.bytes_written.fetch_add(count as u64, Relaxed);
+        self.count(count, &self.0.bytes_written, |it| &it.written_off_loop);
         if count < len || self.has(flag::MID_WRITE | flag::BLOCKED) {
+            std::hint::cold_path();
             self.note_uneven_write(count, len);
         }
         Ok(count)
@@ -437,7 +465,7 @@ impl ChannelInfo {
 
     /// Counts bytes that the system has moved to the socket from a file or a pipe.
     pub(super) fn note_spliced(&self, count: usize) {
-        self.0.bytes_written.fetch_add(count as u64, Relaxed);
+        self.count(count, &self.0.bytes_written, |it| &it.written_off_loop);
         self.event_loop().shared.counters.zero_copy_bytes.add(count);
     }
 

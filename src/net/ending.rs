@@ -282,7 +282,7 @@ impl<K: StreamKind> Drop for SocketEnding<K> {
         }
         let Some(io) = self.io.take() else { return };
         let info = io.info().clone();
-        if info.ends_in_reset() {
+        if info.ends_in_reset() && !info.was_reset_by_peer() {
             io.source().reset_on_close();
         }
         drop(io);
@@ -304,7 +304,8 @@ thread_local! {
 
 /// Calls `end` now, unless the running handler's result has yet to show whether the output is whole.
 pub(super) fn once_judged(info: &ChannelInfo, end: impl FnOnce() + 'static) {
-    if SERVING.get() == Some(info.id()) && !info.has(flag::OUTPUT_ENDED | flag::ABANDONED) {
+    let is_settled = info.has(flag::OUTPUT_ENDED | flag::ABANDONED) || info.was_reset_by_peer();
+    if SERVING.get() == Some(info.id()) && !is_settled {
         HELD_BACK.with_borrow_mut(|held| held.push(Box::new(end)));
     } else {
         end();

@@ -46,23 +46,24 @@ impl ChannelId {
 pub struct ChannelInfo(pub(super) Arc<ChannelShared>);
 
 /// One allocation for each channel. With its reference counts it is 168 bytes, and one more word
-/// would cost 16.
+/// would cost 16. What every read and write uses comes first, to lie on the fewest cache lines.
+#[repr(C)]
 pub(super) struct ChannelShared {
     pub(super) readiness: Readiness,
     id: ChannelId,
     event_loop: EventLoop,
-    addresses: Addresses,
-    /// In nanoseconds from `EPOCH`, since an `Instant` takes two words.
-    opened: i64,
     pub(super) bytes_read: AtomicU64,
     pub(super) bytes_written: AtomicU64,
-    pub(super) socket: SocketLink,
     /// Zero stands for no timeout.
     pub(super) stall_millis: AtomicU32,
     /// The constants in [`connection::flag`](super::connection::flag).
     pub(super) flags: AtomicU16,
     /// Zero, or one more than the index of a `CloseReason`.
     pub(super) reason: AtomicU8,
+    addresses: Addresses,
+    /// In nanoseconds from `EPOCH`, since an `Instant` takes two words.
+    opened: i64,
+    pub(super) socket: SocketLink,
     pub(super) extras: OnceLock<Box<ChannelExtras>>,
 }
 
@@ -70,6 +71,9 @@ pub(super) struct ChannelShared {
 #[derive(Default)]
 pub(super) struct ChannelExtras {
     attributes: Attributes,
+    /// What other threads than the loop's have added to `bytes_read` and `bytes_written`.
+    pub(super) read_off_loop: AtomicU64,
+    pub(super) written_off_loop: AtomicU64,
     /// Output that has been accepted from a writer, and not handed to the back end.
     pub(super) gathered: Mutex<BytesMut>,
     /// While a write waits for the peer: when output last moved, and the timer for the next look.
@@ -94,8 +98,10 @@ impl AsRef<Readiness> for ChannelShared {
 fn nanos_now() -> i64 {
     static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
     let (now, nanos) = (time::now(), |it: Duration| it.as_nanos().try_into());
-    let after = nanos(now.saturating_duration_since(*EPOCH)).unwrap_or(i64::MAX);
-    after - nanos(EPOCH.saturating_duration_since(now)).unwrap_or(i64::MAX)
+    match now.checked_duration_since(*EPOCH) {
+        Some(after) => nanos(after).unwrap_or(i64::MAX),
+        None => -nanos(*EPOCH - now).unwrap_or(i64::MAX),
+    }
 }
 
 impl ChannelInfo {

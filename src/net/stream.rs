@@ -75,8 +75,9 @@ impl<K: StreamKind> StreamSocket<K> {
 
     #[inline(always)]
     pub(super) fn poll_read(&self, cx: &Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
-        let read = ready!((self.registered()).poll(cx, |socket, cx| socket.poll_read(cx, buf)));
-        Poll::Ready(self.info().track_read(buf.len(), read))
+        let io = self.registered();
+        let read = ready!(io.poll(cx, |socket, cx| socket.poll_read(cx, buf)));
+        Poll::Ready(io.info().track_read(buf.len(), read))
     }
 
     pub(super) fn poll_read_vectored(
@@ -112,10 +113,12 @@ impl<K: StreamKind> StreamSocket<K> {
     #[inline(always)]
     pub(super) fn poll_write(&self, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         if !self.writes_directly() {
+            std::hint::cold_path();
             return self.poll_write_vectored(cx, &[IoSlice::new(buf)]);
         }
-        let written = (self.registered()).poll(cx, |socket, cx| socket.poll_write(cx, buf));
-        self.info().track_write(cx, buf.len(), written)
+        let io = self.registered();
+        let written = io.poll(cx, |socket, cx| socket.poll_write(cx, buf));
+        io.info().track_write(cx, buf.len(), written)
     }
 
     pub(super) fn poll_write_vectored(

@@ -3,6 +3,7 @@
 //! The endings themselves are run over every protocol in the `ecosystem` member.
 
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::io::{BufWriter, sink};
@@ -21,6 +22,31 @@ use crate::support::{ms, paused, run, secs};
 async fn assert_ends_in_reset(channel: TcpChannel) {
     let read = futures::io::copy(channel, &mut sink()).await;
     assert_fails(read, ErrorKind::ConnectionReset, &[]);
+}
+
+#[test]
+fn no_byte_is_missed_when_the_loop_and_another_thread_write_at_once() {
+    const EACH: usize = 5000;
+
+    async fn write_bytes(channel: Arc<TcpChannel>) {
+        for _ in 0..EACH {
+            (&*channel).write_all(b"x").await.unwrap();
+        }
+        (&*channel).flush().await.unwrap();
+    }
+
+    run(async {
+        let (home, away) = (group("home", 1), group("away", 1));
+        let (near, mut far) = home.spawn(tcp_pair(ANY_PORT)).await.unwrap();
+        let near = Arc::new(near);
+        let writers = [&home, &away].map(|it| it.spawn(write_bytes(near.clone())));
+        far.read_exact(&mut vec![0; 2 * EACH]).await.unwrap();
+        for writer in writers {
+            writer.await.unwrap();
+        }
+        assert_eq!(near.info().bytes_written(), 2 * EACH as u64);
+        assert_eq!(far.info().bytes_read(), 2 * EACH as u64);
+    });
 }
 
 #[test]
