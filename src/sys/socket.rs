@@ -313,9 +313,8 @@ impl ListenerKind for TcpListener {
                 Ok((Unattached::simulated(dummy, socket), peer))
             })
         );
-        let accepted =
-            (listener.source).poll_io(cx.mio(), Ready::READ, mio::net::TcpListener::accept);
-        accepted.map_ok(|(stream, peer)| (TcpStream::from(stream).into(), peer))
+        let accepted = (listener.source).poll_io(cx.mio(), Ready::READ, syscall::accept);
+        accepted.map_ok(|(stream, peer)| (stream.into(), peer))
     }
 }
 

@@ -93,7 +93,12 @@ pub(crate) trait MioStream: MioSocket {
         buf: &mut [u8],
     ) -> Poll<io::Result<usize>> {
         let socket = source.get_ref();
-        source.poll_seeing(cx, Ready::READ, |seen| Self::read(socket, cx, seen, buf))
+        source.poll_seeing(
+            cx,
+            Ready::READ,
+            #[inline(always)]
+            |seen| Self::read(socket, cx, seen, buf),
+        )
     }
 
     fn try_read(

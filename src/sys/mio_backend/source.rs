@@ -32,6 +32,7 @@ impl MioContext<'_> {
 #[inline]
 fn unless_stopped(seen: Snapshot) -> io::Result<Snapshot> {
     if seen.has(Ready::STOPPED) {
+        std::hint::cold_path();
         Err(io::ErrorKind::Other.into())
     } else {
         Ok(seen)
@@ -80,7 +81,12 @@ impl<S: Source> MioSource<S> {
         wanted: Ready,
         mut operation: impl FnMut(&S) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
-        self.poll_seeing(cx, wanted, |_| operation(&self.source))
+        self.poll_seeing(
+            cx,
+            wanted,
+            #[inline(always)]
+            |_| operation(&self.source),
+        )
     }
 
     /// As `poll_io`, and the operation is told what readiness it is tried on.
@@ -91,20 +97,24 @@ impl<S: Source> MioSource<S> {
         wanted: Ready,
         mut operation: impl FnMut(Snapshot) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
-        loop {
-            let seen = ready!(cx.poll_ready(wanted))?;
-            match operation(seen) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    cx.readiness.clear(wanted, seen);
-                }
+        // The first try stands apart, so that it does not pay for setting the loop up.
+        let mut seen = ready!(cx.poll_ready(wanted))?;
+        let mut result = operation(seen);
+        while let Err(error) = &result {
+            std::hint::cold_path();
+            match error.kind() {
+                io::ErrorKind::WouldBlock => cx.readiness.clear(wanted, seen),
                 // A user's operation may say so for ever, and must not keep the thread.
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {
+                io::ErrorKind::Interrupted => {
                     cx.waker.wake_by_ref();
                     return Poll::Pending;
                 }
-                result => return Poll::Ready(result),
+                _ => break,
             }
+            seen = ready!(cx.poll_ready(wanted))?;
+            result = operation(seen);
         }
+        Poll::Ready(result)
     }
 
     /// Tries an operation once, and notes it if it would block.

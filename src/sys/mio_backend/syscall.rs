@@ -1,6 +1,7 @@
-//! The system calls that move bytes. None of them raises `SIGPIPE`.
+//! The system calls that accept connections and move bytes. None of them raises `SIGPIPE`.
 
 use std::io::{self, IoSliceMut, Read};
+use std::net::{SocketAddr, TcpStream};
 #[cfg(unix)]
 pub(crate) use std::os::fd::AsFd as AsOsSocket;
 #[cfg(windows)]
@@ -10,6 +11,19 @@ pub(in crate::sys) use system::{read, write, write_vectored};
 
 /// `IOV_MAX`: the system refuses more buffers in one call.
 const MOST_SLICES: usize = 1024;
+
+/// Gives a nonblocking socket and its peer's address.
+pub(in crate::sys) fn accept(
+    listener: &mio::net::TcpListener,
+) -> io::Result<(TcpStream, SocketAddr)> {
+    // A selector that is not edge-triggered must be rearmed, which only mio's own call does.
+    #[cfg(target_os = "linux")]
+    if super::EDGE_TRIGGERED {
+        return system::accept(listener);
+    }
+    let (stream, peer) = listener.accept()?;
+    Ok((stream.into(), peer))
+}
 
 pub(in crate::sys) fn read_vectored(
     socket: &impl AsOsSocket,
@@ -39,14 +53,24 @@ pub(in crate::sys) fn truncating<T>(
 #[cfg(target_os = "linux")]
 mod system {
     use std::io::{self, IoSlice};
+    use std::net::{SocketAddr, TcpStream};
     use std::os::fd::AsFd;
 
     use super::MOST_SLICES;
     use rustix::io::Errno;
-    use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, send, sendmsg};
+    use rustix::net::{
+        RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, acceptfrom_with, recv, send,
+        sendmsg,
+    };
 
     /// Up to this size, joining slices here costs less than having the kernel walk them.
     const JOINED: usize = 512;
+
+    pub(super) fn accept(listener: &impl AsFd) -> io::Result<(TcpStream, SocketAddr)> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let (socket, peer) = acceptfrom_with(listener, flags)?;
+        Ok((socket.into(), peer.ok_or(Errno::AFNOSUPPORT)?.try_into()?))
+    }
 
     #[inline]
     pub(in crate::sys) fn read(socket: &impl AsFd, buf: &mut [u8]) -> io::Result<usize> {

@@ -18,7 +18,9 @@ pub(crate) struct UringStream<'a, K: MioStream> {
     pub(in crate::sys) handle: &'a UringHandle,
 }
 
+/// Inlined, the usual operations would crowd the registers and the code of mio's beside them.
 impl<K: MioStream> UringStream<'_, K> {
+    #[inline(never)]
     pub(crate) fn poll_read(&self, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         self.source.poll_seeing(self.cx, Ready::READ, |seen| {
             self.locked(|stream| {
@@ -104,6 +106,7 @@ impl<K: MioStream> UringStream<'_, K> {
         })
     }
 
+    #[inline(never)]
     pub(crate) fn poll_write(&self, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         (self.source).poll_seeing(self.cx, Ready::WRITE, |seen| self.write(seen, slices))
     }
