@@ -27,6 +27,7 @@ use crate::sys::Serial;
 pub(crate) const DEFAULT_LIMIT: usize = 4 << 20;
 /// The least that an event, or a message of unknown size, counts as. So 1,024 fit by default.
 const LEAST_GUESS: usize = DEFAULT_LIMIT / 1024;
+const KEPT_PLACES: usize = 4;
 
 pub(crate) type SizeOf<M> = fn(&M) -> usize;
 
@@ -151,6 +152,17 @@ struct Requests {
     events_weight: usize,
 }
 
+/// What the driver finds in a mailbox.
+pub(crate) enum Found<M> {
+    Nothing,
+    Write(Mail<M>),
+    Requests {
+        close: Option<CloseRequest>,
+        pause: Option<PauseRequest>,
+        has_events: bool,
+    },
+}
+
 /// A later one in this order overrides an earlier one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum CloseRequest {
@@ -207,6 +219,7 @@ impl<M> Room<'_, M> {
         self.state.phase > MailboxPhase::New
     }
 
+    #[inline]
     pub(super) fn post(mut self, body: MailBody<M>, options: Option<Box<MailOptions>>) {
         self.mailbox.push(&mut self.state, body, options);
         wake_driver(self.state);
@@ -226,6 +239,7 @@ impl<M> Room<'_, M> {
     }
 }
 
+#[inline(always)]
 fn wake_driver<M>(mut state: MutexGuard<'_, MailboxState<M>>) {
     let driver = state.driver.take();
     drop(state);
@@ -276,6 +290,7 @@ impl<M> Mailbox<M> {
         change.await;
     }
 
+    #[inline(always)]
     fn push(
         &self,
         state: &mut MailboxState<M>,
@@ -296,6 +311,7 @@ impl<M> Mailbox<M> {
     }
 
     /// A message's place in the queue counts too, so that empty ones are bounded.
+    #[inline(always)]
     fn weigh(&self, state: &MailboxState<M>, body: &MailBody<M>) -> usize {
         let size = match (body, state.size_of) {
             (MailBody::Nothing, _) => 0,
@@ -398,18 +414,24 @@ impl<M: 'static> Mailbox<M> {
         lock(&self.state).limit
     }
 
-    /// Takes the requests to close and to pause, and tells whether events wait. Whatever is posted
-    /// later wakes `driver`.
-    pub(crate) fn check(
-        &self,
-        driver: &Waker,
-    ) -> (Option<CloseRequest>, Option<PauseRequest>, bool) {
+    /// Takes the requests to close and to pause, and tells whether events wait. If there are none
+    /// and it `takes_a_write`, it takes the oldest, which spares a lone write a second lock.
+    /// Whatever is posted later wakes `driver`.
+    #[inline]
+    pub(crate) fn check(&self, driver: &Waker, takes_a_write: bool) -> Found<M> {
         let mut state = lock(&self.state);
-        let known = state.driver.get_or_insert_with(|| driver.clone());
-        known.clone_from(driver);
+        match &mut state.driver {
+            Some(known) => known.clone_from(driver),
+            place => *place = Some(driver.clone()),
+        }
         match &mut state.requests {
-            Some(it) => (it.close.take(), it.pause.take(), !it.events.is_empty()),
-            None => (None, None, false),
+            Some(it) => Found::Requests {
+                close: it.close.take(),
+                pause: it.pause.take(),
+                has_events: !it.events.is_empty(),
+            },
+            None if takes_a_write => self.pop(state).map_or(Found::Nothing, Found::Write),
+            None => Found::Nothing,
         }
     }
 
@@ -420,22 +442,31 @@ impl<M: 'static> Mailbox<M> {
     /// Takes the oldest write. If the write queue has a `backlog` of that weight, it does so only
     /// where the encoder is the one way to weigh what piles up.
     pub(crate) fn take(&self, backlog: Option<usize>) -> Option<Mail<M>> {
-        let mut state = lock(&self.state);
+        let state = lock(&self.state);
         let needs_encoder = state.size_of.is_none() && state.unawaited > 0;
         if backlog.is_some_and(|weight| !needs_encoder || weight >= state.limit) {
             return None;
         }
+        self.pop(state)
+    }
+
+    #[inline(always)]
+    fn pop(&self, mut state: MutexGuard<'_, MailboxState<M>>) -> Option<Mail<M>> {
         let mail = state.writes.pop_front()?;
         state.weight = state.weight.saturating_sub(mail.weight);
         state.unawaited = state.unawaited.saturating_sub(1);
         if state.writes.is_empty() {
+            // This rewinds the ring, so that lone writes all use one cache line.
+            state.writes.clear();
             // An idle member of a set keeps room for a few broadcasts, not for its largest burst.
-            state.writes.shrink_to(4);
+            if state.writes.capacity() > KEPT_PLACES {
+                state.writes.shrink_to(KEPT_PLACES);
+            }
         }
         // Writers are let in only at half full, so that each finds room for many messages.
         let has_room = state.weight <= state.limit / 2 && !state.is_queue_full;
         drop(state);
-        if has_room {
+        if has_room && self.waiting.get().is_some() {
             self.wake_next_writers();
         }
         Some(mail)

@@ -16,15 +16,23 @@ use crate::panic;
 use crate::pipeline::handles::errors::copy_of;
 use crate::pipeline::handles::handle::ChannelHandle;
 use crate::pipeline::handles::mailbox::{
-    Backlog, CloseRequest, DEFAULT_LIMIT, MailBody, MailOptions, Mailbox, MailboxPhase, send_result,
+    Backlog, CloseRequest, DEFAULT_LIMIT, Found, Mail, MailBody, MailOptions, Mailbox,
+    MailboxPhase, send_result,
 };
 use crate::sync::lock;
 
 impl PipelineState {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn collect_mail(&self, driver: &Waker) {
         if self.extras.get().is_some() && !self.life().is_over() {
-            self.for_each_mailbox(|mailbox| mailbox.carry_out_requests(self, driver));
+            self.check_mailboxes(driver);
+        }
+    }
+
+    fn check_mailboxes(&self, driver: &Waker) {
+        let is_alone = self.extras().mailboxes.borrow().len() == 1;
+        self.for_each_mailbox(|mailbox| mailbox.carry_out_requests(self, driver, is_alone));
+        if self.has_mail() {
             self.write_mail(0);
         }
     }
@@ -47,6 +55,7 @@ impl PipelineState {
     pub(crate) fn write_all_mail(&self) {
         // The queue is lent out if an outbound stage tries to write through a context.
         if self.has_mail() && self.queue.try_borrow_mut().is_ok() {
+            std::hint::cold_path();
             self.write_mail(u64::MAX);
         }
     }
@@ -158,17 +167,34 @@ impl<M> MailboxReader<M> {
         }
     }
 
-    fn write(
+    /// Queues `mail`, which has been taken out, and answers its writer. Returns the weight it has added.
+    fn write(&self, state: &PipelineState, mail: Mail<M>) -> usize {
+        let before = state.queue.borrow().weight();
+        state.extras().mail_taken.update(|taken| taken + 1);
+        let result = self.put(state, mail.body, mail.options.as_deref());
+        let weight = state.queue.borrow().weight().saturating_sub(before);
+        self.mailbox.note_encoded(weight);
+        let receipt = (mail.options).and_then(|it| Some((it.receipt?, it.until_flushed)));
+        match (result, receipt) {
+            (Ok(()), None) => {}
+            (Ok(()), Some((receipt, true))) => state.flush(&*self.stages, receipt),
+            (result, Some((receipt, _))) => send_result(receipt, result),
+            (Err(error), None) => log!(warn, "a message for {} was refused: {error}", state.info),
+        }
+        weight
+    }
+
+    fn put(
         &self,
         state: &PipelineState,
         body: MailBody<M>,
-        options: &MailOptions,
+        options: Option<&MailOptions>,
     ) -> io::Result<()> {
-        let put = |message| state.put(&*self.stages, message, options.peer);
+        let put = |message| state.put(&*self.stages, message, options.and_then(|it| it.peer));
         match body {
             MailBody::Nothing => self.unheard.take().map_or(Ok(()), Err),
             MailBody::Own(message) => put(message).inspect_err(|error| {
-                if options.receipt.is_none() {
+                if options.is_none_or(|it| it.receipt.is_none()) {
                     self.unheard
                         .set(self.unheard.take().or(Some(copy_of(error))));
                 }
@@ -190,8 +216,20 @@ impl<M> MailboxReader<M> {
 }
 
 impl<M> AnyMailbox for MailboxReader<M> {
-    fn carry_out_requests(&self, state: &PipelineState, driver: &Waker) {
-        let (close, pause, has_events) = self.mailbox.check(driver);
+    fn carry_out_requests(&self, state: &PipelineState, driver: &Waker, is_alone: bool) {
+        let (close, pause, has_events) =
+            match self.mailbox.check(driver, is_alone && state.is_writable()) {
+                Found::Nothing => return,
+                Found::Write(mail) => {
+                    self.write(state, mail);
+                    return;
+                }
+                Found::Requests {
+                    close,
+                    pause,
+                    has_events,
+                } => (close, pause, has_events),
+            };
         match close {
             Some(CloseRequest::Close) => state.close(),
             Some(CloseRequest::Abort) => state.abort(),
@@ -215,24 +253,13 @@ impl<M> AnyMailbox for MailboxReader<M> {
     }
 
     fn write_next(&self, state: &PipelineState, forced: bool) -> bool {
-        let before = state.queue.borrow().weight();
-        let backlog = (!forced && !state.is_writable()).then_some(before);
+        let backlog = (!forced && !state.is_writable()).then(|| state.queue.borrow().weight());
         let Some(mail) = self.mailbox.take(backlog) else {
             return false;
         };
-        state.extras().mail_taken.update(|taken| taken + 1);
-        let options = mail.options.map_or_else(MailOptions::default, |it| *it);
-        let result = self.write(state, mail.body, &options);
-        let weight = state.queue.borrow().weight().saturating_sub(before);
-        self.mailbox.note_encoded(weight);
+        let weight = self.write(state, mail);
         if backlog.is_some() {
             (state.extras().passed_writers).update(|passed| passed + weight);
-        }
-        match (result, options.receipt) {
-            (Ok(()), Some(receipt)) if options.until_flushed => state.flush(&*self.stages, receipt),
-            (result, Some(receipt)) => send_result(receipt, result),
-            (Err(error), None) => log!(warn, "a message for {} was refused: {error}", state.info),
-            (Ok(()), None) => {}
         }
         true
     }

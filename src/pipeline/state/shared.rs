@@ -108,7 +108,8 @@ pub(crate) struct StateExtras {
 /// A mailbox as the driver sees it, whatever the type of its messages.
 pub(super) trait AnyMailbox: Any {
     /// Does all that handles have asked for but their writes. What they ask later wakes `driver`.
-    fn carry_out_requests(&self, state: &PipelineState, driver: &Waker);
+    /// With nothing else to do, it may also move its oldest write, if it `is_alone`.
+    fn carry_out_requests(&self, state: &PipelineState, driver: &Waker, is_alone: bool);
     /// The number of its oldest write.
     fn oldest(&self) -> Option<u64>;
     /// Moves its oldest write to the write queue, if that has room or this is `forced`.
@@ -180,7 +181,8 @@ impl PipelineState {
     pub(crate) fn with_input<R>(&self, work: impl FnOnce(&mut Input) -> R) -> R {
         let mut input = self.input.take();
         let result = work(&mut input);
-        self.input.set(input);
+        // What comes out is the empty stand-in, which the compiler cannot know.
+        mem::forget(self.input.replace(input));
         result
     }
 
