@@ -239,7 +239,7 @@ impl ByteLinesCodec {
         let forbidden = if self.crlf {
             memchr2(b'\r', b'\n', bytes)
         } else {
-            memchr(b'\n', bytes)
+            find_lf(bytes)
         };
         if let Some(offset) = forbidden {
             return Err(FrameError::ContainsDelimiter { offset }.refused());
@@ -296,10 +296,22 @@ impl Encoder for ByteLinesCodec {
 #[inline]
 pub(super) fn search(bytes: &[u8]) -> Terminator {
     let before_cr = |end: usize| end - usize::from(bytes[..end].ends_with(b"\r"));
-    match memchr(b'\n', bytes) {
+    match find_lf(bytes) {
         Some(lf) => Terminator::At(before_cr(lf)..lf + 1),
         None => Terminator::NotBefore(before_cr(bytes.len())),
     }
+}
+
+/// In few bytes, a search that is inlined is over before `memchr` has chosen its routine.
+#[inline(always)]
+fn find_lf(bytes: &[u8]) -> Option<usize> {
+    #[cfg(target_arch = "x86_64")]
+    if bytes.len() <= 1024
+        && let Some(finder) = memchr::arch::x86_64::sse2::memchr::One::new(b'\n')
+    {
+        return finder.find(bytes);
+    }
+    memchr(b'\n', bytes)
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@
 //! scratch costs only the bytes that arrived. Bytes that are being decoded or gathered lie in a
 //! growable buffer, which goes back once it is empty.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -23,7 +23,8 @@ const MOST_KEPT: usize = 16;
 type Scratch = [u8; SIZE + PAGE];
 
 thread_local! {
-    /// There is more than one only where readers are nested, as for TLS inside an HTTP tunnel.
+    static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
+    /// More are needed only where readers are nested, as for TLS inside an HTTP tunnel.
     static SPARE: RefCell<Vec<Box<Scratch>>> = const { RefCell::new(Vec::new()) };
     static GROWABLE: RefCell<Vec<BytesMut>> = const { RefCell::new(Vec::new()) };
 }
@@ -50,19 +51,28 @@ pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
 #[inline(always)]
 pub(crate) fn lend<T>(room: usize, read: impl FnOnce(&mut [u8]) -> T) -> T {
     // A `block_on` in the destructor of another thread-local may find this one gone.
-    let spare = SPARE
-        .try_with(|spare| spare.borrow_mut().pop())
-        .ok()
-        .flatten();
-    let mut scratch = spare.unwrap_or_else(allocate);
+    let first = SCRATCH.try_with(Cell::take).ok().flatten();
+    let mut scratch = first.unwrap_or_else(take_spare);
     // On some processors the kernel's copy is several times slower just past the start of a page.
     let mid_page = (PAGE + PAGE / 2 - scratch.as_ptr().addr() % PAGE) % PAGE;
     let read = read(&mut scratch[mid_page..][..room.min(SIZE)]);
-    let _ = SPARE.try_with(|spare| spare.borrow_mut().push(scratch));
+    if let Ok(Some(inner)) = SCRATCH.try_with(|first| first.replace(Some(scratch))) {
+        keep_spare(inner);
+    }
     read
 }
 
 #[cold]
+fn take_spare() -> Box<Scratch> {
+    let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
+    spare.ok().flatten().unwrap_or_else(allocate)
+}
+
+#[cold]
+fn keep_spare(scratch: Box<Scratch>) {
+    let _ = SPARE.try_with(|spare| spare.borrow_mut().push(scratch));
+}
+
 fn allocate() -> Box<Scratch> {
     // `Box::new` would build it on the stack.
     let zeroed = vec![0; size_of::<Scratch>()].try_into();
@@ -84,7 +94,7 @@ pub(crate) fn take() -> BytesMut {
     spare.ok().flatten().unwrap_or_default()
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn give_back(mut buffer: BytesMut) {
     buffer.clear();
     if buffer.capacity() > LARGEST_KEPT {

@@ -102,14 +102,20 @@ impl Input {
         stream: &mut (impl AsyncRead + Unpin),
     ) -> Poll<io::Result<bool>> {
         buffers::poll_read(Pin::new(stream), cx, buffers::SIZE, |arrived| {
-            let bytes = self.buffer();
-            if bytes.capacity() == 0 {
-                bytes.reserve(arrived.len().max(KIB));
-            }
-            bytes.extend_from_slice(arrived);
-            self.peak_kib = self.peak_kib.max(kib(self.len()));
-            !arrived.is_empty()
+            self.add(arrived)
         })
+    }
+
+    /// Keeps what one read has given. Returns `false` if that is EOF.
+    #[inline(always)]
+    pub(crate) fn add(&mut self, arrived: &[u8]) -> bool {
+        let bytes = self.buffer();
+        if bytes.capacity() == 0 {
+            bytes.reserve(arrived.len().max(KIB));
+        }
+        bytes.extend_from_slice(arrived);
+        self.peak_kib = self.peak_kib.max(kib(self.len()));
+        !arrived.is_empty()
     }
 
     /// Takes the result of a read that was made once every whole frame had been decoded.

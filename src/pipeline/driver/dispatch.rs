@@ -71,12 +71,10 @@ where
             if !state.life().is_open() || state.is_paused() {
                 return Ok(());
             }
-            let Some(frame) = self.stages.next_frame(state).transpose() else {
-                break;
-            };
             state.call.set(HandlerCall::Begun);
-            let result = match frame {
-                Ok(frame) => self.stages.deliver(frame, &mut self.last).await,
+            let result = match self.stages.next_frame(state) {
+                Ok(Some(frame)) => self.stages.deliver(frame, &mut self.last).await,
+                Ok(None) => break,
                 Err(error) => Err(error),
             };
             if let Err(error) = result {
@@ -93,6 +91,7 @@ where
             }
         }
         let state = self.state();
+        state.call.set(HandlerCall::None);
         state.input_waits.set(false);
         let (is_at_eof, is_stuck) = state.with_input(|it| (it.is_at_eof(), it.is_stuck()));
         if is_at_eof {

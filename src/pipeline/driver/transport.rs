@@ -48,10 +48,11 @@ impl<T: Channel + AsyncRead + AsyncWrite + Unpin> TransportIo for T {
         cx: &mut Context<'_>,
         state: &PipelineState,
     ) -> Poll<io::Result<bool>> {
-        match state.life().is_open() {
-            true => state.with_input(|input| input.poll_read(cx, self)),
-            false => buffers::poll_discard(self, cx).map_ok(|count| count > 0),
-        }
+        let is_open = state.life().is_open();
+        buffers::poll_read(Pin::new(self), cx, buffers::SIZE, |arrived| match is_open {
+            true => state.with_input(|input| input.add(arrived)),
+            false => !arrived.is_empty(),
+        })
     }
 
     fn is_input_full(&self, state: &PipelineState) -> bool {
@@ -90,7 +91,7 @@ impl<T: Channel + AsyncRead + AsyncWrite + Unpin> TransportIo for T {
 }
 
 /// One write, of as much of `bytes` as the stream takes. Returns how much that was.
-#[inline]
+#[inline(always)]
 pub(crate) fn poll_write_some(
     cx: &mut Context<'_>,
     stream: &mut (impl AsyncWrite + Unpin),

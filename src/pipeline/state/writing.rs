@@ -35,6 +35,7 @@ impl PipelineState {
         peer: Option<SocketAddr>,
     ) -> io::Result<()> {
         if peer.is_some() || self.kind() == TransportKind::Datagrams {
+            std::hint::cold_path();
             return self.put_datagram(stages, message, peer);
         }
         self.outbound.set(OutboundState::Written);
@@ -103,7 +104,7 @@ impl PipelineState {
     }
 
     /// An error here has no writer to go to, and output is lost, so it ends the connection.
-    #[inline]
+    #[inline(always)]
     fn put_boundary(&self, stages: &dyn PutBoundary, at: Boundary) {
         let is_needed = at == Boundary::Close || self.outbound.get() == OutboundState::Written;
         if is_needed
