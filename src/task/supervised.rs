@@ -84,14 +84,15 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let mut outcome = Err(JoinError::cancelled());
-        if Live::of(this.live.as_mut()).record.begin_poll(cx.waker()) {
+        let mut outcome = if Live::of(this.live.as_mut()).record.begin_poll(cx.waker()) {
             match Live::poll_or_unwind(this.live.as_mut(), cx) {
                 Ok(Poll::Pending) => return Poll::Pending,
-                Ok(Poll::Ready(output)) => outcome = (this.finish)(output),
+                Ok(Poll::Ready(output)) => (this.finish)(output),
                 Err(error) => return Poll::Ready(Contained::new(Err(error))),
             }
-        }
+        } else {
+            Err(JoinError::cancelled())
+        };
         let record = Live::of(this.live.as_mut()).record.clone();
         if let Err(payload) = panic::catch(|| this.live.set(None)) {
             outcome = after_failed_drop(outcome, payload, &record.info);
