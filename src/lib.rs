@@ -36,7 +36,7 @@
 //! | Stopping | [`signal`], [`EventLoopGroup::shutdown_gracefully`], [`until_shutdown`] |
 //! | Seeing what goes on | [`Metrics`], [`Stall`], [`EventLoopGroup::dump`] |
 //! | Testing | [`pipeline::TestChannel`], [`time::pause`], and `sim` with the feature of that name |
-//! | The Cargo features: hyper, rustls, quinn, and tokio's traits and runtime | [`interop`] |
+//! | The Cargo features: hyper, rustls, quinn, Prometheus, and tokio's traits and runtime | [`interop`] |
 //!
 //! The `docs` folder of the source has a guide, and pages for those who come from Netty or tokio.
 
@@ -66,8 +66,8 @@ mod table;
 pub mod time;
 
 pub use bootstrap::{
-    Bootstrap, Groups, Lease, Pool, PoolBuilder, PoolMetrics, Reusable, Runner, Server,
-    ServerBootstrap, ServerMetrics, run,
+    Bootstrap, Groups, Lease, Pool, PoolBuilder, PoolMetrics, ReadinessFlag, Reusable, Runner,
+    Server, ServerBootstrap, ServerMetrics, run,
 };
 pub use drain::{LoopReport, Shutdown, ShutdownReport};
 pub use event_loop::{EventLoop, Metrics, SpawnError, State};

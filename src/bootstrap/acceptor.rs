@@ -7,7 +7,6 @@
 
 use std::any::Any;
 use std::io;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -16,21 +15,22 @@ use std::time::Duration;
 use socket2::SockRef;
 
 use super::builder::{ServerBootstrap, ServerSettings};
-use super::connection::{BoxedHandler, ChildSetup, Handoff};
-use super::state::{Admission, Permit, ServerState};
+use super::dealer::{Dealer, Listening};
+use super::state::ServerState;
 use super::transport::ServerChannel;
-use crate::drain::PendingWork;
-use crate::event_loop::{LatchWait, TaskInfo};
+use crate::drain::{MayBring, PendingWork};
+use crate::event_loop::{LatchWait, TaskInfo, budget};
 use crate::group::Reservation;
 use crate::io_error::Doing;
 use crate::net::Registered;
-use crate::panic;
-use crate::sys::{ListenerKind, Socket, Unattached, descriptors};
+use crate::sys::{ListenerKind, Ready, Socket, Unattached, descriptors};
 use crate::task::NewTask;
 use crate::time::{self, Sleep};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(1);
 const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
+/// So that a flood cannot keep a listener from closing. Linux's largest backlog is 4,096 by default.
+const MOST_FROM_BACKLOG: usize = 65_536;
 
 /// Registers every listener on its loop, and only then starts the acceptors.
 pub(super) async fn start<C: ServerChannel>(
@@ -57,13 +57,13 @@ pub(super) async fn start<C: ServerChannel>(
         workers,
         settings.max_connections.unwrap_or(usize::MAX),
     );
-    let listening = Arc::new(Listening {
+    let open = Arc::new(OpenListeners {
         server: server.clone(),
-        admission: Admission::to(&server),
-        setup: Arc::new(settings.child.clone()),
-        _pending: server.drain.pending_work(),
-        settings,
+        _pending: (settings.boss.core().drain).pending_work(MayBring::Connections),
     });
+    let boss = settings.boss.core().drain.notices.clone();
+    let descriptor_limit = descriptors::limit().filter(|_| settings.max_connections.is_none());
+    let listening = Listening::new(&server, settings);
 
     let mut registered = Vec::new();
     for (listener, place) in listeners {
@@ -79,19 +79,18 @@ pub(super) async fn start<C: ServerChannel>(
         let event_loop = listener.info().event_loop().clone();
         let acceptor = AcceptTask::<C> {
             _attached: attached.take(),
+            open: open.clone(),
+            dealer: Dealer::new(&listening, &handler, listener.info()),
             listener,
-            handler: handler.duplicate(),
             stops: [
                 server.closing.wait(),
-                server.drain.begun.wait(),
-                listening.settings.boss.core().drain.begun.wait(),
+                server.drain.notices.begun.wait(),
+                boss.begun.wait(),
             ],
             backoff: None,
             next_backoff: FIRST_BACKOFF,
-            descriptor_limit: descriptors::limit()
-                .filter(|_| listening.settings.max_connections.is_none()),
+            descriptor_limit,
             recheck: None,
-            listening: listening.clone(),
         };
         NewTask::runtime(info.clone())
             .spawn(&event_loop, acceptor)
@@ -134,51 +133,19 @@ async fn on_living_loops<L>(
     Ok(living)
 }
 
-/// What a server holds for as long as any of its listeners is open.
-struct Listening {
-    server: Arc<ServerState>,
-    admission: Arc<Admission>,
-    /// Its handles keep the boss and the workers alive.
-    settings: ServerSettings,
-    setup: Arc<ChildSetup>,
-    _pending: PendingWork,
-}
-
-impl Listening {
-    fn lets_in(&self, mut peer: SocketAddr, permit: &mut Permit) -> bool {
-        peer.set_ip(peer.ip().to_canonical());
-        for allow in &self.settings.filters {
-            let allowed = panic::to_error("the accept filter", || Ok(allow(peer)));
-            match &allowed {
-                Ok(true) => {}
-                Ok(false) => self.server.note_filtered(),
-                Err(error) => self.server.refuse(error),
-            }
-            if !allowed.unwrap_or(false) {
-                return false;
-            }
-        }
-        let client = client_of(peer.ip(), self.settings.ipv6_prefix_len);
-        (self.settings.max_connections_per_ip)
-            .is_none_or(|limit| permit.count_against(client, limit))
-    }
-}
-
-/// The address that stands for all those which count as one client with `ip`.
-fn client_of(ip: IpAddr, ipv6_prefix_len: u8) -> IpAddr {
-    let host_bits = u128::MAX.checked_shr(ipv6_prefix_len.into()).unwrap_or(0);
-    match ip.to_canonical() {
-        IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits() & !host_bits).into(),
-        ipv4 => ipv4,
-    }
-}
-
 /// How many descriptors may be open, under the process's `limit`, before accepting pauses.
 fn usable_descriptors(limit: u64) -> u64 {
     limit - limit / 5
 }
 
-impl Drop for Listening {
+/// What a server holds for as long as any of its listeners is open.
+struct OpenListeners {
+    server: Arc<ServerState>,
+    /// Keeps the boss running until they have been emptied.
+    _pending: PendingWork,
+}
+
+impl Drop for OpenListeners {
     fn drop(&mut self) {
         self.server.closed.set();
     }
@@ -189,7 +156,8 @@ struct AcceptTask<C: ServerChannel> {
     /// Such as a socket file, to be cleaned up with the listener.
     _attached: Option<Box<dyn Any + Send>>,
     listener: Registered<Socket<C::Listener>>,
-    handler: BoxedHandler<C>,
+    dealer: Dealer<C>,
+    open: Arc<OpenListeners>,
     /// The server's closing, its drain and the boss's.
     stops: [LatchWait; 3],
     /// The pause after a failure to accept.
@@ -199,7 +167,6 @@ struct AcceptTask<C: ServerChannel> {
     descriptor_limit: Option<u64>,
     /// At the server's ceiling, when to look for a spare descriptor.
     recheck: Option<Sleep>,
-    listening: Arc<Listening>,
 }
 
 impl<C: ServerChannel> Unpin for AcceptTask<C> {}
@@ -213,7 +180,7 @@ impl<C: ServerChannel> AcceptTask<C> {
         }
         loop {
             let accept = || self.listener.poll(cx, C::Listener::poll_accept);
-            if let Some(accepted) = self.listening.server.poll_admit(cx.waker(), accept) {
+            if let Some(accepted) = self.open.server.poll_admit(cx.waker(), accept) {
                 return accepted;
             }
             let delay = self.next_backoff;
@@ -221,7 +188,7 @@ impl<C: ServerChannel> AcceptTask<C> {
             self.recheck = None;
             self.next_backoff = LONGEST_BACKOFF.min(delay * 2);
             if self.has_spare_descriptor() {
-                self.listening.server.raise_ceiling();
+                self.open.server.raise_ceiling();
             }
         }
     }
@@ -241,57 +208,31 @@ impl<C: ServerChannel> AcceptTask<C> {
             // The program may have raised the limit since it was read.
             self.descriptor_limit = descriptors::limit();
             if let Some(limit) = self.descriptor_limit.filter(is_short) {
-                self.listening.server.set_ceiling(limit);
+                self.open.server.set_ceiling(limit);
             }
         }
     }
 
-    fn hand_off(&mut self, accepted: C::Accepted) {
-        let mut permit = Permit(self.listening.admission.clone());
-        (self.next_backoff, self.recheck) = (FIRST_BACKOFF, None);
-        self.watch_descriptors(&accepted);
-        let listening = &*self.listening;
-        if let Some((socket, peer)) = C::inspect(&accepted)
-            && !listening.lets_in(*peer, &mut permit)
-        {
-            // A reset leaves nothing behind in the system, as a close would for a minute.
-            socket.reset_on_drop();
-            // The server's counts are right by the time that the peer sees the reset.
-            drop(permit);
-            return;
-        }
-        let choose = || match listening.settings.reuse_port {
-            true => Ok(Reservation::on(self.listener.info().event_loop())),
-            false => listening.settings.workers.reserve(),
-        };
-        // After a failure the socket is dropped last, so the refusal is counted before the peer sees it.
-        let prepared = panic::to_error("the chooser", choose).and_then(|place| {
-            let handler = panic::to_error("the handler's `clone`", || Ok(self.handler.duplicate()));
-            Ok((place, handler?))
-        });
-        let sent = match prepared {
-            Ok((place, handler)) => Handoff::<C> {
-                accepted,
-                listener: self.listener.info().local_addr(),
-                setup: listening.setup.clone(),
-                handler,
-                permit,
-            }
-            .send(place),
-            Err(error) => Err(error),
-        };
-        if let Err(error) = sent {
-            listening.server.refuse(&error);
-        }
+    /// Closing a listener would reset the clients in its backlog, which take themselves for connected.
+    /// They are all accepted now, so that it can close at once, and served as the limits allow.
+    fn empty_backlog(&mut self, cx: &mut Context<'_>) {
+        // The selector may not have told of the newest yet.
+        self.listener.info().announce(Ready::READ);
+        let accept = || budget::apart(|| self.listener.poll(cx, C::Listener::poll_accept)).0;
+        let backlog = std::iter::repeat_with(accept).take(MOST_FROM_BACKLOG);
+        let backlog = backlog
+            .filter(|polled| !matches!(polled, Poll::Ready(Err(error)) if has_gone(error)))
+            .map_while(|polled| match polled {
+                Poll::Ready(accepted) => accepted.ok(),
+                Poll::Pending => None,
+            })
+            .collect();
+        self.dealer.deal_backlog(backlog, cx);
     }
 
     fn recover(&mut self, error: &io::Error) {
-        let server = &self.listening.server;
-        // That one connection is gone. Any other cause, such as no descriptors, may last.
-        if matches!(
-            error.kind(),
-            io::ErrorKind::ConnectionAborted | io::ErrorKind::ConnectionReset
-        ) {
+        let server = &self.open.server;
+        if has_gone(error) {
             return;
         }
         if self.next_backoff == FIRST_BACKOFF {
@@ -306,6 +247,12 @@ impl<C: ServerChannel> AcceptTask<C> {
     }
 }
 
+/// Whether a failure to accept concerns one connection. Any other cause, such as no descriptors, may last.
+fn has_gone(error: &io::Error) -> bool {
+    use io::ErrorKind::{ConnectionAborted, ConnectionReset};
+    matches!(error.kind(), ConnectionAborted | ConnectionReset)
+}
+
 impl<C: ServerChannel> Future for AcceptTask<C> {
     type Output = ();
 
@@ -316,31 +263,15 @@ impl<C: ServerChannel> Future for AcceptTask<C> {
             .all(|stop| stop.poll_set(cx.waker()).is_pending())
         {
             match ready!(self.poll_accept(cx)) {
-                Ok(accepted) => self.hand_off(accepted),
+                Ok(accepted) => {
+                    (self.next_backoff, self.recheck) = (FIRST_BACKOFF, None);
+                    self.watch_descriptors(&accepted);
+                    self.dealer.deal(accepted);
+                }
                 Err(error) => self.recover(&error),
             }
         }
+        self.empty_backlog(cx);
         Poll::Ready(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ipv6_addresses_that_share_a_prefix_are_one_client() {
-        for (first, second, prefix_len, are_one) in [
-            ("2001:db8:0:1::1", "2001:db8:0:1:ffff::2", 64, true),
-            ("2001:db8:0:1::1", "2001:db8::1", 64, false),
-            ("2001:db8:0:1::1", "2001:db8::1", 48, true),
-            ("2001:db8::1", "2001:db8::", 128, false),
-            ("2001:db8::1", "fe80::1", 0, true),
-            ("::ffff:10.0.0.1", "::ffff:10.0.0.2", 64, false),
-            ("::ffff:10.0.0.1", "10.0.0.1", 64, true),
-        ] {
-            let client = |ip: &str| client_of(ip.parse().unwrap(), prefix_len);
-            assert_eq!(client(first) == client(second), are_one, "{first} {second}");
-        }
     }
 }

@@ -5,16 +5,21 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use pin_project_lite::pin_project;
 
-use super::state::Permit;
+use super::state::{Permit, ServerState};
 use super::transport::ServerChannel;
+use crate::event_loop::{EventLoop, Latch, Role, TaskInfo, Turns};
 use crate::group::Reservation;
 use crate::net::{Attribute, Channel, ChannelInfo, SocketOptions};
 use crate::panic::{self, Contained};
 use crate::sys::tcp::AcceptOptions;
-use crate::task::{Membership, NewTask, makes_large};
+use crate::task::{Membership, NewTask, Scope, makes_large};
+use crate::time;
+
+const LATECOMERS_GRACE: Duration = Duration::from_secs(1);
 
 /// What is done to each accepted socket before its handler sees it.
 #[derive(Clone)]
@@ -60,18 +65,19 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
     mut membership: Membership,
     call_handler: impl FnOnce() -> F,
 ) {
-    let (spec, worker) = (
+    let (new_task, worker) = (
         NewTask::runtime(permit.0.task_info.clone()),
         info.event_loop().clone(),
     );
     info.begin_serving();
+    let subject = info.as_subject();
     let connection = ConnectionTask {
         handler: Some(membership.enter(call_handler)),
         info,
         permit,
     };
     // A worker refuses this only when it is dropping all its tasks anyway.
-    spec.spawn_in_scope(&worker, membership, connection);
+    new_task.spawn_in_scope(&worker, membership, Some(subject), connection);
 }
 
 /// An accepted socket on its way to a worker.
@@ -86,10 +92,14 @@ pub(super) struct Handoff<C: ServerChannel> {
 impl<C: ServerChannel> Handoff<C> {
     pub(super) fn send(self, place: Reservation) -> io::Result<()> {
         let (worker, server) = (place.event_loop().clone(), &self.permit.0);
-        let spec = NewTask::runtime(server.task_info.clone());
-        let membership = server.scope.clone().join(&worker);
+        let new_task = NewTask::runtime(server.task_info.clone()).with_role(Role::ForHandler);
+        let scope = match server.drain.has_begun() {
+            true => scope_for_latecomer(server, &worker),
+            false => server.scope.clone(),
+        };
+        let membership = scope.join(&worker);
         let arrival = async move { self.arrive(place, membership) };
-        Ok(spec.spawn(&worker, arrival).detach()?)
+        Ok(new_task.spawn(&worker, arrival).detach()?)
     }
 
     fn arrive(self, place: Reservation, membership: Membership) {
@@ -117,6 +127,22 @@ impl<C: ServerChannel> Handoff<C> {
     }
 }
 
+/// A client from the backlog would be sent away before its first request had been read. So it gets a
+/// scope of its own, which is told of the drain a moment later.
+#[cold]
+fn scope_for_latecomer(server: &ServerState, worker: &EventLoop) -> Arc<Scope> {
+    let (told, turns) = (Arc::<Latch>::default(), server.drain.notices.turns.clone());
+    let scope = Scope::new(Turns::one(told.clone()), server.scope.members.clone());
+    let grace = LATECOMERS_GRACE.min(server.drain.times.fifth());
+    let timer = TaskInfo::here().named("a late client's turn");
+    NewTask::runtime(timer.in_background()).spawn(worker, async move {
+        time::sleep(grace).await;
+        turns.for_caller().await;
+        told.set();
+    });
+    scope
+}
+
 pin_project! {
     /// Runs the handler, and then waits for the connection's ending. The permit is kept until then.
     struct ConnectionTask<F> {
@@ -124,6 +150,16 @@ pin_project! {
         handler: Option<F>,
         info: ChannelInfo,
         permit: Permit,
+    }
+
+    impl<F> PinnedDrop for ConnectionTask<F> {
+        fn drop(this: Pin<&mut Self>) {
+            let mut this = this.project();
+            this.handler.set(None);
+            if let Some(reason) = this.info.close_reason() {
+                this.permit.count_close(reason);
+            }
+        }
     }
 }
 
@@ -149,7 +185,11 @@ impl<F: Future<Output = io::Result<()>>> Future for ConnectionTask<F> {
                 }
             }
         }
-        info.poll_served(cx.waker())
+        ready!(info.poll_served(cx.waker()));
+        if info.was_hurried_out() {
+            this.permit.0.note_hurried_out(info);
+        }
+        Poll::Ready(())
     }
 }
 

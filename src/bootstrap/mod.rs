@@ -10,6 +10,8 @@ mod bind_unix;
 mod builder;
 mod client;
 mod connection;
+mod dealer;
+mod leaving;
 mod pool;
 mod run;
 mod server;
@@ -18,6 +20,9 @@ mod transport;
 
 pub use builder::ServerBootstrap;
 pub use client::Bootstrap;
+pub use leaving::ReadinessFlag;
+#[cfg(feature = "prometheus")]
+pub(crate) use pool::PoolCounters;
 pub use pool::{Lease, Pool, PoolBuilder, PoolMetrics, Reusable};
 pub use run::{Groups, Runner, run};
 pub use server::Server;

@@ -19,7 +19,7 @@ use std::{fmt, io};
 use futures_io::AsyncRead;
 
 use crate::event_loop::clock::after;
-use crate::event_loop::{EventLoop, Latch, TaskInfo, budget, local};
+use crate::event_loop::{Counter, EventLoop, Latch, TaskInfo, budget, local};
 use crate::io_error::timed_out;
 use crate::net::Channel;
 use crate::sys::Serial;
@@ -55,7 +55,7 @@ type Connecting<C> = Pin<Box<dyn Future<Output = io::Result<C>>>>;
 /// ```
 ///
 /// An idle connection is watched, and dropped when it [breaks](Reusable), at its timeout or age, or
-/// when the loop's group begins to shut down. During that shutdown, work in hand can still acquire.
+/// once a shutdown of the loop's group is done with its connections. Tasks can still acquire after that.
 /// A server may close a connection while a request is on its way, which no pool can know: if the
 /// lease [is reused](Lease::is_reused) and the request is safe to repeat, try again.
 pub struct Pool<K, C>(Rc<PoolState<K, C>>);
@@ -150,7 +150,7 @@ impl<K, C> PoolBuilder<K, C> {
             limits: self.limits,
             destinations: RefCell::default(),
             serial: Cell::new(0),
-            metrics: RefCell::default(),
+            counters: Arc::default(),
             dropped: Arc::default(),
         }))
     }
@@ -217,9 +217,10 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
                 limits.acquire
             )))
         });
-        let mut metrics = self.0.metrics.borrow_mut();
-        metrics.reused += u64::from(lease.as_ref().is_ok_and(|lease| lease.is_reused));
-        metrics.failed += u64::from(lease.is_err());
+        match &lease {
+            Ok(lease) => self.0.counters.reused.add(lease.is_reused.into()),
+            Err(_) => self.0.counters.failed.add(1),
+        }
         lease
     }
 
@@ -274,7 +275,7 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
     ) {
         let mut stops = [
             self.0.dropped.wait(),
-            self.0.event_loop.shutting_down().wait(),
+            self.0.event_loop.notices().tasks.wait(),
         ];
         let connected = poll_fn(move |cx| {
             match stops
@@ -296,13 +297,36 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
 
     /// Reads the pool's counters.
     pub fn metrics(&self) -> PoolMetrics {
-        let mut metrics = self.0.metrics.borrow().clone();
-        for destination in self.0.destinations.borrow().values() {
-            metrics.idle += destination.idle.len() as u64;
-            metrics.in_use += destination.permits as u64;
-            metrics.waiting += destination.waiters.len() as u64;
+        self.0.counters.read()
+    }
+
+    #[cfg(feature = "prometheus")]
+    pub(crate) fn counters(&self) -> (&EventLoop, &Arc<PoolCounters>) {
+        (&self.0.event_loop, &self.0.counters)
+    }
+}
+
+/// A pool's metrics, for any thread to read.
+#[derive(Default)]
+pub(crate) struct PoolCounters {
+    /// The sums of [`Destination::sizes`].
+    sizes: [Counter; 3],
+    connected: Counter,
+    reused: Counter,
+    failed: Counter,
+}
+
+impl PoolCounters {
+    pub(crate) fn read(&self) -> PoolMetrics {
+        let [idle, in_use, waiting] = self.sizes.each_ref().map(Counter::get);
+        PoolMetrics {
+            idle,
+            in_use,
+            waiting,
+            connected: self.connected.get(),
+            reused: self.reused.get(),
+            failed: self.failed.get(),
         }
-        metrics
     }
 }
 
@@ -449,7 +473,7 @@ struct PoolState<K, C> {
     destinations: RefCell<HashMap<K, Destination<C>>>,
     /// Numbers the callers and the idle connections, in order.
     serial: Cell<u64>,
-    metrics: RefCell<PoolMetrics>,
+    counters: Arc<PoolCounters>,
     /// Ends the connects that go on in the background.
     dropped: Arc<Latch>,
 }
@@ -461,6 +485,13 @@ struct Destination<C> {
     /// Callers that are connecting, and wait for a second permit that comes with an idle connection.
     connecting: BTreeMap<u64, Option<Waker>>,
     idle: BTreeMap<u64, IdleConnection<C>>,
+}
+
+impl<C> Destination<C> {
+    /// How many connections are idle, how many are in use, and how many callers wait.
+    fn sizes(&self) -> [u64; 3] {
+        [self.idle.len(), self.permits, self.waiters.len()].map(|size| size as u64)
+    }
 }
 
 struct Pooled<C> {
@@ -507,7 +538,16 @@ impl<K: Hash + Eq + Clone, C> PoolState<K, C> {
                 idle: BTreeMap::new(),
             }),
         };
-        let result = change(destination);
+        let (before, result) = (destination.sizes(), change(destination));
+        for ((sum, before), after) in self
+            .counters
+            .sizes
+            .iter()
+            .zip(before)
+            .zip(destination.sizes())
+        {
+            sum.add(after.wrapping_sub(before));
+        }
         if destination.permits == 0
             && destination.connecting.is_empty()
             && destination.idle.is_empty()
@@ -540,13 +580,13 @@ impl<K, C> Drop for PoolState<K, C> {
     }
 }
 
-/// Drops an idle connection when it breaks or expires, or when a shutdown begins.
+/// Drops an idle connection when it breaks or expires, or when a shutdown tells the tasks.
 async fn watch<K, C>(pool: Weak<PoolState<K, C>>, key: K, serial: u64, expires: Instant)
 where
     K: Hash + Eq + Clone,
     C: Reusable,
 {
-    let mut shutting_down = local::require("a `Pool`").handle.shutting_down().wait();
+    let mut shutting_down = local::require("a `Pool`").handle.notices().tasks.wait();
     let mut expiry = pin!(time::sleep_until(expires));
     poll_fn(|cx| {
         let pool = pool.upgrade();
@@ -632,7 +672,7 @@ impl<K: Hash + Eq + Clone, C> PoolPermit<K, C> {
     fn lease_new(self, connection: C) -> Lease<K, C> {
         static CONNECTIONS: Serial = Serial::new();
         if let Some(pool) = self.pool.upgrade() {
-            pool.metrics.borrow_mut().connected += 1;
+            pool.counters.connected.add(1);
         }
         let (born, number) = (time::now(), CONNECTIONS.next());
         self.lease(

@@ -1,19 +1,21 @@
 //! A server's `main`: set up, wait for a reason to stop, and drain.
 
 use std::future::poll_fn;
-use std::io;
 use std::panic::resume_unwind;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use super::builder::ServerBootstrap;
-use crate::drain::{self, Drain, LoopReport, ShutdownReport, Workload};
+use super::leaving::{self, Lifecycle, ReadinessFlag};
+use crate::drain::{LoopReport, ShutdownReport};
 use crate::event_loop::{EventLoop, LatchWait, TaskInfo, local};
 use crate::group::EventLoopGroup;
 use crate::panic::{self, Payload};
 use crate::signal::{self, ShutdownSignal};
+use crate::sync::lock;
 use crate::sys::{self, Backend};
 use crate::task;
 
@@ -24,10 +26,15 @@ use crate::task;
 ///    [`signal::shutdown`] does.
 /// 2. It runs `set_up` on the calling thread, which is a loop as under [`block_on`](crate::block_on).
 ///    That should return once it has bound its servers. What it returns is kept until the end.
-/// 3. It waits for a signal, for a loop to die, or for somebody to shut either group down. A signal
-///    or a death that comes during `set_up` drops it.
-/// 4. It **always** drains, after an error or a panic in `set_up` too: the boss, the workers, and
-///    then the tasks that were spawned on the calling thread, which share the workers' timeout.
+/// 3. It waits for a signal, for [`Groups::stop`], for a loop to die, or for somebody to shut either group down.
+///    A signal or a death that comes during `set_up` drops it.
+/// 4. It leaves: [readiness](Groups::readiness) turns false, and it goes on accepting for the
+///    [delay](Runner::leaving_delay) and the [hooks](Groups::before_drain), if you have set any.
+/// 5. It **always** drains, after an error or a panic in `set_up` too, in the
+///    [steps](EventLoopGroup::shutdown_gracefully) of the workers. The boss and the tasks that were spawned on the calling
+///    thread are told with the workers' tasks, so handlers can use them to the end.
+///
+/// With the default settings, steps 4 and 5 take at most 29 s.
 ///
 /// ```no_run
 /// use futures::AsyncWriteExt;
@@ -44,8 +51,9 @@ use crate::task;
 /// # Errors
 ///
 /// Returns the error of `set_up`, or of step 1. Otherwise it fails if the drain was not
-/// [clean](ShutdownReport::is_clean): with the kind `Other` if a loop died, and else `TimedOut`.
-/// That error holds the [`ShutdownReport`], which `io::Error::downcast` gives back.
+/// [clean](ShutdownReport::is_clean): with the kind `Other` if a loop died or a clean-up failed, and else `TimedOut`.
+/// That error holds the [`ShutdownReport`], which `io::Error::downcast` gives back, and
+/// [`Runner::run_with_report`] gives a clean one too.
 /// After a clean drain it fails with `Interrupted` if a signal has cut `set_up` short.
 ///
 /// # Panics
@@ -60,10 +68,11 @@ pub fn run<T, E: From<io::Error>>(
 }
 
 /// The groups that [`run`] has made, or was given.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Groups {
     boss: EventLoopGroup,
     workers: EventLoopGroup,
+    lifecycle: Arc<Lifecycle>,
 }
 
 impl Groups {
@@ -77,9 +86,66 @@ impl Groups {
         &self.boss
     }
 
-    /// The group that serves. To end [`run`] from the program, start this group's shutdown.
+    /// The group that serves. Its shutdown ends [`run`] too, with no leaving delay.
     pub fn workers(&self) -> &EventLoopGroup {
         &self.workers
+    }
+
+    /// The flag for a health route to read.
+    pub fn readiness(&self) -> ReadinessFlag {
+        ReadinessFlag(self.lifecycle.clone())
+    }
+
+    /// Ends [`run`] as SIGTERM would, from any thread. During the set-up it waits for that to return.
+    pub fn stop(&self) {
+        self.lifecycle.leaving.set();
+    }
+
+    /// Has `hook` run on the calling loop when the server begins to leave, while it still accepts: to
+    /// take it out of a registry, say.
+    ///
+    /// The drain waits for the hooks during the [leaving delay](Runner::leaving_delay), and for at least a fifth
+    /// of the workers' timeout. A hook's error or panic is in the report, and fails `run`.
+    ///
+    /// # Panics
+    ///
+    /// Panics if the calling thread runs no loop.
+    #[track_caller]
+    pub fn before_drain(&self, hook: impl AsyncFnOnce() -> io::Result<()> + 'static) {
+        self.lifecycle.before_drain(hook);
+    }
+
+    /// Has `hook` run on the calling loop once the connections and tasks have ended or have been cut: to
+    /// flush what they have shared, say.
+    ///
+    /// It is one of the workers' [clean-ups](crate::LoopLocal::with_clean_up), which run the newest first.
+    /// Its error or panic is in the report, and fails `run`.
+    ///
+    /// ```
+    /// loopgroup::run(async |groups| {
+    ///     groups.before_drain(async || Ok(println!("leaving the registry")));
+    ///     groups.after_drain(async || Ok(println!("flushing the last spans")));
+    ///     groups.stop();
+    ///     std::io::Result::Ok(())
+    /// })?;
+    /// # std::io::Result::Ok(())
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// Panics if the calling thread runs no loop.
+    #[track_caller]
+    pub fn after_drain(&self, hook: impl AsyncFnOnce() -> io::Result<()> + 'static) {
+        leaving::after_drain(&self.workers.core().drain, hook);
+    }
+}
+
+impl fmt::Debug for Groups {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Groups")
+            .field("boss", &self.boss)
+            .field("workers", &self.workers)
+            .finish_non_exhaustive()
     }
 }
 
@@ -105,6 +171,7 @@ pub struct Runner {
     backend: Option<Backend>,
     tokio_task: Option<TaskInfo>,
     keeps_descriptor_limit: bool,
+    leaving_delay: Duration,
 }
 
 impl Runner {
@@ -145,6 +212,14 @@ impl Runner {
         self
     }
 
+    /// How long the server goes on accepting after a signal, while its [readiness](Groups::readiness) is
+    /// false. Make it long enough for your balancer to notice. There is none by default, and it comes
+    /// on top of the shutdown's timeouts.
+    pub fn leaving_delay(mut self, delay: Duration) -> Self {
+        self.leaving_delay = delay;
+        self
+    }
+
     /// Lets crates written for tokio run in the set-up and on the workers. A group of your own
     /// must have been built [`with_tokio`](crate::GroupBuilder::with_tokio) to be the workers.
     #[cfg(feature = "tokio-runtime")]
@@ -160,28 +235,73 @@ impl Runner {
         self,
         set_up: impl AsyncFnOnce(&Groups) -> Result<T, E>,
     ) -> Result<(), E> {
+        let (report, is_set_up) = self.serve_and_drain(set_up)?;
+        if report.loops().iter().any(LoopReport::has_failed) {
+            Err(io::Error::other(report).into())
+        } else if !report.is_clean() {
+            Err(io::Error::new(io::ErrorKind::TimedOut, report).into())
+        } else {
+            Ok(check_set_up(is_set_up)?)
+        }
+    }
+
+    /// As [`run`](Self::run), but gives the report of the drain, whether that was
+    /// [clean](ShutdownReport::is_clean) or not.
+    ///
+    /// ```
+    /// let report = loopgroup::Runner::new().run_with_report(async |groups| {
+    ///     groups.stop();
+    ///     std::io::Result::Ok(())
+    /// })?;
+    /// println!("{report}");
+    /// assert!(report.is_clean());
+    /// # std::io::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn run_with_report<T, E: From<io::Error>>(
+        self,
+        set_up: impl AsyncFnOnce(&Groups) -> Result<T, E>,
+    ) -> Result<ShutdownReport, E> {
+        let (report, is_set_up) = self.serve_and_drain(set_up)?;
+        check_set_up(is_set_up)?;
+        Ok(report)
+    }
+
+    /// Also returns whether the set-up has returned, and was not interrupted.
+    #[track_caller]
+    fn serve_and_drain<T, E: From<io::Error>>(
+        self,
+        set_up: impl AsyncFnOnce(&Groups) -> Result<T, E>,
+    ) -> Result<(ShutdownReport, bool), E> {
         local::forbid("`run`", "call it from `main`");
         if !self.keeps_descriptor_limit {
             sys::descriptors::raise_limit();
         }
         let (tokio_task, backend) = (self.tokio_task.clone(), self.backend);
+        let (delay, has_own_boss) = (self.leaving_delay, self.boss.is_some());
         let groups = self.into_groups()?;
         let outcome = task::try_block_on(tokio_task, backend, async {
-            let mut stop = None;
+            let here = local::require("`run`").handle.clone();
+            let workers = &groups.workers.core().drain;
+            *lock(&workers.guest) = Some(here.clone());
+            let _told_with_theirs = [&here.notices().begun, &here.notices().tasks]
+                .map(|notice| notice.follow(&workers.notices.tasks));
+
+            let (set_up, mut stop) = (task::Deferred::new(|| set_up(&groups)), None);
             let served = match StopReasons::watch(&groups) {
-                Ok(reasons) => {
-                    serve(
-                        stop.insert(reasons),
-                        task::Deferred::new(|| set_up(&groups)),
-                    )
-                    .await
-                }
+                Ok(reasons) => serve(stop.insert(reasons), &groups.lifecycle, set_up).await,
                 Err(error) => Ok(Err(error.into())),
             };
-            let drained = drain(&groups).await;
-            served.map(|served| served.and_then(|kept| Ok(drained.and(finished(kept))?)))
+            let began = sys::now();
+            leave(&groups, delay).await;
+            let reports = drain(&groups, &here, has_own_boss).await;
+            let is_set_up = served.map(|served| served.map(|kept| kept.is_some()));
+            (is_set_up, began, here, reports)
         });
-        outcome?.unwrap_or_else(|payload| resume_unwind(payload))
+        let (is_set_up, began, here, reports) = outcome?;
+        let report = final_report(began, &here, reports);
+        let is_set_up = is_set_up.unwrap_or_else(|payload| resume_unwind(payload))?;
+        Ok((report, is_set_up))
     }
 
     fn into_groups(self) -> io::Result<Groups> {
@@ -191,9 +311,12 @@ impl Runner {
         };
         let boss = builder().name("boss").size(1);
         let workers = builder().name("worker").tokio_task(self.tokio_task.clone());
+        let boss = self.boss.map_or_else(|| boss.build(), Ok)?;
+        let workers = self.workers.map_or_else(|| workers.build(), Ok)?;
         let groups = Groups {
-            boss: self.boss.map_or_else(|| boss.build(), Ok)?,
-            workers: self.workers.map_or_else(|| workers.build(), Ok)?,
+            lifecycle: Arc::new(Lifecycle::new(&workers.core().drain)),
+            boss,
+            workers,
         };
         if self.tokio_task.is_some() && !groups.workers.core().has_tokio() {
             return Err(crate::io_error::invalid(
@@ -210,6 +333,7 @@ struct StopReasons {
     signal: ShutdownSignal,
     deaths: [LatchWait; 2],
     shutdowns: [LatchWait; 2],
+    stop: LatchWait,
 }
 
 impl StopReasons {
@@ -218,7 +342,8 @@ impl StopReasons {
         Ok(Self {
             signal: signal::shutdown()?,
             deaths: both.map(|group| group.first_death()),
-            shutdowns: both.map(|group| group.drain.begun.wait()),
+            shutdowns: both.map(|group| group.drain.notices.begun.wait()),
+            stop: groups.lifecycle.leaving.wait(),
         })
     }
 
@@ -226,20 +351,22 @@ impl StopReasons {
     /// The set-up is told through `shutting_down`, and the drain begins once it has returned.
     fn poll(&mut self, cx: &mut Context<'_>, is_set_up: bool) -> Poll<()> {
         let mut is_set = |latch: &mut LatchWait| latch.poll_set(cx.waker()).is_ready();
-        let is_shut_down = self.shutdowns.iter_mut().any(&mut is_set);
-        if is_shut_down {
-            local::with(|local| local.handle.shutting_down().set());
+        let [boss, workers] = self.shutdowns.each_mut().map(&mut is_set);
+        let is_stopped = is_set(&mut self.stop);
+        if !is_set_up && !workers && (boss || is_stopped) {
+            local::with(|local| local.handle.notices().tell_all());
         }
-        if (is_shut_down && is_set_up) || self.deaths.iter_mut().any(is_set) {
+        if is_set_up && (boss || workers || is_stopped) || self.deaths.iter_mut().any(is_set) {
             return Poll::Ready(());
         }
         Pin::new(&mut self.signal).poll(cx)
     }
 }
 
-/// Resolves when it is time to drain. `None` stands for a set-up that was interrupted.
+/// Resolves when it is time to leave. `None` stands for a set-up that was interrupted.
 async fn serve<T, E>(
     stop: &mut StopReasons,
+    lifecycle: &Lifecycle,
     set_up: impl Future<Output = Result<T, E>>,
 ) -> Result<Result<Option<T>, E>, Payload> {
     let mut set_up = Box::pin(Some(set_up));
@@ -250,75 +377,71 @@ async fn serve<T, E>(
     let outcome = outcome.await;
     panic::contain("a destructor in the set-up", || drop(set_up));
     if matches!(outcome, Ok(Ok(Some(_)))) {
+        lifecycle.set_up.set();
         poll_fn(|cx| stop.poll(cx, true)).await;
     }
     outcome
 }
 
-fn finished<T>(set_up: Option<T>) -> io::Result<()> {
+fn check_set_up(has_returned: bool) -> io::Result<()> {
     let cause = "a signal came before the set-up had returned, and cut it short: \
         spawn what is to go on running, and do not await it there";
     let interrupted = || io::Error::new(io::ErrorKind::Interrupted, cause);
-    set_up.map(drop).ok_or_else(interrupted)
+    has_returned.then_some(()).ok_or_else(interrupted)
 }
 
-async fn drain(groups: &Groups) -> io::Result<()> {
-    let event_loop = local::check("`run`")?;
-    event_loop.shutting_down().set();
-    let boss = groups.boss.shutdown_gracefully().await;
-    let (began, timeout) = (sys::now(), groups.workers.core().drain.timeout);
-    let workers = groups.workers.shutdown_gracefully().await;
+/// There is nothing to wait for once the listeners have closed, and no delay for a server that was never ready.
+async fn leave(groups: &Groups, delay: Duration) {
+    let (lifecycle, workers) = (&groups.lifecycle, &groups.workers.core().drain);
+    let delay = delay * u32::from(lifecycle.set_up.is_set());
+    let mut left = pin!(lifecycle.leave(delay, workers.times.fifth()));
+    let mut shutdowns =
+        [&groups.boss, &groups.workers].map(|it| it.core().drain.notices.begun.wait());
+    poll_fn(|cx| {
+        let (has_left, waker) = (left.as_mut().poll(cx).is_ready(), cx.waker());
+        match has_left || (shutdowns.iter_mut()).any(|it| it.poll_set(waker).is_ready()) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        }
+    })
+    .await;
+}
 
-    let drain = Drain::new("the loop of `run`".to_owned(), timeout, Duration::ZERO);
-    let time_left = timeout.saturating_sub(sys::now() - began);
-    let main = drain::shut_down(Arc::new(MainLoop { drain, event_loop }), time_left).await;
-
-    let has_death = |report: &ShutdownReport| {
-        let mut loops = report.loops().iter();
-        loops.any(|it| it.event_loop().cause_of_death().is_some())
+async fn drain(groups: &Groups, here: &EventLoop, has_own_boss: bool) -> Vec<ShutdownReport> {
+    let (boss, drain) = (&groups.boss, &groups.workers.core().drain);
+    let time_left = || {
+        let deadline = drain.notices.deadline().expect("the drain has begun");
+        deadline.saturating_duration_since(sys::now())
     };
-    let unclean = [workers, boss, main]
-        .into_iter()
-        .filter(|it| !it.is_clean());
-    match unclean.min_by_key(|report| !has_death(report)) {
-        None => Ok(()),
-        Some(report) if has_death(&report) => Err(io::Error::other(report)),
-        Some(report) => Err(io::Error::new(io::ErrorKind::TimedOut, report)),
+    let workers = groups.workers.shutdown_gracefully();
+    drain.notices.tasks.wait().await;
+    let boss = (!Arc::ptr_eq(boss.core(), groups.workers.core())).then(|| match has_own_boss {
+        true => boss.shutdown_gracefully(),
+        false => boss.shutdown_within(time_left().max(drain.times.fifth())),
+    });
+    let mut reports = vec![workers.await];
+    if let Some(boss) = boss {
+        reports.push(boss.await);
     }
+    // The workers have waited for this loop's tasks, unless one of those has awaited the workers.
+    poll_fn(|cx| {
+        if here.shared.counters.foreground.live() == 0 || time_left().is_zero() {
+            return Poll::Ready(());
+        }
+        local::retry_later(cx.waker());
+        Poll::Pending
+    })
+    .await;
+    here.notices().set_deadline(sys::now() + time_left());
+    reports
 }
 
-/// The tasks of the calling thread's loop. What is left of them is dropped when `run` returns.
-struct MainLoop {
-    drain: Drain,
-    event_loop: EventLoop,
-}
-
-impl Workload for MainLoop {
-    fn drain(&self) -> &Drain {
-        &self.drain
+/// The groups have logged their parts. `here` has ended, and dropped what was left of its tasks.
+fn final_report(began: Instant, here: &EventLoop, groups: Vec<ShutdownReport>) -> ShutdownReport {
+    let own = [LoopReport::of_shutdown(here, Vec::new())].into_iter();
+    let own = ShutdownReport::new("`run`".to_owned(), sys::now() - began, own);
+    if !own.is_clean() {
+        log!(warn, "{own}");
     }
-
-    fn loops(&self) -> Vec<EventLoop> {
-        vec![self.event_loop.clone()]
-    }
-
-    fn includes_caller(&self) -> bool {
-        false
-    }
-
-    fn idle_generation(&self) -> Option<u64> {
-        (self.event_loop.shared.counters.foreground.live() == 0).then_some(0)
-    }
-
-    fn cut(&self) {}
-
-    fn is_finished_on(&self, _: &EventLoop) -> bool {
-        true
-    }
-
-    fn leftovers(&self, event_loop: &EventLoop) -> LoopReport {
-        let mut tasks = event_loop.shared.tasks.listed();
-        tasks.retain(|task| !task.is_background());
-        LoopReport::new(event_loop, tasks)
-    }
+    groups.into_iter().fold(own, ShutdownReport::joined_with)
 }

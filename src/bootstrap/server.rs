@@ -33,7 +33,8 @@ impl<A: Clone> Server<A> {
 }
 
 impl<A> Server<A> {
-    /// Stops listening, now, and returns [`closed`](Self::closed). Open connections go on.
+    /// Stops listening, now, and returns [`closed`](Self::closed). Open connections go on, and the
+    /// clients in the backlog are served too.
     pub fn close(&self) -> Closed {
         self.state.closing.set();
         self.closed()
@@ -46,12 +47,12 @@ impl<A> Server<A> {
 
     /// Drains this server alone, starting now, while its groups go on.
     ///
-    /// It stops listening, and [`shutting_down`](crate::shutting_down) resolves in its handlers, so
+    /// It takes the clients in its backlog and stops listening. [`shutting_down`](crate::shutting_down) resolves in its handlers, so
     /// that pipelines finish and close. The shutdown ends when the last handler has returned.
     /// Those that are left at the workers' [timeout](crate::GroupBuilder::shutdown_timeout) are
     /// dropped and reported. Tasks that handlers have spawned are neither waited for nor dropped.
     pub fn shutdown_gracefully(&self) -> Shutdown {
-        self.shutdown_within(self.state.drain.timeout)
+        self.shutdown_within(self.state.drain.times.total())
     }
 
     /// [`shutdown_gracefully`](Self::shutdown_gracefully) with another timeout.
@@ -62,6 +63,12 @@ impl<A> Server<A> {
     /// Reads the server's counters.
     pub fn metrics(&self) -> ServerMetrics {
         self.state.metrics()
+    }
+
+    #[cfg(feature = "prometheus")]
+    pub(crate) fn metrics_reader(&self) -> impl Fn() -> Option<ServerMetrics> + Send + use<A> {
+        let state = Arc::downgrade(&self.state);
+        move || Some(state.upgrade()?.metrics())
     }
 }
 

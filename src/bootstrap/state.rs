@@ -5,12 +5,14 @@ use std::io;
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::task::{Poll, Waker};
 
 use crate::drain::{Drain, LoopReport, Workload};
-use crate::event_loop::{EventLoop, Latch, TaskInfo};
+use crate::event_loop::{CLOSE_REASONS, Cut, EventLoop, Latch, TaskInfo};
 use crate::group::Loops;
-use crate::sync::{Mutex, lock};
+use crate::net::{ChannelInfo, CloseReason};
+use crate::sync::{Mutex, Ordering, lock};
 use crate::task::Scope;
 
 /// What a [`Server`](crate::Server) has done so far and holds now.
@@ -31,13 +33,22 @@ pub struct ServerMetrics {
     /// Accepted connections that were turned away for the
     /// [limit on their address](crate::ServerBootstrap::max_connections_per_ip).
     pub over_ip_limit: u64,
+    closes: [u64; CLOSE_REASONS],
+}
+
+impl ServerMetrics {
+    /// Connections so far that have closed for `reason`. One that its handler has passed on to
+    /// another task counts only in its [loop's metrics](crate::Metrics::closes).
+    pub fn closes(&self, reason: CloseReason) -> u64 {
+        self.closes[reason as usize]
+    }
 }
 
 pub(super) struct ServerState {
     pub(super) address: String,
     /// How each connection's task is named.
     pub(super) task_info: TaskInfo,
-    workers: Arc<Loops>,
+    pub(super) workers: Arc<Loops>,
     /// A child of the workers' drain.
     pub(super) drain: Arc<Drain>,
     /// The connections' tasks.
@@ -48,6 +59,7 @@ pub(super) struct ServerState {
     pub(super) closed: Arc<Latch>,
     max_connections: usize,
     counts: Mutex<ServerCounts>,
+    closes: [AtomicU64; CLOSE_REASONS],
 }
 
 #[derive(Default)]
@@ -71,17 +83,18 @@ impl ServerState {
         workers: &Arc<Loops>,
         max_connections: usize,
     ) -> Arc<Self> {
-        let drain = workers.drain.child(format!("the server on {address}"));
+        let (drain, handlers) = workers.drain.for_server(format!("the server on {address}"));
         Arc::new(Self {
             task_info: handler.named(format!("connection on {address}")),
             address,
             workers: workers.clone(),
-            scope: Scope::new(drain.begun.clone(), drain.clone().into()),
+            scope: Scope::new(drain.notices.turns.clone(), handlers),
             drain,
             closing: Arc::default(),
             closed: Arc::default(),
             max_connections,
             counts: Mutex::default(),
+            closes: Default::default(),
         })
     }
 
@@ -161,17 +174,31 @@ impl ServerState {
         );
     }
 
+    /// The connection's handler has ended by itself, but a drain has made it give up its output.
+    pub(super) fn note_hurried_out(&self, connection: &ChannelInfo) {
+        let worker = connection.event_loop();
+        self.scope.members.note_cut(worker);
+        if self.workers.drain.has_begun() {
+            let work = connection.as_subject().describe();
+            (worker.shared.tasks).note_cut(self.task_info.clone().doing(Some(work)));
+        }
+    }
+
     pub(super) fn note_filtered(&self) {
         lock(&self.counts).metrics.filtered += 1;
     }
 
     pub(super) fn metrics(&self) -> ServerMetrics {
-        lock(&self.counts).metrics.clone()
+        let counts = lock(&self.counts).metrics.clone();
+        ServerMetrics {
+            closes: (self.closes.each_ref()).map(|count| count.load(Ordering::Relaxed)),
+            ..counts
+        }
     }
 }
 
 impl Workload for ServerState {
-    fn drain(&self) -> &Drain {
+    fn drain(&self) -> &Arc<Drain> {
         &self.drain
     }
 
@@ -180,23 +207,31 @@ impl Workload for ServerState {
     }
 
     fn includes_caller(&self) -> bool {
-        Scope::current().is_some_and(|scope| Arc::ptr_eq(&scope, &self.scope))
+        Scope::current().is_some_and(|scope| Arc::ptr_eq(&scope.members, &self.scope.members))
     }
 
-    fn idle_generation(&self) -> Option<u64> {
-        self.scope.is_empty().then_some(0)
+    fn includes(&self, connection: &TaskInfo) -> bool {
+        connection.is(&self.task_info)
     }
 
-    fn cut(&self) {
-        self.scope.abort(&self.loops());
+    fn loops_with_tasks(&self) -> Vec<EventLoop> {
+        Vec::new()
+    }
+
+    fn cut(&self, _: Cut) {
+        self.stop();
+    }
+
+    fn stop(&self) {
+        self.scope.members.abort(&self.loops());
     }
 
     fn is_finished_on(&self, worker: &EventLoop) -> bool {
-        self.scope.counts_on(worker).live == 0
+        self.scope.members.counts_on(worker).live == 0
     }
 
     fn leftovers(&self, worker: &EventLoop) -> LoopReport {
-        let counts = self.scope.counts_on(worker);
+        let counts = self.scope.members.counts_on(worker);
         let tasks = |count| vec![self.task_info.clone(); count];
         let report = LoopReport::new(worker, tasks(counts.cut));
         match counts.live {
@@ -232,6 +267,10 @@ impl Deref for Admission {
 }
 
 impl Permit {
+    pub(super) fn count_close(&self, reason: CloseReason) {
+        self.0.closes[reason as usize].fetch_add(1, Ordering::Relaxed);
+    }
+
     /// Counts the connection against `ip` too. Returns `false` if that has `limit` already.
     pub(super) fn count_against(&mut self, ip: IpAddr, limit: usize) -> bool {
         let server = self.0.server.clone();

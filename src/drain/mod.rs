@@ -9,7 +9,8 @@ mod report;
 mod shared;
 mod supervisor;
 
+pub(crate) use machine::DrainTimes;
 pub use report::{LoopReport, ShutdownReport};
-pub(crate) use shared::{CleanUp, Drain, PendingWork};
+pub(crate) use shared::{CleanUp, Drain, MayBring, PendingWork, report_failure};
 pub use supervisor::Shutdown;
-pub(crate) use supervisor::{Workload, refuse_to_wait_for_self, shut_down};
+pub(crate) use supervisor::{Workload, begin_waiting, shut_down};

@@ -6,12 +6,17 @@ use std::time::Duration;
 
 use crate::event_loop::{EventLoop, TaskInfo};
 
+/// Of the tasks that share a name on one loop, a log shows what this many serve.
+const MOST_WORKS_SHOWN: usize = 20;
+
 /// How a shutdown went. Its `Display` is written for a log:
 ///
 /// ```text
 /// group worker shut down in 15.0s, and left work undone:
 ///   event loop worker-0:
 ///     2 × task "connection on 127.0.0.1:7000" spawned at src/main.rs:21:14
+///       channel 7 with 127.0.0.1:50412, open for 21.2s: POST /upload
+///       channel 9 with 127.0.0.1:50418, open for 16.0s
 ///   event loop worker-1 is stuck:
 ///     1 × task that has not waited yet, and cannot be named
 /// ```
@@ -24,14 +29,13 @@ pub struct ShutdownReport {
 }
 
 impl ShutdownReport {
-    pub(super) fn new(
+    pub(crate) fn new(
         name: String,
         elapsed: Duration,
         loops: impl Iterator<Item = LoopReport>,
     ) -> Self {
-        let notable = |report: &LoopReport| {
-            report.stuck || !report.tasks.is_empty() || report.event_loop.cause_of_death().is_some()
-        };
+        let notable =
+            |report: &LoopReport| report.stuck || !report.tasks.is_empty() || report.has_failed();
         let mut tokio_tasks = 0;
         let loops = loops.inspect(|report| tokio_tasks += report.tokio_tasks);
         Self {
@@ -42,7 +46,14 @@ impl ShutdownReport {
         }
     }
 
-    /// Whether every task that was waited for ended by itself, and no loop was stuck or had died.
+    pub(crate) fn joined_with(mut self, other: Self) -> Self {
+        self.loops.extend(other.loops);
+        self.tokio_tasks += other.tokio_tasks;
+        self
+    }
+
+    /// Whether nothing was lost: every task that was waited for ended by itself, and so did tokio's
+    /// blocking jobs, no clean-up failed, and no loop was stuck or had died.
     pub fn is_clean(&self) -> bool {
         self.loops.is_empty()
     }
@@ -53,9 +64,15 @@ impl ShutdownReport {
     }
 
     /// The tasks that were dropped unfinished, or will be when their stuck loop comes back.
-    /// Background tasks are not listed.
+    /// Background tasks are not listed. tokio's blocking jobs that had not ended are, and so are
+    /// connections that were reset because their peer took none of their last output.
     pub fn cut_tasks(&self) -> impl Iterator<Item = &TaskInfo> {
         self.loops.iter().flat_map(LoopReport::tasks)
+    }
+
+    /// The errors and panics of clean-ups, and of the hooks around [`run`](crate::run)'s drain.
+    pub fn failures(&self) -> impl Iterator<Item = &str> {
+        (self.loops.iter()).flat_map(|report| report.failures.iter().map(String::as_str))
     }
 
     /// How many of tokio's tasks were dropped with the loops. They are background work, so the
@@ -72,7 +89,7 @@ impl ShutdownReport {
             .map(LoopReport::event_loop)
     }
 
-    /// The loops that had tasks cut, were stuck or had died.
+    /// The loops that had tasks cut or a failure, were stuck or had died.
     pub fn loops(&self) -> &[LoopReport] {
         &self.loops
     }
@@ -110,6 +127,7 @@ impl std::error::Error for ShutdownReport {}
 pub struct LoopReport {
     event_loop: EventLoop,
     tasks: Vec<TaskInfo>,
+    failures: Vec<String>,
     stuck: bool,
     pub(crate) stuck_in: Option<TaskInfo>,
     /// Live tasks of a stuck loop that only its own thread could name.
@@ -122,11 +140,26 @@ impl LoopReport {
         Self {
             event_loop: event_loop.clone(),
             tasks,
+            failures: Vec::new(),
             stuck: false,
             stuck_in: None,
             unlisted: 0,
             tokio_tasks: 0,
         }
+    }
+
+    /// Takes what a loop's shutdown has cut so far, and what has failed in it.
+    pub(crate) fn of_shutdown(event_loop: &EventLoop, never_started: Vec<TaskInfo>) -> Self {
+        let tasks = &event_loop.shared.tasks;
+        Self {
+            failures: tasks.take_failures(),
+            ..Self::new(event_loop, [tasks.take_cut(), never_started].concat()).with_tokio_tasks()
+        }
+    }
+
+    /// Whether something has gone wrong that more time would not have put right.
+    pub(crate) fn has_failed(&self) -> bool {
+        !self.failures.is_empty() || self.event_loop.cause_of_death().is_some()
     }
 
     /// Counts tokio's tasks on the loop: those that live, or that it dropped when it ended.
@@ -138,9 +171,10 @@ impl LoopReport {
 
     /// Marks the loop as stuck with `live` tasks, of which `listed` are known.
     pub(crate) fn stuck(mut self, listed: Vec<TaskInfo>, live: u64) -> Self {
-        let tracker = self.event_loop.shared.poll_tracker.as_ref();
+        let shared = &self.event_loop.shared;
+        let running = (shared.poll_tracker.as_ref()).and_then(|tracker| tracker.sample().1);
         self.stuck = true;
-        self.stuck_in = tracker.and_then(|tracker| tracker.sample().1);
+        self.stuck_in = running.map(|task| shared.tasks.describe_running(task));
         self.unlisted = live.saturating_sub(listed.len() as u64);
         self.tasks.extend(listed);
         self
@@ -178,16 +212,29 @@ impl fmt::Display for LoopReport {
             (None, None) if self.stuck => write!(f, " is stuck")?,
             (None, None) => {}
         }
-        if !self.tasks.is_empty() || self.unlisted + self.tokio_tasks > 0 {
+        if self.tasks.len() + self.failures.len() > 0 || self.unlisted + self.tokio_tasks > 0 {
             f.write_str(":")?;
         }
 
-        let mut alike = BTreeMap::<String, usize>::new();
-        for task in &self.tasks {
-            *alike.entry(task.to_string()).or_default() += 1;
+        for failure in &self.failures {
+            write!(f, "\n    {failure}")?;
         }
-        for (task, count) in alike {
-            write!(f, "\n    {count} × {task}")?;
+        let mut alike = BTreeMap::<String, Vec<&TaskInfo>>::new();
+        for task in &self.tasks {
+            let name = task.clone().doing(None).to_string();
+            alike.entry(name).or_default().push(task);
+        }
+        for (name, tasks) in alike {
+            write!(f, "\n    {} × {name}", tasks.len())?;
+            let mut works: Vec<_> = tasks.iter().filter_map(|task| task.work()).collect();
+            // Those that have a request in hand say the most.
+            works.sort_by_key(|work| !work.contains(": "));
+            for work in works.iter().take(MOST_WORKS_SHOWN) {
+                write!(f, "\n      {work}")?;
+            }
+            if let more @ 1.. = works.len().saturating_sub(MOST_WORKS_SHOWN) {
+                write!(f, "\n      and {more} more")?;
+            }
         }
         if self.tokio_tasks > 0 {
             write!(f, "\n    {} × task of tokio's", self.tokio_tasks)?;

@@ -10,25 +10,28 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use super::machine::{DrainAction, LoopReading, WorkReading};
+use super::machine::{DrainAction, DrainMachine, LoopReading, WorkReading};
 use super::report::{LoopReport, ShutdownReport};
-use super::shared::Drain;
-use crate::event_loop::{EventLoop, LatchWait, TaskInfo, local};
+use super::shared::{Drain, MayBring};
+use crate::event_loop::{Counters, Cut, EventLoop, LatchWait, TaskCounts, TaskInfo, cancel, local};
 use crate::sync::lock;
 use crate::sys;
 use crate::task::NewTask;
 
 /// The work that a drain waits for: a group's tasks, or a server's connections.
 pub(crate) trait Workload: Send + Sync + 'static {
-    fn drain(&self) -> &Drain;
+    fn drain(&self) -> &Arc<Drain>;
     /// The loops that the work is on. The list only ever grows.
     fn loops(&self) -> Vec<EventLoop>;
     /// Whether the calling task is a part of the work.
     fn includes_caller(&self) -> bool;
-    /// If no work is left, a number that changes whenever new work arrives.
-    fn idle_generation(&self) -> Option<u64>;
-    /// Has the loops drop what is left. May be called again.
-    fn cut(&self);
+    /// Whether the connections whose tasks have this name are.
+    fn includes(&self, connection: &TaskInfo) -> bool;
+    /// The loops whose tasks it waits for once its connections have ended.
+    fn loops_with_tasks(&self) -> Vec<EventLoop>;
+    fn cut(&self, cut: Cut);
+    /// Has the loops drop all that is left. May be called again.
+    fn stop(&self);
     fn is_finished_on(&self, event_loop: &EventLoop) -> bool;
     fn leftovers(&self, event_loop: &EventLoop) -> LoopReport;
 }
@@ -36,10 +39,15 @@ pub(crate) trait Workload: Send + Sync + 'static {
 /// Begins the drain, or brings its deadline forward.
 pub(crate) fn shut_down(work: Arc<dyn Workload>, timeout: Duration) -> Shutdown {
     let drain = work.drain();
-    lock(&drain.machine).begin(sys::now(), timeout);
-    drain.begun.set();
+    with_machine(drain, |machine| machine.begin(sys::now(), timeout));
+    drain.notices.begun.set();
+    // What needs no waiting is done before the call returns.
+    let reading = read(&*work);
+    if timeout.is_zero() || !(reading.has_connections || reading.has_handlers_tasks) {
+        drain.notices.tell_all();
+    }
     if timeout.is_zero() {
-        work.cut();
+        work.stop();
     }
     let supervised = start_supervisor(&work).inspect_err(|error| {
         let name = &drain.name;
@@ -96,17 +104,39 @@ fn step(work: &dyn Workload) -> Option<Instant> {
     let drain = work.drain();
     loop {
         // Read under the lock, so that the machine gets readings in the order of their times.
-        let mut machine = lock(&drain.machine);
-        let action = machine.step(sys::now(), &read(work));
-        drop(machine);
-        match action {
+        match with_machine(drain, |machine| machine.step(sys::now(), &read(work))) {
             DrainAction::WaitUntil(next) => return Some(next),
-            DrainAction::CleanUp => drain.start_clean_up(&work.loops()),
-            DrainAction::Cut => work.cut(),
+            DrainAction::TellTurns(count) => drain.notices.turns.tell(count),
+            DrainAction::Hurry(limit) => {
+                let on = |it: EventLoop| it.shared.tasks.subjects(|task| work.includes(task));
+                let connections = work.loops().into_iter().flat_map(on);
+                connections.for_each(|connection| connection.hurry(limit));
+            }
+            DrainAction::TellTasks => drain.notices.tell_all(),
+            DrainAction::Cut(cut) => work.cut(cut),
+            DrainAction::CleanUp => among_tokio(work, || drain.start_clean_up(&work.loops())),
+            DrainAction::Stop => {
+                drain.notices.tell_all();
+                work.stop();
+            }
             DrainAction::Report(elapsed) => publish_report(work, elapsed),
             DrainAction::Nothing => return None,
         }
     }
+}
+
+/// The loops hear of each new deadline.
+fn with_machine<T>(drain: &Drain, change: impl FnOnce(&mut DrainMachine) -> T) -> T {
+    let mut machine = lock(&drain.machine);
+    let result = change(&mut machine);
+    (machine.deadline()).inspect(|deadline| drain.notices.set_deadline(*deadline));
+    result
+}
+
+/// Runs code that drops a user's values, whose destructors may look for tokio's runtime.
+fn among_tokio(work: &dyn Workload, code: impl FnOnce()) {
+    let tokio = work.loops().first().map(|it| it.shared.tokio.context());
+    tokio.unwrap_or_default().enter(code);
 }
 
 fn read(work: &dyn Workload) -> WorkReading {
@@ -115,14 +145,38 @@ fn read(work: &dyn Workload) -> WorkReading {
         asleep: event_loop.is_idle(),
         progress: event_loop.shared.counters.progress(),
     };
-    // In this order: a clean-up is pending before it leaves its list, and pending work ends only
-    // after it has spawned what it brings.
+    // In this order: a clean-up is pending before it leaves its list, and both pending work and
+    // handlers end only after they have spawned what they bring.
+    let drain = work.drain();
+    let clean_ups = lock(&drain.clean_ups).len();
+    let more_to_come = drain.expects(MayBring::Tasks) || drain.expects(MayBring::Connections);
+    let has_connections = drain.has_connections();
+    let mut loops = work.loops_with_tasks();
+    loops.extend(lock(&drain.guest).clone());
+    let is_saving = |event_loop: &EventLoop| {
+        let tokio = event_loop.shared.tokio.read();
+        tokio.live_tasks > 0 && tokio.blocking_threads > 0
+    };
     WorkReading {
-        has_clean_up: !work.drain().clean_ups_left().is_empty(),
-        more_to_come: work.drain().has_pending_work(),
-        idle: work.idle_generation(),
+        has_connections,
+        has_handlers_tasks: idle_generation(&loops, |counters| &counters.serving).is_none(),
+        clean_ups,
+        more_to_come,
+        idle: idle_generation(&loops, |counters| &counters.foreground),
+        is_tokio_saving: loops.iter().any(is_saving),
         loops: work.loops().iter().map(read_loop).collect(),
     }
+}
+
+/// If no such task is left, a number that changes whenever a new one arrives.
+///
+/// All the ends are read before all the spawns. If the sums agree, there was a moment between
+/// the two at which no loop had a task, even one on its way from another loop.
+fn idle_generation(loops: &[EventLoop], kind: fn(&Counters) -> &TaskCounts) -> Option<u64> {
+    let counts = || loops.iter().map(|it| kind(&it.shared.counters));
+    let ended: u64 = counts().map(TaskCounts::ended).sum();
+    let spawned: u64 = counts().map(TaskCounts::spawned).sum();
+    (spawned <= ended).then_some(spawned)
 }
 
 fn publish_report(work: &dyn Workload, elapsed: Duration) {
@@ -134,10 +188,16 @@ fn publish_report(work: &dyn Workload, elapsed: Duration) {
         log!(warn, "{report}");
     }
     let _ = drain.report.set(report);
+    let unstarted = std::mem::take(&mut *lock(&drain.clean_ups));
+    among_tokio(work, || drop(unstarted));
     drain.reported.set();
 }
 
-pub(crate) fn refuse_to_wait_for_self(work: &dyn Workload) {
+/// The calling task awaits the end of the drain, which therefore must not wait for that task.
+pub(crate) fn begin_waiting(work: &dyn Workload) {
+    if cancel::running_task().is_some_and(|task| !task.is_background()) {
+        lock(&work.drain().guest).take_if(|guest| guest.in_event_loop());
+    }
     assert!(
         !work.includes_caller(),
         "a task of {} awaits the end of its shutdown, which cannot come before that task's own: \
@@ -162,7 +222,7 @@ impl Future for Shutdown {
     type Output = ShutdownReport;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<ShutdownReport> {
-        refuse_to_wait_for_self(&*self.work);
+        begin_waiting(&*self.work);
         if !self.supervised {
             ready!(poll_step(&*self.work, cx));
         }

@@ -11,8 +11,13 @@ const UNLIMITED: i64 = i64::MAX;
 /// its own. That executor polls again at once, and no refusal will ever reach the loop.
 const MOST_REFUSALS: i64 = 10_000;
 
-/// Decides whether a task that is not the loop's own gets a new budget, or must yield.
-type Refill = fn(&Waker) -> Poll<()>;
+/// A loop that has left its thread to another executor's tasks.
+#[derive(Clone, Copy)]
+pub(super) struct Lender {
+    /// Decides whether such a task gets a new budget, or must yield.
+    pub(super) refill: fn(&Waker) -> Poll<()>,
+    pub(super) is_of_a_group: bool,
+}
 
 thread_local! {
     /// Below zero, it counts refusals.
@@ -20,7 +25,7 @@ thread_local! {
     /// What the waker of the task that was polled last points to.
     static TASK: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
     /// Set while another executor's tasks have the thread, whose polls the loop does not see.
-    static REFILL: Cell<Option<Refill>> = const { Cell::new(None) };
+    static LENDER: Cell<Option<Lender>> = const { Cell::new(None) };
 }
 
 #[inline]
@@ -35,25 +40,50 @@ pub(crate) fn is_running_task(waker: &Waker) -> bool {
     std::ptr::eq(TASK.get(), waker.data())
 }
 
+/// Tells the running task apart from all other live ones.
+#[cfg(feature = "hyper")]
+pub(super) fn address_of_running_task() -> usize {
+    TASK.get().addr()
+}
+
+#[inline]
+pub(super) fn is_lent_by_a_group() -> bool {
+    cfg!(feature = "tokio-runtime") && LENDER.get().is_some_and(|it| it.is_of_a_group)
+}
+
+/// Runs a loop that may be inside a task of tokio's. That task's budget would run out, and tokio
+/// would then put every wake-up off until a yield that never comes.
+pub(crate) fn free_of_tokios<T>(run_loop: impl FnOnce() -> T) -> T {
+    #[cfg(feature = "tokio-runtime")]
+    let run_loop = || {
+        let call = std::pin::pin!(tokio::task::coop::unconstrained(async { run_loop() }));
+        match call.poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(output) => output,
+            Poll::Pending => unreachable!("the call awaits nothing"),
+        }
+    };
+    run_loop()
+}
+
 /// What was left of a budget when its thread entered a loop. Dropping it puts that back.
-pub(super) struct SavedBudget(i64, Option<Refill>);
+pub(super) struct SavedBudget(i64, Option<Lender>);
 
 impl SavedBudget {
     pub(super) fn lift() -> Self {
-        Self(LEFT.replace(UNLIMITED), REFILL.take())
+        Self(LEFT.replace(UNLIMITED), LENDER.take())
     }
 
     #[cfg(feature = "tokio-runtime")]
-    pub(super) fn refilled_by(refill: Refill) -> Self {
+    pub(super) fn refilled_by(lender: Lender) -> Self {
         TASK.set(std::ptr::null());
-        Self(LEFT.replace(PER_POLL), REFILL.replace(Some(refill)))
+        Self(LEFT.replace(PER_POLL), LENDER.replace(Some(lender)))
     }
 }
 
 impl Drop for SavedBudget {
     fn drop(&mut self) {
         LEFT.set(self.0);
-        REFILL.set(self.1);
+        LENDER.set(self.1);
         TASK.set(std::ptr::null());
     }
 }
@@ -118,8 +148,8 @@ pub(crate) fn spend_on_bytes(count: usize) {
 
 #[cold]
 fn refuse(waker: &Waker) -> Poll<()> {
-    if let Some(refill) = REFILL.get() {
-        let granted = refill(waker);
+    if let Some(lender) = LENDER.get() {
+        let granted = (lender.refill)(waker);
         LEFT.set(if granted.is_ready() { PER_POLL } else { -1 });
         return granted;
     }

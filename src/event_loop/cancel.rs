@@ -4,11 +4,12 @@
 //! task ends in the same place, where panics are caught and its handle gets an answer.
 
 use std::cell::Cell;
-use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use super::budget;
 use super::id::LoopId;
+use super::role::{Cut, Role, TaskTag};
 
 /// The right to poll a task once. Pass it to [`run`] or to [`cancel`].
 pub(crate) type Runnable = async_task::Runnable<TaskMeta>;
@@ -21,7 +22,7 @@ pub(crate) type AbortFlag = Arc<AtomicBool>;
 
 /// What a task's waker, its handle and its loop all need to know.
 pub(crate) struct TaskMeta {
-    pub(crate) id: NonZeroU64,
+    pub(crate) tag: TaskTag,
     pub(crate) event_loop: LoopId,
     /// Allocated when somebody first asks for the power to abort.
     aborted: OnceLock<AbortFlag>,
@@ -29,9 +30,9 @@ pub(crate) struct TaskMeta {
 
 impl TaskMeta {
     #[inline]
-    pub(crate) fn new(id: NonZeroU64, event_loop: LoopId, aborted: Option<AbortFlag>) -> Self {
+    pub(crate) fn new(tag: TaskTag, event_loop: LoopId, aborted: Option<AbortFlag>) -> Self {
         Self {
-            id,
+            tag,
             event_loop,
             aborted: aborted.map_or_else(OnceLock::new, OnceLock::from),
         }
@@ -53,6 +54,8 @@ impl TaskMeta {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Cancellation {
     Aborted,
+    /// Its step of a shutdown has run out of time.
+    OutOfTime,
     LoopStopped,
     /// The task never reached its loop. It has not run, and may be dropped on any thread.
     NeverArrived,
@@ -63,23 +66,37 @@ thread_local! {
     static REASON: Cell<Option<Cancellation>> = const { Cell::new(None) };
     /// Whether unfinished work is being dropped.
     static IS_CANCELLING: Cell<bool> = const { Cell::new(false) };
-    /// The id of the task that is being polled or cancelled.
-    static RUNNING: Cell<Option<NonZeroU64>> = const { Cell::new(None) };
+    /// The task that is being polled or cancelled.
+    static RUNNING: Cell<Option<TaskTag>> = const { Cell::new(None) };
+    /// The tasks that this thread's loop cancels when they are next woken.
+    static CUT: Cell<Cut> = const { Cell::new(Cut::Nothing) };
 }
 
-/// Polls a task, or cancels it if it has been aborted.
+/// Polls a task, or cancels it if it has been aborted or cut.
 #[inline]
 pub(crate) fn run(runnable: Runnable) {
-    if runnable.metadata().is_aborted() {
+    let task = runnable.metadata().tag;
+    if CUT.get() != Cut::Nothing && CUT.get().covers(task) {
+        cancel(runnable, Cancellation::OutOfTime);
+    } else if runnable.metadata().is_aborted() {
         cancel(runnable, Cancellation::Aborted);
     } else {
-        as_task(runnable.metadata().id, || runnable.run());
+        as_task(task, || runnable.run());
     }
+}
+
+/// Returns what was cut before.
+pub(super) fn replace_cut(cut: Cut) -> Cut {
+    CUT.replace(cut)
+}
+
+pub(crate) fn current_cut() -> Cut {
+    CUT.get()
 }
 
 pub(crate) fn cancel(runnable: Runnable, reason: Cancellation) {
     REASON.set(Some(reason));
-    cancelling(|| as_task(runnable.metadata().id, || runnable.run()));
+    cancelling(|| as_task(runnable.metadata().tag, || runnable.run()));
 }
 
 /// Has [`is_cancelling`] say so while `drop_work` runs. That must not unwind.
@@ -94,11 +111,11 @@ pub(crate) fn is_cancelling() -> bool {
     IS_CANCELLING.get()
 }
 
-/// Has [`running_task`] give `id` while `code` runs. Calls nest, since one task may cancel another
+/// Has [`running_task`] give `task` while `code` runs. Calls nest, since one task may cancel another
 /// that never arrived, or turn a test channel's loop.
 #[inline]
-pub(crate) fn as_task<T>(id: NonZeroU64, code: impl FnOnce() -> T) -> T {
-    struct Outer(Option<NonZeroU64>);
+pub(crate) fn as_task<T>(task: TaskTag, code: impl FnOnce() -> T) -> T {
+    struct Outer(Option<TaskTag>);
 
     impl Drop for Outer {
         #[inline]
@@ -107,13 +124,24 @@ pub(crate) fn as_task<T>(id: NonZeroU64, code: impl FnOnce() -> T) -> T {
         }
     }
 
-    let _outer = Outer(RUNNING.replace(Some(id)));
+    let _outer = Outer(RUNNING.replace(Some(task)));
     code()
 }
 
 #[inline]
-pub(crate) fn running_task() -> Option<NonZeroU64> {
+pub(crate) fn running_task() -> Option<TaskTag> {
     RUNNING.get()
+}
+
+/// Whose work the calling code does. Nothing tells who has spawned a task of tokio's, and a
+/// connection may wait for one, as for a WebSocket's. So on a group they all count as handlers'.
+#[inline]
+pub(crate) fn current_role() -> Role {
+    match RUNNING.get() {
+        Some(task) => task.role(),
+        None if budget::is_lent_by_a_group() => Role::ForHandler,
+        None => Role::Program,
+    }
 }
 
 /// Why the task whose poll has just begun must drop its future, if it must.

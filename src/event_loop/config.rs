@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::latch::Latch;
+use super::notices::Notices;
 use super::task_info::TaskInfo;
 use crate::sys::Backend;
 use crate::sys::thread::CpuMask;
@@ -23,8 +23,7 @@ pub(crate) struct LoopConfig {
     pub(crate) tokio_task: Option<TaskInfo>,
     /// Where the threads that work for this loop may run.
     pub(crate) cpu_mask: CpuMask,
-    /// Set when the loop's tasks should finish.
-    pub(crate) shutting_down: Arc<Latch>,
+    pub(crate) notices: Arc<Notices>,
 }
 
 impl LoopConfig {
@@ -39,7 +38,7 @@ impl LoopConfig {
             stall_threshold: None,
             tokio_task: None,
             cpu_mask: CpuMask::of_this_thread(),
-            shutting_down: Arc::default(),
+            notices: Arc::new(Notices::new(1)),
         }
     }
 }

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// How many reasons `net` has for a close.
+pub(crate) const CLOSE_REASONS: usize = 12;
+
 /// A number that only the loop's thread writes, so that counting is a plain load and store.
 #[derive(Default)]
 pub(crate) struct Counter(AtomicU64);
@@ -79,12 +82,14 @@ impl TaskCounts {
 pub(crate) struct Counters {
     pub(crate) foreground: TaskCounts,
     pub(crate) background: TaskCounts,
-    pub(super) turns: Counter,
-    pub(super) polls: Counter,
+    /// The foreground tasks that are handlers or come from one. They are counted there too.
+    pub(crate) serving: TaskCounts,
+    pub(crate) turns: Counter,
+    pub(crate) polls: Counter,
     pub(super) queued: Counter,
     pub(super) timers: Counter,
     pub(super) wake_ups: Counter,
-    pub(super) busy_nanos: Counter,
+    pub(crate) busy_nanos: Counter,
     pub(super) panics: Arc<AtomicU64>,
     /// Tasks that wait for their first poll. Kept only under a limit.
     pub(super) pending: SharedCounter,
@@ -99,6 +104,8 @@ pub(crate) struct Counters {
     pub(crate) throttle_waits: SharedCounter,
     pub(crate) aged_out: SharedCounter,
     pub(crate) stalled_peers: SharedCounter,
+    /// Closed connections, by the number of their reason.
+    pub(crate) closes: [AtomicU64; CLOSE_REASONS],
 }
 
 impl Counters {

@@ -87,6 +87,7 @@ impl Driver {
     /// A loop has one driver, so only the first call gets it.
     pub(crate) fn take(event_loop: &EventLoop) -> Option<Self> {
         let selector = lock(&event_loop.shared.unclaimed_selector).take()?;
+        event_loop.shared.cpu.start_on_this_thread();
         let (io_ratio, now) = (event_loop.shared.config.io_ratio, sys::now());
         Some(Self {
             _entry: DirectoryEntry::new(event_loop),
@@ -124,12 +125,13 @@ impl Driver {
             self.local.shared().tasks.note_cut(output);
         }
         self.local.shared().inbox.mark_awake();
+        self.local.shared().cpu.stop();
     }
 
     /// Ends a standalone loop. It must be entered.
     pub(crate) fn shut_down(self) {
         let event_loop = self.local.handle.clone();
-        event_loop.shutting_down().set();
+        event_loop.notices().tell_all();
         self.tear_down();
         event_loop.terminate();
     }
@@ -226,6 +228,7 @@ impl Driver {
     #[inline]
     pub(super) fn begin_turn(&mut self) -> Instant {
         self.now = sys::now();
+        self.local.shared().busy.set(self.now);
         self.collect_due_timers();
         self.deliver_events();
         self.now
@@ -235,6 +238,7 @@ impl Driver {
     #[inline]
     pub(super) fn end_turn(&mut self, started: Instant, polls: [u32; 3]) -> bool {
         let (polls, for_inbox) = (polls.iter().sum(), polls[RunQueue::Inbox as usize]);
+        self.local.shared().busy.clear();
         self.update_counters(polls, started);
         self.put_off_sleep(polls, for_inbox);
         if polls > 0 {
@@ -325,8 +329,15 @@ impl Driver {
             .busy_nanos
             .add((self.now - started).as_nanos() as u64);
         counters.queued.set(self.local.queued() as u64);
-        if shared.config.shutting_down.is_set() && counters.foreground.live() == 0 {
-            shared.observer.has_drained();
+        let notices = &shared.config.notices;
+        if notices.begun.is_set() {
+            let awaited = match notices.tasks.is_set() {
+                true => &counters.foreground,
+                false => &counters.serving,
+            };
+            if awaited.live() == 0 {
+                shared.observer.has_drained();
+            }
         }
     }
 

@@ -5,18 +5,20 @@ use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
+use super::busy_mark::BusyMark;
 use super::cancel::{self, Cancellation, Runnable};
 use super::config::LoopConfig;
 use super::counters::Counters;
 use super::error::{Cause, Refusals, SpawnError};
 use super::id::LoopId;
 use super::inbox::{Inbox, Pushed};
-use super::latch::Latch;
 use super::metrics::Metrics;
+use super::notices::Notices;
 use super::task_list::{PollTracker, TaskList};
 use super::tokio_runtime::TokioRuntime;
 use crate::panic::Contained;
 use crate::sync::{Mutex, Ordering, fence, lock};
+use crate::sys::thread::CpuClock;
 use crate::sys::{self, Backend, Selector, SelectorHandle};
 
 /// A handle to one event loop: a thread with its own selector, task queues and timers.
@@ -60,7 +62,7 @@ pub enum State {
     NotStarted,
     /// Taking and running work.
     Running,
-    /// Listeners are closed and tasks have been told. Work is still taken and run.
+    /// A graceful shutdown is going through its steps. Work is still taken and run.
     ShuttingDown,
     /// Work is refused, and what is left is being dropped.
     ShutDown,
@@ -85,7 +87,7 @@ enum ThreadPhase {
 pub(crate) trait LoopObserver: Send + Sync {
     /// The loop has its first work. Some thread must now run a `Driver` for it.
     fn needs_thread(self: Arc<Self>, event_loop: &EventLoop) -> io::Result<()>;
-    /// The loop is shutting down, and has just run out of foreground tasks.
+    /// The loop is shutting down, and has just run out of the tasks that this step waits for.
     fn has_drained(&self) {}
     fn has_died(&self) {}
     fn has_terminated(&self) {}
@@ -116,6 +118,8 @@ pub(crate) struct Shared {
     pub(crate) config: LoopConfig,
     pub(super) observer: Arc<dyn LoopObserver>,
     pub(crate) counters: Counters,
+    pub(crate) busy: Arc<BusyMark>,
+    pub(super) cpu: CpuClock,
     pub(crate) refusals: Refusals,
     pub(crate) tasks: TaskList,
     pub(crate) poll_tracker: Option<Arc<PollTracker>>,
@@ -138,9 +142,12 @@ impl EventLoop {
     pub(crate) fn open(config: LoopConfig, observer: Arc<dyn LoopObserver>) -> io::Result<Self> {
         let (owned, selector) = Selector::open(config.backend, config.tokio_task.is_none())?;
         let poll_tracker = config.stall_threshold.map(|_| Arc::default());
+        let busy = Arc::new(BusyMark::new());
         let shared = Arc::new(Shared {
             id: LoopId::next(),
-            tokio: TokioRuntime::open(&config, poll_tracker.as_ref())?,
+            tokio: TokioRuntime::open(&config, poll_tracker.as_ref(), &busy)?,
+            busy,
+            cpu: CpuClock::default(),
             poll_tracker,
             config,
             observer,
@@ -186,7 +193,7 @@ impl EventLoop {
             State::Terminated
         } else if self.is_stopping() {
             State::ShutDown
-        } else if self.shutting_down().is_set() {
+        } else if self.notices().begun.is_set() {
             State::ShuttingDown
         } else if self.has_started() {
             State::Running
@@ -202,6 +209,7 @@ impl EventLoop {
         metrics.tasks_refused = self.shared.refusals.count.get();
         metrics.dead_loops = self.cause_of_death().is_some().into();
         let tokio = self.shared.tokio.read();
+        metrics.cpu_time = self.shared.cpu.read();
         metrics.tokio_tasks = tokio.live_tasks;
         metrics.busy_time = metrics.busy_time.max(tokio.busy_time);
         metrics
@@ -231,8 +239,13 @@ impl EventLoop {
     }
 
     #[inline]
-    pub(crate) fn shutting_down(&self) -> &Arc<Latch> {
-        &self.shared.config.shutting_down
+    pub(crate) fn notices(&self) -> &Arc<Notices> {
+        &self.shared.config.notices
+    }
+
+    /// Whether the loop has been in one turn for so long that a poll must be holding it up.
+    pub(crate) fn is_stuck(&self) -> bool {
+        self.shared.busy.is_stuck()
     }
 
     /// Whether the loop sleeps in its selector, has no thread yet, or waits for its thread to exit.
@@ -373,11 +386,15 @@ impl EventLoop {
     pub(crate) fn terminate_without_thread(&self) {
         self.shared.inbox.close().for_each(Message::abandon);
         let counters = &self.shared.counters;
-        for counts in [&counters.foreground, &counters.background] {
+        for counts in [
+            &counters.foreground,
+            &counters.background,
+            &counters.serving,
+        ] {
             counts.ended.set(counts.spawned());
         }
         lock(&self.shared.unclaimed_selector).take();
-        self.shared.tokio.shut_down();
+        self.shared.tokio.drop_tasks();
         self.terminate();
     }
 

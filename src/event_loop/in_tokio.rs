@@ -13,7 +13,7 @@ use std::time::Duration;
 use tokio::task::coop::{has_budget_remaining, poll_proceed};
 use tokio::task::yield_now;
 
-use super::budget::{PER_POLL, SavedBudget};
+use super::budget::{Lender, PER_POLL, SavedBudget};
 use super::cancel::Runnable;
 use super::driver::{Driver, RunQueue};
 use super::local::Local;
@@ -29,7 +29,6 @@ pub(super) async fn run_until(
     mut poll: impl FnMut(Runnable),
 ) -> io::Result<()> {
     let local = driver.local.clone();
-    local.shared().tokio.note_running();
     let watch = TokioWatch::new(&driver.selector)?;
     let mut cut_short = 0;
     while !done() {
@@ -94,8 +93,12 @@ async fn sleep(local: &Local, watch: &TokioWatch, timeout: Option<Duration>) -> 
 async fn away<T>(local: &Local, future: impl Future<Output = T>) -> T {
     let shared = local.shared();
     let tracked = (shared.poll_tracker.as_ref()).zip(shared.config.tokio_task.as_ref());
-    let _budget = SavedBudget::refilled_by(charge_tokio_task);
-    tracked.inspect(|(tracker, tokio_task)| tracker.begin(tokio_task));
+    let _budget = SavedBudget::refilled_by(Lender {
+        refill: charge_tokio_task,
+        is_of_a_group: !local.is_standalone.get(),
+    });
+    shared.busy.set(sys::now());
+    tracked.inspect(|(tracker, tokio_task)| tracker.begin(tokio_task, 0));
     let output = future.await;
     tracked.inspect(|(tracker, _)| tracker.end());
     output

@@ -17,11 +17,12 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use super::budget::SavedBudget;
-use super::cancel::Runnable;
+use super::cancel::{self, Runnable};
 use super::clock::Clock;
 use super::directory;
 use super::handle::{EventLoop, Message, Shared};
 use super::id::LoopId;
+use super::role::Cut;
 use super::sleeper::Sleeper;
 use super::timers::Timers;
 use crate::panic;
@@ -92,6 +93,7 @@ impl Local {
             id: self.handle.id().make_current(),
             local: replace_current(Some(self.clone())),
             panics: panic::count_in(Some(self.shared().counters.panics.clone())),
+            cut: cancel::replace_cut(Cut::Nothing),
             _budget: SavedBudget::lift(),
         }
     }
@@ -145,12 +147,14 @@ pub(crate) struct Entered {
     id: LoopId,
     local: Option<Rc<Local>>,
     panics: Option<Arc<AtomicU64>>,
+    cut: Cut,
     _budget: SavedBudget,
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
         self.id.make_current();
+        cancel::replace_cut(self.cut);
         panic::count_in(self.panics.take());
         replace_current(self.local.take());
     }
@@ -160,6 +164,14 @@ impl EventLoop {
     /// The loop that the calling thread runs, if it runs one.
     pub fn current() -> Option<Self> {
         with(|local| local.handle.clone())
+    }
+
+    /// Has the loop drop these of its tasks, and any such that come later.
+    pub(crate) fn cut(&self, cut: Cut) {
+        run_on(self.id(), move |local| {
+            cancel::replace_cut(cut.max(cancel::current_cut()));
+            local.shared().tasks.wake_all();
+        });
     }
 }
 

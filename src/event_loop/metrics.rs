@@ -4,7 +4,7 @@ use std::iter::Sum;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::counters::Counters;
+use super::counters::{CLOSE_REASONS, Counters};
 
 /// What a loop, or all the loops of a group, have done so far and hold now.
 ///
@@ -40,6 +40,9 @@ pub struct Metrics {
     pub wake_ups: u64,
     /// Time spent running tasks so far.
     pub busy_time: Duration,
+    /// CPU time that the loop's thread has used so far, in the program and in the kernel. Where
+    /// `busy_time` grows faster, tasks block or the thread waits for a core. Only Linux tells.
+    pub cpu_time: Duration,
     /// Panics caught so far, in tasks, closures, hooks and destructors.
     pub panics: u64,
     /// Polls so far that the [watchdog](crate::GroupBuilder::stall_threshold) found stuck.
@@ -65,8 +68,9 @@ pub struct Metrics {
     pub throttle_waits: u64,
     /// Pipelines and HTTP connections so far that reached their maximum age.
     pub aged_out: u64,
-    /// Pipelines and HTTP connections so far that were closed at their body or write-stall timeout.
+    /// Connections so far whose peer stopped taking output or sending an HTTP body, or vanished.
     pub stalled_peers: u64,
+    pub(crate) closes: [u64; CLOSE_REASONS],
 }
 
 impl Metrics {
@@ -82,6 +86,7 @@ impl Metrics {
             timers: counters.timers.get(),
             wake_ups: counters.wake_ups.get(),
             busy_time: Duration::from_nanos(counters.busy_nanos.get()),
+            cpu_time: Duration::ZERO,
             panics: counters.panics.load(Ordering::Relaxed),
             stalls: counters.stalls.get(),
             off_loop_polls: counters.off_loop_polls.get(),
@@ -94,6 +99,7 @@ impl Metrics {
             throttle_waits: counters.throttle_waits.get(),
             aged_out: counters.aged_out.get(),
             stalled_peers: counters.stalled_peers.get(),
+            closes: (counters.closes.each_ref()).map(|count| count.load(Ordering::Relaxed)),
         }
     }
 }
@@ -111,6 +117,7 @@ impl Sum for Metrics {
             timers: a.timers + b.timers,
             wake_ups: a.wake_ups + b.wake_ups,
             busy_time: a.busy_time + b.busy_time,
+            cpu_time: a.cpu_time + b.cpu_time,
             panics: a.panics + b.panics,
             stalls: a.stalls + b.stalls,
             off_loop_polls: a.off_loop_polls + b.off_loop_polls,
@@ -123,6 +130,7 @@ impl Sum for Metrics {
             throttle_waits: a.throttle_waits + b.throttle_waits,
             aged_out: a.aged_out + b.aged_out,
             stalled_peers: a.stalled_peers + b.stalled_peers,
+            closes: std::array::from_fn(|reason| a.closes[reason] + b.closes[reason]),
         })
     }
 }

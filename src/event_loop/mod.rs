@@ -5,6 +5,7 @@
 //! knows nothing else of the world. Start reading at [`driver`].
 
 pub(crate) mod budget;
+mod busy_mark;
 pub(crate) mod cancel;
 pub(crate) mod clock;
 mod config;
@@ -20,6 +21,8 @@ mod inbox;
 mod latch;
 pub(crate) mod local;
 mod metrics;
+mod notices;
+mod role;
 mod run;
 mod sleeper;
 pub(crate) mod task;
@@ -31,6 +34,7 @@ mod tokio_runtime;
 
 pub(crate) use cancel::{Runnable, TaskMeta};
 pub(crate) use config::LoopConfig;
+pub(crate) use counters::{CLOSE_REASONS, Counter, Counters, TaskCounts};
 pub(crate) use driver::Driver;
 pub use error::SpawnError;
 pub(crate) use handle::LoopObserver;
@@ -39,7 +43,11 @@ pub(crate) use id::LoopId;
 pub(crate) use latch::{Latch, LatchWait};
 pub(crate) use local::Local;
 pub use metrics::Metrics;
+pub(crate) use notices::{Notices, Turns};
+pub(crate) use role::{Cut, Role, TaskTag};
 pub(crate) use run::run_until;
 pub(crate) use task::TaskRecord;
 pub use task_info::TaskInfo;
+pub(crate) use task_list::Subject;
 pub(crate) use timers::TimerKey;
+pub(crate) use tokio_runtime::TokioContext;

@@ -1,20 +1,27 @@
 //! A task's life on its loop: admitted, queued, polled, woken and ended.
 
+use std::sync::Arc;
 use std::task::Waker;
 
 use super::cancel::{self, Cancellation, Runnable};
 use super::counters::TaskCounts;
 use super::error::{Cause, SpawnError};
 use super::handle::{EventLoop, Message};
+use super::role::TaskTag;
 use super::task_info::TaskInfo;
+use super::task_list::Subject;
 use super::{budget, directory, local};
 
 /// Queues an admitted task for its first poll.
 #[inline(always)]
-pub(crate) fn launch(on: &EventLoop, task: Runnable, background: bool) -> Result<(), SpawnError> {
-    let counts = on.shared.counters.tasks(background);
+pub(crate) fn launch(on: &EventLoop, task: Runnable, tag: TaskTag) -> Result<(), SpawnError> {
+    let counters = &on.shared.counters;
+    let counts = [
+        Some(counters.tasks(tag.is_background())),
+        is_serving(tag).then_some(&counters.serving),
+    ];
     if on.in_event_loop() {
-        counts.spawned_here.add(1);
+        (counts.iter().flatten()).for_each(|counts| counts.spawned_here.add(1));
         local::with(|local| {
             local.task_queue.borrow_mut().push_back(task);
             local.sleeper.rouse();
@@ -25,13 +32,22 @@ pub(crate) fn launch(on: &EventLoop, task: Runnable, background: bool) -> Result
 }
 
 #[inline(never)]
-fn launch_remotely(on: &EventLoop, task: Runnable, counts: &TaskCounts) -> Result<(), SpawnError> {
-    counts.spawned_remotely.increment();
+fn launch_remotely(
+    on: &EventLoop,
+    task: Runnable,
+    counts: [Option<&TaskCounts>; 2],
+) -> Result<(), SpawnError> {
+    (counts.iter().flatten()).for_each(|counts| _ = counts.spawned_remotely.increment());
     on.send(Message::Run(task)).map_err(|refused| {
-        counts.spawned_remotely.decrement();
+        (counts.iter().flatten()).for_each(|counts| counts.spawned_remotely.decrement());
         refused.abandon();
         on.refusal(Cause::ShutDown)
     })
+}
+
+#[inline]
+fn is_serving(task: TaskTag) -> bool {
+    task.role().serves() && !task.is_background()
 }
 
 /// Queues a task that has been woken. This is a plain function because async-task would take an
@@ -61,6 +77,7 @@ pub(crate) struct TaskRecord {
     key: u32,
     /// Whether the loop has a poll tracker.
     tracked: bool,
+    is_serving: bool,
 }
 
 /// Which of its loop's counts and lists a task is in.
@@ -80,7 +97,12 @@ impl TaskRecord {
     ///
     /// The runtime's own tasks are not `limited`: their number is bounded by other means.
     #[inline(always)]
-    pub(crate) fn admit(on: &EventLoop, info: TaskInfo, limited: bool) -> Result<Self, SpawnError> {
+    pub(crate) fn admit(
+        on: &EventLoop,
+        info: TaskInfo,
+        tag: TaskTag,
+        limited: bool,
+    ) -> Result<Self, SpawnError> {
         on.ensure_running()?;
         let shared = &on.shared;
         let limit = shared.config.max_pending_tasks.filter(|_| limited);
@@ -95,6 +117,7 @@ impl TaskRecord {
             counted: limit.map_or(Counted::AsLive, |_| Counted::AsPending),
             key: 0,
             tracked: shared.poll_tracker.is_some(),
+            is_serving: is_serving(tag),
         })
     }
 
@@ -103,7 +126,7 @@ impl TaskRecord {
     pub(crate) fn begin_poll(&mut self, waker: &Waker) -> bool {
         let cancelled = cancel::take_reason();
         if cancelled.is_some() || self.counted == Counted::AsPending || self.tracked {
-            self.note_poll(cancelled);
+            self.note_poll(cancelled, waker);
         }
         if cancelled.is_none() {
             budget::refill(waker);
@@ -111,7 +134,7 @@ impl TaskRecord {
         cancelled.is_none()
     }
 
-    fn note_poll(&mut self, cancelled: Option<Cancellation>) {
+    fn note_poll(&mut self, cancelled: Option<Cancellation>, waker: &Waker) {
         if cancelled == Some(Cancellation::NeverArrived) {
             self.counted = Counted::Nowhere;
             return;
@@ -123,10 +146,13 @@ impl TaskRecord {
                 shared.counters.pending.decrement();
             }
             if let Some(tracker) = &shared.poll_tracker {
-                tracker.begin(&self.info);
+                tracker.begin(&self.info, waker.data().addr());
             }
-            if local.tearing_down.get() && !self.info.is_background() {
-                shared.tasks.note_cut(self.info.clone());
+            let is_cut = local.tearing_down.get() || cancelled == Some(Cancellation::OutOfTime);
+            if is_cut && !self.info.is_background() {
+                let listed = (self.counted == Counted::AsListed).then_some(self.key as usize);
+                let described = listed.and_then(|key| shared.tasks.described(key));
+                (shared.tasks).note_cut(described.unwrap_or_else(|| self.info.clone()));
             }
         });
     }
@@ -140,11 +166,19 @@ impl TaskRecord {
     }
 
     fn enlist(&mut self, waker: &Waker) {
-        local::with(|local| {
-            let tasks = &local.shared().tasks;
-            self.key = tasks.insert(waker.clone(), self.info.clone()) as u32;
-            self.counted = Counted::AsListed;
-        });
+        local::with(|local| self.list(&local.handle, waker, None));
+    }
+
+    /// Enters the task in its loop's list, and returns its key there.
+    pub(crate) fn list(
+        &mut self,
+        on: &EventLoop,
+        waker: &Waker,
+        subject: Option<Arc<dyn Subject>>,
+    ) -> usize {
+        let key = (on.shared.tasks).insert(waker.clone(), self.info.clone(), subject);
+        (self.key, self.counted) = (key as u32, Counted::AsListed);
+        key
     }
 
     /// Notes that the task's future has been dropped.
@@ -160,6 +194,29 @@ impl TaskRecord {
             }
             let counts = shared.counters.tasks(self.info.is_background());
             counts.ended.add(1);
+            if self.is_serving {
+                shared.counters.serving.ended.add(1);
+            }
         });
+    }
+}
+
+/// Adds to what dumps and stalls say of the task that made this, until it is dropped.
+#[cfg(feature = "hyper")]
+pub(crate) struct TaskNote(EventLoop, usize);
+
+#[cfg(feature = "hyper")]
+impl TaskNote {
+    pub(crate) fn add(note: impl std::fmt::Display + Send + Sync + 'static) -> Option<Self> {
+        let (event_loop, task) = (EventLoop::current()?, budget::address_of_running_task());
+        event_loop.shared.tasks.set_note(task, Some(Arc::new(note)));
+        Some(Self(event_loop, task))
+    }
+}
+
+#[cfg(feature = "hyper")]
+impl Drop for TaskNote {
+    fn drop(&mut self) {
+        self.0.shared.tasks.set_note(self.1, None);
     }
 }

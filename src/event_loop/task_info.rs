@@ -15,6 +15,7 @@ pub struct TaskInfo {
 #[derive(Clone, Debug, Default)]
 struct Options {
     name: Option<String>,
+    work: Option<String>,
     background: bool,
     /// Stands for whichever of tokio's tasks is running.
     of_tokio: bool,
@@ -39,12 +40,31 @@ impl TaskInfo {
         task.with(|options| options.of_tokio = true)
     }
 
+    /// Any blocking job of the tokio runtime that this stands for.
+    pub(super) fn blocking_job(&self) -> Self {
+        let job = self.clone().named("a blocking job of tokio's");
+        job.with(|options| options.of_tokio = false)
+    }
+
     pub(crate) fn named(self, name: impl Into<String>) -> Self {
         self.with(|options| options.name = Some(name.into()))
     }
 
     pub(crate) fn in_background(self) -> Self {
         self.with(|options| options.background = true)
+    }
+
+    pub(crate) fn doing(self, work: Option<String>) -> Self {
+        match work.is_some() || self.work().is_some() {
+            true => self.with(|options| options.work = work),
+            false => self,
+        }
+    }
+
+    /// Whether both are clones of one named task's.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        let both = self.options.as_ref().zip(other.options.as_ref());
+        both.is_some_and(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
     }
 
     fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
@@ -62,6 +82,17 @@ impl TaskInfo {
     /// of tokio's is named `tokio`, and has the location of the `with_tokio` call.
     pub fn name(&self) -> Option<&str> {
         self.options.as_ref()?.name.as_deref()
+    }
+
+    /// What the task was serving when a dump, a stall or a group's shutdown came upon it: the peer, the
+    /// connection's age, and for HTTP the method and the path. Those two are escaped, have no query, and
+    /// end after 200 characters.
+    ///
+    /// ```text
+    /// channel 7 with 127.0.0.1:50412, open for 3.2s: POST /upload
+    /// ```
+    pub fn work(&self) -> Option<&str> {
+        self.options.as_ref()?.work.as_deref()
     }
 
     /// Whether a graceful shutdown goes ahead without waiting for the task.
@@ -86,6 +117,7 @@ impl fmt::Display for TaskInfo {
         if let Some(name) = self.name() {
             write!(f, " {name:?}")?;
         }
-        write!(f, " spawned at {}", self.location)
+        write!(f, " spawned at {}", self.location)?;
+        (self.work()).map_or(Ok(()), |work| write!(f, ", serving {work}"))
     }
 }

@@ -1,26 +1,64 @@
 //! What other threads can learn of a loop's tasks, even while the loop is stuck.
 
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 
 use super::task_info::TaskInfo;
 use crate::panic;
 use crate::sync::{Mutex, lock};
 use crate::table::Table;
 
+/// The connection that a task serves.
+pub(crate) trait Subject: Send + Sync {
+    fn describe(self: Arc<Self>) -> String;
+    /// A drain is about to run out of time, so the peer may from now on stall for at most `limit`.
+    fn hurry(self: Arc<Self>, limit: Duration);
+}
+
+type Note = Arc<dyn Display + Send + Sync>;
+
 /// A loop's live tasks, of which async-task keeps no list.
 ///
 /// A task that has not been polled sits in a queue, where teardown finds it. Only a task that
-/// returns `Pending` can be out of the loop's sight, so only then is it listed.
+/// returns `Pending` can be out of the loop's sight, so only then is it listed. One with a subject
+/// is listed from the start.
 #[derive(Default)]
 pub(crate) struct TaskList {
-    listed: Mutex<Table<(Waker, TaskInfo)>>,
-    /// The foreground tasks that teardown dropped unfinished.
+    listed: Mutex<Table<ListedTask>>,
+    /// By the address of the task that has left each.
+    notes: Mutex<HashMap<usize, Note>>,
+    /// The foreground tasks that a shutdown dropped unfinished.
     cut: Mutex<Vec<TaskInfo>>,
+    /// What went wrong in a shutdown's clean-ups.
+    failures: Mutex<Vec<String>>,
+}
+
+struct ListedTask {
+    waker: Waker,
+    info: TaskInfo,
+    subject: Option<Arc<dyn Subject>>,
 }
 
 impl TaskList {
-    pub(super) fn insert(&self, waker: Waker, task: TaskInfo) -> usize {
-        lock(&self.listed).insert((waker, task))
+    pub(super) fn insert(
+        &self,
+        waker: Waker,
+        info: TaskInfo,
+        subject: Option<Arc<dyn Subject>>,
+    ) -> usize {
+        lock(&self.listed).insert(ListedTask {
+            waker,
+            info,
+            subject,
+        })
+    }
+
+    /// For a task that was listed before it had one.
+    pub(crate) fn set_waker(&self, key: usize, waker: Waker) {
+        lock(&self.listed)[key].waker = waker;
     }
 
     pub(super) fn remove(&self, key: usize) {
@@ -31,17 +69,55 @@ impl TaskList {
         lock(&self.listed).is_empty()
     }
 
+    /// Collects under the lock, so that the caller can act without it.
+    fn gather<T>(&self, pick: impl FnMut(&ListedTask) -> Option<T>) -> Vec<T> {
+        lock(&self.listed).values().filter_map(pick).collect()
+    }
+
     pub(crate) fn wake_all(&self) {
-        let listed = lock(&self.listed);
-        let wakers: Vec<_> = listed.values().map(|(waker, _)| waker.clone()).collect();
-        drop(listed);
+        let wakers = self.gather(|task| Some(task.waker.clone()));
         wakers.into_iter().for_each(Waker::wake);
     }
 
-    /// The live tasks that have waited for something at least once.
+    pub(crate) fn subjects(&self, of: impl Fn(&TaskInfo) -> bool) -> Vec<Arc<dyn Subject>> {
+        self.gather(|task| task.subject.clone().filter(|_| of(&task.info)))
+    }
+
+    /// The live tasks that have waited for something at least once, with what they serve.
     pub(crate) fn listed(&self) -> Vec<TaskInfo> {
-        let listed = lock(&self.listed);
-        listed.values().map(|(_, task)| task.clone()).collect()
+        let listed = self.gather(|task| Some(task.parts()));
+        listed.into_iter().map(|it| self.describe(it)).collect()
+    }
+
+    pub(super) fn described(&self, key: usize) -> Option<TaskInfo> {
+        let parts = lock(&self.listed).get(key)?.parts();
+        Some(self.describe(parts))
+    }
+
+    pub(crate) fn describe_running(&self, RunningTask(info, address): RunningTask) -> TaskInfo {
+        let is_it = |task: &ListedTask| task.waker.data().addr() == address;
+        let mut subjects = self.gather(|task| is_it(task).then(|| task.subject.clone())?);
+        self.describe((info, address, subjects.pop()))
+    }
+
+    fn describe(&self, (info, address, subject): TaskParts) -> TaskInfo {
+        let note = lock(&self.notes).get(&address).cloned();
+        info.doing(match (subject.map(Subject::describe), note) {
+            (Some(subject), Some(note)) => Some(format!("{subject}: {note}")),
+            (subject, note) => subject.or_else(|| Some(note?.to_string())),
+        })
+    }
+
+    #[cfg(feature = "hyper")]
+    pub(super) fn set_note(&self, task: usize, note: Option<Note>) {
+        let mut notes = lock(&self.notes);
+        match note {
+            Some(note) => notes.insert(task, note),
+            None => notes.remove(&task),
+        };
+        if notes.is_empty() {
+            notes.shrink_to(1024);
+        }
     }
 
     pub(crate) fn note_cut(&self, task: TaskInfo) {
@@ -51,7 +127,30 @@ impl TaskList {
     pub(crate) fn take_cut(&self) -> Vec<TaskInfo> {
         std::mem::take(&mut lock(&self.cut))
     }
+
+    pub(crate) fn note_failure(&self, failure: String) {
+        lock(&self.failures).push(failure);
+    }
+
+    pub(crate) fn take_failures(&self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.failures))
+    }
 }
+
+/// A task's name, address and subject. Another thread must not hold its waker, or it might be the
+/// one to drop the task.
+type TaskParts = (TaskInfo, usize, Option<Arc<dyn Subject>>);
+
+impl ListedTask {
+    fn parts(&self) -> TaskParts {
+        let address = self.waker.data().addr();
+        (self.info.clone(), address, self.subject.clone())
+    }
+}
+
+/// A task in mid-poll, and its address.
+#[derive(Clone)]
+pub(crate) struct RunningTask(TaskInfo, usize);
 
 /// Which task a loop is polling. It costs each poll two locks, so a loop has one only on request.
 #[derive(Default)]
@@ -60,15 +159,15 @@ pub(crate) struct PollTracker(Mutex<LatestPoll>);
 #[derive(Default)]
 struct LatestPoll {
     number: u64,
-    running: Option<TaskInfo>,
+    running: Option<RunningTask>,
     awaits_next: Option<Waker>,
 }
 
 impl PollTracker {
-    pub(super) fn begin(&self, task: &TaskInfo) {
+    pub(super) fn begin(&self, task: &TaskInfo, address: usize) {
         let mut latest = lock(&self.0);
         latest.number += 1;
-        latest.running = Some(task.clone());
+        latest.running = Some(RunningTask(task.clone(), address));
         latest.awaits_next.take().into_iter().for_each(panic::wake);
     }
 
@@ -77,7 +176,7 @@ impl PollTracker {
     }
 
     /// The number of the latest poll, and its task if that poll has not returned.
-    pub(crate) fn sample(&self) -> (u64, Option<TaskInfo>) {
+    pub(crate) fn sample(&self) -> (u64, Option<RunningTask>) {
         let latest = lock(&self.0);
         (latest.number, latest.running.clone())
     }

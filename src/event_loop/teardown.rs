@@ -5,11 +5,18 @@
 //! through a wake-up. So the inbox stays open until the task list is empty, which is when no waker
 //! can produce a runnable any more.
 
+use std::time::Duration;
+
 use super::cancel::{self, Cancellation};
 use super::handle::{CALL_CULPRIT, Message};
 use super::local::Local;
 use crate::panic;
-use crate::sys::Ready;
+use crate::sys::{self, Ready};
+
+/// How long tokio's blocking jobs get at the end of `block_on`, or of a loop that has died.
+const JOBS_WITHOUT_DRAIN: Duration = Duration::from_secs(15);
+/// What they get though a drain's time is up. tokio's idle threads take a moment to leave too.
+const LEAST_FOR_JOBS: Duration = Duration::from_millis(200);
 
 /// Drops every task and fails every channel. The loop must be entered.
 pub(super) fn tear_down(local: &Local) {
@@ -21,9 +28,34 @@ pub(super) fn tear_down(local: &Local) {
     for message in local.shared().inbox.close() {
         discard(local, message);
     }
-    cancel::cancelling(|| local.shared().tokio.shut_down());
+    cancel::cancelling(|| local.shared().tokio.drop_tasks());
     drop_values(local);
     release_waiters(local);
+    wait_for_tokios_jobs(local);
+}
+
+/// This comes last, since a job may itself wait for a task or a value to be dropped.
+fn wait_for_tokios_jobs(local: &Local) {
+    let (shared, began) = (local.shared(), sys::now());
+    // A loop that waits is asleep, and no report may call it stuck.
+    shared.inbox.fall_asleep();
+    while let jobs @ 1.. = shared.tokio.read().blocking_threads {
+        let deadline = local.handle.notices().deadline();
+        let deadline = deadline.unwrap_or(began + JOBS_WITHOUT_DRAIN);
+        if sys::now() >= deadline.max(began + LEAST_FOR_JOBS) {
+            let name = local.handle.name();
+            log!(
+                warn,
+                "event loop {name} ends with {jobs} of tokio's blocking jobs unfinished"
+            );
+            for task in (shared.config.tokio_task.iter()).flat_map(|it| vec![it; jobs]) {
+                shared.tasks.note_cut(task.blocking_job());
+            }
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    shared.inbox.mark_awake();
 }
 
 fn drop_tasks(local: &Local) {

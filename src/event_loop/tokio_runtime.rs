@@ -5,15 +5,17 @@
 use std::time::Duration;
 
 #[cfg(not(feature = "tokio-runtime"))]
-pub(crate) use absent::TokioRuntime;
+pub(crate) use absent::{TokioContext, TokioRuntime};
 #[cfg(feature = "tokio-runtime")]
-pub(crate) use present::TokioRuntime;
+pub(crate) use present::{TokioContext, TokioRuntime};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct TokioReading {
     pub(crate) live_tasks: u64,
     /// Tasks that were live when the runtime was shut down.
     pub(crate) dropped_tasks: u64,
+    /// Threads that have a blocking job, such as a file's write, or have just had one.
+    pub(crate) blocking_threads: usize,
     /// The loop's turns count too, since they run inside the runtime.
     pub(crate) busy_time: Duration,
 }
@@ -24,103 +26,127 @@ mod present {
     use std::sync::Arc;
     use std::time::Duration;
 
-    use tokio::runtime::{Builder, Runtime};
+    use tokio::runtime::{Builder, Handle, Runtime};
 
     use super::TokioReading;
+    use crate::event_loop::busy_mark::BusyMark;
     use crate::event_loop::config::LoopConfig;
     use crate::event_loop::task_list::PollTracker;
-    use crate::sync::{Mutex, lock};
-    use crate::sys::TokioWatch;
+    use crate::sync::{AtomicUsize, Mutex, Ordering, lock};
+    use crate::sys::{self, TokioWatch};
 
-    /// How long a loop that ends waits for tokio's blocking jobs, such as the last write to a
-    /// `tokio::fs::File`. A drain takes a loop for stuck a little later.
-    const BLOCKING_GRACE: Duration = Duration::from_millis(200);
+    /// tokio does not tell whether it has blocking jobs, only when its threads come and go. If idle
+    /// ones leave this soon, their number says nearly the same.
+    const KEEP_IDLE_THREAD: Duration = Duration::from_millis(250);
 
-    pub(crate) struct TokioRuntime(Mutex<TokioState>);
+    pub(crate) struct TokioRuntime {
+        state: Mutex<TokioState>,
+        blocking_threads: Arc<AtomicUsize>,
+    }
 
     enum TokioState {
         /// The loop's thread holds a second reference while it takes turns.
-        Open {
-            runtime: Arc<Runtime>,
-            has_run: bool,
-        },
+        Open(Arc<Runtime>),
         /// With the last reading. A loop that has no tokio is like this from the start.
         Closed(TokioReading),
+    }
+
+    /// Lets any thread run code that expects to find a loop's tokio runtime.
+    #[derive(Clone, Default)]
+    pub(crate) struct TokioContext(Option<Handle>);
+
+    impl TokioContext {
+        pub(crate) fn enter<T>(&self, code: impl FnOnce() -> T) -> T {
+            let _entered = self.0.as_ref().map(Handle::enter);
+            code()
+        }
     }
 
     impl TokioRuntime {
         pub(in crate::event_loop) fn open(
             config: &LoopConfig,
             tracker: Option<&Arc<PollTracker>>,
+            busy: &Arc<BusyMark>,
         ) -> io::Result<Self> {
+            let blocking_threads = Arc::<AtomicUsize>::default();
             let Some(tokio_task) = config.tokio_task.clone() else {
-                return Ok(Self(Mutex::new(
-                    TokioState::Closed(TokioReading::default()),
-                )));
+                let state = Mutex::new(TokioState::Closed(TokioReading::default()));
+                return Ok(Self {
+                    state,
+                    blocking_threads,
+                });
             };
             TokioWatch::check_support()?;
             let (mut builder, cpu_mask) = (Builder::new_current_thread(), config.cpu_mask);
-            builder.enable_all().thread_name("tokio-blocking");
+            let (starts, stops) = (blocking_threads.clone(), blocking_threads.clone());
+            builder.enable_all().thread_keep_alive(KEEP_IDLE_THREAD);
+            // The name is asked for before the thread starts, so a job counts from its submission.
+            builder.thread_name_fn(move || {
+                starts.fetch_add(1, Ordering::Relaxed);
+                "tokio-blocking".to_owned()
+            });
             builder.on_thread_start(move || cpu_mask.apply_to_this_thread());
-            if let Some(tracker) = tracker {
-                let (parks, unparks) = (tracker.clone(), tracker.clone());
-                builder.on_thread_park(move || parks.end());
-                builder.on_thread_unpark(move || unparks.begin(&tokio_task));
-            }
-            let (runtime, has_run) = (Arc::new(builder.build()?), false);
-            Ok(Self(Mutex::new(TokioState::Open { runtime, has_run })))
+            builder.on_thread_stop(move || _ = stops.fetch_sub(1, Ordering::Release));
+
+            let (parks, unparks) = (tracker.cloned(), tracker.cloned());
+            let (rests, works) = (busy.clone(), busy.clone());
+            builder.on_thread_park(move || {
+                rests.clear();
+                parks.iter().for_each(|tracker| tracker.end());
+            });
+            builder.on_thread_unpark(move || {
+                works.set(sys::now());
+                unparks.iter().for_each(|it| it.begin(&tokio_task, 0));
+            });
+            Ok(Self {
+                state: Mutex::new(TokioState::Open(Arc::new(builder.build()?))),
+                blocking_threads,
+            })
         }
 
-        /// Runs `code` in tokio's context, where hooks and destructors expect to find a runtime.
-        pub(crate) fn enter<T>(&self, code: impl FnOnce() -> T) -> T {
-            let handle = self.get().map(|runtime| runtime.handle().clone());
-            let _entered = handle.as_ref().map(|handle| handle.enter());
-            code()
+        pub(crate) fn context(&self) -> TokioContext {
+            TokioContext(self.get().map(|runtime| runtime.handle().clone()))
         }
 
         pub(in crate::event_loop) fn get(&self) -> Option<Arc<Runtime>> {
-            match &*lock(&self.0) {
-                TokioState::Open { runtime, .. } => Some(runtime.clone()),
+            match &*lock(&self.state) {
+                TokioState::Open(runtime) => Some(runtime.clone()),
                 TokioState::Closed(_) => None,
             }
         }
 
-        /// Before this call `shut_down` does not wait for blocking jobs, since a loop that never ran
-        /// may be ended by a task of another runtime, which must not block.
-        pub(in crate::event_loop) fn note_running(&self) {
-            if let TokioState::Open { has_run, .. } = &mut *lock(&self.0) {
-                *has_run = true;
+        pub(crate) fn read(&self) -> TokioReading {
+            TokioReading {
+                // Pairs with the stop of a thread.
+                blocking_threads: self.blocking_threads.load(Ordering::Acquire),
+                ..lock(&self.state).read()
             }
         }
 
-        pub(crate) fn read(&self) -> TokioReading {
-            lock(&self.0).read()
-        }
-
-        /// Drops tokio's tasks on the calling thread.
-        pub(in crate::event_loop) fn shut_down(&self) {
-            let mut state = lock(&self.0);
+        /// Drops tokio's tasks on the calling thread. Its blocking jobs go on.
+        pub(in crate::event_loop) fn drop_tasks(&self) {
+            let mut state = lock(&self.state);
             let mut last = state.read();
             last.dropped_tasks += std::mem::take(&mut last.live_tasks);
             let before = std::mem::replace(&mut *state, TokioState::Closed(last));
             drop(state);
-            if let TokioState::Open { runtime, has_run } = before
+            if let TokioState::Open(runtime) = before
                 && let Some(runtime) = Arc::into_inner(runtime)
             {
-                runtime.shutdown_timeout(BLOCKING_GRACE * u32::from(has_run));
+                runtime.shutdown_background();
             }
         }
     }
 
     impl TokioState {
         fn read(&self) -> TokioReading {
-            match *self {
-                Self::Open { ref runtime, .. } => TokioReading {
+            match self {
+                Self::Open(runtime) => TokioReading {
                     live_tasks: runtime.metrics().num_alive_tasks() as u64,
-                    dropped_tasks: 0,
                     busy_time: runtime.metrics().worker_total_busy_duration(0),
+                    ..TokioReading::default()
                 },
-                Self::Closed(last) => last,
+                Self::Closed(last) => *last,
             }
         }
     }
@@ -128,7 +154,7 @@ mod present {
     /// A plain drop would panic inside another runtime.
     impl Drop for TokioRuntime {
         fn drop(&mut self) {
-            self.shut_down();
+            self.drop_tasks();
         }
     }
 }
@@ -139,27 +165,38 @@ mod absent {
     use std::sync::Arc;
 
     use super::TokioReading;
+    use crate::event_loop::busy_mark::BusyMark;
     use crate::event_loop::config::LoopConfig;
     use crate::event_loop::task_list::PollTracker;
 
     pub(crate) struct TokioRuntime;
 
+    #[derive(Clone, Default)]
+    pub(crate) struct TokioContext(());
+
+    impl TokioContext {
+        pub(crate) fn enter<T>(&self, code: impl FnOnce() -> T) -> T {
+            code()
+        }
+    }
+
     impl TokioRuntime {
         pub(in crate::event_loop) fn open(
             _: &LoopConfig,
             _: Option<&Arc<PollTracker>>,
+            _: &Arc<BusyMark>,
         ) -> io::Result<Self> {
             Ok(Self)
         }
 
-        pub(crate) fn enter<T>(&self, code: impl FnOnce() -> T) -> T {
-            code()
+        pub(crate) fn context(&self) -> TokioContext {
+            TokioContext(())
         }
 
         pub(crate) fn read(&self) -> TokioReading {
             TokioReading::default()
         }
 
-        pub(in crate::event_loop) fn shut_down(&self) {}
+        pub(in crate::event_loop) fn drop_tasks(&self) {}
     }
 }

@@ -4,21 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::chooser::{self, Chooser};
+use super::chooser::{Chooser, ChooserFactory};
 use super::event_loop_group::EventLoopGroup;
 use super::loops::{Loops, OwnedLoops};
 use super::per_channel::ThreadPerChannelGroup;
 use super::thread::{LoopThread, ThreadConfig};
 use super::watchdog::{self, Stall, StallHandler};
-use crate::drain::Drain;
+use crate::drain::{Drain, DrainTimes};
 use crate::event_loop::{EventLoop, LoopConfig, TaskInfo};
 use crate::io_error::invalid;
 use crate::panic::Contained;
 use crate::sync::lock;
 use crate::sys::thread::CpuMask;
 use crate::sys::{self, Backend, Serial};
-
-type ChooserFactory = Box<dyn Fn(&[EventLoop]) -> Box<dyn Chooser> + Send>;
 
 /// Configures an [`EventLoopGroup`] or a [`ThreadPerChannelGroup`].
 ///
@@ -40,10 +38,9 @@ pub struct GroupBuilder {
     backend: Option<Backend>,
     config: LoopConfig,
     threads: ThreadConfig,
-    chooser: ChooserFactory,
+    chooser: Option<ChooserFactory>,
     on_stall: Option<StallHandler>,
-    shutdown_timeout: Duration,
-    quiet_period: Duration,
+    drain: DrainTimes,
 }
 
 impl EventLoopGroup {
@@ -82,10 +79,9 @@ impl GroupBuilder {
             backend: None,
             threads: ThreadConfig::default(),
             config: LoopConfig::named(format!("loopgroup-{}", GROUPS.next() + 1)),
-            chooser: Box::new(chooser::round_robin),
+            chooser: None,
             on_stall: None,
-            shutdown_timeout: Duration::from_secs(15),
-            quiet_period: Duration::ZERO,
+            drain: DrainTimes::default(),
         }
     }
 
@@ -170,12 +166,13 @@ impl GroupBuilder {
     }
 
     /// Makes the group's [`Chooser`]s from its loops. It is called twice: for tasks and for
-    /// channels. The default is round robin.
+    /// channels. The default is round robin, in which channels pass over a loop that has been stuck in a
+    /// poll for 25 ms.
     pub fn chooser<C: Chooser>(
         mut self,
         make: impl Fn(&[EventLoop]) -> C + Send + 'static,
     ) -> Self {
-        self.chooser = Box::new(move |loops| Box::new(make(loops)));
+        self.chooser = Some(Box::new(move |loops| Box::new(make(loops))));
         self
     }
 
@@ -232,17 +229,35 @@ impl GroupBuilder {
         self
     }
 
-    /// How long a graceful shutdown waits for tasks before it drops them. The default is 15 s.
+    /// How long a [graceful shutdown](EventLoopGroup::shutdown_gracefully) waits for connections and tasks
+    /// before it drops them. The default is 15 s.
     pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
-        self.shutdown_timeout = timeout;
+        self.drain.timeout = timeout;
         self
     }
 
-    /// How long a graceful shutdown must have seen no task before it ends, so that work from
-    /// other threads can still come in. The default is none. The timeout holds all the same, and
-    /// where a [`LoopLocal`](crate::LoopLocal) has a clean-up, the period takes at most half of what is left.
+    /// Has a graceful shutdown tell its connections one after another, evenly over `period`, so that
+    /// their clients do not all come back at once. Each is served as usual until its turn. By default
+    /// all are told at once.
+    ///
+    /// The [timeout](Self::shutdown_timeout) runs from the end of the period. The shutdown of one server
+    /// is paced alike.
+    pub fn shutdown_pace(mut self, period: Duration) -> Self {
+        self.drain.pace = period;
+        self
+    }
+
+    /// The time that the [clean-ups](crate::LoopLocal::with_clean_up) have between them, even if the
+    /// connections and tasks have used up the timeout. The default is 5 s.
+    pub fn clean_up_timeout(mut self, timeout: Duration) -> Self {
+        self.drain.clean_ups = timeout;
+        self
+    }
+
+    /// How long a graceful shutdown must have seen no task before it goes on to the clean-ups, so that
+    /// work from other threads can still come in. The default is none. The timeout holds all the same.
     pub fn quiet_period(mut self, period: Duration) -> Self {
-        self.quiet_period = period;
+        self.drain.quiet_period = period;
         self
     }
 
@@ -278,7 +293,7 @@ impl GroupBuilder {
             size => size,
         };
         self.backend = Some(self.backend.map_or_else(Backend::from_env, Ok)?);
-        let make_chooser = std::mem::replace(&mut self.chooser, Box::new(chooser::round_robin));
+        let make_chooser = self.chooser.take();
         let owner = self.start(size)?;
         Ok(EventLoopGroup::assemble(owner, make_chooser))
     }
@@ -306,7 +321,7 @@ impl GroupBuilder {
         self.config.backend = self.backend.unwrap_or_default();
         self.config.cpu_mask = CpuMask::of_this_thread();
         let name = format!("group {}", self.config.name);
-        let drain = Drain::new(name, self.shutdown_timeout, self.quiet_period);
+        let drain = Drain::new(name, self.drain);
         let loops = Arc::new(Loops::new(self.config, self.threads, drain));
         for _ in 0..size {
             loops.add(&mut lock(&loops.list), size)?;

@@ -38,6 +38,8 @@ impl<C: Chooser + ?Sized> Chooser for Box<C> {
     }
 }
 
+pub(super) type ChooserFactory = Box<dyn Fn(&[EventLoop]) -> Box<dyn Chooser> + Send>;
+
 /// Any chooser, made to pass over loops that have died.
 pub(super) struct LivingChooser {
     chooser: Contained<Box<dyn Chooser>>,
@@ -73,12 +75,34 @@ impl LivingChooser {
     }
 }
 
-/// The default: round robin, by a mask if the size allows it.
+/// The default for tasks: round robin, by a mask if the size allows it.
 pub(super) fn round_robin(loops: &[EventLoop]) -> Box<dyn Chooser> {
     if loops.len().is_power_of_two() {
         Box::new(PowerOfTwoChooser::new(loops))
     } else {
         Box::new(GenericChooser::new(loops))
+    }
+}
+
+/// The default for channels. A new connection would have to wait for a loop that is stuck.
+pub(super) struct ResponsiveChooser(GenericChooser);
+
+impl ResponsiveChooser {
+    pub(super) fn new(loops: &[EventLoop]) -> Self {
+        Self(GenericChooser::new(loops))
+    }
+}
+
+impl Chooser for ResponsiveChooser {
+    fn choose(&self) -> &EventLoop {
+        let (first, loops) = (self.0.choose(), &self.0.loops);
+        if loops.len() == 1 || !first.is_stuck() {
+            return first;
+        }
+        let in_turn = (1..loops.len()).map(|_| self.0.choose());
+        // Other threads take turns too, and might get every free loop's.
+        let mut others = in_turn.chain(loops);
+        others.find(|it| !it.is_stuck()).unwrap_or(first)
     }
 }
 
@@ -158,7 +182,7 @@ impl Chooser for GenericChooser {
 /// Picks the loop with the fewest channels and tasks, and goes round among equals.
 ///
 /// A channel counts from the moment its loop is [reserved](crate::Reservation), so a burst of
-/// connections is spread too. Each choice looks at every loop.
+/// connections is spread too. A loop that is stuck in a poll comes last. Each choice looks at every loop.
 ///
 /// ```
 /// use loopgroup::{EventLoopGroup, chooser::LeastLoadedChooser};
@@ -190,19 +214,15 @@ impl LeastLoadedChooser {
 
 impl Chooser for LeastLoadedChooser {
     fn choose(&self) -> &EventLoop {
-        let (before, from) = self
-            .starting_point
-            .loops
-            .split_at(self.starting_point.next_index());
+        let start = &self.starting_point;
+        let (before, from) = start.loops.split_at(start.next_index());
         let load = |event_loop: &&EventLoop| {
             let counters = &event_loop.shared.counters;
             let load = counters.channels.get() + counters.foreground.live();
-            (event_loop.is_stopping(), load)
+            (event_loop.is_stopping(), event_loop.is_stuck(), load)
         };
-        from.iter()
-            .chain(before)
-            .min_by_key(load)
-            .expect("there is at least one loop")
+        let least = from.iter().chain(before).min_by_key(load);
+        least.expect("there is at least one loop")
     }
 }
 

@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use futures_task::{FutureObj, Spawn};
 
-use super::chooser::{Chooser, LivingChooser};
+use super::chooser::{ChooserFactory, LivingChooser, ResponsiveChooser, round_robin};
 use super::dump::{self, TaskDump};
 use super::loops::{Loops, OwnedLoops, Reservation};
 use crate::drain::{Shutdown, Workload};
@@ -43,15 +43,19 @@ struct FixedGroup {
 }
 
 impl EventLoopGroup {
-    pub(super) fn assemble(
-        owner: OwnedLoops,
-        make_chooser: impl Fn(&[EventLoop]) -> Box<dyn Chooser>,
-    ) -> Self {
+    pub(super) fn assemble(owner: OwnedLoops, make_chooser: Option<ChooserFactory>) -> Self {
         owner.seal();
         let loops = owner.loops().into_boxed_slice();
+        let (for_tasks, for_channels) = match make_chooser {
+            Some(make) => (make(&loops), make(&loops)),
+            None => (
+                round_robin(&loops),
+                Box::new(ResponsiveChooser::new(&loops)) as _,
+            ),
+        };
         Self(Arc::new(FixedGroup {
-            for_tasks: LivingChooser::new(make_chooser(&loops), &loops),
-            for_channels: LivingChooser::new(make_chooser(&loops), &loops),
+            for_tasks: LivingChooser::new(for_tasks, &loops),
+            for_channels: LivingChooser::new(for_channels, &loops),
             loops,
             owner,
         }))
@@ -230,7 +234,7 @@ impl EventLoopGroup {
         self.loops().iter().map(EventLoop::metrics).sum()
     }
 
-    /// Lists every live task, with its loop, name and spawn location.
+    /// Lists every live task, with its loop, name, spawn location and [what it serves](TaskInfo::work).
     ///
     /// A loop that does not answer within the [stall threshold](crate::GroupBuilder::stall_threshold), or
     /// within a second if there is none, is marked as stuck. That time counts on the caller's
@@ -254,29 +258,35 @@ impl EventLoopGroup {
 
     /// Begins a graceful shutdown now, whether or not the result is awaited.
     ///
-    /// 1. Listeners on the group, and those that feed it, close.
-    ///    [`shutting_down`](crate::shutting_down) resolves, scheduled closures are cancelled, and
-    ///    [shutdown hooks](EventLoop::on_shutdown) run. Sleeps, I/O and spawning go on working.
-    /// 2. Pipelines finish the message in hand, flush and close.
-    /// 3. As soon as no loop has a task left, [background tasks](crate::task::Builder::background)
-    ///    aside, and the [quiet period](crate::GroupBuilder::quiet_period) has passed, the
-    ///    [clean-ups](crate::LoopLocal::with_clean_up) run, and then all loops stop.
-    /// 4. At the [timeout](crate::GroupBuilder::shutdown_timeout) they stop anyway. Each drops what it has
-    ///    left, and the report names it.
+    /// It goes in steps, and each ends as soon as its work has. Sleeps, I/O and spawning work throughout.
     ///
-    /// Past the timeout, a loop that has got nothing done for a quarter of a second is reported as
-    /// stuck and no longer waited for, and one that is still dropping its tasks has two seconds.
-    /// A later call gives the same report, and can only bring the timeout forward.
+    /// | Step | What happens | Time, and by default |
+    /// | --- | --- | --- |
+    /// | Connections | Listeners take what is in their backlog and close. [Shutdown hooks](EventLoop::on_shutdown) run. Handlers are [told](crate::shutting_down), so pipelines finish the message in hand and close. | The [pace](crate::GroupBuilder::shutdown_pace) and the [timeout](crate::GroupBuilder::shutdown_timeout): 15 s |
+    /// | Handlers' tasks | What handlers have spawned, and was told with them, can still use the other tasks | Up to a fifth of the timeout: 3 s |
+    /// | Tasks | All other tasks are told. Scheduled closures are cancelled, and pools close their idle connections. [Background tasks](crate::task::Builder::background) are not waited for. | What is left, and at least a fifth |
+    /// | Clean-ups | Those of [`LoopLocal`](crate::LoopLocal::with_clean_up)s run | What is left, and at least [their own](crate::GroupBuilder::clean_up_timeout): 5 s |
+    /// | Stop | The loops drop their background tasks and their values, and wait for tokio's blocking jobs | What is left |
+    ///
+    /// Handlers and tasks that outlast their step are dropped, and the report names them. In the last
+    /// fifth of the connections' time, a peer that takes no output for a tenth of it is reset, whatever its stall or close
+    /// timeout. Its handler so gets an error and can finish, and the report names it too. A client from the backlog is told
+    /// only after a second, or a fifth of the timeout if that is less, so that its request is served.
+    ///
+    /// Past the time, a loop that has got nothing done for a quarter of a second is reported as
+    /// stuck and no longer waited for, and one that is still dropping its tasks has two seconds. So by
+    /// default a shutdown takes at most 26 s. A later call gives the same report, and can only shorten the time.
     pub fn shutdown_gracefully(&self) -> Shutdown {
-        self.shutdown_within(self.core().drain.timeout)
+        self.shutdown_within(self.core().drain.times.total())
     }
 
-    /// [`shutdown_gracefully`](Self::shutdown_gracefully) with another timeout.
+    /// [`shutdown_gracefully`](Self::shutdown_gracefully), with `timeout` for the pace and the timeout together.
+    /// Tasks and clean-ups still get their least times after that, unless it is zero.
     pub fn shutdown_within(&self, timeout: Duration) -> Shutdown {
         self.core().shut_down(timeout)
     }
 
-    /// Refuses all further work, and has each loop drop its tasks at the end of its current turn.
+    /// Refuses all further work, and has each loop drop its tasks at the end of its current turn. No clean-up runs.
     pub fn shutdown_now(&self) -> Shutdown {
         self.shutdown_within(Duration::ZERO)
     }

@@ -18,7 +18,7 @@ const LEAST_WEIGHT: f64 = 0.001;
 ///
 /// Each loop gets a share of the choices by the square of the fraction of its time that it was idle,
 /// over about the last quarter of a second. So one that is half busy gets a fifth beside an idle one,
-/// and a burst is spread by the same shares. Each choice takes a lock and looks at every loop. Only choices
+/// and a burst is spread by the same shares. A loop that is stuck in a poll is passed over. Each choice takes a lock and looks at every loop. Only choices
 /// look, so after a longer pause between two, the first goes by the average over that pause.
 ///
 /// It cannot move a connection that turns heavy later. A [maximum age](crate::pipeline::Pipeline::max_age)
@@ -55,7 +55,10 @@ impl LeastBusyChooser {
     pub(super) fn next(&self) -> &EventLoop {
         let mut shares = lock(&self.shares);
         shares.sample(sys::now(), self.loops.iter().map(BusyReading::of));
-        &self.loops[shares.next()]
+        let mut picks = (0..self.loops.len()).map(|_| &self.loops[shares.next()]);
+        let first = picks.next().expect("there is at least one loop");
+        let mut picks = [first].into_iter().chain(picks);
+        picks.find(|it| !it.is_stuck()).unwrap_or(first)
     }
 }
 
@@ -68,10 +71,11 @@ struct BusyReading {
 
 impl BusyReading {
     fn of(event_loop: &EventLoop) -> Self {
-        let metrics = event_loop.metrics();
+        let shared = &event_loop.shared;
+        let in_turns = Duration::from_nanos(shared.counters.busy_nanos.get());
         Self {
-            busy: metrics.busy_time,
-            turns: metrics.turns,
+            busy: in_turns.max(shared.tokio.read().busy_time),
+            turns: shared.counters.turns.get(),
             is_in_turn: !event_loop.is_idle(),
         }
     }

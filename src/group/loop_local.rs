@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, io};
 
 use super::event_loop_group::EventLoopGroup;
-use crate::drain::{CleanUp, Workload};
-use crate::event_loop::{EventLoop, TaskInfo, local};
+use crate::drain::{CleanUp, Workload, report_failure};
+use crate::event_loop::{EventLoop, Role, TaskInfo, local};
 use crate::io_error::{BoxError, Doing};
 use crate::task::NewTask;
 use crate::{panic, until_shutdown};
@@ -64,10 +64,10 @@ impl<T: 'static> LoopLocal<T> {
 
     /// As [`new`](Self::new), and a graceful shutdown calls `clean_up` on each loop that has a value.
     ///
-    /// That happens after the drain, when the group has no task left, and within the same timeout.
-    /// Keys are cleaned up one after another, the newest first. If the time is up before or during a
-    /// clean-up, the report lists it as cut, and the value is only dropped. So a drain that times out
-    /// leaves no time for any. A panic in one is logged, as that of any task is.
+    /// That happens last, when the group's connections and tasks have ended or have been cut. Background
+    /// tasks and tokio's still run. Keys are cleaned up one after another, the newest first, and have
+    /// [their own time](crate::GroupBuilder::clean_up_timeout). One that takes more than an equal share of it goes on
+    /// beside the next. The report lists a clean-up that panicked or did not end in time, and is then not clean.
     ///
     /// ```
     /// # use std::{io, rc::Rc};
@@ -98,13 +98,18 @@ impl<T: 'static> LoopLocal<T> {
         let (key, origin) = (Self::unused(), TaskInfo::here());
         let task = origin.clone().named("clean-up of a LoopLocal");
         let drain = group.core().drain();
-        drain.add_clean_up(CleanUp::new(task.clone(), move |event_loop| {
-            let clean_up = clean_up.clone();
-            NewTask::runtime(task.clone()).spawn_with(event_loop, async move || {
-                if let Some(value) = key.try_get() {
-                    panic::unwind_safely(clean_up(value)).await;
-                }
-            });
+        drain.add_clean_up(CleanUp::new(task.clone(), move |loops, _| {
+            for event_loop in loops {
+                let (clean_up, task) = (clean_up.clone(), task.clone());
+                let new_task = NewTask::runtime(task.clone()).with_role(Role::CleanUp);
+                let work = async move || {
+                    if let Some(value) = key.try_get() {
+                        clean_up(value).await;
+                    }
+                    Ok(())
+                };
+                new_task.spawn_with(event_loop, async || report_failure(task, work()).await);
+            }
         }));
         key.fill(group, make, origin)
     }

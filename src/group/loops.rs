@@ -7,8 +7,8 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::thread::{GroupObserver, ThreadConfig};
-use crate::drain::{self, Drain, LoopReport, Shutdown, Workload};
-use crate::event_loop::{EventLoop, LatchWait, LoopConfig, State, TaskInfo};
+use crate::drain::{self, Drain, LoopReport, MayBring, Shutdown, Workload};
+use crate::event_loop::{Cut, EventLoop, LatchWait, LoopConfig, State, TaskInfo};
 use crate::io_error::Doing;
 use crate::sync::{AtomicBool, Mutex, Ordering, lock};
 use crate::task::NewTask;
@@ -31,7 +31,7 @@ pub(crate) struct Loops {
 impl Loops {
     pub(super) fn new(mut config: LoopConfig, threads: ThreadConfig, drain: Drain) -> Self {
         let drain = Arc::new(drain);
-        config.shutting_down = drain.begun.clone();
+        config.notices = drain.notices.clone();
         Self {
             config,
             observer: GroupObserver::new(threads, drain.clone()),
@@ -71,7 +71,7 @@ impl Loops {
         } else if self.stopped.load(Ordering::Acquire) {
             let slowest = states().min().unwrap_or(State::Terminated);
             slowest.max(State::ShutDown)
-        } else if self.drain.begun.is_set() {
+        } else if self.drain.has_begun() {
             State::ShuttingDown
         } else {
             let furthest = states().max().unwrap_or(State::NotStarted);
@@ -82,8 +82,8 @@ impl Loops {
     /// Begins the shutdown, or brings its deadline forward.
     pub(super) fn shut_down(self: &Arc<Self>, timeout: Duration) -> Shutdown {
         // Another caller may start the supervisor, which must not find the group drained yet.
-        let hooks_may_follow = self.drain.pending_work();
-        if self.drain.begun.set() {
+        let hooks_may_follow = self.drain.pending_work(MayBring::Tasks);
+        if self.drain.notices.begun.set() {
             let hooked = self
                 .loops()
                 .into_iter()
@@ -98,7 +98,7 @@ impl Loops {
     /// cut. It is a background task, and is waited for as pending work.
     fn queue_shutdown_hooks(&self, event_loop: &EventLoop) {
         let info = TaskInfo::here().named("shutdown hooks").in_background();
-        let (hooked, pending) = (event_loop.clone(), self.drain.pending_work());
+        let (hooked, pending) = (event_loop.clone(), self.drain.pending_work(MayBring::Tasks));
         let hooks = async move {
             hooked.run_shutdown_hooks();
             drop(pending);
@@ -125,7 +125,7 @@ impl Loops {
     ) -> impl Future<Output = io::Result<()>> + Send + Sync + use<> {
         let group = self.clone();
         async move {
-            drain::refuse_to_wait_for_self(&*group);
+            drain::begin_waiting(&*group);
             group.all_ended().await;
             for event_loop in group.loops() {
                 if let (name, Some(cause)) = (event_loop.name(), event_loop.cause_of_death()) {
@@ -138,7 +138,7 @@ impl Loops {
 }
 
 impl Workload for Loops {
-    fn drain(&self) -> &Drain {
+    fn drain(&self) -> &Arc<Drain> {
         &self.drain
     }
 
@@ -147,20 +147,25 @@ impl Workload for Loops {
     }
 
     fn includes_caller(&self) -> bool {
-        EventLoop::current().is_some_and(|it| Arc::ptr_eq(it.shutting_down(), &self.drain.begun))
+        EventLoop::current().is_some_and(|it| Arc::ptr_eq(it.notices(), &self.drain.notices))
     }
 
-    /// All the ends are read before all the spawns. If the sums agree, there was a moment between
-    /// the two at which no loop had a task, even one on its way from another loop.
-    fn idle_generation(&self) -> Option<u64> {
-        let loops = self.loops();
-        let counts = || loops.iter().map(|it| &it.shared.counters.foreground);
-        let ended: u64 = counts().map(|counts| counts.ended()).sum();
-        let spawned: u64 = counts().map(|counts| counts.spawned()).sum();
-        (spawned <= ended).then_some(spawned)
+    fn includes(&self, _: &TaskInfo) -> bool {
+        true
     }
 
-    fn cut(&self) {
+    fn loops_with_tasks(&self) -> Vec<EventLoop> {
+        self.loops()
+    }
+
+    fn cut(&self, cut: Cut) {
+        let guest = lock(&self.drain.guest)
+            .clone()
+            .filter(|_| cut == Cut::Tasks);
+        (self.loops().iter().chain(&guest)).for_each(|event_loop| event_loop.cut(cut));
+    }
+
+    fn stop(&self) {
         for event_loop in self.loops() {
             // Another caller may be just about to start the loop for its hooks.
             if event_loop.has_shutdown_hooks() {
@@ -178,9 +183,7 @@ impl Workload for Loops {
 
     fn leftovers(&self, event_loop: &EventLoop) -> LoopReport {
         let shared = &event_loop.shared;
-        let mut cut = shared.tasks.take_cut();
-        cut.extend(self.drain.clean_ups_left());
-        let report = LoopReport::new(event_loop, cut).with_tokio_tasks();
+        let report = LoopReport::of_shutdown(event_loop, self.drain.clean_ups_left());
         if self.is_finished_on(event_loop) {
             return report;
         }
@@ -204,8 +207,8 @@ impl Deref for OwnedLoops {
 impl Drop for OwnedLoops {
     fn drop(&mut self) {
         // A shutdown that is under way keeps the timeout that it was given.
-        if !self.drain.begun.is_set() {
-            self.shut_down(self.drain.timeout);
+        if !self.drain.has_begun() {
+            self.shut_down(self.drain.times.total());
         }
     }
 }

@@ -57,7 +57,7 @@ impl ThreadPerChannelGroup {
     pub fn reserve(&self) -> io::Result<Reservation> {
         let (name, max) = (&self.owner.config.name, self.max_channels);
         let mut loops = lock(&self.owner.list);
-        if self.owner.drain.begun.is_set() {
+        if self.owner.drain.has_begun() {
             return Err(io::Error::other(format!("group {name} is shutting down")));
         }
         // A handler may go on after its channel has closed. Its loop is the last resort.
@@ -108,7 +108,7 @@ impl ThreadPerChannelGroup {
 
     /// As [`EventLoopGroup::shutdown_gracefully`](crate::EventLoopGroup::shutdown_gracefully).
     pub fn shutdown_gracefully(&self) -> Shutdown {
-        self.shutdown_within(self.owner.drain.timeout)
+        self.shutdown_within(self.owner.drain.times.total())
     }
 
     /// As [`EventLoopGroup::shutdown_within`](crate::EventLoopGroup::shutdown_within).

@@ -162,7 +162,7 @@ impl LoopThread {
         };
         DROPPED_LAST.set(Some(TerminateOnDrop(self.event_loop.clone())));
         let entered = driver.enter();
-        self.event_loop.shared.tokio.enter(|| {
+        self.event_loop.shared.tokio.context().enter(|| {
             if let Err(cause) = panic::to_error("it", || self.serve(&mut driver)) {
                 self.event_loop.declare_dead(cause.to_string());
             }

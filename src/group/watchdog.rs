@@ -34,7 +34,7 @@ impl Stall {
         &self.event_loop
     }
 
-    /// The task that is being polled.
+    /// The task that is being polled, with [what it serves](TaskInfo::work).
     pub fn task(&self) -> &TaskInfo {
         &self.task
     }
@@ -138,7 +138,7 @@ impl Watchdog {
                 }
                 let stall = Stall {
                     event_loop: watched.event_loop.clone(),
-                    task,
+                    task: watched.event_loop.shared.tasks.describe_running(task),
                     elapsed,
                 };
                 panic::contain("the stall callback", || (self.on_stall)(&stall));

@@ -8,6 +8,7 @@
 //! | Feature | Module | For |
 //! | --- | --- | --- |
 //! | `hyper` | `hyper1` | hyper 1 and what builds on it: axum, tonic, tower, hyper-util's client |
+//! | `prometheus` | `prometheus026` | prometheus-client 0.26 |
 //! | `quinn` | `quinn011` | quinn 0.11 |
 //! | `rustls` | `rustls023` | rustls 0.23, through futures-rustls |
 //! | `tokio` | `tokio1` | crates written against tokio's I/O traits |
@@ -23,6 +24,8 @@
 mod adapter;
 #[cfg(feature = "hyper")]
 pub mod hyper1;
+#[cfg(feature = "prometheus")]
+pub mod prometheus026;
 #[cfg(feature = "quinn")]
 pub mod quinn011;
 #[cfg(feature = "rustls")]

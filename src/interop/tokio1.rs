@@ -11,8 +11,9 @@
 //! | --- | --- |
 //! | `tokio::spawn` | The task stays on this loop. It is background work: it runs through a drain, does not hold it up, and is dropped on the loop, after the loop's own tasks. |
 //! | Counting them | [`Metrics::tokio_tasks`](crate::Metrics::tokio_tasks), [`ShutdownReport::dropped_tokio_tasks`](crate::ShutdownReport::dropped_tokio_tasks) and task dumps. A stall in one is reported as in "a task of tokio's". |
-//! | `shutting_down()` in one | Tells of the group's shutdown. For one server's, call it in the handler and move the future in. |
-//! | tokio's `spawn_blocking`, `tokio::fs` | Use the runtime's own threads. [Ours](crate::task::spawn_blocking) has no tokio context. A loop that ends gives their jobs a fifth of a second, and then leaves them running. |
+//! | `shutting_down()` in one | On a group it resolves with the handlers' own, since a connection may wait for the task. For one server's drain, call it in the handler and move the future in. |
+//! | tokio's `spawn_blocking`, `tokio::fs` | Use the runtime's own threads, which leave after a quarter of a second with no job. While there are any, a drain keeps tokio's tasks running for up to a fifth of its timeout, so that one which is writing a file can finish. After it has dropped the tasks it waits for the jobs, for the rest of its time, and reports those that go on as cut. `block_on` waits 15 s for them, and then warns. |
+//! | Destructors | Those of a child handler's captures, of `LoopLocal` values and of what the set-up returned run in tokio's context. So do [our blocking jobs](crate::task::spawn_blocking). |
 //! | `block_in_place` | Panics with "cannot call `block_in_place` from a `current_thread` runtime", or in older versions "can call blocking only when running on the multi-threaded runtime". Use `spawn_blocking`. |
 //! | `Handle::block_on`, `Runtime::block_on` | Panic with "Cannot start a runtime from within a runtime". Use `.await`. |
 //! | Paused time | The two clocks are apart. [`time::pause`](crate::time::pause) leaves tokio's timers in real time, and jumps whenever the loop's own tasks wait, even for one of tokio's. |

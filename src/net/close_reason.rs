@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::event_loop::{CLOSE_REASONS, Metrics};
+
 /// Why a connection closed, as [`ChannelInfo::close_reason`](super::ChannelInfo::close_reason) tells.
 ///
 /// The first reason stays, except that a failure replaces one of the first five: a connection that
@@ -51,7 +53,7 @@ pub enum CloseReason {
 
 impl CloseReason {
     /// In the order of their declaration, so that `reason as usize` is an index.
-    pub(super) const ALL: [Self; 12] = [
+    pub(crate) const ALL: [Self; CLOSE_REASONS] = [
         Self::Finished,
         Self::PeerClosed,
         Self::Shutdown,
@@ -65,6 +67,24 @@ impl CloseReason {
         Self::Failed,
         Self::Cut,
     ];
+
+    /// Its name in snake case, such as `peer_reset`, for a label.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Finished => "finished",
+            Self::PeerClosed => "peer_closed",
+            Self::Shutdown => "shutdown",
+            Self::MaxAge => "max_age",
+            Self::Idle => "idle",
+            Self::PeerReset => "peer_reset",
+            Self::Stalled => "stalled",
+            Self::SlowMember => "slow_member",
+            Self::Aborted => "aborted",
+            Self::Panicked => "panicked",
+            Self::Failed => "failed",
+            Self::Cut => "cut",
+        }
+    }
 
     pub(super) fn is_failure(self) -> bool {
         self as u8 >= Self::PeerReset as u8
@@ -100,5 +120,12 @@ mod tests {
         for (index, reason) in CloseReason::ALL.into_iter().enumerate() {
             assert_eq!(reason as usize, index);
         }
+    }
+}
+
+impl Metrics {
+    /// TCP and Unix connections so far, accepted or dialled, that have closed for `reason`.
+    pub fn closes(&self, reason: CloseReason) -> u64 {
+        self.closes[reason as usize]
     }
 }

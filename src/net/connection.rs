@@ -63,6 +63,8 @@ pub(super) mod flag {
     pub(crate) const DROPPED: u16 = 1 << 11;
     /// The socket has been closed.
     pub(crate) const CLOSED: u16 = 1 << 12;
+    /// A drain that is running out of time has shortened the stall timeout.
+    pub(crate) const HURRIED: u16 = 1 << 15;
 }
 
 /// What a user can read and set.
@@ -180,7 +182,7 @@ impl ChannelInfo {
     }
 
     /// Records an event as the selector would, and wakes those who wait for it.
-    pub(super) fn announce(&self, ready: Ready) {
+    pub(crate) fn announce(&self, ready: Ready) {
         let mut woken = Vec::new();
         self.0.readiness.set(ready, &mut woken);
         woken.into_iter().for_each(panic::wake);
@@ -288,6 +290,9 @@ impl ChannelInfo {
     }
 
     pub(super) fn note_closed(&self) {
+        if let Some(reason) = self.close_reason() {
+            self.event_loop().shared.counters.closes[reason as usize].fetch_add(1, Relaxed);
+        }
         self.raise(flag::CLOSED);
         fence(SeqCst); // Either `poll_ended` sees the flag, or this sees its waker.
         if let Some(extras) = self.0.extras.get() {

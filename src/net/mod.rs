@@ -71,6 +71,7 @@ mod relaying;
 pub(crate) mod resolve;
 mod source;
 mod stream;
+mod subject;
 mod tcp;
 mod tcp_listener;
 mod throttle;

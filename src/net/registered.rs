@@ -52,7 +52,7 @@ impl<K: ListenerKind> Registered<Socket<K>> {
         // The connection could not be registered, and would be lost.
         local::check("making a channel")?;
         let event_loop = self.info.event_loop();
-        let mut shutdown = event_loop.shutting_down().wait();
+        let mut shutdown = event_loop.notices().begun.wait();
         poll_fn(|cx| {
             if shutdown.poll_set(cx.waker()).is_pending() {
                 return self.poll(cx, K::poll_accept);

@@ -26,6 +26,7 @@ use super::state::deadlines::{DeadlineKind, Idle};
 use super::state::shared::{StateOwner, TransportKind};
 use crate::codec::{Decoder, Encoder};
 use crate::event_loop::Latch;
+use crate::group::{EventLoopGroup, OffloadTarget};
 use crate::io_error::BoxError;
 use crate::net::{Channel, MessageChannel, Peekable};
 
@@ -416,6 +417,43 @@ impl<T, S: Stages> Pipeline<T, S> {
         F: AsyncFnMut(S::Message, &Context<S::Reply>, &mut DynNext<'_, Out>) -> io::Result<()>,
     {
         self.handler(ClosureStage(closure, PhantomData))
+    }
+
+    /// Adds a stage that calls `work` on another group, for each message, and passes the result on. Work
+    /// that computes or blocks there does not hold up the other connections of this loop.
+    ///
+    /// Messages keep their order, since reading pauses meanwhile. Each goes to the group's loop that has
+    /// the fewest. An error or a panic in `work` is this stage's error, and so is a group that has stopped.
+    ///
+    /// ```
+    /// use loopgroup::{EventLoopGroup, codec::LinesCodec, net::TcpChannel, pipeline::Pipeline};
+    ///
+    /// # fn hash_password(line: &str) -> String { line.into() }
+    /// async fn serve(channel: TcpChannel, heavy: EventLoopGroup) -> std::io::Result<()> {
+    ///     Pipeline::new(channel)
+    ///         .codec(LinesCodec::new(1024))
+    ///         .offload(&heavy, |line| Ok(hash_password(&line)))
+    ///         .run(async |hash, ctx| ctx.write(hash).await)
+    ///         .await
+    /// }
+    /// ```
+    #[track_caller]
+    pub fn offload<Out, F>(
+        self,
+        group: &EventLoopGroup,
+        work: F,
+    ) -> Pipeline<T, impl Stages<Message = Out, Reply = S::Reply> + use<T, S, Out, F>>
+    where
+        S::Message: Send + 'static,
+        Out: Send + 'static,
+        F: FnOnce(S::Message) -> io::Result<Out> + Clone + Send + 'static,
+    {
+        let target = OffloadTarget::new(group);
+        self.handler_fn(async move |message, _, next| {
+            let work = work.clone();
+            next.send(target.start(async || work(message)).await??)
+                .await
+        })
     }
 
     /// Adds a closure as an outbound stage. It is called as [`Outbound::on_write`] is, and

@@ -1,7 +1,7 @@
 //! Starting and parking threads, and the CPUs that they may run on.
 
 use std::cell::{Cell, LazyCell};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::task::Wake;
 use std::thread::{self, Builder, Thread};
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use super::sim_backend::{Notifier, SimSlot};
 use crate::io_error::invalid;
 use crate::panic;
+use crate::sync::lock;
 
 const THREADS_VARIABLE: &str = "LOOPGROUP_THREADS";
 /// A thread that has not begun to exit this long after it could have is taken to have other work.
@@ -219,5 +220,59 @@ impl CpuMask {
         let result = code();
         own.apply_to_this_thread();
         result
+    }
+}
+
+/// The CPU time of one thread over a span of its life. Any thread can read it.
+#[derive(Default)]
+pub(crate) struct CpuClock(Mutex<CpuSpan>);
+
+enum CpuSpan {
+    /// The thread's clock, and what that read at the start.
+    Open(i32, Duration),
+    Closed(Duration),
+}
+
+impl Default for CpuSpan {
+    fn default() -> Self {
+        Self::Closed(Duration::ZERO)
+    }
+}
+
+impl CpuClock {
+    pub(crate) fn start_on_this_thread(&self) {
+        if_simulated!(_ => ());
+        cfg_select! {
+            // What `pthread_getcpuclockid` gives: the kernel's encoding of a thread's scheduler clock.
+            target_os = "linux" => { let clock = !rustix::thread::gettid().as_raw_pid() << 3 | 6; }
+            _ => { let clock = 0; }
+        }
+        *lock(&self.0) = CpuSpan::Open(clock, read_cpu_clock(clock));
+    }
+
+    /// This must come before the thread ends, and its id is given to another.
+    pub(crate) fn stop(&self) {
+        let mut span = lock(&self.0);
+        *span = CpuSpan::Closed(span.read());
+    }
+
+    pub(crate) fn read(&self) -> Duration {
+        lock(&self.0).read()
+    }
+}
+
+impl CpuSpan {
+    fn read(&self) -> Duration {
+        match *self {
+            Self::Open(clock, start) => read_cpu_clock(clock).saturating_sub(start),
+            Self::Closed(total) => total,
+        }
+    }
+}
+
+fn read_cpu_clock(_clock: i32) -> Duration {
+    cfg_select! {
+        target_os = "linux" => nix::time::ClockId::from_raw(_clock).now().map_or(Duration::ZERO, Duration::from),
+        _ => Duration::ZERO,
     }
 }

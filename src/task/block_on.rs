@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 
 use super::spawn::NewTask;
 use crate::event_loop::cancel::{self, Cancellation};
-use crate::event_loop::{Driver, LoopConfig, TaskInfo, local, run_until};
+use crate::event_loop::{Driver, LoopConfig, TaskInfo, budget, local, run_until};
 use crate::io_error::Doing;
 use crate::panic;
 use crate::sys::Backend;
@@ -19,6 +19,9 @@ use crate::sys::Backend;
 ///
 /// The loop then stops as [`shutdown_now`](crate::EventLoopGroup::shutdown_now) stops a group's:
 /// its other tasks are dropped, and its channels fail from then on. Its name is `block_on`.
+///
+/// Inside a task of tokio's, as in a `#[tokio::test]`, this blocks that task's thread. tokio's channels and
+/// locks then work only with the `tokio-runtime` feature, and its timers only if another thread drives them.
 ///
 /// ```
 /// let answer = loopgroup::block_on(async {
@@ -57,11 +60,12 @@ pub(crate) fn try_block_on<F: IntoFuture>(
         Driver::standalone(config).doing(|| "`block_on` cannot open a selector".to_owned())?;
     let (entered, event_loop) = (driver.enter(), driver.local.handle.clone());
     let mut future = Some(future);
-    let outcome = event_loop.shared.tokio.enter(|| {
-        let outcome = panic::catch(|| {
+    let outcome = event_loop.shared.tokio.context().enter(|| {
+        let run = || {
             let future = future.take().expect("it is taken once").into_future();
             boxed_if_large!(future: F::IntoFuture => drive(&mut driver, info, future))
-        });
+        };
+        let outcome = panic::catch(|| budget::free_of_tokios(run));
         driver.shut_down();
         outcome
     });
@@ -87,11 +91,11 @@ fn drive<F: Future>(driver: &mut Driver, info: TaskInfo, future: F) -> io::Resul
         if is_over.get() {
             return cancel::cancel(task, Cancellation::LoopStopped);
         }
-        let id = task.metadata().id;
+        let tag = task.metadata().tag;
         cancel::run(task);
         if due.take()
             && let Poll::Ready(outcome) =
-                cancel::as_task(id, || panic::poll_or_unwind(future.as_mut(), &mut cx))
+                cancel::as_task(tag, || panic::poll_or_unwind(future.as_mut(), &mut cx))
         {
             output = Some(outcome.unwrap_or_else(|payload| resume_unwind(payload)));
             is_over.set(true);

@@ -16,7 +16,8 @@ use crate::sys::blocking_pool::POOL;
 ///
 /// The job goes at once to a pool that the whole process shares. Its threads start on demand, up to
 /// 500 or as `BLOCKING_MAX_THREADS` says (1 to 10,000), and leave after 10 idle seconds. If the
-/// system gives no thread, the job waits until one is free or can be started.
+/// system gives no thread, the job waits until one is free or can be started. On a loop that has
+/// a tokio runtime, the job runs in its context.
 ///
 /// A task on the current loop waits for the job, so a graceful shutdown does too, and reports it if
 /// it is still running at the timeout. Dropping the handle only detaches that task. Once the loop
@@ -58,7 +59,8 @@ where
     if let Some(origin) = &origin {
         origin.shared.counters.blocking_queued.increment();
     }
-    POOL.submit(Box::new(move || {
+    let tokio = origin.as_ref().map(|it| it.shared.tokio.context());
+    let work = move || {
         let running = origin.map(RunningJob::begin);
         let wanted = Some(job).filter(|_| !done.is_canceled());
         // The panic is logged by the task that awaits the job, but that task may be gone.
@@ -67,7 +69,8 @@ where
             wanted.map(|job| Contained::new(panic::catch(job.into_inner()).inspect_err(tell)));
         drop(running);
         panic::contain("a waker", || _ = result.map(|result| done.send(result)));
-    }));
+    };
+    POOL.submit(Box::new(|| tokio.unwrap_or_default().enter(work)));
     async move {
         let outcome = poll_fn(|cx| {
             let polled = Pin::new(&mut outcome).poll(cx);

@@ -72,5 +72,5 @@ pub fn id() -> Id {
 /// ```
 #[must_use]
 pub fn try_id() -> Option<Id> {
-    cancel::running_task().map(Id)
+    cancel::running_task().map(|task| Id(task.id()))
 }

@@ -109,7 +109,7 @@ impl<T> JoinHandle<T> {
     #[must_use]
     pub fn id(&self) -> Id {
         match &self.0 {
-            Spawn::Spawned { task, .. } => Id(task.as_ref().expect(HELD).metadata().id),
+            Spawn::Spawned { task, .. } => Id(task.as_ref().expect(HELD).metadata().tag.id()),
             Spawn::Refused(refused) => refused.id,
         }
     }

@@ -8,15 +8,20 @@ use std::task::{Context, Poll, Waker};
 
 use pin_project_lite::pin_project;
 
-use crate::event_loop::cancel::AbortFlag;
-use crate::event_loop::{EventLoop, Latch, local};
+use crate::event_loop::cancel::{self, AbortFlag};
+use crate::event_loop::{EventLoop, Turns, local};
 use crate::sync::{Mutex, Ordering, lock};
 
-/// Counts its tasks on each loop, tells them when to finish, and can abort them all.
+/// Tells its tasks when to finish.
 pub(crate) struct Scope {
     /// What `shutting_down()` awaits in the scope's tasks.
-    pub(super) shutting_down: Arc<Latch>,
-    /// The abort flag that the scope's tasks share.
+    pub(super) turns: Turns,
+    pub(crate) members: Arc<Members>,
+}
+
+/// Counts the tasks of one or more scopes on each loop, and can abort them all.
+pub(crate) struct Members {
+    /// The abort flag that the tasks share.
     pub(super) aborted: AbortFlag,
     tally: Mutex<ScopeTally>,
     when_empty: Waker,
@@ -37,14 +42,8 @@ pub(crate) struct ScopeCounts {
 }
 
 impl Scope {
-    /// `when_empty` is woken whenever the last task ends while `shutting_down` is set.
-    pub(crate) fn new(shutting_down: Arc<Latch>, when_empty: Waker) -> Arc<Self> {
-        Arc::new(Self {
-            shutting_down,
-            aborted: AbortFlag::default(),
-            tally: Mutex::default(),
-            when_empty,
-        })
+    pub(crate) fn new(turns: Turns, members: Arc<Members>) -> Arc<Self> {
+        Arc::new(Self { turns, members })
     }
 
     /// The scope of the task that is being polled.
@@ -58,7 +57,7 @@ impl Scope {
 
     /// Counts a task on `event_loop`, from before it is spawned.
     pub(crate) fn join(self: Arc<Self>, event_loop: &EventLoop) -> Membership {
-        let (index, mut tally) = (event_loop.index(), lock(&self.tally));
+        let (index, mut tally) = (event_loop.index(), lock(&self.members.tally));
         if tally.loops.len() <= index {
             tally.loops.resize(index + 1, ScopeCounts::default());
         }
@@ -71,6 +70,17 @@ impl Scope {
             finished: false,
             reported: true,
         }
+    }
+}
+
+impl Members {
+    /// `when_empty` is woken whenever the last task ends.
+    pub(crate) fn new(when_empty: Waker) -> Arc<Self> {
+        Arc::new(Self {
+            aborted: AbortFlag::default(),
+            tally: Mutex::default(),
+            when_empty,
+        })
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -86,7 +96,12 @@ impl Scope {
         counts.unwrap_or_default()
     }
 
-    /// Aborts every task of the scope, and every later one.
+    /// Counts a member that has ended by itself as cut all the same.
+    pub(crate) fn note_cut(&self, event_loop: &EventLoop) {
+        lock(&self.tally).loops[event_loop.index()].cut += 1;
+    }
+
+    /// Aborts every task, and every later one.
     pub(crate) fn abort(&self, loops: &[EventLoop]) {
         self.aborted.store(true, Ordering::Relaxed); // The wake-ups publish it.
         // Waking a loop's other tasks too does them no harm, and spares the scope a list of its own.
@@ -138,18 +153,17 @@ impl Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        let scope = self.scope();
-        let loop_stops = || local::with(|local| local.handle.is_stopping()) == Some(true);
-        let cut = self.reported && !self.finished && (scope.is_aborted() || loop_stops());
-        let mut tally = lock(&scope.tally);
+        let members = &self.scope().members;
+        let cut = self.reported && !self.finished && cancel::is_cancelling();
+        let mut tally = lock(&members.tally);
         let counts = &mut tally.loops[self.loop_index as usize];
         counts.live -= 1;
         counts.cut += usize::from(cut);
         tally.live -= 1;
         let was_last = tally.live == 0;
         drop(tally);
-        if was_last && scope.shutting_down.is_set() {
-            scope.when_empty.wake_by_ref();
+        if was_last {
+            members.when_empty.wake_by_ref();
         }
     }
 }

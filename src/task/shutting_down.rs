@@ -10,12 +10,16 @@ use pin_project_lite::pin_project;
 use super::scope::Scope;
 use crate::event_loop::{LatchWait, budget, local};
 
-/// Resolves when the group of the loop that polls it begins to shut down.
+/// Resolves when a [graceful shutdown](crate::EventLoopGroup::shutdown_gracefully) wants this task to finish.
 ///
-/// Called in a server's child handler, it also resolves when that
-/// [server alone](crate::Server::shutdown_gracefully) does. To pass that on to another task, call
-/// it in the handler and move the future there. To stop waiting for something else at that
-/// moment, use [`until_shutdown`].
+/// | The task | Is told |
+/// | --- | --- |
+/// | A server's handler | As its group or its [server alone](crate::Server::shutdown_gracefully) begins to shut down, or at its turn if that is [paced](crate::GroupBuilder::shutdown_pace) |
+/// | Any that a handler has spawned, and any of tokio's on a group | The same, but only by its group |
+/// | Any other | Once the group's connections have ended, so that it can work for them until then |
+///
+/// To pass a handler's notice on to another task, call this in the handler and move the future there.
+/// To stop waiting for something else at that moment, use [`until_shutdown`].
 ///
 /// ```
 /// let group = loopgroup::EventLoopGroup::new(1)?;
@@ -32,7 +36,7 @@ use crate::event_loop::{LatchWait, budget, local};
 ///
 /// The future panics if it is first polled on a thread that runs no loop.
 pub fn shutting_down() -> ShuttingDown {
-    let wait = Scope::current().map(|scope| scope.shutting_down.wait());
+    let wait = Scope::current().map(|scope| scope.turns.for_caller());
     ShuttingDown {
         wait,
         put_off: false,
@@ -50,7 +54,7 @@ pub struct ShuttingDown {
 }
 
 impl ShuttingDown {
-    /// Whether the shutdown has begun.
+    /// Whether the task has been told.
     ///
     /// # Panics
     ///
@@ -106,7 +110,7 @@ impl ShuttingDown {
 
 fn of_current_group() -> LatchWait {
     let local = local::require("`shutting_down`");
-    local.handle.shutting_down().wait()
+    local.handle.notices().for_caller()
 }
 
 impl Future for ShuttingDown {

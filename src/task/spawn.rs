@@ -1,14 +1,19 @@
 //! Starting tasks and closures on a loop.
 
+use std::sync::Arc;
+use std::task::Waker;
+
 use super::id::Id;
 use super::join::{JoinHandle, RawTask};
 use super::join_error::JoinError;
 use super::loop_bound::{Deferred, LoopBound};
 use super::scope::{Membership, Scoped};
 use super::supervised::Supervised;
-use crate::event_loop::cancel::AbortFlag;
+use crate::event_loop::cancel;
 use crate::event_loop::task::{launch, schedule};
-use crate::event_loop::{EventLoop, Runnable, SpawnError, TaskInfo, TaskMeta, TaskRecord, local};
+use crate::event_loop::{
+    EventLoop, Role, Runnable, SpawnError, Subject, TaskInfo, TaskMeta, TaskRecord, TaskTag, local,
+};
 use crate::panic;
 
 /// Evaluates `$spawn` with `$future` on the heap if it is large, where async-task would put it anyway.
@@ -38,6 +43,7 @@ pub(crate) struct NewTask {
     info: TaskInfo,
     /// The limit on pending tasks applies to a user's task, and its refusal is counted and logged.
     is_users: bool,
+    role: Role,
 }
 
 impl NewTask {
@@ -46,6 +52,7 @@ impl NewTask {
         Self {
             info,
             is_users: true,
+            role: cancel::current_role().passed_on(),
         }
     }
 
@@ -53,9 +60,14 @@ impl NewTask {
     #[inline]
     pub(crate) fn runtime(info: TaskInfo) -> Self {
         Self {
-            info,
             is_users: false,
+            ..Self::user(info)
         }
+    }
+
+    /// In place of the role that the task would inherit.
+    pub(crate) fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
     }
 
     #[inline]
@@ -91,9 +103,10 @@ impl NewTask {
         T: Send + 'static,
         M: Fn(F::Output) -> Result<T, JoinError> + Send + 'static,
     {
-        self.start(on, input, |input, record| {
+        self.start(on, input, |input, record, tag| {
             let future = make(input);
-            builder(on, None).spawn(|_| Supervised::new(future, finish, record), schedule)
+            builder(TaskMeta::new(tag, on.id(), None))
+                .spawn(|_| Supervised::new(future, finish, record), schedule)
         })
     }
 
@@ -104,31 +117,31 @@ impl NewTask {
         on: &EventLoop,
         future: F,
     ) -> JoinHandle<F::Output> {
-        self.spawn_abortable(on, future, None)
+        debug_assert!(on.in_event_loop());
+        self.start(on, future, |future, record, tag| {
+            let builder = builder(TaskMeta::new(tag, on.id(), None));
+            builder.spawn_local(|_| Supervised::new(future, Ok, record), schedule)
+        })
     }
 
-    /// Like `spawn_local`, for a task that belongs to a scope and is aborted with it.
+    /// Like `spawn_local`, for a task that serves a connection. It belongs to a scope, and is aborted with it.
     pub(crate) fn spawn_in_scope<F: Future<Output = ()> + 'static>(
         self,
         on: &EventLoop,
         membership: Membership,
+        connection: Option<Arc<dyn Subject>>,
         future: F,
     ) {
-        let aborted = membership.scope().aborted.clone();
-        self.spawn_abortable(on, Scoped { future, membership }, Some(aborted));
-    }
-
-    #[inline]
-    fn spawn_abortable<F: Future + 'static>(
-        self,
-        on: &EventLoop,
-        future: F,
-        aborted: Option<AbortFlag>,
-    ) -> JoinHandle<F::Output> {
         debug_assert!(on.in_event_loop());
-        self.start(on, future, |future, record| {
-            builder(on, aborted).spawn_local(|_| Supervised::new(future, Ok, record), schedule)
-        })
+        let aborted = Some(membership.scope().members.aborted.clone());
+        let scoped = Scoped { future, membership };
+        (self.with_role(Role::Connection)).start(on, scoped, |future, mut record, tag| {
+            let key = record.list(on, Waker::noop(), connection);
+            let builder = builder(TaskMeta::new(tag, on.id(), aborted));
+            let task = builder.spawn_local(|_| Supervised::new(future, Ok, record), schedule);
+            on.shared.tasks.set_waker(key, task.0.waker());
+            task
+        });
     }
 
     /// Every spawn comes through here: the loop admits the task, `allocate` makes it, and it is queued.
@@ -137,15 +150,15 @@ impl NewTask {
         self,
         on: &EventLoop,
         input: I,
-        allocate: impl FnOnce(I, TaskRecord) -> (Runnable, RawTask<T>),
+        allocate: impl FnOnce(I, TaskRecord, TaskTag) -> (Runnable, RawTask<T>),
     ) -> JoinHandle<T> {
-        let background = self.info.is_background();
+        let tag = TaskTag::new(Id::next().0, self.role, self.info.is_background());
         let users_task = self.is_users.then(|| self.info.clone());
-        let error = match TaskRecord::admit(on, self.info, self.is_users) {
+        let error = match TaskRecord::admit(on, self.info, tag, self.is_users) {
             Ok(record) => {
-                let (runnable, task) = allocate(input, record);
+                let (runnable, task) = allocate(input, record, tag);
                 let waker = runnable.waker();
-                match launch(on, runnable, background) {
+                match launch(on, runnable, tag) {
                     Ok(()) => return JoinHandle::spawned(task, waker),
                     Err(error) => error,
                 }
@@ -181,8 +194,8 @@ impl NewTask {
 }
 
 #[inline]
-fn builder(on: &EventLoop, aborted: Option<AbortFlag>) -> async_task::Builder<TaskMeta> {
-    async_task::Builder::new().metadata(TaskMeta::new(Id::next().0, on.id(), aborted))
+fn builder(meta: TaskMeta) -> async_task::Builder<TaskMeta> {
+    async_task::Builder::new().metadata(meta)
 }
 
 /// Starts a task on the current loop. Neither the future nor its output need be `Send`.

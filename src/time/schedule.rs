@@ -30,7 +30,7 @@ impl EventLoop {
         F: FnOnce() -> T + Send + 'static,
         T: Send + 'static,
     {
-        let (called, mut shutdown) = (self.moment(), self.shutting_down().wait());
+        let (called, mut shutdown) = (self.moment(), self.notices().for_caller());
         self.spawn_scheduled(async move {
             wait(after(called.on_this_loop(), delay), &mut shutdown).await?;
             Ok(closure())
@@ -87,7 +87,7 @@ impl EventLoop {
         period_start: fn(Instant) -> Instant,
     ) -> JoinHandle<()> {
         check_period(period);
-        let (called, mut shutdown) = (self.moment(), self.shutting_down().wait());
+        let (called, mut shutdown) = (self.moment(), self.notices().for_caller());
         self.spawn_scheduled(async move {
             let mut closure = Some(closure);
             let mut due = after(called.on_this_loop(), delay);

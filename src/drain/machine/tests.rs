@@ -1,5 +1,7 @@
 //! Random sequences of events, each checked against what a drain promises.
 
+use std::collections::HashSet;
+
 use super::*;
 
 /// xorshift, so that a failure names a seed that repeats it.
@@ -18,115 +20,185 @@ impl Dice {
     }
 }
 
-/// Changes one thing about the work, now and then.
-fn stir(reading: &mut WorkReading, dice: &mut Dice, is_cut: bool) {
-    let which = dice.below(reading.loops.len() as u64) as usize;
-    match dice.below(40) {
-        0 | 1 => reading.more_to_come = false,
-        2 | 3 => reading.idle = Some(dice.below(3)),
-        4 => reading.idle = None,
-        5..=8 if is_cut => reading.loops[which].finished = true,
-        9 => reading.loops[which].asleep ^= true,
-        10..=15 => reading.loops[which].progress += 1,
-        16 if !is_cut => reading.loops.push(reading.loops[which]),
-        _ => {}
-    }
-}
-
-/// Returns whether the cut came before the deadline, and whether a loop was given up on.
-fn run_one_drain(seed: u64) -> (bool, bool) {
-    let mut dice = Dice(seed.wrapping_mul(0x9E37_79B9_7F4A_7C15));
-    let mut quiet_period = dice.millis(&[0, 0, 40, 300]);
-    let mut machine = DrainMachine::new(quiet_period);
-    let busy = LoopReading {
+/// Work that never ends by itself.
+fn hopeless(clean_ups: usize) -> WorkReading {
+    let stuck = LoopReading {
         finished: false,
         asleep: false,
         progress: 0,
     };
-    let mut reading = WorkReading {
-        has_clean_up: dice.below(2) == 0,
-        more_to_come: dice.below(2) == 0,
+    WorkReading {
+        has_connections: true,
+        has_handlers_tasks: true,
+        clean_ups,
+        more_to_come: false,
         idle: None,
-        loops: vec![busy],
-    };
-    let (began, timeout) = (Instant::now(), dice.millis(&[0, 10, 500, 5000]));
-    assert_eq!(machine.step(began, &reading), DrainAction::Nothing);
-    machine.begin(began, timeout);
+        is_tokio_saving: true,
+        loops: vec![stuck],
+    }
+}
 
-    let (mut now, mut deadline) = (began, began + timeout);
-    let (mut quiet, mut cut_at) = ((None, began), None::<Instant>);
+/// Changes one thing about the work, now and then.
+fn stir(reading: &mut WorkReading, dice: &mut Dice, has_stopped: bool) {
+    let which = dice.below(reading.loops.len() as u64) as usize;
+    match dice.below(60) {
+        0 | 1 => reading.more_to_come = false,
+        2 | 3 => reading.idle = Some(dice.below(3)),
+        4 => reading.idle = None,
+        5..=8 if has_stopped => reading.loops[which].finished = true,
+        9 => reading.loops[which].asleep ^= true,
+        10..=15 => reading.loops[which].progress += 1,
+        16 if !has_stopped => reading.loops.push(reading.loops[which]),
+        17 | 18 => reading.has_connections = false,
+        19 | 20 => reading.has_handlers_tasks = false,
+        21 => reading.is_tokio_saving = false,
+        _ => {}
+    }
+}
+
+/// Returns whether connections were cut, whether tasks were, and whether a loop was given up on.
+fn run_one_drain(seed: u64) -> [bool; 3] {
+    let mut dice = Dice(seed.wrapping_mul(0x9E37_79B9_7F4A_7C15));
+    let times = DrainTimes {
+        pace: dice.millis(&[0, 0, 300]),
+        timeout: dice.millis(&[10, 500, 5000]),
+        quiet_period: dice.millis(&[0, 0, 40, 300]),
+        clean_ups: dice.millis(&[10, 1000]),
+    };
+    let (mut machine, mut work) = (DrainMachine::new(times), hopeless(dice.below(3) as usize));
+    work.more_to_come = dice.below(2) == 0;
+    let (began, may_hasten) = (Instant::now(), dice.below(4) == 0);
+    assert_eq!(machine.step(began, &work), DrainAction::Nothing);
+    machine.begin(began, times.total());
+
+    let due = began + times.total();
+    let latest = due + times.fifth() * 12 / 10 + times.clean_ups + LONGEST_STOP;
+    let (mut now, mut is_hastened, mut cuts) = (began, false, [false; 2]);
+    let (mut tasks_told_at, mut clean_ups_began, mut has_stopped) = (None, None, false);
     let mut moved_at = vec![(0, began)];
     loop {
-        stir(&mut reading, &mut dice, cut_at.is_some());
-        if dice.below(100) == 0 {
-            let timeout = dice.millis(&[0, 100, 60_000]);
-            machine.begin(now, timeout);
-            deadline = deadline.min(now + timeout);
+        stir(&mut work, &mut dice, has_stopped);
+        if may_hasten && dice.below(50) == 0 {
+            machine.begin(now, dice.millis(&[0, 100, 60_000]));
+            is_hastened = true;
         }
-        let idle = reading.idle.filter(|_| !reading.more_to_come);
-        if quiet.0 != idle {
-            let share = deadline.saturating_duration_since(now) / 2;
-            let longest = if reading.has_clean_up {
-                share
-            } else {
-                quiet_period
-            };
-            quiet = (idle, now + quiet_period.min(longest));
-        }
-        moved_at.resize(reading.loops.len(), (0, now));
-        for (moved, event_loop) in moved_at.iter_mut().zip(&reading.loops) {
+        moved_at.resize(work.loops.len(), (0, now));
+        for (moved, event_loop) in moved_at.iter_mut().zip(&work.loops) {
             if event_loop.asleep || event_loop.progress != moved.0 {
                 *moved = (event_loop.progress, now);
             }
         }
-        let quiet_until = idle.map(|_| quiet.1);
-        let cut_due = quiet_until.map_or(deadline, |enough| enough.min(deadline));
-        let all_finished = reading.loops.iter().all(|event_loop| event_loop.finished);
-
-        match (machine.step(now, &reading), cut_at) {
-            (DrainAction::CleanUp, None) => {
-                let is_due = reading.has_clean_up && (cut_due..deadline).contains(&now);
-                assert!(is_due, "seed {seed}: cleans up out of turn");
-                quiet_period = Duration::ZERO;
-                (reading.has_clean_up, reading.idle) = (dice.below(2) == 0, None);
-            }
-            (DrainAction::Cut, None) => {
-                let skips = reading.has_clean_up && now < deadline;
-                assert!(!skips, "seed {seed}: skips a clean-up");
-                assert!(now >= cut_due, "seed {seed}: cut early");
-                cut_at = Some(now);
-            }
-            (DrainAction::WaitUntil(next), _) => {
-                assert!(next > now, "seed {seed}: spins");
-                match cut_at {
-                    None => assert!(next <= cut_due, "seed {seed}: sleeps past the cut"),
-                    Some(at) => {
-                        let limit = deadline.max(at + LONGEST_CUT);
-                        assert!(now < limit, "seed {seed}: waits without end");
-                        let over = all_finished && !reading.more_to_come;
-                        assert!(!over, "seed {seed}: waits for nothing");
-                    }
-                }
+        let is_idle = work.idle.is_some() && !work.more_to_come;
+        let tasks_had_their_time =
+            tasks_told_at.is_some_and(|at| now >= due.max(at + times.fifth())) || is_hastened;
+        let action = machine.step(now, &work);
+        let holds = match action {
+            DrainAction::WaitUntil(next) => {
+                let all_finished = work.loops.iter().all(|it| it.finished) && !work.more_to_come;
+                let holds = next > now && now < latest && !all_finished;
                 now = next.min(now + dice.millis(&[0, 1, 7, 1000]));
+                holds
             }
-            (DrainAction::Report(elapsed), Some(at)) => {
-                assert_eq!(elapsed, now - began, "seed {seed}");
-                for (event_loop, moved) in reading.loops.iter().zip(&moved_at) {
-                    let hopeless = now - moved.1 >= STUCK_AFTER || now - at >= LONGEST_CUT;
-                    let may_leave = event_loop.finished || (now >= deadline && hopeless);
-                    assert!(may_leave, "seed {seed}: gave up on a loop that is at work");
-                }
+            DrainAction::Report(elapsed) => {
+                let is_lost = |(it, moved): (&LoopReading, &(u64, Instant))| {
+                    let late = now.saturating_duration_since(machine.deadline().unwrap());
+                    let gave_up = now - moved.1 >= STUCK_AFTER || late >= LONGEST_STOP;
+                    it.finished || (Some(now) >= machine.deadline() && gave_up)
+                };
+                assert!(has_stopped && elapsed == now - began, "seed {seed}");
+                assert!(work.loops.iter().zip(&moved_at).all(is_lost), "seed {seed}");
                 machine.begin(now, Duration::ZERO);
-                assert_eq!(machine.step(now, &reading), DrainAction::Nothing);
-                return (at < deadline, !all_finished);
+                assert_eq!(machine.step(now, &work), DrainAction::Nothing);
+                return [cuts[0], cuts[1], work.loops.iter().any(|it| !it.finished)];
             }
-            (action, _) => panic!("seed {seed}: {action:?} out of order"),
+            _ if has_stopped => false,
+            DrainAction::TellTurns(_) | DrainAction::Hurry(_) => tasks_told_at.is_none(),
+            DrainAction::Cut(Cut::Connections) => {
+                cuts[0] = true;
+                work.has_connections && (now >= due || is_hastened)
+            }
+            DrainAction::TellTasks => {
+                tasks_told_at.replace(now).is_none() && (cuts[0] || !work.has_connections)
+            }
+            DrainAction::Cut(_) => {
+                cuts[1] = true;
+                !is_idle && tasks_had_their_time
+            }
+            DrainAction::CleanUp => {
+                (work.clean_ups, work.idle) = (work.clean_ups - 1, None);
+                clean_ups_began.get_or_insert(now);
+                tasks_told_at.is_some()
+            }
+            DrainAction::Stop => {
+                has_stopped = true;
+                let had_their_time = match clean_ups_began {
+                    Some(at) => now >= at + times.clean_ups,
+                    None => tasks_had_their_time || work.idle.is_none(),
+                };
+                is_hastened
+                    || work.clean_ups == 0 && (is_idle || had_their_time || work.more_to_come)
+            }
+            DrainAction::Nothing => false,
+        };
+        assert!(holds, "seed {seed}: {action:?} at {:?}", now - began);
+    }
+}
+
+#[test]
+fn every_drain_takes_its_steps_in_order_and_gives_each_its_time() {
+    let kinds: HashSet<_> = (1..=5000).map(run_one_drain).collect();
+    assert_eq!(kinds.len(), 8, "the seeds must reach every kind of ending");
+}
+
+/// The actions of a drain in which nothing ever ends, with their times.
+fn timeline(times: DrainTimes, total: Duration) -> Vec<(Duration, DrainAction)> {
+    let (mut machine, mut work) = (DrainMachine::new(times), hopeless(2));
+    let (began, mut passed, mut actions) = (Instant::now(), Duration::ZERO, Vec::new());
+    machine.begin(began, total);
+    loop {
+        match machine.step(began + passed, &work) {
+            DrainAction::WaitUntil(next) => passed = next - began,
+            DrainAction::Nothing => return actions,
+            action => {
+                work.clean_ups -= usize::from(action == DrainAction::CleanUp);
+                actions.push((passed, action));
+            }
         }
     }
 }
 
 #[test]
-fn every_drain_cuts_once_on_time_and_then_reports_once() {
-    let kinds: std::collections::HashSet<_> = (1..=5000).map(run_one_drain).collect();
-    assert_eq!(kinds.len(), 4, "the seeds must reach every kind of ending");
+fn with_the_default_times_a_drain_in_which_all_hangs_takes_under_24_seconds() {
+    let ms = Duration::from_millis;
+    let expected = [
+        (ms(0), DrainAction::TellTurns(PACED_TURNS)),
+        (ms(12_000), DrainAction::Hurry(ms(1500))),
+        (ms(15_000), DrainAction::Cut(Cut::Connections)),
+        (ms(15_300), DrainAction::TellTasks),
+        (ms(18_300), DrainAction::Cut(Cut::Tasks)),
+        (ms(18_600), DrainAction::CleanUp),
+        (ms(21_100), DrainAction::CleanUp),
+        (ms(23_600), DrainAction::Stop),
+        (ms(23_600), DrainAction::Report(ms(23_600))),
+    ];
+    let times = DrainTimes::default();
+    assert_eq!(timeline(times, times.total()), expected);
+}
+
+#[test]
+fn a_pace_spreads_the_turns_evenly_and_shrinks_with_a_shorter_timeout() {
+    let times = DrainTimes {
+        pace: Duration::from_secs(45),
+        ..DrainTimes::default()
+    };
+    for (total, pace) in [(60, 45), (4, 3), (600, 45)] {
+        let (mut turns, pace) = (0, Duration::from_secs(pace));
+        for (at, action) in timeline(times, Duration::from_secs(total)) {
+            if let DrainAction::TellTurns(told) = action {
+                assert_eq!((told, at), (turns + 1, pace / 256 * turns as u32));
+                turns = told;
+            }
+        }
+        assert_eq!(turns, PACED_TURNS);
+    }
 }

@@ -35,6 +35,8 @@ mod frames;
 mod framing;
 mod io;
 mod machine;
+mod note;
+mod offload;
 mod runtime;
 mod server;
 mod service;
@@ -46,6 +48,7 @@ mod windows;
 
 pub use client::{ClientStream, Connector, client, client_builder};
 pub use io::Io;
+pub use offload::{Offload, OffloadLayer, Offloaded};
 pub use runtime::{Executor, Timer};
 pub use server::{Http, serve};
 pub use service::HttpService;

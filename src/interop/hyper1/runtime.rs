@@ -3,13 +3,14 @@
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use hyper::rt;
 use pin_project_lite::pin_project;
 
-use crate::event_loop::{TaskInfo, local};
+use crate::event_loop::{Subject, TaskInfo, local};
 use crate::net::ChannelInfo;
 use crate::task::{NewTask, Scope};
 use crate::time::{self, Sleep};
@@ -53,13 +54,19 @@ impl<F: Future + 'static> rt::Executor<F> for Executor {
         } else {
             (None, None)
         };
-        let spec = NewTask::runtime(name.unwrap_or_else(|| TaskInfo::here().in_background()));
+        let (name, connection) = name.unzip();
+        let new_task = NewTask::runtime(name.unwrap_or_else(|| TaskInfo::here().in_background()));
         match scope {
             Some(scope) => {
                 let membership = scope.join(&local.handle).unreported();
-                spec.spawn_in_scope(&local.handle, membership, WithoutOutput { future });
+                new_task.spawn_in_scope(
+                    &local.handle,
+                    membership,
+                    connection,
+                    WithoutOutput { future },
+                );
             }
-            None => drop(spec.spawn_local(&local.handle, future)),
+            None => drop(new_task.spawn_local(&local.handle, future)),
         }
     }
 }
@@ -83,12 +90,15 @@ impl<F: Future> Future for WithoutOutput<F> {
 /// What the tasks of one HTTP/2 connection's streams are called in logs and dumps.
 ///
 /// All connections share one executor, so it learns the name from the thread.
-pub(super) struct StreamName(Option<TaskInfo>);
+pub(super) struct StreamName(Option<NameAndConnection>);
+
+type NameAndConnection = (TaskInfo, Arc<dyn Subject>);
 
 impl StreamName {
     pub(super) fn new(channel: &ChannelInfo) -> Self {
         let name = format!("HTTP/2 stream of {channel}");
-        Self(Some(TaskInfo::here().named(name).in_background()))
+        let name = TaskInfo::here().named(name).in_background();
+        Self(Some((name, channel.as_subject())))
     }
 
     /// Gives the name to the streams that start while `code` runs.
@@ -106,7 +116,7 @@ impl StreamName {
         code()
     }
 
-    fn current() -> Option<TaskInfo> {
+    fn current() -> Option<NameAndConnection> {
         let mut name = Self(None);
         name.swap_with_current();
         let current = name.0.clone();
@@ -117,7 +127,7 @@ impl StreamName {
     fn swap_with_current(&mut self) {
         thread_local! {
             /// Empty between polls, so it needs no destructor.
-            static CURRENT: Cell<ManuallyDrop<Option<TaskInfo>>> = const { Cell::new(ManuallyDrop::new(None)) };
+            static CURRENT: Cell<ManuallyDrop<Option<NameAndConnection>>> = const { Cell::new(ManuallyDrop::new(None)) };
         }
         self.0 = ManuallyDrop::into_inner(CURRENT.replace(ManuallyDrop::new(self.0.take())));
     }

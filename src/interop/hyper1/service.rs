@@ -2,9 +2,9 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use hyper::body::{Body, Incoming};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::service::Service;
 use hyper::upgrade::OnUpgrade;
@@ -12,6 +12,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::service::TowerToHyperService;
 
 use super::activity::Activity;
+use super::note::RequestNote;
 use crate::io_error::BoxError;
 use crate::net::ChannelInfo;
 
@@ -101,7 +102,7 @@ pub(super) struct ConnectionService<S> {
 }
 
 impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
-    type Response = Response<S::Body>;
+    type Response = Response<ResponseBody<S::Body>>;
     type Error = S::Error;
     type Future = Responding<S::Future>;
 
@@ -122,8 +123,12 @@ impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
         if let Some(info) = &self.info {
             request.extensions_mut().insert(info.clone());
         }
-        let future = self.service.respond(request);
-        Responding { future, is_last }
+        let note = RequestNote::of(&request);
+        Responding {
+            future: note.during(|| self.service.respond(request)),
+            note: Some(note),
+            is_last,
+        }
     }
 }
 
@@ -131,24 +136,60 @@ pin_project_lite::pin_project! {
     pub(super) struct Responding<F> {
         #[pin]
         future: F,
+        // It moves on to the response's body.
+        note: Option<RequestNote>,
         // Whether an HTTP/1 connection is to close behind this response.
         is_last: bool,
     }
 }
 
 impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for Responding<F> {
-    type Output = F::Output;
+    type Output = Result<Response<ResponseBody<B>>, E>;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        const ONCE: &str = "hyper polls no future after its end";
         let this = self.project();
-        let mut polled = this.future.poll(cx);
-        if *this.is_last
-            && let Poll::Ready(Ok(response)) = &mut polled
-            && response.status() != StatusCode::SWITCHING_PROTOCOLS
-        {
+        let mut response = ready!((this.note.as_mut().expect(ONCE)).poll(|| this.future.poll(cx)))?;
+        if *this.is_last && response.status() != StatusCode::SWITCHING_PROTOCOLS {
             (response.headers_mut()).insert(CONNECTION, HeaderValue::from_static("close"));
         }
+        let note = this.note.take().expect(ONCE);
+        Poll::Ready(Ok(response.map(|body| ResponseBody { body, note })))
+    }
+}
+
+pin_project_lite::pin_project! {
+    pub(super) struct ResponseBody<B> {
+        #[pin]
+        body: B,
+        note: RequestNote,
+    }
+}
+
+impl<B: Body> Body for ResponseBody<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    #[inline]
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let mut this = self.project();
+        let polled = this.note.poll(|| this.body.as_mut().poll_frame(cx));
+        // Before its next part, a body may wait for the client.
+        if matches!(polled, Poll::Ready(Some(_))) && !this.body.is_end_stream() {
+            this.note.show();
+        }
         polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Waker};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
+use crate::event_loop::{Cut, cancel};
 use crate::net::{Channel, CloseReason};
 use crate::panic;
 use crate::sync::{Mutex, lock};
@@ -88,7 +89,9 @@ impl UpgradedChannel {
 
         impl Drop for CloseIfCut<'_> {
             fn drop(&mut self) {
-                if self.1.as_deref().is_some_and(Scope::is_aborted) {
+                let is_cut =
+                    |it: &Scope| it.members.is_aborted() || cancel::current_cut() > Cut::Nothing;
+                if self.1.as_deref().is_some_and(is_cut) {
                     self.0
                         .take()
                         .inspect(|channel| channel.info().abandon(CloseReason::Cut));

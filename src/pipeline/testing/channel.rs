@@ -12,7 +12,7 @@ use bytes::Bytes;
 
 use super::stream::{TestPeer, TestStream};
 use crate::event_loop::clock::after;
-use crate::event_loop::{Driver, LoopConfig, cancel};
+use crate::event_loop::{Driver, LoopConfig, budget, cancel};
 use crate::net::ChannelInfo;
 use crate::sync::lock;
 use crate::sys::Wait;
@@ -188,7 +188,7 @@ impl TestChannel {
 
     /// Begins a graceful shutdown, so that [`shutting_down`](crate::shutting_down) resolves.
     pub fn shutdown_gracefully(&mut self) {
-        self.info.event_loop().shutting_down().set();
+        self.info.event_loop().notices().tell_all();
         self.settle();
     }
 
@@ -228,12 +228,13 @@ impl TestChannel {
     fn settle(&mut self) {
         let driver = self.driver();
         let entered = driver.enter();
-        let polls = |driver: &Driver| driver.local.handle.metrics().polls;
+        let polls = |driver: &Driver| driver.local.shared().counters.polls.get();
         let (before, mut busy) = (polls(driver), true);
+        let run = |task| budget::free_of_tokios(|| cancel::run(task));
         while busy && polls(driver) - before < MOST_POLLS {
-            busy = match driver.wait(Wait::No).map(|()| driver.turn(cancel::run)) {
+            busy = match driver.wait(Wait::No).map(|()| driver.turn(run)) {
                 Ok(false) if driver.local.clock.is_held() => {
-                    driver.wait_and_turn(cancel::run).map(|()| true)
+                    driver.wait_and_turn(run).map(|()| true)
                 }
                 turned => turned,
             }
