@@ -10,6 +10,7 @@ use futures_channel::oneshot;
 
 use crate::drain::{CleanUp, Drain, report_failure};
 use crate::event_loop::{EventLoop, Latch, Notices, Role, TaskInfo, local};
+use crate::panic::unwind_safely;
 use crate::sync::{Mutex, lock};
 use crate::task::{JoinHandle, NewTask};
 use crate::time;
@@ -75,7 +76,7 @@ impl Lifecycle {
         let here = local::require("`before_drain`").handle.clone();
         let started = NewTask::runtime(task.clone()).spawn_local(&here, async move {
             leaving.await;
-            report_failure(task, async { hook().await }).await;
+            report_failure(task, async { unwind_safely(hook()).await }).await;
         });
         lock(&self.before_drain).push(started);
     }
@@ -103,9 +104,9 @@ impl Lifecycle {
 /// The hook need not be `Send`, so it waits on its own loop for the drain to say when.
 #[track_caller]
 pub(super) fn after_drain(drain: &Drain, hook: impl AsyncFnOnce() -> io::Result<()> + 'static) {
-    struct Unfinished(EventLoop, Option<TaskInfo>);
+    struct CutIfDropped(EventLoop, Option<TaskInfo>);
 
-    impl Drop for Unfinished {
+    impl Drop for CutIfDropped {
         fn drop(&mut self) {
             (self.1.take().into_iter()).for_each(|task| self.0.shared.tasks.note_cut(task));
         }
@@ -122,8 +123,8 @@ pub(super) fn after_drain(drain: &Drain, hook: impl AsyncFnOnce() -> io::Result<
     let waiting = NewTask::runtime(task.clone().in_background()).with_role(Role::CleanUp);
     waiting.spawn_local(&here.clone(), async move {
         if let Ok(_pending) = started.await {
-            let mut unfinished = Unfinished(here, Some(task.clone()));
-            report_failure(task, async { hook().await }).await;
+            let mut unfinished = CutIfDropped(here, Some(task.clone()));
+            report_failure(task, async { unwind_safely(hook()).await }).await;
             unfinished.1.take();
         }
     });

@@ -10,7 +10,7 @@ use crate::event_loop::{EventLoop, Latch, LatchWait, Notices, TaskInfo};
 use crate::panic::{self, Contained};
 use crate::sync::{AtomicUsize, Mutex, Ordering, lock};
 use crate::sys::thread::Unparker;
-use crate::task::Members;
+use crate::task::ScopeTasks;
 
 /// One group's or one server's graceful shutdown, from before it begins.
 ///
@@ -25,7 +25,7 @@ pub(crate) struct Drain {
     /// How many [`PendingWork`]s exist, by their kind.
     pending: [AtomicUsize; 2],
     /// The handlers of each server.
-    handlers: Mutex<Vec<Weak<Members>>>,
+    handlers: Mutex<Vec<Weak<ScopeTasks>>>,
     /// The loop of `run`, whose tasks count as the work's own.
     pub(crate) guest: Mutex<Option<EventLoop>>,
     /// The clean-ups that have not been started, oldest first.
@@ -63,7 +63,7 @@ impl Drain {
 
     /// The drain of one of this group's servers, and the tally of its handlers. It may begin alone, and
     /// begins at the latest when this one does. Its work is this one's too.
-    pub(crate) fn for_server(self: &Arc<Self>, name: String) -> (Arc<Self>, Arc<Members>) {
+    pub(crate) fn for_server(self: &Arc<Self>, name: String) -> (Arc<Self>, Arc<ScopeTasks>) {
         let quiet_period = Duration::ZERO;
         let times = DrainTimes {
             quiet_period,
@@ -75,7 +75,7 @@ impl Drain {
         links.extend(theirs.turns.follow(&ours.turns));
         child.parent = Some((self.clone(), links));
         let child = Arc::new(child);
-        let members = Members::new(child.clone().into());
+        let members = ScopeTasks::new(child.clone().into());
         for drain in child.with_ancestors() {
             let mut handlers = lock(&drain.handlers);
             handlers.retain(|known| known.strong_count() > 0);

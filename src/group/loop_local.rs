@@ -104,7 +104,7 @@ impl<T: 'static> LoopLocal<T> {
                 let new_task = NewTask::runtime(task.clone()).with_role(Role::CleanUp);
                 let work = async move || {
                     if let Some(value) = key.try_get() {
-                        clean_up(value).await;
+                        panic::unwind_safely(clean_up(value)).await;
                     }
                     Ok(())
                 };

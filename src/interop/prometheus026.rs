@@ -105,10 +105,8 @@ impl Exporter {
     }
 }
 
-/// prometheus-client writes a label's value as it is given.
 fn label(name: &'static str, value: &str) -> (&'static str, String) {
-    let escaped = value.replace('\\', r"\\").replace('"', "\\\"");
-    (name, escaped.replace('\n', r"\n"))
+    (name, value.to_owned())
 }
 
 /// A metric's name, type, help and value.

@@ -41,7 +41,7 @@ pub use join::{AbortHandle, AbortOnDropHandle, JoinHandle};
 pub use join_error::JoinError;
 pub use join_set::JoinSet;
 pub(crate) use loop_bound::Deferred;
-pub(crate) use scope::{Members, Membership, Scope};
+pub(crate) use scope::{Membership, Scope, ScopeTasks};
 pub use shutting_down::{ShuttingDown, UntilShutdown};
 pub use spawn::spawn_local;
 pub(crate) use spawn::{LARGE_FUTURE, NewTask, makes_large};

@@ -16,11 +16,11 @@ use crate::sync::{Mutex, Ordering, lock};
 pub(crate) struct Scope {
     /// What `shutting_down()` awaits in the scope's tasks.
     pub(super) turns: Turns,
-    pub(crate) members: Arc<Members>,
+    pub(crate) members: Arc<ScopeTasks>,
 }
 
 /// Counts the tasks of one or more scopes on each loop, and can abort them all.
-pub(crate) struct Members {
+pub(crate) struct ScopeTasks {
     /// The abort flag that the tasks share.
     pub(super) aborted: AbortFlag,
     tally: Mutex<ScopeTally>,
@@ -42,7 +42,7 @@ pub(crate) struct ScopeCounts {
 }
 
 impl Scope {
-    pub(crate) fn new(turns: Turns, members: Arc<Members>) -> Arc<Self> {
+    pub(crate) fn new(turns: Turns, members: Arc<ScopeTasks>) -> Arc<Self> {
         Arc::new(Self { turns, members })
     }
 
@@ -73,7 +73,7 @@ impl Scope {
     }
 }
 
-impl Members {
+impl ScopeTasks {
     /// `when_empty` is woken whenever the last task ends.
     pub(crate) fn new(when_empty: Waker) -> Arc<Self> {
         Arc::new(Self {

@@ -104,20 +104,20 @@ fn clean_ups_follow_the_drain_of_every_loop_newest_first() {
 }
 
 #[test]
-fn a_clean_up_that_gets_no_time_is_reported_and_values_are_dropped_after_tasks() {
+fn a_shutdown_that_has_no_time_reports_its_clean_ups_and_drops_values_after_tasks() {
     let (group, journal) = (group(1), Journal::new());
     add_noted(&group, &journal, "pool");
     add_noted(&group, &journal, "cache");
     group.spawn(hold(on_drop(journal.noting("task".to_owned()))));
-    let report = run(group.shutdown_within(ms(20)));
+    let report = run(group.shutdown_within(ms(0)));
     assert_says(report, "clean-up of a LoopLocal");
     run(group.terminated()).unwrap();
     assert_eq!(journal.entries(), ["task", "drop cache", "drop pool"]);
 }
 
 #[test]
-fn a_clean_up_is_cut_at_the_timeout() {
-    let group = group(1);
+fn a_clean_up_is_cut_at_its_own_timeout() {
+    let group = builder(1).clean_up_timeout(ms(50)).build().unwrap();
     run(LoopLocal::with_clean_up(&group, index, async |_| {
         pending().await
     }))

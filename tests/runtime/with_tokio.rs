@@ -272,11 +272,15 @@ fn hooks_values_and_tasks_that_are_cut_find_tokios_context() {
 }
 
 #[test]
-fn a_blocking_job_of_tokios_does_not_hold_up_a_drain() {
-    let (group, (_release, released)) = (tokio_group(1), mpsc::channel::<()>());
+fn a_blocking_job_of_tokios_that_outlasts_a_drain_is_in_the_report() {
+    let group = builder(1).with_tokio().shutdown_timeout(ms(100));
+    let group = group.clean_up_timeout(ms(100)).build().unwrap();
+    let (_release, released) = mpsc::channel::<()>();
     let job = || drop(tokio::task::spawn_blocking(move || released.recv()));
     run(group.submit(job)).unwrap();
-    assert!(run(group.shutdown_gracefully()).is_clean());
+    let report = run(group.shutdown_gracefully());
+    assert!(!report.is_clean());
+    assert_says(report, "blocking job");
 }
 
 #[test]

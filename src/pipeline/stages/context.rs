@@ -59,10 +59,10 @@ use crate::time;
 pub struct Context<Reply> {
     pub(crate) state: Rc<PipelineState>,
     stages: Rc<dyn Put<Reply>>,
-    role: Role,
+    kind: ContextKind,
 }
 
-enum Role {
+enum ContextKind {
     /// The pipeline's own contexts do not keep it open.
     Own,
     Clone,
@@ -79,11 +79,11 @@ impl<Reply: 'static> Context<Reply> {
 
 impl<Reply> Context<Reply> {
     pub(crate) fn new(state: &Rc<PipelineState>, stages: Rc<dyn Put<Reply>>) -> Self {
-        let (state, role) = (state.clone(), Role::Own);
+        let (state, kind) = (state.clone(), ContextKind::Own);
         Self {
             state,
             stages,
-            role,
+            kind,
         }
     }
 
@@ -107,10 +107,10 @@ impl<Reply> Context<Reply> {
 
     #[inline]
     fn datagram_peer(&self) -> Option<SocketAddr> {
-        match &self.role {
-            Role::Own => self.state.extras_if_any()?.peer.get(),
-            Role::Clone => None,
-            Role::CloneFor(peer) => Some(**peer),
+        match &self.kind {
+            ContextKind::Own => self.state.extras_if_any()?.peer.get(),
+            ContextKind::Clone => None,
+            ContextKind::CloneFor(peer) => Some(**peer),
         }
     }
 
@@ -119,7 +119,9 @@ impl<Reply> Context<Reply> {
         Self {
             state: self.state.clone(),
             stages: self.stages.clone(),
-            role: peer.map_or(Role::Clone, |peer| Role::CloneFor(Box::new(peer))),
+            kind: peer.map_or(ContextKind::Clone, |peer| {
+                ContextKind::CloneFor(Box::new(peer))
+            }),
         }
     }
 
@@ -239,7 +241,7 @@ impl<Reply> Context<Reply> {
     /// Only the handlers have the pipeline's own contexts, so what is done with one is part of their call.
     #[inline]
     fn note_call(&self, call: HandlerCall) {
-        if let Role::Own = self.role {
+        if let ContextKind::Own = self.kind {
             self.state.call.set(call);
         }
     }
@@ -394,7 +396,7 @@ impl<Reply> Clone for Context<Reply> {
 impl<Reply> Drop for Context<Reply> {
     #[inline]
     fn drop(&mut self) {
-        if !matches!(self.role, Role::Own) {
+        if !matches!(self.kind, ContextKind::Own) {
             self.state.extras().clones.update(|clones| clones - 1);
             if !self.state.life().is_open() {
                 self.state.wake_driver();
