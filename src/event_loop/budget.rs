@@ -40,10 +40,10 @@ pub(crate) fn is_running_task(waker: &Waker) -> bool {
     std::ptr::eq(TASK.get(), waker.data())
 }
 
-/// Tells the running task apart from all other live ones.
+/// Tells the running task apart from all other live ones. tokio's tasks have no such address.
 #[cfg(feature = "hyper")]
-pub(super) fn address_of_running_task() -> usize {
-    TASK.get().addr()
+pub(super) fn address_of_running_task() -> Option<usize> {
+    Some(TASK.get().addr()).filter(|address| *address != 0)
 }
 
 #[inline]

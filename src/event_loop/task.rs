@@ -9,7 +9,7 @@ use super::error::{Cause, SpawnError};
 use super::handle::{EventLoop, Message};
 use super::role::TaskTag;
 use super::task_info::TaskInfo;
-use super::task_list::Subject;
+use super::task_list::{ListKey, Subject};
 use super::{budget, directory, local};
 
 /// Queues an admitted task for its first poll.
@@ -73,8 +73,8 @@ pub(crate) fn schedule(task: Runnable) {
 pub(crate) struct TaskRecord {
     pub(crate) info: TaskInfo,
     counted: Counted,
-    /// The task's key in the task list, once it is listed.
-    key: u32,
+    /// The task's slot in the task list, once it is listed.
+    slot: u32,
     /// Whether the loop has a poll tracker.
     tracked: bool,
     is_serving: bool,
@@ -88,6 +88,8 @@ enum Counted {
     AsLive,
     /// As live, and in the task list.
     AsListed,
+    /// The same, with a subject.
+    AsListedWithSubject,
     /// The task never reached its loop.
     Nowhere,
 }
@@ -115,7 +117,7 @@ impl TaskRecord {
         Ok(Self {
             info,
             counted: limit.map_or(Counted::AsLive, |_| Counted::AsPending),
-            key: 0,
+            slot: 0,
             tracked: shared.poll_tracker.is_some(),
             is_serving: is_serving(tag),
         })
@@ -150,8 +152,7 @@ impl TaskRecord {
             }
             let is_cut = local.tearing_down.get() || cancelled == Some(Cancellation::OutOfTime);
             if is_cut && !self.info.is_background() {
-                let listed = (self.counted == Counted::AsListed).then_some(self.key as usize);
-                let described = listed.and_then(|key| shared.tasks.described(key));
+                let described = self.list_key().and_then(|key| shared.tasks.described(key));
                 (shared.tasks).note_cut(described.unwrap_or_else(|| self.info.clone()));
             }
         });
@@ -175,10 +176,25 @@ impl TaskRecord {
         on: &EventLoop,
         waker: &Waker,
         subject: Option<Arc<dyn Subject>>,
-    ) -> usize {
-        let key = (on.shared.tasks).insert(waker.clone(), self.info.clone(), subject);
-        (self.key, self.counted) = (key as u32, Counted::AsListed);
+    ) -> ListKey {
+        let key = on.shared.tasks.insert(waker.clone(), &self.info, subject);
+        self.slot = key.slot as u32;
+        self.counted = match key.name {
+            Some(_) => Counted::AsListedWithSubject,
+            None => Counted::AsListed,
+        };
         key
+    }
+
+    #[inline]
+    fn list_key(&self) -> Option<ListKey> {
+        let name = match self.counted {
+            Counted::AsListed => None,
+            Counted::AsListedWithSubject => Some(self.info.id()),
+            _ => return None,
+        };
+        let slot = self.slot as usize;
+        Some(ListKey { name, slot })
     }
 
     /// Notes that the task's future has been dropped.
@@ -189,8 +205,8 @@ impl TaskRecord {
         }
         local::with(|local| {
             let shared = local.shared();
-            if self.counted == Counted::AsListed {
-                shared.tasks.remove(self.key as usize);
+            if let Some(key) = self.list_key() {
+                shared.tasks.remove(key);
             }
             let counts = shared.counters.tasks(self.info.is_background());
             counts.ended.add(1);
@@ -208,7 +224,7 @@ pub(crate) struct TaskNote(EventLoop, usize);
 #[cfg(feature = "hyper")]
 impl TaskNote {
     pub(crate) fn add(note: impl std::fmt::Display + Send + Sync + 'static) -> Option<Self> {
-        let (event_loop, task) = (EventLoop::current()?, budget::address_of_running_task());
+        let (event_loop, task) = (EventLoop::current()?, budget::address_of_running_task()?);
         event_loop.shared.tasks.set_note(task, Some(Arc::new(note)));
         Some(Self(event_loop, task))
     }

@@ -21,6 +21,10 @@ struct Options {
     of_tokio: bool,
 }
 
+/// What the clones of one [`TaskInfo`] have in common, and no other has while one of them lives.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct InfoId(usize);
+
 impl TaskInfo {
     /// An unnamed task that is being spawned by the caller.
     #[inline]
@@ -65,6 +69,14 @@ impl TaskInfo {
     pub(crate) fn is(&self, other: &Self) -> bool {
         let both = self.options.as_ref().zip(other.options.as_ref());
         both.is_some_and(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
+    }
+
+    /// Options are never shared between two locations, so either address is enough.
+    pub(super) fn id(&self) -> InfoId {
+        InfoId(match &self.options {
+            Some(options) => Arc::as_ptr(options).addr(),
+            None => std::ptr::from_ref(self.location).addr(),
+        })
     }
 
     fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {

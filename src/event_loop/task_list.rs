@@ -1,12 +1,12 @@
 //! What other threads can learn of a loop's tasks, even while the loop is stuck.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use super::task_info::TaskInfo;
+use super::task_info::{InfoId, TaskInfo};
 use crate::panic;
 use crate::sync::{Mutex, lock};
 use crate::table::Table;
@@ -27,7 +27,7 @@ type Note = Arc<dyn Display + Send + Sync>;
 /// is listed from the start.
 #[derive(Default)]
 pub(crate) struct TaskList {
-    listed: Mutex<Table<ListedTask>>,
+    listed: Mutex<Listed>,
     /// By the address of the task that has left each.
     notes: Mutex<HashMap<usize, Note>>,
     /// The foreground tasks that a shutdown dropped unfinished.
@@ -36,42 +36,92 @@ pub(crate) struct TaskList {
     failures: Mutex<Vec<String>>,
 }
 
-struct ListedTask {
-    waker: Waker,
+#[derive(Default)]
+struct Listed {
+    plain: Table<(Waker, TaskInfo)>,
+    /// The tasks that have a subject. A server's connections all have one name, so keeping that apart
+    /// spares each of them two words.
+    serving: BTreeMap<InfoId, Namesakes>,
+}
+
+/// The tasks that are named by clones of `info`. There is at least one.
+struct Namesakes {
     info: TaskInfo,
-    subject: Option<Arc<dyn Subject>>,
+    tasks: Table<(Waker, Arc<dyn Subject>)>,
+}
+
+/// A task's place in the list.
+#[derive(Clone, Copy)]
+pub(crate) struct ListKey {
+    /// Only a task with a subject has this.
+    pub(super) name: Option<InfoId>,
+    pub(super) slot: usize,
+}
+
+struct ListedTask<'a> {
+    waker: &'a Waker,
+    info: &'a TaskInfo,
+    subject: Option<&'a Arc<dyn Subject>>,
 }
 
 impl TaskList {
     pub(super) fn insert(
         &self,
         waker: Waker,
-        info: TaskInfo,
+        info: &TaskInfo,
         subject: Option<Arc<dyn Subject>>,
-    ) -> usize {
-        lock(&self.listed).insert(ListedTask {
-            waker,
-            info,
-            subject,
-        })
+    ) -> ListKey {
+        let (mut listed, name) = (lock(&self.listed), subject.is_some().then(|| info.id()));
+        let slot = match subject {
+            None => listed.plain.insert((waker, info.clone())),
+            Some(subject) => {
+                let first = || Namesakes {
+                    info: info.clone(),
+                    tasks: Table::default(),
+                };
+                let namesakes = listed.serving.entry(info.id()).or_insert_with(first);
+                namesakes.tasks.insert((waker, subject))
+            }
+        };
+        ListKey { name, slot }
     }
 
     /// For a task that was listed before it had one.
-    pub(crate) fn set_waker(&self, key: usize, waker: Waker) {
-        lock(&self.listed)[key].waker = waker;
+    pub(crate) fn set_waker(&self, key: ListKey, waker: Waker) {
+        let mut listed = lock(&self.listed);
+        match key.name {
+            None => listed.plain[key.slot].0 = waker,
+            Some(name) => listed.namesakes(name)[key.slot].0 = waker,
+        }
     }
 
-    pub(super) fn remove(&self, key: usize) {
-        let _dropped_after_the_lock = lock(&self.listed).remove(key);
+    pub(super) fn remove(&self, key: ListKey) {
+        let Some(name) = key.name else {
+            let _dropped_after_the_lock = lock(&self.listed).plain.remove(key.slot);
+            return;
+        };
+        let mut listed = lock(&self.listed);
+        let namesakes = listed.namesakes(name);
+        let _dropped_after_the_lock = namesakes.remove(key.slot);
+        if namesakes.is_empty() {
+            listed.serving.remove(&name);
+        }
+        drop(listed);
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        lock(&self.listed).is_empty()
+        let listed = lock(&self.listed);
+        listed.plain.is_empty() && listed.serving.is_empty()
     }
 
     /// Collects under the lock, so that the caller can act without it.
-    fn gather<T>(&self, pick: impl FnMut(&ListedTask) -> Option<T>) -> Vec<T> {
-        lock(&self.listed).values().filter_map(pick).collect()
+    fn gather<T>(&self, mut pick: impl FnMut(&ListedTask<'_>) -> Option<T>) -> Vec<T> {
+        let listed = lock(&self.listed);
+        let plain = listed.plain.values().map(ListedTask::plain);
+        let serving = (listed.serving.values())
+            .flat_map(|it| (it.tasks.values()).map(|task| ListedTask::serving(&it.info, task)));
+        let picked = plain.chain(serving).filter_map(|task| pick(&task));
+        picked.collect()
     }
 
     pub(crate) fn wake_all(&self) {
@@ -80,7 +130,7 @@ impl TaskList {
     }
 
     pub(crate) fn subjects(&self, of: impl Fn(&TaskInfo) -> bool) -> Vec<Arc<dyn Subject>> {
-        self.gather(|task| task.subject.clone().filter(|_| of(&task.info)))
+        self.gather(|task| task.subject.filter(|_| of(task.info)).cloned())
     }
 
     /// The live tasks that have waited for something at least once, with what they serve.
@@ -89,14 +139,14 @@ impl TaskList {
         listed.into_iter().map(|it| self.describe(it)).collect()
     }
 
-    pub(super) fn described(&self, key: usize) -> Option<TaskInfo> {
+    pub(super) fn described(&self, key: ListKey) -> Option<TaskInfo> {
         let parts = lock(&self.listed).get(key)?.parts();
         Some(self.describe(parts))
     }
 
     pub(crate) fn describe_running(&self, RunningTask(info, address): RunningTask) -> TaskInfo {
-        let is_it = |task: &ListedTask| task.waker.data().addr() == address;
-        let mut subjects = self.gather(|task| is_it(task).then(|| task.subject.clone())?);
+        let is_it = |task: &ListedTask<'_>| task.waker.data().addr() == address;
+        let mut subjects = self.gather(|task| is_it(task).then(|| task.subject.cloned())?);
         self.describe((info, address, subjects.pop()))
     }
 
@@ -137,14 +187,45 @@ impl TaskList {
     }
 }
 
+impl Listed {
+    fn namesakes(&mut self, name: InfoId) -> &mut Table<(Waker, Arc<dyn Subject>)> {
+        let namesakes = self.serving.get_mut(&name);
+        &mut namesakes.expect("the key is in use").tasks
+    }
+
+    fn get(&self, key: ListKey) -> Option<ListedTask<'_>> {
+        let Some(name) = key.name else {
+            return self.plain.get(key.slot).map(ListedTask::plain);
+        };
+        let Namesakes { info, tasks } = self.serving.get(&name)?;
+        Some(ListedTask::serving(info, tasks.get(key.slot)?))
+    }
+}
+
 /// A task's name, address and subject. Another thread must not hold its waker, or it might be the
 /// one to drop the task.
 type TaskParts = (TaskInfo, usize, Option<Arc<dyn Subject>>);
 
-impl ListedTask {
+impl<'a> ListedTask<'a> {
+    fn plain((waker, info): &'a (Waker, TaskInfo)) -> Self {
+        Self {
+            waker,
+            info,
+            subject: None,
+        }
+    }
+
+    fn serving(info: &'a TaskInfo, (waker, subject): &'a (Waker, Arc<dyn Subject>)) -> Self {
+        Self {
+            waker,
+            info,
+            subject: Some(subject),
+        }
+    }
+
     fn parts(&self) -> TaskParts {
         let address = self.waker.data().addr();
-        (self.info.clone(), address, self.subject.clone())
+        (self.info.clone(), address, self.subject.cloned())
     }
 }
 
