@@ -93,17 +93,16 @@ impl<C: ServerChannel> Handoff<C> {
     pub(super) fn send(self, place: Reservation) -> io::Result<()> {
         let (worker, server) = (place.event_loop().clone(), &self.permit.0);
         let new_task = NewTask::runtime(server.task_info.clone()).with_role(Role::ForHandler);
-        let scope = match server.drain.has_begun() {
-            true => scope_for_latecomer(server, &worker),
-            false => server.scope.clone(),
-        };
-        let membership = scope.join(&worker);
+        let membership = server.scope.clone().join(&worker);
         let arrival = async move { self.arrive(place, membership) };
         Ok(new_task.spawn(&worker, arrival).detach()?)
     }
 
-    fn arrive(self, place: Reservation, membership: Membership) {
-        let setup = &self.setup;
+    fn arrive(self, place: Reservation, mut membership: Membership) {
+        let (setup, server, worker) = (&self.setup, &self.permit.0, place.event_loop());
+        if server.drain.has_begun() {
+            membership = scope_for_latecomer(server, worker).join(worker);
+        }
         let channel = panic::to_error("a child option", || {
             let channel = C::adopt(self.accepted, self.listener, setup.tcp.stall_timeout);
             drop(place);
@@ -127,13 +126,13 @@ impl<C: ServerChannel> Handoff<C> {
     }
 }
 
-/// A client from the backlog would be sent away before its first request had been read. So it gets a
-/// scope of its own, which is told of the drain a moment later.
+/// A client that was in the backlog when the drain began, or on its way to its worker, would be sent away
+/// before its first request had been read. So it gets a scope of its own, which is told a moment later.
 #[cold]
 fn scope_for_latecomer(server: &ServerState, worker: &EventLoop) -> Arc<Scope> {
     let (told, turns) = (Arc::<Latch>::default(), server.drain.notices.turns.clone());
     let scope = Scope::new(Turns::one(told.clone()), server.scope.members.clone());
-    let grace = LATECOMERS_GRACE.min(server.drain.times.fifth());
+    let grace = LATECOMERS_GRACE.min(server.drain.fifth_of_time_left());
     let timer = TaskInfo::here().named("a late client's turn");
     NewTask::runtime(timer.in_background()).spawn(worker, async move {
         time::sleep(grace).await;

@@ -81,7 +81,9 @@ impl<C: ServerChannel> Dealer<C> {
             Poll::Ready(())
         }));
         let polled = Pin::new(&mut deal).poll(cx);
-        if let (Poll::Pending, Some(worker)) = (polled, server.loops().first()) {
+        if polled.is_pending()
+            && let Some(worker) = server.loops().iter().find(|it| !it.is_stopping())
+        {
             let name = format!("the backlog of {}", server.address);
             NewTask::runtime(server.task_info.clone().named(name)).spawn(worker, deal);
         }

@@ -11,7 +11,7 @@ use std::{fmt, io};
 use super::builder::ServerBootstrap;
 use super::leaving::{self, Lifecycle, ReadinessFlag};
 use crate::drain::{LoopReport, ShutdownReport};
-use crate::event_loop::{EventLoop, LatchWait, TaskInfo, local};
+use crate::event_loop::{EventLoop, Latch, LatchWait, TaskInfo, local};
 use crate::group::EventLoopGroup;
 use crate::panic::{self, Payload};
 use crate::signal::{self, ShutdownSignal};
@@ -96,7 +96,8 @@ impl Groups {
         ReadinessFlag(self.lifecycle.clone())
     }
 
-    /// Ends [`run`] as SIGTERM would, from any thread. During the set-up it waits for that to return.
+    /// Ends [`run`] as SIGTERM would, from any thread. During the set-up it [tells](crate::shutting_down)
+    /// that and the calling thread's other tasks at once, and waits for the set-up to return.
     pub fn stop(&self) {
         self.lifecycle.leaving.set();
     }
@@ -334,6 +335,7 @@ struct StopReasons {
     deaths: [LatchWait; 2],
     shutdowns: [LatchWait; 2],
     stop: LatchWait,
+    leaving: Arc<Latch>,
 }
 
 impl StopReasons {
@@ -344,6 +346,7 @@ impl StopReasons {
             deaths: both.map(|group| group.first_death()),
             shutdowns: both.map(|group| group.drain.notices.begun.wait()),
             stop: groups.lifecycle.leaving.wait(),
+            leaving: groups.lifecycle.leaving.clone(),
         })
     }
 
@@ -353,6 +356,10 @@ impl StopReasons {
         let mut is_set = |latch: &mut LatchWait| latch.poll_set(cx.waker()).is_ready();
         let [boss, workers] = self.shutdowns.each_mut().map(&mut is_set);
         let is_stopped = is_set(&mut self.stop);
+        if boss || workers {
+            // The workers wait for the hooks, and the set-up may be waiting for the workers.
+            self.leaving.set();
+        }
         if !is_set_up && !workers && (boss || is_stopped) {
             local::with(|local| local.handle.notices().tell_all());
         }
@@ -413,11 +420,13 @@ async fn drain(groups: &Groups, here: &EventLoop, has_own_boss: bool) -> Vec<Shu
         let deadline = drain.notices.deadline().expect("the drain has begun");
         deadline.saturating_duration_since(sys::now())
     };
-    let workers = groups.workers.shutdown_gracefully();
+    let workers = (groups.workers.core()).shut_down_unless_begun(drain.times.total());
     drain.notices.tasks.wait().await;
-    let boss = (!Arc::ptr_eq(boss.core(), groups.workers.core())).then(|| match has_own_boss {
-        true => boss.shutdown_gracefully(),
-        false => boss.shutdown_within(time_left().max(drain.times.fifth())),
+    let boss = (!Arc::ptr_eq(boss.core(), groups.workers.core())).then(|| {
+        boss.core().shut_down_unless_begun(match has_own_boss {
+            true => boss.core().drain.times.total(),
+            false => time_left().max(drain.times.fifth()),
+        })
     });
     let mut reports = vec![workers.await];
     if let Some(boss) = boss {

@@ -13,4 +13,4 @@ pub(crate) use machine::DrainTimes;
 pub use report::{LoopReport, ShutdownReport};
 pub(crate) use shared::{CleanUp, Drain, MayBring, PendingWork, report_failure};
 pub use supervisor::Shutdown;
-pub(crate) use supervisor::{Workload, begin_waiting, shut_down};
+pub(crate) use supervisor::{Workload, begin_waiting, set_timeout, shut_down};

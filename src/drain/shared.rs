@@ -7,9 +7,9 @@ use std::time::Duration;
 use super::machine::{DrainMachine, DrainTimes};
 use super::report::ShutdownReport;
 use crate::event_loop::{EventLoop, Latch, LatchWait, Notices, TaskInfo};
-use crate::panic::{self, Contained};
+use crate::panic::{self, Contained, Payload};
 use crate::sync::{AtomicUsize, Mutex, Ordering, lock};
-use crate::sys::thread::Unparker;
+use crate::sys::{self, thread::Unparker};
 use crate::task::ScopeTasks;
 
 /// One group's or one server's graceful shutdown, from before it begins.
@@ -88,6 +88,13 @@ impl Drain {
         self.notices.begun.is_set()
     }
 
+    /// A fifth of the timeout, or of the time that the step has left if that is less.
+    pub(crate) fn fifth_of_time_left(&self) -> Duration {
+        let deadlines = self.with_ancestors().filter_map(|it| it.notices.deadline());
+        let fifths = deadlines.map(|end| end.saturating_duration_since(sys::now()) / 5);
+        fifths.fold(self.times.fifth(), Duration::min)
+    }
+
     /// The step that waits for such work is not over while the returned value lives.
     pub(crate) fn pending_work(self: &Arc<Self>, kind: MayBring) -> PendingWork {
         for drain in self.with_ancestors() {
@@ -122,8 +129,12 @@ impl Drain {
     pub(super) fn start_clean_up(self: &Arc<Self>, loops: &[EventLoop]) {
         let pending = self.pending_work(MayBring::Tasks); // The lock publishes it.
         let newest = lock(&self.clean_ups).pop();
-        if let Some(CleanUp { task, start }) = newest {
-            panic::contain(task, || start.into_inner()(loops, pending));
+        // The user's `Clone` and `Drop` run here.
+        if let Some(CleanUp { task, start }) = newest
+            && let Err(payload) = panic::catch(|| start.into_inner()(loops, pending))
+        {
+            let failure = failure_by_panic(&task, payload);
+            (loops.first()).inspect(|first| first.shared.tasks.note_failure(failure));
         }
     }
 
@@ -189,11 +200,13 @@ pub(crate) async fn report_failure(
     let failure = match std::future::poll_fn(|cx| panic::poll_or_unwind(work.as_mut(), cx)).await {
         Ok(Ok(())) => return,
         Ok(Err(error)) => format!("{task} failed: {error}"),
-        Err(payload) => {
-            let failure = format!("{task} panicked: {}", panic::message(&payload));
-            panic::dismiss(&task, payload);
-            failure
-        }
+        Err(payload) => failure_by_panic(&task, payload),
     };
     EventLoop::current().inspect(|here| here.shared.tasks.note_failure(failure));
+}
+
+fn failure_by_panic(task: &TaskInfo, payload: Payload) -> String {
+    let failure = format!("{task} panicked: {}", panic::message(&payload));
+    panic::dismiss(task, payload);
+    failure
 }

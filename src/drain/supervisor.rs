@@ -36,10 +36,15 @@ pub(crate) trait Workload: Send + Sync + 'static {
     fn leftovers(&self, event_loop: &EventLoop) -> LoopReport;
 }
 
+/// Comes before anybody is told that the drain has begun, so that they find its deadline.
+pub(crate) fn set_timeout(drain: &Drain, timeout: Duration) {
+    with_machine(drain, |machine| machine.begin(sys::now(), timeout));
+}
+
 /// Begins the drain, or brings its deadline forward.
 pub(crate) fn shut_down(work: Arc<dyn Workload>, timeout: Duration) -> Shutdown {
     let drain = work.drain();
-    with_machine(drain, |machine| machine.begin(sys::now(), timeout));
+    set_timeout(drain, timeout);
     drain.notices.begun.set();
     // What needs no waiting is done before the call returns.
     let reading = read(&*work);

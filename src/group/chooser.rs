@@ -96,13 +96,16 @@ impl ResponsiveChooser {
 impl Chooser for ResponsiveChooser {
     fn choose(&self) -> &EventLoop {
         let (first, loops) = (self.0.choose(), &self.0.loops);
-        if loops.len() == 1 || !first.is_stuck() {
+        // The substitute for a loop that has died might be a stuck one.
+        let is_free = |it: &EventLoop| !it.is_stuck() && !it.is_stopping();
+        if loops.len() == 1 || is_free(first) {
             return first;
         }
         let in_turn = (1..loops.len()).map(|_| self.0.choose());
         // Other threads take turns too, and might get every free loop's.
         let mut others = in_turn.chain(loops);
-        others.find(|it| !it.is_stuck()).unwrap_or(first)
+        let free = others.find(|it| is_free(it));
+        free.unwrap_or(first)
     }
 }
 

@@ -271,7 +271,7 @@ impl EventLoopGroup {
     /// Handlers and tasks that outlast their step are dropped, and the report names them. In the last
     /// fifth of the connections' time, a peer that takes no output for a tenth of it is reset, whatever its stall or close
     /// timeout. Its handler so gets an error and can finish, and the report names it too. A client from the backlog is told
-    /// only after a second, or a fifth of the timeout if that is less, so that its request is served.
+    /// only after a second, or a fifth of the time left if that is less, so that its request is served.
     ///
     /// Past the time, a loop that has got nothing done for a quarter of a second is reported as
     /// stuck and no longer waited for, and one that is still dropping its tasks has two seconds. So by

@@ -18,7 +18,7 @@ pub(crate) struct Loops {
     pub(super) config: LoopConfig,
     pub(crate) drain: Arc<Drain>,
     observer: Arc<GroupObserver>,
-    /// Grows only while this lock shows that no shutdown has begun.
+    /// Grows only while this lock shows that no shutdown is past its connections.
     pub(super) list: Mutex<Vec<EventLoop>>,
     /// Woken when a loop is added.
     pub(super) watchdog: OnceLock<Waker>,
@@ -83,6 +83,7 @@ impl Loops {
     pub(super) fn shut_down(self: &Arc<Self>, timeout: Duration) -> Shutdown {
         // Another caller may start the supervisor, which must not find the group drained yet.
         let hooks_may_follow = self.drain.pending_work(MayBring::Tasks);
+        drain::set_timeout(&self.drain, timeout);
         if self.drain.notices.begun.set() {
             let hooked = self
                 .loops()
@@ -92,6 +93,14 @@ impl Loops {
         }
         drop(hooks_may_follow);
         drain::shut_down(self.clone(), timeout)
+    }
+
+    /// Begins the shutdown. One that is under way keeps the timeout that it was given.
+    pub(crate) fn shut_down_unless_begun(self: &Arc<Self>, timeout: Duration) -> Shutdown {
+        self.shut_down(match self.drain.has_begun() {
+            true => Duration::MAX,
+            false => timeout,
+        })
     }
 
     /// A loop that stops first runs its hooks all the same, so their task must not be reported as

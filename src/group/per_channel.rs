@@ -53,11 +53,13 @@ impl ThreadPerChannelGroup {
     /// # Errors
     ///
     /// Fails with [`QuotaExceeded`](io::ErrorKind::QuotaExceeded) if the group has all the
-    /// channels that it may. Also fails if it is shutting down, or cannot open another selector.
+    /// channels that it may. Also fails once a shutdown is past its connections, or if the group
+    /// cannot open another selector.
     pub fn reserve(&self) -> io::Result<Reservation> {
         let (name, max) = (&self.owner.config.name, self.max_channels);
         let mut loops = lock(&self.owner.list);
-        if self.owner.drain.has_begun() {
+        // A shutdown first serves the clients in its listeners' backlogs.
+        if self.owner.drain.notices.tasks.is_set() {
             return Err(io::Error::other(format!("group {name} is shutting down")));
         }
         // A handler may go on after its channel has closed. Its loop is the last resort.

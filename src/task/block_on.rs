@@ -22,6 +22,7 @@ use crate::sys::Backend;
 ///
 /// Inside a task of tokio's, as in a `#[tokio::test]`, this blocks that task's thread. tokio's channels and
 /// locks then work only with the `tokio-runtime` feature, and its timers only if another thread drives them.
+/// Its `yield_now` never returns, so use [ours](super::yield_now).
 ///
 /// ```
 /// let answer = loopgroup::block_on(async {
