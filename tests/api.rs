@@ -50,11 +50,12 @@ has!([Send + Sync + Unpin + Debug + Clone]
     pipeline::Optional<pipeline::Logging>, pipeline::TimerId,
     task::AbortHandle, task::Builder, task::Id, task::TaskInfo,
     time::MissedTicks,
+    loopgroup::Groups, loopgroup::ReadinessFlag, net::CloseReason,
 );
 
 // Owners: they go anywhere too.
 has!([Send + Sync + Unpin + Debug]
-    loopgroup::LoopThread, loopgroup::Reservation, loopgroup::Shutdown,
+    loopgroup::LoopThread, loopgroup::Reservation, loopgroup::Runner, loopgroup::Shutdown,
     GenericChooser, LeastLoadedChooser, PowerOfTwoChooser,
     codec::WriteBuf,
     net::Attributes, net::Closed, net::Closed<io::Result<()>>, net::ReadHalf<TcpChannel>, net::WriteHalf<TcpChannel>,
@@ -112,6 +113,9 @@ has!([loopgroup::chooser::Chooser] Box<dyn loopgroup::chooser::Chooser>);
 has!([codec::Decoder + codec::Encoder] Box<codec::LinesCodec>, &'static mut codec::LinesCodec);
 has!([pipeline::Outbound<String>] Box<dyn pipeline::Outbound<String, In = u32>>);
 
+has!([Error + Send + Sync + 'static] loopgroup::ShutdownReport);
+has!([Copy + Eq + std::hash::Hash + std::fmt::Display] net::CloseReason);
+
 has!([FusedFuture] signal::ShutdownSignal, task::ShuttingDown);
 
 has!([Error + Send + Sync + Unpin + Into<io::Error> + 'static]
@@ -128,6 +132,9 @@ mod hyper1 {
     has!([Send + Sync + Unpin + Debug + Clone] Connector, Executor, Http, Timer);
     has!([Send + Sync + Unpin + Debug + net::Channel] ClientStream, Io<TcpChannel>);
 
+    has!([Send + Sync + Unpin + Debug + Clone] OffloadLayer, Offload<axum::Router>);
+    has!([Send + Unpin + Future] Offloaded<(std::cell::Cell<u8>, PhantomPinned)>);
+
     const _: fn(TcpChannel, axum::Router) = |channel, app| {
         fn send(_: impl Future + Send) {}
         send(serve(channel, app));
@@ -138,6 +145,9 @@ mod hyper1 {
 has!([Send + Sync + Unpin + Debug + Clone]
     loopgroup::interop::rustls023::Acceptor, loopgroup::interop::rustls023::Connector,
 );
+
+#[cfg(feature = "prometheus")]
+has!([Send + Sync + Unpin + Debug + Clone + Default] loopgroup::interop::prometheus026::Exporter);
 
 #[cfg(feature = "tokio")]
 has!([Send + Sync + Unpin + Debug + net::Channel] loopgroup::interop::tokio1::Io<TcpChannel>);

@@ -10,11 +10,11 @@ use futures::channel::oneshot;
 use futures::future::{Either, join_all, select};
 use futures::{AsyncReadExt, AsyncWriteExt, FutureExt, join};
 use loopgroup::net::TcpChannel;
-use loopgroup::{Server, ServerBootstrap, State, shutting_down, task};
+use loopgroup::{EventLoopGroup, Server, ServerBootstrap, State, shutting_down, task};
 use tokio_test::assert_pending;
 
 use crate::fixtures::*;
-use crate::support::{PATIENCE, descriptors, isolated, run};
+use crate::support::{PATIENCE, descriptors, isolated, ms, run};
 
 /// Answers one-byte requests, which it counts, and at a shutdown closes so that no reply is lost.
 async fn answer(mut channel: TcpChannel) -> io::Result<()> {
@@ -50,9 +50,11 @@ async fn pester(mut client: TcpChannel, started: oneshot::Sender<()>) -> usize {
 fn a_thousand_shutdowns_amid_traffic_lose_no_reply() {
     for round in 0..1000 {
         run(async {
+            // The group's own timeout only limits how long a late client is served before it is told.
+            let workers = EventLoopGroup::builder().size(2).shutdown_timeout(ms(5));
             let (boss, workers, read) = (
                 group("boss", 1),
-                group("worker", 2),
+                workers.build().unwrap(),
                 Arc::new(AtomicUsize::new(0)),
             );
             let server = ServerBootstrap::new(&boss, &workers)

@@ -36,6 +36,15 @@ pub(crate) fn this_loop() -> EventLoop {
     EventLoop::current().unwrap()
 }
 
+/// Holds a loop inside one poll until the result is dropped.
+pub(crate) async fn block(event_loop: &EventLoop) -> std::sync::mpsc::Sender<()> {
+    let (enter, entered) = futures::channel::oneshot::channel();
+    let (release, released) = std::sync::mpsc::channel();
+    event_loop.submit(move || (enter.send(()), released.recv()));
+    entered.await.unwrap();
+    release
+}
+
 pub(crate) async fn echo<C: AsyncRead + AsyncWrite + Unpin>(mut channel: C) -> io::Result<()> {
     let mut buf = [0; 1024];
     loop {

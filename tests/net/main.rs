@@ -13,6 +13,7 @@ mod logs;
 
 mod accepting;
 mod addresses;
+mod backlog;
 mod channels;
 mod clients;
 mod closing;
@@ -28,6 +29,8 @@ mod io_uring;
 mod limits;
 mod listeners;
 mod model;
+mod observing;
+mod offload;
 mod peeking;
 mod peer_addrs;
 mod per_channel;

@@ -11,6 +11,7 @@ mod block_on;
 mod blocking;
 mod builder;
 mod choosers;
+mod clean_ups;
 mod dead_loops;
 mod dump;
 mod examples;
@@ -35,6 +36,8 @@ mod thread_locals;
 mod thread_shortage;
 mod threads;
 mod timers;
+#[cfg(all(feature = "tokio-runtime", not(mio_unsupported_force_poll_poll)))]
+mod tokio_work;
 mod turn;
 mod virtual_time;
 mod watchdog;

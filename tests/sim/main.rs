@@ -4,8 +4,10 @@
 mod support;
 
 mod determinism;
+mod endings;
 mod failures;
 mod fixtures;
 mod hosts;
 mod network;
 mod seeded;
+mod steps;

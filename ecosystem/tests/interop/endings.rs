@@ -168,7 +168,6 @@ impl AsyncWrite for Wrapper {
 
 /// A server, and a client that has sent its request and has a narrow window.
 struct Exchange {
-    protocol: Protocol,
     server: Server,
     /// The server's end of the connection.
     served: ChannelInfo,
@@ -221,7 +220,6 @@ impl Exchange {
             served: arrivals.next().await.unwrap(),
             client: client.unwrap(),
             received: 0,
-            protocol,
             server,
             groups,
         }

@@ -14,8 +14,11 @@ mod http1;
 mod http2;
 mod http_client;
 mod mock_postgres;
+mod naming;
+mod offload;
 mod pem;
 mod pipelines;
+mod prometheus;
 mod quic;
 mod reactors;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
@@ -27,6 +30,8 @@ mod stacks;
 mod tls;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
 mod tokio_crates;
+#[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
+mod tokio_files;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
 mod tokio_streams;
 mod tokio_traits;
