@@ -4,8 +4,9 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use crc::{CRC_32_ISCSI, Crc};
 use futures::AsyncWriteExt;
-use loopgroup::net::{Channel, Peekable, ProxyHeader};
+use loopgroup::net::{Channel, ChannelInfo, Peekable, ProxyHeader};
 use loopgroup::pipeline::TestChannel;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -14,11 +15,24 @@ use crate::fixtures::*;
 use crate::support::{NEVER, run};
 
 const LIMIT: Duration = Duration::from_secs(5);
+const CHECKSUM: u8 = 3;
+const UNIQUE_ID: u8 = 5;
 const V4_BLOCK: &[u8] = &[192, 0, 2, 1, 192, 0, 2, 2, 0, 7, 1, 187];
 
 fn v2(command: u8, family: u8, body: &[u8]) -> Vec<u8> {
     let len = (body.len() as u16).to_be_bytes();
     [b"\r\n\r\n\0\r\nQUIT\n", &[command, family][..], &len, body].concat()
+}
+
+fn parsed(bytes: &[u8]) -> ProxyHeader {
+    ProxyHeader::parse(bytes).unwrap().unwrap().0
+}
+
+/// A header with a checksum between `before` and `after`.
+fn summed(command: u8, family: u8, before: &[u8], after: &[u8]) -> Vec<u8> {
+    let body = |sum: u32| [before, &[CHECKSUM, 0, 4], &sum.to_be_bytes(), after].concat();
+    let sum = Crc::<u32>::new(&CRC_32_ISCSI).checksum(&v2(command, family, &body(0)));
+    v2(command, family, &body(sum))
 }
 
 /// Between 10.0.0.1:1 and a proxy at 10.0.0.2:2, it tells the two ends and then echoes.
@@ -62,6 +76,11 @@ fn a_header_gives_the_same_addresses_and_spares_the_payload_however_it_arrives()
             ),
             named,
         ),
+        (summed(0x21, 0x11, V4_BLOCK, &[4, 0, 1, 0]), named),
+        (
+            b"PROXY TCP6 ::ffff:192.0.2.1 ::1 7 8\r\n".to_vec(),
+            "[::ffff:192.0.2.1]:7 [::1]:8",
+        ),
         (v2(0x20, 0x11, V4_BLOCK), unnamed),
         (v2(0x20, 0xff, b"anything"), unnamed),
         (v2(0x21, 0x00, b"anything"), unnamed),
@@ -79,6 +98,7 @@ fn a_header_gives_the_same_addresses_and_spares_the_payload_however_it_arrives()
 #[test]
 fn a_header_that_is_missing_or_malformed_is_an_error_at_once() {
     let line = |text: &str| format!("PROXY {text}\r\n").into_bytes();
+    let with_fields = |tlvs: &[u8]| v2(0x21, 0x11, &[V4_BLOCK, tlvs].concat());
     for (input, word) in [
         (b"G".to_vec(), "missing"),
         (b"POST".to_vec(), "missing"),
@@ -102,6 +122,23 @@ fn a_header_that_is_missing_or_malformed_is_an_error_at_once() {
         (v2(0x21, 0x13, V4_BLOCK), "family"),
         (v2(0x21, 0x21, V4_BLOCK), "too short"),
         (v2(0x21, 0x11, &[V4_BLOCK, &[1, 0, 2, 0]].concat()), "TLV"),
+        (
+            with_fields(&[CHECKSUM, 0, 4, 0, 0, 0, 0]),
+            "checksum is wrong",
+        ),
+        (
+            v2(0x21, 0, &[CHECKSUM, 0, 4, 0, 0, 0, 0]),
+            "checksum is wrong",
+        ),
+        (with_fields(&[CHECKSUM, 0, 3, 0, 0, 0]), "4 bytes"),
+        (
+            with_fields(&[CHECKSUM, 0, 4, 0, 0, 0, 0].repeat(2)),
+            "two checksums",
+        ),
+        (
+            with_fields(&[&[UNIQUE_ID, 0, 129][..], &[0; 129]].concat()),
+            "unique ID",
+        ),
     ] {
         let mut channel = behind_a_proxy();
         channel.push(input);
@@ -128,7 +165,9 @@ fn headers_are_written_as_the_specification_has_them() {
     assert_eq!(mapped.to_v1(), b"PROXY TCP4 192.0.2.1 192.0.2.2 7 443\r\n");
     assert_eq!(mapped.to_v2(), v2(0x21, 0x11, V4_BLOCK));
     let mixed = header("192.0.2.1:7", "[::1]:8").to_v1();
-    assert_eq!(mixed, b"PROXY TCP6 ::ffff:192.0.2.1 ::1 7 8\r\n");
+    assert_eq!(mixed, b"PROXY TCP6 ::ffff:c000:201 ::1 7 8\r\n");
+    let others = header("[::192.0.2.1]:7", "0.0.0.0:8").to_v1();
+    assert_eq!(others, b"PROXY TCP6 ::c000:201 ::ffff:0:0 7 8\r\n");
     assert_eq!(ProxyHeader::default().to_v1(), b"PROXY UNKNOWN\r\n");
     assert_eq!(ProxyHeader::default().to_v2(), v2(0x20, 0, &[]));
     assert_fails(
@@ -163,7 +202,7 @@ proptest! {
     #[test]
     fn what_is_written_is_read_back(
         ends: [(IpAddr, u16); 2],
-        tlvs in vec((any::<u8>(), vec(any::<u8>(), 0..20)), 0..4),
+        tlvs in vec((CHECKSUM + 1.., vec(any::<u8>(), 0..20)), 0..4),
     ) {
         let [from, to] = ends.map(SocketAddr::from);
         let add = |header: ProxyHeader, (kind, value): &(u8, Vec<u8>)| header.with_tlv(*kind, value).unwrap();
@@ -194,4 +233,76 @@ fn a_local_header_keeps_its_fields() {
         ProxyHeader::parse(&header.to_v2()).unwrap().unwrap().0,
         header
     );
+}
+
+#[test]
+fn a_checksum_from_haproxy_is_accepted_and_written_alike() {
+    let sent = b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x13\x7f\0\0\x01\x7f\0\0\x01\xad\xd0\xa4\x39\x03\0\x04\x5b\x70\xcd\x63";
+    assert_eq!(parsed(sent).to_v2(), sent);
+}
+
+#[test]
+fn a_checksum_catches_any_flipped_bit_in_the_addresses_and_values() {
+    let header = summed(0x21, 0x11, V4_BLOCK, &[0xe0, 0, 2, 1, 2]);
+    for at in (16..28).chain(31..35).chain(38..40) {
+        for bit in 0..8 {
+            let mut damaged = header.clone();
+            damaged[at] ^= 1 << bit;
+            let result = ProxyHeader::parse(&damaged);
+            assert_fails(result, ErrorKind::InvalidData, &["checksum is wrong"]);
+        }
+    }
+}
+
+#[test]
+fn a_checksum_is_computed_anew_for_what_is_passed_on() {
+    let expected = summed(0x21, 0x11, V4_BLOCK, &[]);
+    let prefix = [&[0; 10][..], &[0xff; 2]].concat();
+    let mapped = [&prefix, &V4_BLOCK[..4], &prefix, &V4_BLOCK[4..]].concat();
+    assert_eq!(parsed(&summed(0x21, 0x21, &mapped, &[])).to_v2(), expected);
+
+    let longer = parsed(&expected).with_tlv(0xe0, b"x").unwrap();
+    assert_eq!(longer.to_v2(), summed(0x21, 0x11, V4_BLOCK, b"\xe0\0\x01x"));
+
+    let unix = parsed(&summed(0x21, 0x31, &[0; 216], &[]));
+    assert_eq!(unix.to_v2(), summed(0x21, 0, &[], &[]));
+
+    let asked = parsed(&v2(0x21, 0x11, V4_BLOCK)).with_tlv(CHECKSUM, b"any4");
+    assert_eq!(asked.unwrap().to_v2(), expected);
+}
+
+#[test]
+fn a_field_that_a_receiver_would_refuse_cannot_be_added() {
+    let with = |kind, len| ProxyHeader::default().with_tlv(kind, &vec![0; len]);
+    let second = with(CHECKSUM, 4).unwrap().with_tlv(CHECKSUM, &[0; 4]);
+    assert_fails(second, ErrorKind::InvalidInput, &["two checksums"]);
+    assert_fails(with(CHECKSUM, 0), ErrorKind::InvalidInput, &["4 bytes"]);
+    assert_fails(with(UNIQUE_ID, 129), ErrorKind::InvalidInput, &["128"]);
+    assert!(with(UNIQUE_ID, 128).is_ok());
+}
+
+#[test]
+fn a_local_header_with_a_wrong_checksum_is_accepted_without_its_fields() {
+    let mut header = summed(0x20, 0, &[], &[0xe0, 0, 1, 0]);
+    assert_eq!(parsed(&header).tlvs().count(), 2);
+    *header.last_mut().unwrap() = 1;
+    assert_eq!(parsed(&header), ProxyHeader::default());
+}
+
+#[test]
+fn a_udp_client_is_not_passed_on_as_a_tcp_one() {
+    let bytes = v2(0x21, 0x12, V4_BLOCK);
+    assert_eq!(parsed(&bytes).to_v2(), bytes);
+    assert_eq!(parsed(&bytes).to_v1(), b"PROXY UNKNOWN\r\n");
+}
+
+#[test]
+fn a_client_with_no_address_is_not_passed_on_as_the_proxy_itself() {
+    let unspecified = v2(0x21, 0, &[]);
+    let unix = v2(0x21, 0x31, &[0; 216]);
+    for bytes in [&unspecified[..], &unix, b"PROXY UNKNOWN\r\n"] {
+        assert_eq!(parsed(bytes).to_v2(), unspecified);
+    }
+    let channel = run(async { ChannelInfo::new(None, None).unwrap() });
+    assert_eq!(ProxyHeader::for_channel(&channel).to_v2(), unspecified);
 }
