@@ -8,18 +8,31 @@
 //!     --rate BYTES        The most that a connection moves in a second, each way.
 //!     --total-rate BYTES  The same for all of them together.
 //! ```
+//!
+//! hyper sets two limits. Interim responses such as 103 are not passed on, and a trailer goes out
+//! over HTTP/1.1 only if the message's `Trailer` field has named it.
 
-mod forward;
+mod message;
+mod upgrade;
+mod upstream;
 
+use std::rc::Rc;
 use std::time::Duration;
 use std::{env, io};
 
+use hyper::body::Incoming;
+use hyper::header::UPGRADE;
 use hyper::service::service_fn;
+use hyper::{Request, Response, StatusCode};
 use loopgroup::chooser::LeastBusyChooser;
 use loopgroup::interop::hyper1::Http;
 use loopgroup::interop::rustls023::{Acceptor, Certificates, rustls};
 use loopgroup::net::{BoxChannel, Peekable, RateLimit, TcpChannel, Throttled};
 use loopgroup::{EventLoopGroup, LoopLocal, Runner};
+
+use message::Body;
+use upgrade::Offer;
+use upstream::Upstream;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const TLS_HANDSHAKE: u8 = 22;
@@ -45,6 +58,7 @@ fn main() -> io::Result<()> {
         }
     }
     let http = Http::new()
+        .http2(|hyper| hyper.enable_connect_protocol())
         .body_timeout(PATIENCE)
         .write_stall_timeout(PATIENCE)
         .max_age(Duration::from_secs(600));
@@ -54,12 +68,11 @@ fn main() -> io::Result<()> {
         if let Some((chain, key)) = tls_files {
             door.tls = Some(serve_certificate(chain, key)?);
         }
-        let new_pool = async || io::Result::Ok(forward::new_pool());
-        let pools = LoopLocal::new(groups.workers(), new_pool).await?;
+        let new_upstream = async move || io::Result::Ok(Upstream::new(upstream.clone()));
+        let upstreams = LoopLocal::new(groups.workers(), new_upstream).await?;
         let serve = async move |channel: TcpChannel| {
-            let forward = |request| forward::forward(request, pools.get(), upstream.clone());
-            http.serve(door.open(channel).await?, service_fn(forward))
-                .await
+            let service = service_fn(|request| answer(request, upstreams.get()));
+            http.serve(door.open(channel).await?, service).await
         };
         let bootstrap = groups.server().max_connections(10_000);
         let server = bootstrap.child_handler(serve).bind(addr).await?;
@@ -68,6 +81,39 @@ fn main() -> io::Result<()> {
         }
         Ok(())
     })
+}
+
+async fn answer(
+    request: Request<Incoming>,
+    upstream: Rc<Upstream>,
+) -> hyper::http::Result<Response<Body>> {
+    let own = |status| Response::builder().status(status).body(Body::default());
+    forward(request, &upstream).await.or_else(own)
+}
+
+/// Gives the upstream's response, or the status of one that the gateway has to make itself.
+async fn forward(
+    mut request: Request<Incoming>,
+    upstream: &Upstream,
+) -> Result<Response<Body>, StatusCode> {
+    let offer = Offer::take(&mut request)?;
+    let mut request = message::for_upstream(request, &upstream.addr)?;
+    if let Some(offer) = &offer {
+        upgrade::announce(request.headers_mut(), &offer.protocols);
+    }
+    let (response, channel) = upstream.send(request).await?;
+    match (response.status().as_u16(), offer) {
+        (101, Some(offer)) => offer.switch(response, channel),
+        (101, None) => Err(StatusCode::BAD_GATEWAY),
+        (200..300, Some(offer)) if offer.is_connect() => Err(StatusCode::BAD_GATEWAY),
+        (426, _) => {
+            let required = message::list(response.headers(), UPGRADE);
+            let mut response = message::for_client(response)?;
+            upgrade::announce(response.headers_mut(), &required);
+            Ok(response)
+        }
+        _ => message::for_client(response),
+    }
 }
 
 /// All that lies between the socket and HTTP.

@@ -9,6 +9,7 @@ mod endings;
 mod examples;
 mod fixtures;
 mod futures_crates;
+mod gateway;
 mod hang_ups;
 mod http1;
 mod http2;
