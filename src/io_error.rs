@@ -17,8 +17,14 @@ pub(crate) fn timed_out(problem: String) -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, problem)
 }
 
-/// Whether a TLS peer has gone without a close_notify alert, as many do. rustls tells of that by
-/// kind and message alone.
+#[cfg(feature = "rustls")]
+pub(crate) fn tls_hang_up() -> io::Error {
+    let problem = "the peer left without TLS's close_notify, so its input may not be whole";
+    io::Error::new(io::ErrorKind::UnexpectedEof, problem)
+}
+
+/// Whether a TLS peer has gone without a close_notify alert, as many do. Other crates' streams
+/// tell of that by kind and message alone.
 pub(crate) fn is_tls_hang_up(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::UnexpectedEof && error.to_string().contains("close_notify")
 }

@@ -13,6 +13,7 @@ use super::state::{Permit, ServerState};
 use super::transport::ServerChannel;
 use crate::event_loop::{EventLoop, Latch, Role, TaskInfo, Turns};
 use crate::group::Reservation;
+use crate::io_error::is_tls_hang_up;
 use crate::net::{Attribute, Channel, ChannelInfo, SocketOptions};
 use crate::panic::{self, Contained};
 use crate::sys::tcp::AcceptOptions;
@@ -131,7 +132,11 @@ impl<C: ServerChannel> Handoff<C> {
 #[cold]
 fn scope_for_latecomer(server: &ServerState, worker: &EventLoop) -> Arc<Scope> {
     let (told, turns) = (Arc::<Latch>::default(), server.drain.notices.turns.clone());
-    let scope = Scope::new(Turns::one(told.clone()), server.scope.members.clone());
+    let scope = Scope::new(
+        Turns::one(told.clone()),
+        server.scope.members.clone(),
+        server.drain.notices.clone(),
+    );
     let grace = LATECOMERS_GRACE.min(server.drain.fifth_of_time_left());
     let timer = TaskInfo::here().named("a late client's turn");
     NewTask::runtime(timer.in_background()).spawn(worker, async move {
@@ -196,10 +201,12 @@ impl<F: Future<Output = io::Result<()>>> Future for ConnectionTask<F> {
 #[cold]
 fn log_failure(channel: &ChannelInfo, error: &io::Error) {
     use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut};
-    if matches!(
-        error.kind(),
-        BrokenPipe | ConnectionAborted | ConnectionReset | TimedOut
-    ) {
+    if is_tls_hang_up(error)
+        || matches!(
+            error.kind(),
+            BrokenPipe | ConnectionAborted | ConnectionReset | TimedOut
+        )
+    {
         log!(debug, "the handler of {channel} failed: {error}");
     } else {
         log!(warn, "the handler of {channel} failed: {error}");

@@ -88,7 +88,7 @@ impl ServerState {
             task_info: handler.named(format!("connection on {address}")),
             address,
             workers: workers.clone(),
-            scope: Scope::new(drain.notices.turns.clone(), handlers),
+            scope: Scope::new(drain.notices.turns.clone(), handlers, drain.notices.clone()),
             drain,
             closing: Arc::default(),
             closed: Arc::default(),

@@ -2,15 +2,15 @@
 //!
 //! Each is behind a feature that is off by default. A module is named after the version that it
 //! adapts. A later version gets a new module and a new feature, and the old ones keep their meaning.
-//! Two companion crates appear in the API and are fixed with their module: hyper-util 0.1 in `hyper1`,
-//! and futures-rustls 0.26 in `rustls023`.
+//! hyper-util 0.1 appears in the API of `hyper1`, and is fixed with it.
 //!
 //! | Feature | Module | For |
 //! | --- | --- | --- |
+//! | `axum` | `hyper1` | axum 0.8's `ConnectInfo` in each request |
 //! | `hyper` | `hyper1` | hyper 1 and what builds on it: axum, tonic, tower, hyper-util's client |
 //! | `prometheus` | `prometheus026` | prometheus-client 0.26 |
 //! | `quinn` | `quinn011` | quinn 0.11 |
-//! | `rustls` | `rustls023` | rustls 0.23, through futures-rustls |
+//! | `rustls` | `rustls023` | rustls 0.23 |
 //! | `tokio` | `tokio1` | crates written against tokio's I/O traits |
 //! | `tokio-runtime` | `tokio1` | crates that need tokio's runtime |
 //! | `tokio-util` | `tokio_util07` | codecs written for tokio-util 0.7 |

@@ -1,8 +1,11 @@
-//! TLS through rustls 0.23 and futures-rustls. Needs the `rustls` feature.
+//! TLS through rustls 0.23. Needs the `rustls` feature.
 //!
 //! An [`Acceptor`] and a [`Connector`] turn a stream into a [`TlsStream`], within a time limit. Over
 //! a channel the result is a channel too, so a pipeline or an HTTP server can run on it. Accept
 //! in the child handler: the handshake then runs on the worker, and the boss only accepts.
+//!
+//! Records are decrypted and encrypted in the loop's buffers, so an idle stream holds only rustls's
+//! state. Handshakes take turns on their loop, so a storm of them does not hold up its other connections.
 //!
 //! This feature chooses no crypto provider. Depend on rustls yourself, with the feature of the
 //! provider that you want, and with `tls12` if you have peers that need it.
@@ -13,7 +16,7 @@
 //! use loopgroup::net::TcpChannel;
 //!
 //! # let group = loopgroup::EventLoopGroup::new(1)?;
-//! # let provider: futures_rustls::rustls::crypto::CryptoProvider = (|| unimplemented!())();
+//! # let provider: loopgroup::interop::rustls023::rustls::crypto::CryptoProvider = (|| unimplemented!())();
 //! // `provider` is one such as `rustls::crypto::ring::default_provider()`.
 //! let tls = Acceptor::from_pem_files(provider, "cert.pem", "key.pem")?;
 //! let bootstrap = loopgroup::ServerBootstrap::new(&group, &group)
@@ -26,32 +29,33 @@
 //! ```
 
 mod certificates;
+mod handshake;
 mod pem;
+mod session;
 mod stream;
 
-use std::future::poll_fn;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::Path;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use futures_io::{AsyncRead, AsyncWrite};
-use futures_rustls::{TlsAcceptor, TlsConnector};
+use rustls::client::UnbufferedClientConnection;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
+use rustls::server::UnbufferedServerConnection;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
 #[doc(no_inline)]
-pub use futures_rustls::{self, rustls};
+pub use rustls;
 
 pub use certificates::Certificates;
 pub use stream::TlsStream;
 
-use crate::io_error::{invalid, invalid_data, timed_out};
+use crate::io_error::{invalid, invalid_data};
 use crate::net::Peekable;
-use crate::time;
+use handshake::handshake;
+use session::Side;
 
 const DEFAULT_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -112,7 +116,8 @@ impl Acceptor {
         self
     }
 
-    /// How long the whole handshake may take. `Duration::MAX` turns the limit off.
+    /// How long the whole handshake may take, apart from its wait behind others on its loop.
+    /// `Duration::MAX` turns the limit off.
     pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -123,14 +128,14 @@ impl Acceptor {
         &self.config
     }
 
-    /// Answers a client's handshake on `stream`.
+    /// Answers a client's handshake on `stream`. Early data is declined, so the client sends it again.
     ///
     /// # Errors
     ///
     /// Fails with `TimedOut` at the handshake timeout, and with `InvalidData`, which carries
     /// rustls's error, if the handshake is refused. Fails with `ConnectionAborted` if the client
-    /// leaves, or once [`shutting_down`](crate::shutting_down) resolves, so that a silent client
-    /// does not hold up a drain.
+    /// leaves, or a second after [`shutting_down`](crate::shutting_down) resolves, so that a silent
+    /// client does not hold up a drain.
     ///
     /// # Panics
     ///
@@ -143,20 +148,14 @@ impl Acceptor {
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
-        let mut handshake = TlsAcceptor::from(self.config.clone()).accept(stream);
-        let mut shutting_down = crate::shutting_down();
-        let unless_shutting_down = poll_fn(|cx| match Pin::new(&mut handshake).poll(cx) {
-            Poll::Pending => Pin::new(&mut shutting_down)
-                .poll(cx)
-                .map(|()| Err(aborted("the server is shutting down"))),
-            Poll::Ready(Err(error)) if error.kind() == ErrorKind::UnexpectedEof => {
-                Poll::Ready(Err(aborted("the client left")))
-            }
-            ended => ended,
-        });
-        within(self.timeout, unless_shutting_down)
-            .await
-            .map(TlsStream::new)
+        let mut config = self.config.clone();
+        if config.max_early_data_size > 0 {
+            Arc::make_mut(&mut config).max_early_data_size = 0;
+        }
+        let tls = UnbufferedServerConnection::new(config)
+            .map(|server| TlsStream::new(stream, Side::Server(server)))
+            .map_err(unusable_config)?;
+        handshake(tls, self.timeout).await
     }
 
     /// [Accepts](Self::accept) on a stream whose pipeline has just answered a STARTTLS command.
@@ -252,7 +251,8 @@ impl Connector {
         self
     }
 
-    /// How long the whole handshake may take. `Duration::MAX` turns the limit off.
+    /// How long the whole handshake may take, apart from its wait behind others on its loop.
+    /// `Duration::MAX` turns the limit off.
     pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self
@@ -286,9 +286,10 @@ impl Connector {
             let problem = format!("{name:?} is neither a host name nor an IP address");
             invalid(problem)
         })?;
-        let connector = TlsConnector::from(self.config.clone());
-        let handshake = connector.connect(name.to_owned(), stream);
-        within(self.timeout, handshake).await.map(TlsStream::new)
+        let tls = UnbufferedClientConnection::new(self.config.clone(), name.to_owned())
+            .map(|client| TlsStream::new(stream, Side::Client(client)))
+            .map_err(unusable_config)?;
+        handshake(tls, self.timeout).await
     }
 
     /// [Connects](Self::connect) on a stream whose pipeline has just read the server's consent to
@@ -329,21 +330,8 @@ fn without_plaintext<S>(stream: Peekable<S>) -> io::Result<Peekable<S>> {
     }
 }
 
-async fn within<T>(
-    limit: Duration,
-    handshake: impl Future<Output = io::Result<T>>,
-) -> io::Result<T> {
-    time::timeout(limit, handshake).await.unwrap_or_else(|_| {
-        let problem = format!("the TLS handshake did not finish within {limit:?}");
-        Err(timed_out(problem))
-    })
-}
-
-fn aborted(reason: &str) -> io::Error {
-    io::Error::new(
-        ErrorKind::ConnectionAborted,
-        format!("the TLS handshake was abandoned: {reason}"),
-    )
+fn unusable_config(error: rustls::Error) -> io::Error {
+    invalid(format!("cannot use this TLS configuration: {error}"))
 }
 
 fn to_vecs(protocols: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<Vec<u8>> {

@@ -20,11 +20,14 @@ const PAGE: usize = 4096;
 pub(crate) const LARGEST_KEPT: usize = 4 * SIZE;
 const MOST_KEPT: usize = 16;
 
-type Scratch = [u8; SIZE + PAGE];
+/// That much plaintext fits as TLS records.
+const LARGEST_LOAN: usize = SIZE + PAGE;
+
+type Scratch = [u8; LARGEST_LOAN + PAGE];
 
 thread_local! {
     static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
-    /// More are needed only where readers are nested, as for TLS inside an HTTP tunnel.
+    /// More are needed only where readers are nested, as for HTTP over TLS.
     static SPARE: RefCell<Vec<Box<Scratch>>> = const { RefCell::new(Vec::new()) };
     static GROWABLE: RefCell<Vec<BytesMut>> = const { RefCell::new(Vec::new()) };
 }
@@ -38,7 +41,7 @@ pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
     deliver: impl FnOnce(&[u8]) -> T,
 ) -> Poll<io::Result<T>> {
     lend(
-        room,
+        room.min(SIZE),
         #[inline(always)]
         |window| {
             let read = reader.poll_read(cx, window);
@@ -55,20 +58,20 @@ pub(crate) fn lend<T>(room: usize, read: impl FnOnce(&mut [u8]) -> T) -> T {
     let mut scratch = first.unwrap_or_else(take_spare);
     // On some processors the kernel's copy is several times slower just past the start of a page.
     let mid_page = (PAGE + PAGE / 2 - scratch.as_ptr().addr() % PAGE) % PAGE;
-    let read = read(&mut scratch[mid_page..][..room.min(SIZE)]);
+    let read = read(&mut scratch[mid_page..][..room.min(LARGEST_LOAN)]);
     if let Ok(Some(inner)) = SCRATCH.try_with(|first| first.replace(Some(scratch))) {
         keep_spare(inner);
     }
     read
 }
 
-#[cold]
+#[inline(never)]
 fn take_spare() -> Box<Scratch> {
     let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
     spare.ok().flatten().unwrap_or_else(allocate)
 }
 
-#[cold]
+#[inline(never)]
 fn keep_spare(scratch: Box<Scratch>) {
     let _ = SPARE.try_with(|spare| spare.borrow_mut().push(scratch));
 }
@@ -85,6 +88,23 @@ pub(crate) fn poll_discard(
     cx: &mut Context<'_>,
 ) -> Poll<io::Result<usize>> {
     poll_read(Pin::new(reader), cx, SIZE, <[u8]>::len)
+}
+
+/// Writes `bytes`, and consumes what is taken.
+#[cfg(any(feature = "hyper", feature = "rustls"))]
+#[inline]
+pub(crate) fn poll_write_all(
+    writer: &mut (impl futures_io::AsyncWrite + Unpin),
+    cx: &mut Context<'_>,
+    bytes: &mut impl bytes::Buf,
+) -> Poll<io::Result<()>> {
+    while bytes.has_remaining() {
+        match std::task::ready!(Pin::new(&mut *writer).poll_write(cx, bytes.chunk()))? {
+            0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+            count => bytes.advance(count),
+        }
+    }
+    Poll::Ready(Ok(()))
 }
 
 /// An empty buffer, most often with room in it.

@@ -6,7 +6,7 @@ use crate::event_loop::{CLOSE_REASONS, Metrics};
 
 /// Why a connection closed, as [`ChannelInfo::close_reason`](super::ChannelInfo::close_reason) tells.
 ///
-/// The first reason stays, except that a failure replaces one of the first five: a connection that
+/// The first reason stays, except that a failure replaces one of the first six: a connection that
 /// began to close in order may yet stall.
 ///
 /// ```
@@ -28,6 +28,9 @@ pub enum CloseReason {
     Finished,
     /// The peer sent EOF first.
     PeerClosed,
+    /// A TLS peer left between messages without a close_notify alert. Many do, but someone on the path
+    /// could also have cut the connection there.
+    PeerHungUp,
     /// Its server or group began to shut down.
     Shutdown,
     /// It reached its maximum age.
@@ -56,6 +59,7 @@ impl CloseReason {
     pub(crate) const ALL: [Self; CLOSE_REASONS] = [
         Self::Finished,
         Self::PeerClosed,
+        Self::PeerHungUp,
         Self::Shutdown,
         Self::MaxAge,
         Self::Idle,
@@ -73,6 +77,7 @@ impl CloseReason {
         match self {
             Self::Finished => "finished",
             Self::PeerClosed => "peer_closed",
+            Self::PeerHungUp => "peer_hung_up",
             Self::Shutdown => "shutdown",
             Self::MaxAge => "max_age",
             Self::Idle => "idle",
@@ -97,6 +102,7 @@ impl fmt::Display for CloseReason {
         f.pad(match self {
             Self::Finished => "it was finished",
             Self::PeerClosed => "the peer closed it",
+            Self::PeerHungUp => "the peer left without closing TLS",
             Self::Shutdown => "a shutdown closed it",
             Self::MaxAge => "it reached its maximum age",
             Self::Idle => "it was idle",

@@ -92,7 +92,6 @@ pub use channel::{Channel, PlainTcp, WithInfo, close_gracefully};
 pub use close_reason::CloseReason;
 pub use closed::Closed;
 pub(crate) use connection::checked_stall_timeout;
-#[cfg(feature = "hyper")]
 pub(crate) use delivery::Delivery;
 pub(crate) use file::FileSender;
 pub use file::{FileRegion, send_file};
@@ -106,8 +105,10 @@ pub(crate) use registered::Registered;
 pub use relaying::{Relay, relay};
 pub use resolve::{ToAddrs, resolve};
 pub use source::SourceChannel;
-#[cfg(any(feature = "hyper", feature = "rustls"))]
-pub(crate) use stream::gathered;
+#[cfg(feature = "hyper")]
+pub(crate) use stream::by_end_of_turn;
+#[cfg(feature = "rustls")]
+pub(crate) use stream::handing_over;
 pub use tcp::TcpChannel;
 pub use tcp_listener::TcpListener;
 pub use throttle::{RateLimit, Throttled};

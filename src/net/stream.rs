@@ -9,10 +9,9 @@ use std::net::TcpStream;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::Buf;
+use bytes::{Buf, BytesMut};
 use socket2::SockRef;
 
-use super::buffers;
 use super::connection::flag;
 use super::ending::SocketEnding;
 use super::info::ChannelInfo;
@@ -21,25 +20,49 @@ use crate::event_loop::budget;
 use crate::sync::lock;
 use crate::sys::{IoContext, Ready, Socket, StreamKind};
 
-thread_local! {
-    /// Within [`gathered`], the most output that a connection may keep. Otherwise zero.
-    static GATHERING: Cell<usize> = const { Cell::new(0) };
+/// What a protocol asks of the connection beneath it, through any wrappers in between.
+#[derive(Clone, Copy, PartialEq)]
+enum WriteMode {
+    Plain,
+    #[cfg_attr(not(feature = "rustls"), expect(dead_code))]
+    HandOver,
+    #[cfg_attr(not(feature = "hyper"), expect(dead_code))]
+    EndOfTurn,
 }
 
-/// Has the connections that `write` writes to keep those bytes, until they hold `limit`, in a buffer
-/// borrowed from the loop. They leave in one send at the next flush, or with the connection's ending.
+thread_local! {
+    static MODE: Cell<WriteMode> = const { Cell::new(WriteMode::Plain) };
+}
+
+/// For a wrapper that is being dropped. The connection takes all that `write` writes, whether the socket
+/// has room or not, and sends it with its ending.
+#[cfg(feature = "rustls")]
+pub(crate) fn handing_over<T>(write: impl FnOnce() -> T) -> T {
+    in_mode(WriteMode::HandOver, write)
+}
+
+/// Lets `flush` succeed while its output waits for the end of this turn, as it does on io_uring. That
+/// saves a poll for a caller that is about to wait anyway.
+#[cfg(feature = "hyper")]
+#[inline]
+pub(crate) fn by_end_of_turn<T>(flush: impl FnOnce() -> T) -> T {
+    in_mode(WriteMode::EndOfTurn, flush)
+}
+
 #[cfg(any(feature = "hyper", feature = "rustls"))]
-pub(crate) fn gathered<T>(limit: usize, write: impl FnOnce() -> T) -> T {
-    struct Restore(usize);
+#[inline]
+fn in_mode<T>(mode: WriteMode, operation: impl FnOnce() -> T) -> T {
+    struct Restore(WriteMode);
 
     impl Drop for Restore {
+        #[inline]
         fn drop(&mut self) {
-            GATHERING.set(self.0);
+            MODE.set(self.0);
         }
     }
 
-    let _restore = Restore(GATHERING.replace(limit));
-    write()
+    let _restore = Restore(MODE.replace(mode));
+    operation()
 }
 
 /// Only the drop takes the socket out.
@@ -107,7 +130,7 @@ impl<K: StreamKind> StreamSocket<K> {
     /// Whether a write can go straight to the back end.
     #[inline]
     fn writes_directly(&self) -> bool {
-        GATHERING.get() == 0 && !self.info().has(flag::GATHERED | flag::CUT_SHORT)
+        MODE.get() != WriteMode::HandOver && !self.info().has(flag::GATHERED | flag::CUT_SHORT)
     }
 
     #[inline(always)]
@@ -130,7 +153,7 @@ impl<K: StreamKind> StreamSocket<K> {
         let write = || {
             if !self.writes_directly() {
                 self.info().check_writable()?;
-                if self.gather(bufs, len) {
+                if self.take_over(bufs) {
                     return Poll::Ready(Ok(len));
                 }
                 ready!(self.poll_send_gathered(cx))?;
@@ -152,22 +175,16 @@ impl<K: StreamKind> StreamSocket<K> {
         self.info().track_try_write(buf.len(), written)
     }
 
-    /// Keeps `bufs`, which hold `len` bytes, if that is wanted and there is room.
-    fn gather(&self, bufs: &[IoSlice<'_>], len: usize) -> bool {
-        let (info, limit) = (self.info(), GATHERING.get());
-        if len == 0 || len > limit || info.has(flag::OUTPUT_ENDED) {
-            return false;
-        }
-        let mut gathered = lock(&info.extras().gathered);
-        if gathered.len() + len > limit {
-            return false;
-        }
-        if gathered.is_empty() {
-            *gathered = buffers::take();
+    /// Keeps `bufs` for the ending, if that is wanted.
+    fn take_over(&self, bufs: &[IoSlice<'_>]) -> bool {
+        let info = self.info();
+        let is_wanted = MODE.get() == WriteMode::HandOver && !info.has(flag::OUTPUT_ENDED);
+        if is_wanted {
+            let mut kept = lock(&info.extras().gathered);
+            bufs.iter().for_each(|buf| kept.extend_from_slice(buf));
             info.raise(flag::GATHERED);
         }
-        bufs.iter().for_each(|buf| gathered.extend_from_slice(buf));
-        true
+        is_wanted
     }
 
     fn poll_send_gathered(&self, cx: &Context<'_>) -> Poll<io::Result<()>> {
@@ -178,15 +195,9 @@ impl<K: StreamKind> StreamSocket<K> {
         let mut gathered = lock(&info.extras().gathered);
         while !gathered.is_empty() {
             let sent = (self.registered()).poll_free(cx, |it, cx| it.poll_write(cx, &gathered))?;
-            let Poll::Ready(count) = sent else {
-                buffers::shrink(&mut gathered);
-                return Poll::Pending;
-            };
-            match count == gathered.len() {
-                true => buffers::give_back(std::mem::take(&mut *gathered)),
-                false => gathered.advance(count),
-            }
+            gathered.advance(ready!(sent));
         }
+        *gathered = BytesMut::new();
         info.lower(flag::GATHERED);
         Poll::Ready(Ok(()))
     }
@@ -198,6 +209,9 @@ impl<K: StreamKind> StreamSocket<K> {
             .has(flag::GATHERED | flag::BLOCKED | flag::ABANDONED)
         {
             return self.poll_flush_slowly(cx);
+        }
+        if MODE.get() == WriteMode::EndOfTurn && !self.is_backed_up() {
+            return Poll::Ready(Ok(()));
         }
         match self.registered().poll_free(cx, Socket::poll_flush) {
             Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
@@ -225,12 +239,17 @@ impl<K: StreamKind> StreamSocket<K> {
         cx: &mut Context<'_>,
         flushed: Poll<io::Result<()>>,
     ) -> Poll<io::Result<()>> {
-        let info = self.info();
         // On io_uring every flush waits for the end of the turn, which is no wait for the peer.
-        if flushed.is_pending() && !info.0.readiness.snapshot().has(Ready::BACKED_UP) {
+        if flushed.is_pending() && !self.is_backed_up() {
             return Poll::Pending;
         }
-        info.track_flush(cx, flushed)
+        self.info().track_flush(cx, flushed)
+    }
+
+    /// Whether the back end holds output that the system has refused.
+    #[inline]
+    fn is_backed_up(&self) -> bool {
+        self.info().0.readiness.snapshot().has(Ready::BACKED_UP)
     }
 
     pub(super) fn poll_writable(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

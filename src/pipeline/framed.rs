@@ -192,9 +192,7 @@ impl<T: AsyncRead + Unpin, C: Decoder> Stream for Framed<T, C> {
             *reading = match reading {
                 Reading::Bytes => {
                     let read = ready!(poll_charged(cx, |cx| input.poll_read(cx, transport)));
-                    input
-                        .note_read(read)
-                        .inspect_err(|_| *reading = Reading::Ended)?;
+                    input.note_read(read.inspect_err(|_| *reading = Reading::Ended)?);
                     Reading::Frames
                 }
                 Reading::Frames => {

@@ -13,7 +13,6 @@ use futures_io::AsyncRead;
 
 use crate::codec::{DEFAULT_MAX_UNREAD, Decoder, no_frame_in};
 use crate::event_loop::budget;
-use crate::io_error::is_tls_hang_up;
 use crate::net::buffers;
 
 const KIB: usize = 1024;
@@ -120,15 +119,12 @@ impl Input {
 
     /// Takes the result of a read that was made once every whole frame had been decoded.
     #[inline]
-    pub(crate) fn note_read(&mut self, read: io::Result<bool>) -> io::Result<()> {
-        let is_between_frames = self.len() == 0 && !self.decoder_holds_some;
-        self.at_eof = match read {
-            Ok(has_more) => !has_more,
-            // Between frames, a TLS peer that leaves without saying so has cut nothing short.
-            Err(error) if is_between_frames && is_tls_hang_up(&error) => true,
-            Err(error) => return Err(error),
-        };
-        Ok(())
+    pub(crate) fn note_read(&mut self, has_more: bool) {
+        self.at_eof = !has_more;
+    }
+
+    pub(crate) fn is_between_frames(&self) -> bool {
+        self.len() == 0 && !self.decoder_holds_some
     }
 
     #[inline(always)]

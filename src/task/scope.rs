@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker};
 use pin_project_lite::pin_project;
 
 use crate::event_loop::cancel::{self, AbortFlag};
-use crate::event_loop::{EventLoop, Turns, local};
+use crate::event_loop::{EventLoop, Notices, Turns, local};
 use crate::sync::{Mutex, Ordering, lock};
 
 /// Tells its tasks when to finish.
@@ -17,6 +17,9 @@ pub(crate) struct Scope {
     /// What `shutting_down()` awaits in the scope's tasks.
     pub(super) turns: Turns,
     pub(crate) members: Arc<ScopeTasks>,
+    /// Those of the server's own drain.
+    #[cfg_attr(not(any(feature = "hyper", feature = "rustls")), expect(dead_code))]
+    pub(super) notices: Arc<Notices>,
 }
 
 /// Counts the tasks of one or more scopes on each loop, and can abort them all.
@@ -42,8 +45,12 @@ pub(crate) struct ScopeCounts {
 }
 
 impl Scope {
-    pub(crate) fn new(turns: Turns, members: Arc<ScopeTasks>) -> Arc<Self> {
-        Arc::new(Self { turns, members })
+    pub(crate) fn new(turns: Turns, members: Arc<ScopeTasks>, notices: Arc<Notices>) -> Arc<Self> {
+        Arc::new(Self {
+            turns,
+            members,
+            notices,
+        })
     }
 
     /// The scope of the task that is being polled.

@@ -1,336 +1,259 @@
-//! One served connection, from its first byte to its close.
+//! One served connection, from its first byte to its close: what both versions of HTTP have in common.
 //!
-//! Each poll runs hyper first, so that a request which has already arrived is served. Then the
-//! machine is told what the connection is doing, and its answer is carried out.
+//! Each poll looks at the input before the deadlines, so that a request which has arrived is served.
 
 use std::error::Error;
 use std::fmt;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use hyper::server::conn::{http1, http2};
-
-use super::activity::{Activity, HeadTimer};
-use super::machine::{HttpAction, HttpMachine, HttpReading};
-use super::runtime::{Executor, StreamName};
+use super::server::Settings;
 use super::service::ConnectionService;
 use super::service::sealed::Servable;
-use super::stalls::Stalled;
-use super::transport::{Opening, Transport};
-use super::upgrade::ServedChannel;
-use super::windows::Flow;
+use super::transport::Shared;
 use crate::event_loop::clock::after;
-use crate::event_loop::local;
+use crate::event_loop::{Cut, cancel, local};
 use crate::io_error::timed_out;
-use crate::net::{ChannelInfo, CloseReason};
-use crate::task::ShuttingDown;
+use crate::net::{BoxChannel, CloseReason, close_gracefully};
+use crate::task::{Scope, ShuttingDown, last_moment};
 use crate::time::{self, Sleep};
 
-#[derive(Clone, Debug)]
-pub(super) struct Settings {
-    pub(super) header_timeout: Duration,
-    pub(super) body_timeout: Option<Duration>,
-    /// In place of the connection's own.
-    pub(super) write_stall_timeout: Option<Duration>,
-    pub(super) max_age: Option<Duration>,
-    pub(super) channel_info: bool,
-    pub(super) http1: http1::Builder,
-    pub(super) http2: http2::Builder<Executor>,
-}
+pub(super) const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
-pub(super) struct HttpConnection {
-    settings: Arc<Settings>,
-    info: ChannelInfo,
-    activity: Arc<Activity>,
-    machine: HttpMachine,
-    shutting_down: ShuttingDown,
+pub(super) struct Connection {
+    pub(super) shared: Arc<Shared>,
+    drain: Drain,
     timer: Sleep,
-    /// None unless one of these limits is set.
-    limits: Option<Box<LimitTimers>>,
+    /// When the connection began to wait for what it waits for now.
+    pub(super) since: Instant,
+    /// The connection's delivery mark, when its idle timeout last ran out.
+    delivery_mark: u64,
 }
 
-#[derive(Default)]
-struct LimitTimers {
-    /// When to look for a stall next, by [`Flow`].
-    looks: [Option<Sleep>; 2],
-    age: Option<Sleep>,
-    /// Whether an HTTP/2 connection is to take no more requests, for its age or a stalled stream.
-    must_leave: bool,
+enum Drain {
+    NotBegun(ShuttingDown),
+    /// From now on, a client with no request in progress has only this long for its next.
+    Begun(Duration),
 }
 
-/// Why hyper's connection needs attention before it has ended by itself.
-enum Interruption {
-    AskToLeave,
-    Close(io::Result<()>),
+/// What a client with no request in progress is awaited for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Awaited {
+    NextRequest,
+    RestOfHead,
 }
 
-impl HttpConnection {
-    pub(super) fn new(settings: Arc<Settings>, channel: &ChannelInfo) -> Self {
-        let timeout = settings.header_timeout;
-        if let Some(limit) = settings.write_stall_timeout {
-            channel.set_write_stall_timeout(limit);
+impl Connection {
+    pub(super) fn new(channel: BoxChannel, settings: Arc<Settings>) -> Self {
+        let shared = Shared::new(channel, settings);
+        if let Some(limit) = shared.settings.write_stall_timeout {
+            shared.info.set_write_stall_timeout(limit);
         }
-        let activity = Arc::new(Activity::new(timeout));
-        settings.body_timeout.inspect(|_| activity.watch_stalls());
-        let limits = || LimitTimers {
-            looks: [settings.body_timeout.map(time::sleep), None],
-            age: (settings.max_age).map(|age| time::sleep(channel.id().lifetime(age))),
-            must_leave: false,
-        };
+        let since = time::now();
         Self {
-            limits: (settings.body_timeout.or(settings.max_age)).map(|_| Box::new(limits())),
-            info: channel.clone(),
-            activity,
-            machine: HttpMachine::new(time::now(), timeout),
-            shutting_down: crate::shutting_down(),
-            timer: time::sleep(timeout),
-            settings,
+            timer: time::sleep_until(after(since, shared.settings.header_timeout)),
+            drain: Drain::NotBegun(crate::shutting_down()),
+            since,
+            delivery_mark: 0,
+            shared,
         }
     }
 
-    pub(super) async fn serve(
-        mut self,
-        channel: impl ServedChannel,
-        service: impl Servable,
-    ) -> io::Result<()> {
-        let mut transport = Transport::new(channel, self.activity.clone());
-        let opening = poll_fn(|cx| {
-            loop {
-                if let Poll::Ready(opening) = transport.poll_opening(cx) {
-                    return Poll::Ready(opening);
-                }
-                if let Interruption::Close(result) = ready!(self.poll_machine(cx)) {
-                    return Poll::Ready(result.map(|()| Opening::Nothing));
-                }
+    /// The boxes keep all that hyper needs out of an idle connection's task.
+    pub(super) async fn serve(&mut self, service: impl Servable) -> io::Result<()> {
+        let service = ConnectionService::new(service, self.shared.clone());
+        let ended = match poll_fn(|cx| self.poll_version(cx)).await {
+            Ok(None) => Ok(()),
+            Ok(Some(false)) => self.http1(service).await,
+            Ok(Some(true)) => Box::pin(self.http2(service)).await,
+            Err(error) => Err(error),
+        };
+        Box::pin(self.close(ended)).await
+    }
+
+    /// Reads until the input is, or can no longer become, the HTTP/2 preface, and gives whether it is.
+    /// Gives `None` if the connection is to close without a request, as after a health check.
+    fn poll_version(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<bool>>> {
+        loop {
+            let was_silent = self.shared.wire().unread.is_empty();
+            let has_more = ready!(self.poll_input(cx, Awaited::RestOfHead))?;
+            if was_silent {
+                self.since = time::now();
             }
-        });
-        match opening.await? {
-            Opening::Nothing => Ok(()),
-            Opening::Http1 => self.http1(transport, service).await,
-            // Its state is several times the size, which HTTP/1 connections should not pay for.
-            Opening::Http2 => Box::pin(self.http2(transport, service)).await,
+            let wire = self.shared.wire();
+            let is_http2 = wire.unread.starts_with(HTTP2_PREFACE);
+            if !has_more {
+                return Poll::Ready(Ok((wire.is_at_eof && !was_silent).then_some(false)));
+            } else if is_http2 || !HTTP2_PREFACE.starts_with(&wire.unread) {
+                return Poll::Ready(Ok(Some(is_http2)));
+            }
         }
     }
 
-    async fn http1(
+    /// Reads while hyper does not. Gives false at EOF, and if the connection is to close in order.
+    pub(super) fn poll_input(
         &mut self,
-        transport: Transport<impl ServedChannel>,
-        service: impl Servable,
-    ) -> io::Result<()> {
-        let service = ConnectionService {
-            service,
-            info: self.settings.channel_info.then(|| self.info.clone()),
-            activity: Some(self.activity.clone()),
-        };
-        let mut http1 = (self.settings.http1.clone())
-            .timer(HeadTimer::new(self.activity.clone()))
-            .serve_connection(transport, service)
-            .with_upgrades();
-        let ended = poll_fn(|cx| {
-            loop {
-                if let Some(mut stalls) = self.activity.stalls() {
-                    stalls.forget_read();
-                }
-                if let Poll::Ready(ended) = Pin::new(&mut http1).poll(cx) {
-                    return Poll::Ready(ended.map_err(to_io_error));
-                }
-                if self.activity.claim_flush() {
-                    continue;
-                }
-                match ready!(self.poll_machine(cx)) {
-                    Interruption::AskToLeave => Pin::new(&mut http1).graceful_shutdown(),
-                    Interruption::Close(result) => return Poll::Ready(result),
-                }
-            }
-        })
-        .await;
-
-        let Some(transport) = http1.into_parts().map(|parts| parts.io) else {
-            if let Some(mut stalls) = self.activity.stalls() {
-                stalls.note_upgraded();
-            }
-            self.activity.upgraded().wait_until_dropped().await;
-            return ended;
-        };
-        if self.info.ends_in_reset() {
-            return ended;
+        cx: &mut Context<'_>,
+        awaited: Awaited,
+    ) -> Poll<io::Result<bool>> {
+        if let Poll::Ready(len) = self.shared.wire().poll_read_ahead(cx)? {
+            return Poll::Ready(Ok(len > 0));
         }
-        if self.activity.is_aged() {
-            self.info.note_closing(CloseReason::MaxAge);
-        }
-        let has_served = self.machine.has_served() || self.activity.take_request();
-        let has_responded = match ended.as_ref().map_err(io::Error::kind) {
-            Ok(()) | Err(ErrorKind::TimedOut) => has_served,
-            // hyper has answered a malformed request with a status that says so.
-            Err(ErrorKind::InvalidData) => true,
-            // The service has failed, perhaps behind responses that are still on their way.
-            Err(ErrorKind::Other) => {
-                self.info.cut_short(CloseReason::Failed);
-                true
-            }
-            Err(_) => false,
-        };
-        if !has_responded {
-            return ended;
-        }
-        let delivered = transport.finish().await;
-        ended.and(delivered)
+        self.look_for_drain(cx);
+        self.poll_client_timeout(cx, awaited).map_ok(|()| false)
     }
 
-    async fn http2(
-        &mut self,
-        mut transport: Transport<impl ServedChannel>,
-        service: impl Servable,
-    ) -> io::Result<()> {
-        self.machine.speak_http2();
-        let mut name = StreamName::new(&self.info);
-        if let Some(limit) = self.info.stall_timeout() {
-            self.limits.get_or_insert_default().looks[Flow::Response as usize] =
-                Some(time::sleep(limit));
+    /// Returns how long the client has for its next request, if a drain has begun.
+    #[inline]
+    pub(super) fn look_for_drain(&mut self, cx: &mut Context<'_>) -> Option<Duration> {
+        if let Drain::NotBegun(shutting_down) = &mut self.drain {
+            if Pin::new(shutting_down).poll(cx).is_pending() {
+                return None;
+            }
+            self.shared.info.note_closing(CloseReason::Shutdown);
+            self.shared.is_last.set(true);
+            self.drain = Drain::Begun(last_moment());
         }
-        let service = ConnectionService {
-            service,
-            info: self.settings.channel_info.then(|| self.info.clone()),
-            activity: None,
-        };
-        let ended = {
-            let mut http2 = pin!(
-                self.settings
-                    .http2
-                    .serve_connection(&mut transport, service)
-            );
-            poll_fn(|cx| {
-                loop {
-                    if let Poll::Ready(ended) = name.enter(|| http2.as_mut().poll(cx)) {
-                        return Poll::Ready(ended.map_err(to_io_error));
-                    }
-                    match ready!(self.poll_machine(cx)) {
-                        Interruption::AskToLeave => http2.as_mut().graceful_shutdown(),
-                        Interruption::Close(result) => return Poll::Ready(result),
-                    }
-                }
-            })
-            .await
-        };
-        if self.info.ends_in_reset() {
-            return ended;
-        }
-        // hyper calls that a success between frames, and an error of no known kind inside one.
-        if transport.ended_in_mid_request() {
-            let problem = "the client left in the middle of a request";
-            return Err(io::Error::new(ErrorKind::ConnectionAborted, problem));
-        }
-        match ended.as_ref().map_err(io::Error::kind) {
-            // hyper has answered a protocol error with a GOAWAY.
-            Ok(()) | Err(ErrorKind::InvalidData) => ended.and(transport.finish().await),
-            Err(_) => ended,
+        self.last_moment()
+    }
+
+    fn last_moment(&self) -> Option<Duration> {
+        match self.drain {
+            Drain::NotBegun(_) => None,
+            Drain::Begun(moment) => Some(moment),
         }
     }
 
-    /// Returns whether the connection is to take no more requests, or the error of a stall.
-    fn check_limits(&mut self, cx: &mut Context<'_>) -> io::Result<bool> {
-        let Some(limits) = &mut self.limits else {
-            return Ok(false);
-        };
-        if (limits.age.take_if(|age| Pin::new(age).poll(cx).is_ready())).is_some() {
-            limits.must_leave = true;
-            self.activity.note_aged();
+    /// Has the connection leave if it has reached its maximum age. Until then, returns how long that is off.
+    #[inline]
+    pub(super) fn look_at_age(&self) -> Option<Duration> {
+        let shared = &*self.shared;
+        let lifetime = shared.info.id().lifetime(shared.settings.max_age?);
+        let left = lifetime.saturating_sub(shared.info.age());
+        if left.is_zero() && !shared.is_last.get() {
+            shared.is_last.set(true);
+            shared.info.note_closing(CloseReason::MaxAge);
             local::with(|local| local.shared().counters.aged_out.increment());
         }
-        for (flow, timeout, what) in [
-            (
-                Flow::Request,
-                self.settings.body_timeout,
-                "sent nothing of a request's body",
-            ),
-            (
-                Flow::Response,
-                self.info.stall_timeout(),
-                "taken nothing of a response",
-            ),
-        ] {
-            while let Some(timeout) = timeout
-                && let Some(look) = &mut limits.looks[flow as usize]
-                && Pin::new(&mut *look).poll(cx).is_ready()
-                && let Some(mut stalls) = self.activity.stalls()
-            {
-                look.reset(after(time::now(), timeout));
-                match stalls.look(flow) {
-                    Stalled::Nothing => {}
-                    Stalled::SomeStreams => limits.must_leave = true,
-                    Stalled::Everything => {
-                        self.info.abandon(CloseReason::Stalled);
-                        return Err(timed_out(format!("the client has {what} for {timeout:?}")));
-                    }
-                }
-            }
-        }
-        Ok(limits.must_leave)
+        Some(left).filter(|left| !left.is_zero())
     }
 
-    fn note_leaving(&self, is_told_to: bool, by_a_limit: bool) {
-        self.info.note_closing(match (is_told_to, by_a_limit) {
-            (true, false) => CloseReason::Shutdown,
-            (true, true) if self.activity.is_aged() => CloseReason::MaxAge,
-            (true, true) => CloseReason::Stalled,
-            (false, _) => CloseReason::Idle,
-        });
+    /// When a client with no request in progress runs out of time.
+    pub(super) fn client_deadline(&mut self, awaited: Awaited) -> Instant {
+        let timeout = match awaited {
+            Awaited::NextRequest => self.shared.settings.idle_timeout,
+            Awaited::RestOfHead => self.shared.settings.header_timeout,
+        };
+        after(
+            self.since,
+            timeout.min(self.last_moment().unwrap_or(timeout)),
+        )
+    }
+
+    /// Starts the idle timeout again, and returns true, if the client is still taking its last response.
+    pub(super) fn is_still_delivering(&mut self) -> bool {
+        let mark = self.shared.info.delivery_mark();
+        let is_moving = mark != 0 && mark != std::mem::replace(&mut self.delivery_mark, mark);
+        if is_moving {
+            self.since = time::now();
+        }
+        is_moving
+    }
+
+    /// Resolves at the [`client_deadline`](Self::client_deadline), with an error if a head is overdue.
+    pub(super) fn poll_client_timeout(
+        &mut self,
+        cx: &mut Context<'_>,
+        awaited: Awaited,
+    ) -> Poll<io::Result<()>> {
+        loop {
+            let deadline = self.client_deadline(awaited);
+            ready!(self.poll_timer(cx, deadline));
+            if self.last_moment().is_some() {
+                return Poll::Ready(Ok(()));
+            } else if awaited == Awaited::RestOfHead || !self.is_still_delivering() {
+                break;
+            }
+        }
+        self.shared.info.note_closing(CloseReason::Idle);
+        let timeout = self.shared.settings.header_timeout;
+        Poll::Ready(match awaited {
+            Awaited::NextRequest => Ok(()),
+            Awaited::RestOfHead => Err(timed_out(format!(
+                "the client sent no complete request head within {timeout:?}"
+            ))),
+        })
     }
 
     #[inline]
-    fn poll_machine(&mut self, cx: &mut Context<'_>) -> Poll<Interruption> {
-        let must_leave = match self.limits.is_some().then(|| self.check_limits(cx)) {
-            None => false,
-            Some(Ok(must_leave)) => must_leave && self.machine.is_http2(),
-            Some(Err(stall)) => return Poll::Ready(Interruption::Close(Err(stall))),
-        };
-        let mut queued = None;
-        loop {
-            let reading = HttpReading {
-                busy: self.activity.is_busy(),
-                requested: self.activity.take_request(),
-                shutting_down: !self.machine.is_leaving()
-                    && (must_leave || Pin::new(&mut self.shutting_down).poll(cx).is_ready()),
-                timeout: self.activity.head_timeout(),
-                queued: queued.take(),
-            };
-            return Poll::Ready(match self.machine.step(time::now, &reading) {
-                HttpAction::Wait => return Poll::Pending,
-                HttpAction::WaitUntil(deadline) => {
-                    self.timer.reset(deadline);
-                    ready!(Pin::new(&mut self.timer).poll(cx));
-                    continue;
-                }
-                HttpAction::ReadQueue => {
-                    queued = Some(self.info.delivery_mark());
-                    continue;
-                }
-                HttpAction::AskToLeave => {
-                    self.note_leaving(reading.shutting_down, must_leave);
-                    Interruption::AskToLeave
-                }
-                HttpAction::Close => {
-                    self.note_leaving(reading.shutting_down, must_leave);
-                    Interruption::Close(Ok(()))
-                }
-                HttpAction::TimeOut(timeout) => {
-                    self.info.note_closing(CloseReason::Idle);
-                    let problem =
-                        format!("the client sent no complete request head within {timeout:?}");
-                    Interruption::Close(Err(timed_out(problem)))
-                }
-            });
+    pub(super) fn poll_timer(&mut self, cx: &mut Context<'_>, deadline: Instant) -> Poll<()> {
+        self.timer.reset(deadline);
+        Pin::new(&mut self.timer).poll(cx)
+    }
+
+    /// Resets the connection, since the client `has` stalled.
+    #[cold]
+    pub(super) fn give_up(&self, has: &str, timeout: Duration) -> io::Error {
+        self.shared.info.abandon(CloseReason::Stalled);
+        timed_out(format!("the client has {has} for {timeout:?}"))
+    }
+
+    /// Delivers what hyper has written, and ends the connection as `ended` calls for.
+    async fn close(&mut self, ended: io::Result<()>) -> io::Result<()> {
+        let shared = &*self.shared;
+        if shared.may_upgrade.get() {
+            let _guard = ReleaseIfCut(shared, Scope::current());
+            poll_fn(|cx| shared.poll_released(cx)).await;
+            return ended;
+        } else if shared.info.ends_in_reset() {
+            return ended;
+        }
+        let flushed = poll_fn(|cx| shared.wire().poll_flush(cx)).await;
+        let ended = ended.and(flushed);
+        match ended.as_ref().map_err(io::Error::kind) {
+            // hyper has answered what was malformed, with a status or a GOAWAY.
+            Ok(()) | Err(ErrorKind::TimedOut | ErrorKind::InvalidData) => {
+                let channel = shared.wire().channel.take();
+                // A client that has left can only have missed TLS's alert. A stall shows below.
+                let _ = close_gracefully(channel.expect("only an upgrade takes it")).await;
+            }
+            // The service has failed, perhaps behind responses that are still on their way.
+            Err(ErrorKind::Other) => shared.info.cut_short(CloseReason::Failed),
+            Err(_) => return ended,
+        }
+        shared.release();
+        ended.and(shared.info.ending().await)
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if !self.shared.may_upgrade.get() {
+            self.shared.release();
+        }
+    }
+}
+
+/// An upgraded channel is its new owner's to drop, unless a server's drain cuts the task that waits for that.
+struct ReleaseIfCut<'a>(&'a Shared, Option<Arc<Scope>>);
+
+impl Drop for ReleaseIfCut<'_> {
+    fn drop(&mut self) {
+        let is_cut = |it: &Scope| it.members.is_aborted() || cancel::current_cut() > Cut::Nothing;
+        if self.1.as_deref().is_some_and(is_cut) {
+            self.0.info.abandon(CloseReason::Cut);
+            self.0.release();
         }
     }
 }
 
 /// The kind decides how loudly a server logs the failure, and a client that vanishes is routine.
 #[cold]
-fn to_io_error(error: hyper::Error) -> io::Error {
+pub(super) fn to_io_error(error: hyper::Error) -> io::Error {
     let io_cause = error.source().and_then(|cause| cause.downcast_ref());
     let kind = match io_cause.map(io::Error::kind) {
         _ if error.is_user() => ErrorKind::Other,
@@ -341,6 +264,12 @@ fn to_io_error(error: hyper::Error) -> io::Error {
         None => ErrorKind::InvalidData,
     };
     io::Error::new(kind, WithCause(error))
+}
+
+#[cold]
+pub(super) fn left_in_mid_request() -> io::Error {
+    let problem = "the client left in the middle of a request";
+    io::Error::new(ErrorKind::ConnectionAborted, problem)
 }
 
 /// hyper's message leaves out the cause, and the message is all that a log shows.

@@ -28,23 +28,18 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod activity;
 mod client;
 mod connection;
-mod frames;
-mod framing;
+mod http1;
+mod http2;
 mod io;
-mod machine;
 mod note;
 mod offload;
 mod runtime;
 mod server;
 mod service;
-mod stalls;
 mod streams;
 mod transport;
-mod upgrade;
-mod windows;
 
 pub use client::{ClientStream, Connector, client, client_builder};
 pub use io::Io;

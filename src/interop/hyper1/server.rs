@@ -7,12 +7,27 @@ use std::time::Duration;
 use futures_io::{AsyncRead, AsyncWrite};
 use hyper::server::conn::{http1, http2};
 
-use super::activity::LONGEST_HEADER_TIMEOUT;
-use super::connection::{HttpConnection, Settings};
+use super::connection::Connection;
 use super::{Executor, HttpService, Timer};
-use crate::net::{Channel, checked_stall_timeout};
+use crate::net::{BoxChannel, Channel, checked_stall_timeout};
 
-const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
+/// What hyper's own header timeout is set to. Its timer never fires, but only a timeout has it set one.
+const UNUSED_TIMEOUT: Duration = Duration::from_nanos(1);
+
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub(super) header_timeout: Duration,
+    pub(super) idle_timeout: Duration,
+    pub(super) body_timeout: Duration,
+    /// In place of the connection's own.
+    pub(super) write_stall_timeout: Option<Duration>,
+    pub(super) max_age: Option<Duration>,
+    pub(super) channel_info: bool,
+    /// The user's setting. hyper's is always on.
+    pub(super) half_close: bool,
+    pub(super) http1: http1::Builder,
+    pub(super) http2: http2::Builder<Executor>,
+}
 
 /// Serves HTTP/1 or HTTP/2, whichever the client speaks, until the connection ends.
 ///
@@ -20,25 +35,26 @@ const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 /// channel, or TLS over one. [`Http`] does the same with other settings.
 ///
 /// - **The peer.** Each request has the channel's [`ChannelInfo`](crate::net::ChannelInfo) among
-///   its extensions.
-/// - **Slow clients** get 30 s for each request head: see [`Http::header_timeout`]. One that takes
-///   nothing of a response for 60 s is reset. [`Http::body_timeout`] limits request bodies.
-/// - **Shutdown.** Once [`shutting_down`](crate::shutting_down) resolves, requests in progress are
-///   answered and the connection closes. One with none in progress closes at once, though an
-///   HTTP/2 client gets half a second to acknowledge that. Await this in the child handler, where
-///   it and the service, over either version, also hear of a server's own drain. A task that the service
-///   spawns does not, nor does a stream under hyper's own builder: call `shutting_down()` in the
-///   handler, and move the future there.
+///   its extensions, and with the `axum` feature a `ConnectInfo<SocketAddr>` too.
+/// - **Slow clients** have 30 s for a request's [head](Http::header_timeout), and may be
+///   [idle](Http::idle_timeout) for 75 s. One that for 60 s sends nothing of a [body](Http::body_timeout),
+///   or takes nothing of a [response](Http::write_stall_timeout), is reset.
+/// - **Memory.** An idle HTTP/1 connection holds no buffer. Responses that are ready together leave together.
+/// - **Shutdown.** Once [`shutting_down`](crate::shutting_down) resolves, requests in progress are answered,
+///   and an HTTP/1 response says `Connection: close`. A client that was active within the last second has the
+///   rest of that second for one more request. Other connections close at once, though an HTTP/2 client gets
+///   half a second to acknowledge that. Await this in the child handler, where it and the service also hear of
+///   a server's own drain. A task that the service spawns does not, nor does a stream under hyper's own
+///   builder: call `shutting_down()` in the handler, and move the future there.
 /// - **Closing** waits until the peer has received the last response, as in every
 ///   [ending](crate::net#how-a-connection-ends). A response whose body fails is followed by a reset.
-/// - **Upgrades.** Await `hyper::upgrade::on` in a task of its own. This call returns only when the
+/// - **Upgrades** and WebSockets work over both versions. Await `hyper::upgrade::on` in a task of its own. This call returns only when the
 ///   upgraded stream has been dropped, so the connection still counts towards the server's limit
 ///   and is waited for in a drain. Closing it on shutdown is up to that task. If a server's drain
 ///   times out, the socket is closed and that task's reads and writes fail with `ConnectionAborted`.
-/// - **A half-close** counts as leaving, and requests in progress are dropped. HTTP/1 answers them
-///   if it is given `half_close(true)` through [`Http::http1`], and a handler then runs on after its
-///   client has gone. HTTP/2 has no such setting. HTTP/1 hears of the client's leaving
-///   only once the input before that has been read, such as a body that the service has not taken.
+/// - **A half-close** counts as leaving, and a request that the service is still working on is dropped. HTTP/1
+///   answers it if it is given `half_close(true)` through [`Http::http1`], and a handler then runs on after its
+///   client has gone. HTTP/2 has no such setting.
 /// - **A TLS client** that leaves without a close_notify alert is treated as one that sent it,
 ///   since HTTP itself shows whether a request is whole. An upgraded stream reports the error.
 /// - **A panic** in the service ends an HTTP/1 connection, or resets one HTTP/2 stream. Either is logged
@@ -63,8 +79,8 @@ const DEFAULT_HEADER_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// # Errors
 ///
-/// Fails with `TimedOut` at a timeout, though over HTTP/2 the header timeout is an orderly close. It fails
-/// with `InvalidData` for what is not HTTP,
+/// Fails with `TimedOut` at a timeout, though the idle timeout, and over HTTP/2 the header timeout, are
+/// orderly closes. It fails with `InvalidData` for what is not HTTP,
 /// `ConnectionAborted` if the client leaves in mid-request, and as the channel does. Over HTTP/1,
 /// an error from the service ends the connection and is returned; over HTTP/2 it resets one stream.
 ///
@@ -105,42 +121,51 @@ where
 pub struct Http(Arc<Settings>);
 
 impl Http {
-    /// hyper's defaults, with a header timeout of 30 s.
+    /// The timeouts that [`serve`] describes, and hyper's defaults. HTTP/2 also accepts WebSockets.
     pub fn new() -> Self {
         let mut settings = Settings {
-            header_timeout: DEFAULT_HEADER_TIMEOUT,
-            body_timeout: None,
+            header_timeout: Duration::from_secs(30),
+            idle_timeout: Duration::from_secs(75),
+            body_timeout: Duration::from_secs(60),
             write_stall_timeout: None,
             max_age: None,
             channel_info: true,
+            half_close: false,
             http1: http1::Builder::new(),
             http2: http2::Builder::new(Executor::for_streams()),
         };
-        settings.http2.timer(Timer::new());
-        Self(Arc::new(settings)).header_timeout(DEFAULT_HEADER_TIMEOUT)
-    }
-
-    /// How long a client with no request in progress has to deliver the whole head of its next.
-    ///
-    /// The time runs from the call to `serve`, and again from the end of each response, so it also
-    /// closes idle keep-alive connections. HTTP/2 clients are sent a GOAWAY first. It does not
-    /// limit bodies in either direction, upgraded connections or tunnels. It starts again if the
-    /// client is still taking a response from the system's queue. `Duration::MAX` turns it off.
-    pub fn header_timeout(mut self, timeout: Duration) -> Self {
-        let settings = Arc::make_mut(&mut self.0);
-        settings.header_timeout = timeout;
         settings
             .http1
-            .header_read_timeout(timeout.min(LONGEST_HEADER_TIMEOUT));
+            .half_close(true)
+            .header_read_timeout(UNUSED_TIMEOUT);
+        settings.http2.timer(Timer::new()).enable_connect_protocol();
+        Self(Arc::new(settings))
+    }
+
+    /// How long a request's head may take from its first byte. A new connection has as long for that byte.
+    /// The default is 30 s, and `Duration::MAX` turns it off. An HTTP/2 client is sent a GOAWAY first.
+    pub fn header_timeout(mut self, timeout: Duration) -> Self {
+        Arc::make_mut(&mut self.0).header_timeout = timeout;
         self
     }
 
-    /// Resets a connection whose client sends nothing of a request's body for `timeout`, though it
-    /// could. There is none by default. A stall can take up to twice as long to notice.
+    /// How long a connection is kept between requests. The default of 75 s outlasts the 60 s of most load
+    /// balancers, so that they close first and never send a request into a close. `Duration::MAX` turns it off.
     ///
-    /// A service that is slow to take the body is not the client's fault. Over HTTP/2 the connection
-    /// first takes no new requests and finishes those that have not stalled. There a tunnel or a
-    /// stream of gRPC messages is a body too, and over HTTP/1 an upgraded connection is not.
+    /// It starts again if the client is still taking a response from the system's queue. An HTTP/2 client is
+    /// sent a GOAWAY first. It does not limit upgraded connections or tunnels.
+    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+        Arc::make_mut(&mut self.0).idle_timeout = timeout;
+        self
+    }
+
+    /// Resets a connection whose client sends nothing of a request's body for `timeout`, though it could.
+    /// The default is 60 s, and `Duration::MAX` turns it off. A service that is slow to take the body is not
+    /// the client's fault, and an upgraded connection is no body.
+    ///
+    /// Over HTTP/2 a stall can take a quarter longer to notice, and the connection first takes no new requests
+    /// and finishes those that have not stalled. Once the service has accepted a tunnel or answered a gRPC
+    /// call on a connection, its client may be silent on any stream whose response has begun.
     ///
     /// # Panics
     ///
@@ -151,7 +176,7 @@ impl Http {
             !timeout.is_zero(),
             "an HTTP timeout is zero: it must be at least 1ns"
         );
-        Arc::make_mut(&mut self.0).body_timeout = Some(timeout);
+        Arc::make_mut(&mut self.0).body_timeout = timeout;
         self
     }
 
@@ -175,25 +200,40 @@ impl Http {
     ///
     /// Requests in progress are answered, and an HTTP/2 client is sent a GOAWAY. An HTTP/1 client
     /// may have a request on its way, so it is told `Connection: close` in its next response, and
-    /// until then is left to the header timeout. An upgraded connection has no age.
+    /// until then is left to the idle timeout. An upgraded connection has no age.
     pub fn max_age(mut self, age: Duration) -> Self {
         Arc::make_mut(&mut self.0).max_age = Some(age);
         self
     }
 
-    /// Whether each request gets the [`ChannelInfo`](crate::net::ChannelInfo) as an extension. By
-    /// default it does, which costs three small allocations if it gets no other extension.
+    /// Whether each request gets the [`ChannelInfo`](crate::net::ChannelInfo) as an extension, and
+    /// axum's `ConnectInfo`. By default it does, which costs three small allocations if it gets no other extension.
     pub fn channel_info(mut self, attach: bool) -> Self {
         Arc::make_mut(&mut self.0).channel_info = attach;
         self
     }
 
-    /// Changes hyper's settings for HTTP/1. Its timer is always the loop's.
+    /// Changes hyper's settings for HTTP/1.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `change` sets `header_read_timeout`, the only use of hyper's timer. It counts idle time
+    /// too, and can throw a response away. Set [`header_timeout`](Self::header_timeout) and
+    /// [`idle_timeout`](Self::idle_timeout) instead.
+    #[track_caller]
     pub fn http1(
         mut self,
         change: impl FnOnce(&mut http1::Builder) -> &mut http1::Builder,
     ) -> Self {
-        change(&mut Arc::make_mut(&mut self.0).http1);
+        let settings = Arc::make_mut(&mut self.0);
+        let builder = change(settings.http1.half_close(settings.half_close));
+        // The builder has no getters, but a setting has a value if setting it to that changes nothing.
+        let before = format!("{builder:?}");
+        assert!(
+            format!("{:?}", builder.header_read_timeout(UNUSED_TIMEOUT)) == before,
+            "hyper's header_read_timeout is not used: set Http::header_timeout and Http::idle_timeout"
+        );
+        settings.half_close = format!("{:?}", builder.half_close(true)) == before;
         self
     }
 
@@ -223,7 +263,11 @@ impl Http {
             undated.http1.auto_date_header(false);
             undated.http2.auto_date_header(false);
         }
-        HttpConnection::new(settings, channel.info()).serve(channel, service.into_hyper())
+        let (mut connection, service) = (
+            Connection::new(BoxChannel::new(channel), settings),
+            service.into_hyper(),
+        );
+        async move { connection.serve(service).await }
     }
 }
 

@@ -1,20 +1,21 @@
 //! The services that can be served, and what is wrapped around them.
 
+use std::panic::resume_unwind;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use hyper::header::{CONNECTION, HeaderValue};
+use hyper::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
 use hyper::service::Service;
 use hyper::upgrade::OnUpgrade;
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::service::TowerToHyperService;
 
-use super::activity::Activity;
 use super::note::RequestNote;
+use super::transport::{Phase, Shared};
 use crate::io_error::BoxError;
-use crate::net::ChannelInfo;
+use crate::panic::{self, Payload};
 
 /// A hyper service, or a tower service that is `Clone`, from `Request<Incoming>` to a `Response`.
 ///
@@ -24,7 +25,7 @@ use crate::net::ChannelInfo;
     message = "`{Self}` cannot be served over HTTP",
     note = "it must be a hyper service, or a tower service that is `Clone`, from `Request<Incoming>` to a `Response`",
     note = "its error, and its body's, must convert to `Box<dyn Error + Send + Sync>`",
-    note = "pass an axum `Router` itself, with no `into_make_service`; for `ConnectInfo`, wrap it: `Extension(ConnectInfo(peer)).layer(router)`"
+    note = "pass an axum `Router` itself, with no `into_make_service`; the `axum` feature gives it `ConnectInfo`"
 )]
 pub trait HttpService<Kind>: sealed::IntoHyper<Kind> {}
 
@@ -93,12 +94,16 @@ pub(super) mod sealed {
 
 use sealed::Servable;
 
-/// Tells each request of its channel, and an HTTP/1 connection of each request.
+/// Tells each request of its channel, and the connection of each request and response.
 pub(super) struct ConnectionService<S> {
-    pub(super) service: S,
-    pub(super) info: Option<ChannelInfo>,
-    /// None for HTTP/2, whose requests show in its frames.
-    pub(super) activity: Option<Arc<Activity>>,
+    service: S,
+    shared: Arc<Shared>,
+}
+
+impl<S> ConnectionService<S> {
+    pub(super) fn new(service: S, shared: Arc<Shared>) -> Self {
+        Self { service, shared }
+    }
 }
 
 impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
@@ -108,26 +113,90 @@ impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
 
     #[inline]
     fn call(&self, mut request: Request<Incoming>) -> Self::Future {
-        let mut is_last = false;
-        if let Some(activity) = &self.activity {
-            is_last = activity.is_aged() && request.method() != Method::CONNECT;
-            activity.note_request();
-            activity.set_in_exchange(true);
-            if let Some(mut stalls) = activity.stalls() {
-                stalls.begin_http1_body(request.body().size_hint().exact());
-            }
-            if request.extensions().get::<OnUpgrade>().is_some() {
-                activity.note_upgrade_offer();
+        let (shared, version) = (&*self.shared, request.version());
+        shared.has_moved.set(true);
+        shared.has_served.set(true);
+        if version < Version::HTTP_2 {
+            shared.enter(Phase::Responding);
+            shared
+                .may_upgrade
+                .set(request.extensions().get::<OnUpgrade>().is_some());
+        }
+        if shared.settings.channel_info {
+            request.extensions_mut().insert(shared.info.clone());
+            #[cfg(feature = "axum")]
+            if let Some(peer) = shared.info.peer_addr() {
+                request
+                    .extensions_mut()
+                    .insert(axum::extract::ConnectInfo(peer));
             }
         }
-        if let Some(info) = &self.info {
-            request.extensions_mut().insert(info.clone());
-        }
-        let note = RequestNote::of(&request);
+        let exchange = Exchange {
+            shared: self.shared.clone(),
+            note: RequestNote::of(&request),
+            version,
+            is_connect: request.method() == Method::CONNECT,
+        };
+        // hyper calls this in the task of the whole connection. A panic is put off to the stream's own.
+        let (future, panic) =
+            match panic::catch(|| exchange.note.during(|| self.service.respond(request))) {
+                Ok(future) => (Some(future), None),
+                Err(payload) => (None, Some(payload)),
+            };
         Responding {
-            future: note.during(|| self.service.respond(request)),
-            note: Some(note),
-            is_last,
+            future,
+            panic,
+            exchange: Some(exchange),
+        }
+    }
+}
+
+/// One request, from its head until hyper has all of its response.
+struct Exchange {
+    shared: Arc<Shared>,
+    note: RequestNote,
+    version: Version,
+    is_connect: bool,
+}
+
+impl Exchange {
+    #[inline]
+    fn amend(&self, response: &mut Response<impl Body>) {
+        let (status, headers) = (response.status(), response.headers());
+        let is_tunnel =
+            status == StatusCode::SWITCHING_PROTOCOLS || self.is_connect && status.is_success();
+        if self.version == Version::HTTP_2 {
+            let is_grpc = |kind: &HeaderValue| kind.as_bytes().starts_with(b"application/grpc");
+            if is_tunnel || headers.get(CONTENT_TYPE).is_some_and(is_grpc) {
+                self.shared.has_quiet_streams.set(true);
+            }
+            return;
+        }
+        // To an HTTP/1.0 client that asks for it, hyper would promise to keep these connections alive.
+        let is_old = self.version == Version::HTTP_10;
+        let ends_old = is_old && {
+            let options = headers.get_all(CONNECTION).iter();
+            let mut options = options.flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
+            let has_length = headers.contains_key(CONTENT_LENGTH)
+                || response.body().size_hint().exact().is_some();
+            !has_length || options.any(|option| option.trim_ascii().eq_ignore_ascii_case(b"close"))
+        };
+        if (ends_old || self.shared.is_last.get()) && !is_tunnel {
+            response
+                .headers_mut()
+                .insert(CONNECTION, HeaderValue::from_static("close"));
+            if is_old {
+                *response.version_mut() = Version::HTTP_10;
+            }
+        }
+    }
+}
+
+impl Drop for Exchange {
+    #[inline]
+    fn drop(&mut self) {
+        if self.version < Version::HTTP_2 && self.shared.is_polling() {
+            self.shared.enter(Phase::Responded);
         }
     }
 }
@@ -135,27 +204,33 @@ impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
 pin_project_lite::pin_project! {
     pub(super) struct Responding<F> {
         #[pin]
-        future: F,
+        future: Option<F>,
+        panic: Option<Payload>,
         // It moves on to the response's body.
-        note: Option<RequestNote>,
-        // Whether an HTTP/1 connection is to close behind this response.
-        is_last: bool,
+        exchange: Option<Exchange>,
     }
 }
 
-impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for Responding<F> {
+impl<F: Future<Output = Result<Response<B>, E>>, B: Body, E> Future for Responding<F> {
     type Output = Result<Response<ResponseBody<B>>, E>;
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         const ONCE: &str = "hyper polls no future after its end";
         let this = self.project();
-        let mut response = ready!((this.note.as_mut().expect(ONCE)).poll(|| this.future.poll(cx)))?;
-        if *this.is_last && response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            (response.headers_mut()).insert(CONNECTION, HeaderValue::from_static("close"));
-        }
-        let note = this.note.take().expect(ONCE);
-        Poll::Ready(Ok(response.map(|body| ResponseBody { body, note })))
+        let Some(future) = this.future.as_pin_mut() else {
+            resume_unwind(this.panic.take().expect(ONCE));
+        };
+        let mut response = ready!(
+            this.exchange
+                .as_mut()
+                .expect(ONCE)
+                .note
+                .poll(|| future.poll(cx))
+        )?;
+        let exchange = this.exchange.take().expect(ONCE);
+        exchange.amend(&mut response);
+        Poll::Ready(Ok(response.map(|body| ResponseBody { body, exchange })))
     }
 }
 
@@ -163,7 +238,7 @@ pin_project_lite::pin_project! {
     pub(super) struct ResponseBody<B> {
         #[pin]
         body: B,
-        note: RequestNote,
+        exchange: Exchange,
     }
 }
 
@@ -177,10 +252,13 @@ impl<B: Body> Body for ResponseBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
         let mut this = self.project();
-        let polled = this.note.poll(|| this.body.as_mut().poll_frame(cx));
+        let polled = this
+            .exchange
+            .note
+            .poll(|| this.body.as_mut().poll_frame(cx));
         // Before its next part, a body may wait for the client.
         if matches!(polled, Poll::Ready(Some(_))) && !this.body.is_end_stream() {
-            this.note.show();
+            this.exchange.note.show();
         }
         polled
     }

@@ -1,235 +1,359 @@
-//! A served channel as hyper sees it, after its first bytes have told the version of HTTP.
+//! A served channel, as hyper and the connection's task share it.
+//!
+//! hyper owns the transport, the service and the timer that it is given, and tells nothing of its state.
+//! So those three report to a [`Shared`], where the task reads what the connection is doing.
 
-use std::future::poll_fn;
-use std::io::{self, IoSlice};
+use std::io::{self, ErrorKind, IoSlice};
+use std::mem::take;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll, Waker, ready};
 
-use bytes::Buf;
+use bytes::{Buf, BytesMut};
+use futures_io::AsyncWrite;
 use hyper::rt::{Read, ReadBufCursor, Write};
 
-use super::activity::Activity;
-use super::streams::Http2Streams;
-use super::upgrade::{ServedChannel, Waiting};
+use super::server::Settings;
+use super::streams::{Flow, Streams};
 use crate::interop::adapter::retry_interrupted;
 use crate::io_error::is_tls_hang_up;
-use crate::net::{CloseReason, buffers, gathered};
+use crate::net::{BoxChannel, Channel, ChannelInfo, CloseReason, buffers, by_end_of_turn};
+use crate::panic;
+use crate::sync::lock;
 
-const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 /// As much as hyper's own first read, so that a usual request still takes one system call.
-const FIRST_READ: usize = 8 * 1024;
+const READ_AHEAD: usize = 8 * 1024;
+/// A larger write is not gathered: its copy would cost more than its call. An HTTP/2 frame still is.
+const LARGEST_GATHERED: usize = 17 * 1024;
 
-/// Responses to pipelined requests leave together, up to this size.
-const MOST_GATHERED: usize = 32 * 1024;
-
-pub(super) enum Opening {
-    Http1,
-    Http2,
-    /// The peer left without a word, as a health check does.
-    Nothing,
+/// The flags are atomic only because hyper wants `Sync`. No other task looks at them before an upgrade.
+pub(super) struct Shared {
+    pub(super) settings: Arc<Settings>,
+    pub(super) info: ChannelInfo,
+    wire: Mutex<Wire>,
+    phase: AtomicU8,
+    /// The task is polling hyper, and will send what that writes.
+    is_polling: Flag,
+    /// In this poll, hyper has found nothing to read.
+    pub(super) wants_input: Flag,
+    /// A request's head has arrived, or some of an HTTP/1 body.
+    pub(super) has_moved: Flag,
+    pub(super) has_served: Flag,
+    /// The next HTTP/1 response is to say that the connection closes.
+    pub(super) is_last: Flag,
+    /// The HTTP/1 request in hand offers an upgrade, so the transport may pass to a task of the user's.
+    pub(super) may_upgrade: Flag,
+    /// The service has accepted an HTTP/2 tunnel or a gRPC call, in which the client may be silent.
+    pub(super) has_quiet_streams: Flag,
 }
 
-pub(super) struct Transport<C: ServedChannel> {
-    channel: ChannelOwner<C>,
-    /// Read and not yet passed on: to tell the version, or behind the end of an HTTP/1 head or body.
-    opening: io::Cursor<Vec<u8>>,
-    /// None for HTTP/1.
-    streams: Option<Box<Http2Streams>>,
-    close_begun: bool,
-    /// Whether the last read went on behind the end of an HTTP/1 head, so that it may hold more requests.
-    may_be_pipelined: bool,
-    has_gathered: bool,
+/// Where an HTTP/1 connection is in its round.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    /// hyper holds nothing but the start of the next head.
+    Waiting,
+    /// The service is making a response, or its body.
+    Responding,
+    /// hyper has all of the response. The request's body may still be arriving.
+    Responded,
+    /// hyper waits for the next head, but may hold some of the last response.
+    Flushing,
 }
 
-impl<C: ServedChannel> Transport<C> {
-    pub(super) fn new(channel: C, activity: Arc<Activity>) -> Self {
-        Self {
-            channel: ChannelOwner {
+#[derive(Default)]
+pub(super) struct Flag(AtomicBool);
+
+impl Flag {
+    #[inline]
+    pub(super) fn get(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn set(&self, value: bool) {
+        self.0.store(value, Relaxed);
+    }
+
+    /// It is no swap, which would be a locked instruction.
+    #[inline]
+    pub(super) fn take(&self) -> bool {
+        let value = self.get();
+        self.set(false);
+        value
+    }
+}
+
+impl Shared {
+    pub(super) fn new(channel: BoxChannel, settings: Arc<Settings>) -> Arc<Self> {
+        Arc::new(Self {
+            settings,
+            info: channel.info().clone(),
+            wire: Mutex::new(Wire {
                 channel: Some(channel),
-                activity,
-                at_eof: false,
-            },
-            opening: io::Cursor::default(),
-            streams: None,
-            close_begun: false,
-            may_be_pipelined: false,
-            has_gathered: false,
-        }
-    }
-
-    /// Reads until the input is, or can no longer become, the HTTP/2 preface.
-    pub(super) fn poll_opening(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Opening>> {
-        let seen = self.opening.get_mut();
-        loop {
-            let keep = |bytes: &[u8], _: &_| seen.extend_from_slice(bytes);
-            ready!(self.channel.poll_read(cx, FIRST_READ, keep))?;
-            if seen.is_empty() {
-                return Poll::Ready(Ok(Opening::Nothing));
-            } else if let Some(frames) = seen.strip_prefix(HTTP2_PREFACE) {
-                self.streams.insert(Box::default()).note_input(frames);
-                self.channel.activity.watch_stalls();
-                if let Some(mut stalls) = self.channel.activity.stalls() {
-                    stalls.speak_http2();
-                    stalls.admit(frames);
-                }
-                self.report_streams();
-                return Poll::Ready(Ok(Opening::Http2));
-            } else if self.channel.at_eof || !HTTP2_PREFACE.starts_with(seen) {
-                self.may_be_pipelined = goes_on_behind_a_head(seen);
-                return Poll::Ready(Ok(Opening::Http1));
-            }
-        }
-    }
-
-    /// Whether an HTTP/2 client's input ended with a request or a frame unfinished.
-    pub(super) fn ended_in_mid_request(&self) -> bool {
-        let streams = self.streams.as_deref();
-        self.channel.at_eof && streams.is_some_and(Http2Streams::expects_input)
-    }
-
-    /// The last response has been written. Closes the channel, and waits until the peer has that.
-    pub(super) async fn finish(mut self) -> io::Result<()> {
-        if !self.close_begun {
-            // One try: what is left for want of room goes out with the connection's ending.
-            let _ = poll_fn(|cx| Poll::Ready(Pin::new(&mut self).poll_shutdown(cx))).await;
-        }
-        let Some(info) = self.channel.take().map(|channel| channel.info().clone()) else {
-            return Ok(());
-        };
-        info.ending().await
+                ..Wire::default()
+            }),
+            phase: AtomicU8::new(Phase::Waiting as u8),
+            is_polling: Flag::default(),
+            wants_input: Flag::default(),
+            has_moved: Flag::default(),
+            has_served: Flag::default(),
+            is_last: Flag::default(),
+            may_upgrade: Flag::default(),
+            has_quiet_streams: Flag::default(),
+        })
     }
 
     #[inline]
-    fn report_streams(&mut self) {
-        if let Some(streams) = &mut self.streams {
-            let activity = &self.channel.activity;
-            activity.set_in_exchange(streams.any_open());
-            if streams.take_request() {
-                activity.note_request();
-            }
-        }
+    pub(super) fn wire(&self) -> MutexGuard<'_, Wire> {
+        lock(&self.wire)
     }
 
     #[inline]
-    fn poll_output<T>(
-        &mut self,
-        cx: &mut Context<'_>,
-        operation: impl FnOnce(Pin<&mut dyn ServedChannel>, &mut Context<'_>) -> Poll<io::Result<T>>,
-    ) -> Poll<io::Result<T>> {
-        let polled =
-            (self.channel).poll(Waiting::Writer, cx, |channel, cx, _| operation(channel, cx));
-        // Answers to pings are no work in hand, or a client could stay by never reading them.
-        let is_response = self.streams.as_ref().is_none_or(|it| it.has_unflushed());
-        (self.channel.activity).set_stalled(polled.is_pending() && is_response);
+    pub(super) fn phase(&self) -> Phase {
+        use Phase::*;
+        [Waiting, Responding, Responded, Flushing][usize::from(self.phase.load(Relaxed) & 3)]
+    }
+
+    #[inline]
+    pub(super) fn enter(&self, phase: Phase) {
+        self.phase.store(phase as u8, Relaxed);
+    }
+
+    /// What hyper writes during `poll` is gathered. The caller must then [flush](Wire::poll_flush).
+    #[inline]
+    pub(super) fn poll_hyper<T>(&self, poll: impl FnOnce() -> T) -> T {
+        self.wants_input.set(false);
+        self.is_polling.set(true);
+        let polled = poll();
+        self.is_polling.set(false);
         polled
     }
 
-    /// The most output that the connection is to gather. After an upgrade nobody would flush it.
+    /// Whether hyper has dropped a response's body because it is done with it, and is not being dropped.
     #[inline]
-    fn gathering_limit(&mut self) -> usize {
-        let gathers = self.may_be_pipelined && !self.channel.activity.was_upgrade_offered();
-        self.has_gathered = gathers;
-        if gathers { MOST_GATHERED } else { 0 }
+    pub(super) fn is_polling(&self) -> bool {
+        self.is_polling.get()
     }
 
     #[inline]
-    fn note_written(&mut self, bufs: &[IoSlice<'_>], mut len: usize) {
-        let mut stalls = self.channel.activity.stalls();
-        if self.streams.is_none() && stalls.is_none() {
-            return;
+    fn gathers(&self) -> bool {
+        self.is_polling.get() && !self.may_upgrade.get()
+    }
+
+    /// Resolves when the owner of an upgraded channel has dropped it.
+    pub(super) fn poll_released(&self, cx: &Context<'_>) -> Poll<()> {
+        let mut wire = self.wire();
+        if wire.channel.is_none() {
+            return Poll::Ready(());
         }
-        for buf in bufs {
-            let written = &buf[..len.min(buf.len())];
-            (self.streams.iter_mut()).for_each(|streams| streams.note_output(written));
-            (stalls.iter_mut()).for_each(|stalls| stalls.note_written(written));
-            len -= written.len();
+        wire.awaits_release = Some(cx.waker().clone());
+        Poll::Pending
+    }
+
+    /// Drops the channel. If a response is unfinished, the peer gets a reset.
+    pub(super) fn release(&self) {
+        let mut wire = self.wire();
+        let is_responding = match &wire.streams {
+            Some(streams) => streams.any_open(),
+            None => self.phase() == Phase::Responding,
+        };
+        let (channel, waiter) = (wire.channel.take(), wire.awaits_release.take());
+        if channel.is_some() && (is_responding || wire.is_mid_write || !wire.unsent.is_empty()) {
+            self.info.note_writer_dropped();
+            self.info.cut_short(CloseReason::Cut);
         }
-        drop(stalls);
-        self.report_streams();
+        drop((wire, channel));
+        waiter.into_iter().for_each(panic::wake);
     }
 }
 
-fn goes_on_behind_a_head(input: &[u8]) -> bool {
-    let ends_a_head = |end: usize| input[..end].ends_with(b"\r\n\r");
-    memchr::memchr_iter(b'\n', input).any(|end| end + 1 < input.len() && ends_a_head(end))
+/// The channel, and the bytes that wait on either side of it. An idle one holds no buffer.
+#[derive(Default)]
+pub(super) struct Wire {
+    pub(super) channel: Option<BoxChannel>,
+    /// Input that hyper has yet to get.
+    pub(super) unread: BytesMut,
+    /// Output of hyper's that has been gathered.
+    unsent: BytesMut,
+    /// None for HTTP/1.
+    pub(super) streams: Option<Box<Streams>>,
+    awaits_release: Option<Waker>,
+    pub(super) is_at_eof: bool,
+    /// hyper holds output that the channel had no room for.
+    pub(super) is_mid_write: bool,
+    needs_flush: bool,
 }
 
-// Nothing is pinned through it.
-impl<C: ServedChannel> Unpin for Transport<C> {}
+impl Wire {
+    /// Adds to `unread`, and gives how much. That is none at EOF.
+    pub(super) fn poll_read_ahead(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        let (channel, unread) = (in_use(&mut self.channel)?, &mut self.unread);
+        let read = poll_input(channel, cx, READ_AHEAD, true, |bytes| {
+            if unread.capacity() == 0 && !bytes.is_empty() {
+                *unread = buffers::take();
+            }
+            unread.extend_from_slice(bytes);
+        });
+        read.map_ok(|len| {
+            self.is_at_eof = len == 0;
+            len
+        })
+    }
 
-impl<C: ServedChannel> Read for Transport<C> {
+    /// Sends what has been gathered.
+    #[inline]
+    pub(super) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.needs_flush {
+            ready!(self.poll_send(cx))?;
+            let channel = Pin::new(in_use(&mut self.channel)?);
+            ready!(retry_interrupted(
+                by_end_of_turn(|| channel.poll_flush(cx)),
+                cx
+            ))?;
+            self.needs_flush = false;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.unsent.is_empty() {
+            return Poll::Ready(Ok(()));
+        }
+        let mut rest = &self.unsent[..];
+        let sent = buffers::poll_write_all(in_use(&mut self.channel)?, cx, &mut rest);
+        if rest.is_empty() {
+            buffers::give_back(take(&mut self.unsent));
+        } else {
+            self.unsent.advance(self.unsent.len() - rest.len());
+            buffers::shrink(&mut self.unsent);
+        }
+        retry_interrupted(sent, cx)
+    }
+
+    #[inline]
+    fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+        gathers: bool,
+    ) -> Poll<io::Result<usize>> {
+        let len: usize = bufs.iter().map(|buf| buf.len()).sum();
+        let gathers = gathers && len <= LARGEST_GATHERED;
+        (self.is_mid_write, self.needs_flush) = (true, true);
+        if !gathers || self.unsent.len() + len > buffers::SIZE {
+            ready!(self.poll_send(cx))?;
+        }
+        let taken = if gathers {
+            if self.unsent.capacity() == 0 {
+                self.unsent = buffers::take();
+            }
+            bufs.iter()
+                .for_each(|buf| self.unsent.extend_from_slice(buf));
+            len
+        } else {
+            let written = Pin::new(in_use(&mut self.channel)?).poll_write_vectored(cx, bufs);
+            ready!(retry_interrupted(written, cx))?
+        };
+        self.is_mid_write = taken < len;
+        if let Some(streams) = &mut self.streams {
+            bufs.iter().fold(taken, |left, buf| {
+                streams.note(Flow::Response, &buf[..left.min(buf.len())]);
+                left.saturating_sub(buf.len())
+            });
+        }
+        Poll::Ready(Ok(taken))
+    }
+}
+
+#[inline]
+fn in_use(channel: &mut Option<BoxChannel>) -> io::Result<&mut BoxChannel> {
+    channel.as_mut().ok_or_else(|| {
+        let problem = "the connection was closed at its server's shutdown timeout";
+        io::Error::new(ErrorKind::ConnectionAborted, problem)
+    })
+}
+
+/// HTTP shows where a request ends, so it takes a TLS peer's hang-up for EOF. An upgrade's protocol may not.
+#[inline]
+fn poll_input(
+    channel: &mut BoxChannel,
+    cx: &mut Context<'_>,
+    room: usize,
+    is_http: bool,
+    deliver: impl FnOnce(&[u8]),
+) -> Poll<io::Result<usize>> {
+    let read = buffers::poll_read(Pin::new(&mut *channel), cx, room, |bytes| {
+        deliver(bytes);
+        bytes.len()
+    });
+    match retry_interrupted(read, cx) {
+        Poll::Ready(Err(error)) if is_http && is_tls_hang_up(&error) => {
+            channel.info().note_closing(CloseReason::PeerHungUp);
+            Poll::Ready(Ok(0))
+        }
+        read => read,
+    }
+}
+
+/// The channel as hyper sees it, and after an upgrade the user.
+pub(super) struct Transport(pub(super) Arc<Shared>);
+
+impl Read for Transport {
     #[inline]
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         mut buf: ReadBufCursor<'_>,
     ) -> Poll<io::Result<()>> {
-        let this = self.get_mut();
-        if !this.opening.has_remaining() {
-            let read = this
-                .channel
-                .poll_read(cx, buf.remaining(), |bytes, activity| {
-                    let admitted = activity.stalls().map(|mut stalls| stalls.admit(bytes));
-                    let (now, later) = bytes.split_at(admitted.unwrap_or(bytes.len()));
-                    buf.put_slice(now);
-                    if !later.is_empty() {
-                        this.opening = io::Cursor::new(later.to_vec());
-                    }
-                    if let Some(streams) = &mut this.streams {
-                        streams.note_input(bytes);
-                    } else {
-                        this.may_be_pipelined = goes_on_behind_a_head(bytes);
-                    }
-                });
-            this.report_streams();
-            if read.is_pending()
-                && let Some(mut stalls) = this.channel.activity.stalls()
-            {
-                stalls.note_read_waits();
+        let shared = &*self.0;
+        // hyper asks several times in a poll, and the first time has left the waker.
+        if shared.wants_input.get() && shared.gathers() {
+            return Poll::Pending;
+        }
+        let (wire, room) = (&mut *shared.wire(), buf.remaining());
+        let mut deliver = |bytes: &[u8]| {
+            buf.put_slice(bytes);
+            match &mut wire.streams {
+                Some(streams) => streams.note(Flow::Request, bytes),
+                None if shared.phase() != Phase::Waiting => shared.has_moved.set(true),
+                None => {}
             }
-            return read;
-        }
-        let mut len = this.opening.remaining().min(buf.remaining());
-        if this.streams.is_none()
-            && let Some(mut stalls) = this.channel.activity.stalls()
-        {
-            len = stalls.admit(&this.opening.chunk()[..len]);
-        }
-        buf.put_slice(&this.opening.chunk()[..len]);
-        this.opening.advance(len);
-        if !this.opening.has_remaining() {
-            this.opening = io::Cursor::default();
+        };
+        if wire.unread.len() > room {
+            deliver(&wire.unread[..room]);
+            wire.unread.advance(room);
+        } else if !wire.unread.is_empty() {
+            deliver(&wire.unread);
+            buffers::give_back(take(&mut wire.unread));
+        } else {
+            let is_http = !shared.may_upgrade.get();
+            let read = poll_input(in_use(&mut wire.channel)?, cx, room, is_http, deliver);
+            shared.wants_input.set(read.is_pending());
+            wire.is_at_eof = ready!(read)? == 0 && room > 0;
         }
         Poll::Ready(Ok(()))
     }
 }
 
-impl<C: ServedChannel> Write for Transport<C> {
+impl Write for Transport {
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let limit = self.gathering_limit();
-        let len =
-            ready!(self.poll_output(cx, |it, cx| gathered(limit, || it.poll_write(cx, buf))))?;
-        self.note_written(&[IoSlice::new(buf)], len);
-        Poll::Ready(Ok(len))
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
     #[inline]
     fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let limit = self.gathering_limit();
-        let len = ready!(self.poll_output(cx, |it, cx| gathered(limit, || {
-            it.poll_write_vectored(cx, bufs)
-        })))?;
-        self.note_written(bufs, len);
-        Poll::Ready(Ok(len))
+        self.0.wire().poll_write(cx, bufs, self.0.gathers())
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -237,104 +361,35 @@ impl<C: ServedChannel> Write for Transport<C> {
     }
 
     #[inline]
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.has_gathered && self.channel.activity.put_flush_off() {
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.0.phase() == Phase::Flushing {
+            self.0.enter(Phase::Waiting);
+        }
+        if self.0.gathers() {
             return Poll::Ready(Ok(()));
         }
-        self.has_gathered = false;
-        // hyper flushes on every poll, and some streams refuse that once they have begun to close.
-        if !self.close_begun {
-            ready!(self.poll_output(cx, |channel, cx| channel.poll_flush(cx)))?;
-        }
-        if let Some(streams) = &mut self.streams {
-            streams.note_flushed();
-        }
-        Poll::Ready(Ok(()))
+        let mut wire = self.0.wire();
+        ready!(wire.poll_send(cx))?;
+        retry_interrupted(Pin::new(in_use(&mut wire.channel)?).poll_flush(cx), cx)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.close_begun = true;
-        let closed = ready!(self.poll_output(cx, |channel, cx| channel.poll_close(cx)));
-        // hyper has flushed, so all that a client which has left can miss is TLS's alert.
-        let has_left = self.channel.at_eof && !self.channel.activity.may_be_upgraded();
-        Poll::Ready(if has_left { Ok(()) } else { closed })
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        // The task closes the channel, once it knows how hyper has ended.
+        if self.0.gathers() {
+            return Poll::Ready(Ok(()));
+        }
+        let mut wire = self.0.wire();
+        ready!(wire.poll_send(cx))?;
+        wire.needs_flush = false;
+        retry_interrupted(Pin::new(in_use(&mut wire.channel)?).poll_close(cx), cx)
     }
 }
 
-/// Reaches the channel, here or in its [`UpgradedChannel`](super::upgrade::UpgradedChannel).
-struct ChannelOwner<C: ServedChannel> {
-    /// None once an upgrade has been offered.
-    channel: Option<C>,
-    activity: Arc<Activity>,
-    at_eof: bool,
-}
-
-impl<C: ServedChannel> ChannelOwner<C> {
+impl Drop for Transport {
     #[inline]
-    fn poll<T>(
-        &mut self,
-        who: Waiting,
-        cx: &mut Context<'_>,
-        operation: impl FnOnce(
-            Pin<&mut dyn ServedChannel>,
-            &mut Context<'_>,
-            &Activity,
-        ) -> Poll<io::Result<T>>,
-    ) -> Poll<io::Result<T>> {
-        let activity = &*self.activity;
-        let operation = |channel: &mut dyn ServedChannel, cx: &mut Context<'_>| {
-            retry_interrupted(operation(Pin::new(channel), cx, activity), cx)
-        };
-        match &mut self.channel {
-            Some(channel) if !activity.was_upgrade_offered() => operation(channel, cx),
-            channel => activity.upgraded().poll(channel.take(), who, cx, operation),
-        }
-    }
-
-    #[inline]
-    fn poll_read(
-        &mut self,
-        cx: &mut Context<'_>,
-        room: usize,
-        deliver: impl FnOnce(&[u8], &Activity),
-    ) -> Poll<io::Result<()>> {
-        let read = self.poll(Waiting::Reader, cx, |channel, cx, activity| {
-            buffers::poll_read(channel, cx, room, |bytes| {
-                deliver(bytes, activity);
-                bytes.len()
-            })
-        });
-        self.at_eof |= match ready!(read) {
-            Ok(len) => len == 0 && room > 0,
-            // A request says where it ends, so hyper can tell one that is cut short. The protocol
-            // of an upgrade may not.
-            Err(error) if is_tls_hang_up(&error) && !self.activity.may_be_upgraded() => true,
-            Err(error) => return Poll::Ready(Err(error)),
-        };
-        Poll::Ready(Ok(()))
-    }
-
-    fn take(&mut self) -> Option<Box<dyn ServedChannel>> {
-        match self.channel.take() {
-            Some(channel) => Some(Box::new(channel)),
-            None if self.activity.was_upgrade_offered() => self.activity.upgraded().take(),
-            None => None,
-        }
-    }
-}
-
-impl<C: ServedChannel> Drop for ChannelOwner<C> {
     fn drop(&mut self) {
-        // The channel is dropped before the connection hears that it has been.
-        if let Some(channel) = self.take()
-            && self.activity.is_busy()
-            && !self.activity.may_be_upgraded()
-        {
-            channel.info().note_writer_dropped();
-            channel.info().cut_short(CloseReason::Cut);
-        }
-        if self.activity.was_upgrade_offered() {
-            self.activity.upgraded().close();
+        if self.0.may_upgrade.get() {
+            self.0.release();
         }
     }
 }

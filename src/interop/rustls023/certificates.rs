@@ -5,10 +5,10 @@ use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use futures_rustls::rustls::crypto::CryptoProvider;
-use futures_rustls::rustls::pki_types::DnsName;
-use futures_rustls::rustls::server::{ClientHello, ResolvesServerCert};
-use futures_rustls::rustls::{self, sign::CertifiedKey};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::DnsName;
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 
 use super::pem;
 use crate::io_error::{invalid, invalid_data};

@@ -3,8 +3,8 @@
 use std::io;
 use std::path::Path;
 
-use futures_rustls::rustls::pki_types::pem::{Error, PemObject};
-use futures_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::pem::{Error, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::io_error::{Doing, invalid, invalid_data};
 

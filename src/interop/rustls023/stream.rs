@@ -1,32 +1,45 @@
-//! A TLS stream that loses nothing when it is dropped.
+//! A TLS stream: a [session](super::session), and the reads and writes that feed it.
 
-use std::io::{self, IoSlice};
+use std::fmt;
+use std::io::{self, ErrorKind, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
+use bytes::{Buf, BytesMut};
 use futures_io::{AsyncRead, AsyncWrite};
-use futures_rustls::rustls::CommonState;
+use rustls::CommonState;
 
-use crate::net::{Channel, ChannelInfo, gathered};
+use super::session::{Session, Side};
+use crate::io_error::tls_hang_up;
+use crate::net::{Channel, ChannelInfo, buffers, handing_over};
+
+/// The most plaintext in one record.
+const RECORD: usize = 16 * 1024;
+/// Enough for the headers and tags of the records in one read.
+const FRAMING: usize = 256;
 
 /// Either side of a TLS connection, over the stream `S`. It is a [`Channel`] if `S` is.
 ///
-/// It buffers, so `flush` it before you wait for an answer. Dropping it still delivers all that was
-/// written. Only `close` sends the close_notify alert, which tells the peer that nothing is missing.
+/// It holds no buffer while it is idle. Each write becomes its own records, and a vectored write shares
+/// them among its slices. `flush` before you wait for an answer, since records wait here if the stream
+/// is full. Dropping it still delivers them. Only `close` sends the close_notify alert, which tells the
+/// peer that nothing is missing.
 ///
-/// Reading fails with `UnexpectedEof` if the peer leaves without that alert. Many do, so between
-/// messages pipelines, `Framed` and `hyper1::serve` take that for an ordinary close.
-#[derive(Debug)]
+/// Reading fails with `UnexpectedEof` if the peer leaves without that alert. Many do, so between messages
+/// a pipeline and `hyper1::serve` take that for a close, whose reason is
+/// [`PeerHungUp`](crate::net::CloseReason::PeerHungUp).
 pub struct TlsStream<S: AsyncRead + AsyncWrite + Unpin> {
-    session: futures_rustls::TlsStream<S>,
+    pub(super) stream: S,
+    pub(super) session: Box<Session>,
     /// Whether the last write left some of its bytes with the writer.
     is_mid_write: bool,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
-    pub(super) fn new(session: impl Into<futures_rustls::TlsStream<S>>) -> Self {
+    pub(super) fn new(stream: S, side: Side) -> Self {
         Self {
-            session: session.into(),
+            stream,
+            session: Session::new(side),
             is_mid_write: false,
         }
     }
@@ -34,41 +47,79 @@ impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
     /// The stream beneath, and what the handshake has settled, such as the ALPN protocol and the
     /// peer's certificates.
     pub fn get_ref(&self) -> (&S, &CommonState) {
-        self.session.get_ref()
+        (&self.stream, self.session.state())
     }
 
-    /// The same, to change. Bytes that are read from or written to the stream itself break the session.
-    pub fn get_mut(&mut self) -> (&mut S, &mut CommonState) {
-        self.session.get_mut()
+    /// The same, with the stream to change. Bytes that are read from or written to it break the session.
+    pub fn get_mut(&mut self) -> (&mut S, &CommonState) {
+        (&mut self.stream, self.session.state())
     }
 
     /// On a server, the name that the client has asked for.
     pub fn server_name(&self) -> Option<&str> {
-        match &self.session {
-            futures_rustls::TlsStream::Server(session) => session.get_ref().1.server_name(),
-            futures_rustls::TlsStream::Client(_) => None,
-        }
+        self.session.server_name.as_deref()
     }
 
-    fn note_written(&mut self, len: usize, written: &Poll<io::Result<usize>>) {
-        self.is_mid_write = !matches!(written, Poll::Ready(Ok(count)) if *count == len);
+    /// Reads once, and returns how much of `room` the plaintext has filled.
+    fn poll_decrypt(&mut self, cx: &mut Context<'_>, room: &mut [u8]) -> Poll<io::Result<usize>> {
+        let (kept, session) = (self.session.unfinished.len(), &mut *self.session);
+        let had_unsent = !session.unsent.is_empty();
+        let filled = ready!(buffers::lend(
+            kept + room.len().max(RECORD) + FRAMING,
+            |records| {
+                let read = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut records[kept..]))?;
+                if read == 0 {
+                    return Poll::Ready(Err(tls_hang_up()));
+                }
+                records[..kept].copy_from_slice(&session.unfinished);
+                Poll::Ready(Ok(session.decrypt(&mut records[..kept + read], room)))
+            }
+        ))?;
+        // An alert, or the answer to a key update. If records were waiting, it follows their writer's.
+        if !had_unsent && !session.unsent.is_empty() {
+            let _ = Pin::new(self).poll_flush(cx);
+        }
+        Poll::Ready(Ok(filled))
+    }
+
+    /// Encrypts the start of `plain`, and returns how much that is. What the stream does not take waits.
+    fn encrypt(&mut self, cx: &mut Context<'_>, plain: &[u8]) -> io::Result<usize> {
+        let plain = &plain[..plain.len().min(buffers::SIZE)];
+        buffers::lend(usize::MAX, |room| {
+            let (taken, filled) = self.session.encrypt(plain, room)?;
+            let mut records = &room[..filled];
+            let sent = buffers::poll_write_all(&mut self.stream, cx, &mut records);
+            self.session.unsent.extend_from_slice(records);
+            match sent {
+                Poll::Ready(Err(error)) if error.kind() != ErrorKind::Interrupted => Err(error),
+                _ => Ok(taken),
+            }
+        })
+    }
+
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let unsent = &mut self.session.unsent;
+        if !unsent.is_empty() {
+            ready!(buffers::poll_write_all(&mut self.stream, cx, unsent))?;
+            *unsent = BytesMut::new();
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
-/// rustls may hold records that the socket had no room for. The connection takes them over, and
-/// sends them with its ending. After a write that was given up they stay, and it ends in a reset.
+/// The connection takes over the records that the socket had no room for, and sends them with its
+/// ending. After a write that was given up they stay, and it ends in a reset.
 impl<S: AsyncRead + AsyncWrite + Unpin> Drop for TlsStream<S> {
     fn drop(&mut self) {
-        if self.get_ref().1.wants_write() && !self.is_mid_write && !std::thread::panicking() {
-            let cx = &mut Context::from_waker(Waker::noop());
-            let _ = gathered(usize::MAX, || Pin::new(&mut self.session).poll_flush(cx));
+        if !self.session.unsent.is_empty() && !self.is_mid_write && !std::thread::panicking() {
+            let _ = handing_over(|| self.poll_send(&mut Context::from_waker(Waker::noop())));
         }
     }
 }
 
 impl<C: Channel + AsyncRead + AsyncWrite + Unpin> Channel for TlsStream<C> {
     fn info(&self) -> &ChannelInfo {
-        self.get_ref().0.info()
+        self.stream.info()
     }
 }
 
@@ -78,23 +129,32 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for TlsStream<S> {
         cx: &mut Context<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        // futures-rustls would take the count of zero for the end of the stream.
-        if buf.is_empty() {
-            return Poll::Ready(Ok(0));
+        let unread = &mut self.session.unread;
+        if !unread.is_empty() || buf.is_empty() {
+            let len = unread.len().min(buf.len());
+            unread.copy_to_slice(&mut buf[..len]);
+            if unread.is_empty() {
+                *unread = BytesMut::new();
+            }
+            return Poll::Ready(Ok(len));
         }
-        Pin::new(&mut self.session).poll_read(cx, buf)
+        while !self.session.has_peer_closed {
+            self.session.check()?;
+            if let filled @ 1.. = ready!(self.poll_decrypt(cx, buf))? {
+                return Poll::Ready(Ok(filled));
+            }
+        }
+        Poll::Ready(Ok(0))
     }
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TlsStream<S> {
     fn poll_write(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.session).poll_write(cx, buf);
-        self.note_written(buf.len(), &written);
-        written
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
 
     fn poll_write_vectored(
@@ -102,33 +162,41 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TlsStream<S> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.session).poll_write_vectored(cx, bufs);
-        self.note_written(bufs.iter().map(|buf| buf.len()).sum(), &written);
-        written
+        let len: usize = bufs.iter().map(|buf| buf.len()).sum();
+        self.is_mid_write = len > 0;
+        ready!(self.poll_send(cx))?;
+        let taken = match bufs.iter().find(|buf| !buf.is_empty()) {
+            None => 0,
+            Some(first) if first.len() >= len.min(buffers::SIZE) => self.encrypt(cx, first)?,
+            // rustls takes one slice.
+            Some(_) => {
+                let mut joined = buffers::take();
+                for buf in bufs {
+                    joined.extend_from_slice(&buf[..buf.len().min(buffers::SIZE - joined.len())]);
+                }
+                let taken = self.encrypt(cx, &joined);
+                buffers::give_back(joined);
+                taken?
+            }
+        };
+        self.is_mid_write = taken < len;
+        Poll::Ready(Ok(taken))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.session).poll_flush(cx)
+        ready!(self.poll_send(cx))?;
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.session).poll_close(cx)
+        self.session.close()?;
+        ready!(self.poll_send(cx))?;
+        Pin::new(&mut self.stream).poll_close(cx)
     }
 }
 
-/// For those who make their streams with futures-rustls itself.
-macro_rules! channels {
-    ($($stream:ty),+) => {$(
-        impl<C: Channel> Channel for $stream {
-            fn info(&self) -> &ChannelInfo {
-                self.get_ref().0.info()
-            }
-        }
-    )+};
+impl<S: AsyncRead + AsyncWrite + Unpin + fmt::Debug> fmt::Debug for TlsStream<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("TlsStream").field(&self.stream).finish()
+    }
 }
-
-channels!(
-    futures_rustls::TlsStream<C>,
-    futures_rustls::client::TlsStream<C>,
-    futures_rustls::server::TlsStream<C>
-);

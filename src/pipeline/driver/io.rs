@@ -158,6 +158,22 @@ impl<T: TransportIo> PipelineIo<T> {
         Poll::Ready(read)
     }
 
+    /// Takes the result of a read for the handlers.
+    #[inline]
+    pub(super) fn note_read(&self, read: io::Result<bool>) {
+        let is_between_frames = || self.state.with_input(|input| input.is_between_frames());
+        let has_more = match read {
+            Ok(has_more) => has_more,
+            // There, a TLS peer that leaves without saying so has cut no message short.
+            Err(error) if is_tls_hang_up(&error) && is_between_frames() => {
+                self.state.info.note_closing(CloseReason::PeerHungUp);
+                false
+            }
+            Err(error) => return self.state.fail(error),
+        };
+        self.state.with_input(|input| input.note_read(has_more));
+    }
+
     /// Deals with the input while the handlers are busy.
     fn watch_input(&mut self, cx: &mut Context<'_>) {
         self.state.with_input(|input| input.shrink());

@@ -137,8 +137,7 @@ where
             && !io.state.input_waits.get()
             && let Poll::Ready(read) = io.poll_read(cx)
         {
-            let noted = io.state.with_input(|input| input.note_read(read));
-            noted.unwrap_or_else(|error| io.state.fail(error));
+            io.note_read(read);
             io.state.input_waits.set(true);
         }
         let (state, has_turn) = (&io.state, !budget::has_refused());

@@ -1,0 +1,186 @@
+//! Serving HTTP/1.
+//!
+//! hyper holds two buffers of 8 KiB for a connection. So its connection is built when a request's first
+//! byte arrives, and is taken apart again when the client is quiet.
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use hyper::rt;
+
+use super::connection::{Awaited, Connection, left_in_mid_request, to_io_error};
+use super::service::ConnectionService;
+use super::service::sealed::Servable;
+use super::transport::{Phase, Shared, Transport};
+use crate::event_loop::clock::after;
+use crate::time;
+
+/// A client that comes back within this time is busy, and keeps hyper's connection until it is quiet for
+/// as long. Any other loses it at once, so that a crowd of new clients never holds all those buffers.
+const QUIET: Duration = Duration::from_millis(100);
+
+/// What the connection waits for while hyper has it.
+#[derive(Clone, Copy, PartialEq)]
+enum Wait {
+    Client(Awaited),
+    Body,
+    /// For the service, or for room in the channel, which has its own deadline.
+    Server,
+}
+
+impl Connection {
+    pub(super) async fn http1<S: Servable>(
+        &mut self,
+        mut service: ConnectionService<S>,
+    ) -> io::Result<()> {
+        let mut is_busy = false;
+        while let Some(rested) = Box::pin(self.until_quiet(service, is_busy)).await? {
+            service = rested;
+            let has_input = !self.shared.wire().unread.is_empty();
+            if !has_input && !poll_fn(|cx| self.poll_input(cx, Awaited::NextRequest)).await? {
+                break;
+            }
+            let now = time::now();
+            (is_busy, self.since) = (now - self.since < QUIET, now);
+        }
+        Ok(())
+    }
+
+    /// Has hyper serve requests. Gives the service back, unless the connection is over.
+    async fn until_quiet<S: Servable>(
+        &mut self,
+        service: ConnectionService<S>,
+        is_busy: bool,
+    ) -> io::Result<Option<ConnectionService<S>>> {
+        self.shared.has_served.set(false);
+        self.shared.has_moved.set(false);
+        let timer = HeadTimer(self.shared.clone(), self.since);
+        let mut hyper = (self.shared.settings.http1.clone().timer(timer))
+            .serve_connection(Transport(self.shared.clone()), service)
+            .with_upgrades();
+        let mut wait = Wait::Client(Awaited::RestOfHead);
+        let is_quiet = poll_fn(|cx| {
+            self.look_for_drain(cx);
+            self.look_at_age();
+            match self.shared.poll_hyper(|| Pin::new(&mut hyper).poll(cx)) {
+                Poll::Ready(ended) => Poll::Ready(ended.map(|()| false).map_err(to_io_error)),
+                Poll::Pending => self.poll_wait(cx, &mut wait, is_busy),
+            }
+        })
+        .await;
+
+        // There are no parts after an upgrade.
+        let Some(parts) = hyper.into_parts() else {
+            return is_quiet.map(|_| None);
+        };
+        self.shared.may_upgrade.set(false);
+        if !parts.read_buf.is_empty() {
+            let unread = &mut self.shared.wire().unread;
+            *unread = BytesMut::from_iter([&parts.read_buf[..], unread].concat());
+        }
+        Ok(is_quiet?.then_some(parts.service))
+    }
+
+    /// Sends what hyper has written, and keeps the deadline of what it waits for. Gives true once hyper's
+    /// connection can be taken apart, and false if the connection is to close.
+    #[inline]
+    fn poll_wait(
+        &mut self,
+        cx: &mut Context<'_>,
+        wait: &mut Wait,
+        is_busy: bool,
+    ) -> Poll<io::Result<bool>> {
+        let (shared, mut wire) = (&*self.shared, self.shared.wire());
+        let is_sent = wire.poll_flush(cx)?.is_ready() && !wire.is_mid_write;
+        let now_for = match shared.phase() {
+            Phase::Waiting | Phase::Flushing if !is_sent => Wait::Server,
+            Phase::Waiting if shared.has_served.get() => Wait::Client(Awaited::NextRequest),
+            Phase::Waiting | Phase::Flushing => Wait::Client(Awaited::RestOfHead),
+            // hyper is told to allow a half-close, so that in a request it reads only for the body.
+            _ if shared.wants_input.get() => Wait::Body,
+            // So a client that leaves while the service works is looked for here.
+            Phase::Responding if !shared.settings.half_close && wire.unread.is_empty() => {
+                match wire.poll_read_ahead(cx)? {
+                    Poll::Ready(0) => return Poll::Ready(Err(left_in_mid_request())),
+                    _ => Wait::Server,
+                }
+            }
+            _ => Wait::Server,
+        };
+        drop(wire);
+        // The bytes of a head do not count as movement, or it could trickle for ever.
+        let has_moved = shared.has_moved.take() && now_for != Wait::Client(Awaited::RestOfHead);
+        if std::mem::replace(wait, now_for) != now_for || has_moved {
+            self.since = time::now();
+        }
+        match now_for {
+            Wait::Server => Poll::Pending,
+            Wait::Body => {
+                let timeout = shared.settings.body_timeout;
+                ready!(self.poll_timer(cx, after(self.since, timeout)));
+                Poll::Ready(Err(
+                    self.give_up("sent nothing of a request's body", timeout)
+                ))
+            }
+            Wait::Client(Awaited::RestOfHead) => self
+                .poll_client_timeout(cx, Awaited::RestOfHead)
+                .map_ok(|()| false),
+            Wait::Client(Awaited::NextRequest) if !is_busy => Poll::Ready(Ok(true)),
+            Wait::Client(Awaited::NextRequest) => {
+                let deadline = self
+                    .client_deadline(Awaited::NextRequest)
+                    .min(self.since + QUIET);
+                self.poll_timer(cx, deadline).map(|()| Ok(true))
+            }
+        }
+    }
+}
+
+/// hyper sets its timer when it begins to wait for a head, which is its only sign that a request and its
+/// response are both over. This timer reports that, and never fires.
+struct HeadTimer(Arc<Shared>, Instant);
+
+impl HeadTimer {
+    #[inline]
+    fn report(&self) {
+        self.0.may_upgrade.set(false);
+        self.0.enter(Phase::Flushing);
+    }
+}
+
+impl rt::Timer for HeadTimer {
+    fn sleep(&self, _: Duration) -> Pin<Box<dyn rt::Sleep>> {
+        self.report();
+        Box::pin(Never)
+    }
+
+    fn sleep_until(&self, _: Instant) -> Pin<Box<dyn rt::Sleep>> {
+        self.sleep(Duration::MAX)
+    }
+
+    fn reset(&self, _: &mut Pin<Box<dyn rt::Sleep>>, _: Instant) {
+        self.report();
+    }
+
+    /// Any time will do, and saves reading the clock.
+    fn now(&self) -> Instant {
+        self.1
+    }
+}
+
+struct Never;
+
+impl Future for Never {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<()> {
+        Poll::Pending
+    }
+}
+
+impl rt::Sleep for Never {}
