@@ -173,6 +173,7 @@ pub struct Runner {
     tokio_task: Option<TaskInfo>,
     keeps_descriptor_limit: bool,
     leaving_delay: Duration,
+    shutdown_pace: Duration,
 }
 
 impl Runner {
@@ -218,6 +219,13 @@ impl Runner {
     /// on top of the shutdown's timeouts.
     pub fn leaving_delay(mut self, delay: Duration) -> Self {
         self.leaving_delay = delay;
+        self
+    }
+
+    /// Sets the [`shutdown_pace`](crate::GroupBuilder::shutdown_pace) of the workers that the runner makes.
+    /// Workers that you [give it](Self::workers) keep their own.
+    pub fn shutdown_pace(mut self, pace: Duration) -> Self {
+        self.shutdown_pace = pace;
         self
     }
 
@@ -312,6 +320,7 @@ impl Runner {
         };
         let boss = builder().name("boss").size(1);
         let workers = builder().name("worker").tokio_task(self.tokio_task.clone());
+        let workers = workers.shutdown_pace(self.shutdown_pace);
         let boss = self.boss.map_or_else(|| boss.build(), Ok)?;
         let workers = self.workers.map_or_else(|| workers.build(), Ok)?;
         let groups = Groups {

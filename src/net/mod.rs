@@ -12,7 +12,7 @@
 //!
 //! | The channel is dropped | The peer gets |
 //! | --- | --- |
-//! | In the ordinary way | Every byte and then EOF, even if input was left unread |
+//! | In the ordinary way | Every byte and then EOF, even if input was left unread. If nothing was written, unread input brings a reset. |
 //! | By a server's handler that returns an error, and had not closed it | Every byte, and then a reset |
 //! | In a panic, with a task that is aborted or outlasts a shutdown, or while a write is unfinished | A reset |
 //! | After [`abort`](ChannelInfo::abort) or a [stall](ChannelInfo::set_write_stall_timeout) | A reset |

@@ -81,3 +81,13 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 pub fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("LOOPGROUP_TEST_SEEDS").map_or(100, |count| count.parse().unwrap())
 }
+
+/// A property test's settings, with the same cases on every run.
+pub fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

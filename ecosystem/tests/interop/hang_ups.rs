@@ -14,7 +14,7 @@ use hyper::{Request, Response};
 use loopgroup::codec::LinesCodec;
 use loopgroup::interop::hyper1::{Io, serve};
 use loopgroup::interop::rustls023::TlsStream;
-use loopgroup::net::{Channel, TcpChannel};
+use loopgroup::net::{Channel, CloseReason, TcpChannel};
 use loopgroup::pipeline::{Framed, Pipeline};
 use loopgroup::task::spawn_local;
 use loopgroup::time;
@@ -49,10 +49,12 @@ fn http_takes_a_hang_up_between_requests_for_a_close() {
         let greeting = [PREFACE, &[0, 0, 0, 4, 0, 0, 0, 0, 0]].concat();
         for (input, reply) in [(&b""[..], ""), (GET, "hello"), (&greeting, "")] {
             let (mut client, server) = session(input).await;
+            let info = server.info().clone();
             let served = spawn_local(serve(server, hello()));
             read_through(&mut client, reply).await;
             hang_up(&mut client).await;
             served.await.unwrap().unwrap();
+            assert_eq!(info.close_reason(), Some(CloseReason::PeerHungUp));
         }
     });
 }
@@ -131,6 +133,7 @@ fn a_pipeline_minds_a_hang_up_only_in_mid_message() {
             ("one\ntw", Err(ErrorKind::UnexpectedEof)),
         ] {
             let (mut client, server) = session(input.as_bytes()).await;
+            let info = server.info().clone();
             let lines = Pipeline::new(server).codec(LinesCodec::new(80));
             let served = spawn_local(lines.run(async |line, ctx| ctx.write(line).await));
             read_through(&mut client, "one\n").await;
@@ -139,21 +142,22 @@ fn a_pipeline_minds_a_hang_up_only_in_mid_message() {
                 served.await.unwrap().map_err(|error| error.kind()),
                 expected
             );
+            assert_eq!(info.close_reason() == Some(CloseReason::PeerHungUp), expected.is_ok());
         }
     });
 }
 
 #[test]
-fn framed_minds_a_hang_up_only_in_mid_message() {
+fn framed_never_takes_a_hang_up_for_the_end() {
     run(async {
-        for (input, expected) in [("one\n", None), ("one\ntw", Some(ErrorKind::UnexpectedEof))] {
+        for input in ["one\n", "one\ntw"] {
             let (mut client, server) = session(input.as_bytes()).await;
             hang_up(&mut client).await;
             let mut lines = Framed::new(server, LinesCodec::new(80));
             assert_eq!(lines.next().await.unwrap().unwrap(), "one");
             assert_eq!(
                 lines.next().await.map(|it| it.unwrap_err().kind()),
-                expected
+                Some(ErrorKind::UnexpectedEof)
             );
         }
     });

@@ -118,7 +118,7 @@ fn a_client_that_never_finishes_a_request_is_sent_away() {
 }
 
 #[test]
-fn the_header_timeout_spares_a_slow_response_and_then_starts_again() {
+fn the_idle_timeout_spares_a_slow_response_and_then_starts_again() {
     loopgroup::block_on(async {
         let (mut client, channel) = UnixChannel::pair().unwrap();
         client.write_all(&greeting_and_get()).await.unwrap();
@@ -128,7 +128,7 @@ fn the_header_timeout_spares_a_slow_response_and_then_starts_again() {
         serve(channel, Router::new().route("/", slow))
             .await
             .unwrap();
-        assert_eq!((time::now() - start).as_secs(), 130);
+        assert_eq!((time::now() - start).as_secs(), 175);
         assert_eq!(next_frame(&mut client, DATA).await, b"late");
     });
 }
@@ -247,7 +247,7 @@ fn a_protocol_error_does_not_cost_the_client_an_earlier_response_or_the_goaway()
 }
 
 #[test]
-fn a_quiet_tunnel_outlasts_the_header_timeout() {
+fn a_quiet_tunnel_outlasts_the_timeouts() {
     async fn tunnel(request: Request<Incoming>) -> Result<Response<String>, Infallible> {
         spawn_local(async move {
             let mut upgraded = Io::new(hyper::upgrade::on(request).await.unwrap());
@@ -294,6 +294,31 @@ fn hypers_settings_reach_the_client() {
     });
 }
 
+#[test]
+fn an_extended_connect_opens_a_tunnel_with_no_settings() {
+    async fn echo(request: Request<Incoming>) -> Result<Response<String>, Infallible> {
+        let protocol = request.extensions().get::<hyper::ext::Protocol>();
+        assert_eq!(protocol.unwrap().as_str(), "websocket");
+        spawn_local(async move {
+            let (input, mut output) = Io::new(hyper::upgrade::on(request).await.unwrap()).split();
+            futures::io::copy(input, &mut output).await
+        });
+        Ok(Response::default())
+    }
+    const ENABLE_CONNECT_PROTOCOL: [u8; 6] = [0, 8, 0, 0, 0, 1];
+    const CONNECT: &[u8] = b"\x02\x07CONNECT\x86\x84\x01\x01a\x00\x09:protocol\x09websocket";
+    run(async {
+        let (mut client, channel) = pair().await;
+        spawn_local(serve(channel, service_fn(echo)));
+        client.write_all(&greeting()).await.unwrap();
+        let settings = next_frame(&mut client, SETTINGS).await;
+        assert!(settings.chunks(6).any(|it| it == ENABLE_CONNECT_PROTOCOL));
+        let frames = [frame(HEADERS, END_HEADERS, 1, CONNECT), frame(DATA, 0, 1, b"hi")];
+        client.write_all(&frames.concat()).await.unwrap();
+        assert_eq!(next_frame(&mut client, DATA).await, b"hi");
+    });
+}
+
 /// A client whose request has been answered, while a task reads its body after `delay`.
 async fn answered_upload(delay: Duration) -> (UnixChannel, async_channel::Receiver<Option<usize>>) {
     let (mut client, channel) = UnixChannel::pair().unwrap();
@@ -315,11 +340,11 @@ async fn answered_upload(delay: Duration) -> (UnixChannel, async_channel::Receiv
 }
 
 #[test]
-fn the_header_timeout_spares_an_upload_that_outlasts_its_response() {
+fn the_idle_timeout_spares_an_upload_that_outlasts_its_response() {
     loopgroup::block_on(async {
         time::pause();
         let (mut client, received) = answered_upload(Duration::ZERO).await;
-        for (pause, flags) in [(20, 0), (20, 0), (100, END_STREAM)] {
+        for (pause, flags) in [(50, 0), (50, 0), (50, END_STREAM)] {
             time::sleep(Duration::from_secs(pause)).await;
             let part = frame(DATA, flags, 1, b"part");
             client.write_all(&part).await.unwrap();
@@ -327,7 +352,7 @@ fn the_header_timeout_spares_an_upload_that_outlasts_its_response() {
         assert_eq!(received.recv().await.unwrap(), Some(12));
         let ended = time::now();
         next_frame(&mut client, GOAWAY).await;
-        assert_eq!((time::now() - ended).as_secs(), 30);
+        assert_eq!((time::now() - ended).as_secs(), 75);
     });
 }
 
@@ -364,7 +389,7 @@ fn streams_that_end_early_leave_the_connection_idle() {
                 .await
                 .unwrap();
             let empty = service_fn(async |_| Ok::<_, Infallible>(Response::<String>::default()));
-            let served = time::timeout(Duration::from_secs(31), serve(channel, empty)).await;
+            let served = time::timeout(Duration::from_secs(76), serve(channel, empty)).await;
             assert!(matches!(served, Ok(Ok(()))), "{what}: {served:?}");
         }
     });
@@ -377,7 +402,7 @@ fn a_client_cannot_stay_by_leaving_answers_to_pings_unread() {
         time::pause();
         let pings = [greeting(), frame(PING, 0, 0, &[0; 8]).repeat(100_000)].concat();
         spawn_local(async move { client.write_all(&pings).await });
-        let served = time::timeout(Duration::from_secs(60), serve(channel, hello())).await;
+        let served = time::timeout(Duration::from_secs(100), serve(channel, hello())).await;
         assert!(served.is_ok());
     });
 }
@@ -432,14 +457,18 @@ fn a_panic_in_a_stream_is_logged_with_the_peer_and_spares_the_connection() {
             let (client, channel) = pair().await;
             let peer = client.local_addr().unwrap().to_string();
             let faulty = get(async || -> String { panic!("out of cheese") });
-            spawn_local(serve(channel, hello().route("/panic", faulty)));
+            let app = hello().route("/panic", faulty);
+            let service = service_fn(move |request: Request<Incoming>| {
+                assert!(request.uri().path() != "/in-call", "out of cheese");
+                tower::ServiceExt::oneshot(app.clone(), request)
+            });
+            spawn_local(serve(channel, service));
             let mut sender = http2_client(client).await;
-            sender.send_request(request("/panic")).await.unwrap_err();
-            let line = lines.recv().await.unwrap();
-            assert!(
-                line.contains(&peer) && line.contains("out of cheese"),
-                "{line}"
-            );
+            for path in ["/panic", "/in-call"] {
+                sender.send_request(request(path)).await.unwrap_err();
+                let line = lines.recv().await.unwrap();
+                assert!(line.contains(&peer) && line.contains("out of cheese"), "{line}");
+            }
             let response = sender.send_request(request("/")).await.unwrap();
             assert_eq!(text(response).await, "hello");
         });

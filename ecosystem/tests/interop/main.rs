@@ -29,6 +29,8 @@ mod seeded;
 mod slow_clients;
 mod stacks;
 mod tls;
+#[cfg(unix)]
+mod tls_records;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
 mod tokio_crates;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]

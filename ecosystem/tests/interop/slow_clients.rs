@@ -20,7 +20,7 @@ const LIMIT: Duration = Duration::from_secs(10);
 const LONG: Duration = Duration::from_secs(100);
 
 fn strict() -> Http {
-    (Http::new().header_timeout(NEVER))
+    (Http::new().header_timeout(NEVER).idle_timeout(NEVER))
         .body_timeout(LIMIT)
         .write_stall_timeout(LIMIT)
 }
@@ -92,12 +92,6 @@ fn an_http1_body_that_stalls_is_cut_wherever_it_stops() {
     ] {
         assert_is_cut(served(strict(), opening), "request's body", |_| {});
     }
-    // Framing that trickles is no body.
-    for opening in [format!("{CHUNKED}1;"), format!("{CHUNKED}0\r\ntrailer: ")] {
-        assert_is_cut(served(strict(), opening), "request's body", |it| {
-            it.push("x")
-        });
-    }
 }
 
 #[test]
@@ -125,10 +119,31 @@ fn an_http1_body_that_moves_a_slow_service_and_an_idle_connection_are_spared() {
 }
 
 #[test]
-fn without_the_timeouts_a_stall_is_waited_for() {
-    let mut channel = served(Http::new(), SIZED);
-    channel.advance(LONG);
-    assert!(!channel.is_closed());
+fn by_default_a_body_may_stall_for_60_s_in_either_version() {
+    for (http, is_cut) in [(Http::new(), true), (Http::new().body_timeout(Duration::MAX), false)] {
+        let mut new = http2(http.clone(), 65_535);
+        new.push(head(1, "/", false));
+        for mut channel in [served(http, SIZED), new] {
+            channel.advance(Duration::from_secs(59));
+            assert!(!channel.is_closed());
+            channel.advance(Duration::from_secs(17));
+            assert_eq!(channel.is_aborted(), is_cut);
+        }
+    }
+}
+
+#[test]
+fn an_answered_http2_stream_may_be_silent_only_if_it_is_grpc() {
+    for (kind, is_cut) in [("application/grpc+proto", false), ("text/plain", true)] {
+        let echo = move |request: Request<Incoming>| async move {
+            Response::builder().header("content-type", kind).body(request.into_body())
+        };
+        let serve = async move |stream| strict().serve(stream, service_fn(echo)).await;
+        let mut channel = TestChannel::new(serve).unwrap();
+        channel.push([PREFACE, &frame(SETTINGS, 0, 0, &[]), &head(1, "/", false)].concat());
+        channel.advance(LONG);
+        assert_eq!(channel.is_aborted(), is_cut);
+    }
 }
 
 // HTTP/2, frame by frame.

@@ -1,4 +1,4 @@
-//! TLS through futures-rustls.
+//! TLS: sessions, handshakes and their errors.
 
 use std::io::ErrorKind;
 
@@ -28,6 +28,9 @@ fn a_session_carries_bytes_and_keeps_the_channels_identity() {
         let (mut client, mut server) = (client.unwrap(), server.unwrap());
         assert_eq!((client.info().id(), server.info().id()), ids);
         assert_eq!(client.get_ref().1.alpn_protocol(), Some(&b"b"[..]));
+        assert_eq!((client.server_name(), server.server_name()), (None, Some("localhost")));
+        // That has no effect on the stream.
+        assert_eq!(server.read(&mut []).await.unwrap(), 0);
 
         let (sent, mut received) = (payload(1 << 20), Vec::new());
         let send = async {
@@ -97,6 +100,36 @@ fn unfinished_handshakes_hold_up_neither_other_clients_nor_a_drain() {
             b""
         );
         assert!(server.shutdown_gracefully().await.is_clean());
+    });
+}
+
+#[test]
+fn a_handshake_that_has_begun_is_finished_in_a_drain() {
+    run(async {
+        let (group, identity) = (patient_group(), Identity::new());
+        let (tls, (begun, has_begun)) = (identity.acceptor(), async_channel::bounded(1));
+        let server = listen(&group, async move |channel| {
+            begun.send(()).await.unwrap();
+            loopgroup::shutting_down().await;
+            // The moment that the client has cannot run out, however slow the machine is.
+            loopgroup::time::pause();
+            let _holds_the_clock = loopgroup::task::spawn_local(async {
+                loop {
+                    loopgroup::task::yield_now().await;
+                }
+            });
+            let accepted = tls.accept(channel).await;
+            _holds_the_clock.abort();
+            loopgroup::time::resume();
+            accepted?.write_all(b"served").await
+        })
+        .await;
+        let channel = dial(server.local_addr(), b"").await;
+        has_begun.recv().await.unwrap();
+        let drain = server.shutdown_gracefully();
+        let mut client = identity.connector().connect("localhost", channel).await.unwrap();
+        read_through(&mut client, "served").await;
+        assert!(drain.await.is_clean());
     });
 }
 

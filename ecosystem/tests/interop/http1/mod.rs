@@ -1,5 +1,6 @@
 //! Serving HTTP/1, and what happens before the version is known.
 
+mod keep_alive;
 mod timeouts;
 
 use std::cell::Cell;
@@ -234,7 +235,7 @@ fn a_last_response_survives_input_that_nobody_reads() {
 fn a_future_that_serves_http1_is_small() {
     run(async {
         let size = size_of_val(&serve(pair().await.0, hello()));
-        assert!(size <= 2048, "{size} bytes");
+        assert!(size <= 512, "{size} bytes");
     });
 }
 
@@ -306,9 +307,6 @@ fn each_way_to_fail_has_its_kind_of_error() {
     });
 }
 
-#[cfg(unix)]
-#[cfg(target_os = "linux")]
-#[cfg(unix)]
 #[test]
 fn a_half_close_drops_the_request_unless_it_is_allowed() {
     run(async {
@@ -339,17 +337,14 @@ fn dropping_the_future_leaves_an_upgraded_connection_open() {
     });
 }
 
-#[cfg(target_os = "linux")]
 #[test]
-fn axums_connect_info_comes_from_a_layer() {
+fn axums_connect_info_needs_no_layer() {
     use axum::extract::ConnectInfo;
-    use tower::Layer;
 
     run(async {
         let (mut client, channel) = pair().await;
         let peer = async |ConnectInfo(peer): ConnectInfo<std::net::SocketAddr>| format!("{peer}!");
         let app = Router::new().route("/", get(peer));
-        let app = axum::Extension(ConnectInfo(channel.peer_addr())).layer(app);
         spawn_local(serve(channel, app));
         client.write_all(GET).await.unwrap();
         let expected = format!("\r\n{}!", client.local_addr().unwrap());

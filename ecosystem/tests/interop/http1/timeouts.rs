@@ -23,40 +23,41 @@ fn a_client_that_never_finishes_its_first_request_times_out() {
 }
 
 #[test]
-fn the_header_timeout_is_30_s_from_the_start_however_the_bytes_trickle() {
+fn a_head_has_30_s_from_its_first_byte_however_the_rest_trickles() {
     loopgroup::block_on(async {
-        let (mut client, channel) = pair().await;
+        let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
         time::pause();
         let start = time::now();
         let served = spawn_local(serve(channel, hello()));
-        time::sleep(Duration::from_secs(20)).await;
-        client.write_all(b"GET / HT").await.unwrap();
+        for part in ["GET ", "/ HT"] {
+            time::sleep(Duration::from_secs(20)).await;
+            client.write_all(part.as_bytes()).await.unwrap();
+        }
         let error = served.await.unwrap().unwrap_err();
         assert_eq!(
             error.to_string(),
             "the client sent no complete request head within 30s"
         );
-        assert_eq!((time::now() - start).as_secs(), 30);
+        assert_eq!((time::now() - start).as_secs(), 50);
     });
 }
 
 #[test]
-fn the_header_timeout_spares_a_slow_response_and_then_starts_again() {
+fn the_timeouts_spare_a_slow_response_and_then_start_again() {
     loopgroup::block_on(async {
-        for next in [&b""[..], b"GET / HTTP/1.1\r\nhost"] {
+        for (next, expected) in [
+            (&b""[..], (Ok(()), 175)),
+            (b"GET / HTTP/1.1\r\nhost", (Err(ErrorKind::TimedOut), 130)),
+        ] {
             let (mut client, channel) = pair().await;
             client.write_all(&[GET, next].concat()).await.unwrap();
             channel.peek(&mut [0]).await.unwrap();
             time::pause();
             let start = time::now();
             let slow = get(async || time::sleep(Duration::from_secs(100)).await);
-            let error = serve(channel, Router::new().route("/", slow))
-                .await
-                .unwrap_err();
-            assert_eq!(
-                (error.kind(), (time::now() - start).as_secs()),
-                (ErrorKind::TimedOut, 130)
-            );
+            let served = serve(channel, Router::new().route("/", slow)).await;
+            let seconds = (time::now() - start).as_secs();
+            assert_eq!((served.map_err(|it| it.kind()), seconds), expected);
             assert!(read_rest(client).await.starts_with(b"HTTP/1.1 200"));
             time::resume();
         }
@@ -92,7 +93,7 @@ fn the_timer_resets_a_sleep_in_place() {
 }
 
 #[test]
-fn the_header_timeout_spares_a_response_that_began_before_its_request_ended() {
+fn the_timeouts_spare_a_response_that_began_before_its_request_ended() {
     const SIZE: usize = 4 << 20;
     loopgroup::block_on(async {
         let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
@@ -116,13 +117,14 @@ fn the_header_timeout_spares_a_response_that_began_before_its_request_ended() {
 }
 
 #[test]
-fn the_header_timeout_spares_a_client_that_is_still_taking_its_response() {
+fn the_idle_timeout_spares_a_client_that_is_still_taking_its_response() {
     const SIZE: usize = 150_000;
     loopgroup::block_on(async {
         let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
         time::pause();
         let app = hello().route("/big", get(async || payload(SIZE)));
-        spawn_local(serve(channel, app));
+        let http = Http::new().idle_timeout(Duration::from_secs(30));
+        spawn_local(http.serve(channel, app));
         client
             .write_all(b"GET /big HTTP/1.1\r\n\r\n")
             .await
@@ -138,25 +140,17 @@ fn the_header_timeout_spares_a_client_that_is_still_taking_its_response() {
 }
 
 #[test]
-fn hypers_own_header_timeout_applies_between_requests() {
-    loopgroup::block_on(async {
-        time::pause();
-        for (seconds, ends_at) in [(Some(5), 5), (Some(90), 90), (None, 3600)] {
-            let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
-            let timeout = seconds.map(Duration::from_secs);
-            let http = Http::new().http1(|hyper| hyper.header_read_timeout(timeout));
-            let (start, served) = (time::now(), spawn_local(http.serve(channel, hello())));
-            client.write_all(GET).await.unwrap();
-            read_through(&mut client, "hello").await;
-            let _ = time::timeout(NEVER, served).await;
-            assert_eq!((time::now() - start).as_secs(), ends_at);
-        }
-    });
+fn hypers_own_header_timeout_is_refused_with_what_to_set_instead() {
+    for timeout in [Some(Duration::from_secs(30)), None] {
+        let set = || Http::new().http1(|hyper| hyper.header_read_timeout(timeout));
+        let payload = std::panic::catch_unwind(set).unwrap_err();
+        assert!(payload.downcast_ref::<&str>().unwrap().contains("Http::idle_timeout"));
+    }
 }
 
 #[test]
-fn a_response_survives_the_header_timeout_and_input_after_it() {
-    // An offer to upgrade changes where the channel is kept.
+fn a_response_survives_the_idle_timeout_and_input_after_it() {
+    // The answer to an offer to upgrade is not gathered.
     for request in [GET, UPGRADE] {
         loopgroup::block_on(async {
             let listener = loopgroup::net::TcpListener::bind("127.0.0.1:0")
@@ -165,7 +159,7 @@ fn a_response_survives_the_header_timeout_and_input_after_it() {
             let mut client = dial_narrowly(listener.local_addr().unwrap(), request).await;
             let channel = listener.accept().await.unwrap().0;
             let app = Router::new().route("/", get(async || payload(30_000)));
-            let http = Http::new().header_timeout(Duration::from_secs(5));
+            let http = Http::new().idle_timeout(Duration::from_secs(5));
             let served = spawn_local(http.serve(channel, app));
             read_through(&mut client, "\r\n\r\n").await;
             time::pause();
@@ -173,10 +167,7 @@ fn a_response_survives_the_header_timeout_and_input_after_it() {
             time::resume();
             client.write_all(GET).await.unwrap();
             assert!(read_rest(client).await == payload(30_000));
-            assert_eq!(
-                served.await.unwrap().unwrap_err().kind(),
-                ErrorKind::TimedOut
-            );
+            served.await.unwrap().unwrap();
         });
     }
 }
