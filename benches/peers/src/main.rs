@@ -48,12 +48,7 @@ fn compare(options: &Options) -> io::Result<()> {
         })?;
     }
     let machine = &Machine::claim()?;
-    roster::build(
-        options
-            .rows
-            .iter()
-            .flat_map(|row| row.contestants.iter().copied()),
-    )?;
+    roster::build(&options.rows)?;
     let conditions = &conditions(options, machine);
     contestant::pin(&[machine.load_cpu()])?;
 

@@ -11,10 +11,10 @@ use crate::rows::{self, Method, Row};
 const USAGE: &str = "\
 Measures loopgroup side by side with other runtimes.
 
-  --rows A,B       rows to run (default: all); `network` stands for every row measured in slices,
-                   and a stem such as `timers` for every `timers-*`
+  --rows A,B       rows to run (default: all); `network` stands for the rows measured in slices, `web`
+                   for those of axum and TLS, and a stem such as `timers` for every `timers-*`
   --runtimes A,B   runtimes to run beside loopgroup (default: all)
-  --baseline PATH  another build of `on-loopgroup`, to run in every row
+  --baseline PATH  another build of `on-loopgroup`, to run in every row but the web's
   --rounds N       rounds for each contestant (default: 9)
   --seconds S      each contestant's time in a round (default: 0.25)
   --rate N         messages a second in the `latency` row (default: 30000)
@@ -75,7 +75,13 @@ impl Options {
             if !contestants.contains(&LOOPGROUP) {
                 contestants.insert(0, LOOPGROUP);
             }
-            contestants.extend(options.baseline.as_ref().map(|_| BASELINE));
+            contestants.extend(
+                options
+                    .baseline
+                    .as_ref()
+                    .filter(|_| !row.is_web)
+                    .map(|_| BASELINE),
+            );
             if matches!(row.method, Method::Sliced(_)) {
                 // As far from the first copy as the rotation allows, so as not to flatter the method.
                 contestants.insert(contestants.len().div_ceil(2), TWIN);
@@ -87,7 +93,8 @@ impl Options {
     fn keep_rows(&mut self, list: &str) -> Result<(), String> {
         let all = rows::all();
         let is = |row: &Row, name: &str| match name {
-            "network" => matches!(row.method, Method::Sliced(_)),
+            "network" => matches!(row.method, Method::Sliced(_)) && !row.is_web,
+            "web" => row.is_web,
             _ if all.iter().any(|row| row.name == name) => row.name == name,
             _ => row.name.starts_with(&format!("{name}-")),
         };

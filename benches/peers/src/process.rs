@@ -99,11 +99,20 @@ impl Process {
 
     /// The number that only the contestant knows: allocations in Rust, live heap bytes in Java.
     pub fn ask(&mut self) -> io::Result<f64> {
+        self.answer("\n")
+    }
+
+    /// The bytes that a Rust contestant has allocated and not freed.
+    pub fn heap_bytes(&mut self) -> io::Result<f64> {
+        self.answer("heap\n")
+    }
+
+    fn answer(&mut self, question: &str) -> io::Result<f64> {
         self.child
             .stdin
             .as_mut()
             .expect("open until `finish`")
-            .write_all(b"\n")?;
+            .write_all(question.as_bytes())?;
         number(&self.next_line(PATIENCE)?)
     }
 

@@ -120,10 +120,13 @@ impl<'a> Race<'a> {
                 Ok(self.load(server, traffic, duration * traffic.lengthening())?)
             }
             Method::Workload => Ok(self.start(who, &[])?.figures(duration)?),
-            Method::IdleMemory => Ok(traffic::idle_memory(
+            Method::IdleMemory(protocol) => Ok(traffic::idle_memory(
                 &mut self.start(who, &[])?,
+                protocol,
                 who == NETTY,
             )?),
+            Method::Bursts => Ok(traffic::bursts(&mut self.start(who, &[])?)?),
+            Method::Storm => Ok(traffic::storm(&self.start(who, &[])?)?),
             Method::Count(counter) => {
                 Ok(vec![counter.per_echo(who, |tool| self.start(who, tool))?])
             }
@@ -163,8 +166,14 @@ impl<'a> Race<'a> {
         if !who.variant.is_empty() {
             order.variant = who.variant.to_owned();
         }
+        if self.row.is_web {
+            // The server needs the certificate that comes with it.
+            crate::load::client_config();
+        }
         let baseline = self.options.baseline.as_deref();
-        let program = who.command_line(baseline).map_err(Absence::Skipped)?;
+        let program = who
+            .command_line(self.row.is_web, baseline)
+            .map_err(Absence::Skipped)?;
         let command_line = [tool, &program, &order.to_args()].concat();
         Process::start(&command_line, who.backend, &self.server_cpus()).map_err(Absence::Skipped)
     }

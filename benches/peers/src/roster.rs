@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
+use crate::rows::Row;
+
 /// One runtime, set up in one way.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Contestant {
@@ -34,6 +36,7 @@ pub const BASELINE: Contestant = usual("baseline", "on-loopgroup");
 pub const TOKIO: Contestant = usual("tokio", "on-tokio");
 pub const TOKIO_SEND: Contestant = TOKIO.variant("tokio, Framed", "send");
 pub const TOKIO_RAW: Contestant = TOKIO.variant("tokio, raw echo", "raw");
+pub const TOKIO_FLUSH: Contestant = TOKIO.variant("tokio, pipeline_flush", "flush");
 pub const TOKIO_MT: Contestant = usual("tokio-mt", "on-tokio").variant("tokio, multi-thread", "mt");
 pub const SMOL: Contestant = usual("smol", "on-smol");
 pub const MONOIO: Contestant = usual("monoio", "on-monoio");
@@ -87,13 +90,18 @@ impl Contestant {
         [FLOOR.program, URING_FLOOR.program].contains(&self.program)
     }
 
+    /// A web row has programs of its own, so that axum and rustls are no part of the others.
+    pub fn program(self, is_web: bool) -> String {
+        format!("{}{}", if is_web { "web-" } else { "" }, self.program)
+    }
+
     /// The program and the arguments that come before the order.
-    pub fn command_line(self, baseline: Option<&Path>) -> io::Result<Vec<String>> {
+    pub fn command_line(self, is_web: bool, baseline: Option<&Path>) -> io::Result<Vec<String>> {
         if let Some(program) = baseline.filter(|_| self == BASELINE) {
             return Ok(vec![program.display().to_string()]);
         }
         if self != NETTY {
-            let program = env::current_exe()?.with_file_name(self.program);
+            let program = env::current_exe()?.with_file_name(self.program(is_web));
             return Ok(vec![program.display().to_string()]);
         }
         let classpath = compile_netty()?;
@@ -104,11 +112,12 @@ impl Contestant {
     }
 }
 
-/// Builds the Rust programs of `contestants`, beside this one.
-pub fn build(contestants: impl Iterator<Item = Contestant>) -> io::Result<()> {
-    let programs: BTreeSet<_> = contestants
-        .filter(|c| *c != NETTY)
-        .map(|c| c.program)
+/// Builds the Rust programs of `rows`, beside this one.
+pub fn build(rows: &[Row]) -> io::Result<()> {
+    let programs: BTreeSet<_> = (rows.iter())
+        .flat_map(|row| row.contestants.iter().map(|who| (*who, row.is_web)))
+        .filter(|(who, _)| *who != NETTY)
+        .map(|(who, is_web)| who.program(is_web))
         .collect();
     if programs.is_empty() {
         return Ok(());
@@ -124,7 +133,7 @@ pub fn build(contestants: impl Iterator<Item = Contestant>) -> io::Result<()> {
         .arg(package_file("Cargo.toml"))
         .arg("--target-dir")
         .arg(target)
-        .args(programs.into_iter().flat_map(|program| ["--bin", program]))
+        .args(programs.iter().flat_map(|program| ["--bin", program]))
         .status()?;
     status
         .success()

@@ -3,7 +3,7 @@
 use contestant::{Job, Order};
 
 use crate::count::Counter;
-use crate::load::LINE;
+use crate::load::{LINE, Protocol, Script};
 use crate::roster::*;
 use crate::traffic::{Pattern, Traffic};
 
@@ -21,6 +21,8 @@ pub struct Row {
     pub note: &'static str,
     /// Whether a round is so costly that the row takes a third as many.
     pub slow: bool,
+    /// Whether the contestants in `web/` run it.
+    pub is_web: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -32,7 +34,11 @@ pub enum Method {
     /// A new process each round, which times itself.
     Workload,
     /// A new server each round, weighed before and after it takes idle connections.
-    IdleMemory,
+    IdleMemory(Protocol),
+    /// A new server each round, weighed after bursts of HTTPS clients have left.
+    Bursts,
+    /// A new server each round, which gets many handshakes at once beside one client's requests.
+    Storm,
     /// One count, which hardly varies.
     Count(Counter),
 }
@@ -62,7 +68,7 @@ const CPU: Metric = less("CPU µs");
 const CORE: [Contestant; 5] = [LOOPGROUP, LOOPGROUP_URING, TOKIO, FLOOR, URING_FLOOR];
 
 pub fn all() -> Vec<Row> {
-    [network(), echo(), tasks(), timers(), scale()]
+    [network(), web(), echo(), tasks(), timers(), scale()]
         .into_iter()
         .flatten()
         .collect()
@@ -78,7 +84,12 @@ fn network() -> Vec<Row> {
     let lines =
         |name, title, count, bytes| sliced(name, title, Job::Lines, ping_pong(count, bytes));
     let accept = |name, title, connections| {
-        sliced(name, title, Job::Echo, Pattern::Reconnect { connections })
+        sliced(
+            name,
+            title,
+            Job::Echo,
+            Pattern::Reconnect(Protocol::ECHO, connections),
+        )
     };
     vec![
         echo("echo", "Echo, 64 B, 256 connections", 256, 64)
@@ -106,7 +117,7 @@ fn network() -> Vec<Row> {
             "http",
             "hyper hello-world, 64 connections",
             Job::Http,
-            Pattern::Http,
+            Pattern::Repeat(Script::hello().plain(), 64),
         )
         .between(&[LOOPGROUP, LOOPGROUP_URING, WITH_TOKIO, TOKIO, TOKIO_MT]),
         sliced(
@@ -132,6 +143,154 @@ fn network() -> Vec<Row> {
         )
         .variant("boss")
         .note("With no batch to share it, each connection pays for waking the worker."),
+    ]
+}
+
+fn web() -> Vec<Row> {
+    let row = |name, title, job, tls, method, metrics| {
+        let mut row = Row::new(name, title, job, method, metrics);
+        (row.is_web, row.order.tls) = (true, tls);
+        row.between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO])
+    };
+    let sliced = |name, title, pattern: Pattern| {
+        let metrics = const { &[CPU, less("resident MiB")] };
+        row(
+            name,
+            title,
+            Job::Http,
+            pattern.is_tls(),
+            Method::Sliced(pattern),
+            metrics,
+        )
+    };
+    let repeat =
+        |name, title, protocol, count| sliced(name, title, Pattern::Repeat(protocol, count));
+    let pipelined = |name, title, protocol| {
+        let row = repeat(name, title, protocol, 64)
+            .and(&[TOKIO_FLUSH])
+            .against(TOKIO_FLUSH);
+        row.note("A request is all 16.")
+    };
+    let idle = |name, title, job, protocol: Protocol| {
+        let metrics = const { &[less("bytes"), less("MiB for a million (estimate)")] };
+        row(
+            name,
+            title,
+            job,
+            protocol.tls,
+            Method::IdleMemory(protocol),
+            metrics,
+        )
+        .slow()
+    };
+    let (get, sixteen) = (Script::get(1), Script::get(16));
+    let (download, upload) = (Script::download(), Script::upload());
+    vec![
+        repeat("axum-one", "axum, 256 connections", get.plain(), 256),
+        repeat(
+            "axum-tls",
+            "axum over TLS, 256 connections",
+            get.over_tls(),
+            256,
+        ),
+        pipelined("axum-16", "axum, 16 pipelined requests", sixteen.plain()),
+        pipelined(
+            "axum-16-tls",
+            "axum over TLS, 16 pipelined requests",
+            sixteen.over_tls(),
+        ),
+        sliced(
+            "axum-rare",
+            "axum, 1,000 clients that pause between requests",
+            Pattern::Rare(get.plain()),
+        )
+        .slow(),
+        sliced(
+            "axum-rare-tls",
+            "The same over TLS",
+            Pattern::Rare(get.over_tls()),
+        )
+        .slow(),
+        sliced(
+            "axum-h2",
+            "h2load, 4 connections of 100 streams",
+            Pattern::H2load { tls: false },
+        )
+        .slow(),
+        sliced(
+            "axum-h2-tls",
+            "h2load over TLS, 4 connections of 100 streams",
+            Pattern::H2load { tls: true },
+        )
+        .slow(),
+        repeat("body-down", "A download of 1 MiB", download.plain(), 4),
+        repeat(
+            "body-down-tls",
+            "A download of 1 MiB over TLS",
+            download.over_tls(),
+            4,
+        ),
+        repeat("body-up", "An upload of 1 MiB", upload.plain(), 4),
+        repeat(
+            "body-up-tls",
+            "An upload of 1 MiB over TLS",
+            upload.over_tls(),
+            4,
+        ),
+        sliced(
+            "handshake",
+            "A full TLS handshake and one request",
+            Pattern::Reconnect(get.over_tls(), 16),
+        ),
+        idle(
+            "weight-http",
+            "Memory per idle HTTP/1.1 connection",
+            Job::Http,
+            get.plain(),
+        ),
+        idle(
+            "weight-https",
+            "Memory per idle HTTPS connection",
+            Job::Http,
+            get.over_tls(),
+        ),
+        idle(
+            "weight-h2",
+            "Memory per idle HTTP/2 connection",
+            Job::Http,
+            Script::http2().plain(),
+        ),
+        idle(
+            "weight-tls-line",
+            "Memory per idle line connection over TLS",
+            Job::Lines,
+            Protocol {
+                tls: true,
+                ..Protocol::ECHO
+            },
+        )
+        .note("tokio's `Framed` has buffers of 512 B."),
+        row(
+            "bursts",
+            "Memory after three bursts of 5,000 HTTPS clients have left",
+            Job::Http,
+            true,
+            Method::Bursts,
+            const { &[less("resident MiB"), less("MiB allocated")] },
+        )
+        .slow()
+        .note(
+            "Both are growth. What is resident and not allocated is free memory that glibc keeps.",
+        ),
+        row(
+            "storm",
+            "An established client's longest wait amid 10,000 handshakes",
+            Job::Http,
+            true,
+            Method::Storm,
+            const { &[less("ms"), less("ms for all the handshakes")] },
+        )
+        .slow(),
     ]
 }
 
@@ -292,7 +451,7 @@ fn scale() -> Vec<Row> {
             "idle",
             "Memory per idle line connection, over 15,000",
             Job::Lines,
-            Method::IdleMemory,
+            Method::IdleMemory(Protocol::ECHO),
             const { &[less("bytes"), less("MiB for a million (estimate)")] },
         )
         .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO, NETTY, FLOOR])
@@ -327,6 +486,7 @@ impl Row {
             reference: TOKIO,
             note: "",
             slow: false,
+            is_web: false,
         }
     }
 

@@ -1,12 +1,14 @@
 //! Load on a running server, turned into figures.
 
-use std::io;
+use std::io::{self, Read, Write};
+use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use contestant::percentile;
 
-use crate::load::{self, Fleet, LINE, Protocol, Schedule};
-use crate::process::Process;
+use crate::load::{self, Fleet, LINE, Protocol, Schedule, Script};
+use crate::process::{self, Process};
 
 const MIB: f64 = 1024.0 * 1024.0;
 /// Short enough that the machine's speed hardly changes between one contestant's and another's.
@@ -15,21 +17,43 @@ pub const SLICE: Duration = Duration::from_millis(15);
 /// Load that keeps a server as busy as it can.
 #[derive(Clone, Copy)]
 pub enum Pattern {
-    PingPong { connections: usize, bytes: usize },
-    Reconnect { connections: usize },
+    PingPong {
+        connections: usize,
+        bytes: usize,
+    },
+    /// This many connections, each replaced as soon as it has had its answer.
+    Reconnect(Protocol, usize),
     Broadcast,
-    Http,
+    /// This many connections, each of which repeats its script.
+    Repeat(Protocol, usize),
+    /// Connections that take turns, one request at a time, with a pause between the rounds.
+    Rare(Protocol),
+    H2load {
+        tls: bool,
+    },
 }
 
 impl Pattern {
+    pub fn is_tls(self) -> bool {
+        match self {
+            Self::Reconnect(protocol, _) | Self::Repeat(protocol, _) | Self::Rare(protocol) => {
+                protocol.tls
+            }
+            Self::H2load { tls } => tls,
+            Self::PingPong { .. } | Self::Broadcast => false,
+        }
+    }
+
     pub fn connect(self, server: &Process) -> io::Result<Fleet> {
         let address = server.address()?;
         match self {
-            Self::PingPong { connections, .. } | Self::Reconnect { connections } => {
-                Fleet::open(address, connections)
+            Self::PingPong { connections, .. } => Fleet::open(address, connections),
+            Self::Reconnect(protocol, count) | Self::Repeat(protocol, count) => {
+                Fleet::speaking(protocol, address, count)
             }
             Self::Broadcast => Fleet::open(address, 1000),
-            Self::Http => Fleet::speaking(Protocol::Http, address, 64),
+            Self::Rare(protocol) => Fleet::speaking(protocol, address, 1000),
+            Self::H2load { .. } => Fleet::open(address, 0),
         }
     }
 
@@ -38,9 +62,22 @@ impl Pattern {
         let end = Instant::now() + duration;
         match self {
             Self::PingPong { bytes, .. } => load::ping_pong(fleet, bytes, |_| Instant::now() < end),
-            Self::Reconnect { .. } => load::reconnect(fleet, end),
+            Self::Reconnect(..) => load::reconnect(fleet, end),
             Self::Broadcast => load::broadcast(fleet, end),
-            Self::Http => load::ping_pong(fleet, LINE, |_| Instant::now() < end),
+            Self::Repeat(..) => load::ping_pong(fleet, LINE, |_| Instant::now() < end),
+            Self::Rare(_) => {
+                thread::sleep(Duration::from_millis(150));
+                load::one_by_one(fleet)
+            }
+            Self::H2load { tls } => {
+                let url = format!("{}://{}/", if tls { "https" } else { "http" }, fleet.server);
+                let report =
+                    process::output(Command::new("h2load").args(["-n8000", "-c4", "-m100", &url]))?;
+                match report.contains("8000 2xx") {
+                    true => Ok(8000),
+                    false => Err(io::Error::other(report)),
+                }
+            }
         }
     }
 
@@ -147,10 +184,14 @@ impl Round<'_> {
 ///
 /// A garbage-collected server is asked for its live heap, since its resident size shows only how
 /// much garbage it has made.
-pub fn idle_memory(server: &mut Process, collected: bool) -> io::Result<Vec<f64>> {
+pub fn idle_memory(
+    server: &mut Process,
+    protocol: Protocol,
+    collected: bool,
+) -> io::Result<Vec<f64>> {
     const CONNECTIONS: usize = 15_000;
     // The first few connections pay for what is set up once.
-    let mut fleet = Fleet::open(server.address()?, 16)?;
+    let mut fleet = Fleet::speaking(protocol, server.address()?, 16)?;
     let base = server.resident_bytes()?;
     let mut weigh = || {
         server.settle()?;
@@ -162,6 +203,58 @@ pub fn idle_memory(server: &mut Process, collected: bool) -> io::Result<Vec<f64>
     };
     let before = weigh()?;
     fleet.grow(CONNECTIONS)?;
+    thread::sleep(Duration::from_secs(1));
     let slope = (weigh()? - before) / CONNECTIONS as f64;
     Ok(vec![slope, (base + slope * 1e6) / MIB])
+}
+
+/// Gives how far the resident size and the allocated bytes have grown, in MiB, once the clients have left.
+pub fn bursts(server: &mut Process) -> io::Result<Vec<f64>> {
+    let (address, protocol) = (server.address()?, Script::get(1).over_tls());
+    let mut after = |clients| {
+        drop(Fleet::speaking(protocol, address, clients)?);
+        thread::sleep(Duration::from_millis(500));
+        server.settle()?;
+        io::Result::Ok([server.resident_bytes()?, server.heap_bytes()?])
+    };
+    let (before, _, _, after) = (after(16)?, after(5000)?, after(5000)?, after(5000)?);
+    Ok(vec![
+        (after[0] - before[0]) / MIB,
+        (after[1] - before[1]) / MIB,
+    ])
+}
+
+/// Gives an established client's longest wait for a response while 10,000 others each send a hello at once,
+/// and the time until the last of those is answered, in milliseconds.
+pub fn storm(server: &Process) -> io::Result<Vec<f64>> {
+    let address = server.address()?;
+    let mut established = Fleet::speaking(Script::get(1).over_tls(), address, 1)?;
+    let mut hello = Vec::new();
+    load::tls_client()?.write_tls(&mut hello)?;
+    let mut sockets: Vec<_> = (0..10_000)
+        .map(|serial| load::dial(address, serial))
+        .collect::<io::Result<_>>()?;
+    server.settle()?;
+    let start = Instant::now();
+    sockets
+        .iter_mut()
+        .try_for_each(|socket| socket.write_all(&hello))?;
+    thread::scope(|scope| {
+        let storm = scope.spawn(|| {
+            sockets
+                .iter_mut()
+                .try_for_each(|socket| socket.read_exact(&mut [0]))
+        });
+        let mut longest = Duration::ZERO;
+        while !storm.is_finished() {
+            let asked = Instant::now();
+            load::one_by_one(&mut established)?;
+            longest = longest.max(asked.elapsed());
+            thread::sleep(Duration::from_millis(2));
+        }
+        storm.join().expect("it does not panic")?;
+        Ok([longest, start.elapsed()]
+            .map(|time| time.as_secs_f64() * 1e3)
+            .into())
+    })
 }

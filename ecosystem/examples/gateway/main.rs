@@ -58,7 +58,6 @@ fn main() -> io::Result<()> {
         }
     }
     let http = Http::new()
-        .http2(|hyper| hyper.enable_connect_protocol())
         .body_timeout(PATIENCE)
         .write_stall_timeout(PATIENCE)
         .max_age(Duration::from_secs(600));

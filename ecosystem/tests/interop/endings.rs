@@ -476,9 +476,13 @@ fn a_tls_stream_that_is_dropped_delivers_what_it_holds_but_not_a_write_that_was_
             let (client, server) =
                 futures::join!(connector.connect("localhost", near), acceptor.accept(far));
             let (mut client, mut server, mut written) = (client.unwrap(), server.unwrap(), 0);
-            while !server.get_ref().1.wants_write() {
+            const RECORD: u64 = PIECE as u64 + 22;
+            let (info, mut holds_some) = (server.info().clone(), false);
+            while !holds_some {
+                let before = info.bytes_written();
                 server.write_all(&[b'#'; PIECE]).await.unwrap();
                 written += PIECE;
+                holds_some = info.bytes_written() - before < RECORD;
             }
             if gives_up {
                 assert!(

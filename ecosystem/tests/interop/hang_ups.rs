@@ -142,7 +142,10 @@ fn a_pipeline_minds_a_hang_up_only_in_mid_message() {
                 served.await.unwrap().map_err(|error| error.kind()),
                 expected
             );
-            assert_eq!(info.close_reason() == Some(CloseReason::PeerHungUp), expected.is_ok());
+            assert_eq!(
+                info.close_reason() == Some(CloseReason::PeerHungUp),
+                expected.is_ok()
+            );
         }
     });
 }

@@ -313,7 +313,10 @@ fn an_extended_connect_opens_a_tunnel_with_no_settings() {
         client.write_all(&greeting()).await.unwrap();
         let settings = next_frame(&mut client, SETTINGS).await;
         assert!(settings.chunks(6).any(|it| it == ENABLE_CONNECT_PROTOCOL));
-        let frames = [frame(HEADERS, END_HEADERS, 1, CONNECT), frame(DATA, 0, 1, b"hi")];
+        let frames = [
+            frame(HEADERS, END_HEADERS, 1, CONNECT),
+            frame(DATA, 0, 1, b"hi"),
+        ];
         client.write_all(&frames.concat()).await.unwrap();
         assert_eq!(next_frame(&mut client, DATA).await, b"hi");
     });
@@ -467,7 +470,10 @@ fn a_panic_in_a_stream_is_logged_with_the_peer_and_spares_the_connection() {
             for path in ["/panic", "/in-call"] {
                 sender.send_request(request(path)).await.unwrap_err();
                 let line = lines.recv().await.unwrap();
-                assert!(line.contains(&peer) && line.contains("out of cheese"), "{line}");
+                assert!(
+                    line.contains(&peer) && line.contains("out of cheese"),
+                    "{line}"
+                );
             }
             let response = sender.send_request(request("/")).await.unwrap();
             assert_eq!(text(response).await, "hello");

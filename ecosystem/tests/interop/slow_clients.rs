@@ -120,7 +120,10 @@ fn an_http1_body_that_moves_a_slow_service_and_an_idle_connection_are_spared() {
 
 #[test]
 fn by_default_a_body_may_stall_for_60_s_in_either_version() {
-    for (http, is_cut) in [(Http::new(), true), (Http::new().body_timeout(Duration::MAX), false)] {
+    for (http, is_cut) in [
+        (Http::new(), true),
+        (Http::new().body_timeout(Duration::MAX), false),
+    ] {
         let mut new = http2(http.clone(), 65_535);
         new.push(head(1, "/", false));
         for mut channel in [served(http, SIZED), new] {
@@ -136,7 +139,9 @@ fn by_default_a_body_may_stall_for_60_s_in_either_version() {
 fn an_answered_http2_stream_may_be_silent_only_if_it_is_grpc() {
     for (kind, is_cut) in [("application/grpc+proto", false), ("text/plain", true)] {
         let echo = move |request: Request<Incoming>| async move {
-            Response::builder().header("content-type", kind).body(request.into_body())
+            Response::builder()
+                .header("content-type", kind)
+                .body(request.into_body())
         };
         let serve = async move |stream| strict().serve(stream, service_fn(echo)).await;
         let mut channel = TestChannel::new(serve).unwrap();

@@ -28,7 +28,10 @@ fn a_session_carries_bytes_and_keeps_the_channels_identity() {
         let (mut client, mut server) = (client.unwrap(), server.unwrap());
         assert_eq!((client.info().id(), server.info().id()), ids);
         assert_eq!(client.get_ref().1.alpn_protocol(), Some(&b"b"[..]));
-        assert_eq!((client.server_name(), server.server_name()), (None, Some("localhost")));
+        assert_eq!(
+            (client.server_name(), server.server_name()),
+            (None, Some("localhost"))
+        );
         // That has no effect on the stream.
         assert_eq!(server.read(&mut []).await.unwrap(), 0);
 
@@ -127,7 +130,11 @@ fn a_handshake_that_has_begun_is_finished_in_a_drain() {
         let channel = dial(server.local_addr(), b"").await;
         has_begun.recv().await.unwrap();
         let drain = server.shutdown_gracefully();
-        let mut client = identity.connector().connect("localhost", channel).await.unwrap();
+        let mut client = identity
+            .connector()
+            .connect("localhost", channel)
+            .await
+            .unwrap();
         read_through(&mut client, "served").await;
         assert!(drain.await.is_clean());
     });

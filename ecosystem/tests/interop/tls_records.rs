@@ -22,17 +22,24 @@ use crate::support::run;
 
 static SERVER: LazyLock<(Acceptor, RootCertStore)> = LazyLock::new(|| {
     let (identity, mut roots) = (Identity::new(), RootCertStore::empty());
-    roots.add(CertificateDer::from_pem_file(&identity.cert).unwrap()).unwrap();
+    roots
+        .add(CertificateDer::from_pem_file(&identity.cert).unwrap())
+        .unwrap();
     (identity.acceptor(), roots)
 });
 
 /// `fragment` is the client's largest record, which also splits its handshake messages.
 fn client(is_tls13: bool, fragment: Option<usize>) -> ClientConnection {
     let version = [&rustls::version::TLS12, &rustls::version::TLS13][usize::from(is_tls13)];
-    let config = ClientConfig::builder_with_provider(provider().into()).with_protocol_versions(&[version]);
-    let mut config = config.unwrap().with_root_certificates(SERVER.1.clone()).with_no_client_auth();
+    let config =
+        ClientConfig::builder_with_provider(provider().into()).with_protocol_versions(&[version]);
+    let mut config = config
+        .unwrap()
+        .with_root_certificates(SERVER.1.clone())
+        .with_no_client_auth();
     config.max_fragment_size = fragment;
-    let mut client = ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap()).unwrap();
+    let mut client =
+        ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap()).unwrap();
     client.set_buffer_limit(None);
     client
 }
@@ -62,7 +69,11 @@ fn records_of(client: &mut ClientConnection) -> Vec<u8> {
 }
 
 /// Gives the client what the server has sent, and adds the plaintext to `echoed`.
-fn receive(client: &mut ClientConnection, mut records: &[u8], echoed: &mut Vec<u8>) -> Result<(), rustls::Error> {
+fn receive(
+    client: &mut ClientConnection,
+    mut records: &[u8],
+    echoed: &mut Vec<u8>,
+) -> Result<(), rustls::Error> {
     while !records.is_empty() {
         client.read_tls(&mut records).unwrap();
         client.process_new_packets()?;
@@ -155,9 +166,15 @@ fn what_came_before_a_damaged_record_is_read_and_the_peer_gets_an_alert() {
     let mut records = records_of(&mut client);
     *records.last_mut().unwrap() ^= 1;
     server.push(records);
-    assert_eq!(server.result().unwrap().unwrap_err().kind(), ErrorKind::InvalidData);
+    assert_eq!(
+        server.result().unwrap().unwrap_err().kind(),
+        ErrorKind::InvalidData
+    );
     let alert = receive(&mut client, &server.take(), &mut Vec::new()).unwrap_err();
-    assert!(read.get() == 4 && matches!(alert, rustls::Error::AlertReceived(_)), "{alert}");
+    assert!(
+        read.get() == 4 && matches!(alert, rustls::Error::AlertReceived(_)),
+        "{alert}"
+    );
 }
 
 #[test]
@@ -185,17 +202,27 @@ fn a_storm_of_handshakes_holds_up_no_other_task_and_none_times_out_in_the_queue(
             servers.push(server);
         }
         time::pause();
-        let infos: Vec<_> = servers.iter().map(|it| loopgroup::net::Channel::info(it).clone()).collect();
+        let infos: Vec<_> = servers
+            .iter()
+            .map(|it| loopgroup::net::Channel::info(it).clone())
+            .collect();
         let count = || infos.iter().filter(|info| info.bytes_written() > 0).count();
         for server in servers {
-            let (tls, failed) = (SERVER.0.clone().handshake_timeout(Duration::from_secs(10)), failures.clone());
+            let (tls, failed) = (
+                SERVER.0.clone().handshake_timeout(Duration::from_secs(10)),
+                failures.clone(),
+            );
             spawn_local(async move {
                 tls.accept(server).await.unwrap_err();
                 failed.set(failed.get() + 1);
             });
         }
         yield_now().await;
-        assert!(count() <= 2, "{} handshakes ran ahead of this task", count());
+        assert!(
+            count() <= 2,
+            "{} handshakes ran ahead of this task",
+            count()
+        );
 
         // Those that have had their turn wait for their clients, and time out. The rest get theirs.
         time::advance(Duration::from_secs(60)).await;

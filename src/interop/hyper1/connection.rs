@@ -19,6 +19,7 @@ use crate::event_loop::clock::after;
 use crate::event_loop::{Cut, cancel, local};
 use crate::io_error::timed_out;
 use crate::net::{BoxChannel, CloseReason, close_gracefully};
+use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
 use crate::task::{Scope, ShuttingDown, last_moment};
 use crate::time::{self, Sleep};
 
@@ -30,8 +31,6 @@ pub(super) struct Connection {
     timer: Sleep,
     /// When the connection began to wait for what it waits for now.
     pub(super) since: Instant,
-    /// The connection's delivery mark, when its idle timeout last ran out.
-    delivery_mark: u64,
 }
 
 enum Drain {
@@ -58,7 +57,6 @@ impl Connection {
             timer: time::sleep_until(after(since, shared.settings.header_timeout)),
             drain: Drain::NotBegun(crate::shutting_down()),
             since,
-            delivery_mark: 0,
             shared,
         }
     }
@@ -143,7 +141,7 @@ impl Connection {
     }
 
     /// When a client with no request in progress runs out of time.
-    pub(super) fn client_deadline(&mut self, awaited: Awaited) -> Instant {
+    pub(super) fn client_deadline(&self, awaited: Awaited) -> Instant {
         let timeout = match awaited {
             Awaited::NextRequest => self.shared.settings.idle_timeout,
             Awaited::RestOfHead => self.shared.settings.header_timeout,
@@ -154,30 +152,15 @@ impl Connection {
         )
     }
 
-    /// Starts the idle timeout again, and returns true, if the client is still taking its last response.
-    pub(super) fn is_still_delivering(&mut self) -> bool {
-        let mark = self.shared.info.delivery_mark();
-        let is_moving = mark != 0 && mark != std::mem::replace(&mut self.delivery_mark, mark);
-        if is_moving {
-            self.since = time::now();
-        }
-        is_moving
-    }
-
     /// Resolves at the [`client_deadline`](Self::client_deadline), with an error if a head is overdue.
     pub(super) fn poll_client_timeout(
         &mut self,
         cx: &mut Context<'_>,
         awaited: Awaited,
     ) -> Poll<io::Result<()>> {
-        loop {
-            let deadline = self.client_deadline(awaited);
-            ready!(self.poll_timer(cx, deadline));
-            if self.last_moment().is_some() {
-                return Poll::Ready(Ok(()));
-            } else if awaited == Awaited::RestOfHead || !self.is_still_delivering() {
-                break;
-            }
+        ready!(self.poll_timer(cx, self.client_deadline(awaited)));
+        if self.last_moment().is_some() {
+            return Poll::Ready(Ok(()));
         }
         self.shared.info.note_closing(CloseReason::Idle);
         let timeout = self.shared.settings.header_timeout;
@@ -211,6 +194,9 @@ impl Connection {
             return ended;
         } else if shared.info.ends_in_reset() {
             return ended;
+        }
+        if shared.info.stall_timeout().is_none() {
+            shared.info.limit_ending(DEFAULT_STALL_TIMEOUT);
         }
         let flushed = poll_fn(|cx| shared.wire().poll_flush(cx)).await;
         let ended = ended.and(flushed);

@@ -106,9 +106,7 @@ impl Connection {
             ready!(self.poll_timer(cx, deadline));
             if watch.next_look.take_if(|at| *at == deadline).is_some() {
                 self.look_for_stalls(period, timeouts)?;
-            } else if of_client == Some(deadline)
-                && (watch.is_leaving || !self.is_still_delivering())
-            {
+            } else if of_client == Some(deadline) {
                 self.shared.info.note_closing(CloseReason::Idle);
                 return Poll::Ready(Ok(()));
             }

@@ -152,7 +152,7 @@ impl Http {
     /// How long a connection is kept between requests. The default of 75 s outlasts the 60 s of most load
     /// balancers, so that they close first and never send a request into a close. `Duration::MAX` turns it off.
     ///
-    /// It starts again if the client is still taking a response from the system's queue. An HTTP/2 client is
+    /// A client that is still taking a response from the system's queue gets all of it. An HTTP/2 client is
     /// sent a GOAWAY first. It does not limit upgraded connections or tunnels.
     pub fn idle_timeout(mut self, timeout: Duration) -> Self {
         Arc::make_mut(&mut self.0).idle_timeout = timeout;

@@ -16,6 +16,13 @@ pub(crate) fn count() -> u64 {
     ALLOCATIONS.load(Relaxed)
 }
 
+/// What the program has allocated and not freed, by glibc's count.
+pub(crate) fn bytes_in_use() -> usize {
+    // SAFETY: it takes no arguments, and only reads the allocator's counters under its locks.
+    let counts = unsafe { libc::mallinfo2() };
+    counts.uordblks + counts.hblkhd
+}
+
 /// Timed runs never read the count, so they pay for a branch and not for an atomic addition.
 fn record() {
     if COUNTING.load(Relaxed) {

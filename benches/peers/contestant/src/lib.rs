@@ -3,7 +3,7 @@
 //! A contestant is a program that does one [`Order`] on one runtime. Its first line of output says
 //! that it has started: `listening on ADDR` from a server, `started` from a workload, which later
 //! prints its figures on a second line. It answers each line of input with its count of
-//! allocations since the first such line, and exits when its input closes.
+//! allocations since the first such line, or `heap` with the bytes that it has allocated. It exits when its input closes.
 
 mod allocator;
 mod order;
@@ -27,8 +27,11 @@ pub fn run(contestant: fn(Order) -> io::Result<()>) -> ! {
         Ok(Err(error)) => fail(&error),
         Err(_already_printed) => process::exit(1),
     });
-    for _ in io::stdin().lines().map_while(Result::ok) {
-        println!("{}", allocator::count());
+    for question in io::stdin().lines().map_while(Result::ok) {
+        match question.as_str() {
+            "heap" => println!("{}", allocator::bytes_in_use()),
+            _ => println!("{}", allocator::count()),
+        }
     }
     process::exit(0)
 }

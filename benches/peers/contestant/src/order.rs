@@ -13,7 +13,7 @@ pub enum Job {
     Lines,
     /// Serve: write a connection's first line back to it, and its later lines to every connection.
     Broadcast,
-    /// Serve: [`hello`](crate::server::hello).
+    /// Serve: [`hello`](crate::server::hello), or for a web contestant its axum application.
     Http,
     /// Run [`spawn_and_join`](crate::workload::spawn_and_join).
     Spawn,
@@ -50,6 +50,8 @@ pub struct Order {
     pub job: Job,
     /// Picks one of a runtime's ways to do the job. Empty for the usual one.
     pub variant: String,
+    /// Whether a server speaks TLS.
+    pub tls: bool,
     /// Bytes in an echo buffer, or timers to keep pending.
     pub size: usize,
     /// Threads that serve.
@@ -66,6 +68,7 @@ impl Order {
         Self {
             job,
             variant: String::new(),
+            tls: false,
             size: 1024,
             loops: 1,
             seconds: 1.0,
@@ -85,15 +88,17 @@ impl Order {
     }
 
     /// The command line that gives a contestant this order.
-    pub fn to_args(&self) -> [String; 6] {
-        [
+    pub fn to_args(&self) -> Vec<String> {
+        let mut args = vec![
             format!("job={}", self.job_name()),
             format!("variant={}", self.variant),
             format!("size={}", self.size),
             format!("loops={}", self.loops),
             format!("seconds={}", self.seconds),
             format!("load_cpu={}", self.load_cpu),
-        ]
+        ];
+        args.extend(self.tls.then(|| "tls=true".into()));
+        args
     }
 
     pub(crate) fn from_args(args: impl IntoIterator<Item = String>) -> io::Result<Self> {
@@ -111,6 +116,7 @@ impl Order {
         match arg.split_once('=')? {
             ("job", value) => self.job = JOBS.iter().find(|(_, name)| *name == value)?.0,
             ("variant", value) => self.variant = value.to_owned(),
+            ("tls", value) => self.tls = value.parse().ok()?,
             ("size", value) => self.size = positive(value)?,
             ("loops", value) => self.loops = positive(value)?,
             ("seconds", value) => self.seconds = positive(value)?,
@@ -141,6 +147,7 @@ mod tests {
             let order = Order {
                 job,
                 variant,
+                tls: true,
                 size: 7,
                 loops: 2,
                 seconds: 0.25,

@@ -19,6 +19,8 @@ pub const BACKLOG: u16 = 4096;
 pub const MAX_LINE: usize = 8 * 1024;
 /// The body of every HTTP response.
 pub const GREETING: &str = "Hello, World!";
+/// The length of a large download or upload.
+pub const LARGE_BODY: usize = 1 << 20;
 
 /// Makes a blocking listener on a free port of the loopback interface.
 pub fn listen() -> io::Result<TcpListener> {

@@ -1,15 +1,17 @@
 //! One client connection, which checks every byte that comes back.
 
-use std::io::{self, ErrorKind::WouldBlock, Write};
+use std::io::{self, ErrorKind::WouldBlock, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use contestant::socket::{self, Buffer};
 use mio::net::TcpStream;
+use rustls::ClientConnection;
 use socket2::{Domain, Socket, Type};
 
 use super::PATIENCE;
+use super::protocol::{Protocol, Script, tls_client};
 
 /// Bytes in a line, with its newline.
 pub const LINE: usize = 32;
@@ -36,23 +38,47 @@ fn text(position: usize, length: usize) -> &'static [u8] {
     &TEXT[position % PERIOD..][..length]
 }
 
-const HTTP_REQUEST: &[u8] = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n";
-/// A `?` stands for any byte.
-pub(super) const HTTP_RESPONSE: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-length: 13\r\n\
-    date: ???, ?? ??? ???? ??:??:?? GMT\r\n\r\nHello, World!";
+/// A blocking socket, the `serial`th to `server`.
+pub fn dial(server: SocketAddr, serial: usize) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    // Closing by reset leaves no port in TIME_WAIT for later rounds to run short of.
+    socket.set_linger(Some(Duration::ZERO))?;
+    socket.set_tcp_nodelay(true)?;
+    // The cheapest congestion control, and one that every user may pick.
+    socket.set_tcp_congestion(b"reno")?;
+    socket.set_write_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    // The search for a free port is slow once half of one address's ports are taken.
+    let source = Ipv4Addr::new(127, 0, 0, 1 + (serial % 8) as u8);
+    socket.bind(&SocketAddr::from((source, 0)).into())?;
+    socket.connect(&server.into())?;
+    Ok(socket)
+}
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Protocol {
-    /// The text comes back as it was sent.
-    Echo,
-    /// Every request is the same `GET`, whatever length is asked for.
-    Http,
+fn greet(mut stream: impl Read + Write, (opening, end): &(Vec<u8>, &[u8])) -> io::Result<()> {
+    stream.write_all(opening)?;
+    let (mut answer, mut buffer) = (Vec::new(), [0; 1024]);
+    while !answer.ends_with(end) {
+        match stream.read(&mut buffer)? {
+            0 => {
+                return Err(io::Error::other(format!(
+                    "the server closed after {}",
+                    answer.escape_ascii()
+                )));
+            }
+            len => answer.extend(&buffer[..len]),
+        }
+    }
+    Ok(())
 }
 
 pub struct Connection {
     pub(super) stream: TcpStream,
-    protocol: Protocol,
-    // Positions in the text, or in the run of HTTP responses: `received <= sent <= queued`.
+    tls: Option<Box<ClientConnection>>,
+    script: Option<&'static Script>,
+    /// What is still to be sent of the script's request.
+    unsent: &'static [u8],
+    // Positions in the text, or in the run of the script's replies: `received <= sent <= queued`.
     received: usize,
     sent: usize,
     queued: usize,
@@ -61,26 +87,25 @@ pub struct Connection {
 impl Connection {
     /// Opens the `serial`th connection to `server`.
     pub fn open(server: SocketAddr, protocol: Protocol, serial: usize) -> io::Result<Self> {
-        let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-        // Closing by reset leaves no port in TIME_WAIT for later rounds to run short of.
-        socket.set_linger(Some(Duration::ZERO))?;
-        socket.set_tcp_nodelay(true)?;
-        // The cheapest congestion control, and one that every user may pick.
-        socket.set_tcp_congestion(b"reno")?;
-        socket.set_write_timeout(Some(PATIENCE))?;
-        // The search for a free port is slow once half of one address's ports are taken.
-        let source = Ipv4Addr::new(127, 0, 0, 1 + (serial % 8) as u8);
-        socket.bind(&SocketAddr::from((source, 0)).into())?;
-        socket.connect(&server.into())?;
+        let (mut socket, script) = (dial(server, serial)?, protocol.script);
+        let mut tls = protocol.tls.then(tls_client).transpose()?.map(Box::new);
+        if let Some(tls) = &mut tls {
+            tls.complete_io(&mut socket)?;
+        }
+        match (script.and_then(|script| script.opening.as_ref()), &mut tls) {
+            (Some(opening), Some(tls)) => {
+                greet(rustls::Stream::new(&mut **tls, &mut socket), opening)?
+            }
+            (Some(opening), None) => greet(&socket, opening)?,
+            (None, _) => {}
+        }
         socket.set_nonblocking(true)?;
-        let start = match protocol {
-            Protocol::Echo => serial * LINE,
-            Protocol::Http => 0,
-        };
-        let stream = TcpStream::from_std(socket.into());
+        let start = script.map_or(serial * LINE, |_| 0);
         Ok(Self {
-            stream,
-            protocol,
+            stream: TcpStream::from_std(socket.into()),
+            tls,
+            script,
+            unsent: &[],
             received: start,
             sent: start,
             queued: start,
@@ -97,15 +122,15 @@ impl Connection {
         self.queued
     }
 
-    /// Sends the next `bytes` of the text, or as much as fits for now.
+    /// Sends the next `bytes` of the text, or else the script's request, or as much as fits for now.
     pub fn request(&mut self, bytes: usize) -> io::Result<()> {
-        if self.protocol == Protocol::Http {
-            self.queued += HTTP_RESPONSE.len();
-            self.sent = self.queued;
-            // The last request has been answered, so the socket has room for this one.
-            return (&self.stream).write_all(HTTP_REQUEST);
+        match self.script {
+            Some(script) => {
+                self.queued += script.reply.len();
+                (self.sent, self.unsent) = (self.queued, &script.request);
+            }
+            None => self.queued += bytes,
         }
-        self.queued += bytes;
         self.flush()
     }
 
@@ -115,23 +140,37 @@ impl Connection {
     }
 
     pub(super) fn flush(&mut self) -> io::Result<()> {
-        while self.sent < self.queued {
-            let bytes = text(self.sent, CHUNK.min(self.queued - self.sent));
-            match socket::write(&self.stream, bytes) {
-                Err(error) if error.kind() == WouldBlock => break,
+        loop {
+            let bytes = match self.script {
+                Some(_) => self.unsent,
+                None => text(self.sent, CHUNK.min(self.queued - self.sent)),
+            };
+            let written = match &mut self.tls {
+                Some(tls) if tls.wants_write() => tls.write_tls(&mut &self.stream).map(|_| 0),
+                _ if bytes.is_empty() => return Ok(()),
+                Some(tls) => tls.writer().write(bytes),
+                None => socket::write(&self.stream, bytes),
+            };
+            match written {
+                Err(error) if error.kind() == WouldBlock => return Ok(()),
+                written if self.script.is_some() => self.unsent = &bytes[written?..],
                 written => self.sent += written?,
             }
         }
-        Ok(())
     }
 
     fn expects(&self, bytes: &[u8]) -> bool {
-        match self.protocol {
-            Protocol::Echo => bytes == text(self.received, bytes.len()),
-            Protocol::Http => {
-                let rest = &HTTP_RESPONSE[self.received % HTTP_RESPONSE.len()..];
-                (bytes.iter().zip(rest)).all(|(&byte, &due)| byte == due || due == b'?')
-            }
+        let Some(Script { reply, .. }) = self.script else {
+            return bytes == text(self.received, bytes.len());
+        };
+        let due = &reply[self.received % reply.len()..][..bytes.len()];
+        bytes == due || (bytes.iter().zip(due)).all(|(&byte, &due)| byte == due || due == b'?')
+    }
+
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match &mut self.tls {
+            Some(tls) => rustls::Stream::new(&mut **tls, &mut self.stream).read(buffer),
+            None => socket::read(&self.stream, buffer),
         }
     }
 
@@ -139,7 +178,7 @@ impl Connection {
     pub(super) fn receive(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let before = self.received;
         loop {
-            let read = match socket::read(&self.stream, buffer) {
+            let read = match self.read(buffer) {
                 Ok(0) => return Err(io::Error::other("the server closed a connection")),
                 Err(error) if error.kind() == WouldBlock => break,
                 read => read?,
@@ -151,7 +190,7 @@ impl Connection {
                 )));
             }
             self.received += read;
-            if read < buffer.len() {
+            if read < buffer.len() && self.tls.is_none() {
                 break;
             }
         }

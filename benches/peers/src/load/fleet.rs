@@ -8,11 +8,12 @@ use contestant::socket::Buffer;
 use mio::{Events, Interest, Poll, Token};
 
 use super::PATIENCE;
-use super::connection::{Connection, LINE, Protocol};
+use super::connection::{Connection, LINE};
+use super::protocol::Protocol;
 
 pub struct Fleet {
     pub(super) connections: Vec<Connection>,
-    server: SocketAddr,
+    pub server: SocketAddr,
     protocol: Protocol,
     opened: usize,
     poll: Poll,
@@ -25,7 +26,7 @@ pub struct Fleet {
 impl Fleet {
     /// Opens `count` connections, each of which makes one request.
     pub fn open(server: SocketAddr, count: usize) -> io::Result<Self> {
-        Self::speaking(Protocol::Echo, server, count)
+        Self::speaking(Protocol::ECHO, server, count)
     }
 
     pub fn speaking(protocol: Protocol, server: SocketAddr, count: usize) -> io::Result<Self> {

@@ -2,14 +2,16 @@
 
 mod connection;
 mod fleet;
+mod protocol;
 #[cfg(test)]
 mod tests;
 
 use std::io;
 use std::time::{Duration, Instant};
 
-pub use connection::{LINE, Protocol};
+pub use connection::{LINE, dial};
 pub use fleet::Fleet;
+pub use protocol::{Protocol, Script, client_config, tls_client};
 
 /// How long a contestant may stay silent before it is given up.
 pub const PATIENCE: Duration = Duration::from_secs(15);
@@ -34,6 +36,17 @@ pub fn ping_pong(fleet: &mut Fleet, bytes: usize, more: impl Fn(u64) -> bool) ->
         })?;
     }
     Ok(answered)
+}
+
+/// Makes one request on each connection, and the next only when that is answered. Gives their number.
+pub fn one_by_one(fleet: &mut Fleet) -> io::Result<u64> {
+    for index in 0..fleet.connections.len() {
+        fleet.connections[index].request(LINE)?;
+        while fleet.connections[index].outstanding() > 0 {
+            fleet.turn(|_, _, _| Ok(()))?;
+        }
+    }
+    Ok(fleet.connections.len() as u64)
 }
 
 /// Until `end`, replaces each connection with a new one as soon as it has echoed its line.

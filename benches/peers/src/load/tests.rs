@@ -52,7 +52,7 @@ fn a_stale_reply_fails_the_round() {
 
 #[test]
 fn an_http_response_may_differ_only_in_its_date() {
-    let right = String::from_utf8_lossy(connection::HTTP_RESPONSE).replace('?', "7");
+    let right = String::from_utf8_lossy(&Script::hello().reply).replace('?', "7");
     let wrong = right.replace("World", "Wurld");
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
@@ -63,7 +63,7 @@ fn an_http_response_may_differ_only_in_its_date() {
             stream.write_all(response.as_bytes()).unwrap();
         }
     });
-    let mut fleet = Fleet::speaking(Protocol::Http, address, 1).unwrap();
+    let mut fleet = Fleet::speaking(Script::hello().plain(), address, 1).unwrap();
     let error = ping_pong(&mut fleet, LINE, |_| false).unwrap_err();
     assert!(error.to_string().starts_with("wrong reply"), "{error}");
 }

@@ -17,7 +17,9 @@ async fn respond(request: Request<Incoming>) -> hyper::http::Result<Response<axu
     let body = request.collect().await.unwrap().to_bytes();
     let once = futures::stream::iter([io::Result::Ok(body.clone())]);
     match &*path {
-        "/close" => Response::builder().header("connection", "Close").body(body.into()),
+        "/close" => Response::builder()
+            .header("connection", "Close")
+            .body(body.into()),
         "/stream" => Response::builder().body(axum::body::Body::from_stream(once)),
         _ => Response::builder().body(body.into()),
     }
@@ -28,9 +30,13 @@ fn served(http: Http) -> TestChannel {
 }
 
 fn connection_headers(channel: &mut TestChannel) -> Vec<String> {
-    let output = String::from_utf8(channel.take().into()).unwrap().to_lowercase();
+    let output = String::from_utf8(channel.take().into())
+        .unwrap()
+        .to_lowercase();
     assert!(output.contains(" 200 ok"), "{output}");
-    let values = output.lines().filter_map(|line| line.strip_prefix("connection: "));
+    let values = output
+        .lines()
+        .filter_map(|line| line.strip_prefix("connection: "));
     values.map(Into::into).collect()
 }
 
@@ -78,9 +84,15 @@ fn a_short_drain_does_not_cut_a_client_that_was_just_active() {
 
 #[test]
 fn an_http10_client_is_promised_keep_alive_only_if_it_gets_it() {
-    for (path, option) in [("/", "keep-alive"), ("/close", "close"), ("/stream", "close")] {
+    for (path, option) in [
+        ("/", "keep-alive"),
+        ("/close", "close"),
+        ("/stream", "close"),
+    ] {
         let mut channel = served(Http::new());
-        channel.push(format!("GET {path} HTTP/1.0\r\nconnection: keep-alive\r\n\r\n"));
+        channel.push(format!(
+            "GET {path} HTTP/1.0\r\nconnection: keep-alive\r\n\r\n"
+        ));
         assert_eq!(connection_headers(&mut channel), [option]);
         assert_eq!(channel.is_closed(), option == "close");
     }
@@ -89,9 +101,17 @@ fn an_http10_client_is_promised_keep_alive_only_if_it_gets_it() {
 #[test]
 fn a_finished_response_does_not_wait_for_a_continue_or_its_body() {
     let mut channel = served(Http::new());
-    channel.push([GET, b"POST / HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: 2\r\n\r\n"].concat());
+    channel.push(
+        [
+            GET,
+            b"POST / HTTP/1.1\r\nexpect: 100-continue\r\ncontent-length: 2\r\n\r\n",
+        ]
+        .concat(),
+    );
     let output = channel.take();
-    assert!(output.starts_with(b"HTTP/1.1 200") && output.ends_with(b"HTTP/1.1 100 Continue\r\n\r\n"));
+    assert!(
+        output.starts_with(b"HTTP/1.1 200") && output.ends_with(b"HTTP/1.1 100 Continue\r\n\r\n")
+    );
     channel.advance(5000 * MILLI);
     channel.push("hi");
     assert!(channel.take().ends_with(b"\r\n\r\nhi"));
@@ -104,13 +124,17 @@ fn the_rest_of_a_body_that_outlasts_its_response_is_never_taken_for_a_request() 
         called.try_send(request).unwrap();
         async { Response::builder().body(String::new()) }
     };
-    let mut channel = TestChannel::new(async |stream| serve(stream, service_fn(keep)).await).unwrap();
-    channel.push(format!("POST / HTTP/1.1\r\ncontent-length: {}\r\n\r\n", GET.len()));
+    let mut channel =
+        TestChannel::new(async |stream| serve(stream, service_fn(keep)).await).unwrap();
+    channel.push(format!(
+        "POST / HTTP/1.1\r\ncontent-length: {}\r\n\r\n",
+        GET.len()
+    ));
     channel.advance(5000 * MILLI);
     channel.push(GET);
     channel.advance(5000 * MILLI);
-    let body = calls.try_recv().unwrap().collect().now_or_never();
-    assert!(body.unwrap().unwrap().to_bytes() == GET && calls.is_empty());
+    let body = calls.try_recv().unwrap().frame().now_or_never().flatten();
+    assert!(body.unwrap().unwrap().into_data().unwrap() == GET && calls.is_empty());
 }
 
 proptest! {

@@ -117,7 +117,7 @@ fn the_timeouts_spare_a_response_that_began_before_its_request_ended() {
 }
 
 #[test]
-fn the_idle_timeout_spares_a_client_that_is_still_taking_its_response() {
+fn a_client_that_is_still_taking_its_response_at_the_idle_timeout_gets_all_of_it() {
     const SIZE: usize = 150_000;
     loopgroup::block_on(async {
         let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
@@ -134,8 +134,7 @@ fn the_idle_timeout_spares_a_client_that_is_still_taking_its_response() {
             time::sleep(Duration::from_secs(20)).await;
             client.read_exact(&mut vec![0; SIZE / 3]).await.unwrap();
         }
-        client.write_all(GET).await.unwrap();
-        read_through(&mut client, "hello").await;
+        assert_eq!(read_rest(client).await, b"");
     });
 }
 
@@ -144,7 +143,12 @@ fn hypers_own_header_timeout_is_refused_with_what_to_set_instead() {
     for timeout in [Some(Duration::from_secs(30)), None] {
         let set = || Http::new().http1(|hyper| hyper.header_read_timeout(timeout));
         let payload = std::panic::catch_unwind(set).unwrap_err();
-        assert!(payload.downcast_ref::<&str>().unwrap().contains("Http::idle_timeout"));
+        assert!(
+            payload
+                .downcast_ref::<&str>()
+                .unwrap()
+                .contains("Http::idle_timeout")
+        );
     }
 }
 
