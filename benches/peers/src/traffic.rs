@@ -189,7 +189,7 @@ pub fn idle_memory(
     protocol: Protocol,
     collected: bool,
 ) -> io::Result<Vec<f64>> {
-    const CONNECTIONS: usize = 15_000;
+    let connections = if protocol.tls { 5000 } else { 15_000 };
     // The first few connections pay for what is set up once.
     let mut fleet = Fleet::speaking(protocol, server.address()?, 16)?;
     let base = server.resident_bytes()?;
@@ -202,9 +202,9 @@ pub fn idle_memory(
         }
     };
     let before = weigh()?;
-    fleet.grow(CONNECTIONS)?;
+    fleet.grow(connections)?;
     thread::sleep(Duration::from_secs(1));
-    let slope = (weigh()? - before) / CONNECTIONS as f64;
+    let slope = (weigh()? - before) / connections as f64;
     Ok(vec![slope, (base + slope * 1e6) / MIB])
 }
 

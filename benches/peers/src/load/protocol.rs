@@ -4,6 +4,7 @@ use std::sync::{Arc, LazyLock};
 use std::{fs, io};
 
 use contestant::server::{GREETING, LARGE_BODY};
+use rcgen::{CertificateParams, KeyPair, PKCS_ECDSA_P256_SHA256};
 use rustls::client::Resumption;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
@@ -104,17 +105,21 @@ impl Script {
 /// It trusts a new P-256 certificate, which the first call saves for the servers. No session is resumed.
 pub fn client_config() -> Arc<ClientConfig> {
     static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
-        let made =
-            rcgen::generate_simple_self_signed(["localhost".into()]).expect("the name is valid");
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).expect("ring has P-256");
+        let made = CertificateParams::new(["localhost".into()]).and_then(|it| it.self_signed(&key));
+        let made = made.expect("the name is valid");
         let file = crate::roster::scratch().map(|folder| folder.join("identity.pem"));
-        let saved = file
-            .and_then(|file| fs::write(file, made.cert.pem() + &made.signing_key.serialize_pem()));
+        let saved = file.and_then(|file| fs::write(file, made.pem() + &key.serialize_pem()));
         saved.expect("the folder of the programs can be written");
         let mut roots = RootCertStore::empty();
         roots
-            .add(made.cert.der().clone())
+            .add(made.der().clone())
             .expect("the certificate is valid");
-        let mut config = ClientConfig::builder()
+        #[allow(deprecated, reason = "the examples use ring too")]
+        let provider = rustls::crypto::ring::default_provider();
+        let mut config = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .expect("ring has them")
             .with_root_certificates(roots)
             .with_no_client_auth();
         config.resumption = Resumption::disabled();
