@@ -31,7 +31,6 @@ impl Delivery {
     }
 
     /// Takes the reading that the next [`look`](Self::look) is compared with, unless there is one.
-    #[cfg(feature = "hyper")]
     pub(crate) fn watch(&mut self, mark: impl FnOnce() -> u64) {
         self.mark.get_or_insert_with(mark);
     }
