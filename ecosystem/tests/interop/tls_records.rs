@@ -1,12 +1,14 @@
 //! Our TLS stream against rustls's buffered connection, which the test feeds by hand.
 
 use std::cell::Cell;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, LazyLock};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures::{AsyncReadExt, AsyncWriteExt};
+use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use loopgroup::interop::rustls023::{Acceptor, rustls};
 use loopgroup::net::UnixChannel;
 use loopgroup::pipeline::TestChannel;
@@ -82,8 +84,8 @@ fn receive(
     Ok(())
 }
 
-fn established() -> (ClientConnection, TestChannel) {
-    let (mut client, mut server) = (client(true, None), echo_server(100, None));
+fn established(mut server: TestChannel) -> (ClientConnection, TestChannel) {
+    let mut client = client(true, None);
     for _ in 0..2 {
         server.push(records_of(&mut client));
         receive(&mut client, &server.take(), &mut Vec::new()).unwrap();
@@ -138,12 +140,125 @@ proptest! {
 
 #[test]
 fn a_key_update_is_answered_while_the_stream_is_idle() {
-    let (mut client, mut server) = established();
-    client.refresh_traffic_keys().unwrap();
-    server.push(records_of(&mut client));
-    let (answer, mut echoed) = (server.take(), Vec::new());
-    receive(&mut client, &answer, &mut echoed).unwrap();
-    assert!(!answer.is_empty() && echoed.is_empty());
+    for is_full in [false, true] {
+        let (mut client, mut server) = established(echo_server(100, None));
+        if is_full {
+            server.stall();
+        }
+        client.refresh_traffic_keys().unwrap();
+        server.push(records_of(&mut client));
+        server.resume();
+        let (answer, mut echoed) = (server.take(), Vec::new());
+        receive(&mut client, &answer, &mut echoed).unwrap();
+        assert!(!answer.is_empty() && echoed.is_empty());
+    }
+}
+
+/// Has the server write to a full stream after it has read a byte, and then get a key update and a byte.
+/// Returns what the client can read once the stream has room.
+fn update_keys_behind_a_write(server: TestChannel) -> Vec<u8> {
+    let ((mut client, mut server), mut received) = (established(server), Vec::new());
+    server.stall();
+    for updates in [false, true] {
+        if updates {
+            client.refresh_traffic_keys().unwrap();
+        }
+        client.writer().write_all(b"x").unwrap();
+        server.push(records_of(&mut client));
+    }
+    server.advance(2 * SOON);
+    server.resume();
+    receive(&mut client, &server.take(), &mut received).unwrap();
+    server.result().expect("the writer still waits").unwrap();
+    received
+}
+
+#[test]
+fn the_answer_to_a_key_update_stays_ahead_of_a_write_in_tiny_records() {
+    let mut config = rustls::ServerConfig::clone(SERVER.0.config());
+    config.max_fragment_size = Some(64);
+    let server = TestChannel::new(async |stream| {
+        let mut tls = Acceptor::new(config).accept(stream).await?;
+        for part in [&b"first"[..], &payload(70_000)] {
+            tls.read_exact(&mut [0]).await?;
+            tls.write_all(part).await?;
+        }
+        tls.close().await
+    });
+    assert!(update_keys_behind_a_write(server.unwrap())[5..] == payload(70_000));
+}
+
+#[test]
+fn a_reader_that_answers_a_key_update_does_not_take_the_writers_wake_up() {
+    let server = TestChannel::new(async |stream| {
+        // Its flush waits, with no record left in the TLS stream.
+        let mut tls = SERVER.0.accept(futures::io::BufWriter::new(stream)).await?;
+        tls.read_exact(&mut [0]).await?;
+        let (mut input, mut output) = tls.split();
+        spawn_local(async move {
+            time::sleep(SOON).await;
+            input.read_to_end(&mut Vec::new()).await
+        });
+        output.write_all(b"first").await?;
+        output.flush().await
+    });
+    assert_eq!(update_keys_behind_a_write(server.unwrap()), b"first");
+}
+
+/// Fails every other read and write with `Interrupted`.
+struct Interrupting<S>(S, [bool; 2]);
+
+impl<S: Unpin> Interrupting<S> {
+    fn attempt(&mut self, direction: usize) -> io::Result<Pin<&mut S>> {
+        self.1[direction] ^= true;
+        match self.1[direction] {
+            true => Err(ErrorKind::Interrupted.into()),
+            false => Ok(Pin::new(&mut self.0)),
+        }
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Interrupting<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        let read = self.attempt(0)?.poll_read(cx, buf);
+        self.1[0] = read.is_pending();
+        read
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Interrupting<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.attempt(1)?.poll_write(cx, buf)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_close(cx)
+    }
+}
+
+#[test]
+fn a_handshake_goes_on_after_an_interruption() {
+    let accept = async |stream| {
+        SERVER
+            .0
+            .accept(Interrupting(stream, [false; 2]))
+            .await
+            .map(drop)
+    };
+    let (_, mut server) = established(TestChannel::new(accept).unwrap());
+    server.result().unwrap().unwrap();
 }
 
 #[test]

@@ -29,8 +29,13 @@ where
     let mut hello = Vec::new();
     loop {
         let exchange = |cx: &mut Context<'_>| {
-            if let Poll::Ready(read) = poll_exchange(&mut tls, cx) {
-                return Poll::Ready(read);
+            match poll_exchange(&mut tls, cx) {
+                // The caller could not try again, since this owns the stream.
+                Poll::Ready(Err(error)) if error.kind() == ErrorKind::Interrupted => {
+                    cx.waker().wake_by_ref();
+                }
+                Poll::Ready(read) => return Poll::Ready(read),
+                Poll::Pending => {}
             }
             if drain
                 .take_if(|it| Pin::new(it).poll(cx).is_ready())

@@ -33,6 +33,8 @@ pub struct TlsStream<S: AsyncRead + AsyncWrite + Unpin> {
     pub(super) session: Box<Session>,
     /// Whether the last write left some of its bytes with the writer.
     is_mid_write: bool,
+    /// Whether the writer has begun a close, or waits in a flush.
+    is_mid_flush: bool,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
@@ -41,6 +43,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
             stream,
             session: Session::new(side),
             is_mid_write: false,
+            is_mid_flush: false,
         }
     }
 
@@ -63,23 +66,19 @@ impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
     /// Reads once, and returns how much of `room` the plaintext has filled.
     fn poll_decrypt(&mut self, cx: &mut Context<'_>, room: &mut [u8]) -> Poll<io::Result<usize>> {
         let (kept, session) = (self.session.unfinished.len(), &mut *self.session);
-        let had_unsent = !session.unsent.is_empty();
-        let filled = ready!(buffers::lend(
-            kept + room.len().max(RECORD) + FRAMING,
-            |records| {
-                let read = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut records[kept..]))?;
-                if read == 0 {
-                    return Poll::Ready(Err(tls_hang_up()));
-                }
-                records[..kept].copy_from_slice(&session.unfinished);
-                Poll::Ready(Ok(session.decrypt(&mut records[..kept + read], room)))
+        let filled = buffers::lend(kept + room.len().max(RECORD) + FRAMING, |records| {
+            let read = ready!(Pin::new(&mut self.stream).poll_read(cx, &mut records[kept..]))?;
+            if read == 0 {
+                return Poll::Ready(Err(tls_hang_up()));
             }
-        ))?;
-        // An alert, or the answer to a key update. If records were waiting, it follows their writer's.
-        if !had_unsent && !session.unsent.is_empty() {
-            let _ = Pin::new(self).poll_flush(cx);
+            records[..kept].copy_from_slice(&session.unfinished);
+            Poll::Ready(Ok(session.decrypt(&mut records[..kept + read], room)))
+        });
+        // An alert, or the answer to a key update. A writer that waits sends it, and must keep its wake-up.
+        if !session.unsent.is_empty() && !self.is_mid_write && !self.is_mid_flush {
+            let _ = self.poll_deliver(cx);
         }
-        Poll::Ready(Ok(filled))
+        filled
     }
 
     /// Encrypts the start of `plain`, and returns how much that is. What the stream does not take waits.
@@ -88,7 +87,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
         buffers::lend(usize::MAX, |room| {
             let (taken, filled) = self.session.encrypt(plain, room)?;
             let mut records = &room[..filled];
-            let sent = buffers::poll_write_all(&mut self.stream, cx, &mut records);
+            // rustls may have released the answer to a key update, which must go first.
+            let sent = match self.session.unsent.is_empty() {
+                true => buffers::poll_write_all(&mut self.stream, cx, &mut records),
+                false => Poll::Pending,
+            };
             self.session.unsent.extend_from_slice(records);
             match sent {
                 Poll::Ready(Err(error)) if error.kind() != ErrorKind::Interrupted => Err(error),
@@ -104,6 +107,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> TlsStream<S> {
             *unsent = BytesMut::new();
         }
         Poll::Ready(Ok(()))
+    }
+
+    fn poll_deliver(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_send(cx))?;
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 }
 
@@ -184,12 +192,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TlsStream<S> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.poll_send(cx))?;
-        Pin::new(&mut self.stream).poll_flush(cx)
+        let flushed = self.poll_deliver(cx);
+        self.is_mid_flush = flushed.is_pending();
+        flushed
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.session.close()?;
+        self.is_mid_flush = true;
         ready!(self.poll_send(cx))?;
         Pin::new(&mut self.stream).poll_close(cx)
     }
