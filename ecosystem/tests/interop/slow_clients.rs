@@ -238,6 +238,41 @@ fn a_stalled_stream_sends_the_client_away_but_lets_the_others_finish() {
 }
 
 #[test]
+fn an_unfinished_head_does_not_spare_a_stalled_stream() {
+    let mut channel = http2(strict(), 65_535);
+    channel.push([head(1, "/", false), frame(HEADERS, END_STREAM, 3, &[0x83])].concat());
+    assert_is_cut(channel, "request's body", |_| {});
+}
+
+#[test]
+fn a_request_behind_the_last_goaway_does_not_spare_a_stalled_stream() {
+    for is_in_one_read in [false, true] {
+        let mut channel = http2(strict().max_age(LIMIT / 10), 65_535);
+        channel.push(head(1, "/", false));
+        channel.advance(LIMIT / 10);
+        // The last GOAWAY waits for the answer to a ping.
+        let output = channel.take();
+        let ping = &output[output.len() - 17..];
+        assert_eq!(kinds(ping), [PING]);
+        let input = [frame(PING, 1, 0, &ping[9..]), head(3, "/", true)];
+        match is_in_one_read {
+            true => channel.push(input.concat()),
+            false => input.iter().for_each(|frame| channel.push(frame)),
+        }
+        channel.advance(2 * LIMIT);
+        assert!(channel.is_aborted());
+    }
+}
+
+#[test]
+fn the_shortest_timeout_does_not_make_an_http2_connection_spin() {
+    let mut channel = http2(strict().body_timeout(Duration::from_nanos(1)), 65_535);
+    channel.push(head(1, "/late", true));
+    channel.advance(SOON);
+    assert!(!channel.is_closed());
+}
+
+#[test]
 fn a_client_that_does_not_read_is_cut_in_either_version() {
     let mut old = served(strict(), "");
     old.stall();

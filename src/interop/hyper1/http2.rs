@@ -20,6 +20,7 @@ use crate::time;
 const GOAWAY_PATIENCE: Duration = Duration::from_millis(500);
 /// Open streams are looked at this many times in each timeout for a stall.
 const LOOKS_PER_TIMEOUT: u32 = 8;
+const SHORTEST_PERIOD: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 struct Watch {
@@ -86,7 +87,7 @@ impl Connection {
             self.shared.settings.body_timeout,
             self.shared.info.stall_timeout().unwrap_or(Duration::MAX),
         ];
-        let period = timeouts[0].min(timeouts[1]) / LOOKS_PER_TIMEOUT;
+        let period = (timeouts[0].min(timeouts[1]) / LOOKS_PER_TIMEOUT).max(SHORTEST_PERIOD);
         loop {
             let of_age = self.look_at_age().map(|left| after(time::now(), left));
             if self.shared.is_last.get() && !watch.is_leaving {

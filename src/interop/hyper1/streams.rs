@@ -16,13 +16,14 @@ const DATA: u8 = 0;
 const HEADERS: u8 = 1;
 const RST_STREAM: u8 = 3;
 const SETTINGS: u8 = 4;
+const GOAWAY: u8 = 7;
 const WINDOW_UPDATE: u8 = 8;
 const CONTINUATION: u8 = 9;
 const END_STREAM: u8 = 1;
 const END_HEADERS: u8 = 4;
 const INITIAL_WINDOW_SIZE: u64 = 4;
 const FIRST_WINDOW: i64 = 65_535;
-/// Bounds the memory of streams that hyper ignores, as it does after its last GOAWAY.
+/// Bounds the memory of streams that hyper ignores, as it does while its last GOAWAY waits to be written.
 const MOST_STREAMS: usize = 64 * 1024;
 
 /// The two directions, by what they carry. Each array of two is indexed by it.
@@ -48,7 +49,7 @@ struct Direction {
     /// How much of the header has passed, and how much of the payload is still to come.
     header_len: usize,
     payload_left: usize,
-    /// The last bytes of a setting or an increment.
+    /// The last bytes of a setting, an increment or a GOAWAY's id.
     field: u64,
     /// The connection's window for this direction, and each stream's first.
     window: i64,
@@ -113,7 +114,7 @@ impl Streams {
             let payload = bytes
                 .split_off(..bytes.len().min(self.directions[own].payload_left))
                 .unwrap_or_default();
-            if let SETTINGS | WINDOW_UPDATE = kind {
+            if let SETTINGS | GOAWAY | WINDOW_UPDATE = kind {
                 for (index, byte) in payload.iter().enumerate() {
                     let direction = &mut self.directions[own];
                     direction.field = direction.field << 8 | u64::from(*byte);
@@ -123,12 +124,23 @@ impl Streams {
                         && field >> 32 & 0xFFFF == INITIAL_WINDOW_SIZE
                     {
                         self.directions[other].initial_window = (field as u32).into();
+                    } else if (flow, kind) == (Flow::Response, GOAWAY) && left + 4 == len as usize {
+                        self.ignore_above(field as u32);
                     }
                 }
             }
             self.directions[own].payload_left -= payload.len();
             let data = if kind == DATA { payload.len() } else { 0 };
             self.note_payload(flow, kind, flags, id, data as i64);
+        }
+    }
+
+    /// hyper neither serves nor resets a stream behind the last that its GOAWAY names.
+    fn ignore_above(&mut self, last: u32) {
+        // A first GOAWAY names the highest id that there is.
+        if last < u32::MAX >> 1 {
+            self.open.retain(|(id, _)| *id <= last);
+            self.highest_id = u32::MAX;
         }
     }
 
@@ -205,15 +217,15 @@ impl Streams {
     /// Is called once in each `period`. If a stream has waited for the client for its flow's timeout, gives
     /// that flow, and whether every other stream has stalled too.
     ///
-    /// A request's body waits for the client while flow control would let the client send. A response waits
-    /// for it while flow control lets the server send nothing.
+    /// A request waits for the client within its head, and then while flow control would let the client send.
+    /// A response waits for it while flow control lets the server send nothing.
     pub(super) fn look(
         &mut self,
         period: Duration,
         timeouts: [Duration; 2],
         spares_answered: bool,
     ) -> Option<(Flow, bool)> {
-        let period = u32::try_from(period.as_millis().max(1)).unwrap_or(u32::MAX);
+        let period = u32::try_from(period.as_millis()).unwrap_or(u32::MAX);
         let (mut stalled, mut are_all) = (None, true);
         for (_, flows) in &mut self.open {
             let is_spared = spares_answered && flows[Flow::Response as usize].has_head;
@@ -223,6 +235,7 @@ impl Streams {
                     (&self.directions[flow as usize], &mut flows[flow as usize]);
                 let has_own_room = connection.initial_window + stream.credit > 0;
                 let waits = match flow {
+                    Flow::Request if !stream.has_head => true,
                     _ if !stream.has_head || stream.has_ended => false,
                     Flow::Request => has_own_room && connection.window > 0 && !is_spared,
                     // While other streams move, one that has room only waits for its turn.
