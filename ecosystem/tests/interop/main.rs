@@ -14,6 +14,8 @@ mod hang_ups;
 mod http1;
 mod http2;
 mod http_client;
+#[cfg(unix)]
+mod memory;
 mod mock_postgres;
 mod naming;
 mod offload;

@@ -18,7 +18,7 @@ use super::transport::Shared;
 use crate::event_loop::clock::after;
 use crate::event_loop::{Cut, cancel, local};
 use crate::io_error::timed_out;
-use crate::net::{BoxChannel, CloseReason, close_gracefully};
+use crate::net::{BoxChannel, CloseReason, buffers, close_gracefully};
 use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
 use crate::task::{Scope, ShuttingDown, last_moment};
 use crate::time::{self, Sleep};
@@ -82,13 +82,14 @@ impl Connection {
             if was_silent {
                 self.since = time::now();
             }
-            let wire = self.shared.wire();
+            let mut wire = self.shared.wire();
             let is_http2 = wire.unread.starts_with(HTTP2_PREFACE);
             if !has_more {
                 return Poll::Ready(Ok((wire.is_at_eof && !was_silent).then_some(false)));
             } else if is_http2 || !HTTP2_PREFACE.starts_with(&wire.unread) {
                 return Poll::Ready(Ok(Some(is_http2)));
             }
+            buffers::shrink(&mut wire.unread);
         }
     }
 

@@ -79,7 +79,8 @@ impl Connection {
             return is_quiet.map(|_| None);
         };
         self.shared.may_upgrade.set(false);
-        if !parts.read_buf.is_empty() {
+        // Some clients send an empty line behind a body.
+        if !parts.read_buf.iter().all(|byte| b"\r\n".contains(byte)) {
             let unread = &mut self.shared.wire().unread;
             *unread = BytesMut::from_iter([&parts.read_buf[..], unread].concat());
         }

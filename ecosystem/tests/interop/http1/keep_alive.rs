@@ -99,6 +99,52 @@ fn an_http10_client_is_promised_keep_alive_only_if_it_gets_it() {
 }
 
 #[test]
+fn an_empty_line_behind_a_body_is_not_the_start_of_a_head() {
+    let mut channel = served(Http::new());
+    for _ in 0..2 {
+        channel.push("POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\nhi\r\n");
+        assert!(channel.take().ends_with(b"hi"));
+        channel.advance(74_000 * MILLI);
+    }
+    channel.advance(1000 * MILLI);
+    channel.result().unwrap().unwrap();
+}
+
+#[test]
+fn an_upgrade_keeps_its_place_among_pipelined_requests_and_gets_what_follows() {
+    let route = async |request: Request<Incoming>| {
+        time::sleep(300 * MILLI).await;
+        match request.uri().path() {
+            "/" => upgrade_to_echo(request).await,
+            path => Response::builder().body(format!("<{path}>")),
+        }
+    };
+    let refused = b"GET /refused HTTP/1.1\r\nconnection: upgrade\r\nupgrade: echo\r\n\r\n";
+    let input = [
+        b"GET /plain HTTP/1.1\r\n\r\n",
+        &refused[..],
+        UPGRADE,
+        &payload(20_000),
+    ]
+    .concat();
+    for (first, pause) in (1..180).step_by(7).flat_map(|len| [(len, 100), (len, 700)]) {
+        let mut channel =
+            TestChannel::new(async move |stream| serve(stream, service_fn(route)).await).unwrap();
+        channel.push(&input[..first]);
+        channel.advance(pause * MILLI);
+        channel.stall();
+        channel.push(&input[first..]);
+        channel.advance(1000 * MILLI);
+        channel.resume();
+        channel.advance(100_000 * MILLI);
+        let output = channel.take();
+        let heads = String::from_utf8_lossy(output.strip_suffix(&payload(20_000)[..]).unwrap());
+        let places = ["</plain>", "</refused>", " 101 "].map(|it| heads.find(it).unwrap());
+        assert!(places.is_sorted() && heads.ends_with("\r\n\r\n") && !channel.is_closed());
+    }
+}
+
+#[test]
 fn a_finished_response_does_not_wait_for_a_continue_or_its_body() {
     let mut channel = served(Http::new());
     channel.push(
