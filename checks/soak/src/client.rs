@@ -5,25 +5,29 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join;
-use futures_util::{AsyncReadExt, AsyncWriteExt};
+use futures_util::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use loopgroup::interop::rustls023::Connector;
 use loopgroup::net::TcpChannel;
 use loopgroup::{Bootstrap, time};
 
-use crate::protocol::{LINE, PIPELINE, POISON, SOCKET_BUFFER, WILL_RESET, byte_at};
+use crate::https::Https;
+use crate::protocol::{
+    HTTPS, LINE, PIPELINE, POISON, SOCKET_BUFFER, WILL_RESET, WILL_VANISH, byte_at,
+};
 use crate::{PATIENCE, ensure};
 
 /// Each loopback address has ports of its own, and a closed connection keeps one for a minute.
 const SOURCE_ADDRESSES: u64 = 32;
-const LONGEST_MESSAGE: u64 = 1500;
+pub const LONGEST_MESSAGE: u64 = 1500;
 /// More than the sockets and a pipeline's write queue hold together.
-const FLOOD: u64 = 400 * 1024;
+pub const FLOOD: u64 = 400 * 1024;
 
 /// How a connection ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ending {
     /// It has all its replies, and closes.
     Close,
-    /// It sends a request and EOF, and only then reads the reply.
+    /// It sends a request and EOF, and only then reads the reply. Over HTTPS it has its replies first.
     HalfClose,
     /// It sends a request, and resets.
     Reset,
@@ -31,45 +35,54 @@ pub enum Ending {
     Panic,
     /// It floods the server, half-closes, and reads slowly all the while.
     SlowRead,
+    /// It falls silent in the middle of an HTTPS request.
+    Vanish,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Raw,
+    Pipeline,
+    Https,
 }
 
 /// What a connection will do. Plans take turns, so that even a short run has them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Plan {
     pub ending: Ending,
-    pub pipeline: bool,
+    pub kind: Kind,
 }
 
 impl Plan {
-    pub const COUNT: usize = 10;
+    pub const COUNT: usize = 16;
 
     pub fn of(id: u64) -> Self {
-        let ending = match id / 4 % 200 {
+        // In pairs, or round robin would give one worker all of a kind.
+        let kind = match id % 10 {
+            0..4 => Kind::Raw,
+            4..8 => Kind::Pipeline,
+            _ => Kind::Https,
+        };
+        let ending = match id / 10 % 200 {
             0 => Ending::SlowRead,
             turn if turn % 10 == 1 => Ending::Panic,
+            turn if turn % 10 == 6 && kind == Kind::Https => Ending::Vanish,
             turn if turn % 5 == 2 => Ending::Reset,
             turn if turn % 5 > 2 => Ending::HalfClose,
             _ => Ending::Close,
         };
-        // In pairs, or round robin would give one worker all the pipelines.
-        Self {
-            ending,
-            pipeline: id % 4 >= 2,
-        }
+        Self { ending, kind }
     }
 }
 
-pub struct Client {
-    pub id: u64,
-    plan: Plan,
-    channel: TcpChannel,
-    sent: u64,
-    checked: u64,
+pub enum Client {
+    Echo(Echo),
+    Https(Https),
 }
 
 impl Client {
     /// Returns once the server has echoed something.
-    pub async fn open(id: u64, server: SocketAddr) -> io::Result<Self> {
+    pub async fn open(id: u64, server: SocketAddr, tls: &Connector) -> io::Result<Self> {
         let plan = Plan::of(id);
         let source = [127, 0, 0, 2 + (id % SOURCE_ADDRESSES) as u8];
         // With no time to linger, dropping the channel resets it.
@@ -81,35 +94,71 @@ impl Client {
             .connect_timeout(PATIENCE)
             .connect(server)
             .await?;
-        let flags = u8::from(plan.pipeline) * PIPELINE
-            + u8::from(plan.ending == Ending::Reset) * WILL_RESET;
+        let flags = u8::from(plan.kind == Kind::Pipeline) * PIPELINE
+            + u8::from(plan.kind == Kind::Https) * HTTPS
+            + u8::from(plan.ending == Ending::Reset) * WILL_RESET
+            + u8::from(plan.ending == Ending::Vanish) * WILL_VANISH;
         channel.write_all(&[flags]).await?;
-        let mut client = Self {
-            id,
-            plan,
-            channel,
-            sent: 0,
-            checked: 0,
+        let mut client = match plan.kind {
+            Kind::Https => Self::Https(Https::open(id, channel, tls).await?),
+            _ => Self::Echo(Echo {
+                id,
+                plan,
+                channel,
+                sent: 0,
+                checked: 0,
+            }),
         };
         client.exchange().await?;
         Ok(client)
     }
 
-    /// Mostly stops within a line, which a pipeline must keep while it serves others.
+    pub fn id(&self) -> u64 {
+        match self {
+            Self::Echo(client) => client.id,
+            Self::Https(client) => client.id,
+        }
+    }
+
     pub async fn exchange(&mut self) -> io::Result<()> {
+        match self {
+            Self::Echo(client) => client.exchange().await,
+            Self::Https(client) => client.exchange().await,
+        }
+    }
+
+    /// Returns how many bytes were checked in all.
+    pub async fn end(self) -> io::Result<u64> {
+        match self {
+            Self::Echo(client) => client.end().await,
+            Self::Https(client) => client.end().await,
+        }
+    }
+}
+
+pub struct Echo {
+    id: u64,
+    plan: Plan,
+    channel: TcpChannel,
+    sent: u64,
+    checked: u64,
+}
+
+impl Echo {
+    /// Mostly stops within a line, which a pipeline must keep while it serves others.
+    async fn exchange(&mut self) -> io::Result<()> {
         self.exchange_up_to(self.sent + fastrand::u64(LINE..LONGEST_MESSAGE))
             .await
     }
 
-    /// Returns how many bytes were checked in all.
-    pub async fn end(mut self) -> io::Result<u64> {
+    async fn end(mut self) -> io::Result<u64> {
         let more = match self.plan.ending {
             Ending::SlowRead => FLOOD,
             _ => fastrand::u64(1..LONGEST_MESSAGE),
         };
         let total = (self.sent + more).next_multiple_of(LINE);
         match self.plan.ending {
-            Ending::Close => self.exchange_up_to(total).await?,
+            Ending::Close | Ending::Vanish => self.exchange_up_to(total).await?,
             Ending::HalfClose => {
                 self.send_and_close(total).await?;
                 self.check(total, None).await?;
@@ -122,7 +171,7 @@ impl Client {
             Ending::Panic => {
                 self.exchange_up_to(total).await?;
                 self.channel.write_all(POISON).await?;
-                self.expect_eof().await?;
+                expect_reset(&self.channel).await?;
             }
             Ending::SlowRead => {
                 let pause = Some(Duration::from_millis(20));
@@ -134,7 +183,7 @@ impl Client {
     }
 
     async fn exchange_up_to(&mut self, end: u64) -> io::Result<()> {
-        let echoed = if self.plan.pipeline {
+        let echoed = if self.plan.kind == Kind::Pipeline {
             end - end % LINE
         } else {
             end
@@ -190,9 +239,17 @@ impl Client {
     }
 }
 
+/// Skips what comes before the reset.
+pub async fn expect_reset(mut stream: impl AsyncRead + Unpin) -> io::Result<()> {
+    match in_time(stream.read_to_end(&mut Vec::new())).await {
+        Err(error) if error.kind() == io::ErrorKind::ConnectionReset => Ok(()),
+        other => ensure(false, format_args!("{other:?} came in place of a reset")),
+    }
+}
+
 /// Fails an operation that takes until the time limit, even if it then succeeds: the limit's timer
 /// has the operation polled again, which would make up for a lost wake-up.
-async fn in_time<T>(operation: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+pub async fn in_time<T>(operation: impl Future<Output = io::Result<T>>) -> io::Result<T> {
     let deadline = Instant::now() + PATIENCE;
     let output = time::timeout_at(deadline, operation).await??;
     ensure(Instant::now() < deadline, "a wake-up was lost")?;

@@ -11,6 +11,7 @@ use async_lock::Semaphore;
 use futures_util::StreamExt;
 use futures_util::future::try_join;
 use futures_util::stream::FuturesUnordered;
+use loopgroup::interop::rustls023::Connector;
 use loopgroup::task::spawn_local;
 use loopgroup::time::{sleep, sleep_until};
 
@@ -28,6 +29,7 @@ const EXHAUSTION_PERIOD: Duration = Duration::from_secs(10);
 
 pub struct Fleet {
     server: SocketAddr,
+    tls: Connector,
     size: u32,
     opening: Semaphore,
     pub opened: Cell<u64>,
@@ -37,9 +39,10 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub fn new(server: SocketAddr, size: u32) -> Rc<Self> {
+    pub fn new(server: SocketAddr, tls: Connector, size: u32) -> Rc<Self> {
         Rc::new(Self {
             server,
+            tls,
             size,
             opening: Semaphore::new(MOST_OPENING),
             opened: Cell::default(),
@@ -112,7 +115,7 @@ impl Fleet {
                 self.end(client).await?;
                 client = self.open().await?;
             } else {
-                client.exchange().await.map_err(blame(client.id))?;
+                client.exchange().await.map_err(blame(client.id()))?;
             }
         }
     }
@@ -135,11 +138,13 @@ impl Fleet {
     async fn open(&self) -> io::Result<Client> {
         let _turn = self.opening.acquire().await;
         let id = self.opened.replace(self.opened.get() + 1);
-        Client::open(id, self.server).await.map_err(blame(id))
+        Client::open(id, self.server, &self.tls)
+            .await
+            .map_err(blame(id))
     }
 
     async fn end(&self, client: Client) -> io::Result<()> {
-        let id = client.id;
+        let id = client.id();
         let checked = client.end().await.map_err(blame(id))?;
         self.bytes_checked.update(|bytes| bytes + checked);
         *self.ended.borrow_mut().entry(Plan::of(id)).or_default() += 1;

@@ -1,4 +1,5 @@
 //! Holds many connections to an echo server, mistreats them, and checks every byte and what is left.
+//! A fifth of them speak HTTP/1.1 over TLS.
 //!
 //! `loopgroup-soak [SECONDS [CONNECTIONS]]`, by default 600 and 15000; or `scripts/slow-checks soak`.
 //! If `SOAK_WITH_TOKIO` is set, the server's groups are built `with_tokio`.
@@ -10,6 +11,7 @@
 mod client;
 mod fleet;
 mod heap;
+mod https;
 mod protocol;
 mod remote;
 mod server;
@@ -80,7 +82,11 @@ fn run(arguments: &[String]) -> io::Result<()> {
 
 async fn soak(length: Duration, connections: u32) -> io::Result<()> {
     let mut remote = Remote::start()?;
-    let fleet = Fleet::new(remote.addr, connections);
+    let fleet = Fleet::new(
+        remote.addr,
+        https::connector(&remote.certificate)?,
+        connections,
+    );
     let (_, own_descriptors) = descriptors(process::id())?;
 
     let cold = at_rest(&mut remote).await?;

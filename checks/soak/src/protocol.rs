@@ -1,9 +1,13 @@
-//! What goes over a connection: one byte of flags, then lines of text, which are echoed.
+//! What goes over a connection: one byte of flags, then lines of text or HTTPS requests, which are echoed.
 
 /// The flag that asks for a pipeline, which echoes whole lines. A raw channel echoes any byte.
 pub const PIPELINE: u8 = 1;
 /// The flag that announces a reset. On any other connection an error is a failure.
 pub const WILL_RESET: u8 = 2;
+/// The flag that asks for HTTP/1.1 over TLS. Each response has its request's body.
+pub const HTTPS: u8 = 4;
+/// The flag that announces silence in the middle of a body, which the server is then quick to give up.
+pub const WILL_VANISH: u8 = 8;
 /// The line that makes a handler panic.
 pub const POISON: &[u8] = b"!\n";
 /// The length of a line, with its end.

@@ -20,6 +20,7 @@ pub struct Remote {
     commands: ChildStdin,
     answers: BufReader<ChildStdout>,
     pub addr: SocketAddr,
+    pub certificate: Vec<u8>,
 }
 
 impl Remote {
@@ -32,11 +33,14 @@ impl Remote {
         let commands = child.stdin.take().expect("it is piped");
         let mut answers = BufReader::new(child.stdout.take().expect("it is piped"));
         let addr = answer(&mut answers)?.parse().map_err(io::Error::other)?;
+        let certificate = answer(&mut answers)?;
+        let certificate: Result<_, _> = certificate.split(' ').map(str::parse::<u8>).collect();
         Ok(Self {
             child,
             commands,
             answers,
             addr,
+            certificate: certificate.map_err(io::Error::other)?,
         })
     }
 

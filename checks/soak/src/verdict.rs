@@ -21,8 +21,7 @@ pub fn on_events(fleet: &Fleet, server: &Reading) -> io::Result<()> {
         ("descriptor exhaustions".to_owned(), fleet.exhaustions.get()),
     ];
     for (plan, &count) in ended.iter() {
-        let kind = if plan.pipeline { "pipeline" } else { "raw" };
-        counts.push((format!("{:?}, {kind}", plan.ending), count));
+        counts.push((format!("{:?}, {:?}", plan.ending, plan.kind), count));
     }
     for name in [
         "accept errors",
@@ -44,12 +43,14 @@ pub fn on_events(fleet: &Fleet, server: &Reading) -> io::Result<()> {
         "some kind of connection never ended",
     )?;
 
-    let poisoned = ended
-        .iter()
-        .filter(|(plan, _)| plan.ending == Ending::Panic);
+    let count_of = |ending: Ending| {
+        let plans = ended.iter().filter(|(plan, _)| plan.ending == ending);
+        plans.map(|(_, count)| count).sum::<u64>()
+    };
     for (name, expected) in [
         ("accepted", fleet.opened.get()),
-        ("panics", poisoned.map(|(_, count)| count).sum()),
+        ("panics", count_of(Ending::Panic)),
+        ("timeouts", count_of(Ending::Vanish)),
         ("errors", 0),
     ] {
         let counted = server[name];
