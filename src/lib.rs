@@ -64,6 +64,8 @@ mod sync;
 mod sys;
 mod table;
 pub mod time;
+#[cfg(feature = "websocket")]
+pub mod websocket;
 
 pub use bootstrap::{
     Bootstrap, Groups, Lease, Pool, PoolBuilder, PoolMetrics, ReadinessFlag, Reusable, Runner,

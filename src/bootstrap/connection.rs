@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use pin_project_lite::pin_project;
 
+use super::handing_on::{log_failure, release};
 use super::state::{Permit, ServerState};
 use super::transport::ServerChannel;
 use crate::event_loop::{EventLoop, Latch, Role, TaskInfo, Turns};
 use crate::group::Reservation;
-use crate::io_error::is_tls_hang_up;
 use crate::net::{Attribute, Channel, ChannelInfo, SocketOptions};
 use crate::panic::{self, Contained};
 use crate::sys::tcp::AcceptOptions;
@@ -75,7 +75,7 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
     let connection = ConnectionTask {
         handler: Some(membership.enter(call_handler)),
         info,
-        permit,
+        permit: Some(permit),
     };
     // A worker refuses this only when it is dropping all its tasks anyway.
     new_task.spawn_in_scope(&worker, membership, Some(subject), connection);
@@ -153,16 +153,14 @@ pin_project! {
         #[pin]
         handler: Option<F>,
         info: ChannelInfo,
-        permit: Permit,
+        permit: Option<Permit>,
     }
 
     impl<F> PinnedDrop for ConnectionTask<F> {
         fn drop(this: Pin<&mut Self>) {
             let mut this = this.project();
             this.handler.set(None);
-            if let Some(reason) = this.info.close_reason() {
-                this.permit.count_close(reason);
-            }
+            this.permit.take().into_iter().for_each(|permit| release(this.info, permit));
         }
     }
 }
@@ -173,7 +171,8 @@ impl<F: Future<Output = io::Result<()>>> Future for ConnectionTask<F> {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.project();
-        let (mut handler, info, task) = (this.handler, &*this.info, &this.permit.0.task_info);
+        let server = &this.permit.as_ref().expect("only the drop takes it").0;
+        let (mut handler, info, task) = (this.handler, &*this.info, &server.task_info);
         if handler.is_some() {
             let poll = || {
                 let ended = ready!(panic::poll_or_unwind(handler.as_mut(), cx));
@@ -191,24 +190,8 @@ impl<F: Future<Output = io::Result<()>>> Future for ConnectionTask<F> {
         }
         ready!(info.poll_served(cx.waker()));
         if info.was_hurried_out() {
-            this.permit.0.note_hurried_out(info);
+            server.note_hurried_out(info);
         }
         Poll::Ready(())
-    }
-}
-
-/// Peers vanish and fall silent all the time, which is no cause for a warning.
-#[cold]
-fn log_failure(channel: &ChannelInfo, error: &io::Error) {
-    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut};
-    if is_tls_hang_up(error)
-        || matches!(
-            error.kind(),
-            BrokenPipe | ConnectionAborted | ConnectionReset | TimedOut
-        )
-    {
-        log!(debug, "the handler of {channel} failed: {error}");
-    } else {
-        log!(warn, "the handler of {channel} failed: {error}");
     }
 }

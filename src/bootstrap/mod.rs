@@ -11,6 +11,7 @@ mod builder;
 mod client;
 mod connection;
 mod dealer;
+mod handing_on;
 mod leaving;
 mod pool;
 mod run;
@@ -20,6 +21,8 @@ mod transport;
 
 pub use builder::ServerBootstrap;
 pub use client::Bootstrap;
+#[cfg(all(feature = "hyper", feature = "websocket"))]
+pub(crate) use handing_on::hand_on;
 pub use leaving::ReadinessFlag;
 #[cfg(feature = "prometheus")]
 pub(crate) use pool::PoolCounters;

@@ -141,6 +141,10 @@ fn is_ascii(line: &[u8]) -> bool {
 impl Encoder for LinesCodec {
     type In = String;
 
+    fn encoding_id(&self) -> Option<u64> {
+        self.0.encoding_id()
+    }
+
     #[inline]
     fn encode(&mut self, line: String, dst: &mut WriteBuf) -> io::Result<()> {
         if line.capacity() > SPARE_CAPACITY {
@@ -286,6 +290,10 @@ impl Decoder for ByteLinesCodec {
 
 impl Encoder for ByteLinesCodec {
     type In = Bytes;
+
+    fn encoding_id(&self) -> Option<u64> {
+        Some(self.crlf.into())
+    }
 
     #[inline]
     fn encode(&mut self, line: Bytes, dst: &mut WriteBuf) -> io::Result<()> {

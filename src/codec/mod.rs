@@ -217,6 +217,14 @@ pub trait Encoder {
         let _ = dst;
         Ok(())
     }
+
+    /// Lets a [broadcast](crate::pipeline::ChannelSet) be encoded once for many channels. Return a number only
+    /// if `encode` changes nothing in the encoder, and all encoders of this type with that number make the
+    /// same bytes of any frame. By default each channel encodes for itself.
+    #[inline]
+    fn encoding_id(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// A decoder and an encoder make a codec.
@@ -254,6 +262,10 @@ impl<D, E: Encoder> Encoder for (D, E) {
 
     fn encode_eof(&mut self, dst: &mut WriteBuf) -> io::Result<()> {
         self.1.encode_eof(dst)
+    }
+
+    fn encoding_id(&self) -> Option<u64> {
+        self.1.encoding_id()
     }
 }
 
@@ -309,7 +321,7 @@ pub(crate) fn no_frame_in(held: usize, limit: usize) -> io::Error {
 /// Removes the first `len` bytes of `src`. A small frame is copied, which costs no more than sharing
 /// the buffer does, and lets the rest of that be freed while the frame is kept.
 #[inline]
-fn split_frame(src: &mut BytesMut, len: usize) -> Bytes {
+pub(crate) fn split_frame(src: &mut BytesMut, len: usize) -> Bytes {
     if len >= write_buf::COPY_LIMIT {
         return src.split_to(len).freeze();
     }

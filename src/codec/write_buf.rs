@@ -93,11 +93,20 @@ impl WriteBuf {
 
     /// Like `put_shared`, but spares a small value the conversion, which may allocate.
     #[inline]
-    pub(super) fn put_owned(&mut self, bytes: impl AsRef<[u8]> + Into<Bytes>) {
+    pub(crate) fn put_owned(&mut self, bytes: impl AsRef<[u8]> + Into<Bytes>) {
         if bytes.as_ref().len() < COPY_LIMIT {
             self.put_slice(bytes.as_ref());
         } else {
             self.put_chunk(bytes.into());
+        }
+    }
+
+    /// Like `put_shared`, but spares small bytes the change of their reference count.
+    #[inline]
+    pub(crate) fn put_cloned(&mut self, bytes: &Bytes) {
+        match bytes.len() {
+            ..COPY_LIMIT => self.put_slice(bytes),
+            _ => self.put_chunk(bytes.clone()),
         }
     }
 

@@ -91,7 +91,7 @@ pub(crate) fn poll_discard(
 }
 
 /// Writes `bytes`, and consumes what is taken.
-#[cfg(any(feature = "hyper", feature = "rustls"))]
+#[cfg(any(feature = "hyper", feature = "rustls", feature = "websocket"))]
 #[inline]
 pub(crate) fn poll_write_all(
     writer: &mut (impl futures_io::AsyncWrite + Unpin),

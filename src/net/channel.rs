@@ -52,6 +52,30 @@ pub trait Channel {
 #[derive(Clone, Copy)]
 pub struct PlainTcp<'a>(pub(super) &'a StreamSocket<TcpStream>);
 
+impl PlainTcp<'_> {
+    /// Receives what the system holds, and returns how much of `room` that has initialised. It is zero if
+    /// a read is called for instead, which also tells of EOF or waits.
+    #[cfg(feature = "hyper")]
+    pub(crate) fn try_receive(
+        self,
+        cx: &Context<'_>,
+        room: &mut [std::mem::MaybeUninit<u8>],
+    ) -> io::Result<usize> {
+        match self.0.poll_take_directly(cx, |socket| socket.recv(room)) {
+            Poll::Ready(Err(error))
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                ) =>
+            {
+                Ok(0)
+            }
+            Poll::Ready(received) => received.inspect(|len| budget::spend_on_bytes(*len)),
+            Poll::Pending => Ok(0),
+        }
+    }
+}
+
 impl fmt::Debug for PlainTcp<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("PlainTcp").field(self.0.info()).finish()

@@ -12,6 +12,7 @@ use futures_sink::Sink;
 
 use super::boxed::BoxChannel;
 use super::channel::Channel;
+use super::connection::flag;
 use super::info::ChannelInfo;
 use crate::event_loop::budget;
 use crate::io_error::BoxError;
@@ -19,15 +20,15 @@ use crate::io_error::BoxError;
 /// The most bytes that one written message carries.
 const LARGEST_WRITE: usize = 64 * 1024;
 
-/// A transport of messages, such as a WebSocket, with the identity of the channel that it runs on.
+/// A transport of messages, with the identity of the channel that it runs on.
 ///
 /// The transport is a `Stream` of results and a `Sink`. So is this, with `io::Error` as its error.
 /// Give it to [`Pipeline::messages`](crate::pipeline::Pipeline::messages) for whole messages, or
 /// call [`into_byte_channel`](Self::into_byte_channel) for a protocol that only uses them to carry its bytes.
 ///
-/// Two things about a WebSocket: it has no half-close, so a reply that is under way when the peer
-/// closes fails. And tungstenite queues answers to pings by itself, without limit unless its
-/// `max_write_buffer_size` is set.
+/// For a WebSocket, prefer the `websocket` feature. Another crate's has no half-close, so a pipeline drops
+/// what is written after the peer's Close, and a hang-up counts as one. tungstenite queues answers to pings
+/// without limit, unless its `max_write_buffer_size` is set.
 ///
 /// ```
 /// use loopgroup::codec::{LengthFieldCodec, LinesCodec};
@@ -94,7 +95,15 @@ impl<T: TryStream<Error: Into<BoxError>> + Unpin> Stream for MessageChannel<T> {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let next = Pin::new(&mut self.transport).try_poll_next(cx);
-        next.map_err(as_io_error)
+        match ready!(next).map(|next| next.map_err(as_io_error)) {
+            // A WebSocket's library calls a hang-up a breach of its protocol.
+            Some(Err(error))
+                if error.kind() == io::ErrorKind::Other && self.info.has(flag::INPUT_ENDED) =>
+            {
+                Poll::Ready(None)
+            }
+            next => Poll::Ready(next),
+        }
     }
 }
 

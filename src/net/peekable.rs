@@ -96,9 +96,29 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
     pub async fn peek_until<T>(
         &mut self,
         timeout: Duration,
+        decide: impl FnMut(&[u8]) -> Option<T>,
+    ) -> io::Result<T> {
+        self.peek_unless(crate::shutting_down(), timeout, decide)
+            .await
+    }
+
+    /// As `peek_until`, for a client, which a handler may need during a shutdown.
+    #[cfg(feature = "websocket")]
+    pub(crate) async fn peek_patiently<T>(
+        &mut self,
+        timeout: Duration,
+        decide: impl FnMut(&[u8]) -> Option<T>,
+    ) -> io::Result<T> {
+        self.peek_unless(std::future::pending(), timeout, decide)
+            .await
+    }
+
+    async fn peek_unless<T>(
+        &mut self,
+        mut shutting_down: impl Future<Output = ()> + Unpin,
+        timeout: Duration,
         mut decide: impl FnMut(&[u8]) -> Option<T>,
     ) -> io::Result<T> {
-        let mut shutting_down = crate::shutting_down();
         let decided = async {
             loop {
                 if let Some(answer) = decide(&self.unread) {

@@ -91,9 +91,8 @@ impl Pipeline<()> {
     /// from the transport ends the pipeline, and there is no switch of protocol. Only a whole message
     /// counts as activity, and [`closing`](super::Context::closing) reads 16 ahead.
     ///
-    /// Over async-tungstenite the call is `Pipeline::messages(channel, Message::len)`. The stages see
-    /// its pings and its `Close` too, which need no answer. To close with a status, pass a `Close` to
-    /// [`write_and_close`](super::Context::write_and_close).
+    /// For a WebSocket, the `websocket` feature is lighter and does more. Over another crate's, the stages see
+    /// its pings and its `Close` too, which need no answer.
     ///
     /// ```
     /// use loopgroup::{codec::LinesCodec, net::{Channel, MessageChannel}};
@@ -205,7 +204,7 @@ impl<T: Channel + AsyncRead + AsyncWrite + Unpin> Pipeline<T> {
 }
 
 impl<T, S> Pipeline<T, S> {
-    fn over(state: StateOwner, transport: T, stages: S) -> Self {
+    pub(crate) fn over(state: StateOwner, transport: T, stages: S) -> Self {
         Self {
             state,
             transport,

@@ -123,6 +123,12 @@ impl Input {
         self.at_eof = !has_more;
     }
 
+    /// Drops the rest, since the decoder has found the input's end, or else a fault that it cannot get past.
+    #[cfg(feature = "websocket")]
+    pub(crate) fn end(&mut self, is_in_order: bool) {
+        (self.bytes, self.at_eof, self.decoding) = (None, is_in_order, DecoderState::Stuck);
+    }
+
     pub(crate) fn is_between_frames(&self) -> bool {
         self.len() == 0 && !self.decoder_holds_some
     }

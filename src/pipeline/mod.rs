@@ -72,3 +72,14 @@ pub use state::deadlines::Idle;
 pub use state::events::{TimerId, UserEvent};
 pub use testing::channel::TestChannel;
 pub use testing::stream::TestStream;
+
+/// What a protocol of this crate's needs in order to be a pipeline's transport and first stage.
+#[cfg(feature = "websocket")]
+pub(crate) mod internals {
+    pub(crate) use super::driver::transport::TransportIo;
+    pub(crate) use super::handles::batch::Encoding;
+    pub(crate) use super::stages::chain::StageEvent;
+    pub(crate) use super::stages::handler::Sealed;
+    pub(crate) use super::state::queue::{Boundary, Put, PutBoundary, WriteQueue};
+    pub(crate) use super::state::shared::{PipelineState, StateOwner};
+}

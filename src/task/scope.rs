@@ -18,7 +18,10 @@ pub(crate) struct Scope {
     pub(super) turns: Turns,
     pub(crate) members: Arc<ScopeTasks>,
     /// Those of the server's own drain.
-    #[cfg_attr(not(any(feature = "hyper", feature = "rustls")), expect(dead_code))]
+    #[cfg_attr(
+        not(any(feature = "hyper", feature = "rustls", feature = "websocket")),
+        expect(dead_code)
+    )]
     pub(super) notices: Arc<Notices>,
 }
 

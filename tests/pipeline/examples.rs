@@ -56,6 +56,7 @@ fn an_idle_line_echo_connection_takes_under_760_bytes() {
     });
 }
 
+#[cfg(feature = "websocket")]
 #[test]
 fn chat_carries_lines_between_members_on_different_loops() {
     let server = Example::serve("chat", &[]);
@@ -73,10 +74,9 @@ fn chat_carries_lines_between_members_on_different_loops() {
     members[1..]
         .iter_mut()
         .for_each(|member| assert_eq!(member.line(), "a: hi"));
+    drop(members.remove(0));
+    (members.iter_mut()).for_each(|member| assert_eq!(member.line(), "* a has left"));
     server.stop();
-    members
-        .iter_mut()
-        .for_each(|member| assert_eq!(member.rest(), b""));
 }
 
 #[test]

@@ -126,6 +126,124 @@ fn a_member_whose_loop_is_behind_is_waited_for_and_not_disconnected() {
 }
 
 #[test]
+fn a_member_that_is_not_being_run_holds_up_no_broadcast() {
+    let set = ChannelSet::new();
+    let joining = set.clone();
+    let _joiner = TestChannel::new(async move |stream| {
+        let pipeline = lines(stream);
+        joining.insert(pipeline.handle());
+        std::future::pending().await
+    });
+    assert_eq!(
+        counts(set.broadcast(filling()).now_or_never().unwrap()),
+        (1, 0)
+    );
+    assert_eq!(
+        counts(set.broadcast("news").now_or_never().unwrap()),
+        (0, 1)
+    );
+}
+
+#[test]
+fn a_broadcast_that_does_not_wait_takes_a_full_member_for_slow() {
+    for (policy, stays) in [(SlowMember::Disconnect, false), (SlowMember::Wait, true)] {
+        let set = ChannelSet::with_policy(policy);
+        let mut member = member_of(&set);
+        assert_eq!(counts(set.broadcast_now(filling())), (1, 0));
+        assert_eq!(counts(set.broadcast_now("news")), (0, 1));
+        assert_eq!(!member.is_closed(), stays);
+    }
+}
+
+#[test]
+fn a_set_lists_its_members_and_sends_them_events() {
+    let set = ChannelSet::new();
+    let (mut one, two) = (member_of(&set), member_of(&set));
+    let ids = HashSet::<_>::from_iter(set.members().map(|member| member.info().id()));
+    assert_eq!(ids, [one.info().id(), two.info().id()].into());
+    assert_eq!(set.send_event("kick"), 2);
+    one.push_eof();
+    assert_eq!(set.send_event("kick"), 1);
+}
+
+#[test]
+fn a_burst_is_encoded_once_for_each_encoding() {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    use loopgroup::codec::{BytesCodec, Encoder, WriteBuf};
+
+    static ENCODED: AtomicUsize = AtomicUsize::new(0);
+    struct Ending(u8);
+
+    impl Encoder for Ending {
+        type In = String;
+
+        fn encode(&mut self, text: String, dst: &mut WriteBuf) -> std::io::Result<()> {
+            ENCODED.fetch_add(1, Relaxed);
+            dst.put_slice(&[text.as_bytes(), &[self.0]].concat());
+            Ok(())
+        }
+
+        fn encoding_id(&self) -> Option<u64> {
+            Some(self.0.into())
+        }
+    }
+
+    let set = ChannelSet::new();
+    let members = b";;;!!".map(|ending| {
+        let set = set.clone();
+        let member = TestChannel::new(async move |stream| {
+            let pipeline = loopgroup::pipeline::Pipeline::new(stream)
+                .codec((BytesCodec::new(), Ending(ending)));
+            set.insert(pipeline.handle());
+            pipeline.run(async |_, _| Ok(())).await
+        });
+        (ending, member.unwrap())
+    });
+    for text in ["a", "b"] {
+        assert_eq!(counts(set.broadcast_now(text)), (5, 0));
+    }
+    for (ending, mut member) in members {
+        assert_eq!(member.take(), [b'a', ending, b'b', ending][..]);
+    }
+    assert_eq!(ENCODED.load(Relaxed), 4);
+}
+
+proptest::proptest! {
+    #![proptest_config(crate::support::seeded(128))]
+
+    #[test]
+    fn broadcasts_keep_their_order_among_all_other_writes(steps in proptest::collection::vec((0..9u8, 0..3usize), 0..60)) {
+        let sets = [(); 2].map(|()| ChannelSet::new());
+        let mut members = [(); 3].map(|()| (echo_with_handle(), String::new(), String::new()));
+        for ((_, handle), ..) in &members {
+            sets.iter().for_each(|set| assert!(set.insert(handle.clone())));
+        }
+        for (number, (step, index)) in steps.into_iter().enumerate() {
+            let (line, set, ((channel, handle), due, got)) = (format!("{number}\n"), &sets[index % 2], &mut members[index]);
+            let id = handle.info().id();
+            match step {
+                0 => *due += handle.try_write(line.trim()).map(|()| &line).unwrap(),
+                1 => *got += str::from_utf8(&channel.take()).unwrap(),
+                2 => _ = set.remove(id).is_some() || set.insert(handle.clone()),
+                _ => {
+                    let takes = |member| set.get(member).is_some() && (step != 3 || member == id);
+                    let outcome = match step {
+                        3 => set.broadcast_to(|it| it.id() == id, line.trim()).now_or_never().unwrap(),
+                        _ => set.broadcast_now(line.trim()),
+                    };
+                    let takers = members.iter_mut().filter(|((_, handle), ..)| takes(handle.info().id()));
+                    assert_eq!(takers.map(|(_, due, _)| *due += &line).count(), outcome.queued);
+                }
+            }
+        }
+        for ((mut channel, _), due, got) in members {
+            assert_eq!(got + str::from_utf8(&channel.take()).unwrap(), due);
+        }
+    }
+}
+
+#[test]
 fn a_sender_that_never_has_to_wait_lets_other_tasks_run() {
     run(async {
         let (set, other) = (ChannelSet::<String>::new(), task::spawn_local(async {}));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use lexopt::prelude::*;
 
-use crate::roster::{BASELINE, EVERYONE, LOOPGROUP, TWIN};
+use crate::roster::{BASELINE, EVERYONE, LOOPGROUP, TWIN, UWEBSOCKETS};
 use crate::rows::{self, Method, Row};
 
 const USAGE: &str = "\
@@ -122,8 +122,12 @@ impl Options {
     }
 }
 
-fn runtimes() -> [&'static str; EVERYONE.len()] {
-    EVERYONE.map(|contestant| contestant.runtime)
+fn runtimes() -> Vec<&'static str> {
+    EVERYONE
+        .iter()
+        .chain([&UWEBSOCKETS])
+        .map(|contestant| contestant.runtime)
+        .collect()
 }
 
 fn within<T>(parser: &mut lexopt::Parser, flag: &str, least: T, most: T) -> Result<T, lexopt::Error>

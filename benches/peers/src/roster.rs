@@ -37,6 +37,10 @@ pub const TOKIO: Contestant = usual("tokio", "on-tokio");
 pub const TOKIO_SEND: Contestant = TOKIO.variant("tokio, Framed", "send");
 pub const TOKIO_RAW: Contestant = TOKIO.variant("tokio, raw echo", "raw");
 pub const TOKIO_FLUSH: Contestant = TOKIO.variant("tokio, pipeline_flush", "flush");
+pub const FASTWEBSOCKETS: Contestant = TOKIO.variant("fastwebsockets", "fast");
+pub const THROUGH_AXUM: Contestant = LOOPGROUP.variant("loopgroup, upgraded from axum", "axum");
+pub const UWEBSOCKETS: Contestant =
+    usual("uwebsockets", "on-uwebsockets").variant("uWebSockets", "");
 pub const TOKIO_MT: Contestant = usual("tokio-mt", "on-tokio").variant("tokio, multi-thread", "mt");
 pub const SMOL: Contestant = usual("smol", "on-smol");
 pub const MONOIO: Contestant = usual("monoio", "on-monoio");
@@ -100,7 +104,9 @@ impl Contestant {
         if let Some(program) = baseline.filter(|_| self == BASELINE) {
             return Ok(vec![program.display().to_string()]);
         }
-        if self != NETTY {
+        if self == UWEBSOCKETS {
+            return Ok(vec![compile_uwebsockets()?.display().to_string()]);
+        } else if self != NETTY {
             let program = env::current_exe()?.with_file_name(self.program(is_web));
             return Ok(vec![program.display().to_string()]);
         }
@@ -116,7 +122,7 @@ impl Contestant {
 pub fn build(rows: &[Row]) -> io::Result<()> {
     let programs: BTreeSet<_> = (rows.iter())
         .flat_map(|row| row.contestants.iter().map(|who| (*who, row.is_web)))
-        .filter(|(who, _)| *who != NETTY)
+        .filter(|(who, _)| ![NETTY, UWEBSOCKETS].contains(who))
         .map(|(who, is_web)| who.program(is_web))
         .collect();
     if programs.is_empty() {
@@ -198,4 +204,51 @@ fn compile_netty() -> io::Result<String> {
         crate::process::output(javac.args(["-cp", &jars, "-d"]).arg(&classes).arg(source))?;
     }
     Ok(format!("{}:{jars}", classes.display()))
+}
+
+/// Compiles the uWebSockets contestant against the source in `UWEBSOCKETS`, unless it is up to date.
+fn compile_uwebsockets() -> io::Result<PathBuf> {
+    let missing =
+        || io::Error::other("set UWEBSOCKETS to a folder of its source, with uSockets inside");
+    let root = PathBuf::from(env::var_os("UWEBSOCKETS").ok_or_else(missing)?);
+    let (source, program) = (
+        package_file("web/on_uwebsockets.cpp"),
+        scratch()?.join("on-uwebsockets"),
+    );
+    let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
+    if modified(&program) < modified(&source) {
+        let sockets = root.join("uSockets/src");
+        let in_c = [
+            "bsd.c",
+            "context.c",
+            "loop.c",
+            "socket.c",
+            "udp.c",
+            "eventing/epoll_kqueue.c",
+        ];
+        let mut compiler = Command::new("g++");
+        compiler
+            .args([
+                "-O3",
+                "-flto",
+                "-pthread",
+                "-DLIBUS_NO_SSL",
+                "-DUWS_NO_ZLIB",
+                "-std=c++20",
+                "-o",
+            ])
+            .arg(&program);
+        compiler
+            .arg("-I")
+            .arg(root.join("src"))
+            .arg("-I")
+            .arg(&sockets)
+            .arg(source);
+        crate::process::output(
+            compiler
+                .arg("-xc")
+                .args(in_c.map(|file| sockets.join(file))),
+        )?;
+    }
+    Ok(program)
 }

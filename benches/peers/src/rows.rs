@@ -183,6 +183,21 @@ fn web() -> Vec<Row> {
         )
         .slow()
     };
+    let socket = |name, title, script: &'static Script, count| {
+        let mut row =
+            repeat(name, title, script.plain(), count).and(&[FASTWEBSOCKETS, UWEBSOCKETS]);
+        row.order.job = Job::WebSocket;
+        row.note("tokio's WebSockets are tungstenite's.")
+    };
+    let room = |name, title, script| {
+        let mut row = sliced(name, title, Pattern::Room(script)).and(&[UWEBSOCKETS]);
+        row.order.job = Job::Room;
+        row.note("A request is one member's share of the whole burst.")
+    };
+    let (small, burst) = (
+        Script::websocket(true, 64, 1),
+        Script::websocket(true, 64, 16),
+    );
     let (get, sixteen) = (Script::get(1), Script::get(16));
     let (download, upload) = (Script::download(), Script::upload());
     vec![
@@ -270,6 +285,44 @@ fn web() -> Vec<Row> {
             },
         )
         .note("tokio's `Framed` has buffers of 512 B."),
+        socket(
+            "ws-echo",
+            "WebSocket echo, 64 B, 256 connections",
+            small,
+            256,
+        ),
+        socket("ws-16", "WebSocket echo, 16 messages at a time", burst, 64),
+        socket(
+            "ws-text",
+            "WebSocket echo, 16 KiB of text",
+            Script::websocket(true, 16 * 1024, 1),
+            16,
+        ),
+        socket(
+            "ws-binary",
+            "WebSocket echo, 16 KiB of binary",
+            Script::websocket(false, 16 * 1024, 1),
+            16,
+        ),
+        room("ws-room", "WebSocket broadcast to 1,000", small),
+        room(
+            "ws-room-16",
+            "WebSocket broadcast to 1,000, in bursts of 16",
+            burst,
+        ),
+        idle(
+            "ws-weight",
+            "Memory per idle WebSocket",
+            Job::WebSocket,
+            small.plain(),
+        )
+        .and(&[THROUGH_AXUM, FASTWEBSOCKETS, UWEBSOCKETS]),
+        idle(
+            "ws-weight-tls",
+            "Memory per idle WebSocket over TLS",
+            Job::WebSocket,
+            small.over_tls(),
+        ),
         row(
             "bursts",
             "Memory after three bursts of 5,000 HTTPS clients have left",

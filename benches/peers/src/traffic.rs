@@ -24,6 +24,8 @@ pub enum Pattern {
     /// This many connections, each replaced as soon as it has had its answer.
     Reconnect(Protocol, usize),
     Broadcast,
+    /// A broadcast of the script's WebSocket messages.
+    Room(&'static Script),
     /// This many connections, each of which repeats its script.
     Repeat(Protocol, usize),
     /// Connections that take turns, one request at a time, with a pause between the rounds.
@@ -40,7 +42,7 @@ impl Pattern {
                 protocol.tls
             }
             Self::H2load { tls } => tls,
-            Self::PingPong { .. } | Self::Broadcast => false,
+            Self::PingPong { .. } | Self::Broadcast | Self::Room(_) => false,
         }
     }
 
@@ -52,6 +54,12 @@ impl Pattern {
                 Fleet::speaking(protocol, address, count)
             }
             Self::Broadcast => Fleet::open(address, 1000),
+            Self::Room(script) => {
+                Ok(
+                    Fleet::speaking(Script::websocket(false, 0, 1).plain(), address, 1000)?
+                        .follow(script),
+                )
+            }
             Self::Rare(protocol) => Fleet::speaking(protocol, address, 1000),
             Self::H2load { .. } => Fleet::open(address, 0),
         }
@@ -63,7 +71,7 @@ impl Pattern {
         match self {
             Self::PingPong { bytes, .. } => load::ping_pong(fleet, bytes, |_| Instant::now() < end),
             Self::Reconnect(..) => load::reconnect(fleet, end),
-            Self::Broadcast => load::broadcast(fleet, end),
+            Self::Broadcast | Self::Room(_) => load::broadcast(fleet, end),
             Self::Repeat(..) => load::ping_pong(fleet, LINE, |_| Instant::now() < end),
             Self::Rare(_) => {
                 thread::sleep(Duration::from_millis(150));

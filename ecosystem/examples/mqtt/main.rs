@@ -2,7 +2,7 @@
 //! messages, wills and keep-alive. It stores no sessions, lets anybody in, and drops a client that
 //! publishes with QoS 2.
 //!
-//! `cargo run --release --example mqtt 127.0.0.1:1883`, then
+//! `cargo run --release --features websocket --example mqtt 127.0.0.1:1883`, then
 //! `mosquitto_sub -t 'home/#' -v` and `mosquitto_pub -t home/door -m open`.
 
 mod broker;
@@ -10,11 +10,10 @@ mod session;
 mod wire;
 
 use std::sync::Arc;
-use std::time::Duration;
 use std::{env, io};
 
 use loopgroup::net::TcpChannel;
-use loopgroup::pipeline::Pipeline;
+use loopgroup::pipeline::{Pipeline, PipelineTransport, Stages};
 use loopgroup::{time::timeout, until_shutdown};
 use mqtt_proto::v3::Packet;
 use mqtt_proto::{Pid, QosPid};
@@ -37,13 +36,25 @@ fn main() -> io::Result<()> {
 }
 
 async fn serve(channel: TcpChannel, broker: &Broker) -> io::Result<()> {
-    let Some(opened) = until_shutdown(timeout(CONNECT_TIMEOUT, wire::open(channel))).await else {
+    // A WebSocket begins with `GET`, and MQTT with a CONNECT, which is no letter.
+    let mut first = [0];
+    let Some(peeked) = until_shutdown(timeout(CONNECT_TIMEOUT, channel.peek(&mut first))).await
+    else {
         return Ok(());
     };
+    peeked??;
+    match &first {
+        b"G" => converse(wire::over_websocket(channel).await?, broker).await,
+        _ => converse(Pipeline::new(channel).codec(PacketCodec), broker).await,
+    }
+}
+
+async fn converse(
+    packets: Pipeline<impl PipelineTransport, impl Stages<Message = Packet, Reply = Packet>>,
+    broker: &Broker,
+) -> io::Result<()> {
     let (mut session, mut pid) = (Session::new(broker), Pid::default());
-    let result = Pipeline::new(opened??)
-        .write_stall_timeout(Duration::from_secs(60))
-        .codec(PacketCodec)
+    let result = packets
         .handler(Liveness::default())
         // Each subscriber numbers its own messages. With no stored session, none is sent twice.
         .outbound_fn(move |mut packet: Packet, next| {

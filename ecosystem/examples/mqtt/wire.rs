@@ -3,13 +3,11 @@
 use std::error::Error;
 use std::io;
 
-use async_tungstenite::accept_hdr_async_with_config;
-use async_tungstenite::tungstenite::handshake::server::{Request, Response};
-use async_tungstenite::tungstenite::http::{HeaderValue, header::SEC_WEBSOCKET_PROTOCOL};
-use async_tungstenite::tungstenite::{Message, protocol::WebSocketConfig};
 use bytes::{Bytes, BytesMut};
 use loopgroup::codec::{Decoder, Encoder, FrameError, WriteBuf};
-use loopgroup::net::{BoxChannel, Channel, MessageChannel, TcpChannel};
+use loopgroup::net::TcpChannel;
+use loopgroup::pipeline::{Pipeline, PipelineTransport, Stages};
+use loopgroup::websocket::{Message, WebSocket};
 use mqtt_proto::v3::{Header, Packet};
 
 const MAX_PACKET: usize = 1 << 20;
@@ -18,34 +16,29 @@ pub(crate) fn violation(problem: impl Into<Box<dyn Error + Send + Sync>>) -> io:
     io::Error::new(io::ErrorKind::InvalidData, problem)
 }
 
-/// A WebSocket begins with `GET`, and MQTT with a CONNECT, which is no letter.
-pub(crate) async fn open(channel: TcpChannel) -> io::Result<BoxChannel> {
-    let mut first = [0];
-    channel.peek(&mut first).await?;
-    if first != *b"G" {
-        return Ok(BoxChannel::new(channel));
-    }
-    let agree = |request: &Request, mut response: Response| {
-        let offers = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL).iter();
-        let mut names = offers.flat_map(|list| list.to_str().unwrap_or("").split(','));
-        if names.any(|name| name.trim() == "mqtt") {
-            let mqtt = HeaderValue::from_static("mqtt");
-            response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, mqtt);
-        }
-        Ok(response)
-    };
-    let limits = WebSocketConfig::default()
-        .max_message_size(Some(4 * MAX_PACKET))
-        .max_write_buffer_size(MAX_PACKET);
-    let info = channel.info().clone();
-    let socket = accept_hdr_async_with_config(channel, agree, Some(limits)).await;
-    let messages = MessageChannel::new(socket.map_err(violation)?, info);
-    let unwrap = |message| match message {
-        Message::Binary(bytes) => Ok(bytes),
-        Message::Text(_) => Err(violation("MQTT travels in binary messages")),
-        _ => Ok(Bytes::new()),
-    };
-    Ok(messages.into_byte_channel(unwrap, Message::Binary))
+/// A message may hold several packets, or a part of one.
+pub(crate) async fn over_websocket(
+    channel: TcpChannel,
+) -> io::Result<Pipeline<impl PipelineTransport, impl Stages<Message = Packet, Reply = Packet>>> {
+    let settings = WebSocket::new()
+        .protocols(["mqtt"])
+        .max_message_size(4 * MAX_PACKET);
+    let mut unread = BytesMut::new();
+    Ok((settings.accept(channel).await?)
+        .handler_fn(async move |message, _, next| {
+            let Message::Binary(bytes) = message else {
+                return Err(violation("MQTT travels in binary messages"));
+            };
+            unread.extend_from_slice(&bytes);
+            while let Some(packet) = PacketCodec.decode(&mut unread)? {
+                next.send(packet).await?;
+            }
+            if unread.is_empty() {
+                unread = BytesMut::new();
+            }
+            Ok(())
+        })
+        .outbound_fn(|packet: Packet, next| next.write(Bytes::from_owner(packet.encode()?))))
 }
 
 pub(crate) struct PacketCodec;

@@ -20,6 +20,7 @@ use loopgroup::net::{
     BoxChannel, Channel, ChannelInfo, CloseReason, MessageChannel, TcpChannel, relay,
 };
 use loopgroup::pipeline::Pipeline;
+use loopgroup::websocket::WebSocket;
 use loopgroup::{Bootstrap, EventLoopGroup, Server, ServerBootstrap, time};
 
 use crate::fixtures::*;
@@ -117,15 +118,16 @@ impl Reply {
     }
 
     async fn websocket(self, channel: TcpChannel) -> io::Result<()> {
-        let info = channel.info().clone();
-        let socket = async_tungstenite::accept_async(channel).await;
-        let messages = MessageChannel::new(socket.map_err(io::Error::other)?, info);
-        let served = Pipeline::messages(messages, Message::len).run(async |_, ctx| {
-            for piece in self.pieces() {
-                ctx.write(Message::text(piece)).await?;
-            }
-            self.1.follow().await.map(|()| ctx.close())
-        });
+        let served = WebSocket::new()
+            .ping_interval(None)
+            .accept(channel)
+            .await?
+            .run(async |_, ctx| {
+                for piece in self.pieces() {
+                    ctx.write(Message::text(piece)).await?;
+                }
+                self.1.follow().await.map(|()| ctx.close())
+            });
         served.await
     }
 }

@@ -40,3 +40,4 @@ mod tokio_files;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
 mod tokio_streams;
 mod tokio_traits;
+mod websocket;

@@ -61,6 +61,29 @@ fn a_websockets_messages_pass_whole_and_its_close_comes_behind_the_replies() {
 }
 
 #[test]
+fn a_close_is_answered_though_a_handler_writes_behind_it_and_a_hang_up_counts_as_one() {
+    run(async {
+        for hangs_up in [false, true] {
+            let (near, far) = pair().await;
+            let server = spawn_local(async move {
+                let info = far.info().clone();
+                let channel = MessageChannel::new(accept_async(far).await.unwrap(), info);
+                let reply =
+                    async |_, ctx: &Context<Message>| ctx.write(Message::text("late")).await;
+                Pipeline::messages(channel, Message::len).run(reply).await
+            });
+            let mut client = client_async("ws://test/", near).await.unwrap().0;
+            if !hangs_up {
+                client.send(Message::Close(None)).await.unwrap();
+                assert_eq!(client.next().await.unwrap().unwrap(), Message::Close(None));
+            }
+            drop(client);
+            server.await.unwrap().unwrap();
+        }
+    });
+}
+
+#[test]
 fn an_abort_resets_the_connection_beneath_a_websocket() {
     run(async {
         let (mut client, server) = websocket_echo().await;

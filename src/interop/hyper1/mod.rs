@@ -40,6 +40,8 @@ mod server;
 mod service;
 mod streams;
 mod transport;
+#[cfg(feature = "websocket")]
+mod websocket;
 
 pub use client::{ClientStream, Connector, client, client_builder};
 pub use io::Io;

@@ -48,7 +48,8 @@ impl Executor {
 
 impl<F: Future + 'static> rt::Executor<F> for Executor {
     fn execute(&self, future: F) {
-        let local = local::require("hyper's executor");
+        // A stream's future holds its whole request, and a spawn would move that several times.
+        let (local, future) = (local::require("hyper's executor"), Box::pin(future));
         let (name, scope) = if self.for_streams {
             (StreamName::current(), Scope::current())
         } else {

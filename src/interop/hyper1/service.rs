@@ -1,16 +1,17 @@
 //! The services that can be served, and what is wrapped around them.
 
+use std::cell::RefCell;
 use std::panic::resume_unwind;
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::sync::{Arc, LazyLock};
+use std::task::{Context, Poll, Waker, ready};
 
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
+use hyper::http::Extensions;
 use hyper::service::Service;
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Version};
-use hyper_util::service::TowerToHyperService;
 
 use super::note::RequestNote;
 use super::transport::{Phase, Shared};
@@ -82,17 +83,96 @@ pub(super) mod sealed {
     impl<S> IntoHyper<Tower> for S
     where
         S: tower_service::Service<Request<Incoming>>,
-        TowerToHyperService<S>: Servable,
+        TowerService<S>: Servable,
     {
-        type Service = TowerToHyperService<S>;
+        type Service = TowerService<S>;
 
         fn into_hyper(self) -> Self::Service {
-            TowerToHyperService::new(self)
+            TowerService(RefCell::new(self))
+        }
+    }
+
+    /// A tower service as a hyper one. It is cloned only for a request that finds it not ready.
+    #[derive(Debug)]
+    pub struct TowerService<S>(RefCell<S>);
+
+    impl<R, S: tower_service::Service<R> + Clone> Service<R> for TowerService<S> {
+        type Response = S::Response;
+        type Error = S::Error;
+        type Future = TowerFuture<S, R>;
+
+        #[inline]
+        fn call(&self, request: R) -> Self::Future {
+            let mut service = self.0.borrow_mut();
+            match service.poll_ready(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(Ok(())) => TowerFuture::Called {
+                    future: service.call(request),
+                },
+                // This one may have a place in a queue, which must not stay with the connection.
+                polled => {
+                    let clone = service.clone();
+                    let error = match polled {
+                        Poll::Ready(result) => result.err(),
+                        Poll::Pending => None,
+                    };
+                    let waiting = Some(Box::new((
+                        std::mem::replace(&mut *service, clone),
+                        request,
+                        error,
+                    )));
+                    TowerFuture::Waiting { waiting }
+                }
+            }
+        }
+    }
+
+    pin_project_lite::pin_project! {
+        #[project = TowerFutureFields]
+        pub enum TowerFuture<S: tower_service::Service<R>, R> {
+            Called { #[pin] future: S::Future },
+            Waiting { waiting: Option<Box<(S, R, Option<S::Error>)>> },
+        }
+    }
+
+    impl<S: tower_service::Service<R>, R> Future for TowerFuture<S, R> {
+        type Output = Result<S::Response, S::Error>;
+
+        #[inline]
+        fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+            loop {
+                let waiting = match self.as_mut().project() {
+                    TowerFutureFields::Called { future } => return future.poll(cx),
+                    TowerFutureFields::Waiting { waiting } => waiting,
+                };
+                let (service, _, error) = &mut **waiting.as_mut().expect("it has not been called");
+                ready!(
+                    error
+                        .take()
+                        .map_or_else(|| service.poll_ready(cx), |error| Poll::Ready(Err(error)))
+                )?;
+                let (mut service, request, _) = *waiting.take().expect("it has not been called");
+                self.set(Self::Called {
+                    future: service.call(request),
+                });
+            }
         }
     }
 }
 
 use sealed::Servable;
+
+/// An empty map with room for seven. A new one has room for three, which axum fills by itself.
+static ROOMY: LazyLock<Extensions> = LazyLock::new(|| {
+    let mut map = Extensions::new();
+    let _ = (
+        map.insert(0u8),
+        map.insert(0u16),
+        map.insert(0u32),
+        map.insert(0u64),
+    );
+    map.clear();
+    map
+});
 
 /// Tells each request of its channel, and the connection of each request and response.
 pub(super) struct ConnectionService<S> {
@@ -123,6 +203,9 @@ impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
                 .set(request.extensions().get::<OnUpgrade>().is_some());
         }
         if shared.settings.channel_info {
+            if request.extensions().is_empty() {
+                *request.extensions_mut() = ROOMY.clone();
+            }
             request.extensions_mut().insert(shared.info.clone());
             #[cfg(feature = "axum")]
             if let Some(peer) = shared.info.peer_addr() {
@@ -138,15 +221,12 @@ impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
             is_connect: request.method() == Method::CONNECT,
         };
         // hyper calls this in the task of the whole connection. A panic is put off to the stream's own.
-        let (future, panic) =
-            match panic::catch(|| exchange.note.during(|| self.service.respond(request))) {
-                Ok(future) => (Some(future), None),
-                Err(payload) => (None, Some(payload)),
-            };
+        let mut future = None;
+        let respond = || future = Some(self.service.respond(request));
         Responding {
-            future,
-            panic,
+            panic: panic::catch(|| exchange.note.during(respond)).err(),
             exchange: Some(exchange),
+            future,
         }
     }
 }

@@ -298,6 +298,26 @@ fn poll_input(
     }
 }
 
+/// Has the system copy a large body straight into hyper's buffer. Returns `false` if a plain read is called for.
+///
+/// `AsyncRead` wants initialised bytes, so a plain read goes through the loop's scratch buffer. With that copy,
+/// and reads of at most 64 KiB, an upload of 1 MiB took three times tokio's CPU.
+#[allow(unsafe_code)]
+fn read_in_place(
+    channel: &BoxChannel,
+    cx: &Context<'_>,
+    buf: &mut ReadBufCursor<'_>,
+) -> io::Result<bool> {
+    let Some(socket) = channel.as_plain_tcp() else {
+        return Ok(false);
+    };
+    // SAFETY: a receive writes only initialised bytes, so none that were initialised stop being so.
+    let len = socket.try_receive(cx, unsafe { buf.as_mut() })?;
+    // SAFETY: the receive has initialised that many bytes, from the start of the unfilled part.
+    unsafe { buf.advance(len) };
+    Ok(len > 0)
+}
+
 /// The channel as hyper sees it, and after an upgrade the user.
 pub(super) struct Transport(pub(super) Arc<Shared>);
 
@@ -314,6 +334,14 @@ impl Read for Transport {
             return Poll::Pending;
         }
         let (wire, room) = (&mut *shared.wire(), buf.remaining());
+        if room >= buffers::SIZE
+            && wire.unread.is_empty()
+            && wire.streams.is_none()
+            && read_in_place(in_use(&mut wire.channel)?, cx, &mut buf)?
+        {
+            shared.has_moved.set(true);
+            return Poll::Ready(Ok(()));
+        }
         let mut deliver = |bytes: &[u8]| {
             buf.put_slice(bytes);
             match &mut wire.streams {

@@ -92,7 +92,12 @@ where
     ) -> Poll<io::Result<usize>> {
         ready!(Pin::new(&mut self.channel).poll_ready(cx))?;
         let (message, weight) = state.queue.borrow_mut().pop();
-        Pin::new(&mut self.channel).start_send(message)?;
+        // A transport with no half-close refuses what is written behind its peer's close. Reading has it answer that.
+        if let Err(error) = Pin::new(&mut self.channel).start_send(message)
+            && !matches!(self.poll_input(cx, state), Poll::Ready(Ok(false)))
+        {
+            return Poll::Ready(Err(error));
+        }
         Poll::Ready(Ok(weight))
     }
 

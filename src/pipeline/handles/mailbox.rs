@@ -7,15 +7,16 @@
 use std::any::Any;
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::Waker;
 use std::{io, mem};
 
 use bytes::{Bytes, BytesMut};
 use event_listener::Event;
-use futures_channel::oneshot;
 
+pub(crate) use super::batch::Receipt;
+use super::batch::{Batch, SizeOf};
 use super::errors::{closed_error, repeat};
 use crate::event_loop::Latch;
 use crate::net::ChannelInfo;
@@ -29,8 +30,6 @@ pub(crate) const DEFAULT_LIMIT: usize = 4 << 20;
 const LEAST_GUESS: usize = DEFAULT_LIMIT / 1024;
 const KEPT_PLACES: usize = 4;
 
-pub(crate) type SizeOf<M> = fn(&M) -> usize;
-
 /// How to weigh an `M`, if it is one of the usual containers of bytes.
 pub(super) fn known_size_of<M: 'static>() -> Option<SizeOf<M>> {
     fn of<T: 'static, M: 'static>(size_of: SizeOf<T>) -> Option<SizeOf<M>> {
@@ -43,9 +42,6 @@ pub(super) fn known_size_of<M: 'static>() -> Option<SizeOf<M>> {
         .or(of::<Arc<[u8]>, M>(|it| it.len()))
         .or(of::<Arc<String>, M>(|it| it.len()))
 }
-
-/// Tells one writer how its write went. If it is dropped, the channel has closed.
-pub(crate) type Receipt = oneshot::Sender<io::Result<()>>;
 
 pub(crate) fn send_result(receipt: Receipt, result: io::Result<()>) {
     panic::contain("a waker", || _ = receipt.send(result));
@@ -62,8 +58,7 @@ pub(crate) struct Mail<M> {
 
 pub(crate) enum MailBody<M> {
     Own(M),
-    /// With a copy of its own if that holds no more memory, which spares the member the lock.
-    Broadcast(Arc<SharedMessage<M>>, Option<M>),
+    Broadcast(Arc<Batch<M>>),
     /// The mail only asks for a flush.
     Nothing,
 }
@@ -75,17 +70,6 @@ pub(crate) struct MailOptions {
     pub(crate) until_flushed: bool,
     /// Where a datagram goes.
     pub(crate) peer: Option<SocketAddr>,
-}
-
-/// The one copy of a broadcast that all members share.
-pub(crate) struct SharedMessage<M> {
-    /// The lock lets loops share a message that is `Send` but not `Sync`.
-    pub(crate) message: Mutex<M>,
-    pub(crate) clone: fn(&M) -> M,
-    /// Its size by `known_size_of`, which spares each member the lock.
-    pub(super) known_size: usize,
-    /// For the first member that refuses it.
-    pub(crate) refusal: Mutex<Option<Receipt>>,
 }
 
 pub(crate) struct MailedEvent {
@@ -101,6 +85,8 @@ pub(crate) struct MailboxGroup {
     /// How many writes have been posted. It is raised under the lock of the mailbox that gets one,
     /// and that lock publishes the write, so `Relaxed` is enough.
     pub(crate) posted: AtomicU64,
+    /// With several mailboxes, mail in one could not seal a batch in another.
+    pub(crate) has_several: AtomicBool,
     pub(crate) closed: Arc<Latch>,
     /// Set before `closed`, if output was lost.
     pub(crate) failure: OnceLock<io::Error>,
@@ -124,7 +110,8 @@ struct MailboxState<M> {
     weight: usize,
     limit: usize,
     size_of: Option<SizeOf<M>>,
-    is_size_of_the_users: bool,
+    /// Whether the newest write is a batch that may have grown since it was weighed.
+    has_open_batch: bool,
     /// How many writes there are, up to the last one whose writer does not wait for it.
     unawaited: usize,
     /// Whether the write queue has reached the limit, where that applies to it.
@@ -225,6 +212,36 @@ impl<M> Room<'_, M> {
         wake_driver(self.state);
     }
 
+    /// Posts a batch, whose first message has `size` by a measure. Returns the driver's waker for the caller
+    /// to wake, and how much more the batch could weigh by that measure.
+    #[inline]
+    pub(super) fn post_batch(
+        mut self,
+        batch: &Arc<Batch<M>>,
+        size: &mut Option<(usize, SizeOf<M>)>,
+        options: Option<Box<MailOptions>>,
+    ) -> (Option<Waker>, usize) {
+        let (state, body) = (&mut *self.state, MailBody::Broadcast(batch.clone()));
+        let common = state.size_of.and_then(|own| {
+            let (size, measure) = *size.get_or_insert_with(|| (batch.size_of_first(own), own));
+            std::ptr::fn_addr_eq(own, measure).then_some(size)
+        });
+        let weight = match common {
+            Some(size) => state.weight_of(size),
+            None => self.mailbox.weigh(state, &body),
+        };
+        self.mailbox.push_weighing(state, body, options, weight);
+        // Relaxed: the pipeline sets it before it takes this lock to seal.
+        state.has_open_batch =
+            common.is_some() && !self.mailbox.group.has_several.load(Ordering::Relaxed);
+        let room = if state.has_open_batch {
+            state.limit.saturating_sub(state.weight)
+        } else {
+            0
+        };
+        (state.driver.take(), room)
+    }
+
     pub(super) fn post_event<E: Any + Send>(mut self, event: E, peer: Option<SocketAddr>) {
         let held = known_size_of().map_or(0, |size_of| size_of(&event));
         let (value, weight) = (Box::new(event), LEAST_GUESS.max(size_of::<E>() + held));
@@ -247,6 +264,27 @@ fn wake_driver<M>(mut state: MutexGuard<'_, MailboxState<M>>) {
 }
 
 impl<M> MailboxState<M> {
+    /// Has the newest write stop growing, and weighs it.
+    #[inline]
+    fn seal(&mut self) {
+        if mem::take(&mut self.has_open_batch)
+            && let Some(Mail {
+                body: MailBody::Broadcast(batch),
+                weight,
+                ..
+            }) = self.writes.back_mut()
+        {
+            let added = batch.seal();
+            (*weight, self.weight) = (*weight + added, self.weight.saturating_add(added));
+        }
+    }
+
+    /// A message's place in the queue counts too, so that empty ones are bounded.
+    #[inline]
+    fn weight_of(&self, size: usize) -> usize {
+        size.min(self.limit).saturating_add(size_of::<Mail<M>>())
+    }
+
     fn check_room(&self, sender: SenderKind) -> Result<(), NoRoom> {
         let is_full = match sender {
             _ if self.phase == MailboxPhase::RefusesAll => return Err(NoRoom::Closed),
@@ -258,7 +296,8 @@ impl<M> MailboxState<M> {
             }
             _ => self.weight >= self.limit || self.is_queue_full,
         };
-        let peer_is_slow = self.peer_is_slow;
+        // Nothing tells when a pipeline that is not being run will take its mail.
+        let peer_is_slow = self.peer_is_slow || self.phase == MailboxPhase::New;
         (!is_full)
             .then_some(())
             .ok_or(NoRoom::Full { peer_is_slow })
@@ -268,7 +307,8 @@ impl<M> MailboxState<M> {
 /// The handles' side.
 impl<M> Mailbox<M> {
     pub(super) fn room_for(&self, sender: SenderKind) -> Result<Room<'_, M>, NoRoom> {
-        let (mailbox, state) = (self, lock(&self.state));
+        let (mailbox, mut state) = (self, lock(&self.state));
+        state.seal();
         state.check_room(sender).map(|()| Room { mailbox, state })
     }
 
@@ -298,6 +338,17 @@ impl<M> Mailbox<M> {
         options: Option<Box<MailOptions>>,
     ) {
         let weight = self.weigh(state, &body);
+        self.push_weighing(state, body, options, weight);
+    }
+
+    #[inline(always)]
+    fn push_weighing(
+        &self,
+        state: &mut MailboxState<M>,
+        body: MailBody<M>,
+        options: Option<Box<MailOptions>>,
+        weight: usize,
+    ) {
         if options.as_ref().is_none_or(|it| it.receipt.is_none()) {
             state.unawaited = state.writes.len() + 1;
         }
@@ -310,17 +361,15 @@ impl<M> Mailbox<M> {
         });
     }
 
-    /// A message's place in the queue counts too, so that empty ones are bounded.
+    /// Of a batch, this weighs only the first message.
     #[inline(always)]
     fn weigh(&self, state: &MailboxState<M>, body: &MailBody<M>) -> usize {
-        let size = match (body, state.size_of) {
+        state.weight_of(match (body, state.size_of) {
             (MailBody::Nothing, _) => 0,
             (_, None) => return self.guess.load(Ordering::Relaxed),
             (MailBody::Own(message), Some(size_of)) => size_of(message),
-            (MailBody::Broadcast(shared, _), _) if !state.is_size_of_the_users => shared.known_size,
-            (MailBody::Broadcast(shared, _), Some(size_of)) => size_of(&lock(&shared.message)),
-        };
-        size.min(state.limit).saturating_add(size_of::<Mail<M>>())
+            (MailBody::Broadcast(batch), Some(size_of)) => batch.size_of_first(size_of),
+        })
     }
 
     /// Refuses all mail after `last`, which gets in however full the mailbox is. Gives `last` back
@@ -331,6 +380,7 @@ impl<M> Mailbox<M> {
         mut last: Option<(M, Box<MailOptions>)>,
     ) -> Option<(M, Box<MailOptions>)> {
         let mut state = lock(&self.state);
+        state.seal();
         let was_open =
             mem::replace(&mut state.phase, MailboxPhase::RefusesAll) < MailboxPhase::RefusesAll;
         if let Some((message, options)) = last.take_if(|_| was_open) {
@@ -351,10 +401,16 @@ impl<M> Mailbox<M> {
 
     pub(super) fn set_limit(&self, limit: usize, size_of: SizeOf<M>) {
         let mut state = lock(&self.state);
-        (state.limit, state.size_of, state.is_size_of_the_users) = (limit, Some(size_of), true);
+        (state.limit, state.size_of, state.has_open_batch) = (limit, Some(size_of), false);
         (state.weight, state.is_queue_full) = (0, false);
         for index in 0..state.writes.len() {
-            let weight = self.weigh(&state, &state.writes[index].body);
+            let body = &state.writes[index].body;
+            let added = if let MailBody::Broadcast(batch) = body {
+                batch.seal()
+            } else {
+                0
+            };
+            let weight = self.weigh(&state, body).saturating_add(added);
             state.writes[index].weight = weight;
             state.weight = state.weight.saturating_add(weight);
         }
@@ -387,15 +443,19 @@ impl<M> Mailbox<M> {
 
 /// The pipeline's side.
 impl<M: 'static> Mailbox<M> {
-    pub(crate) fn new(info: ChannelInfo, group: Arc<MailboxGroup>) -> Self {
+    pub(crate) fn new(
+        info: ChannelInfo,
+        group: Arc<MailboxGroup>,
+        size_of: Option<SizeOf<M>>,
+    ) -> Self {
         let state = MailboxState {
             phase: MailboxPhase::New,
             driver: None,
             writes: VecDeque::new(),
             weight: 0,
             limit: DEFAULT_LIMIT,
-            size_of: known_size_of(),
-            is_size_of_the_users: false,
+            size_of: size_of.or_else(known_size_of),
+            has_open_batch: false,
             unawaited: 0,
             is_queue_full: false,
             peer_is_slow: false,
@@ -453,6 +513,7 @@ impl<M: 'static> Mailbox<M> {
     #[inline(always)]
     fn pop(&self, mut state: MutexGuard<'_, MailboxState<M>>) -> Option<Mail<M>> {
         let mail = state.writes.pop_front()?;
+        state.has_open_batch &= !state.writes.is_empty();
         state.weight = state.weight.saturating_sub(mail.weight);
         state.unawaited = state.unawaited.saturating_sub(1);
         if state.writes.is_empty() {
@@ -517,6 +578,7 @@ impl<M: 'static> Mailbox<M> {
     pub(crate) fn advance_to(&self, phase: MailboxPhase) {
         let mut state = lock(&self.state);
         state.phase = state.phase.max(phase);
+        state.seal();
         drop(state);
         self.wake_everyone();
     }
@@ -524,6 +586,7 @@ impl<M: 'static> Mailbox<M> {
     /// Drops all that waits. A handle that lives on must not keep the driver's waker either.
     pub(crate) fn clear(&self) {
         let mut state = lock(&self.state);
+        state.seal();
         let (writes, _driver) = (mem::take(&mut state.writes), state.driver.take());
         let events = state.requests.take().map(|it| it.events);
         drop(state);

@@ -1,26 +1,30 @@
 //! Many channels, written to and closed as one.
 
-use std::any::TypeId;
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex, Weak};
-use std::task::Wake;
-use std::{fmt, io, mem};
+use std::task::{Wake, Waker};
+use std::{fmt, io};
 
-use bytes::Bytes;
 use futures_channel::oneshot;
 
+use super::batch::{Batch, SizeOf};
 use super::handle::{ChannelHandle, checked_limit};
-use super::mailbox::{
-    CloseRequest, MailBody, NoRoom, SenderKind, SharedMessage, SizeOf, known_size_of,
-};
-use crate::event_loop::{LatchWait, budget};
+use super::mailbox::{CloseRequest, Mail, NoRoom, SenderKind};
+use crate::event_loop::{LatchWait, LoopId, budget, local};
 use crate::net::{ChannelId, ChannelInfo, Closed};
+use crate::panic;
 use crate::sync::lock;
 
 /// A set of channels on any loops, for broadcasts. Members leave by themselves when they close.
 ///
-/// Clones share the set. Each member gets the broadcasts of one sender in order.
+/// Clones share the set. Each member gets the broadcasts of one sender in order, and in order with that
+/// sender's other writes to it.
+///
+/// A broadcast wakes each loop once. Those that are made before any member has run travel together, and leave
+/// in one send. Members with no outbound stage share the encoded bytes, if their codec is a WebSocket's, one
+/// for lines, or has an [`encoding_id`](crate::codec::Encoder::encoding_id).
 ///
 /// ```
 /// use loopgroup::pipeline::{ChannelSet, Pipeline};
@@ -44,7 +48,8 @@ pub struct ChannelSet<M> {
 
 /// What a broadcast does about a member whose peer reads too slowly: the system's buffer is full,
 /// the write queue is over its watermark, and its mailbox is full to its
-/// [byte limit](ChannelSet::set_byte_limit), which is 4 MiB by default.
+/// [byte limit](ChannelSet::set_byte_limit), which is 4 MiB by default. A member whose mailbox is full
+/// and whose pipeline is not being run yet is slow too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SlowMember {
@@ -89,7 +94,10 @@ struct Members<M> {
     /// Each with the link that removes it when it closes.
     by_id: BTreeMap<ChannelId, (ChannelHandle<M>, LatchWait)>,
     /// What broadcasts go through without the lock. Made anew after the members have changed.
+    /// It is in the order of their loops.
     snapshot: Option<Arc<[ChannelHandle<M>]>>,
+    /// The last batch that all of that snapshot have taken.
+    batch: Weak<Batch<M>>,
     byte_limit: Option<(usize, SizeOf<M>)>,
 }
 
@@ -105,6 +113,7 @@ impl<M: Send + 'static> ChannelSet<M> {
             members: Arc::new(Mutex::new(Members {
                 by_id: BTreeMap::new(),
                 snapshot: None,
+                batch: Weak::new(),
                 byte_limit: None,
             })),
             slow_member,
@@ -147,7 +156,7 @@ impl<M: Send + 'static> ChannelSet<M> {
             return false;
         }
         members.by_id.insert(id, (handle, link));
-        members.snapshot = None;
+        (members.snapshot, members.batch) = (None, Weak::new());
         true
     }
 
@@ -174,11 +183,20 @@ impl<M: Send + 'static> ChannelSet<M> {
         self.len() == 0
     }
 
-    /// Queues `message` for every member.
-    ///
-    /// They share one copy while it [waits](ChannelHandle::set_byte_limit), and each clones that when it has room to encode it. A
-    /// payload that is a `Bytes` stays shared to the end, if the encoder uses
-    /// [`put_shared`](crate::codec::WriteBuf::put_shared) as this crate's do.
+    /// The members at this moment, in no set order.
+    pub fn members(&self) -> impl ExactSizeIterator<Item = ChannelHandle<M>> + use<M> {
+        let members = self.snapshot();
+        (0..members.len()).map(move |index| members[index].clone())
+    }
+
+    /// [Sends](ChannelHandle::try_send_event) each member's handlers a clone of `event`, and never waits.
+    /// Returns how many took it: one that is closing does not, nor one that has 1,024 events waiting.
+    pub fn send_event(&self, event: impl Any + Send + Clone) -> usize {
+        let takes = |member: &&ChannelHandle<M>| member.try_send_event(event.clone()).is_ok();
+        self.snapshot().iter().filter(takes).count()
+    }
+
+    /// Queues `message` for every member. They share one copy while it [waits](ChannelHandle::set_byte_limit).
     ///
     /// This waits only while a member's loop has let its mailbox fill. A member whose peer is
     /// behind is treated as the set's [`SlowMember`] policy says. To hear whether the members'
@@ -191,7 +209,25 @@ impl<M: Send + 'static> ChannelSet<M> {
     where
         M: Clone,
     {
-        self.broadcast_to(|_| true, message).await
+        self.broadcast_patiently(None, message.into()).await
+    }
+
+    /// A [`broadcast`](Self::broadcast) that never waits, for code that cannot, such as `on_inactive` or a plain
+    /// thread. Every member whose mailbox is full counts as slow, even if only its loop is behind. Under
+    /// [`SlowMember::Wait`] such a member is left out.
+    pub fn broadcast_now(&self, message: impl Into<M>) -> Broadcast
+    where
+        M: Clone,
+    {
+        match self.begin(None, message.into()) {
+            Ok(outcome) => outcome,
+            Err(mut sending) => {
+                for member in std::mem::take(&mut sending.behind) {
+                    sending.give_up(&member);
+                }
+                sending.outcome
+            }
+        }
     }
 
     /// A [`broadcast`](Self::broadcast) to the members that `chosen` accepts.
@@ -207,57 +243,102 @@ impl<M: Send + 'static> ChannelSet<M> {
     where
         M: Clone,
     {
+        let chosen = self
+            .snapshot()
+            .iter()
+            .filter(|it| chosen(it.info()))
+            .cloned()
+            .collect();
+        self.broadcast_patiently(Some(chosen), message.into()).await
+    }
+
+    async fn broadcast_patiently(
+        &self,
+        chosen: Option<Arc<[ChannelHandle<M>]>>,
+        message: M,
+    ) -> Broadcast
+    where
+        M: Clone,
+    {
         // A sender that never has to wait must still let the members on its own loop run.
         poll_fn(|cx| budget::poll_spend(cx)).await;
-        let (members, message, (sender, refusal)) =
-            (self.snapshot(), message.into(), oneshot::channel());
-        let is_cheap_to_copy =
-            !mem::needs_drop::<M>() || TypeId::of::<M>() == TypeId::of::<Bytes>();
-        let copy = is_cheap_to_copy.then(|| message.clone());
-        let shared = Arc::new(SharedMessage {
-            known_size: known_size_of().map_or(0, |size_of| size_of(&message)),
-            message: Mutex::new(message),
-            clone: M::clone,
-            refusal: Mutex::new(Some(sender)),
-        });
-        let (mut queued, mut slow, policy) = (0, 0, self.slow_member);
-        let sender = match policy {
-            SlowMember::Wait => SenderKind::Writer,
-            SlowMember::Disconnect | SlowMember::Skip => SenderKind::Broadcast,
+        let mut sending = match self.begin(chosen, message) {
+            Ok(outcome) => return outcome,
+            Err(sending) => sending,
         };
-        // Returns `false` if the message is to be offered again when the member has room.
-        let mut offer = |member: &ChannelHandle<M>, copy: Option<M>| {
-            match member.mailbox.room_for(sender) {
-                Ok(room) => {
-                    room.post(
-                        MailBody::Broadcast(shared.clone(), copy),
-                        member.unawaited(),
-                    );
-                    queued += 1;
-                }
-                Err(NoRoom::Closed) => {}
-                Err(NoRoom::Full { peer_is_slow: true }) if policy != SlowMember::Wait => {
-                    slow += 1;
-                    if policy == SlowMember::Disconnect {
-                        member.mailbox.request_close(CloseRequest::SlowMember, None);
-                    }
-                }
-                Err(NoRoom::Full { .. }) => return false,
-            }
-            true
-        };
-        // Those that have room get the message before any is waited for.
-        let is_behind = |it: &&ChannelHandle<M>| chosen(it.info()) && !offer(it, copy.clone());
-        let behind: Vec<_> = members.iter().filter(is_behind).collect();
-        for member in behind {
-            while !offer(member, copy.clone()) {
-                member.mailbox.wait_for_room(sender).await;
+        for member in std::mem::take(&mut sending.behind) {
+            while !sending.offer(&member, &mut |waker| panic::wake(waker)) {
+                member.mailbox.wait_for_room(sending.sender()).await;
             }
         }
-        Broadcast {
-            queued,
-            slow,
+        sending.outcome
+    }
+
+    /// Gives the message to the `chosen` members, or else to all, if they have room. Fails if some are behind.
+    fn begin(
+        &self,
+        chosen: Option<Arc<[ChannelHandle<M>]>>,
+        message: M,
+    ) -> Result<Broadcast, Box<Sending<M>>>
+    where
+        M: Clone,
+    {
+        let (receipt, refusal) = oneshot::channel();
+        let (last, count) = {
+            let members = lock(&self.members);
+            (
+                members.batch.upgrade().filter(|_| chosen.is_none()),
+                members.by_id.len(),
+            )
+        };
+        let mut outcome = Broadcast {
+            queued: count,
+            slow: 0,
             refusal,
+        };
+        let (message, receipt) = match &last {
+            None => (message, receipt),
+            Some(batch) => match batch.add(message, receipt, size_of::<Mail<M>>()) {
+                Ok(()) => return Ok(outcome),
+                Err(returned) => returned,
+            },
+        };
+        outcome.queued = 0;
+        let mut sending = Sending {
+            batch: Arc::new(Batch::new(message, receipt)),
+            policy: self.slow_member,
+            size: None,
+            room: usize::MAX,
+            behind: Vec::new(),
+            outcome,
+        };
+        let (members, mut wakes) = (
+            chosen.unwrap_or_else(|| self.snapshot()),
+            LoopWakes::default(),
+        );
+        for member in members.iter() {
+            if !sending.offer(member, &mut |waker| {
+                wakes.add(member.info().event_loop().id(), waker)
+            }) {
+                sending.behind.push(member.clone());
+            }
+        }
+        if sending.outcome.queued == members.len()
+            && let Some((_, size_of)) = sending.size
+        {
+            let mut set = lock(&self.members);
+            if set
+                .snapshot
+                .as_ref()
+                .is_some_and(|all| Arc::ptr_eq(all, &members))
+            {
+                sending.batch.open(sending.room, size_of);
+                set.batch = Arc::downgrade(&sending.batch);
+            }
+        }
+        match sending.behind.is_empty() {
+            true => Ok(sending.outcome),
+            false => Err(sending.into()),
         }
     }
 
@@ -278,14 +359,98 @@ impl<M: Send + 'static> ChannelSet<M> {
             by_id, snapshot, ..
         } = &mut *lock(&self.members);
         snapshot
-            .get_or_insert_with(|| by_id.values().map(|(handle, _)| handle.clone()).collect())
+            .get_or_insert_with(|| {
+                let mut all = Vec::from_iter(by_id.values().map(|(handle, _)| handle.clone()));
+                all.sort_by_key(|handle| handle.info().event_loop().id());
+                all.into()
+            })
             .clone()
+    }
+}
+
+/// A new batch on its way to the members.
+struct Sending<M> {
+    batch: Arc<Batch<M>>,
+    policy: SlowMember,
+    /// The message's size, by the first member's measure.
+    size: Option<(usize, SizeOf<M>)>,
+    /// How much more all who have taken it have room for.
+    room: usize,
+    /// Members whose mailboxes were full, though they are not to be given up.
+    behind: Vec<ChannelHandle<M>>,
+    outcome: Broadcast,
+}
+
+impl<M> Sending<M> {
+    fn sender(&self) -> SenderKind {
+        match self.policy {
+            SlowMember::Wait => SenderKind::Writer,
+            SlowMember::Disconnect | SlowMember::Skip => SenderKind::Broadcast,
+        }
+    }
+
+    /// Returns `false` if the message is to be offered again when the member has room.
+    #[inline]
+    fn offer(&mut self, member: &ChannelHandle<M>, wake: &mut impl FnMut(Waker)) -> bool {
+        match member.mailbox.room_for(self.sender()) {
+            Ok(room) => {
+                let (driver, room) =
+                    room.post_batch(&self.batch, &mut self.size, member.unawaited());
+                driver.into_iter().for_each(wake);
+                (self.room, self.outcome.queued) = (self.room.min(room), self.outcome.queued + 1);
+            }
+            Err(NoRoom::Closed) => {}
+            Err(NoRoom::Full { peer_is_slow: true }) if self.policy != SlowMember::Wait => {
+                self.give_up(member)
+            }
+            Err(NoRoom::Full { .. }) => return false,
+        }
+        true
+    }
+
+    fn give_up(&mut self, member: &ChannelHandle<M>) {
+        self.outcome.slow += 1;
+        if self.policy == SlowMember::Disconnect {
+            member.mailbox.request_close(CloseRequest::SlowMember, None);
+        }
+    }
+}
+
+/// Wakes the members of another loop from that loop, all in one call. Dropping it wakes those that are left.
+#[derive(Default)]
+struct LoopWakes(Option<(LoopId, Wakers)>);
+
+/// They are woken where this is dropped, even if their loop has stopped.
+struct Wakers(Vec<Waker>);
+
+impl LoopWakes {
+    #[inline]
+    fn add(&mut self, event_loop: LoopId, waker: Waker) {
+        match &mut self.0 {
+            _ if event_loop.is_current() => panic::wake(waker),
+            Some((known, wakers)) if *known == event_loop => wakers.0.push(waker),
+            _ => *self = Self(Some((event_loop, Wakers(vec![waker])))),
+        }
+    }
+}
+
+impl Drop for LoopWakes {
+    fn drop(&mut self) {
+        if let Some((event_loop, wakers)) = self.0.take() {
+            local::run_on(event_loop, |_| drop(wakers));
+        }
+    }
+}
+
+impl Drop for Wakers {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(panic::wake);
     }
 }
 
 impl<M> Members<M> {
     fn remove(&mut self, id: ChannelId) -> Option<ChannelHandle<M>> {
-        self.snapshot = None;
+        (self.snapshot, self.batch) = (None, Weak::new());
         self.by_id.remove(&id).map(|(handle, _)| handle)
     }
 }

@@ -3,6 +3,7 @@
 //! Each call of the builder wraps the chain so far. A message is delivered by handing the inner
 //! chain a [`Next`] that stands for everything after it, so every call is static.
 
+use std::any::TypeId;
 use std::cell::RefCell;
 use std::io;
 use std::marker::PhantomData;
@@ -13,6 +14,7 @@ use super::handler::{Ending, Handler, Next, Sealed};
 use crate::codec::{Decoder, Encoder};
 use crate::net::ChannelInfo;
 use crate::panic;
+use crate::pipeline::handles::batch::Encoding;
 use crate::pipeline::state::deadlines::Idle;
 use crate::pipeline::state::events::UserEvent;
 use crate::pipeline::state::queue::{Boundary, Put, PutBoundary, WriteQueue};
@@ -75,6 +77,16 @@ pub enum StageEvent {
     Error(Option<io::Error>),
 }
 
+impl StageEvent {
+    /// What a first stage does with an event.
+    pub(crate) fn take_error(&mut self) -> io::Result<()> {
+        match self {
+            Self::Error(error) => error.take().map_or(Ok(()), Err),
+            _ => Ok(()),
+        }
+    }
+}
+
 /// The stage next to the transport: a codec, or what takes its place for messages and datagrams.
 pub(crate) trait FirstStage: Put<<Self as FirstStage>::Reply> + 'static {
     type Frame;
@@ -94,10 +106,15 @@ impl<C: Decoder + Encoder + 'static> FirstStage for RefCell<C> {
     }
 }
 
-impl<E: Encoder> Put<E::In> for RefCell<E> {
+impl<E: Encoder + 'static> Put<E::In> for RefCell<E> {
     #[inline]
     fn put(&self, item: E::In, _: &ChannelInfo, queue: &mut WriteQueue) -> io::Result<()> {
         self.borrow_mut().encode(item, queue.borrow_buffer())
+    }
+
+    #[inline]
+    fn encoding(&self) -> Option<Encoding> {
+        Some((TypeId::of::<E>(), self.borrow().encoding_id()?))
     }
 }
 
@@ -151,10 +168,7 @@ impl<H: FirstStage> Stages for Head<H> {
         event: &mut StageEvent,
         _: &mut impl Next<H::Frame>,
     ) -> io::Result<()> {
-        match event {
-            StageEvent::Error(error) => error.take().map_or(Ok(()), Err),
-            _ => Ok(()),
-        }
+        event.take_error()
     }
 }
 

@@ -8,18 +8,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
 
+use bytes::Bytes;
+
 use super::life::Phase;
-use super::queue::Put;
+use super::queue::{Put, WriteQueue};
 use super::shared::{AnyMailbox, PipelineState, StateExtras};
 use crate::net::CloseReason;
 use crate::panic;
+use crate::pipeline::handles::batch::Batch;
 use crate::pipeline::handles::errors::copy_of;
 use crate::pipeline::handles::handle::ChannelHandle;
 use crate::pipeline::handles::mailbox::{
     Backlog, CloseRequest, DEFAULT_LIMIT, Found, Mail, MailBody, MailOptions, Mailbox,
     MailboxPhase, send_result,
 };
-use crate::sync::lock;
 
 impl PipelineState {
     #[inline(always)]
@@ -140,7 +142,10 @@ pub(crate) fn mailbox_for<M: 'static>(
         }
     }
     let group = extras.mailbox_group.get_or_init(Arc::default).clone();
-    let mailbox = Arc::new(Mailbox::new(state.info.clone(), group));
+    group
+        .has_several
+        .store(!extras.mailboxes.borrow().is_empty(), Ordering::Relaxed);
+    let mailbox = Arc::new(Mailbox::new(state.info.clone(), group, stages.size_of()));
     extras.mailboxes.borrow_mut().push(Rc::new(MailboxReader {
         mailbox: mailbox.clone(),
         stages: stages.clone(),
@@ -199,20 +204,43 @@ impl<M> MailboxReader<M> {
                         .set(self.unheard.take().or(Some(copy_of(error))));
                 }
             }),
-            MailBody::Broadcast(shared, copy) => {
-                // One sender's faulty message must not end the pipelines of all who were to get it.
-                let clone = || Ok(copy.unwrap_or_else(|| (shared.clone)(&lock(&shared.message))));
-                let result = panic::to_error("the `clone` of a broadcast", clone).and_then(put);
-                if let Err(error) = &result
-                    && let Some(sender) = { lock(&shared.refusal).take() }
-                {
-                    send_result(sender, Err(copy_of(error)));
-                }
-                panic::contain("the destructor of a broadcast", || drop(shared));
+            MailBody::Broadcast(batch) => {
+                batch.seal();
+                let shared = (self.stages.encoding())
+                    .and_then(|it| batch.encoded(it, || self.encode(state, &batch)));
+                let result = match shared.filter(|_| options.is_none()) {
+                    Some(bytes) => state.put_encoded(bytes),
+                    None => (0..batch.len())
+                        .map(|index| put_one(&batch, index, put))
+                        .fold(Ok(()), Result::and),
+                };
+                panic::contain("the destructor of a broadcast", || drop(batch));
                 result
             }
         }
     }
+
+    /// All of a batch's bytes, apart from the write queue. If a message is refused, each member finds that itself.
+    #[inline(never)]
+    fn encode(&self, state: &PipelineState, batch: &Batch<M>) -> Option<Bytes> {
+        let mut apart = WriteQueue::default();
+        let mut put = |index| self.stages.put(batch.copy(index), &state.info, &mut apart);
+        let encoded = panic::to_error("a broadcast", || (0..batch.len()).try_for_each(&mut put));
+        apart.return_buffer();
+        encoded.ok().map(|()| apart.bytes.into_bytes())
+    }
+}
+
+/// One sender's faulty message must not end the pipelines of all who were to get it.
+fn put_one<M>(batch: &Batch<M>, index: usize, put: impl Fn(M) -> io::Result<()>) -> io::Result<()> {
+    let result =
+        panic::to_error("the `clone` of a broadcast", || Ok(batch.copy(index))).and_then(put);
+    if let Err(error) = &result
+        && let Some(sender) = batch.take_refusal(index)
+    {
+        send_result(sender, Err(copy_of(error)));
+    }
+    result
 }
 
 impl<M> AnyMailbox for MailboxReader<M> {

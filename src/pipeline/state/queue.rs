@@ -8,6 +8,7 @@ use std::{io, mem};
 use crate::codec::WriteBuf;
 use crate::net::{ChannelInfo, FileSender, buffers};
 use crate::panic;
+use crate::pipeline::handles::batch::{Encoding, SizeOf};
 
 /// The low and the high watermark.
 pub(crate) const DEFAULT_WATERMARKS: (usize, usize) = (32 * 1024, 64 * 1024);
@@ -15,6 +16,16 @@ pub(crate) const DEFAULT_WATERMARKS: (usize, usize) = (32 * 1024, 64 * 1024);
 /// All the outbound stages from one place in the pipeline to the queue, with their types erased.
 pub trait Put<M>: PutBoundary {
     fn put(&self, message: M, info: &ChannelInfo, queue: &mut WriteQueue) -> io::Result<()>;
+
+    /// How to weigh a message, if it is none of the usual containers of bytes and the stages know.
+    fn size_of(&self) -> Option<SizeOf<M>> {
+        None
+    }
+
+    /// `None` unless what the stages make of a message can be shared with other channels.
+    fn encoding(&self) -> Option<Encoding> {
+        None
+    }
 }
 
 /// The same stages, for a caller that does not know the type of their messages.

@@ -4,6 +4,8 @@ use std::net::SocketAddr;
 use std::panic::resume_unwind;
 use std::{io, mem};
 
+use bytes::Bytes;
+
 use super::life::LifeEvent;
 use super::queue::{Boundary, Put, PutBoundary, WriteQueue};
 use super::shared::{OutboundState, PipelineState, TransportKind};
@@ -49,6 +51,15 @@ impl PipelineState {
             self.lose_output(copy_of(error));
         }
         result
+    }
+
+    /// Queues what another channel's encoder has made.
+    #[inline]
+    pub(super) fn put_encoded(&self, bytes: &Bytes) -> io::Result<()> {
+        self.append(|queue| {
+            queue.borrow_buffer().put_cloned(bytes);
+            Ok(())
+        })
     }
 
     /// No stage may keep any of a datagram for a write to another peer, not even after a panic.

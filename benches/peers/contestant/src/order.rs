@@ -15,6 +15,10 @@ pub enum Job {
     Broadcast,
     /// Serve: [`hello`](crate::server::hello), or for a web contestant its axum application.
     Http,
+    /// Serve: send back each WebSocket message.
+    WebSocket,
+    /// Serve: send each WebSocket message to every connection, the sender's included. An empty one joins, and is echoed.
+    Room,
     /// Run [`spawn_and_join`](crate::workload::spawn_and_join).
     Spawn,
     /// Run [`wake_and_poll`](crate::workload::wake_and_poll).
@@ -29,12 +33,14 @@ pub enum Job {
     Lateness,
 }
 
-const JOBS: [(Job, &str); 11] = [
+const JOBS: [(Job, &str); 13] = [
     (Job::Echo, "echo"),
     (Job::Compute, "compute"),
     (Job::Lines, "lines"),
     (Job::Broadcast, "broadcast"),
     (Job::Http, "http"),
+    (Job::WebSocket, "websocket"),
+    (Job::Room, "room"),
     (Job::Spawn, "spawn"),
     (Job::Wake, "wake"),
     (Job::RemoteSpawn, "remote-spawn"),

@@ -134,9 +134,15 @@ impl Connection {
         self.flush()
     }
 
-    /// Expects the line at `position`, which another connection sends.
+    /// From now on it says `script`'s request, and expects its reply. Nothing may be outstanding.
+    pub fn follow(&mut self, script: &'static Script) {
+        (self.script, self.received, self.sent, self.queued) = (Some(script), 0, 0, 0);
+    }
+
+    /// Expects the line at `position`, or the script's reply, for what another connection sends.
     pub fn overhear(&mut self, position: usize) {
-        (self.received, self.sent, self.queued) = (position, position + LINE, position + LINE);
+        let end = position + self.script.map_or(LINE, |script| script.reply.len());
+        (self.received, self.sent, self.queued) = (position, end, end);
     }
 
     pub(super) fn flush(&mut self) -> io::Result<()> {

@@ -9,7 +9,7 @@ use mio::{Events, Interest, Poll, Token};
 
 use super::PATIENCE;
 use super::connection::{Connection, LINE};
-use super::protocol::Protocol;
+use super::protocol::{Protocol, Script};
 
 pub struct Fleet {
     pub(super) connections: Vec<Connection>,
@@ -56,6 +56,14 @@ impl Fleet {
             }
         }
         Ok(())
+    }
+
+    /// Has every connection go on with another script.
+    pub fn follow(mut self, script: &'static Script) -> Self {
+        self.connections
+            .iter_mut()
+            .for_each(|connection| connection.follow(script));
+        self
     }
 
     /// Spins when there is nothing to do, so that a server on another core never pays for a wake.

@@ -87,6 +87,34 @@ impl Script {
         }))
     }
 
+    /// WebSocket messages of `len` bytes, `count` at a time. One in every seven characters of a text is not ASCII.
+    pub fn websocket(is_text: bool, len: usize, count: usize) -> &'static Self {
+        const MASK: [u8; 4] = [0x37, 0xFA, 0x21, 0x3D];
+        let mut payload = "messag\u{e9}".repeat(len.div_ceil(8)).into_bytes();
+        payload.truncate(len);
+        let header = |masked: u8| match len {
+            ..126 => vec![0x82 - u8::from(is_text), masked | len as u8],
+            _ => [
+                [0x82 - u8::from(is_text), masked | 126],
+                (len as u16).to_be_bytes(),
+            ]
+            .concat(),
+        };
+        let masked = payload
+            .iter()
+            .zip(MASK.iter().cycle())
+            .map(|(byte, mask)| byte ^ mask);
+        let opening = "GET / HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\
+            Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n";
+        Box::leak(Box::new(Self {
+            opening: Some((opening.into(), b"\r\n\r\n")),
+            request: [header(0x80), MASK.into(), masked.collect()]
+                .concat()
+                .repeat(count),
+            reply: [header(0), payload].concat().repeat(count),
+        }))
+    }
+
     pub fn plain(&'static self) -> Protocol {
         Protocol {
             script: Some(self),
@@ -116,7 +144,10 @@ pub fn client_config() -> Arc<ClientConfig> {
             .add(made.der().clone())
             .expect("the certificate is valid");
         #[allow(deprecated, reason = "the examples use ring too")]
-        let provider = rustls::crypto::ring::default_provider();
+        let mut provider = rustls::crypto::ring::default_provider();
+        provider
+            .kx_groups
+            .retain(|group| group.name() == rustls::NamedGroup::X25519);
         let mut config = ClientConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()
             .expect("ring has them")

@@ -30,7 +30,13 @@ pub fn tls() -> io::Result<Arc<ServerConfig>> {
     let file = env::current_exe()?.with_file_name("scratch/identity.pem");
     let certificate = CertificateDer::from_pem_file(&file).map_err(io::Error::other)?;
     let key = PrivateKeyDer::from_pem_file(&file).map_err(io::Error::other)?;
-    let config = ServerConfig::builder().with_no_client_auth();
+    #[allow(deprecated, reason = "the examples use ring too")]
+    let config =
+        ServerConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let config = config
+        .with_safe_default_protocol_versions()
+        .map_err(io::Error::other)?
+        .with_no_client_auth();
     let mut config = config
         .with_single_cert(vec![certificate], key)
         .map_err(io::Error::other)?;

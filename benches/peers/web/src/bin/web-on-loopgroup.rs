@@ -2,17 +2,20 @@
 
 use std::io;
 
+use axum::{Router, extract::Request, routing::any};
 use contestant::{Job, server};
 use loopgroup::codec::LinesCodec;
 use loopgroup::interop::hyper1;
 use loopgroup::interop::rustls023::Acceptor;
 use loopgroup::net::TcpChannel;
-use loopgroup::pipeline::Pipeline;
+use loopgroup::pipeline::{ChannelSet, Context, Pipeline};
+use loopgroup::websocket::{Message, WebSocket};
 use loopgroup::{EventLoopGroup, ServerBootstrap};
 
 fn main() {
     contestant::run(|order| {
         let (app, tls) = (web::app(), Acceptor::new(web::tls()?));
+        let sockets = &*Box::leak(Box::new(WebSocket::new()));
         match (order.job, order.tls) {
             (Job::Http, false) => serve(async |channel| hyper1::serve(channel, app).await),
             (Job::Http, true) => {
@@ -23,6 +26,36 @@ fn main() {
                     .codec(LinesCodec::new(server::MAX_LINE));
                 lines.run(async |line, ctx| ctx.write(line).await).await
             }),
+            (Job::WebSocket, false) if order.variant == "axum" => {
+                let upgrade = move |request: Request| async move {
+                    sockets.upgrade(request, async |it| it.run(reply).await)
+                };
+                let app = Router::new().route("/", any(upgrade)).with_state(());
+                serve(async |channel| hyper1::serve(channel, app).await)
+            }
+            (Job::WebSocket, false) => {
+                serve(async move |channel| sockets.accept(channel).await?.run(reply).await)
+            }
+            (Job::WebSocket, true) => serve(async move |channel| {
+                sockets
+                    .accept(tls.accept(channel).await?)
+                    .await?
+                    .run(reply)
+                    .await
+            }),
+            (Job::Room, false) => {
+                let room = ChannelSet::new();
+                serve(async move |channel| {
+                    let pipeline = sockets.accept(channel).await?;
+                    room.insert(pipeline.handle());
+                    pipeline
+                        .run(async |message, ctx| match message.as_bytes() {
+                            [] => ctx.write(message).await,
+                            _ => Ok(drop(room.broadcast(message).await)),
+                        })
+                        .await
+                })
+            }
             _ => order.unsupported(),
         }
     })
@@ -40,4 +73,8 @@ fn serve(
         server::announce(listening.local_addr());
         std::future::pending().await
     })
+}
+
+async fn reply(message: Message, ctx: &Context<Message>) -> io::Result<()> {
+    ctx.write(message).await
 }

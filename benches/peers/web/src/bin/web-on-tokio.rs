@@ -1,16 +1,25 @@
 //! tokio's current-thread runtime, with tokio-rustls. HTTP is served by hyper-util's builder, as under
 //! `axum::serve`, with no timeouts. The variant `flush` sets hyper's `pipeline_flush`.
+//!
+//! WebSockets are tungstenite's, with a read buffer of 4 KiB and replies sent together, or in the variant
+//! `fast` those of fastwebsockets, which cannot send replies together.
 
 use std::io;
 
 use contestant::{Job, Order, server};
-use futures::StreamExt;
+use fastwebsockets::{FragmentCollector, OpCode, upgrade};
+use futures::{FutureExt, SinkExt, StreamExt};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
+use tokio::sync::broadcast;
 use tokio_rustls::TlsAcceptor;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::{Message, protocol::WebSocketConfig};
 use tokio_util::codec::{Framed, LinesCodec};
 
 fn main() {
@@ -28,6 +37,7 @@ async fn work(order: Order) -> io::Result<()> {
     builder.http1().pipeline_flush(order.variant == "flush");
     let builder = &*Box::leak(Box::new(builder));
 
+    let room = broadcast::Sender::new(1024);
     let listener = server::listen()?;
     listener.set_nonblocking(true)?;
     let listener = TcpListener::from_std(listener)?;
@@ -43,6 +53,12 @@ async fn work(order: Order) -> io::Result<()> {
             (Job::Lines, true) => {
                 tokio::spawn(async move { lines(tls.accept(stream).await?).await })
             }
+            (Job::WebSocket, false) if order.variant == "fast" => tokio::spawn(fast(stream)),
+            (Job::WebSocket, false) => tokio::spawn(echo(stream)),
+            (Job::WebSocket, true) => {
+                tokio::spawn(async move { echo(tls.accept(stream).await?).await })
+            }
+            (Job::Room, false) => tokio::spawn(member(stream, room.clone())),
             _ => return order.unsupported(),
         };
     }
@@ -66,4 +82,76 @@ async fn lines(stream: impl Stream) -> io::Result<()> {
     let codec = LinesCodec::new_with_max_length(server::MAX_LINE);
     let (sink, lines) = Framed::with_capacity(stream, codec, 512).split::<String>();
     lines.forward(sink).await.map_err(io::Error::other)
+}
+
+async fn accept<S: Stream>(stream: S) -> io::Result<WebSocketStream<S>> {
+    let config = WebSocketConfig::default().read_buffer_size(4096);
+    // Boxed, so that the task has no room for the handshake.
+    let accepted = Box::pin(tokio_tungstenite::accept_async_with_config(
+        stream,
+        Some(config),
+    ));
+    accepted.await.map_err(io::Error::other)
+}
+
+async fn echo(stream: impl Stream) -> io::Result<()> {
+    let mut socket = accept(stream).await?;
+    while let mut next @ Some(_) = socket.next().await {
+        while let Some(message) = next {
+            socket
+                .feed(message.map_err(io::Error::other)?)
+                .await
+                .map_err(io::Error::other)?;
+            next = socket.next().now_or_never().flatten();
+        }
+        socket.flush().await.map_err(io::Error::other)?;
+    }
+    Ok(())
+}
+
+async fn member(stream: impl Stream, room: broadcast::Sender<Message>) -> io::Result<()> {
+    let (mut socket, mut inbox) = (accept(stream).await?, room.subscribe());
+    loop {
+        tokio::select! {
+            biased;
+            first = inbox.recv() => {
+                let mut next = Some(first.map_err(io::Error::other)?);
+                while let Some(message) = next {
+                    socket.feed(message).await.map_err(io::Error::other)?;
+                    next = inbox.try_recv().ok();
+                }
+                socket.flush().await.map_err(io::Error::other)?;
+            }
+            mut next = socket.next() => {
+                next.as_ref().ok_or(io::ErrorKind::UnexpectedEof)?;
+                while let Some(message) = next.transpose().map_err(io::Error::other)? {
+                    match message.is_empty() {
+                        true => socket.send(message).await.map_err(io::Error::other)?,
+                        false => drop(room.send(message)),
+                    }
+                    next = socket.next().now_or_never().flatten();
+                }
+            }
+        }
+    }
+}
+
+async fn fast(stream: impl Stream) -> io::Result<()> {
+    let service = service_fn(async |mut request| {
+        let (response, upgrade) = upgrade::upgrade(&mut request)?;
+        tokio::spawn(async {
+            let mut socket = FragmentCollector::new(upgrade.await?);
+            loop {
+                match socket.read_frame().await? {
+                    frame if frame.opcode == OpCode::Close => {
+                        return Ok::<_, fastwebsockets::WebSocketError>(());
+                    }
+                    frame => socket.write_frame(frame).await?,
+                }
+            }
+        });
+        Ok::<_, fastwebsockets::WebSocketError>(response)
+    });
+    let served = http1::Builder::new().serve_connection(TokioIo::new(stream), service);
+    served.with_upgrades().await.map_err(io::Error::other)
 }

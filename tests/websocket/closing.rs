@@ -1,0 +1,116 @@
+//! The closing handshake, hang-ups and dead peers.
+
+use std::io::ErrorKind;
+
+use loopgroup::net::CloseReason;
+use loopgroup::pipeline::TestChannel;
+use loopgroup::websocket::{Close, Message, WebSocket};
+
+use crate::fixtures::*;
+use crate::support::secs;
+
+#[test]
+fn a_close_is_answered_once_behind_the_replies_and_nothing_after_it_is_handled() {
+    for (payload, code, reason) in [(&b"\x0F\xA1done"[..], 4001, "done"), (b"", 1005, "")] {
+        let mut channel = open(WebSocket::new());
+        let after = [frame(FIN | TEXT, "ignored"), frame(CLOSE, payload)].concat();
+        channel.push([frame(FIN | TEXT, "late"), frame(CLOSE, payload), after].concat());
+        channel.advance(secs(5));
+        let answer = payload.get(..2).unwrap_or_default().to_vec();
+        assert_eq!(
+            frames(&channel.take()),
+            [(FIN | TEXT, b"late".to_vec()), (CLOSE, answer)]
+        );
+        channel.result().unwrap().unwrap();
+        let close = channel.info().attributes().get::<Close>().unwrap();
+        assert_eq!((close.code, &*close.reason), (code, reason));
+    }
+}
+
+#[test]
+fn each_ending_has_its_code_and_waits_a_moment_for_the_peer() {
+    let endings: [(fn(&mut TestChannel), u16); 4] = [
+        (|it| it.push(frame(FIN | TEXT, "close")), 1000),
+        (TestChannel::shutdown_gracefully, 1001),
+        (|it| it.push(frame(FIN | TEXT, "fail")), 1011),
+        (
+            |it| it.push([frame(FIN | TEXT, "kick"), frame(FIN | TEXT, "fail")].concat()),
+            4000,
+        ),
+    ];
+    for (end, code) in endings {
+        for answers in [true, false] {
+            let mut channel = open(WebSocket::new());
+            end(&mut channel);
+            assert_eq!(close_code(&mut channel), code);
+            assert!(channel.result().is_none());
+            match answers {
+                true => channel.push_eof(),
+                false => channel.advance(secs(1)),
+            }
+            assert_eq!(channel.result().unwrap().is_ok(), code != 1011);
+        }
+    }
+}
+
+#[test]
+fn a_close_that_cannot_be_sent_is_refused_and_the_channel_goes_on() {
+    let channel = TestChannel::new(async |stream| {
+        let pipeline = WebSocket::new().accept(stream).await?;
+        pipeline
+            .run(async |message, ctx| {
+                for close in [
+                    Message::close(1006, ""),
+                    Message::close(1000, "x".repeat(124)),
+                ] {
+                    assert_eq!(
+                        ctx.write(close).await.unwrap_err().kind(),
+                        ErrorKind::InvalidInput
+                    );
+                }
+                ctx.write(message).await
+            })
+            .await
+    });
+    let mut channel = channel.unwrap();
+    channel.push([request("").into_bytes(), frame(FIN | TEXT, "on")].concat());
+    assert!(channel.take().ends_with(b"\r\n\r\n\x81\x02on"));
+}
+
+#[test]
+fn a_hang_up_is_an_error_only_in_mid_message() {
+    for (input, expected) in [
+        (vec![], Ok(())),
+        (frame(TEXT, "a"), Err(ErrorKind::ConnectionAborted)),
+        (vec![FIN | TEXT], Err(ErrorKind::ConnectionAborted)),
+    ] {
+        let mut channel = open(WebSocket::new());
+        channel.push(input);
+        channel.push_eof();
+        assert_eq!(channel.result().unwrap().map_err(|it| it.kind()), expected);
+        assert!(channel.take().is_empty() && channel.info().attributes().get::<Close>().is_none());
+    }
+}
+
+#[test]
+fn a_silent_peer_is_pinged_and_is_given_up_only_if_it_does_not_answer() {
+    let mut channel = open(WebSocket::new());
+    for _ in 0..10 {
+        channel.advance(secs(30));
+        assert_eq!(frames(&channel.take()), [(PING, vec![])]);
+        channel.push(frame(PONG, ""));
+    }
+    channel.advance(secs(59));
+    assert!(!channel.is_closed());
+    channel.advance(secs(1));
+    assert!(channel.is_aborted());
+    assert_eq!(
+        channel.result().unwrap().unwrap_err().kind(),
+        ErrorKind::TimedOut
+    );
+    assert_eq!(channel.info().close_reason(), Some(CloseReason::Stalled));
+
+    let mut channel = open(WebSocket::new().ping_interval(None));
+    channel.advance(secs(3600));
+    assert!(channel.take().is_empty() && !channel.is_closed());
+}
