@@ -86,7 +86,7 @@ mod manual {
     #[doc = include_str!("../README.md")]
     struct Readme;
 
-    #[cfg(feature = "sim")]
+    #[cfg(all(feature = "sim", feature = "websocket"))]
     #[doc = include_str!("../docs/guide.md")]
     struct Guide;
 

@@ -296,6 +296,7 @@ impl<T, S> Pipeline<T, S> {
     /// Writers wait from when more than `high` bytes are queued until only `low` are. By default `low`
     /// is 32 KiB and `high` 64 KiB. The queue can pass `high` by one message for each writer, since
     /// all that have waited get their turn, and by what [waits behind a handle](ChannelHandle::set_byte_limit).
+    /// Unless `high` is lowered, up to 64 KiB of broadcasts that travel together count as one message.
     ///
     /// # Panics
     ///

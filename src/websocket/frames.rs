@@ -45,7 +45,7 @@ pub enum Frame {
 }
 
 pub(super) struct FrameCodec {
-    unfinished: Option<Box<Unfinished>>,
+    unfinished: Option<Box<PartialMessage>>,
     limit: u32,
     /// The code that the input calls for: the peer's own, or that of its fault.
     pub(super) owed_code: Option<std::num::NonZeroU16>,
@@ -56,7 +56,7 @@ pub(super) struct FrameCodec {
 
 /// A message of which only a part has arrived.
 #[derive(Default)]
-struct Unfinished {
+struct PartialMessage {
     /// The first byte of its first frame.
     kind: u8,
     payload: Vec<u8>,
@@ -193,9 +193,9 @@ impl FrameCodec {
 
     fn finish(
         &self,
-        Unfinished {
+        PartialMessage {
             kind, mut payload, ..
-        }: Unfinished,
+        }: PartialMessage,
     ) -> Result<Message, Violation> {
         if kind & COMPRESSED != 0 {
             let inflated = deflate::inflate(payload, self.limit as usize);
@@ -294,7 +294,7 @@ impl Decoder for FrameCodec {
     }
 }
 
-impl Unfinished {
+impl PartialMessage {
     /// Takes what has arrived of the current frame.
     fn take_payload(&mut self, src: &mut BytesMut) -> Result<(), Violation> {
         let len = self.left.min(src.len());

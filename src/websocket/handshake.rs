@@ -28,7 +28,7 @@ const MOST_HEADERS: usize = 100;
 const FULL_WINDOW: u8 = 15;
 
 /// The status to refuse a request with, and why.
-pub(crate) type Refusal = (StatusCode, &'static str);
+pub(crate) type BadRequest = (StatusCode, &'static str);
 
 /// The futures are boxed, so that the task of an open WebSocket has no room for its handshake.
 impl WebSocket {
@@ -190,7 +190,7 @@ impl WebSocket {
     pub(crate) fn acceptance<B>(
         &self,
         request: &Request<B>,
-    ) -> Result<(Response<()>, u8), Refusal> {
+    ) -> Result<(Response<()>, u8), BadRequest> {
         let (offered, mut response) = (request.headers(), Response::new(()));
         if !asks_for_websocket(request) {
             return Err((
@@ -406,7 +406,7 @@ impl<C: Channel + AsyncRead + AsyncWrite + Unpin> Handshake<C> {
     }
 }
 
-pub(crate) fn refusing((status, problem): Refusal) -> Response<String> {
+pub(crate) fn refusing((status, problem): BadRequest) -> Response<String> {
     let mut response = Response::new(format!("This request is refused: {problem}.\n"));
     *response.status_mut() = status;
     if status == StatusCode::UPGRADE_REQUIRED {

@@ -45,7 +45,7 @@ pub(super) fn open<C: Channel>(
             .input_waits
             .set(state.with_input(|input| input.add(unread)));
     }
-    let protocol = Rc::new(Protocol {
+    let protocol = Rc::new(WebSocketState {
         codec: RefCell::new(codec),
         tick_millis: settings.tick_millis,
         silent_ticks: Cell::new(0),
@@ -66,7 +66,7 @@ pub(super) fn open<C: Channel>(
 }
 
 /// What the stage and the transport share.
-struct Protocol {
+struct WebSocketState {
     codec: RefCell<FrameCodec>,
     tick_millis: u32,
     silent_ticks: Cell<u8>,
@@ -77,7 +77,7 @@ struct Protocol {
     is_lingering: Cell<bool>,
 }
 
-impl Protocol {
+impl WebSocketState {
     fn tick(&self) -> Duration {
         Duration::from_millis(self.tick_millis.into())
     }
@@ -108,13 +108,13 @@ impl Protocol {
     }
 }
 
-impl Put<Frame> for Protocol {
+impl Put<Frame> for WebSocketState {
     fn put(&self, frame: Frame, info: &ChannelInfo, queue: &mut WriteQueue) -> io::Result<()> {
         self.put_frame(frame, info, queue)
     }
 }
 
-impl Put<Message> for Protocol {
+impl Put<Message> for WebSocketState {
     #[inline]
     fn put(&self, message: Message, info: &ChannelInfo, queue: &mut WriteQueue) -> io::Result<()> {
         self.put_frame(Frame::Message(message), info, queue)
@@ -132,7 +132,7 @@ impl Put<Message> for Protocol {
     }
 }
 
-impl PutBoundary for Protocol {
+impl PutBoundary for WebSocketState {
     fn put_boundary(
         &self,
         at: Boundary,
@@ -157,7 +157,7 @@ impl PutBoundary for Protocol {
 
 /// The first stage of a [`WebSocketPipeline`].
 pub struct WebSocketStage {
-    protocol: Rc<Protocol>,
+    protocol: Rc<WebSocketState>,
     state: Rc<PipelineState>,
 }
 
@@ -222,7 +222,7 @@ pub struct WebSocketTransport<C> {
     channel: C,
     /// For the next tick, and in the end for the peer's time to close.
     timer: Sleep,
-    protocol: Rc<Protocol>,
+    protocol: Rc<WebSocketState>,
 }
 
 impl<C: Channel + AsyncRead + AsyncWrite + Unpin> WebSocketTransport<C> {

@@ -16,9 +16,7 @@ use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, StreamExt, str
 use hyper::service::service_fn;
 use loopgroup::codec::LinesCodec;
 use loopgroup::interop::hyper1;
-use loopgroup::net::{
-    BoxChannel, Channel, ChannelInfo, CloseReason, MessageChannel, TcpChannel, relay,
-};
+use loopgroup::net::{BoxChannel, Channel, ChannelInfo, CloseReason, TcpChannel, relay};
 use loopgroup::pipeline::Pipeline;
 use loopgroup::websocket::WebSocket;
 use loopgroup::{Bootstrap, EventLoopGroup, Server, ServerBootstrap, time};
@@ -124,7 +122,7 @@ impl Reply {
             .await?
             .run(async |_, ctx| {
                 for piece in self.pieces() {
-                    ctx.write(Message::text(piece)).await?;
+                    ctx.write(piece).await?;
                 }
                 self.1.follow().await.map(|()| ctx.close())
             });

@@ -11,10 +11,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use super::server::Settings;
 use super::service::ConnectionService;
 use super::service::sealed::Servable;
-use super::transport::Shared;
+use super::transport::{HttpState, Settings};
 use crate::event_loop::clock::after;
 use crate::event_loop::{Cut, cancel, local};
 use crate::io_error::timed_out;
@@ -26,14 +25,14 @@ use crate::time::{self, Sleep};
 pub(super) const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 pub(super) struct Connection {
-    pub(super) shared: Arc<Shared>,
-    drain: Drain,
+    pub(super) shared: Arc<HttpState>,
+    drain: DrainNotice,
     timer: Sleep,
     /// When the connection began to wait for what it waits for now.
     pub(super) since: Instant,
 }
 
-enum Drain {
+enum DrainNotice {
     NotBegun(ShuttingDown),
     /// From now on, a client with no request in progress has only this long for its next.
     Begun(Duration),
@@ -48,14 +47,14 @@ pub(super) enum Awaited {
 
 impl Connection {
     pub(super) fn new(channel: BoxChannel, settings: Arc<Settings>) -> Self {
-        let shared = Shared::new(channel, settings);
+        let shared = HttpState::new(channel, settings);
         if let Some(limit) = shared.settings.write_stall_timeout {
             shared.info.set_write_stall_timeout(limit);
         }
         let since = time::now();
         Self {
             timer: time::sleep_until(after(since, shared.settings.header_timeout)),
-            drain: Drain::NotBegun(crate::shutting_down()),
+            drain: DrainNotice::NotBegun(crate::shutting_down()),
             since,
             shared,
         }
@@ -109,21 +108,21 @@ impl Connection {
     /// Returns how long the client has for its next request, if a drain has begun.
     #[inline]
     pub(super) fn look_for_drain(&mut self, cx: &mut Context<'_>) -> Option<Duration> {
-        if let Drain::NotBegun(shutting_down) = &mut self.drain {
+        if let DrainNotice::NotBegun(shutting_down) = &mut self.drain {
             if Pin::new(shutting_down).poll(cx).is_pending() {
                 return None;
             }
             self.shared.info.note_closing(CloseReason::Shutdown);
             self.shared.is_last.set(true);
-            self.drain = Drain::Begun(last_moment());
+            self.drain = DrainNotice::Begun(last_moment());
         }
         self.last_moment()
     }
 
     fn last_moment(&self) -> Option<Duration> {
         match self.drain {
-            Drain::NotBegun(_) => None,
-            Drain::Begun(moment) => Some(moment),
+            DrainNotice::NotBegun(_) => None,
+            DrainNotice::Begun(moment) => Some(moment),
         }
     }
 
@@ -226,7 +225,7 @@ impl Drop for Connection {
 }
 
 /// An upgraded channel is its new owner's to drop, unless a server's drain cuts the task that waits for that.
-struct ReleaseIfCut<'a>(&'a Shared, Option<Arc<Scope>>);
+struct ReleaseIfCut<'a>(&'a HttpState, Option<Arc<Scope>>);
 
 impl Drop for ReleaseIfCut<'_> {
     fn drop(&mut self) {

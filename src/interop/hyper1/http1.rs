@@ -16,7 +16,7 @@ use hyper::rt;
 use super::connection::{Awaited, Connection, left_in_mid_request, to_io_error};
 use super::service::ConnectionService;
 use super::service::sealed::Servable;
-use super::transport::{Phase, Shared, Transport};
+use super::transport::{Http1Phase, HttpState, Transport};
 use crate::event_loop::clock::after;
 use crate::time;
 
@@ -26,7 +26,7 @@ const QUIET: Duration = Duration::from_millis(100);
 
 /// What the connection waits for while hyper has it.
 #[derive(Clone, Copy, PartialEq)]
-enum Wait {
+enum Http1Wait {
     Client(Awaited),
     Body,
     /// For the service, or for room in the channel, which has its own deadline.
@@ -63,7 +63,7 @@ impl Connection {
         let mut hyper = (self.shared.settings.http1.clone().timer(timer))
             .serve_connection(Transport(self.shared.clone()), service)
             .with_upgrades();
-        let mut wait = Wait::Client(Awaited::RestOfHead);
+        let mut wait = Http1Wait::Client(Awaited::RestOfHead);
         let is_quiet = poll_fn(|cx| {
             self.look_for_drain(cx);
             self.look_at_age();
@@ -93,46 +93,49 @@ impl Connection {
     fn poll_wait(
         &mut self,
         cx: &mut Context<'_>,
-        wait: &mut Wait,
+        wait: &mut Http1Wait,
         is_busy: bool,
     ) -> Poll<io::Result<bool>> {
         let (shared, mut wire) = (&*self.shared, self.shared.wire());
         let is_sent = wire.poll_flush(cx)?.is_ready() && !wire.is_mid_write;
         let now_for = match shared.phase() {
-            Phase::Waiting | Phase::Flushing if !is_sent => Wait::Server,
-            Phase::Waiting if shared.has_served.get() => Wait::Client(Awaited::NextRequest),
-            Phase::Waiting | Phase::Flushing => Wait::Client(Awaited::RestOfHead),
+            Http1Phase::Waiting | Http1Phase::Flushing if !is_sent => Http1Wait::Server,
+            Http1Phase::Waiting if shared.has_served.get() => {
+                Http1Wait::Client(Awaited::NextRequest)
+            }
+            Http1Phase::Waiting | Http1Phase::Flushing => Http1Wait::Client(Awaited::RestOfHead),
             // hyper is told to allow a half-close, so that in a request it reads only for the body.
-            _ if shared.wants_input.get() => Wait::Body,
+            _ if shared.wants_input.get() => Http1Wait::Body,
             // So a client that leaves while the service works is looked for here.
-            Phase::Responding if !shared.settings.half_close && wire.unread.is_empty() => {
+            Http1Phase::Responding if !shared.settings.half_close && wire.unread.is_empty() => {
                 match wire.poll_read_ahead(cx)? {
                     Poll::Ready(0) => return Poll::Ready(Err(left_in_mid_request())),
-                    _ => Wait::Server,
+                    _ => Http1Wait::Server,
                 }
             }
-            _ => Wait::Server,
+            _ => Http1Wait::Server,
         };
         drop(wire);
         // The bytes of a head do not count as movement, or it could trickle for ever.
-        let has_moved = shared.has_moved.take() && now_for != Wait::Client(Awaited::RestOfHead);
+        let has_moved =
+            shared.has_moved.take() && now_for != Http1Wait::Client(Awaited::RestOfHead);
         if std::mem::replace(wait, now_for) != now_for || has_moved {
             self.since = time::now();
         }
         match now_for {
-            Wait::Server => Poll::Pending,
-            Wait::Body => {
+            Http1Wait::Server => Poll::Pending,
+            Http1Wait::Body => {
                 let timeout = shared.settings.body_timeout;
                 ready!(self.poll_timer(cx, after(self.since, timeout)));
                 Poll::Ready(Err(
                     self.give_up("sent nothing of a request's body", timeout)
                 ))
             }
-            Wait::Client(Awaited::RestOfHead) => self
+            Http1Wait::Client(Awaited::RestOfHead) => self
                 .poll_client_timeout(cx, Awaited::RestOfHead)
                 .map_ok(|()| false),
-            Wait::Client(Awaited::NextRequest) if !is_busy => Poll::Ready(Ok(true)),
-            Wait::Client(Awaited::NextRequest) => {
+            Http1Wait::Client(Awaited::NextRequest) if !is_busy => Poll::Ready(Ok(true)),
+            Http1Wait::Client(Awaited::NextRequest) => {
                 let deadline = self
                     .client_deadline(Awaited::NextRequest)
                     .min(self.since + QUIET);
@@ -144,13 +147,13 @@ impl Connection {
 
 /// hyper sets its timer when it begins to wait for a head, which is its only sign that a request and its
 /// response are both over. This timer reports that, and never fires.
-struct HeadTimer(Arc<Shared>, Instant);
+struct HeadTimer(Arc<HttpState>, Instant);
 
 impl HeadTimer {
     #[inline]
     fn report(&self) {
         self.0.may_upgrade.set(false);
-        self.0.enter(Phase::Flushing);
+        self.0.enter(Http1Phase::Flushing);
     }
 }
 

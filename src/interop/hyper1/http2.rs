@@ -10,7 +10,7 @@ use super::connection::{Awaited, Connection, HTTP2_PREFACE, left_in_mid_request,
 use super::runtime::StreamName;
 use super::service::ConnectionService;
 use super::service::sealed::Servable;
-use super::streams::{Flow, Streams};
+use super::streams::{Flow, Http2Streams};
 use super::transport::Transport;
 use crate::event_loop::clock::after;
 use crate::net::CloseReason;
@@ -37,7 +37,7 @@ impl Connection {
         service: ConnectionService<impl Servable>,
     ) -> io::Result<()> {
         let shared = self.shared.clone();
-        shared.wire().streams = Some(Box::new(Streams::new(HTTP2_PREFACE.len())));
+        shared.wire().streams = Some(Box::new(Http2Streams::new(HTTP2_PREFACE.len())));
         let mut name = StreamName::new(&shared.info);
         let mut hyper =
             pin!((shared.settings.http2).serve_connection(Transport(shared.clone()), service));
@@ -64,7 +64,10 @@ impl Connection {
 
         // hyper calls that a success between frames, and an error of no known kind inside one.
         let wire = shared.wire();
-        let is_unfinished = wire.streams.as_deref().is_some_and(Streams::expects_input);
+        let is_unfinished = wire
+            .streams
+            .as_deref()
+            .is_some_and(Http2Streams::expects_input);
         match wire.is_at_eof && is_unfinished && !shared.info.ends_in_reset() {
             true => Err(left_in_mid_request()),
             false => ended,
@@ -133,7 +136,7 @@ impl Connection {
         Ok(())
     }
 
-    fn with_streams<T>(&self, read: impl FnOnce(&mut Streams) -> T) -> T {
+    fn with_streams<T>(&self, read: impl FnOnce(&mut Http2Streams) -> T) -> T {
         read(
             self.shared
                 .wire()

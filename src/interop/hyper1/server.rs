@@ -8,26 +8,12 @@ use futures_io::{AsyncRead, AsyncWrite};
 use hyper::server::conn::{http1, http2};
 
 use super::connection::Connection;
+use super::transport::Settings;
 use super::{Executor, HttpService, Timer};
 use crate::net::{BoxChannel, Channel, checked_stall_timeout};
 
 /// What hyper's own header timeout is set to. Its timer never fires, but only a timeout has it set one.
 const UNUSED_TIMEOUT: Duration = Duration::from_nanos(1);
-
-#[derive(Clone, Debug)]
-pub(super) struct Settings {
-    pub(super) header_timeout: Duration,
-    pub(super) idle_timeout: Duration,
-    pub(super) body_timeout: Duration,
-    /// In place of the connection's own.
-    pub(super) write_stall_timeout: Option<Duration>,
-    pub(super) max_age: Option<Duration>,
-    pub(super) channel_info: bool,
-    /// The user's setting. hyper's is always on.
-    pub(super) half_close: bool,
-    pub(super) http1: http1::Builder,
-    pub(super) http2: http2::Builder<Executor>,
-}
 
 /// Serves HTTP/1 or HTTP/2, whichever the client speaks, until the connection ends.
 ///

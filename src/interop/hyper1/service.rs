@@ -14,7 +14,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Version};
 
 use super::note::RequestNote;
-use super::transport::{Phase, Shared};
+use super::transport::{Http1Phase, HttpState};
 use crate::io_error::BoxError;
 use crate::panic::{self, Payload};
 
@@ -177,11 +177,11 @@ static ROOMY: LazyLock<Extensions> = LazyLock::new(|| {
 /// Tells each request of its channel, and the connection of each request and response.
 pub(super) struct ConnectionService<S> {
     service: S,
-    shared: Arc<Shared>,
+    shared: Arc<HttpState>,
 }
 
 impl<S> ConnectionService<S> {
-    pub(super) fn new(service: S, shared: Arc<Shared>) -> Self {
+    pub(super) fn new(service: S, shared: Arc<HttpState>) -> Self {
         Self { service, shared }
     }
 }
@@ -197,7 +197,7 @@ impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
         shared.has_moved.set(true);
         shared.has_served.set(true);
         if version < Version::HTTP_2 {
-            shared.enter(Phase::Responding);
+            shared.enter(Http1Phase::Responding);
             shared
                 .may_upgrade
                 .set(request.extensions().get::<OnUpgrade>().is_some());
@@ -233,7 +233,7 @@ impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
 
 /// One request, from its head until hyper has all of its response.
 struct Exchange {
-    shared: Arc<Shared>,
+    shared: Arc<HttpState>,
     note: RequestNote,
     version: Version,
     is_connect: bool,
@@ -276,7 +276,7 @@ impl Drop for Exchange {
     #[inline]
     fn drop(&mut self) {
         if self.version < Version::HTTP_2 && self.shared.is_polling() {
-            self.shared.enter(Phase::Responded);
+            self.shared.enter(Http1Phase::Responded);
         }
     }
 }

@@ -33,7 +33,7 @@ pub(super) enum Flow {
     Response,
 }
 
-pub(super) struct Streams {
+pub(super) struct Http2Streams {
     directions: [Direction; 2],
     /// In order of id.
     open: VecDeque<(u32, [StreamFlow; 2])>,
@@ -68,7 +68,7 @@ struct StreamFlow {
     waited: Option<u32>,
 }
 
-impl Streams {
+impl Http2Streams {
     /// The client's frames begin behind `preface` bytes.
     pub(super) fn new(preface: usize) -> Self {
         let mut directions = [(); 2].map(|()| Direction {
@@ -279,7 +279,7 @@ mod tests {
 
     #[test]
     fn a_stream_is_open_only_once_its_head_is_whole() {
-        let mut streams = Streams::new(0);
+        let mut streams = Http2Streams::new(0);
         streams.note(Flow::Request, &frame(HEADERS, END_STREAM, 1, 3));
         let last = frame(CONTINUATION, END_HEADERS, 1, 3);
         streams.note(Flow::Request, &last[..11]);
@@ -290,7 +290,7 @@ mod tests {
 
     #[test]
     fn a_stream_that_was_reset_beforehand_never_opens() {
-        let mut streams = Streams::new(0);
+        let mut streams = Http2Streams::new(0);
         streams.note(Flow::Response, &frame(RST_STREAM, 0, 5, 4));
         streams.note(Flow::Request, &frame(HEADERS, END_HEADERS, 5, 3));
         assert!(!streams.any_open());
@@ -298,7 +298,7 @@ mod tests {
 
     #[test]
     fn streams_that_never_end_take_bounded_memory() {
-        let mut streams = Streams::new(0);
+        let mut streams = Http2Streams::new(0);
         for id in 0..2 * MOST_STREAMS as u32 {
             streams.note(Flow::Request, &frame(HEADERS, END_HEADERS, 2 * id + 1, 0));
         }
@@ -310,7 +310,7 @@ mod tests {
         fn streams_end_as_a_model_says_however_the_bytes_are_split(
             steps in vec((0..6u8, any::<bool>(), 0..6u32, 0..300usize, 1..40usize), 0..60),
         ) {
-            let (mut streams, mut next_id) = (Streams::new(0), 1);
+            let (mut streams, mut next_id) = (Http2Streams::new(0), 1);
             // For each open stream, whether its response and its request have ended.
             let mut model = BTreeMap::<u32, [bool; 2]>::new();
             for (what, mut from_client, id, len, piece) in steps {

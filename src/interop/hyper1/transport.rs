@@ -1,7 +1,7 @@
 //! A served channel, as hyper and the connection's task share it.
 //!
 //! hyper owns the transport, the service and the timer that it is given, and tells nothing of its state.
-//! So those three report to a [`Shared`], where the task reads what the connection is doing.
+//! So those three report to a [`HttpState`], where the task reads what the connection is doing.
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::mem::take;
@@ -10,13 +10,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use futures_io::AsyncWrite;
 use hyper::rt::{Read, ReadBufCursor, Write};
+use hyper::server::conn::{http1, http2};
 
-use super::server::Settings;
-use super::streams::{Flow, Streams};
+use super::runtime::Executor;
+use super::streams::{Flow, Http2Streams};
 use crate::interop::adapter::retry_interrupted;
 use crate::io_error::is_tls_hang_up;
 use crate::net::{BoxChannel, Channel, ChannelInfo, CloseReason, buffers, by_end_of_turn};
@@ -28,8 +30,23 @@ const READ_AHEAD: usize = 8 * 1024;
 /// A larger write is not gathered: its copy would cost more than its call. An HTTP/2 frame still is.
 const LARGEST_GATHERED: usize = 17 * 1024;
 
+#[derive(Clone, Debug)]
+pub(super) struct Settings {
+    pub(super) header_timeout: Duration,
+    pub(super) idle_timeout: Duration,
+    pub(super) body_timeout: Duration,
+    /// In place of the connection's own.
+    pub(super) write_stall_timeout: Option<Duration>,
+    pub(super) max_age: Option<Duration>,
+    pub(super) channel_info: bool,
+    /// The user's setting. hyper's is always on.
+    pub(super) half_close: bool,
+    pub(super) http1: http1::Builder,
+    pub(super) http2: http2::Builder<Executor>,
+}
+
 /// The flags are atomic only because hyper wants `Sync`. No other task looks at them before an upgrade.
-pub(super) struct Shared {
+pub(super) struct HttpState {
     pub(super) settings: Arc<Settings>,
     pub(super) info: ChannelInfo,
     wire: Mutex<Wire>,
@@ -51,7 +68,7 @@ pub(super) struct Shared {
 
 /// Where an HTTP/1 connection is in its round.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Phase {
+pub(super) enum Http1Phase {
     /// hyper holds nothing but the start of the next head.
     Waiting,
     /// The service is making a response, or its body.
@@ -85,7 +102,7 @@ impl Flag {
     }
 }
 
-impl Shared {
+impl HttpState {
     pub(super) fn new(channel: BoxChannel, settings: Arc<Settings>) -> Arc<Self> {
         Arc::new(Self {
             settings,
@@ -94,7 +111,7 @@ impl Shared {
                 channel: Some(channel),
                 ..Wire::default()
             }),
-            phase: AtomicU8::new(Phase::Waiting as u8),
+            phase: AtomicU8::new(Http1Phase::Waiting as u8),
             is_polling: Flag::default(),
             wants_input: Flag::default(),
             has_moved: Flag::default(),
@@ -111,13 +128,13 @@ impl Shared {
     }
 
     #[inline]
-    pub(super) fn phase(&self) -> Phase {
-        use Phase::*;
+    pub(super) fn phase(&self) -> Http1Phase {
+        use Http1Phase::*;
         [Waiting, Responding, Responded, Flushing][usize::from(self.phase.load(Relaxed) & 3)]
     }
 
     #[inline]
-    pub(super) fn enter(&self, phase: Phase) {
+    pub(super) fn enter(&self, phase: Http1Phase) {
         self.phase.store(phase as u8, Relaxed);
     }
 
@@ -157,7 +174,7 @@ impl Shared {
         let mut wire = self.wire();
         let is_responding = match &wire.streams {
             Some(streams) => streams.any_open(),
-            None => self.phase() == Phase::Responding,
+            None => self.phase() == Http1Phase::Responding,
         };
         let (channel, waiter) = (wire.channel.take(), wire.awaits_release.take());
         if channel.is_some() && (is_responding || wire.is_mid_write || !wire.unsent.is_empty()) {
@@ -178,7 +195,7 @@ pub(super) struct Wire {
     /// Output of hyper's that has been gathered.
     unsent: BytesMut,
     /// None for HTTP/1.
-    pub(super) streams: Option<Box<Streams>>,
+    pub(super) streams: Option<Box<Http2Streams>>,
     awaits_release: Option<Waker>,
     pub(super) is_at_eof: bool,
     /// hyper holds output that the channel had no room for.
@@ -319,7 +336,7 @@ fn read_in_place(
 }
 
 /// The channel as hyper sees it, and after an upgrade the user.
-pub(super) struct Transport(pub(super) Arc<Shared>);
+pub(super) struct Transport(pub(super) Arc<HttpState>);
 
 impl Read for Transport {
     #[inline]
@@ -346,7 +363,7 @@ impl Read for Transport {
             buf.put_slice(bytes);
             match &mut wire.streams {
                 Some(streams) => streams.note(Flow::Request, bytes),
-                None if shared.phase() != Phase::Waiting => shared.has_moved.set(true),
+                None if shared.phase() != Http1Phase::Waiting => shared.has_moved.set(true),
                 None => {}
             }
         };
@@ -390,8 +407,8 @@ impl Write for Transport {
 
     #[inline]
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.0.phase() == Phase::Flushing {
-            self.0.enter(Phase::Waiting);
+        if self.0.phase() == Http1Phase::Flushing {
+            self.0.enter(Http1Phase::Waiting);
         }
         if self.0.gathers() {
             return Poll::Ready(Ok(()));

@@ -36,7 +36,7 @@ pub(super) struct Session {
 
 /// What to encrypt, once rustls has worked through the input.
 #[derive(Clone, Copy)]
-enum Outgoing<'a> {
+enum ToEncrypt<'a> {
     Nothing,
     Data(&'a [u8]),
     CloseNotify,
@@ -98,8 +98,8 @@ impl Session {
         // rustls holds its answer to a key update back until there is data to encrypt. Data with no
         // room for it releases the answer alone. While the peer does not read, one answer is enough.
         let outgoing = match self.unsent.is_empty() && !self.has_closed {
-            true => Outgoing::Data(&[0]),
-            false => Outgoing::Nothing,
+            true => ToEncrypt::Data(&[0]),
+            false => ToEncrypt::Nothing,
         };
         let (consumed, _) = self.run(records, deliver, outgoing, &mut []);
         (self.unread, self.unfinished) = (unread, records[consumed..].to_vec());
@@ -123,7 +123,7 @@ impl Session {
             return Err(io::Error::new(io::ErrorKind::BrokenPipe, problem));
         }
         loop {
-            match self.send(Outgoing::Data(plain), room)? {
+            match self.send(ToEncrypt::Data(plain), room)? {
                 Ok(filled) => return Ok((plain.len(), filled)),
                 // A configuration with tiny records spends more on their headers.
                 Err(EncryptError::InsufficientSize(_)) if plain.len() > 1 => {
@@ -138,7 +138,7 @@ impl Session {
     pub(super) fn close(&mut self) -> io::Result<()> {
         if !self.has_closed {
             let mut room = [0; 256];
-            let filled = self.send(Outgoing::CloseNotify, &mut room)?;
+            let filled = self.send(ToEncrypt::CloseNotify, &mut room)?;
             self.unsent
                 .extend_from_slice(&room[..filled.map_err(io::Error::other)?]);
             self.has_closed = true;
@@ -148,7 +148,7 @@ impl Session {
 
     fn send(
         &mut self,
-        outgoing: Outgoing<'_>,
+        outgoing: ToEncrypt<'_>,
         room: &mut [u8],
     ) -> io::Result<Result<usize, EncryptError>> {
         self.check()?;
@@ -162,7 +162,7 @@ impl Session {
     /// Moves the records that rustls has made by itself, such as an alert, to `unsent`.
     fn take_own_records(&mut self) {
         while self.state().wants_write() {
-            let _ = self.step(&mut [], &mut |_| {}, Outgoing::Nothing, &mut []);
+            let _ = self.step(&mut [], &mut |_| {}, ToEncrypt::Nothing, &mut []);
         }
     }
 
@@ -171,7 +171,7 @@ impl Session {
         &mut self,
         records: &mut [u8],
         mut deliver: impl FnMut(&[u8]),
-        outgoing: Outgoing<'_>,
+        outgoing: ToEncrypt<'_>,
         room: &mut [u8],
     ) -> (usize, Option<Result<usize, EncryptError>>) {
         let mut consumed = 0;
@@ -197,7 +197,7 @@ impl Session {
         &mut self,
         records: &mut [u8],
         deliver: &mut impl FnMut(&[u8]),
-        outgoing: Outgoing<'_>,
+        outgoing: ToEncrypt<'_>,
         room: &mut [u8],
     ) -> Result<(usize, Step), rustls::Error> {
         let unsent = &mut self.unsent;
@@ -225,7 +225,7 @@ fn act_on<Data>(
     status: UnbufferedStatus<'_, '_, Data>,
     deliver: &mut impl FnMut(&[u8]),
     unsent: &mut BytesMut,
-    outgoing: Outgoing<'_>,
+    outgoing: ToEncrypt<'_>,
     room: &mut [u8],
 ) -> Result<(usize, Step), rustls::Error> {
     let mut consumed = status.discard;
@@ -252,9 +252,9 @@ fn act_on<Data>(
             Step::Again
         }
         ConnectionState::WriteTraffic(mut traffic) => Step::Done(match outgoing {
-            Outgoing::Nothing => None,
-            Outgoing::Data(plain) => Some(traffic.encrypt(plain, room)),
-            Outgoing::CloseNotify => Some(traffic.queue_close_notify(room)),
+            ToEncrypt::Nothing => None,
+            ToEncrypt::Data(plain) => Some(traffic.encrypt(plain, room)),
+            ToEncrypt::CloseNotify => Some(traffic.queue_close_notify(room)),
         }),
         ConnectionState::PeerClosed => Step::PeerClosed,
         // The handshake waits for input, or both sides have closed. Early data is never accepted.

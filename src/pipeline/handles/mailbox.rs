@@ -85,8 +85,9 @@ pub(crate) struct MailboxGroup {
     /// How many writes have been posted. It is raised under the lock of the mailbox that gets one,
     /// and that lock publishes the write, so `Relaxed` is enough.
     pub(crate) posted: AtomicU64,
-    /// With several mailboxes, mail in one could not seal a batch in another.
-    pub(crate) has_several: AtomicBool,
+    /// Whether broadcasts must come one by one. With several mailboxes, mail in one could not seal a batch in
+    /// another. And a batch would overrun a low watermark.
+    pub(crate) refuses_bursts: AtomicBool,
     pub(crate) closed: Arc<Latch>,
     /// Set before `closed`, if output was lost.
     pub(crate) failure: OnceLock<io::Error>,
@@ -233,7 +234,7 @@ impl<M> Room<'_, M> {
         self.mailbox.push_weighing(state, body, options, weight);
         // Relaxed: the pipeline sets it before it takes this lock to seal.
         state.has_open_batch =
-            common.is_some() && !self.mailbox.group.has_several.load(Ordering::Relaxed);
+            common.is_some() && !self.mailbox.group.refuses_bursts.load(Ordering::Relaxed);
         let room = if state.has_open_batch {
             state.limit.saturating_sub(state.weight)
         } else {

@@ -11,7 +11,7 @@ use std::task::Waker;
 use bytes::Bytes;
 
 use super::life::Phase;
-use super::queue::{Put, WriteQueue};
+use super::queue::{DEFAULT_WATERMARKS, Put, WriteQueue};
 use super::shared::{AnyMailbox, PipelineState, StateExtras};
 use crate::net::CloseReason;
 use crate::panic;
@@ -102,6 +102,13 @@ impl PipelineState {
         let Some(group) = self.extras().mailbox_group.get() else {
             return;
         };
+        let is_narrow = self
+            .queue
+            .try_borrow()
+            .is_ok_and(|it| it.watermarks().1 < DEFAULT_WATERMARKS.1);
+        if is_narrow || self.extras().mailboxes.borrow().len() > 1 {
+            group.refuses_bursts.store(true, Ordering::Relaxed);
+        }
         if let Some(failure) = self.failure() {
             let _ = group.failure.set(failure);
         }
@@ -142,9 +149,6 @@ pub(crate) fn mailbox_for<M: 'static>(
         }
     }
     let group = extras.mailbox_group.get_or_init(Arc::default).clone();
-    group
-        .has_several
-        .store(!extras.mailboxes.borrow().is_empty(), Ordering::Relaxed);
     let mailbox = Arc::new(Mailbox::new(state.info.clone(), group, stages.size_of()));
     extras.mailboxes.borrow_mut().push(Rc::new(MailboxReader {
         mailbox: mailbox.clone(),
