@@ -157,6 +157,24 @@ has!([Send + Sync + Unpin + Debug + Clone]
     loopgroup::interop::tokio_util07::Codec<tokio_util::codec::LinesCodec, Rc<str>>,
 );
 
+#[cfg(feature = "websocket")]
+mod websocket {
+    use loopgroup::websocket::*;
+
+    use super::*;
+
+    has!([Send + Sync + Unpin + Debug + Clone + Default] WebSocket);
+    has!([Send + Sync + Unpin + Debug + Clone + Eq] Close, Message);
+    has!([Send + Sync + Unpin + Debug]
+        Handshake<TcpChannel>, pipeline::ChannelHandle<Message>, pipeline::ChannelSet<Message>,
+    );
+    local!(
+        WebSocketPipeline<TcpChannel>,
+        WebSocketStage,
+        WebSocketTransport<TcpChannel>
+    );
+}
+
 /// Futures whose types have no name. They must be `Send` for `spawn` and for axum's handlers.
 mod futures_are_send {
     use loopgroup::{Bootstrap, EventLoopGroup, Server, ServerBootstrap, ThreadPerChannelGroup};

@@ -136,6 +136,7 @@ fn scope_for_latecomer(server: &ServerState, worker: &EventLoop) -> Arc<Scope> {
         Turns::one(told.clone()),
         server.scope.members.clone(),
         server.drain.notices.clone(),
+        server.task_info.clone(),
     );
     let grace = LATECOMERS_GRACE.min(server.drain.fifth_of_time_left());
     let timer = TaskInfo::here().named("a late client's turn");

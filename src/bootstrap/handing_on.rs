@@ -32,16 +32,31 @@ pub(crate) fn hand_on(
             log_failure(&place.0, &error);
         }
         let _ = place.0.ending().await;
+        if place.0.was_hurried_out() {
+            place.note_hurried_out();
+        }
         drop(place);
     };
-    let new_task = NewTask::runtime(TaskInfo::here().named("upgraded connection"));
-    match Scope::current() {
-        Some(scope) => new_task.spawn_in_scope(&here, scope.join(&here), Some(subject), task),
-        None => drop(new_task.spawn_local(&here, task)),
-    }
+    let Some(scope) = Scope::current() else {
+        let name = TaskInfo::here().named("upgraded connection");
+        return drop(NewTask::runtime(name).spawn_local(&here, task));
+    };
+    let new_task = NewTask::runtime(scope.task_info.clone());
+    new_task.spawn_in_scope(&here, scope.join(&here), Some(subject), task);
 }
 
 struct HandedOn(ChannelInfo);
+
+impl HandedOn {
+    fn note_hurried_out(&self) {
+        HANDED_ON.with_borrow(|all| match (all.get(&self.0.id()), Scope::current()) {
+            (Some(Some(permit)), _) => permit.0.note_hurried_out(&self.0),
+            // An HTTP/2 stream has no permit.
+            (_, Some(scope)) => scope.members.note_cut(self.0.event_loop()),
+            (_, None) => {}
+        });
+    }
+}
 
 impl Drop for HandedOn {
     fn drop(&mut self) {

@@ -84,11 +84,13 @@ impl ServerState {
         max_connections: usize,
     ) -> Arc<Self> {
         let (drain, handlers) = workers.drain.for_server(format!("the server on {address}"));
+        let task_info = handler.named(format!("connection on {address}"));
+        let (turns, notices) = (drain.notices.turns.clone(), drain.notices.clone());
         Arc::new(Self {
-            task_info: handler.named(format!("connection on {address}")),
+            scope: Scope::new(turns, handlers, notices, task_info.clone()),
+            task_info,
             address,
             workers: workers.clone(),
-            scope: Scope::new(drain.notices.turns.clone(), handlers, drain.notices.clone()),
             drain,
             closing: Arc::default(),
             closed: Arc::default(),

@@ -81,5 +81,5 @@ pub(crate) mod internals {
     pub(crate) use super::stages::chain::StageEvent;
     pub(crate) use super::stages::handler::Sealed;
     pub(crate) use super::state::queue::{Boundary, Put, PutBoundary, WriteQueue};
-    pub(crate) use super::state::shared::{PipelineState, StateOwner};
+    pub(crate) use super::state::shared::{HandlerCall, PipelineState, StateOwner};
 }

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker};
 use pin_project_lite::pin_project;
 
 use crate::event_loop::cancel::{self, AbortFlag};
-use crate::event_loop::{EventLoop, Notices, Turns, local};
+use crate::event_loop::{EventLoop, Notices, TaskInfo, Turns, local};
 use crate::sync::{Mutex, Ordering, lock};
 
 /// Tells its tasks when to finish.
@@ -23,6 +23,8 @@ pub(crate) struct Scope {
         expect(dead_code)
     )]
     pub(super) notices: Arc<Notices>,
+    /// The name by which the server knows its connections' tasks.
+    pub(crate) task_info: TaskInfo,
 }
 
 /// Counts the tasks of one or more scopes on each loop, and can abort them all.
@@ -48,11 +50,17 @@ pub(crate) struct ScopeCounts {
 }
 
 impl Scope {
-    pub(crate) fn new(turns: Turns, members: Arc<ScopeTasks>, notices: Arc<Notices>) -> Arc<Self> {
+    pub(crate) fn new(
+        turns: Turns,
+        members: Arc<ScopeTasks>,
+        notices: Arc<Notices>,
+        task_info: TaskInfo,
+    ) -> Arc<Self> {
         Arc::new(Self {
             turns,
             members,
             notices,
+            task_info,
         })
     }
 

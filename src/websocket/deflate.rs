@@ -94,7 +94,9 @@ pub(super) fn inflate(mut data: Vec<u8>, limit: usize) -> Option<Vec<u8>> {
                 .ok()?
                 == Status::StreamEnd
             {
-                break;
+                // Only an empty block may follow a final one, since the rest would be lost.
+                let unread = data.len() - inflater.total_in() as usize;
+                return (unread <= 1 + TAIL.len()).then_some(message);
             }
         }
         Some(message)

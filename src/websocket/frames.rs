@@ -252,7 +252,7 @@ impl FrameCodec {
         if !self.is_client {
             return dst.put_owned(payload);
         }
-        let (mask, start) = (rand::random::<[u8; 4]>(), tail.len() + 4);
+        let (mask, start) = (random_bytes(), tail.len() + 4);
         tail.extend_from_slice(&mask);
         tail.extend_from_slice(payload.as_ref());
         apply_mask(&mut tail[start..], mask);
@@ -372,6 +372,15 @@ fn to_text(bytes: &[u8]) -> Result<String, Violation> {
     simdutf8::basic::from_utf8(bytes)
         .map(str::to_owned)
         .map_err(|_| NOT_UTF8)
+}
+
+/// For a client's key and its masks. A simulation has no proxy to fool, and its runs must repeat.
+#[inline]
+pub(super) fn random_bytes<const N: usize>() -> [u8; N] {
+    match crate::sys::is_simulated() {
+        true => std::array::from_fn(|index| index as u8 + 1),
+        false => rand::random(),
+    }
 }
 
 /// Whole words, which the compiler turns into vector instructions.

@@ -17,11 +17,12 @@ use http::{
 use sha1::{Digest, Sha1};
 
 use super::deflate::{TERMS, Terms};
-use super::frames::FrameCodec;
+use super::frames::{FrameCodec, random_bytes};
 use super::settings::WebSocket;
 use super::stage::{self, WebSocketPipeline};
 use crate::io_error::{BoxError, invalid, invalid_data};
 use crate::net::{Channel, Peekable, buffers, close_gracefully};
+use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
 
 const LARGEST_HEAD: usize = 32 * 1024;
 const MOST_HEADERS: usize = 100;
@@ -143,10 +144,7 @@ impl WebSocket {
     where
         C: Channel + AsyncRead + AsyncWrite + Unpin,
     {
-        let (settings, key) = (
-            self.clone(),
-            BASE64_STANDARD.encode(rand::random::<[u8; 16]>()),
-        );
+        let (settings, key) = (self.clone(), BASE64_STANDARD.encode(random_bytes::<16>()));
         let request = self.request(url, &key);
         Box::pin(async move {
             send(&mut channel, &request?).await?;
@@ -172,6 +170,12 @@ impl WebSocket {
             let window_bits = settings
                 .check_response(response.headers(), &key)
                 .map_err(|it| bad(it.into()))?;
+            // A ping cannot find a dead peer from behind output that is stuck.
+            if settings.0.tick_millis > 0 && channel.info().stall_timeout().is_none() {
+                channel
+                    .info()
+                    .set_write_stall_timeout(DEFAULT_STALL_TIMEOUT);
+            }
             let codec = FrameCodec::new(true, settings.0.max_message_size, window_bits);
             Ok((
                 stage::open(channel, &input[len..], codec, &settings.0),
@@ -466,13 +470,13 @@ fn value(text: &str) -> HeaderValue {
 fn head_len(bytes: &[u8]) -> Option<Option<usize>> {
     let is_end = |at: &usize| bytes[..*at].ends_with(b"\n\r") || bytes[..*at].ends_with(b"\n");
     match memchr::memchr_iter(b'\n', bytes).find(is_end) {
-        Some(at) if at < LARGEST_HEAD => Some(Some(at + 1)),
         _ if bytes
             .first()
             .is_some_and(|first| !first.is_ascii_alphabetic()) =>
         {
             Some(Some(1))
         }
+        Some(at) if at < LARGEST_HEAD => Some(Some(at + 1)),
         _ => (bytes.len() >= LARGEST_HEAD).then_some(None),
     }
 }

@@ -19,7 +19,8 @@
 //!   A silent peer is [pinged](WebSocket::ping_interval), and given up if it stays silent.
 //! - **The peer's Close** ends the input as an EOF does. Replies that are under way are delivered, and then
 //!   it is answered. It is a [`Close`] among the channel's [attributes](crate::net::Attributes). A peer that just
-//!   hangs up between messages has none, and is no error.
+//!   hangs up between messages has none, and is no error. A Close waits its turn too, so while a handler waits,
+//!   [`closing`](crate::pipeline::Context::closing) resolves only if the peer also hangs up.
 //! - **This side's Close** is sent whenever the pipeline ends in good order, and the peer then has a second to
 //!   close too. Write a [`Message::Close`] to choose its code. Output that is given up ends in a reset instead.
 //!
@@ -30,7 +31,7 @@
 //! | At a frame that breaks the protocol | 1002 |
 //! | At text that is not UTF-8, or data that does not inflate | 1007 |
 //! | At a message over the [limit](WebSocket::max_message_size) | 1009 |
-//! | At a handler's error | 1011 |
+//! | At a handler's error, if it has not begun to reply | 1011 |
 
 mod deflate;
 mod frames;

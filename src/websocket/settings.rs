@@ -58,8 +58,12 @@ impl WebSocket {
     /// after the ping has reached it, the channel is reset with a `TimedOut` error. The default is 30 s, and
     /// `None` turns this off.
     ///
-    /// Time does not count while handlers wait or reading is paused. Pings and their answers are activity
+    /// Time does not count while handlers wait or reading is paused, unless
+    /// [`closing`](crate::pipeline::Context::closing) has been awaited. Pings and their answers are activity
     /// to the pipeline's [idle timeout](crate::pipeline::Pipeline::idle_timeout).
+    ///
+    /// A ping may be stuck behind other output. So a client that pings, on a channel with no
+    /// [stall timeout](crate::pipeline::Pipeline::write_stall_timeout), gives it one of 60 s.
     ///
     /// # Panics
     ///

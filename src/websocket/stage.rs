@@ -18,8 +18,8 @@ use super::settings::WebSocketSettings;
 use crate::io_error::timed_out;
 use crate::net::{Channel, ChannelInfo, CloseReason, buffers};
 use crate::pipeline::internals::{
-    Boundary, Encoding, PipelineState, Put, PutBoundary, Sealed, StageEvent, StateOwner,
-    TransportIo, WriteQueue,
+    Boundary, Encoding, HandlerCall, PipelineState, Put, PutBoundary, Sealed, StageEvent,
+    StateOwner, TransportIo, WriteQueue,
 };
 use crate::pipeline::{Next, Pipeline, Stages};
 use crate::task::last_moment;
@@ -130,6 +130,19 @@ impl Put<Message> for WebSocketState {
         let is_shared = !codec.is_client && !self.has_closed.get();
         is_shared.then(|| (TypeId::of::<Self>(), codec.window_bits.into()))
     }
+
+    /// A Close has to close each channel that sends it.
+    fn put_shared(
+        &self,
+        message: Message,
+        info: &ChannelInfo,
+        queue: &mut WriteQueue,
+    ) -> io::Result<()> {
+        match message {
+            Message::Close(_) => Err(io::ErrorKind::Unsupported.into()),
+            _ => self.put(message, info, queue),
+        }
+    }
 }
 
 impl PutBoundary for WebSocketState {
@@ -213,6 +226,11 @@ impl Stages for WebSocketStage {
         event: &mut StageEvent,
         _: &mut impl Next<Message>,
     ) -> io::Result<()> {
+        // A Close has ended the reply, so an error behind it calls for no reset.
+        if self.protocol.has_closed.get() && matches!(event, StageEvent::Error(_)) {
+            self.state.call.set(HandlerCall::Begun);
+            self.state.close();
+        }
         event.take_error()
     }
 }

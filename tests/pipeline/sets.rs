@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
 use std::thread;
 
 use futures::FutureExt;
@@ -241,6 +243,45 @@ proptest::proptest! {
             assert_eq!(got + str::from_utf8(&channel.take()).unwrap(), due);
         }
     }
+}
+
+#[test]
+fn a_broadcast_does_not_overtake_a_write_while_a_burst_is_being_taken_out() {
+    let set = ChannelSet::new();
+    let (mut member, handle) = echo_with_handle();
+    set.insert(handle.clone());
+    handle.try_write(filling()).unwrap();
+    // Each write that is taken out wakes a waiting writer, whose waker stands in for another thread.
+    let (its_set, its_handle) = (set.clone(), handle.clone());
+    let wakers = [
+        on_wake(move || drop(set.broadcast_now("1"))),
+        on_wake(move || {
+            its_handle.try_write("2").unwrap();
+            its_set.broadcast_now("3");
+        }),
+    ];
+    let _writers = wakers.map(|waker| {
+        let mut write = Box::pin(handle.write("never"));
+        assert!(
+            write
+                .poll_unpin(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
+        write
+    });
+    assert_eq!(member.take().split_off(4 * MIB), "early\n1\n2\n3\n");
+}
+
+fn on_wake(action: impl Fn() + Send + Sync + 'static) -> Waker {
+    struct Action<F>(F);
+
+    impl<F: Fn()> Wake for Action<F> {
+        fn wake(self: Arc<Self>) {
+            self.0();
+        }
+    }
+
+    Arc::new(Action(action)).into()
 }
 
 #[test]

@@ -11,3 +11,5 @@ mod hosts;
 mod network;
 mod seeded;
 mod steps;
+#[cfg(feature = "websocket")]
+mod websocket;

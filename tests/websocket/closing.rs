@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use loopgroup::net::CloseReason;
-use loopgroup::pipeline::TestChannel;
+use loopgroup::pipeline::{ChannelSet, Pipeline, TestChannel};
 use loopgroup::websocket::{Close, Message, WebSocket};
 
 use crate::fixtures::*;
@@ -113,4 +113,61 @@ fn a_silent_peer_is_pinged_and_is_given_up_only_if_it_does_not_answer() {
     let mut channel = open(WebSocket::new().ping_interval(None));
     channel.advance(secs(3600));
     assert!(channel.take().is_empty() && !channel.is_closed());
+}
+
+#[test]
+fn a_broadcast_close_closes_every_member_once() {
+    for more in [None, Some("too late")] {
+        let room = ChannelSet::new();
+        let members = [(); 3].map(|()| {
+            let room = room.clone();
+            open_with(move |pipeline| {
+                room.insert(pipeline.handle());
+                pipeline
+            })
+        });
+        let messages = ["last".into(), Message::close(4000, "")].into_iter();
+        for message in messages.chain(more.map(Message::from)) {
+            room.broadcast_now(message);
+        }
+        for mut member in members {
+            assert!(member.is_closed());
+            assert_eq!(
+                frames(&member.take()),
+                [(FIN | TEXT, b"last".to_vec()), (CLOSE, vec![0x0F, 0xA0])]
+            );
+        }
+    }
+}
+
+#[test]
+fn an_error_behind_the_handlers_own_close_is_no_cause_for_a_reset() {
+    let mut channel = open(WebSocket::new());
+    channel.push(frame(FIN | TEXT, "kick and fail"));
+    channel.push_eof();
+    assert_eq!(close_code(&mut channel), 4000);
+    assert!(channel.result().unwrap().is_err() && !channel.is_aborted());
+}
+
+#[test]
+fn the_idle_timeout_and_the_maximum_age_close_with_1001_even_in_mid_message() {
+    for limit in [Pipeline::idle_timeout, Pipeline::max_age] {
+        let mut channel = open_with(move |pipeline| limit(pipeline, secs(10)));
+        channel.push(frame(TEXT, "begun"));
+        channel.advance(secs(11));
+        assert_eq!(close_code(&mut channel), 1001);
+        assert!(channel.result().is_some() && !channel.is_aborted());
+    }
+}
+
+#[test]
+fn a_peer_is_not_given_up_while_reading_is_paused() {
+    let mut channel = open_with(|pipeline| {
+        pipeline.handle().pause_reading();
+        pipeline
+    });
+    channel.advance(secs(3600));
+    assert!(channel.take().is_empty() && !channel.is_closed());
+    channel.shutdown_gracefully();
+    assert_eq!(close_code(&mut channel), 1001);
 }

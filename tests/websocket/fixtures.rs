@@ -2,8 +2,8 @@
 
 use std::io;
 
-use loopgroup::pipeline::{Context, TestChannel};
-use loopgroup::websocket::{Message, WebSocket};
+use loopgroup::pipeline::{Context, TestChannel, TestStream};
+use loopgroup::websocket::{Message, WebSocket, WebSocketPipeline};
 
 pub(crate) const FIN: u8 = 0x80;
 pub(crate) const COMPRESSED: u8 = 0x40;
@@ -22,12 +22,16 @@ pub(crate) fn request(more: &str) -> String {
     )
 }
 
-/// Echoes, apart from the commands `close`, `kick`, `fail` and `late`.
+/// Echoes, apart from the commands `close`, `kick`, `fail`, `kick and fail` and `late`.
 pub(crate) async fn reply(message: Message, ctx: &Context<Message>) -> io::Result<()> {
     match message.as_text() {
         Some("close") => ctx.close(),
         Some("kick") => ctx.write(Message::close(4000, "bye")).await?,
         Some("fail") => return Err(io::Error::other("out of cheese")),
+        Some("kick and fail") => {
+            ctx.write(Message::close(4000, "bye")).await?;
+            return Err(io::Error::other("not allowed"));
+        }
         Some("late") => {
             let ctx = ctx.clone();
             loopgroup::task::spawn_local(async move {
@@ -48,6 +52,21 @@ pub(crate) fn server(settings: WebSocket) -> TestChannel {
 pub(crate) fn open(settings: WebSocket) -> TestChannel {
     let mut channel = server(settings);
     channel.push(request("Sec-WebSocket-Extensions: permessage-deflate\r\n"));
+    assert!(channel.take().starts_with(b"HTTP/1.1 101"));
+    channel
+}
+
+/// A server that has accepted a client, and runs the pipeline that `set_up` returns.
+pub(crate) fn open_with(
+    set_up: impl FnOnce(WebSocketPipeline<TestStream>) -> WebSocketPipeline<TestStream> + 'static,
+) -> TestChannel {
+    let serve = async |stream| {
+        set_up(WebSocket::new().accept(stream).await?)
+            .run(reply)
+            .await
+    };
+    let mut channel = TestChannel::new(serve).unwrap();
+    channel.push(request(""));
     assert!(channel.take().starts_with(b"HTTP/1.1 101"));
     channel
 }

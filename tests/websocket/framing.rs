@@ -164,3 +164,15 @@ fn pings_from_a_peer_that_does_not_read_are_left_unread_and_then_all_answered() 
     channel.resume();
     assert!(frames(&channel.take()) == vec![(PONG, vec![7; 20]); 100_000]);
 }
+
+#[test]
+fn a_final_block_may_end_a_message_but_cuts_none_short() {
+    // "Hello", from RFC 7692's section 7.2.3.4.
+    let block = [0xF3, 0x48, 0xCD, 0xC9, 0xC9, 0x07, 0x00];
+    let mut channel = open(WebSocket::new().deflate(true));
+    let message = |behind: &[u8]| frame(FIN | COMPRESSED | TEXT, [&block, behind].concat());
+    channel.push([message(&[]), message(&[0])].concat());
+    assert_eq!(channel.take(), b"\x81\x05Hello".repeat(2));
+    channel.push(message(&deflated(b", world")));
+    assert_eq!(close_code(&mut channel), 1007);
+}

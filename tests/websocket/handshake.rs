@@ -44,6 +44,7 @@ fn a_request_that_is_not_valid_gets_a_status_that_says_so() {
         (request("").replace("13", "8"), 426),
         (request("").replace("dGhl", ""), 400),
         (request("no colon\r\n"), 400),
+        (format!("\r\n{}", request("")), 400),
         ("\x16\x03\x01".into(), 400),
         (request(&format!("cookie: {}\r\n", "x".repeat(40_000))), 431),
     ] {

@@ -513,8 +513,11 @@ impl<M: 'static> Mailbox<M> {
 
     #[inline(always)]
     fn pop(&self, mut state: MutexGuard<'_, MailboxState<M>>) -> Option<Mail<M>> {
+        // Once a batch is out, a write that is posted behind it could no longer seal it.
+        if state.writes.len() == 1 {
+            state.seal();
+        }
         let mail = state.writes.pop_front()?;
-        state.has_open_batch &= !state.writes.is_empty();
         state.weight = state.weight.saturating_sub(mail.weight);
         state.unawaited = state.unawaited.saturating_sub(1);
         if state.writes.is_empty() {

@@ -228,7 +228,7 @@ impl<M> MailboxReader<M> {
     #[inline(never)]
     fn encode(&self, state: &PipelineState, batch: &Batch<M>) -> Option<Bytes> {
         let mut apart = WriteQueue::default();
-        let mut put = |index| self.stages.put(batch.copy(index), &state.info, &mut apart);
+        let mut put = |index| (self.stages).put_shared(batch.copy(index), &state.info, &mut apart);
         let encoded = panic::to_error("a broadcast", || (0..batch.len()).try_for_each(&mut put));
         apart.return_buffer();
         encoded.ok().map(|()| apart.bytes.into_bytes())

@@ -26,6 +26,11 @@ pub trait Put<M>: PutBoundary {
     fn encoding(&self) -> Option<Encoding> {
         None
     }
+
+    /// As `put`, for bytes that other channels get too. It fails for a message that each must put itself.
+    fn put_shared(&self, message: M, info: &ChannelInfo, queue: &mut WriteQueue) -> io::Result<()> {
+        self.put(message, info, queue)
+    }
 }
 
 /// The same stages, for a caller that does not know the type of their messages.
