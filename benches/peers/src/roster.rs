@@ -226,7 +226,8 @@ fn compile_uwebsockets() -> io::Result<PathBuf> {
             "udp.c",
             "eventing/epoll_kqueue.c",
         ];
-        let mut compiler = Command::new("g++");
+        // g++ would take the C files for C++.
+        let mut compiler = Command::new("gcc");
         compiler
             .args([
                 "-O3",
@@ -246,8 +247,8 @@ fn compile_uwebsockets() -> io::Result<PathBuf> {
             .arg(source);
         crate::process::output(
             compiler
-                .arg("-xc")
-                .args(in_c.map(|file| sockets.join(file))),
+                .args(in_c.map(|file| sockets.join(file)))
+                .args(["-lstdc++", "-lm"]),
         )?;
     }
     Ok(program)

@@ -106,7 +106,12 @@ impl Connection {
             Http1Phase::Waiting | Http1Phase::Flushing => Http1Wait::Client(Awaited::RestOfHead),
             // hyper is told to allow a half-close, so that in a request it reads only for the body.
             _ if shared.wants_input.get() => Http1Wait::Body,
-            // So a client that leaves while the service works is looked for here.
+            // Reading ahead of a body would feed it to hyper in small pieces, so that waits for a pause.
+            Http1Phase::Responding if shared.has_read_body.get() => {
+                cx.waker().wake_by_ref();
+                Http1Wait::Server
+            }
+            // Since hyper does not, a client that leaves while the service works is looked for here.
             Http1Phase::Responding if !shared.settings.half_close && wire.unread.is_empty() => {
                 match wire.poll_read_ahead(cx)? {
                     Poll::Ready(0) => return Poll::Ready(Err(left_in_mid_request())),
@@ -117,8 +122,8 @@ impl Connection {
         };
         drop(wire);
         // The bytes of a head do not count as movement, or it could trickle for ever.
-        let has_moved =
-            shared.has_moved.take() && now_for != Http1Wait::Client(Awaited::RestOfHead);
+        let has_moved = (shared.has_moved.take() || shared.has_read_body.get())
+            && now_for != Http1Wait::Client(Awaited::RestOfHead);
         if std::mem::replace(wait, now_for) != now_for || has_moved {
             self.since = time::now();
         }

@@ -55,8 +55,10 @@ pub(super) struct HttpState {
     is_polling: Flag,
     /// In this poll, hyper has found nothing to read.
     pub(super) wants_input: Flag,
-    /// A request's head has arrived, or some of an HTTP/1 body.
+    /// A request's head has arrived.
     pub(super) has_moved: Flag,
+    /// In this poll, hyper has got some of an HTTP/1 body, and may be about to ask for more.
+    pub(super) has_read_body: Flag,
     pub(super) has_served: Flag,
     /// The next HTTP/1 response is to say that the connection closes.
     pub(super) is_last: Flag,
@@ -115,6 +117,7 @@ impl HttpState {
             is_polling: Flag::default(),
             wants_input: Flag::default(),
             has_moved: Flag::default(),
+            has_read_body: Flag::default(),
             has_served: Flag::default(),
             is_last: Flag::default(),
             may_upgrade: Flag::default(),
@@ -142,6 +145,7 @@ impl HttpState {
     #[inline]
     pub(super) fn poll_hyper<T>(&self, poll: impl FnOnce() -> T) -> T {
         self.wants_input.set(false);
+        self.has_read_body.set(false);
         self.is_polling.set(true);
         let polled = poll();
         self.is_polling.set(false);
@@ -318,8 +322,8 @@ fn poll_input(
 /// Has the system copy a large body straight into hyper's buffer. Returns `false` if a plain read is called for.
 ///
 /// `AsyncRead` wants initialised bytes, so a plain read goes through the loop's scratch buffer. With that copy,
-/// and reads of at most 64 KiB, an upload of 1 MiB took three times tokio's CPU.
-#[allow(unsafe_code)]
+/// and reads of at most 64 KiB, an upload of 1 MiB takes nearly half as much CPU again.
+#[expect(unsafe_code, reason = "hyper's buffer is not initialised")]
 fn read_in_place(
     channel: &BoxChannel,
     cx: &Context<'_>,
@@ -356,14 +360,14 @@ impl Read for Transport {
             && wire.streams.is_none()
             && read_in_place(in_use(&mut wire.channel)?, cx, &mut buf)?
         {
-            shared.has_moved.set(true);
+            shared.has_read_body.set(true);
             return Poll::Ready(Ok(()));
         }
         let mut deliver = |bytes: &[u8]| {
             buf.put_slice(bytes);
             match &mut wire.streams {
                 Some(streams) => streams.note(Flow::Request, bytes),
-                None if shared.phase() != Http1Phase::Waiting => shared.has_moved.set(true),
+                None if shared.phase() != Http1Phase::Waiting => shared.has_read_body.set(true),
                 None => {}
             }
         };

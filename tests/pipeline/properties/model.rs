@@ -50,6 +50,9 @@ pub(super) struct Model {
     pub(super) waiting: BTreeMap<usize, (Wait, usize)>,
     /// Those who have added to the queue since it passed the high watermark.
     pub(super) over_the_mark: BTreeSet<usize>,
+    /// The writers who broadcast, and how many bytes of theirs have joined the queue since then.
+    pub(super) broadcasters: BTreeSet<usize>,
+    pub(super) broadcast_over_the_mark: usize,
     /// Whether mail has joined the queue since then only to be weighed. Writers do not wait for such mail.
     pub(super) has_mail_to_weigh: bool,
 
@@ -174,6 +177,9 @@ impl Model {
             Event::Inactive => self.inactive = true,
             Event::Began(writer, wait) => {
                 self.awaited_closing |= wait == Wait::Closing;
+                if wait == Wait::Broadcast {
+                    self.broadcasters.insert(writer);
+                }
                 let places = self.in_mailbox.len() * MOST_FOR_A_PLACE;
                 let awaited = self.waiting.len() * (LARGEST_MESSAGE + MOST_FOR_A_PLACE);
                 let mail = self.bytes_in_mailbox + places + awaited;
@@ -214,6 +220,9 @@ impl Model {
         }
         if self.queued() > limits.watermarks.1 {
             self.over_the_mark.insert(message.writer);
+            if self.broadcasters.contains(&message.writer) {
+                self.broadcast_over_the_mark += message.size;
+            }
             self.has_mail_to_weigh |= !limits.is_mail_weighed && !self.in_mailbox.is_empty();
         }
         self.encoded += message.size;
@@ -236,6 +245,7 @@ impl Model {
         self.break_silence(Idle::Writer);
         if self.queued() <= limits.watermarks.0 {
             self.over_the_mark.clear();
+            self.broadcast_over_the_mark = 0;
             self.has_mail_to_weigh = false;
         }
         self.messages_past_output = 0;

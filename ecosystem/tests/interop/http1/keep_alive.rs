@@ -218,3 +218,25 @@ proptest! {
         prop_assert!(!channel.is_closed());
     }
 }
+
+/// The look for a client that has left once took each 8 KiB ahead of hyper, whose reads then never grew.
+#[test]
+fn a_large_body_reaches_the_service_in_large_pieces() {
+    let largest_piece = async |request: Request<Incoming>| {
+        let (mut body, mut largest) = (request.into_body(), 0);
+        while let Some(frame) = body.frame().await {
+            largest = largest.max(frame?.into_data().unwrap().len());
+        }
+        Ok::<_, hyper::Error>(Response::new(format!("{}", largest >= 32 << 10)))
+    };
+    let serving = async move |stream| serve(stream, service_fn(largest_piece)).await;
+    let mut channel = TestChannel::new(serving).unwrap();
+    channel.push(
+        [
+            &b"POST / HTTP/1.1\r\ncontent-length: 1048576\r\n\r\n"[..],
+            &[0; 1 << 20],
+        ]
+        .concat(),
+    );
+    assert!(channel.take().ends_with(b"true"));
+}
