@@ -2,6 +2,7 @@
 //!
 //! `cargo run --release --features hyper --example http 127.0.0.1:8080`, then
 //! `curl 127.0.0.1:8080`, `curl -d hello 127.0.0.1:8080/echo` or `curl 127.0.0.1:8080/slow`.
+//! SIGUSR2 restarts it, and its idle HTTP/1 connections move to the new process.
 
 use std::time::Duration;
 use std::{env, io};
@@ -23,7 +24,10 @@ fn main() -> io::Result<()> {
         // Prepares the routes once, instead of for each request.
         .with_state(());
 
-    loopgroup::run(async |groups| {
+    let runner = loopgroup::Runner::new();
+    #[cfg(unix)]
+    let runner = runner.restart_on(loopgroup::signal::Signal::USER_2);
+    runner.run(async |groups| {
         let server = groups
             .server()
             .child_handler(async |channel: TcpChannel| hyper1::serve(channel, app).await)

@@ -5,24 +5,27 @@
 //! many, the server's open connections become its ceiling. It then accepts one for each that closes,
 //! and raises the ceiling by one whenever a check finds a descriptor to spare.
 
-use std::any::Any;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures_channel::mpsc;
+use futures_core::Stream;
 use socket2::SockRef;
 
 use super::builder::{ServerBootstrap, ServerSettings};
 use super::dealer::{Dealer, Listening};
-use super::state::ServerState;
+use super::restart::{note_server, taking_over};
+use super::state::{Adoptee, ServerState};
 use super::transport::ServerChannel;
 use crate::drain::{MayBring, PendingWork};
 use crate::event_loop::{LatchWait, TaskInfo, budget};
 use crate::group::Reservation;
 use crate::io_error::Doing;
 use crate::net::Registered;
+use crate::sys::bindings::Binding;
 use crate::sys::{ListenerKind, Ready, Socket, Unattached, descriptors};
 use crate::task::NewTask;
 use crate::time::{self, Sleep};
@@ -32,17 +35,36 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(250);
 /// So that a flood cannot keep a listener from closing. Linux's largest backlog is 4,096 by default.
 const MOST_FROM_BACKLOG: usize = 65_536;
 
+/// A listener, and the loop that is to accept on it.
+pub(super) struct NewListener<L> {
+    binding: Binding,
+    pub(super) socket: Unattached<L>,
+    place: Reservation,
+}
+
+impl<L> NewListener<L> {
+    pub(super) fn new(
+        (socket, binding): (impl Into<Unattached<L>>, Binding),
+        place: Reservation,
+    ) -> Self {
+        Self {
+            binding,
+            socket: socket.into(),
+            place,
+        }
+    }
+}
+
 /// Registers every listener on its loop, and only then starts the acceptors.
 pub(super) async fn start<C: ServerChannel>(
     bootstrap: ServerBootstrap<C>,
     address: String,
-    listeners: Vec<(Unattached<C::Listener>, Reservation)>,
-    mut attached: Option<Box<dyn Any + Send>>,
+    listeners: Vec<NewListener<C::Listener>>,
 ) -> io::Result<Arc<ServerState>> {
     let ServerBootstrap { settings, handler } = bootstrap;
     let (handler, origin) =
         handler.expect("a bootstrap for a transport comes from `child_handler`");
-    settings.check(C::address(&listeners[0].0).is_some())?;
+    settings.check(C::address(&listeners[0].socket).is_some())?;
     // A shutdown closes a listener at once, so it need not wait for its task.
     let info = origin
         .clone()
@@ -51,7 +73,7 @@ pub(super) async fn start<C: ServerChannel>(
     let listeners = on_living_loops(&settings, &info, listeners).await;
     let listeners = listeners.doing(|| format!("cannot serve {address}"))?;
     let workers = settings.workers.core();
-    let server = ServerState::new(
+    let (server, adoptees) = ServerState::new(
         address,
         origin,
         workers,
@@ -66,19 +88,25 @@ pub(super) async fn start<C: ServerChannel>(
     let listening = Listening::new(&server, settings);
 
     let mut registered = Vec::new();
-    for (listener, place) in listeners {
-        let local = C::address(&listener);
-        let register = async move { Registered::socket(listener, local) };
-        registered.push(
-            NewTask::runtime(info.clone())
-                .spawn(place.event_loop(), register)
-                .await??,
-        );
+    for NewListener {
+        binding,
+        socket,
+        place,
+    } in listeners
+    {
+        let local = C::address(&socket);
+        let register = async move { Registered::socket(socket, local) };
+        let listener = NewTask::runtime(info.clone()).spawn(place.event_loop(), register);
+        registered.push((binding, listener.await??));
     }
-    for listener in registered {
+    note_server(&server);
+    let mut adoptees = Some(adoptees);
+    for (binding, listener) in registered {
         let event_loop = listener.info().event_loop().clone();
         let acceptor = AcceptTask::<C> {
-            _attached: attached.take(),
+            held: binding.is_borrowed().then(taking_over),
+            _binding: binding,
+            adoptees: adoptees.take(),
             open: open.clone(),
             dealer: Dealer::new(&listening, &handler, listener.info()),
             listener,
@@ -107,14 +135,14 @@ pub(super) async fn start<C: ServerChannel>(
 async fn on_living_loops<L>(
     settings: &ServerSettings,
     info: &TaskInfo,
-    mut waiting: Vec<(L, Reservation)>,
-) -> io::Result<Vec<(L, Reservation)>> {
+    mut waiting: Vec<NewListener<L>>,
+) -> io::Result<Vec<NewListener<L>>> {
     let mut living = Vec::new();
-    while let Some((listener, place)) = waiting.pop() {
-        let event_loop = place.event_loop();
+    while let Some(listener) = waiting.pop() {
+        let event_loop = &listener.place.event_loop().clone();
         let started = NewTask::runtime(info.clone()).spawn(event_loop, async {});
         let Err(error) = started.await else {
-            living.push((listener, place));
+            living.push(listener);
             continue;
         };
         let Some(cause) = event_loop.cause_of_death() else {
@@ -123,7 +151,7 @@ async fn on_living_loops<L>(
         if !settings.reuse_port {
             let other = Some(settings.boss.reserve());
             let other = other.filter(|other| other.event_loop().cause_of_death().is_none());
-            waiting.extend(other.map(|other| (listener, other)));
+            waiting.extend(other.map(|place| NewListener { place, ..listener }));
         }
         if living.is_empty() && waiting.is_empty() {
             let name = event_loop.name();
@@ -153,11 +181,14 @@ impl Drop for OpenListeners {
 
 /// Its fields are dropped in order, so the listener is closed before the server says so.
 struct AcceptTask<C: ServerChannel> {
-    /// Such as a socket file, to be cleaned up with the listener.
-    _attached: Option<Box<dyn Any + Send>>,
+    _binding: Binding,
     listener: Registered<Socket<C::Listener>>,
     dealer: Dealer<C>,
     open: Arc<OpenListeners>,
+    /// While the listener's clients are the last process's to accept.
+    held: Option<LatchWait>,
+    /// One of a server's acceptors deals the connections that it adopts.
+    adoptees: Option<mpsc::UnboundedReceiver<Adoptee>>,
     /// The server's closing, its drain and the boss's.
     stops: [LatchWait; 3],
     /// The pause after a failure to accept.
@@ -174,6 +205,9 @@ impl<C: ServerChannel> Unpin for AcceptTask<C> {}
 impl<C: ServerChannel> AcceptTask<C> {
     /// A pause leaves the listener's readiness set, so accepting resumes with no new event.
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<C::Accepted>> {
+        if let Some(held) = &mut self.held {
+            ready!(held.poll_set(cx.waker()));
+        }
         if let Some(backoff) = &mut self.backoff {
             ready!(Pin::new(backoff).poll(cx));
             self.backoff = None;
@@ -190,6 +224,14 @@ impl<C: ServerChannel> AcceptTask<C> {
             if self.has_spare_descriptor() {
                 self.open.server.raise_ceiling();
             }
+        }
+    }
+
+    fn deal_adoptees(&mut self, cx: &mut Context<'_>) {
+        while let Some(adoptees) = &mut self.adoptees
+            && let Poll::Ready(Some(adoptee)) = Pin::new(adoptees).poll_next(cx)
+        {
+            self.dealer.adopt(adoptee);
         }
     }
 
@@ -257,6 +299,7 @@ impl<C: ServerChannel> Future for AcceptTask<C> {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.deal_adoptees(cx);
         while self
             .stops
             .iter_mut()
@@ -271,7 +314,11 @@ impl<C: ServerChannel> Future for AcceptTask<C> {
                 Err(error) => self.recover(&error),
             }
         }
-        self.empty_backlog(cx);
+        self.adoptees.iter_mut().for_each(|it| it.close());
+        self.deal_adoptees(cx);
+        if self.held.as_ref().is_none_or(LatchWait::is_set) {
+            self.empty_backlog(cx);
+        }
         Poll::Ready(())
     }
 }

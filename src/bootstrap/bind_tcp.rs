@@ -5,17 +5,17 @@ use std::net::SocketAddr;
 
 use socket2::SockRef;
 
-use super::acceptor::start;
+use super::acceptor::{NewListener, start};
 use super::builder::{ServerBootstrap, ServerSettings};
 use super::server::Server;
 use crate::group::{AnyGroup, Reservation};
 use crate::io_error::invalid;
 use crate::net::resolve::Target;
 use crate::net::{SocketOptions, TcpChannel, ToAddrs};
+use crate::sys::bindings::{self, Binding};
 use crate::sys::{Unattached, tcp};
 
-/// Each with the loop that is to accept on it.
-type Listeners = Vec<(Unattached<std::net::TcpListener>, Reservation)>;
+type Listeners = Vec<NewListener<std::net::TcpListener>>;
 
 impl ServerBootstrap<TcpChannel> {
     /// Starts a server on every address that `addr` stands for, such as both of `localhost`'s. When
@@ -23,6 +23,9 @@ impl ServerBootstrap<TcpChannel> {
     ///
     /// The addresses share the server's limits and metrics, and for port 0 they get the same port. One
     /// that this host does not have, as when IPv6 is off, is passed over with a warning.
+    ///
+    /// If systemd or a [restart](crate::Runner) has passed a listener for the address, that is used. After a
+    /// restart the server accepts on it only once the whole set-up has succeeded.
     ///
     /// # Errors
     ///
@@ -41,7 +44,7 @@ impl ServerBootstrap<TcpChannel> {
         async move {
             let listen = |addr, only_v6| {
                 let listeners = bootstrap.settings.listen_on_each_loop(addr, only_v6)?;
-                Ok((listeners[0].0.local_addr()?.port(), listeners))
+                Ok((listeners[0].socket.local_addr()?.port(), listeners))
             };
             let listeners = target
                 .listen_on_all(listen)
@@ -53,8 +56,8 @@ impl ServerBootstrap<TcpChannel> {
         }
     }
 
-    /// Starts a server on a socket that is already listening, such as one that systemd or an
-    /// earlier process has passed on. Its backlog stays as it is.
+    /// Starts a server on a socket that is already listening. Its backlog stays as it is, and a restart does
+    /// not pass it on.
     ///
     /// Closing the server closes only this descriptor, so queued connections go to whoever else
     /// holds the socket.
@@ -76,17 +79,18 @@ impl ServerBootstrap<TcpChannel> {
         async move {
             bootstrap.settings.adopt(SockRef::from(&listener))?;
             let place = bootstrap.settings.boss.reserve();
-            bootstrap.start_tcp(vec![(listener.into(), place)]).await
+            let listener = NewListener::new((listener, Binding::default()), place);
+            bootstrap.start_tcp(vec![listener]).await
         }
     }
 
     async fn start_tcp(self, listeners: Listeners) -> io::Result<Server> {
-        let addrs = listeners.iter().map(|(listener, _)| listener.local_addr());
+        let addrs = listeners.iter().map(|it| it.socket.local_addr());
         let mut addrs = addrs.collect::<io::Result<Vec<_>>>()?;
         addrs.dedup();
         let names: Vec<_> = addrs.iter().map(SocketAddr::to_string).collect();
         Ok(Server {
-            state: start(self, names.join(" and "), listeners, None).await?,
+            state: start(self, names.join(" and "), listeners).await?,
             addrs,
         })
     }
@@ -97,7 +101,7 @@ impl ServerSettings {
         &self,
         addr: SocketAddr,
         options: &SocketOptions,
-    ) -> io::Result<Unattached<std::net::TcpListener>> {
+    ) -> io::Result<(Unattached<std::net::TcpListener>, Binding)> {
         tcp::listen_at(addr, self.backlog, |socket| {
             self.child.tcp.apply(socket)?;
             options.apply(socket)
@@ -111,7 +115,10 @@ impl ServerSettings {
             options.push(|socket| socket.set_only_v6(true));
         }
         if !self.reuse_port {
-            return Ok(vec![(self.listen_at(addr, &options)?, self.boss.reserve())]);
+            return Ok(vec![NewListener::new(
+                self.listen_at(addr, &options)?,
+                self.boss.reserve(),
+            )]);
         }
         let AnyGroup::Fixed(workers) = &self.workers else {
             return Err(invalid(
@@ -119,12 +126,33 @@ impl ServerSettings {
             ));
         };
         options.push(tcp::share_port);
-        let listen = |worker| {
+        let mut listeners = Vec::new();
+        for (index, worker) in workers.loops().iter().cycle().enumerate() {
+            // The last process may have had more loops. Closing one of its listeners could reset a client.
+            if index >= workers.loops().len() && !bindings::has_unclaimed_listener(addr) {
+                break;
+            }
             let listener = self.listen_at(addr, &options)?;
             // The others must join the port that the system chose for the first.
-            addr = listener.local_addr()?;
-            Ok((listener, Reservation::on(worker)))
-        };
-        workers.loops().iter().map(listen).collect()
+            addr = listener.0.local_addr()?;
+            listeners.push(NewListener::new(listener, Reservation::on(worker)));
+        }
+        Ok(listeners)
+    }
+}
+
+impl Server {
+    /// Has the server's handler serve a connection that it has not accepted, such as one from
+    /// [`TcpChannel::into_std`]. The handler reads `unread` first.
+    ///
+    /// The connection gets the server's options, passes its filters, and counts towards its limits, though it
+    /// never waits for `max_connections`.
+    ///
+    /// # Errors
+    ///
+    /// Fails, and closes the connection, if the server has stopped listening or the socket is not connected.
+    pub fn adopt(&self, stream: std::net::TcpStream, unread: Vec<u8>) -> io::Result<()> {
+        stream.peer_addr()?;
+        self.state.adopt_foreign(stream.into(), unread)
     }
 }

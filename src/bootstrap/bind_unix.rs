@@ -1,16 +1,16 @@
 //! From a bootstrap to a server on a Unix socket.
 
-use std::any::Any;
 use std::io;
-use std::os::unix::net::{SocketAddr, UnixListener};
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::Path;
 
 use socket2::SockRef;
 
-use super::acceptor::start;
+use super::acceptor::{NewListener, start};
 use super::builder::ServerBootstrap;
 use super::server::Server;
 use crate::net::UnixChannel;
+use crate::sys::bindings::Binding;
 use crate::sys::unix;
 
 impl ServerBootstrap<UnixChannel> {
@@ -32,10 +32,10 @@ impl ServerBootstrap<UnixChannel> {
         async move {
             let settings = &bootstrap.settings;
             settings.forbid_reuse_port("a Unix socket")?;
-            let (listener, file) = unix::listen_at(&path, settings.backlog, |socket| {
+            let (listener, binding) = unix::listen_at(&path, settings.backlog, |socket| {
                 settings.listener_options.apply(socket)
             })?;
-            bootstrap.start_unix(listener, Some(Box::new(file))).await
+            bootstrap.start_unix(listener, binding).await
         }
     }
 
@@ -55,24 +55,38 @@ impl ServerBootstrap<UnixChannel> {
         let bootstrap = self.clone();
         async move {
             bootstrap.settings.adopt(SockRef::from(&listener))?;
-            bootstrap.start_unix(listener, None).await
+            bootstrap.start_unix(listener, Binding::default()).await
         }
     }
 
     async fn start_unix(
         self,
         listener: UnixListener,
-        file: Option<Box<dyn Any + Send>>,
+        binding: Binding,
     ) -> io::Result<Server<SocketAddr>> {
         let local_addr = listener.local_addr()?;
         let name = local_addr.as_pathname().map_or_else(
             || format!("{local_addr:?}"),
             |path| path.display().to_string(),
         );
-        let listeners = vec![(listener.into(), self.settings.boss.reserve())];
+        let listeners = vec![NewListener::new(
+            (listener, binding),
+            self.settings.boss.reserve(),
+        )];
         Ok(Server {
-            state: start(self, name, listeners, file).await?,
+            state: start(self, name, listeners).await?,
             addrs: vec![local_addr],
         })
+    }
+}
+
+impl Server<SocketAddr> {
+    /// As for a TCP server, with a connection such as one from [`UnixChannel::into_std`].
+    ///
+    /// # Errors
+    ///
+    /// Fails, and closes the connection, if the server has stopped listening.
+    pub fn adopt(&self, stream: UnixStream, unread: Vec<u8>) -> io::Result<()> {
+        self.state.adopt_foreign(stream.into(), unread)
     }
 }

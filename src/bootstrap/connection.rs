@@ -14,7 +14,7 @@ use super::state::{Permit, ServerState};
 use super::transport::ServerChannel;
 use crate::event_loop::{EventLoop, Latch, Role, TaskInfo, Turns};
 use crate::group::Reservation;
-use crate::net::{Attribute, Channel, ChannelInfo, SocketOptions};
+use crate::net::{Attribute, Channel, ChannelInfo, Luggage, SocketOptions};
 use crate::panic::{self, Contained};
 use crate::sys::tcp::AcceptOptions;
 use crate::task::{Membership, NewTask, Scope, makes_large};
@@ -85,6 +85,7 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
 pub(super) struct Handoff<C: ServerChannel> {
     pub(super) accepted: C::Accepted,
     pub(super) listener: Option<SocketAddr>,
+    pub(super) luggage: Option<Box<Luggage>>,
     pub(super) setup: Arc<ChildSetup>,
     pub(super) handler: BoxedHandler<C>,
     pub(super) permit: Permit,
@@ -104,11 +105,12 @@ impl<C: ServerChannel> Handoff<C> {
         if server.drain.has_begun() {
             membership = scope_for_latecomer(server, worker).join(worker);
         }
+        let has_options = setup.inherits_tcp && self.luggage.is_none();
         let channel = panic::to_error("a child option", || {
             let channel = C::adopt(self.accepted, self.listener, setup.tcp.stall_timeout);
             drop(place);
             let channel = channel?;
-            if !setup.inherits_tcp && channel.info().peer_addr().is_some() {
+            if !has_options && channel.info().peer_addr().is_some() {
                 setup.tcp.apply(&channel.socket())?;
             }
             setup.options.apply(&channel.socket())?;
@@ -118,6 +120,9 @@ impl<C: ServerChannel> Handoff<C> {
             Ok(channel) => {
                 for value in &setup.attributes {
                     channel.info().attributes().insert_shared(Arc::clone(value));
+                }
+                if let Some(luggage) = self.luggage {
+                    channel.info().unpack(*luggage);
                 }
                 let handler = self.handler.into_inner();
                 handler.start(channel, self.permit, membership);

@@ -9,12 +9,12 @@ use std::task::{Context, Poll, ready};
 
 use super::builder::ServerSettings;
 use super::connection::{BoxedHandler, ChildSetup, Handoff};
-use super::state::{Admission, Permit, ServerState};
+use super::state::{Admission, Adoptee, Permit, ServerState};
 use super::transport::ServerChannel;
 use crate::drain::{MayBring, PendingWork, Workload};
 use crate::event_loop::TokioContext;
 use crate::group::Reservation;
-use crate::net::ChannelInfo;
+use crate::net::{ChannelInfo, Luggage};
 use crate::panic;
 use crate::task::NewTask;
 
@@ -53,7 +53,16 @@ impl<C: ServerChannel> Dealer<C> {
     /// The server must have admitted the connection.
     pub(super) fn deal(&self, accepted: C::Accepted) {
         if let Some(dealing) = &self.dealing {
-            self.tokio.enter(|| dealing.hand_off(accepted));
+            self.tokio.enter(|| dealing.hand_off(accepted, None));
+        }
+    }
+
+    pub(super) fn adopt(&self, (socket, luggage): Adoptee) {
+        // A connection that its peer has reset on the way has no address any more.
+        if let (Some(dealing), Ok(accepted)) = (&self.dealing, C::as_accepted(socket)) {
+            dealing.listening.server.admit_anyway();
+            self.tokio
+                .enter(|| dealing.hand_off(accepted, Some(Box::new(luggage))));
         }
     }
 
@@ -97,7 +106,8 @@ impl<C> Drop for Dealer<C> {
 }
 
 impl<C: ServerChannel> Dealing<C> {
-    fn hand_off(&self, accepted: C::Accepted) {
+    /// Only an adopted connection has luggage.
+    fn hand_off(&self, accepted: C::Accepted, luggage: Option<Box<Luggage>>) {
         let mut permit = Permit(self.listening.admission.clone());
         let listening = &*self.listening;
         if let Some((socket, peer)) = C::inspect(&accepted)
@@ -109,7 +119,7 @@ impl<C: ServerChannel> Dealing<C> {
             drop(permit);
             return;
         }
-        let choose = || match listening.settings.reuse_port {
+        let choose = || match listening.settings.reuse_port && luggage.is_none() {
             true => Ok(Reservation::on(self.listener.event_loop())),
             false => listening.settings.workers.reserve(),
         };
@@ -121,7 +131,8 @@ impl<C: ServerChannel> Dealing<C> {
         let sent = match prepared {
             Ok((place, handler)) => Handoff::<C> {
                 accepted,
-                listener: self.listener.local_addr(),
+                listener: self.listener.local_addr().filter(|_| luggage.is_none()),
+                luggage,
                 setup: listening.setup.clone(),
                 handler,
                 permit,

@@ -18,7 +18,7 @@ use crate::time;
 /// Whether [`run`](crate::run) wants new clients, for a health route. Any thread can read it.
 ///
 /// It is true from when the set-up has returned until the server begins to
-/// [leave](crate::Runner::leaving_delay).
+/// [leave](crate::Runner::leaving_delay). It stays true if another process has taken over in a restart.
 ///
 /// ```no_run
 /// use axum::{Router, http::StatusCode, routing::get};
@@ -40,10 +40,12 @@ impl ReadinessFlag {
         let Lifecycle {
             set_up,
             leaving,
+            replaced,
             workers,
             ..
         } = &*self.0;
-        set_up.is_set() && !leaving.is_set() && !workers.begun.is_set()
+        // After a restart the address is served as before, so a balancer has no reason to leave it.
+        set_up.is_set() && (replaced.is_set() || !leaving.is_set() && !workers.begun.is_set())
     }
 }
 
@@ -56,6 +58,7 @@ impl fmt::Debug for ReadinessFlag {
 pub(super) struct Lifecycle {
     pub(super) set_up: Latch,
     pub(super) leaving: Arc<Latch>,
+    pub(super) replaced: Latch,
     workers: Arc<Notices>,
     before_drain: Mutex<Vec<JoinHandle<()>>>,
 }
@@ -65,6 +68,7 @@ impl Lifecycle {
         Self {
             set_up: Latch::default(),
             leaving: Arc::default(),
+            replaced: Latch::default(),
             workers: workers.notices.clone(),
             before_drain: Mutex::default(),
         }

@@ -14,6 +14,9 @@ mod dealer;
 mod handing_on;
 mod leaving;
 mod pool;
+mod restart;
+#[cfg(unix)]
+mod restart_on;
 mod run;
 mod server;
 mod state;
@@ -27,6 +30,7 @@ pub use leaving::ReadinessFlag;
 #[cfg(feature = "prometheus")]
 pub(crate) use pool::PoolCounters;
 pub use pool::{Lease, Pool, PoolBuilder, PoolMetrics, Reusable};
+pub(crate) use restart::MoveNotice;
 pub use run::{Groups, Runner, run};
 pub use server::Server;
 pub use state::ServerMetrics;

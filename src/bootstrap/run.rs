@@ -10,6 +10,7 @@ use std::{fmt, io};
 
 use super::builder::ServerBootstrap;
 use super::leaving::{self, Lifecycle, ReadinessFlag};
+use super::restart::{RestartSettings, Restarts};
 use crate::drain::{LoopReport, ShutdownReport};
 use crate::event_loop::{EventLoop, Latch, LatchWait, TaskInfo, local};
 use crate::group::EventLoopGroup;
@@ -34,7 +35,7 @@ use crate::task;
 ///    [steps](EventLoopGroup::shutdown_gracefully) of the workers. The boss and the tasks that were spawned on the calling
 ///    thread are told with the workers' tasks, so handlers can use them to the end.
 ///
-/// With the default settings, steps 4 and 5 take at most 29 s.
+/// With the default settings, steps 4 and 5 take at most 29 s. Under systemd, it says when it is ready and when it is stopping.
 ///
 /// ```no_run
 /// use futures::AsyncWriteExt;
@@ -106,7 +107,8 @@ impl Groups {
     /// take it out of a registry, say.
     ///
     /// The drain waits for the hooks during the [leaving delay](Runner::leaving_delay), and for at least a fifth
-    /// of the workers' timeout. A hook's error or panic is in the report, and fails `run`.
+    /// of the workers' timeout. A hook's error or panic is in the report, and fails `run`. The hooks also run
+    /// after a restart, where [readiness](Self::readiness) stays true, since the address is still served.
     ///
     /// # Panics
     ///
@@ -174,6 +176,7 @@ pub struct Runner {
     keeps_descriptor_limit: bool,
     leaving_delay: Duration,
     shutdown_pace: Duration,
+    pub(super) restart: RestartSettings,
 }
 
 impl Runner {
@@ -288,6 +291,7 @@ impl Runner {
         }
         let (tokio_task, backend) = (self.tokio_task.clone(), self.backend);
         let (delay, has_own_boss) = (self.leaving_delay, self.boss.is_some());
+        let restart = self.restart;
         let groups = self.into_groups()?;
         let outcome = task::try_block_on(tokio_task, backend, async {
             let here = local::require("`run`").handle.clone();
@@ -297,18 +301,32 @@ impl Runner {
                 .map(|notice| notice.follow(&workers.notices.tasks));
 
             let (set_up, mut stop) = (task::Deferred::new(|| set_up(&groups)), None);
-            let served = match StopReasons::watch(&groups) {
-                Ok(reasons) => serve(stop.insert(reasons), &groups.lifecycle, set_up).await,
+            let mut restarts = Restarts::default();
+            let served = match restarts
+                .prepare(restart)
+                .and_then(|()| StopReasons::watch(&groups))
+            {
+                Ok(reasons) => {
+                    serve(
+                        stop.insert(reasons),
+                        &mut restarts,
+                        &groups.lifecycle,
+                        set_up,
+                    )
+                    .await
+                }
                 Err(error) => Ok(Err(error.into())),
             };
             let began = sys::now();
-            leave(&groups, delay).await;
+            restarts.leave().await;
+            leave(&groups, delay * u32::from(!restarts.is_replaced())).await;
             let reports = drain(&groups, &here, has_own_boss).await;
+            let restarted = restarts.finish(workers.times.total()).await;
             let is_set_up = served.map(|served| served.map(|kept| kept.is_some()));
-            (is_set_up, began, here, reports)
+            (is_set_up, began, here, reports, restarted)
         });
-        let (is_set_up, began, here, reports) = outcome?;
-        let report = final_report(began, &here, reports);
+        let (is_set_up, began, here, reports, restarted) = outcome?;
+        let report = final_report(began, &here, reports).after_restart(restarted);
         let is_set_up = is_set_up.unwrap_or_else(|payload| resume_unwind(payload))?;
         Ok((report, is_set_up))
     }
@@ -380,8 +398,9 @@ impl StopReasons {
 }
 
 /// Resolves when it is time to leave. `None` stands for a set-up that was interrupted.
-async fn serve<T, E>(
+async fn serve<T, E: From<io::Error>>(
     stop: &mut StopReasons,
+    restarts: &mut Restarts,
     lifecycle: &Lifecycle,
     set_up: impl Future<Output = Result<T, E>>,
 ) -> Result<Result<Option<T>, E>, Payload> {
@@ -394,7 +413,16 @@ async fn serve<T, E>(
     panic::contain("a destructor in the set-up", || drop(set_up));
     if matches!(outcome, Ok(Ok(Some(_)))) {
         lifecycle.set_up.set();
-        poll_fn(|cx| stop.poll(cx, true)).await;
+        if let Err(error) = restarts.announce() {
+            return Ok(Err(error.into()));
+        }
+        poll_fn(|cx| match stop.poll(cx, true) {
+            Poll::Ready(()) => Poll::Ready(()),
+            Poll::Pending => restarts
+                .poll_replaced(cx)
+                .map(|()| _ = lifecycle.replaced.set()),
+        })
+        .await;
     }
     outcome
 }

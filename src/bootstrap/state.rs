@@ -8,10 +8,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::task::{Poll, Waker};
 
+use futures_channel::mpsc;
+use socket2::Socket;
+
 use crate::drain::{Drain, LoopReport, Workload};
 use crate::event_loop::{CLOSE_REASONS, Cut, EventLoop, Latch, TaskInfo};
 use crate::group::Loops;
-use crate::net::{ChannelInfo, CloseReason};
+use crate::net::{ChannelInfo, CloseReason, Luggage};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::task::Scope;
 
@@ -44,6 +47,9 @@ impl ServerMetrics {
     }
 }
 
+/// A connection that the server is to serve, though it has not accepted it.
+pub(super) type Adoptee = (Socket, Luggage);
+
 pub(super) struct ServerState {
     pub(super) address: String,
     /// How each connection's task is named.
@@ -57,6 +63,7 @@ pub(super) struct ServerState {
     pub(super) closing: Arc<Latch>,
     /// Set once they all have, and their sockets are closed.
     pub(super) closed: Arc<Latch>,
+    adoptees: mpsc::UnboundedSender<Adoptee>,
     max_connections: usize,
     counts: Mutex<ServerCounts>,
     closes: [AtomicU64; CLOSE_REASONS],
@@ -82,11 +89,13 @@ impl ServerState {
         handler: TaskInfo,
         workers: &Arc<Loops>,
         max_connections: usize,
-    ) -> Arc<Self> {
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Adoptee>) {
+        let (adoptees, for_acceptor) = mpsc::unbounded();
         let (drain, handlers) = workers.drain.for_server(format!("the server on {address}"));
         let task_info = handler.named(format!("connection on {address}"));
         let (turns, notices) = (drain.notices.turns.clone(), drain.notices.clone());
-        Arc::new(Self {
+        let server = Arc::new(Self {
+            adoptees,
             scope: Scope::new(turns, handlers, notices, task_info.clone()),
             task_info,
             address,
@@ -97,7 +106,33 @@ impl ServerState {
             max_connections,
             counts: Mutex::default(),
             closes: Default::default(),
-        })
+        });
+        (server, for_acceptor)
+    }
+
+    pub(super) fn adopt(&self, socket: Socket, luggage: Luggage) -> io::Result<()> {
+        let stopped = |_| io::Error::other(format!("{} has stopped listening", self.drain.name));
+        self.adoptees
+            .unbounded_send((socket, luggage))
+            .map_err(stopped)
+    }
+
+    pub(super) fn adopt_foreign(&self, socket: Socket, unread: Vec<u8>) -> io::Result<()> {
+        socket.set_nonblocking(true)?;
+        self.adopt(
+            socket,
+            Luggage {
+                unread,
+                ..Luggage::default()
+            },
+        )
+    }
+
+    /// Counts a connection as accepted and open, whatever the limits. The caller must make a [`Permit`] for it.
+    pub(super) fn admit_anyway(&self) {
+        let metrics = &mut lock(&self.counts).metrics;
+        metrics.accepted += 1;
+        metrics.open += 1;
     }
 
     /// Calls `accept` if there is room for one more connection, and otherwise waits for room. Gives

@@ -21,6 +21,7 @@ pub(super) trait ServerChannel: Channel + Sized + 'static {
     /// Its socket and its peer, if it is a TCP connection.
     fn inspect(accepted: &Self::Accepted) -> Option<&AcceptedTcp>;
     fn accepted_socket(accepted: &Self::Accepted) -> SockRef<'_>;
+    fn as_accepted(socket: socket2::Socket) -> io::Result<Self::Accepted>;
     /// Makes it a channel of the current loop. `at` is its listener's address, and `stall` its stall timeout.
     fn adopt(
         accepted: Self::Accepted,
@@ -44,6 +45,11 @@ impl ServerChannel for TcpChannel {
 
     fn accepted_socket((stream, _): &Self::Accepted) -> SockRef<'_> {
         SockRef::from(&**stream)
+    }
+
+    fn as_accepted(socket: socket2::Socket) -> io::Result<Self::Accepted> {
+        let stream = std::net::TcpStream::from(socket);
+        stream.peer_addr().map(|peer| (stream.into(), peer))
     }
 
     fn adopt(
@@ -74,6 +80,10 @@ impl ServerChannel for crate::net::UnixChannel {
 
     fn accepted_socket(stream: &Self::Accepted) -> SockRef<'_> {
         stream.into()
+    }
+
+    fn as_accepted(socket: socket2::Socket) -> io::Result<Self::Accepted> {
+        Ok(socket.into())
     }
 
     fn adopt(

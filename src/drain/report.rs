@@ -26,6 +26,8 @@ pub struct ShutdownReport {
     elapsed: Duration,
     loops: Vec<LoopReport>,
     tokio_tasks: u64,
+    /// After a restart, how many connections have moved and how many have drained.
+    restart: Option<(u64, u64)>,
 }
 
 impl ShutdownReport {
@@ -43,7 +45,22 @@ impl ShutdownReport {
             elapsed,
             loops: loops.filter(notable).collect(),
             tokio_tasks,
+            restart: None,
         }
+    }
+
+    pub(crate) fn after_restart(self, restart: Option<(u64, u64)>) -> Self {
+        Self { restart, ..self }
+    }
+
+    /// How many connections have moved to the next process. It is `None` unless a restart has ended [`run`](crate::run).
+    pub fn moved_connections(&self) -> Option<u64> {
+        Some(self.restart?.0)
+    }
+
+    /// How many connections a restart has left to close here, cut ones included. It is `None` after any other shutdown.
+    pub fn drained_connections(&self) -> Option<u64> {
+        Some(self.restart?.1)
     }
 
     pub(crate) fn joined_with(mut self, other: Self) -> Self {
@@ -98,6 +115,9 @@ impl ShutdownReport {
 impl fmt::Display for ShutdownReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} shut down in {:.1?}", self.name, self.elapsed)?;
+        if let Some((moved, drained)) = self.restart {
+            write!(f, ", moved {moved} connections, drained {drained}")?;
+        }
         if self.tokio_tasks > 0 {
             write!(f, ", dropped {} of tokio's tasks", self.tokio_tasks)?;
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// How many reasons `net` has for a close.
-pub(crate) const CLOSE_REASONS: usize = 13;
+pub(crate) const CLOSE_REASONS: usize = 14;
 
 /// A number that only the loop's thread writes, so that counting is a plain load and store.
 #[derive(Default)]

@@ -10,6 +10,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 
 use super::channel::{Channel, PlainTcp, write_through};
 use super::info::ChannelInfo;
+use super::moving::BareSocket;
 
 /// Any stream channel as one type: TCP, TLS, Unix, or a [WebSocket's bytes](super::MessageChannel).
 ///
@@ -53,6 +54,10 @@ impl Channel for BoxChannel {
 
     fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
         self.0.as_plain_tcp()
+    }
+
+    fn as_bare_socket(&self) -> Option<BareSocket<'_>> {
+        self.0.as_bare_socket()
     }
 }
 

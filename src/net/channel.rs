@@ -11,6 +11,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 
 use super::buffers;
 use super::info::ChannelInfo;
+use super::moving::BareSocket;
 use super::stream::StreamSocket;
 use crate::event_loop::budget;
 use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
@@ -45,6 +46,12 @@ pub trait Channel {
     /// A wrapper may pass this on while it changes, counts and holds no bytes in either direction.
     fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
         None
+    }
+
+    /// The socket, if it can leave its loop with nothing lost. Dropping `self` must drop it.
+    #[doc(hidden)]
+    fn as_bare_socket(&self) -> Option<BareSocket<'_>> {
+        self.as_plain_tcp()?.0.bare()
     }
 }
 
@@ -91,6 +98,10 @@ macro_rules! through_pointer {
 
             fn as_plain_tcp(&self) -> Option<PlainTcp<'_>> {
                 (**self).as_plain_tcp()
+            }
+
+            fn as_bare_socket(&self) -> Option<BareSocket<'_>> {
+                None
             }
         }
     )+};

@@ -6,7 +6,7 @@ use crate::event_loop::{CLOSE_REASONS, Metrics};
 
 /// Why a connection closed, as [`ChannelInfo::close_reason`](super::ChannelInfo::close_reason) tells.
 ///
-/// The first reason stays, except that a failure replaces one of the first six: a connection that
+/// The first reason stays, except that a failure replaces one of the first seven: a connection that
 /// began to close in order may yet stall.
 ///
 /// ```
@@ -37,6 +37,8 @@ pub enum CloseReason {
     MaxAge,
     /// Nothing moved for its idle timeout.
     Idle,
+    /// It has left its loop and is still open, as when a [restart](crate::Runner) moves it to the next process.
+    Moved,
     /// The peer reset it.
     PeerReset,
     /// The peer took no output for the stall timeout, or answered no keep-alive probe.
@@ -63,6 +65,7 @@ impl CloseReason {
         Self::Shutdown,
         Self::MaxAge,
         Self::Idle,
+        Self::Moved,
         Self::PeerReset,
         Self::Stalled,
         Self::SlowMember,
@@ -81,6 +84,7 @@ impl CloseReason {
             Self::Shutdown => "shutdown",
             Self::MaxAge => "max_age",
             Self::Idle => "idle",
+            Self::Moved => "moved",
             Self::PeerReset => "peer_reset",
             Self::Stalled => "stalled",
             Self::SlowMember => "slow_member",
@@ -106,6 +110,7 @@ impl fmt::Display for CloseReason {
             Self::Shutdown => "a shutdown closed it",
             Self::MaxAge => "it reached its maximum age",
             Self::Idle => "it was idle",
+            Self::Moved => "it has moved",
             Self::PeerReset => "the peer reset it",
             Self::Stalled => "the peer stalled",
             Self::SlowMember => "it fell behind a broadcast",

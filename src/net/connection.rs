@@ -63,6 +63,8 @@ pub(super) mod flag {
     pub(crate) const DROPPED: u16 = 1 << 11;
     /// The socket has been closed.
     pub(crate) const CLOSED: u16 = 1 << 12;
+    /// Some input came with the socket, and is to be read first.
+    pub(crate) const EARLIER_INPUT: u16 = 1 << 13;
     /// A drain that is running out of time has shortened the stall timeout.
     pub(crate) const HURRIED: u16 = 1 << 15;
 }

@@ -30,11 +30,15 @@ impl fmt::Display for ChannelId {
 }
 
 impl ChannelId {
-    /// This channel's moment in the last tenth of `max_age`. Steps of the golden ratio spread any run of
-    /// ids evenly over that tenth.
+    /// One of `count` places. Steps of the golden ratio spread any run of ids evenly over them.
+    pub(crate) fn place_among(self, count: usize) -> usize {
+        let fraction = self.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 48;
+        ((fraction * count as u64) >> 16) as usize
+    }
+
+    /// This channel's moment in the last tenth of `max_age`.
     pub(crate) fn lifetime(self, max_age: Duration) -> Duration {
-        let fraction = (self.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 48) as u32;
-        max_age - max_age / (10 << 16) * fraction
+        max_age - max_age / (10 << 16) * self.place_among(1 << 16) as u32
     }
 }
 
@@ -83,9 +87,9 @@ pub(super) struct ChannelExtras {
 }
 
 /// The attribute that changes a channel's addresses. Users cannot name it.
-struct Proxied {
-    peer: SocketAddr,
-    local: SocketAddr,
+pub(super) struct Proxied {
+    pub(super) peer: SocketAddr,
+    pub(super) local: SocketAddr,
 }
 
 impl AsRef<Readiness> for ChannelShared {
@@ -172,7 +176,12 @@ impl ChannelInfo {
         named.or_else(|| self.0.addresses.local())
     }
 
-    fn proxied(&self) -> Option<Arc<Proxied>> {
+    pub(super) fn proxied(&self) -> Option<Arc<Proxied>> {
+        self.attribute()
+    }
+
+    /// It takes no memory for a channel that has no attributes.
+    pub(crate) fn attribute<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
         self.0.extras.get()?.attributes.get()
     }
 

@@ -3,7 +3,7 @@
 
 /// The identity that every channel has.
 macro_rules! channel {
-    ($name:ident $(<$param:ident: $bound:path>)? $(, plain: $plain:expr)?) => {
+    ($name:ident $(<$param:ident: $bound:path>)? $(, { $($more:item)* })?) => {
         impl$(<$param: $bound>)? $name$(<$param>)? {
             /// A number that no other channel in the process has.
             pub fn id(&self) -> $crate::net::ChannelId {
@@ -26,9 +26,7 @@ macro_rules! channel {
                 self.io.info()
             }
 
-            $(fn as_plain_tcp(&self) -> Option<$crate::net::PlainTcp<'_>> {
-                $plain(self)
-            })?
+            $($($more)*)?
         }
 
         impl$(<$param: $bound>)? std::fmt::Debug for $name$(<$param>)? {
@@ -41,8 +39,8 @@ macro_rules! channel {
 
 /// A channel that is a socket.
 macro_rules! socket_channel {
-    ($name:ident $(, plain: $plain:expr)?) => {
-        channel!($name $(, plain: $plain)?);
+    ($name:ident $(, $more:tt)?) => {
+        channel!($name $(, $more)?);
 
         #[cfg(unix)]
         impl std::os::fd::AsFd for $name {
@@ -102,10 +100,35 @@ macro_rules! datagram_channel {
 
 /// A socket that carries a stream of bytes.
 macro_rules! stream_channel {
-    ($name:ident $(, plain: $plain:expr)?) => {
-        socket_channel!($name $(, plain: $plain)?);
+    ($name:ident, $std:ty $(, plain: $plain:expr)?) => {
+        socket_channel!($name, {
+            $(fn as_plain_tcp(&self) -> Option<$crate::net::PlainTcp<'_>> {
+                $plain(self)
+            })?
+
+            fn as_bare_socket(&self) -> Option<$crate::net::BareSocket<'_>> {
+                self.io.bare()
+            }
+        });
 
         impl $name {
+            /// Takes the connection off its loop, once what was written has gone to the system. Gives its socket,
+            /// which is nonblocking, and the input that had been taken from that but not read. A
+            /// [`Server`](crate::Server) can adopt the two.
+            ///
+            /// # Errors
+            ///
+            /// Fails if the connection is broken or has been given up, if descriptors have run out, and in a simulation.
+            ///
+            /// # Cancel safety
+            ///
+            /// Dropping the future drops the channel.
+            pub async fn into_std(self) -> std::io::Result<($std, Vec<u8>)> {
+                let simulated = || std::io::Error::new(std::io::ErrorKind::Unsupported, "a simulated channel has no socket");
+                let (socket, unread) = self.io.bare().ok_or_else(simulated)?.detach().await?;
+                Ok((socket.into(), unread))
+            }
+
             /// Splits the channel into halves that can go to different tasks. It closes when both
             /// have been dropped. Within one task, `&channel` can read and write as it is.
             pub fn into_split(self) -> ($crate::net::ReadHalf<Self>, $crate::net::WriteHalf<Self>) {
@@ -162,7 +185,7 @@ macro_rules! stream_channel {
             /// Nothing is consumed, so nothing is lost if this future is dropped.
             pub async fn readable(&self) -> std::io::Result<()> {
                 let $this = self;
-                $channel.io.complete_read($crate::sys::Socket::poll_readable).await
+                $channel.io.readable().await
             }
 
             /// Reads what has arrived, without waiting. Returns 0 at EOF.
@@ -186,7 +209,7 @@ macro_rules! stream_channel {
             /// Nothing is consumed, so nothing is lost if this future is dropped.
             pub async fn peek(&self, buf: &mut [u8]) -> std::io::Result<usize> {
                 let $this = self;
-                $channel.io.complete_read(|socket, cx| socket.poll_peek(cx, buf)).await
+                $channel.io.peek(buf).await
             }
         }
     };

@@ -12,6 +12,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 use super::buffers;
 use super::channel::{Channel, PlainTcp, write_through};
 use super::info::ChannelInfo;
+use super::moving::BareSocket;
 use super::proxy_header::ProxyHeader;
 use crate::event_loop::budget;
 use crate::io_error::{invalid_data, timed_out};
@@ -204,6 +205,12 @@ impl<C: Channel> Channel for Peekable<C> {
         self.stream
             .as_plain_tcp()
             .filter(|_| self.unread.is_empty())
+    }
+
+    fn as_bare_socket(&self) -> Option<BareSocket<'_>> {
+        let mut bare = self.stream.as_bare_socket()?;
+        bare.unread = [&self.unread[..], &bare.unread].concat();
+        Some(bare)
     }
 }
 

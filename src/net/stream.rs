@@ -4,7 +4,7 @@
 //! its way back. Dropping the socket begins its [ending](super::ending).
 
 use std::cell::Cell;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::net::TcpStream;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -12,9 +12,11 @@ use std::time::Duration;
 use bytes::{Buf, BytesMut};
 use socket2::SockRef;
 
+use super::close_reason::CloseReason;
 use super::connection::flag;
 use super::ending::SocketEnding;
 use super::info::ChannelInfo;
+use super::moving::{BareSocket, Detach};
 use super::registered::Registered;
 use crate::event_loop::budget;
 use crate::sync::lock;
@@ -99,6 +101,9 @@ impl<K: StreamKind> StreamSocket<K> {
     #[inline(always)]
     pub(super) fn poll_read(&self, cx: &Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         let io = self.registered();
+        if let Some(read) = io.info().read_earlier(|input| input.read(buf)) {
+            return Poll::Ready(read);
+        }
         let read = ready!(io.poll(cx, |socket, cx| socket.poll_read(cx, buf)));
         Poll::Ready(io.info().track_read(buf.len(), read))
     }
@@ -108,18 +113,46 @@ impl<K: StreamKind> StreamSocket<K> {
         cx: &Context<'_>,
         bufs: &mut [IoSliceMut<'_>],
     ) -> Poll<io::Result<usize>> {
+        if let Some(read) = self.info().read_earlier(|input| input.read_vectored(bufs)) {
+            return Poll::Ready(read);
+        }
         let read = ready!((self.registered()).poll(cx, |it, cx| it.poll_read_vectored(cx, bufs)));
         let room = bufs.iter().map(|buf| buf.len()).sum();
         Poll::Ready(self.info().track_read(room, read))
     }
 
     pub(super) fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
+        if let Some(read) = self.info().read_earlier(|input| input.read(buf)) {
+            return read;
+        }
         let read = (self.registered()).attempt(|socket, cx| socket.try_read(cx, buf));
         self.info().track_read(buf.len(), read)
     }
 
+    pub(super) async fn readable(&self) -> io::Result<()> {
+        match self.info().has(flag::EARLIER_INPUT) {
+            true => Ok(()),
+            false => self.complete_read(Socket::poll_readable).await,
+        }
+    }
+
+    pub(super) async fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
+        match self.info().peek_earlier(buf) {
+            Some(peeked) => peeked,
+            None => {
+                self.complete_read(|socket, cx| socket.poll_peek(cx, buf))
+                    .await
+            }
+        }
+    }
+
+    pub(super) fn bare(&self) -> Option<BareSocket<'_>> {
+        let (socket, unread) = (self, Vec::new());
+        (self.source().is_real()).then_some(BareSocket { socket, unread })
+    }
+
     /// Awaits an operation that looks at the input and leaves it to be read.
-    pub(super) async fn complete_read<T>(
+    async fn complete_read<T>(
         &self,
         look: impl FnMut(&Socket<K>, IoContext<'_>) -> Poll<io::Result<T>>,
     ) -> io::Result<T> {
@@ -298,9 +331,37 @@ impl StreamSocket<TcpStream> {
         cx: &Context<'_>,
         take: impl FnOnce(SockRef<'_>) -> io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
+        if self.info().has(flag::EARLIER_INPUT) {
+            return Poll::Ready(Ok(0));
+        }
         let take = || take(self.source().get_ref().into());
         let taken = (self.registered()).poll(cx, |it, cx| Poll::Ready(it.take_directly(cx, take)));
         taken.map(|taken| self.info().track_read(0, taken))
+    }
+}
+
+impl<K: StreamKind> Detach for StreamSocket<K> {
+    fn poll_detach(
+        &self,
+        cx: &mut Context<'_>,
+        unread: &mut Vec<u8>,
+    ) -> Poll<io::Result<socket2::Socket>> {
+        let (io, info) = (self.registered(), self.info());
+        info.check_writable()?;
+        ready!(self.poll_flush(cx))?;
+        info.read_earlier(|input| input.read_to_end(unread));
+        if io
+            .poll_free(cx, |socket, cx| socket.poll_return_input(cx, unread))?
+            .is_pending()
+        {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let copy = SockRef::from(self.source().get_ref()).try_clone()?;
+        info.note_closing(CloseReason::Moved);
+        // With both ended, the ending has only this descriptor to close.
+        info.raise(flag::INPUT_ENDED | flag::OUTPUT_ENDED);
+        Poll::Ready(Ok(copy))
     }
 }
 

@@ -68,7 +68,7 @@ pub struct TcpChannel {
     pub(crate) io: StreamSocket<TcpStream>,
 }
 
-stream_channel!(TcpChannel, plain: TcpChannel::plain);
+stream_channel!(TcpChannel, TcpStream, plain: TcpChannel::plain);
 
 impl TcpChannel {
     /// Connects from the current loop, with `TCP_NODELAY` and keep-alive probes on.

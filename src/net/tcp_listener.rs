@@ -13,6 +13,7 @@ use socket2::SockRef;
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
 use super::tcp::TcpChannel;
+use crate::sys::bindings::Binding;
 use crate::sys::{Socket, Unattached, tcp};
 
 /// A listening TCP socket whose connections stay on the loop that accepts them.
@@ -25,6 +26,7 @@ pub struct TcpListener {
     others: Vec<Self>,
     /// Which of them all is asked first, so that a busy one cannot starve the others.
     next: AtomicUsize,
+    _binding: Binding,
 }
 
 socket_channel!(TcpListener);
@@ -50,7 +52,7 @@ impl TcpListener {
                 }
             };
             let listener = tcp::listen_at(addr, tcp::LARGEST_BACKLOG, configure)?;
-            Ok((listener.local_addr()?.port(), listener))
+            Ok((listener.0.local_addr()?.port(), listener))
         };
         let listeners = Target::of(addr).listen_on_all(listen).await?.into_iter();
         let mut others = listeners
@@ -67,15 +69,18 @@ impl TcpListener {
     /// Fails if the calling thread runs no loop.
     pub fn from_std(listener: std::net::TcpListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        Self::register(listener.into())
+        Self::register((listener.into(), Binding::default()))
     }
 
-    fn register(listener: Unattached<std::net::TcpListener>) -> io::Result<Self> {
+    fn register(
+        (listener, binding): (Unattached<std::net::TcpListener>, Binding),
+    ) -> io::Result<Self> {
         let local = listener.local_addr().ok();
         Ok(Self {
             io: Registered::socket(listener, local)?,
             others: Vec::new(),
             next: AtomicUsize::new(0),
+            _binding: binding,
         })
     }
 

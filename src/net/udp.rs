@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
+use crate::sys::bindings::Binding;
 use crate::sys::{self, Socket, Unattached, tcp};
 
 /// A UDP socket on one loop. Any number of tasks may send and receive on it at once.
@@ -32,6 +33,7 @@ use crate::sys::{self, Socket, Unattached, tcp};
 /// A datagram is sent or received whole or not at all, so any of these futures may be dropped.
 pub struct UdpChannel {
     pub(crate) io: Registered<Socket<UdpSocket>>,
+    _binding: Binding,
 }
 
 datagram_channel!(UdpChannel, SocketAddr);
@@ -46,11 +48,9 @@ impl UdpChannel {
     ///
     /// Fails if the calling thread runs no loop, if that address is in use, or if none can be bound.
     pub async fn bind(addr: impl ToAddrs) -> io::Result<Self> {
-        Self::register(
-            Target::of(addr)
-                .first_that_works("bind", tcp::bind_udp)
-                .await?,
-        )
+        let target = Target::of(addr);
+        let (socket, binding) = target.first_that_works("bind", tcp::bind_udp).await?;
+        Self::register(socket, binding)
     }
 
     /// Registers a socket with the current loop, and makes it nonblocking. This is the way to set
@@ -60,14 +60,15 @@ impl UdpChannel {
     ///
     /// Fails if the calling thread runs no loop.
     pub fn from_std(socket: UdpSocket) -> io::Result<Self> {
-        Self::register(socket.into())
+        Self::register(socket.into(), Binding::default())
     }
 
-    fn register(socket: Unattached<UdpSocket>) -> io::Result<Self> {
+    fn register(socket: Unattached<UdpSocket>, binding: Binding) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let local = socket.local_addr().ok();
         Ok(Self {
             io: Registered::socket(socket, local)?,
+            _binding: binding,
         })
     }
 

@@ -32,7 +32,7 @@ pub struct UnixChannel {
     pub(crate) io: StreamSocket<UnixStream>,
 }
 
-stream_channel!(UnixChannel);
+stream_channel!(UnixChannel, UnixStream);
 
 impl UnixChannel {
     /// Connects from the current loop. While the listener's backlog is full, it waits.

@@ -12,7 +12,8 @@ use super::registered::Registered;
 use crate::event_loop::{EventLoop, TaskInfo, local};
 use crate::io_error::Doing;
 use crate::sys::Socket;
-use crate::sys::unix::{self, SocketFile};
+use crate::sys::bindings::Binding;
+use crate::sys::unix;
 use crate::task::NewTask;
 use crate::time;
 
@@ -43,8 +44,8 @@ use crate::time;
 ///
 /// A datagram is sent or received whole or not at all, so any of these futures may be dropped.
 pub struct UnixDatagramChannel {
-    /// Dropped first: while the socket is open, no other file can have this one's inode.
-    file: Option<SocketFile>,
+    /// Dropped first: while the socket is open, no other file can have its file's inode.
+    binding: Binding,
     io: Registered<Socket<UnixDatagram>>,
 }
 
@@ -58,9 +59,9 @@ impl UnixDatagramChannel {
     /// Fails if the calling thread runs no loop, or if `path` exists. The error then says whether
     /// a socket is bound there or the file is stale.
     pub fn bind(path: impl AsRef<Path>) -> io::Result<Self> {
-        let (socket, file) = unix::bind_datagram(path.as_ref())?;
+        let (socket, binding) = unix::bind_datagram(path.as_ref())?;
         let mut channel = Self::from_std(socket)?;
-        channel.file = file;
+        channel.binding = binding;
         Ok(channel)
     }
 
@@ -92,7 +93,10 @@ impl UnixDatagramChannel {
     pub fn from_std(socket: UnixDatagram) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
         let io = Registered::socket(socket, None)?;
-        Ok(Self { io, file: None })
+        Ok(Self {
+            io,
+            binding: Binding::default(),
+        })
     }
 
     /// Fixes the peer for [`send`](Self::send) and [`recv`](Self::recv), and refuses all others.

@@ -6,15 +6,16 @@ use std::path::Path;
 
 use super::registered::Registered;
 use super::unix::UnixChannel;
-use crate::sys::unix::{self, SocketFile};
+use crate::sys::bindings::Binding;
+use crate::sys::unix;
 use crate::sys::{Socket, tcp};
 
 /// A listening Unix stream socket whose connections stay on the loop that accepts them.
 ///
 /// A [`ServerBootstrap`](crate::ServerBootstrap) spreads them over a group instead.
 pub struct UnixListener {
-    /// Dropped first: while the socket is open, no other file can have this one's inode.
-    file: Option<SocketFile>,
+    /// Dropped first: while the socket is open, no other file can have its file's inode.
+    binding: Binding,
     io: Registered<Socket<std::os::unix::net::UnixListener>>,
 }
 
@@ -30,9 +31,9 @@ impl UnixListener {
     /// Fails if the calling thread runs no loop, or if `path` exists. The error then says whether
     /// a server is listening there or the file is stale; to find out, it connects once.
     pub fn bind(path: impl AsRef<Path>) -> io::Result<Self> {
-        let (listener, file) = unix::listen_at(path.as_ref(), tcp::LARGEST_BACKLOG, |_| Ok(()))?;
+        let (listener, binding) = unix::listen_at(path.as_ref(), tcp::LARGEST_BACKLOG, |_| Ok(()))?;
         let mut listener = Self::from_std(listener)?;
-        listener.file = file;
+        listener.binding = binding;
         Ok(listener)
     }
 
@@ -45,7 +46,10 @@ impl UnixListener {
     pub fn from_std(listener: std::os::unix::net::UnixListener) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let io = Registered::socket(listener, None)?;
-        Ok(Self { io, file: None })
+        Ok(Self {
+            io,
+            binding: Binding::default(),
+        })
     }
 
     /// Waits for a connection, and registers it with the current loop.

@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -13,6 +12,7 @@ use futures_sink::Sink;
 
 use super::driver::datagrams::{DatagramTransport, UdpTransport};
 use super::driver::messages::MessageTransport;
+use super::driver::moving::{UntilMoved, unexpected_switch};
 use super::driver::run::PipelineDriver;
 use super::driver::transport::PipelineTransport;
 use super::handles::handle::ChannelHandle;
@@ -24,8 +24,9 @@ use super::stages::handler::Handler;
 use super::stages::outbound::{Emitter, Outbound, OutboundStage};
 use super::state::deadlines::{DeadlineKind, Idle};
 use super::state::shared::{StateOwner, TransportKind};
+use crate::bootstrap::MoveNotice;
 use crate::codec::{Decoder, Encoder};
-use crate::event_loop::Latch;
+use crate::event_loop::LatchWait;
 use crate::group::{EventLoopGroup, OffloadTarget};
 use crate::io_error::BoxError;
 use crate::net::{Channel, MessageChannel, Peekable};
@@ -535,10 +536,66 @@ impl<T: PipelineTransport, S: Stages> Pipeline<T, S> {
     {
         self.drive(closure, |switched| match switched {
             None => Ok(()),
-            Some(_) => Err(io::Error::other(
-                "`switch_protocol` needs the pipeline to be run by `run_until_switch`",
-            )),
+            Some(_) => Err(unexpected_switch()),
         })
+    }
+
+    /// Like [`run`](Self::run), but at a [restart](crate::Runner) the connection moves to the new process, and its
+    /// peer sees only a pause.
+    ///
+    /// Between two messages the handlers get [`Ending::Move`](super::Ending::Move), what has been written or waits behind
+    /// a handle is sent, and the pipeline ends. `save` then gives the state to go on from, and this returns `Ok`. In the new
+    /// process the server's child handler is called as for a new client. It finds that state in
+    /// [`moved_state`](crate::net::ChannelInfo::moved_state), and reads the input that had not been decoded.
+    ///
+    /// ```
+    /// use loopgroup::net::{Channel, TcpChannel};
+    /// use loopgroup::{codec::LinesCodec, pipeline::Pipeline};
+    /// use std::cell::RefCell;
+    ///
+    /// /// Answers each line with the one before.
+    /// async fn serve(channel: TcpChannel) -> std::io::Result<()> {
+    ///     let state = channel.info().moved_state().unwrap_or_default();
+    ///     let last = RefCell::new(String::from_utf8_lossy(&state).into_owned());
+    ///     Pipeline::new(channel)
+    ///         .codec(LinesCodec::new(1024))
+    ///         .run_movable(|| last.take().into(), async |line, ctx| ctx.write(last.replace(line)).await)
+    ///         .await
+    /// }
+    /// ```
+    ///
+    /// Your next version must read this state, so give it a version of its own. Only the state, the input and the
+    /// addresses from a PROXY header travel. Handles, places in sets, timers, attributes, counters and the codec start
+    /// anew, and `on_active` is called again. The move waits while the decoder [holds input](Decoder::undecoded_bytes).
+    ///
+    /// A plain TCP or Unix connection that a server has accepted can move, also with a WebSocket on it. Any other, such as
+    /// one over TLS, drains as under `run`. Its errors, panics and cancel safety are those of `run` too.
+    pub fn run_movable<F, V>(
+        mut self,
+        save: V,
+        closure: F,
+    ) -> impl Future<Output = io::Result<()>> + use<T, S, F, V>
+    where
+        F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
+        V: FnOnce() -> Vec<u8>,
+    {
+        let until_moved = Box::pin(UntilMoved {
+            state: Rc::clone(&self.state),
+            notice: (self.transport.bare_socket()).and_then(|_| MoveNotice::of(&self.state.info)),
+            shutdown: self.take_shutdown(),
+            driver: self.drive(closure, Ok),
+        });
+        async move {
+            let Some(departure) = until_moved.await? else {
+                return Ok(());
+            };
+            Box::pin(departure.send(save())).await
+        }
+    }
+
+    /// Whoever gets the wait must close the pipeline when that is over.
+    fn take_shutdown(&mut self) -> Option<LatchWait> {
+        std::mem::take(&mut self.close_on_shutdown).then(|| crate::shutting_down().into_wait())
     }
 
     /// Like [`run`](Self::run), but if a stage calls [`Context::switch_protocol`] this returns the
@@ -575,7 +632,7 @@ impl<T: PipelineTransport, S: Stages> Pipeline<T, S> {
     }
 
     fn drive<F, R, E>(
-        self,
+        mut self,
         closure: F,
         end: E,
     ) -> impl Future<Output = io::Result<R>> + use<T, S, F, R, E>
@@ -583,10 +640,7 @@ impl<T: PipelineTransport, S: Stages> Pipeline<T, S> {
         F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
         E: FnOnce(Option<Peekable<T>>) -> io::Result<R>,
     {
-        let shutdown = match self.close_on_shutdown {
-            true => crate::shutting_down().into_wait(),
-            false => Arc::<Latch>::default().wait(),
-        };
+        let shutdown = self.take_shutdown();
         PipelineDriver::new(self.state, self.transport, shutdown, self.stages, closure).run(end)
     }
 }

@@ -77,3 +77,22 @@ impl futures_core::FusedFuture for ShutdownSignal {
         self.0.is_none()
     }
 }
+
+/// The signal that asks `run` for a restart.
+pub(crate) struct RestartRequests(StopRequests);
+
+impl RestartRequests {
+    pub(crate) fn new(_signal: i32) -> io::Result<Self> {
+        cfg_select! {
+            unix => Signals::new([Signal::from_raw(_signal)]).map(Self),
+            _ => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    pub(crate) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match Pin::new(&mut self.0).poll_next(cx) {
+            Poll::Ready(Some(_)) => Poll::Ready(()),
+            _ => Poll::Pending,
+        }
+    }
+}

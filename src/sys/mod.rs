@@ -15,8 +15,10 @@ macro_rules! if_simulated {
 }
 
 mod backend;
+pub(crate) mod bindings;
 pub(crate) mod blocking_pool;
 pub(crate) mod descriptors;
+pub(crate) mod handover;
 mod link;
 pub(crate) mod lookup;
 mod mio_backend;
@@ -26,6 +28,8 @@ pub(crate) mod signal;
 #[cfg(feature = "sim")]
 pub(crate) mod sim_backend;
 mod socket;
+#[cfg(unix)]
+mod socket_file;
 pub(crate) mod tcp;
 pub(crate) mod thread;
 #[cfg(feature = "tokio-runtime")]

@@ -262,6 +262,17 @@ impl<K: MioStream> Socket<K> {
         Ok(())
     }
 
+    /// Has the back end take no more input from the system. Resolves when none is on its way, and adds what
+    /// is held to `unread`. Until then, the caller must poll it again after each turn.
+    pub(crate) fn poll_return_input(
+        &self,
+        _cx: IoContext<'_>,
+        _unread: &mut Vec<u8>,
+    ) -> Poll<io::Result<()>> {
+        if_on_ring!(self, _cx, poll_return_input(_unread));
+        Poll::Ready(Ok(()))
+    }
+
     /// Whether a reset could destroy output, if the system's queue has this length.
     pub(crate) fn could_lose(&self, queued: usize, has_sent_eof: bool) -> bool {
         // In a real socket's queue, EOF counts as one byte.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
+use super::bindings::{self, Binding};
 use super::readiness::Ready;
 use super::unattached::Unattached;
 use crate::io_error::Doing;
@@ -52,7 +53,7 @@ impl Default for AcceptOptions {
 impl AcceptOptions {
     /// Whether a connection takes these from a listener that had them before it began to listen.
     pub(crate) fn are_inherited() -> bool {
-        cfg!(target_os = "linux") && !super::is_simulated()
+        cfg!(target_os = "linux") && !super::is_simulated() && !bindings::has_activated()
     }
 
     pub(crate) fn apply(&self, socket: &Socket) -> io::Result<()> {
@@ -122,40 +123,56 @@ pub(crate) fn listen(socket: &Socket, backlog: u32) -> io::Result<()> {
     socket.listen(backlog.min(LARGEST_BACKLOG) as i32)
 }
 
-/// `configure` is called just before the socket is bound.
+/// `configure` is called just before the socket is bound, or on the one that has been inherited.
 pub(crate) fn listen_at(
     addr: SocketAddr,
     backlog: u32,
-    configure: impl FnOnce(&Socket) -> io::Result<()>,
-) -> io::Result<Unattached<TcpListener>> {
-    let socket = stream_socket(Domain::for_address(addr))?;
-    // This lets a restarted server bind while old connections linger. On Windows it would let
-    // another process take the port over.
-    #[cfg(unix)]
-    socket.set_reuse_address(true)?;
-    if addr.is_ipv6() {
-        // Systems differ in their default, and one that has no dual stack refuses.
-        let _ = socket.set_only_v6(false);
-    }
-    configure(&socket)?;
+    configure: impl Fn(&Socket) -> io::Result<()>,
+) -> io::Result<(Unattached<TcpListener>, Binding)> {
+    let unbound = || {
+        let socket = stream_socket(Domain::for_address(addr))?;
+        // This lets a restarted server bind while old connections linger. On Windows it would let
+        // another process take the port over.
+        #[cfg(unix)]
+        socket.set_reuse_address(true)?;
+        if addr.is_ipv6() {
+            // Systems differ in their default, and one that has no dual stack refuses.
+            let _ = socket.set_only_v6(false);
+        }
+        configure(&socket).map(|()| socket)
+    };
     if_simulated!(sim => {
+        let socket = unbound()?;
         let options = (addr.is_ipv6() && socket.only_v6()?, cfg_select! {
             target_os = "linux" => socket.reuse_port()?,
             _ => false,
         });
-        Ok(Unattached::simulated(socket, sim.bind(addr, Some(backlog), options)?))
+        let listener = Unattached::simulated(socket, sim.bind(addr, Some(backlog), options)?);
+        Ok((listener, Binding::default()))
     });
-    socket.bind(&addr.into())?;
+    let bind = || {
+        let socket = unbound()?;
+        socket.bind(&addr.into()).map(|()| (socket, None))
+    };
+    let reconfigure = Some(&configure as bindings::Configure<'_>);
+    let (socket, binding) = bindings::claim_or_bind(Type::STREAM, &addr.into(), reconfigure, bind)?;
     listen(&socket, backlog)?;
-    Ok(TcpListener::from(socket).into())
+    Ok((TcpListener::from(socket).into(), binding))
 }
 
-pub(crate) fn bind_udp(addr: SocketAddr) -> io::Result<Unattached<UdpSocket>> {
+pub(crate) fn bind_udp(addr: SocketAddr) -> io::Result<(Unattached<UdpSocket>, Binding)> {
     if_simulated!(sim => {
         let dummy = Socket::new(Domain::for_address(addr), Type::DGRAM, None)?;
-        Ok(Unattached::simulated(dummy, sim.bind(addr, None, (false, false))?))
+        let socket = Unattached::simulated(dummy, sim.bind(addr, None, (false, false))?);
+        Ok((socket, Binding::default()))
     });
-    UdpSocket::bind(addr).map(Into::into)
+    let bind = || Ok((Socket::from(UdpSocket::bind(addr)?), None));
+    let (socket, binding) = match addr.port() {
+        // It is a client's, whose replies the next process must not take.
+        0 => (bind()?.0, Binding::default()),
+        _ => bindings::claim_or_bind(Type::DGRAM, &addr.into(), None, bind)?,
+    };
+    Ok((UdpSocket::from(socket).into(), binding))
 }
 
 /// Whether a bind failed because this host has no such address, or none of its family.

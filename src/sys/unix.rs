@@ -1,13 +1,15 @@
 //! Unix sockets: their addresses, their files and their peers.
 
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::bindings::{self, Binding, Configure};
+use super::socket_file::SocketFile;
 use super::tcp::{listen, stream_socket};
 use crate::io_error::{Doing, invalid};
 
@@ -55,37 +57,37 @@ pub(crate) fn address(path: &Path) -> io::Result<SockAddr> {
     Err(invalid(problem))
 }
 
-/// `configure` is called just before the socket is bound.
+/// `configure` is called just before the socket is bound, or on the one that has been inherited.
 pub(crate) fn listen_at(
     path: &Path,
     backlog: u32,
-    configure: impl FnOnce(&Socket) -> io::Result<()>,
-) -> io::Result<(UnixListener, Option<SocketFile>)> {
+    configure: impl Fn(&Socket) -> io::Result<()>,
+) -> io::Result<(UnixListener, Binding)> {
     let start = || {
-        let socket = stream_socket(Domain::UNIX)?;
-        configure(&socket)?;
-        let file = bind(&socket, path)?;
+        let (socket, binding) = bind(Type::STREAM, path, &configure)?;
+        socket.set_nonblocking(true)?;
         listen(&socket, backlog)?;
-        Ok((socket.into(), file))
+        Ok((socket.into(), binding))
     };
     start().doing(|| format!("cannot bind {}", path.display()))
 }
 
-pub(crate) fn bind_datagram(path: &Path) -> io::Result<(UnixDatagram, Option<SocketFile>)> {
-    let start = || {
-        let socket = Socket::new(Domain::UNIX, Type::DGRAM, None)?;
-        let file = bind(&socket, path)?;
-        Ok((socket.into(), file))
-    };
-    start().doing(|| format!("cannot bind {}", path.display()))
+pub(crate) fn bind_datagram(path: &Path) -> io::Result<(UnixDatagram, Binding)> {
+    let bound = bind(Type::DGRAM, path, &|_| Ok(()));
+    let (socket, binding) = bound.doing(|| format!("cannot bind {}", path.display()))?;
+    Ok((socket.into(), binding))
 }
 
-fn bind(socket: &Socket, path: &Path) -> io::Result<Option<SocketFile>> {
+fn bind(kind: Type, path: &Path, configure: Configure<'_>) -> io::Result<(Socket, Binding)> {
     let addr = address(path)?;
-    match socket.bind(&addr) {
-        Ok(()) => Ok(SocketFile::at(path)),
-        Err(error) => Err(explain(error, socket.r#type()?, path, &addr)),
-    }
+    bindings::claim_or_bind(kind, &addr, Some(configure), || {
+        let socket = Socket::new(Domain::UNIX, kind, None)?;
+        configure(&socket)?;
+        match socket.bind(&addr) {
+            Ok(()) => Ok((socket, SocketFile::at(path))),
+            Err(error) => Err(explain(error, kind, path, &addr)),
+        }
+    })
 }
 
 /// The system says "address in use" whatever is in the way.
@@ -115,40 +117,4 @@ fn explain(error: io::Error, kind: Type, path: &Path, addr: &SockAddr) -> io::Er
         "it exists, and is not a socket".to_owned()
     };
     io::Error::new(error.kind(), obstacle)
-}
-
-/// The file that binding made. Dropping this removes it, unless it has been replaced since.
-pub(crate) struct SocketFile {
-    path: PathBuf,
-    identity: (u64, u64),
-}
-
-impl SocketFile {
-    /// An abstract address has none.
-    fn at(path: &Path) -> Option<Self> {
-        Some(Self {
-            path: std::path::absolute(path).ok()?,
-            identity: identity(path)?,
-        })
-    }
-}
-
-fn identity(path: &Path) -> Option<(u64, u64)> {
-    fs::symlink_metadata(path)
-        .ok()
-        .map(|file| (file.dev(), file.ino()))
-}
-
-impl Drop for SocketFile {
-    fn drop(&mut self) {
-        if identity(&self.path) == Some(self.identity)
-            && let Err(error) = fs::remove_file(&self.path)
-        {
-            log!(
-                warn,
-                "cannot remove socket file {}: {error}",
-                self.path.display()
-            );
-        }
-    }
 }

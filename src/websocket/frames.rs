@@ -151,6 +151,25 @@ impl FrameCodec {
         }
     }
 
+    /// What has come of a client's unfinished message, as the start of one frame that its further input continues.
+    pub(super) fn unfinished_as_frame(&self) -> Vec<u8> {
+        let Some(message) = &self.unfinished else {
+            return Vec::new();
+        };
+        let (mut payload, mut mask) = (message.payload.clone(), message.mask);
+        mask.rotate_right(payload.len() % 4);
+        apply_mask(&mut payload, mask);
+        let first = message.kind & !FIN | if message.is_last { FIN } else { 0 };
+        let len = (payload.len() + message.left) as u64;
+        [
+            &[first, 0x80 | 127][..],
+            &len.to_be_bytes(),
+            &mask,
+            &payload,
+        ]
+        .concat()
+    }
+
     #[inline]
     fn check(&self, header: &Header) -> Result<(), Violation> {
         let (opcode, is_compressed) = (header.first & 0xF, header.first & COMPRESSED != 0);

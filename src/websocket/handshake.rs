@@ -21,7 +21,7 @@ use super::frames::{FrameCodec, random_bytes};
 use super::settings::WebSocket;
 use super::stage::{self, WebSocketPipeline};
 use crate::io_error::{BoxError, invalid, invalid_data};
-use crate::net::{Channel, Peekable, buffers, close_gracefully};
+use crate::net::{Channel, Peekable, Resumption, buffers, close_gracefully};
 use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
 
 const LARGEST_HEAD: usize = 32 * 1024;
@@ -35,6 +35,9 @@ pub(crate) type BadRequest = (StatusCode, &'static str);
 impl WebSocket {
     /// Accepts a client's WebSocket, whatever its path and its origin. A browser sends its cookies to any
     /// site's WebSocket, so if you go by those, check the origin through [`read_request`](Self::read_request).
+    ///
+    /// A WebSocket that has [moved](crate::pipeline::Pipeline::run_movable) here is open already, and this resumes it. So
+    /// call this if the channel has a [`moved_state`](crate::net::ChannelInfo::moved_state), however it was opened at first.
     ///
     /// # Errors
     ///
@@ -56,6 +59,9 @@ impl WebSocket {
     {
         let settings = self.clone();
         Box::pin(async move {
+            if let Some(window_bits) = moved_window(&channel) {
+                return Ok(settings.open_accepted(channel, &[], window_bits));
+            }
             settings
                 .read_request(channel)
                 .await?
@@ -96,6 +102,11 @@ impl WebSocket {
     {
         let timeout = self.0.handshake_timeout;
         Box::pin(async move {
+            if moved_window(&channel).is_some() {
+                return Err(invalid(
+                    "this WebSocket has moved here and has no request: resume it with `WebSocket::accept`",
+                ));
+            }
             let mut channel = Peekable::new(channel);
             let (status, error) = match channel.peek_until(timeout, head_len).await? {
                 Some(len) => match parse_request(&channel.unread()[..len]) {
@@ -317,6 +328,14 @@ impl WebSocket {
             }
             _ => Err("it has chosen an extension, or terms for one, that were not offered"),
         }
+    }
+}
+
+/// The window of its compressor, if `channel` is a WebSocket that has moved here.
+fn moved_window(channel: &impl Channel) -> Option<u8> {
+    match *channel.info().attribute()? {
+        Resumption::WebSocket(_, window_bits) => Some(window_bits),
+        _ => None,
     }
 }
 

@@ -16,7 +16,7 @@ use super::frames::{Frame, FrameCodec, GOING_AWAY, INTERNAL_ERROR, NORMAL};
 use super::message::Message;
 use super::settings::WebSocketSettings;
 use crate::io_error::timed_out;
-use crate::net::{Channel, ChannelInfo, CloseReason, buffers};
+use crate::net::{BareSocket, Channel, ChannelInfo, CloseReason, Resumption, buffers};
 use crate::pipeline::internals::{
     Boundary, Encoding, HandlerCall, PipelineState, Put, PutBoundary, Sealed, StageEvent,
     StateOwner, TransportIo, WriteQueue,
@@ -337,6 +337,18 @@ impl<C: Channel + AsyncRead + AsyncWrite + Unpin> TransportIo for WebSocketTrans
     #[inline]
     fn poll_flush_output(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.channel.poll_flush_output(cx)
+    }
+
+    fn bare_socket(&self) -> Option<BareSocket<'_>> {
+        self.channel.as_bare_socket()
+    }
+
+    fn resumption(&self, state: Bytes) -> (Resumption, Vec<u8>) {
+        let codec = self.protocol.codec.borrow();
+        (
+            Resumption::WebSocket(state, codec.window_bits),
+            codec.unfinished_as_frame(),
+        )
     }
 
     /// The server sends its EOF first. It then waits only for a peer that has yet to answer its Close, which

@@ -14,10 +14,11 @@ use std::time::{Duration, Instant};
 use super::service::ConnectionService;
 use super::service::sealed::Servable;
 use super::transport::{HttpState, Settings};
+use crate::bootstrap::MoveNotice;
 use crate::event_loop::clock::after;
 use crate::event_loop::{Cut, cancel, local};
 use crate::io_error::timed_out;
-use crate::net::{BoxChannel, CloseReason, buffers, close_gracefully};
+use crate::net::{BoxChannel, Channel, CloseReason, Resumption, buffers, close_gracefully};
 use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
 use crate::task::{Scope, ShuttingDown, last_moment};
 use crate::time::{self, Sleep};
@@ -27,6 +28,8 @@ pub(super) const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 pub(super) struct Connection {
     pub(super) shared: Arc<HttpState>,
     drain: DrainNotice,
+    /// `None` if the connection cannot move to the next process.
+    move_notice: Option<Box<MoveNotice>>,
     timer: Sleep,
     /// When the connection began to wait for what it waits for now.
     pub(super) since: Instant,
@@ -47,6 +50,8 @@ pub(super) enum Awaited {
 
 impl Connection {
     pub(super) fn new(channel: BoxChannel, settings: Arc<Settings>) -> Self {
+        // The next process calls the handler anew, which would repeat whatever it has read or written before this.
+        let may_move = channel.info().is_untouched() && channel.as_bare_socket().is_some();
         let shared = HttpState::new(channel, settings);
         if let Some(limit) = shared.settings.write_stall_timeout {
             shared.info.set_write_stall_timeout(limit);
@@ -55,6 +60,7 @@ impl Connection {
         Self {
             timer: time::sleep_until(after(since, shared.settings.header_timeout)),
             drain: DrainNotice::NotBegun(crate::shutting_down()),
+            move_notice: may_move.then(|| MoveNotice::of(&shared.info)).flatten(),
             since,
             shared,
         }
@@ -66,10 +72,40 @@ impl Connection {
         let ended = match poll_fn(|cx| self.poll_version(cx)).await {
             Ok(None) => Ok(()),
             Ok(Some(false)) => self.http1(service).await,
-            Ok(Some(true)) => Box::pin(self.http2(service)).await,
+            Ok(Some(true)) => {
+                self.move_notice = None;
+                Box::pin(self.http2(service)).await
+            }
             Err(error) => Err(error),
         };
-        Box::pin(self.close(ended)).await
+        match ended {
+            Ok(()) if self.shared.is_moving.get() => Box::pin(self.move_away()).await,
+            ended => Box::pin(self.close(ended)).await,
+        }
+    }
+
+    /// Whether the connection is to move as soon as it is between two requests.
+    #[inline]
+    pub(super) fn is_due_to_move(&mut self, cx: &Context<'_>) -> bool {
+        let is_draining = self.last_moment().is_some();
+        (self.move_notice.as_mut())
+            .is_some_and(|it| it.is_due(&self.shared.info, cx.waker(), is_draining))
+    }
+
+    async fn move_away(&mut self) -> io::Result<()> {
+        let (channel, unread) = {
+            let mut wire = self.shared.wire();
+            (wire.channel.take(), std::mem::take(&mut wire.unread))
+        };
+        let bare = channel.as_ref().and_then(BoxChannel::as_bare_socket);
+        let (bare, notice) = bare
+            .zip(self.move_notice.take())
+            .expect("only such a connection moves");
+        let (socket, unseen) = bare.detach().await?;
+        drop(channel);
+        let unread = [&unread[..], &unseen].concat();
+        notice.send(socket, self.shared.info.pack(unread, Resumption::Http));
+        Ok(())
     }
 
     /// Reads until the input is, or can no longer become, the HTTP/2 preface, and gives whether it is.
@@ -77,7 +113,11 @@ impl Connection {
     fn poll_version(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<bool>>> {
         loop {
             let was_silent = self.shared.wire().unread.is_empty();
-            let has_more = ready!(self.poll_input(cx, Awaited::RestOfHead))?;
+            let awaited = match was_silent && self.shared.info.attribute::<Resumption>().is_some() {
+                true => Awaited::NextRequest,
+                false => Awaited::RestOfHead,
+            };
+            let has_more = ready!(self.poll_input(cx, awaited))?;
             if was_silent {
                 self.since = time::now();
             }
@@ -92,7 +132,7 @@ impl Connection {
         }
     }
 
-    /// Reads while hyper does not. Gives false at EOF, and if the connection is to close in order.
+    /// Reads while hyper does not. Gives false at EOF, and if the connection is to move or to close in order.
     pub(super) fn poll_input(
         &mut self,
         cx: &mut Context<'_>,
@@ -102,6 +142,10 @@ impl Connection {
             return Poll::Ready(Ok(len > 0));
         }
         self.look_for_drain(cx);
+        if self.is_due_to_move(cx) {
+            self.shared.is_moving.set(true);
+            return Poll::Ready(Ok(false));
+        }
         self.poll_client_timeout(cx, awaited).map_ok(|()| false)
     }
 
@@ -112,9 +156,11 @@ impl Connection {
             if Pin::new(shutting_down).poll(cx).is_pending() {
                 return None;
             }
-            self.shared.info.note_closing(CloseReason::Shutdown);
-            self.shared.is_last.set(true);
             self.drain = DrainNotice::Begun(last_moment());
+            self.shared.is_last.set(true);
+            if !self.is_due_to_move(cx) {
+                self.shared.info.note_closing(CloseReason::Shutdown);
+            }
         }
         self.last_moment()
     }
@@ -187,7 +233,12 @@ impl Connection {
 
     /// Delivers what hyper has written, and ends the connection as `ended` calls for.
     async fn close(&mut self, ended: io::Result<()>) -> io::Result<()> {
+        // A restart would wait for it.
+        self.move_notice = None;
         let shared = &*self.shared;
+        if self.last_moment().is_some() {
+            shared.info.note_closing(CloseReason::Shutdown);
+        }
         if shared.may_upgrade.get() {
             let _guard = ReleaseIfCut(shared, Scope::current());
             poll_fn(|cx| shared.poll_released(cx)).await;

@@ -141,6 +141,9 @@ impl Connection {
                 .map_ok(|()| false),
             Http1Wait::Client(Awaited::NextRequest) if !is_busy => Poll::Ready(Ok(true)),
             Http1Wait::Client(Awaited::NextRequest) => {
+                if self.is_due_to_move(cx) {
+                    return Poll::Ready(Ok(true));
+                }
                 let deadline = self
                     .client_deadline(Awaited::NextRequest)
                     .min(self.since + QUIET);

@@ -62,6 +62,8 @@ pub(super) struct HttpState {
     pub(super) has_served: Flag,
     /// The next HTTP/1 response is to say that the connection closes.
     pub(super) is_last: Flag,
+    /// The connection has stopped between two requests, to move to the next process.
+    pub(super) is_moving: Flag,
     /// The HTTP/1 request in hand offers an upgrade, so the transport may pass to a task of the user's.
     pub(super) may_upgrade: Flag,
     /// The service has accepted an HTTP/2 tunnel or a gRPC call, in which the client may be silent.
@@ -120,6 +122,7 @@ impl HttpState {
             has_read_body: Flag::default(),
             has_served: Flag::default(),
             is_last: Flag::default(),
+            is_moving: Flag::default(),
             may_upgrade: Flag::default(),
             has_quiet_streams: Flag::default(),
         })

@@ -24,7 +24,7 @@ use crate::pipeline::state::shared::{HandlerCall, StateOwner};
 pub(super) struct PipelineIo<T> {
     pub(super) state: StateOwner,
     pub(super) transport: T,
-    pub(super) shutdown: LatchWait,
+    pub(super) shutdown: Option<LatchWait>,
 }
 
 impl<T: TransportIo> PipelineIo<T> {
@@ -62,7 +62,7 @@ impl<T: TransportIo> PipelineIo<T> {
     #[inline(always)]
     pub(super) fn pump(&mut self, cx: &mut Context<'_>, stages: &dyn PutBoundary) {
         self.state.note_driver_runs();
-        if self.shutdown.poll_set(cx.waker()).is_ready() {
+        if (self.shutdown.as_mut()).is_some_and(|it| it.poll_set(cx.waker()).is_ready()) {
             self.state.end_input(CloseReason::Shutdown);
         }
         self.state.collect_mail(cx.waker());
@@ -111,6 +111,7 @@ impl<T: TransportIo> PipelineIo<T> {
                 state.write_all_mail();
                 match state.life().exit {
                     Exit::Reset => state.flush_stages(stages),
+                    _ if state.is_moving() => state.flush_stages(stages),
                     _ => state.close_stages(stages),
                 }
             }

@@ -4,5 +4,6 @@ pub(super) mod datagrams;
 mod dispatch;
 mod io;
 pub(super) mod messages;
+pub(super) mod moving;
 pub(super) mod run;
 pub(super) mod transport;

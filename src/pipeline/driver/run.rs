@@ -55,7 +55,7 @@ where
     pub(crate) fn new(
         state: StateOwner,
         transport: T,
-        shutdown: LatchWait,
+        shutdown: Option<LatchWait>,
         stages: S,
         closure: F,
     ) -> Self {
@@ -289,6 +289,7 @@ where
 
 fn ending(state: &PipelineState) -> Ending {
     match state.info.close_reason() {
+        _ if state.is_moving() => Ending::Move,
         _ if state.life().exit == Exit::Switch => Ending::Switch,
         Some(CloseReason::Shutdown) => Ending::Shutdown,
         Some(CloseReason::MaxAge) => Ending::MaxAge,

@@ -4,11 +4,11 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use futures_io::{AsyncRead, AsyncWrite};
 
 use crate::codec::WriteBuf;
-use crate::net::{Channel, buffers};
+use crate::net::{BareSocket, Channel, Resumption, buffers};
 use crate::pipeline::state::queue::QueuedFile;
 use crate::pipeline::state::shared::PipelineState;
 
@@ -39,6 +39,16 @@ pub trait TransportIo: Unpin {
     ) -> Poll<io::Result<usize>>;
     fn poll_flush_output(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
     fn poll_end_output(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
+
+    /// The socket, if the connection can move to another process.
+    fn bare_socket(&self) -> Option<BareSocket<'_>> {
+        None
+    }
+
+    /// How to resume there with the handler's `state`, and the input that only this transport still has.
+    fn resumption(&self, state: Bytes) -> (Resumption, Vec<u8>) {
+        (Resumption::Pipeline(state), Vec::new())
+    }
 }
 
 impl<T: Channel + AsyncRead + AsyncWrite + Unpin> TransportIo for T {
@@ -87,6 +97,10 @@ impl<T: Channel + AsyncRead + AsyncWrite + Unpin> TransportIo for T {
 
     fn poll_end_output(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(self).poll_close(cx)
+    }
+
+    fn bare_socket(&self) -> Option<BareSocket<'_>> {
+        self.as_bare_socket()
     }
 }
 

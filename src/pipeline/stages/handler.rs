@@ -217,4 +217,6 @@ pub enum Ending {
     BadInput,
     /// The channel has reached its [maximum age](crate::pipeline::Pipeline::max_age).
     MaxAge,
+    /// The connection is about to [move](crate::pipeline::Pipeline::run_movable) to the next process, so this is no goodbye.
+    Move,
 }

@@ -15,7 +15,7 @@ use std::{io, mem, thread};
 
 use super::deadlines::Deadlines;
 use super::events::EventQueue;
-use super::life::{Life, LifeEvent, Phase};
+use super::life::{Exit, Life, LifeEvent, Phase};
 use super::queue::WriteQueue;
 use crate::event_loop::Latch;
 use crate::net::{ChannelInfo, CloseReason};
@@ -325,6 +325,10 @@ impl PipelineState {
             self.info.note_closing(reason);
             self.note(LifeEvent::Reach(Phase::Finishing));
         }
+    }
+
+    pub(crate) fn is_moving(&self) -> bool {
+        self.life().exit == Exit::Switch && self.info.close_reason() == Some(CloseReason::Moved)
     }
 
     /// Takes no more writes, sends what is queued, and ends in good order.

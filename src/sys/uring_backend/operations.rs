@@ -96,6 +96,21 @@ impl<K: MioStream> UringStream<'_, K> {
         unless_reset(stream, read?)
     }
 
+    /// It leaves no waker, since a cancellation ends at the ring's next exchange or soon after.
+    pub(crate) fn poll_return_input(&self, unread: &mut Vec<u8>) -> Poll<io::Result<()>> {
+        self.locked(|stream| {
+            if !stream.stop_receiving() {
+                return Poll::Pending;
+            }
+            while let Some(input) = stream.input()? {
+                let count = input.len();
+                unread.extend_from_slice(input);
+                stream.consume(count);
+            }
+            Poll::Ready(Ok(()))
+        })
+    }
+
     pub(crate) fn take_directly(
         &self,
         take: impl FnOnce() -> io::Result<usize>,

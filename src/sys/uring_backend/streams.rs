@@ -64,6 +64,8 @@ enum InputMode {
     Armed,
     /// The receive has taken as much as one may, and the next exchange begins another.
     ToRenew,
+    /// The next exchange cancels the receive.
+    ToCancel,
     Cancelling,
 }
 
@@ -188,6 +190,11 @@ impl Streams {
                 let id = receive_id(token, slot.serial);
                 requests.push(Request::Receive { id, socket });
             }
+            if slot.input == InputMode::ToCancel {
+                slot.input = InputMode::Cancelling;
+                let id = receive_id(token, slot.serial);
+                requests.push(Request::Cancel { id });
+            }
             if let Some(buffers) = &mut slot.buffers
                 && !buffers.output.is_empty()
             {
@@ -265,7 +272,7 @@ impl Streams {
             (false, true) => {}
             (false, false) => {
                 if std::mem::replace(&mut stream.slot.input, InputMode::Cancelling)
-                    == InputMode::Armed
+                    != InputMode::Cancelling
                 {
                     self.cancels.push(cancel);
                 }
@@ -294,10 +301,7 @@ fn receive_id(token: usize, serial: u32) -> u64 {
 
 impl Slot {
     fn is_receiving(&self) -> bool {
-        matches!(
-            self.input,
-            InputMode::Armed | InputMode::ToRenew | InputMode::Cancelling
-        )
+        !matches!(self.input, InputMode::Direct | InputMode::ToArm)
     }
 
     /// Whether a new slot would do as well.
@@ -368,6 +372,21 @@ impl Buffered<'_> {
             self.release_buffers();
         }
         is_empty && self.slot.is_receiving()
+    }
+
+    /// For a stream that is about to be detached. Returns whether no receive is under way any more.
+    pub(super) fn stop_receiving(&mut self) -> bool {
+        match self.slot.input {
+            InputMode::Direct | InputMode::ToArm | InputMode::ToRenew => {
+                self.slot.input = InputMode::Direct
+            }
+            InputMode::Armed => {
+                self.slot.input = InputMode::ToCancel;
+                self.list();
+            }
+            InputMode::ToCancel | InputMode::Cancelling => {}
+        }
+        !self.slot.is_receiving()
     }
 
     /// Learns from a direct read, of `count` bytes or none, whether a receive would pay.

@@ -1,0 +1,165 @@
+//! What a restart shares with the process's connections: when each is to move, and where to.
+//!
+//! A connection is not served from when it stops here until it has resumed there. If all stopped at once, each
+//! would wait for all. So they are dealt over many turns, and one turn ends before the next begins.
+
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::task::Waker;
+
+use socket2::Socket;
+
+use super::records::Parcel;
+use crate::bootstrap::state::ServerState;
+use crate::event_loop::{Latch, LatchWait};
+use crate::net::{ChannelInfo, Luggage};
+use crate::sync::lock;
+use crate::task::Scope;
+
+pub(super) const TURNS: usize = 128;
+
+/// `None` unless the process may restart, or has been started by a restart.
+static MOVES: Mutex<Option<Moves>> = Mutex::new(None);
+/// It spares the connections of other processes that lock.
+static MAY_RESTART: std::sync::OnceLock<()> = std::sync::OnceLock::new();
+
+#[derive(Default)]
+struct Moves {
+    servers: Vec<Weak<ServerState>>,
+    turns: Vec<Arc<Latch>>,
+    /// While the next process takes connections: its servers, and the way there.
+    outlet: Option<(Vec<String>, mpsc::Sender<Parcel>)>,
+}
+
+fn with_moves<T>(code: impl FnOnce(&mut Moves) -> Option<T>) -> Option<T> {
+    code(lock(&MOVES).as_mut()?)
+}
+
+/// Has later servers be known by their addresses. If the process `may_restart`, their connections take a turn.
+pub(super) fn enable(may_restart: bool) {
+    let turns = &mut *lock(&MOVES);
+    let turns = &mut turns.get_or_insert_default().turns;
+    if may_restart {
+        turns.resize_with(TURNS, Arc::default);
+        let _ = MAY_RESTART.set(());
+    }
+}
+
+pub(in crate::bootstrap) fn note_server(server: &Arc<ServerState>) {
+    if !crate::sys::is_simulated() {
+        with_moves(|moves| {
+            moves.servers.retain(|known| known.strong_count() > 0);
+            moves.servers.push(Arc::downgrade(server));
+            Some(())
+        });
+    }
+}
+
+pub(super) fn servers() -> Vec<Arc<ServerState>> {
+    with_moves(|moves| Some(moves.servers.iter().filter_map(Weak::upgrade).collect()))
+        .unwrap_or_default()
+}
+
+pub(super) fn set_outlet(outlet: Option<(Vec<String>, mpsc::Sender<Parcel>)>) {
+    with_moves(|moves| std::mem::replace(&mut moves.outlet, outlet));
+}
+
+/// Tells the connections of one turn to move. Each holds the latch until it has, or has ended.
+pub(super) fn tell(turn: usize) -> Arc<Latch> {
+    let latch = with_moves(|moves| moves.turns.get_mut(turn).map(std::mem::take));
+    let latch = latch.unwrap_or_default();
+    latch.set();
+    latch
+}
+
+/// Sends `parcel` to the next process. With none to take it, it is served here.
+pub(super) fn pass_on(parcel: Parcel) {
+    let mut parcel = Some(parcel);
+    with_moves(|moves| {
+        let (servers, outlet) = moves.outlet.as_ref()?;
+        let refused = outlet.send(parcel.take_if(|it| servers.contains(&it.server))?);
+        parcel = refused.err().map(|error| error.0);
+        Some(())
+    });
+    serve_here(parcel);
+}
+
+pub(super) fn serve_here(parcels: impl IntoIterator<Item = Parcel>) {
+    let mut known = None;
+    for Parcel {
+        server: address,
+        socket,
+        luggage,
+    } in parcels
+    {
+        let mut newest_first = known.get_or_insert_with(servers).iter().rev();
+        let adopted = match newest_first.find(|server| server.address == address) {
+            Some(server) => server.adopt(socket, luggage),
+            None => Err(std::io::Error::other("its server has gone")),
+        };
+        if let Err(error) = adopted {
+            log!(
+                warn,
+                "a connection on {address} is closed in mid-move: {error}"
+            );
+        }
+    }
+}
+
+/// Tells one connection when to move, and takes it when it has stopped.
+pub(crate) struct MoveNotice {
+    server: Arc<ServerState>,
+    turn: LatchWait,
+}
+
+impl MoveNotice {
+    /// There is one if the process may restart, and the running task serves `connection` for a server.
+    pub(crate) fn of(connection: &ChannelInfo) -> Option<Box<Self>> {
+        MAY_RESTART.get().filter(|_| connection.was_accepted())?;
+        let scope = Scope::current()?;
+        let is_ours =
+            |server: &Arc<ServerState>| Arc::ptr_eq(&server.scope.members, &scope.members);
+        Some(Box::new(Self {
+            server: servers().into_iter().find(is_ours)?,
+            turn: next_turn(connection)?,
+        }))
+    }
+
+    /// Whether the connection is to move now. Otherwise `waker` is woken at its turn. One that has missed its
+    /// turn can still move when it `is_draining`.
+    #[inline]
+    pub(crate) fn is_due(
+        &mut self,
+        connection: &ChannelInfo,
+        waker: &Waker,
+        is_draining: bool,
+    ) -> bool {
+        (is_draining || self.turn.poll_set(waker).is_ready()) && self.is_wanted(connection, waker)
+    }
+
+    #[cold]
+    fn is_wanted(&mut self, connection: &ChannelInfo, waker: &Waker) -> bool {
+        loop {
+            let wants =
+                |moves: &mut Moves| Some(moves.outlet.as_ref()?.0.contains(&self.server.address));
+            if with_moves(wants) == Some(true) {
+                return true;
+            } else if self.turn.poll_set(waker).is_pending() {
+                return false;
+            }
+            // That restart has failed, or has no use for this server.
+            self.turn = next_turn(connection).expect("the turns stay for good");
+        }
+    }
+
+    pub(crate) fn send(self, socket: Socket, luggage: Luggage) {
+        pass_on(Parcel {
+            server: self.server.address.clone(),
+            socket,
+            luggage,
+        });
+    }
+}
+
+fn next_turn(connection: &ChannelInfo) -> Option<LatchWait> {
+    with_moves(|moves| Some(moves.turns.get(connection.id().place_among(TURNS))?.wait()))
+}

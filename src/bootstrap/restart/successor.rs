@@ -1,0 +1,271 @@
+//! The old process's side of a restart. It has a thread of its own, on which the link's calls may block.
+
+use std::io::{self, ErrorKind};
+use std::process::Child;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures_channel::oneshot;
+
+use super::moves::{self, TURNS};
+use super::records::{self, Parcel, VERSION, text};
+use crate::event_loop::Latch;
+use crate::event_loop::clock::after;
+use crate::io_error::timed_out;
+use crate::sync::lock;
+use crate::sys::handover::{self, MOST_SOCKETS, ProcessLink, Program};
+use crate::sys::{self, bindings};
+
+/// How long a turn waits for a connection that is busy. That one moves when it is done.
+const TURN_PATIENCE: Duration = Duration::from_millis(20);
+/// How long the new process has to answer for a batch of connections, which wait meanwhile.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+/// No event tells that a turn is over, or that a process has ended.
+const LOOK_PERIOD: Duration = Duration::from_millis(1);
+
+/// The process that is to replace this one.
+pub(super) struct Successor {
+    child: Mutex<Child>,
+    link: ProcessLink,
+    timeout: Duration,
+    /// Whether it has been told to accept, and so may have connections. It changes under the child's lock.
+    is_serving: AtomicBool,
+    is_dismissed: AtomicBool,
+    pub(super) moved: AtomicU64,
+    /// Set when the thread has nothing more to do.
+    pub(super) has_finished: Arc<Latch>,
+}
+
+/// What the new process has said of its set-up.
+#[derive(Default)]
+struct Readiness {
+    listeners: Vec<String>,
+    servers: Vec<String>,
+}
+
+impl Successor {
+    /// The receiver tells whether this process is to drain, or else why it serves on.
+    pub(super) fn start(
+        program: &Program,
+        timeout: Duration,
+    ) -> io::Result<(Arc<Self>, oneshot::Receiver<io::Result<()>>)> {
+        let (link, child) = ProcessLink::start(program)?;
+        let successor = Arc::new(Self {
+            child: Mutex::new(child),
+            link,
+            timeout,
+            is_serving: false.into(),
+            is_dismissed: false.into(),
+            moved: 0.into(),
+            has_finished: Arc::default(),
+        });
+        let ((report, outcome), this) = (oneshot::channel(), successor.clone());
+        let started = sys::thread::spawn("successor", move || {
+            this.hand_over(report);
+            this.has_finished.set();
+        });
+        started.inspect_err(|_| successor.kill())?;
+        Ok((successor, outcome))
+    }
+
+    pub(super) fn id(&self) -> u32 {
+        lock(&self.child).id()
+    }
+
+    /// Stops it, since this process has been told to stop. It drains if it has connections.
+    pub(super) fn dismiss(&self) {
+        let mut child = lock(&self.child);
+        self.is_dismissed.store(true, SeqCst);
+        moves::set_outlet(None);
+        if !self.is_serving.load(SeqCst) {
+            let _ = child.kill();
+            self.link.close();
+        } else if let Ok(None) = child.try_wait() {
+            handover::terminate(&child);
+        }
+    }
+
+    fn hand_over(&self, report: oneshot::Sender<io::Result<()>>) {
+        let (outlet, parcels) = mpsc::channel();
+        let handed = self.wait_until_ready().and_then(|ready| {
+            self.let_it_serve(ready.servers, outlet)?;
+            self.move_in_turns(&parcels)?;
+            Ok(ready.listeners)
+        });
+        let last = match handed {
+            Ok(listeners) if !self.is_dismissed.load(SeqCst) => {
+                let open = bindings::open().into_iter();
+                (open.filter(|it| listeners.contains(&it.name())))
+                    .for_each(|it| it.set_anothers(true));
+                let _ = report.send(Ok(()));
+                // It ends once `run` has closed the outlet.
+                parcels
+                    .iter()
+                    .try_for_each(|first| self.send_with(first, &parcels))
+            }
+            failed => {
+                moves::set_outlet(None);
+                moves::serve_here(parcels.try_iter());
+                let _ = report.send(Err(self.end(failed.err())));
+                Ok(())
+            }
+        };
+        if let Err(error) = last {
+            log!(
+                warn,
+                "process {} takes no more connections: {error}",
+                self.id()
+            );
+            moves::set_outlet(None);
+            moves::serve_here(parcels);
+        }
+        self.link.close();
+    }
+
+    fn wait_until_ready(&self) -> io::Result<Readiness> {
+        let (deadline, mut ready) = (after(Instant::now(), self.timeout), Readiness::default());
+        self.link.set_timeout(self.timeout)?;
+        self.link
+            .send(&[b"input"], &[&handover::standard_input()?])?;
+        for bound in bindings::open() {
+            let file: &[u8] = if bound.has_file() { b"file" } else { b"" };
+            if let Some(socket) = &bound.socket {
+                (self.link).send(&[b"listener", bound.asked.as_bytes(), file], &[socket])?;
+            }
+        }
+        self.link.send(&[b"end"], &[])?;
+        loop {
+            (self.link).set_timeout(deadline.saturating_duration_since(Instant::now()))?;
+            match self.link.receive()?.fields()?[..] {
+                [b"keeps", name, ..] => ready.listeners.push(text(name)),
+                [b"serves", address, ..] => ready.servers.push(text(address)),
+                [b"ready", ref versions @ ..] => {
+                    if !versions.contains(&VERSION) {
+                        log!(
+                            warn,
+                            "the new process cannot read this release's connections, so they drain"
+                        );
+                        ready.servers.clear();
+                    }
+                    return Ok(ready);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn let_it_serve(&self, servers: Vec<String>, outlet: mpsc::Sender<Parcel>) -> io::Result<()> {
+        self.link.set_timeout(self.timeout.min(ANSWER_TIMEOUT))?;
+        let child = lock(&self.child);
+        if self.is_dismissed.load(SeqCst) {
+            return Err(ErrorKind::Interrupted.into());
+        }
+        self.is_serving.store(true, SeqCst);
+        moves::set_outlet(Some((servers, outlet)));
+        drop(child);
+        self.link.send(&[b"go"], &[])
+    }
+
+    fn move_in_turns(&self, parcels: &Receiver<Parcel>) -> io::Result<()> {
+        for turn in 0..TURNS {
+            let (told, mut heard_at) = (moves::tell(turn), Instant::now());
+            loop {
+                let is_over = Arc::strong_count(&told) == 1 || heard_at.elapsed() > TURN_PATIENCE;
+                match parcels.recv_timeout(LOOK_PERIOD * u32::from(!is_over)) {
+                    Ok(first) => self.send_with(first, parcels)?,
+                    Err(mpsc::RecvTimeoutError::Timeout) if !is_over => continue,
+                    Err(_) => break,
+                }
+                heard_at = Instant::now();
+            }
+        }
+        // Its answer shows that it has outlived the moves.
+        self.send(Vec::new())
+    }
+
+    fn send_with(&self, first: Parcel, others: &Receiver<Parcel>) -> io::Result<()> {
+        let batch = [first].into_iter().chain(others.try_iter());
+        self.send(batch.take(MOST_SOCKETS).collect())
+    }
+
+    /// A batch that the new process does not take is served here again.
+    fn send(&self, batch: Vec<Parcel>) -> io::Result<()> {
+        let packed = records::pack(&batch);
+        let fields = [&b"connections"[..], VERSION].into_iter();
+        let fields = Vec::from_iter(fields.chain(packed.iter().map(Vec::as_slice)));
+        let sockets = Vec::from_iter(batch.iter().map(|parcel| &parcel.socket));
+        let answer = self
+            .link
+            .send(&fields, &sockets)
+            .and_then(|()| self.answer());
+        let is_taken = match &answer {
+            Ok(is_taken) => *is_taken,
+            // It hangs, and could still wake up and take them.
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.kill();
+                self.answer().unwrap_or(false)
+            }
+            Err(_) => false,
+        };
+        if is_taken {
+            self.moved.fetch_add(batch.len() as u64, SeqCst);
+        } else if !batch.is_empty() {
+            log!(
+                warn,
+                "process {} has not taken {} connections, and gets no more",
+                self.id(),
+                batch.len()
+            );
+            moves::set_outlet(None);
+            moves::serve_here(batch);
+        }
+        answer.map(drop)
+    }
+
+    fn answer(&self) -> io::Result<bool> {
+        loop {
+            match self.link.receive()?.fields()?[..] {
+                [b"taken", ..] => return Ok(true),
+                [b"refused", ..] => return Ok(false),
+                _ => {}
+            }
+        }
+    }
+
+    fn kill(&self) {
+        let mut child = lock(&self.child);
+        let _ = child.kill();
+        let _ = child.wait();
+        self.link.close();
+    }
+
+    /// Sees the process out, and says what went wrong. One that has closed its link is on its way, and
+    /// may be draining.
+    fn end(&self, cause: Option<io::Error>) -> io::Error {
+        let (id, deadline) = (self.id(), after(Instant::now(), self.timeout));
+        let is_hung = cause
+            .as_ref()
+            .is_some_and(|it| it.kind() == ErrorKind::WouldBlock);
+        while !is_hung && Instant::now() < deadline {
+            if let Ok(Some(status)) = lock(&self.child).try_wait() {
+                return io::Error::other(format!("process {id} has ended, with {status}"));
+            }
+            std::thread::sleep(10 * LOOK_PERIOD);
+        }
+        self.kill();
+        match cause {
+            Some(cause) if !is_hung => {
+                io::Error::other(format!("process {id} has been killed: {cause}"))
+            }
+            _ if self.is_serving.load(SeqCst) => timed_out(format!(
+                "process {id} has stopped answering, and has been killed"
+            )),
+            _ => timed_out(format!(
+                "process {id} was not ready within {:?}, and has been killed",
+                self.timeout
+            )),
+        }
+    }
+}
