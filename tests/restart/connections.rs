@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::io::{BufReader, ErrorKind, IoSlice, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
@@ -211,8 +212,8 @@ fn clients_that_send_all_the_while_lose_no_line() {
 fn a_recorded_handover_is_taken_over() {
     const MAGIC: &[u8] = b"loopgroup handover\n";
     const INPUT: &[u8] = b"\x0d\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0input";
-    const LISTENER: &[u8] = b"\x36\0\0\0\0\0\0\0\x08\0\0\0\0\0\0\0listener\
-        \x12\0\0\0\0\0\0\0stream file socket\x04\0\0\0\0\0\0\0file";
+    const LISTENER: &[u8] = b"\x32\0\0\0\0\0\0\0\x08\0\0\0\0\0\0\0listener\
+        \x12\0\0\0\0\0\0\0stream 127.0.0.1:0\0\0\0\0\0\0\0\0";
     const END: &[u8] = b"\x0b\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0end";
     const SERVES: &[u8] = b"\x1c\0\0\0\0\0\0\0\x06\0\0\0\0\0\0\0serves\x06\0\0\0\0\0\0\0socket";
     const READY: &[u8] = b"\x05\0\0\0\0\0\0\0ready\x01\0\0\0\0\0\0\x001";
@@ -224,7 +225,8 @@ fn a_recorded_handover_is_taken_over() {
     const TAKEN: &[u8] = b"\x0d\0\0\0\0\0\0\0\x05\0\0\0\0\0\0\0taken";
     const REFUSED: &[u8] = b"\x0f\0\0\0\0\0\0\0\x07\0\0\0\0\0\0\0refused";
 
-    let listener = UnixListener::bind(Service::folder().join("socket")).unwrap();
+    Service::folder();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (link, theirs) = UnixStream::pair().unwrap();
     link.set_read_timeout(Some(PATIENCE)).unwrap();
     let send = |bytes: &[u8], socket: &dyn AsFd| {
@@ -272,5 +274,6 @@ fn a_recorded_handover_is_taken_over() {
         client.try_answer().unwrap(),
         (service.pid, 42, "half a line".into())
     );
-    assert_eq!(service.unix_client().ask(), (service.pid, 1));
+    assert_eq!(service.addresses[0], listener.local_addr().unwrap());
+    assert_eq!(service.client(0).ask(), (service.pid, 1));
 }
