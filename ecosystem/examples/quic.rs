@@ -5,15 +5,22 @@
 
 use std::error::Error;
 use std::net::UdpSocket;
+use std::pin::pin;
 use std::sync::Arc;
 use std::{env, io};
 
 use futures::StreamExt;
-use loopgroup::EventLoopGroup;
+use futures::future::{Either, select};
+use futures::stream::FuturesUnordered;
 use loopgroup::interop::quinn011;
 use loopgroup::interop::rustls023::{Acceptor, rustls};
+use loopgroup::task::spawn_local;
+use loopgroup::{EventLoopGroup, State};
 use quinn::crypto::rustls::QuicServerConfig;
-use quinn::{Endpoint, EndpointConfig, Incoming, RecvStream, SendStream, ServerConfig};
+use quinn::{Endpoint, EndpointConfig, Incoming, RecvStream, SendStream, ServerConfig, VarInt};
+
+/// The error code of a stream or a connection that has been given up.
+const CUT: VarInt = VarInt::from_u32(1);
 
 fn main() -> Result<(), Box<dyn Error>> {
     let argument = |index, default: &str| env::args().nth(index).unwrap_or_else(|| default.into());
@@ -39,30 +46,67 @@ fn main() -> Result<(), Box<dyn Error>> {
         )?;
         let stop = loopgroup::signal::shutdown()?;
         println!("listening on {}", endpoint.local_addr()?);
-        let arrivals = futures::stream::unfold((), async |()| Some((endpoint.accept().await?, ())));
-        arrivals
-            .take_until(stop)
-            .for_each(async |incoming| drop(workers.spawn(serve(incoming))))
-            .await;
+        // This goes on during the drain, so that a new client is refused and need not time out.
+        let (accepting, spawner) = (endpoint.clone(), workers.clone());
+        spawn_local(async move {
+            while let Some(incoming) = accepting.accept().await {
+                match spawner.state() >= State::ShuttingDown {
+                    true => incoming.refuse(),
+                    false => drop(spawner.spawn(serve(incoming))),
+                }
+            }
+        });
 
-        endpoint.close(0u8.into(), b"shutting down");
+        stop.await;
+        let drain = workers.shutdown_gracefully();
+        println!("draining");
+        let report = drain.await;
+        endpoint.close(CUT, b"the shutdown has timed out");
         endpoint.wait_idle().await;
-        workers.shutdown_gracefully().await;
-        Ok(())
+        report.is_clean().then_some(()).ok_or(report.into())
     })
 }
 
+/// At a shutdown it closes the connection once no stream is open.
 async fn serve(incoming: Incoming) -> io::Result<()> {
     let connection = incoming.await?;
+    let (mut streams, mut shutting_down) = (FuturesUnordered::new(), loopgroup::shutting_down());
     loop {
-        let (send, receive) = connection.accept_bi().await?;
-        loopgroup::task::spawn_local(echo(send, receive));
+        if streams.is_empty() {
+            let (accept, stop) = (pin!(connection.accept_bi()), &mut shutting_down);
+            let Either::Left((stream, _)) = select(accept, stop).await else {
+                connection.close(0u8.into(), b"shutting down");
+                return Ok(());
+            };
+            streams.push(echo(stream?));
+        }
+        let arrived = match select(pin!(connection.accept_bi()), streams.next()).await {
+            Either::Left((stream, _)) => Some(stream?),
+            Either::Right(_) => None,
+        };
+        streams.extend(arrived.map(echo));
+        if shutting_down.has_begun() {
+            connection.set_max_concurrent_bi_streams(0u8.into());
+        }
     }
 }
 
-async fn echo(mut send: SendStream, mut receive: RecvStream) -> io::Result<()> {
+/// Ends when the peer has the last byte.
+async fn echo((send, mut receive): (SendStream, RecvStream)) -> io::Result<()> {
+    let mut reply = ResetIfDropped(send);
     while let Some(chunk) = receive.read_chunk(usize::MAX, true).await? {
-        send.write_chunk(chunk.bytes).await?;
+        reply.0.write_chunk(chunk.bytes).await?;
     }
-    Ok(send.finish()?)
+    reply.0.finish()?;
+    reply.0.stopped().await?;
+    Ok(())
+}
+
+/// quinn finishes a stream that is dropped, so a reply that was cut would look whole.
+struct ResetIfDropped(SendStream);
+
+impl Drop for ResetIfDropped {
+    fn drop(&mut self) {
+        let _ = self.0.reset(CUT);
+    }
 }

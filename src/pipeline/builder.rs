@@ -582,6 +582,7 @@ impl<T: PipelineTransport, S: Stages> Pipeline<T, S> {
         let until_moved = Box::pin(UntilMoved {
             state: Rc::clone(&self.state),
             notice: (self.transport.bare_socket()).and_then(|_| MoveNotice::of(&self.state.info)),
+            packs_half_frames: self.transport.packs_half_frames(),
             shutdown: self.take_shutdown(),
             driver: self.drive(closure, Ok),
         });

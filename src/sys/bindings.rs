@@ -14,7 +14,7 @@ use crate::sync::lock;
 #[cfg(unix)]
 use super::socket_file::SocketFile;
 #[cfg(windows)]
-type SocketFile = ();
+use std::convert::Infallible as SocketFile;
 
 static BINDINGS: LazyLock<Mutex<Bindings>> = LazyLock::new(|| {
     let activated = handover::activated_sockets().into_iter();

@@ -241,7 +241,9 @@ impl Default for CpuSpan {
 
 impl CpuClock {
     pub(crate) fn start_on_this_thread(&self) {
-        if_simulated!(_ => ());
+        if super::is_simulated() {
+            return;
+        }
         cfg_select! {
             // What `pthread_getcpuclockid` gives: the kernel's encoding of a thread's scheduler clock.
             target_os = "linux" => { let clock = !rustix::thread::gettid().as_raw_pid() << 3 | 6; }

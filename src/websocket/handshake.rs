@@ -145,7 +145,7 @@ impl WebSocket {
     /// # Errors
     ///
     /// Fails with `InvalidInput` unless `url` is a `ws` or `wss` one with no password, with `ConnectionRefused`
-    /// and the status if the server does not switch protocols, with `InvalidData` if its response breaks the
+    /// and a [`HandshakeRefused`] if the server does not switch protocols, with `InvalidData` if its response breaks the
     /// protocol, and with `TimedOut`. Its panics and cancel safety are those of [`accept`](Self::accept).
     pub fn connect<C>(
         &self,
@@ -172,11 +172,10 @@ impl WebSocket {
             let (channel, input) = channel.into_parts();
             let response = parse_response(&input[..len]).map_err(bad)?;
             if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-                let problem = format!(
-                    "the server has refused the WebSocket: {}",
-                    response.status()
-                );
-                return Err(io::Error::new(ErrorKind::ConnectionRefused, problem));
+                return Err(io::Error::new(
+                    ErrorKind::ConnectionRefused,
+                    HandshakeRefused(response),
+                ));
             }
             let window_bits = settings
                 .check_response(response.headers(), &key)
@@ -330,6 +329,30 @@ impl WebSocket {
         }
     }
 }
+
+/// A server's answer that is no WebSocket, such as a 401. `io::Error::downcast` finds it in the error of
+/// [`WebSocket::connect`].
+#[derive(Debug)]
+pub struct HandshakeRefused(Response<()>);
+
+impl HandshakeRefused {
+    /// The answer's status and headers.
+    pub fn response(&self) -> &Response<()> {
+        &self.0
+    }
+}
+
+impl std::fmt::Display for HandshakeRefused {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "the server has refused the WebSocket: {}",
+            self.0.status()
+        )
+    }
+}
+
+impl std::error::Error for HandshakeRefused {}
 
 /// The window of its compressor, if `channel` is a WebSocket that has moved here.
 fn moved_window(channel: &impl Channel) -> Option<u8> {

@@ -22,7 +22,8 @@
 //!   hangs up between messages has none, and is no error. A Close waits its turn too, so while a handler waits,
 //!   [`closing`](crate::pipeline::Context::closing) resolves only if the peer also hangs up.
 //! - **This side's Close** is sent whenever the pipeline ends in good order, and the peer then has a second to
-//!   close too. Write a [`Message::Close`] to choose its code. Output that is given up ends in a reset instead.
+//!   close too. Its answer is not kept. To choose the code, pass a [`Message::Close`] to `write_and_close`, which does
+//!   not wait for a peer that has stopped reading. Output that is given up ends in a reset instead.
 //!
 //! | The pipeline ends | Code |
 //! | --- | --- |
@@ -40,9 +41,9 @@ mod message;
 mod settings;
 mod stage;
 
-pub use handshake::Handshake;
 #[cfg(feature = "hyper")]
 pub(crate) use handshake::refusing;
+pub use handshake::{Handshake, HandshakeRefused};
 pub use message::{Close, Message};
 pub use settings::WebSocket;
 pub use stage::{WebSocketPipeline, WebSocketStage, WebSocketTransport};

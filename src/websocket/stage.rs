@@ -52,6 +52,7 @@ pub(super) fn open<C: Channel>(
         has_closed: Cell::new(false),
         has_input_ended: Cell::new(false),
         is_lingering: Cell::new(false),
+        most_linger_millis: Cell::new(u16::MAX),
     });
     let transport = WebSocketTransport {
         channel,
@@ -75,6 +76,7 @@ struct WebSocketState {
     /// Whether the peer's Close or its EOF has come.
     has_input_ended: Cell<bool>,
     is_lingering: Cell<bool>,
+    most_linger_millis: Cell<u16>,
 }
 
 impl WebSocketState {
@@ -146,6 +148,10 @@ impl Put<Message> for WebSocketState {
 }
 
 impl PutBoundary for WebSocketState {
+    fn takes_files(&self) -> bool {
+        false
+    }
+
     fn put_boundary(
         &self,
         at: Boundary,
@@ -257,7 +263,7 @@ impl<C: Channel + AsyncRead + AsyncWrite + Unpin> WebSocketTransport<C> {
             self.timer.reset(time::now() + protocol.tick());
             protocol.silent_ticks.update(|ticks| ticks + 1);
             match protocol.silent_ticks.get() {
-                ..TICKS_UNTIL_PING => {}
+                ticks if ticks < TICKS_UNTIL_PING => {}
                 TICKS_UNTIL_PING => {
                     protocol.put_control(Frame::Ping(Bytes::new()), state)?;
                     cx.waker().wake_by_ref();
@@ -269,7 +275,7 @@ impl<C: Channel + AsyncRead + AsyncWrite + Unpin> WebSocketTransport<C> {
                 {
                     protocol.silent_ticks.set(TICKS_UNTIL_PING);
                 }
-                ..TICKS_UNTIL_DEAD => {}
+                ticks if ticks < TICKS_UNTIL_DEAD => {}
                 _ => {
                     state.info.abandon(CloseReason::Stalled);
                     let problem = format!(
@@ -286,7 +292,8 @@ impl<C: Channel + AsyncRead + AsyncWrite + Unpin> WebSocketTransport<C> {
     /// Discards input until the peer's EOF, or until it has had its time.
     fn poll_linger(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if !self.protocol.is_lingering.replace(true) {
-            self.timer.reset(time::now() + last_moment());
+            let most = Duration::from_millis(self.protocol.most_linger_millis.get().into());
+            self.timer.reset(time::now() + last_moment().min(most));
         }
         while Pin::new(&mut self.timer).poll(cx).is_pending() {
             ready!(crate::event_loop::budget::poll_spend(cx));
@@ -330,6 +337,9 @@ impl<C: Channel + AsyncRead + AsyncWrite + Unpin> TransportIo for WebSocketTrans
     ) -> Poll<io::Result<usize>> {
         if self.protocol.has_closed.get() {
             state.close();
+            // The pipeline must not take the wait for the peer's Close for a stall.
+            let millis = (state.closing_limit() / 2).as_millis();
+            (self.protocol.most_linger_millis).set(millis.try_into().unwrap_or(u16::MAX));
         }
         self.channel.poll_output(cx, state)
     }
@@ -341,6 +351,10 @@ impl<C: Channel + AsyncRead + AsyncWrite + Unpin> TransportIo for WebSocketTrans
 
     fn bare_socket(&self) -> Option<BareSocket<'_>> {
         self.channel.as_bare_socket()
+    }
+
+    fn packs_half_frames(&self) -> bool {
+        true
     }
 
     fn resumption(&self, state: Bytes) -> (Resumption, Vec<u8>) {

@@ -13,6 +13,7 @@ mod logs;
 
 mod accepting;
 mod addresses;
+mod adopting;
 mod backlog;
 mod channels;
 mod clients;

@@ -77,7 +77,10 @@ fn each_close_is_counted_once_by_its_reason_on_the_loop_and_the_server() {
         channel.write_all(&order).await?;
         match REASONS[usize::from(order[0])] {
             Finished => Ok(()),
-            Aborted => Ok(channel.info().abort()),
+            Aborted => {
+                channel.info().abort();
+                Ok(())
+            }
             Panicked => panic!("as asked"),
             Failed => Err(io::Error::other("as asked")),
             PeerClosed | PeerReset | Cut => echo(channel).await,

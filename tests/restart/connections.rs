@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::io::{BufReader, ErrorKind, IoSlice, Read, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
 use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -276,4 +276,21 @@ fn a_recorded_handover_is_taken_over() {
     );
     assert_eq!(service.addresses[0], listener.local_addr().unwrap());
     assert_eq!(service.client(0).ask(), (service.pid, 1));
+}
+
+#[test]
+fn the_example_goes_on_counting() {
+    let mut example = support::Example::serve("restart", &[]);
+    let mut client = BufReader::new(std::net::TcpStream::connect(example.addr).unwrap());
+    client.get_ref().set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut ask = || {
+        client.get_mut().write_all(b"line\n").unwrap();
+        std::io::BufRead::lines(&mut client)
+            .next()
+            .unwrap()
+            .unwrap()
+    };
+    assert_eq!(ask(), format!("{} 1", example.pid()));
+    let new = example.restart();
+    assert_eq!(ask(), format!("{} 2", new.0));
 }

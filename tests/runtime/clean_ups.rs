@@ -14,7 +14,10 @@ fn a_panic_in_a_hook_or_a_clean_up_fails_run_and_the_others_still_run() {
         let journal = Journal::new();
         let ran = Runner::new().workers(group(1)).run(async |groups| {
             let last = journal.noting("last");
-            groups.after_drain(async || Ok(last()));
+            groups.after_drain(async || {
+                last();
+                Ok(())
+            });
             groups.after_drain(async || panic!("no collector"));
             groups.before_drain(async || panic!("no registry"));
             let clean_up = async |_: Rc<()>| panic!("no disk");

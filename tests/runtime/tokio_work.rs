@@ -43,7 +43,10 @@ fn run_waits_for_tokios_jobs_on_the_workers_and_on_its_own_loop() {
             .run(async |groups| {
                 let (worker, hook) = (journal.noting("worker"), journal.noting("hook"));
                 groups.workers().submit(|| save_late(worker)).await?;
-                groups.after_drain(async || Ok(save_late(hook)));
+                groups.after_drain(async || {
+                    save_late(hook);
+                    Ok(())
+                });
                 groups.stop();
                 io::Result::Ok(())
             });
@@ -81,7 +84,10 @@ fn what_a_server_and_a_clean_up_have_captured_is_dropped_in_tokios_context() {
     let bootstrap = ServerBootstrap::new(&boss, &workers)
         .child_attribute(witness())
         .accept_filter(move |_| Arc::strong_count(&in_filter) > 0)
-        .child_handler(async move |_: TcpChannel| Ok(drop(in_handler)));
+        .child_handler(async move |_: TcpChannel| {
+            drop(in_handler);
+            Ok(())
+        });
     run(bootstrap.bind("127.0.0.1:0")).unwrap();
     drop(bootstrap);
     let clean_up = async move |_: Rc<()>| drop(in_clean_up);

@@ -80,7 +80,8 @@ fn cut_names(report: &ShutdownReport) -> Vec<&str> {
 fn the_steps_come_in_order_and_each_ends_with_its_work() {
     check(|sim| {
         add_client(sim, "client", async || {
-            Ok(drop(connect().await?.read(&mut [0]).await))
+            let _: () = drop(connect().await?.read(&mut [0]).await);
+            Ok(())
         });
         let runner = || Runner::new().leaving_delay(secs(2));
         let (steps, report) = drain(sim, runner, async |groups, journal| {
@@ -165,8 +166,14 @@ fn a_server_that_was_never_ready_has_no_leaving_delay_but_runs_its_hooks() {
             let journal = Journal::default();
             let ran = Runner::new().leaving_delay(secs(9)).run(async |groups| {
                 let (before, after) = (journal.clone(), journal.clone());
-                groups.before_drain(async move || Ok(before.push("before")));
-                groups.after_drain(async move || Ok(after.push("after")));
+                groups.before_drain(async move || {
+                    let _: () = before.push("before");
+                    Ok(())
+                });
+                groups.after_drain(async move || {
+                    let _: () = after.push("after");
+                    Ok(())
+                });
                 Err::<(), _>(io::Error::from(ErrorKind::AddrInUse))
             });
             assert_eq!(ran.unwrap_err().kind(), ErrorKind::AddrInUse);
@@ -208,7 +215,8 @@ fn a_handler_reuses_a_pooled_connection_during_the_drain_and_the_idle_one_holds_
     check(|sim| {
         sim.add_host("upstream", echo_server);
         add_client(sim, "client", async || {
-            Ok(drop(connect().await?.read(&mut [0]).await))
+            let _: () = drop(connect().await?.read(&mut [0]).await);
+            Ok(())
         });
         let (steps, report) = drain(sim, Runner::new, async |groups, _| {
             let make = async || {
@@ -324,8 +332,14 @@ fn a_set_up_that_awaits_the_workers_shutdown_has_its_hooks_run() {
             let journal = Journal::default();
             loopgroup::run(async |groups| {
                 let (before, after) = (journal.clone(), journal.clone());
-                groups.before_drain(async move || Ok(before.push("before")));
-                groups.after_drain(async move || Ok(after.push("after")));
+                groups.before_drain(async move || {
+                    let _: () = before.push("before");
+                    Ok(())
+                });
+                groups.after_drain(async move || {
+                    let _: () = after.push("after");
+                    Ok(())
+                });
                 groups.workers().shutdown_gracefully().await;
                 assert_eq!(journal.take(), ["before", "after"]);
                 assert!(now() < secs(1));
@@ -425,7 +439,10 @@ fn a_silent_client_from_the_backlog_is_told_after_a_second_or_in_time_for_a_shor
             sim.add_host("server", move || {
                 loopgroup::run(async |groups| {
                     let bootstrap = groups.server().max_connections(1);
-                    let handler = async |_channel: TcpChannel| Ok(shutting_down().await);
+                    let handler = async |_channel: TcpChannel| {
+                        let _: () = shutting_down().await;
+                        Ok(())
+                    };
                     let server = bootstrap.child_handler(handler).bind("0.0.0.0:7").await?;
                     sleep(ms(1020)).await;
                     groups.workers().shutdown_within(limit).await;

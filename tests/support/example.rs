@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -79,6 +80,38 @@ impl Example {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Restarts it, and returns the new process once the old one has exited with 0. Dropping that kills it.
+    pub fn restart(&mut self) -> Restarted {
+        self.signal(Signal::USR2);
+        assert_eq!(self.line(), format!("listening on {}", self.addr));
+        super::eventually("the old process exits", || {
+            self.child
+                .try_wait()
+                .unwrap()
+                .inspect(|status| assert!(status.success()))
+                .is_some()
+        });
+        // It is the one other process that writes to our pipe.
+        let ours = std::fs::read_link(format!(
+            "/proc/self/fd/{}",
+            self.stdout.get_ref().as_raw_fd()
+        ))
+        .unwrap();
+        let processes = std::fs::read_dir("/proc").unwrap().flatten();
+        let mut writers = processes
+            .filter(|it| std::fs::read_link(it.path().join("fd/1")).is_ok_and(|it| it == ours));
+        Restarted(
+            writers
+                .next()
+                .unwrap()
+                .file_name()
+                .to_str()
+                .unwrap()
+                .parse()
+                .unwrap(),
+        )
+    }
+
     /// Waits for its exit, and returns that with the rest of what it printed.
     pub fn wait(mut self) -> (ExitStatus, String) {
         let began = Instant::now();
@@ -104,5 +137,14 @@ impl Drop for Example {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+    }
+}
+
+/// The id of an example's second process.
+pub struct Restarted(pub i32);
+
+impl Drop for Restarted {
+    fn drop(&mut self) {
+        let _ = kill_process(Pid::from_raw(self.0).unwrap(), Signal::KILL);
     }
 }

@@ -171,3 +171,35 @@ fn a_peer_is_not_given_up_while_reading_is_paused() {
     channel.shutdown_gracefully();
     assert_eq!(close_code(&mut channel), 1001);
 }
+
+#[test]
+fn a_short_close_timeout_does_not_fail_a_close_that_the_peer_leaves_unanswered() {
+    let mut channel = open_with(|it| it.close_timeout(crate::support::ms(200)));
+    channel.push(frame(FIN | TEXT, "close"));
+    for _ in 0..20 {
+        channel.advance(crate::support::ms(50));
+    }
+    channel.result().unwrap().unwrap();
+}
+
+#[test]
+fn a_file_is_refused_since_its_bytes_would_be_no_frame() {
+    let mut channel = TestChannel::new(async |stream| {
+        let pipeline = WebSocket::new().accept(stream).await?;
+        let passing = pipeline.outbound_fn(|message: Message, next| next.write(message));
+        let sending = passing.run(async |_, ctx| {
+            let file = std::fs::File::open(std::env::current_exe()?)?;
+            ctx.write_file(loopgroup::net::FileRegion::new(file, 0..4))
+                .await
+        });
+        sending.await
+    })
+    .unwrap();
+    channel.push(request(""));
+    channel.take();
+    channel.push([frame(FIN | TEXT, "file"), frame(CLOSE, "")].concat());
+    assert_eq!(
+        frames(&channel.take()),
+        [(CLOSE, 1011u16.to_be_bytes().into())]
+    );
+}

@@ -184,3 +184,15 @@ fn the_two_sides_talk_and_close_in_order() {
         });
     }
 }
+
+#[test]
+fn a_client_can_read_the_response_that_refused_it() {
+    let connect = async |stream| WebSocket::new().connect("ws://a", stream).await.map(drop);
+    let mut channel = TestChannel::new(connect).unwrap();
+    channel.push("HTTP/1.1 429 Too Many Requests\r\nRetry-After: 7\r\n\r\n");
+    let error = channel.result().unwrap().unwrap_err();
+    let refusal = error
+        .downcast::<loopgroup::websocket::HandshakeRefused>()
+        .unwrap();
+    assert_eq!(refusal.response().headers()["retry-after"], "7");
+}

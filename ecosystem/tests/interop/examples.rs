@@ -3,8 +3,8 @@
 use async_tungstenite::tungstenite::Message;
 use async_tungstenite::tungstenite::protocol::frame::coding::CloseCode;
 use bytes::Bytes;
-use futures::StreamExt;
 use futures::channel::mpsc;
+use futures::{AsyncWriteExt, StreamExt};
 use http_body_util::{BodyExt, Full};
 use hyper::Request;
 use hyper::http::uri::PathAndQuery;
@@ -62,6 +62,25 @@ fn http_closes_idle_connections_and_delivers_a_slow_answer_after_sigterm() {
         assert!(read_rest(slow).await.ends_with(b"Sorry for the wait."));
     });
     assert!(example.wait().0.success());
+}
+
+#[test]
+fn http_keeps_its_connections_through_a_restart_and_finishes_a_request_in_hand() {
+    let mut example = Example::serve("http", &[]);
+    run(async {
+        let mut idle = dial(example.addr, GET).await;
+        read_through(&mut idle, "World!").await;
+        let mut silent = dial(example.addr, b"").await;
+        let mut slow = dial(example.addr, b"GET /slow HTTP/1.1\r\n\r\n").await;
+        assert_eq!(example.line(), "a slow request has begun");
+
+        let _new = example.restart();
+        read_through(&mut slow, "Sorry for the wait.").await;
+        for client in [&mut idle, &mut silent] {
+            client.write_all(GET).await.unwrap();
+            assert!(!read_through(client, "World!").await.contains("close"));
+        }
+    });
 }
 
 #[test]
@@ -144,9 +163,9 @@ fn grpc_answers_unary_and_streaming_calls() {
 }
 
 #[test]
-fn quic_echoes_and_takes_leave() {
+fn quic_echoes_and_lets_a_stream_finish_before_it_takes_leave() {
     let identity = Identity::new();
-    let example = Example::serve("quic", &[&identity.cert, &identity.key]);
+    let mut example = Example::serve("quic", &[&identity.cert, &identity.key]);
     run(async {
         let connection = identity
             .quic_endpoint()
@@ -157,7 +176,20 @@ fn quic_echoes_and_takes_leave() {
         let sent = payload(100_000);
         assert!(quic_exchange(&connection, &sent).await == sent);
         assert_no_other_reactor(example.pid());
+
+        let (mut send, mut receive) = connection.open_bi().await.unwrap();
+        send.write_all(b"?").await.unwrap();
+        receive.read_exact(&mut [0]).await.unwrap();
         example.signal(Signal::TERM);
+        assert_eq!(example.line(), "draining");
+        let late = identity.quic_endpoint().connect(example.addr, "localhost");
+        assert!(matches!(
+            late.unwrap().await,
+            Err(ConnectionError::ConnectionClosed(_))
+        ));
+        send.write_all(&sent).await.unwrap();
+        send.finish().unwrap();
+        assert!(receive.read_to_end(usize::MAX).await.unwrap() == sent);
         let closed = connection.closed().await;
         assert!(
             matches!(closed, ConnectionError::ApplicationClosed(close) if close.reason == "shutting down")

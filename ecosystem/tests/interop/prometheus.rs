@@ -63,7 +63,11 @@ fn a_scrape_has_each_series_once_under_its_type_and_fits_in_a_registry_of_ones_o
 fn closes_are_exported_by_reason_and_nothing_is_kept_running() {
     run(async {
         let (workers, exporter) = (workers(1), Exporter::new());
-        let server = listen(&workers, async |channel| Ok(channel.info().abort())).await;
+        let server = listen(&workers, async |channel| {
+            let _: () = channel.info().abort();
+            Ok(())
+        })
+        .await;
         exporter.add_group(&workers).add_server("web", &server);
         if let Ok(client) = TcpChannel::connect(server.local_addr()).await {
             read_rest(client).await;
@@ -107,7 +111,10 @@ fn a_stuck_loop_does_not_hold_up_a_scrape() {
 #[test]
 fn a_pools_counters_follow_its_leases_and_go_with_it() {
     run(async {
-        let keep_open = async |channel| Ok(drop(read_rest(channel).await));
+        let keep_open = async |channel| {
+            let _: () = drop(read_rest(channel).await);
+            Ok(())
+        };
         let server = listen(&workers(1), keep_open).await;
         let addr = server.local_addr();
         let connect = async move |is_up: bool| match is_up {

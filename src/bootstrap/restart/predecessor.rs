@@ -48,7 +48,7 @@ impl Predecessor {
     pub(super) fn announce(&mut self) -> io::Result<()> {
         bindings::close_unclaimed();
         let (link, has_finished) = (self.link.clone(), self.has_finished.clone());
-        sys::thread::spawn("predecessor", move || {
+        sys::thread::spawn("loopgroup-last", move || {
             // Whatever has become of it, this process serves.
             if let Err(error) = say_ready(&link).and_then(|()| receive_connections(&link))
                 && error.kind() != io::ErrorKind::UnexpectedEof

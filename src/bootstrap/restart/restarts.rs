@@ -83,7 +83,10 @@ impl Restarts {
             {
                 self.outcome = None;
                 match outcome.unwrap_or_else(|gone| Err(io::Error::other(gone))) {
-                    Ok(()) => return Poll::Ready(self.note_replaced()),
+                    Ok(()) => {
+                        self.note_replaced();
+                        return Poll::Ready(());
+                    }
                     Err(error) => self.note_failure(&error),
                 }
             }

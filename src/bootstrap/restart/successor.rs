@@ -40,7 +40,7 @@ pub(super) struct Successor {
 
 /// What the new process has said of its set-up.
 #[derive(Default)]
-struct Readiness {
+struct Claims {
     listeners: Vec<String>,
     servers: Vec<String>,
 }
@@ -62,7 +62,7 @@ impl Successor {
             has_finished: Arc::default(),
         });
         let ((report, outcome), this) = (oneshot::channel(), successor.clone());
-        let started = sys::thread::spawn("successor", move || {
+        let started = sys::thread::spawn("loopgroup-next", move || {
             this.hand_over(report);
             this.has_finished.set();
         });
@@ -124,8 +124,8 @@ impl Successor {
         self.link.close();
     }
 
-    fn wait_until_ready(&self) -> io::Result<Readiness> {
-        let (deadline, mut ready) = (after(Instant::now(), self.timeout), Readiness::default());
+    fn wait_until_ready(&self) -> io::Result<Claims> {
+        let (deadline, mut ready) = (after(Instant::now(), self.timeout), Claims::default());
         self.link.set_timeout(self.timeout)?;
         self.link
             .send(&[b"input"], &[&handover::standard_input()?])?;

@@ -64,10 +64,10 @@ impl WebSocket {
             )))
         };
         let mut response = response.map(|()| String::new());
-        let successor = Successor(Some((upgrade, info, Box::new(start))));
+        let starter = UpgradeStart(Some((upgrade, info, Box::new(start))));
         response
             .extensions_mut()
-            .insert(Arc::new(Mutex::new(successor)));
+            .insert(Arc::new(Mutex::new(starter)));
         response
     }
 }
@@ -76,9 +76,9 @@ type Start = Box<dyn FnOnce(BoxChannel, &[u8]) -> Serving + Send>;
 
 /// It travels in the response. hyper drops that on the connection's loop, wherever the route has run, and
 /// the drop starts the handler's task.
-struct Successor(Option<(OnUpgrade, Option<ChannelInfo>, Start)>);
+struct UpgradeStart(Option<(OnUpgrade, Option<ChannelInfo>, Start)>);
 
-impl Drop for Successor {
+impl Drop for UpgradeStart {
     fn drop(&mut self) {
         let Some((upgrade, info, start)) = self.0.take() else {
             return;

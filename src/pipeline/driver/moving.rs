@@ -25,6 +25,7 @@ pin_project! {
         // `None` if the connection cannot move.
         pub(crate) notice: Option<Box<MoveNotice>>,
         pub(crate) shutdown: Option<LatchWait>,
+        pub(crate) packs_half_frames: bool,
     }
 }
 
@@ -47,7 +48,8 @@ impl<T, D: Future<Output = io::Result<Option<Peekable<T>>>>> Future for UntilMov
             && state.life().is_open()
             && notice.is_due(&state.info, waker, is_draining)
         {
-            is_put_off = state.with_input(|input| input.decoder_holds_some());
+            is_put_off =
+                !*this.packs_half_frames && state.with_input(|input| input.decoder_holds_some());
             if !is_put_off {
                 state.info.note_closing(CloseReason::Moved);
                 state.note(LifeEvent::SwitchAsked);

@@ -17,7 +17,7 @@ use crate::pipeline::handles::errors::copy_of;
 use crate::pipeline::stages::chain::{StageEvent, Stages};
 use crate::pipeline::stages::context::Context;
 use crate::pipeline::stages::handler::Ending;
-use crate::pipeline::state::deadlines::{DeadlineKind, Idle};
+use crate::pipeline::state::deadlines::Idle;
 use crate::pipeline::state::life::{Exit, LifeEvent, Phase};
 use crate::pipeline::state::shared::{HandlerCall, PipelineState, StateOwner, TransportKind};
 use crate::time;
@@ -185,9 +185,8 @@ where
         }
 
         self.outlast_input().await;
-        let idle_timeout = state.deadlines().period(DeadlineKind::IdleTimeout);
         let close_timeout = state.deadlines().close_timeout;
-        (state.info).limit_ending(close_timeout.min(idle_timeout.unwrap_or(Duration::MAX)));
+        state.info.limit_ending(state.closing_limit());
         drop(self.io.transport);
         let ended = state.info.ending().await;
         if let Some(failure) = failure.or(ended.err()).filter(|_| result.is_ok()) {
@@ -277,7 +276,7 @@ where
         let state = &self.io.state;
         if state.kind() != TransportKind::Bytes {
             return Err(invalid("only a pipeline over a stream can switch protocol"));
-        } else if state.with_input(|input| input.decoder_holds_some()) {
+        } else if !state.is_moving() && state.with_input(|input| input.decoder_holds_some()) {
             return Err(invalid_data(
                 "cannot switch protocol: the decoder holds more bytes",
             ));

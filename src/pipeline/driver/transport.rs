@@ -45,6 +45,11 @@ pub trait TransportIo: Unpin {
         None
     }
 
+    /// Whether [`resumption`](Self::resumption) gives back what the decoder holds.
+    fn packs_half_frames(&self) -> bool {
+        false
+    }
+
     /// How to resume there with the handler's `state`, and the input that only this transport still has.
     fn resumption(&self, state: Bytes) -> (Resumption, Vec<u8>) {
         (Resumption::Pipeline(state), Vec::new())

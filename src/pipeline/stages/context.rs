@@ -170,15 +170,17 @@ impl<Reply> Context<Reply> {
     ///
     /// # Errors
     ///
-    /// Fails if the channel is closed or is no stream, or the range is reversed. An error of the
+    /// Fails if the channel is closed, is no stream or is a WebSocket, or the range is reversed. An error of the
     /// file's, such as its ending early, resets the connection, since the peer is owed the bytes.
     ///
     /// # Cancel safety
     ///
     /// Once this future has been polled, the file is sent even if it is dropped.
     pub async fn write_file(&self, region: FileRegion) -> io::Result<()> {
-        if self.state.kind() != TransportKind::Bytes {
-            return Err(invalid("only a pipeline over a stream can write a file"));
+        if self.state.kind() != TransportKind::Bytes || !self.stages.takes_files() {
+            return Err(invalid(
+                "only a pipeline over a stream can write a file, and no WebSocket",
+            ));
         }
         self.state.write_all_mail();
         self.state

@@ -190,6 +190,10 @@ impl<O: Outbound<Out>, Out> Put<O::In> for OutboundStage<O, Out> {
 }
 
 impl<O: Outbound<Out>, Out> PutBoundary for OutboundStage<O, Out> {
+    fn takes_files(&self) -> bool {
+        self.next.takes_files()
+    }
+
     fn put_boundary(
         &self,
         at: Boundary,

@@ -35,6 +35,11 @@ pub trait Put<M>: PutBoundary {
 
 /// The same stages, for a caller that does not know the type of their messages.
 pub trait PutBoundary {
+    /// Whether bytes may go out past the stages.
+    fn takes_files(&self) -> bool {
+        true
+    }
+
     /// Has the stages pass on what they hold back. By default they hold nothing.
     fn put_boundary(&self, _: Boundary, _: &ChannelInfo, _: &mut WriteQueue) -> io::Result<()> {
         Ok(())

@@ -11,9 +11,10 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::Duration;
 use std::{io, mem, thread};
 
-use super::deadlines::Deadlines;
+use super::deadlines::{DeadlineKind, Deadlines};
 use super::events::EventQueue;
 use super::life::{Exit, Life, LifeEvent, Phase};
 use super::queue::WriteQueue;
@@ -208,6 +209,13 @@ impl PipelineState {
     #[inline]
     pub(crate) fn deadlines_if_any(&self) -> Option<RefMut<'_, Deadlines>> {
         self.deadlines.get().map(|it| it.borrow_mut())
+    }
+
+    /// How long nothing may move while the pipeline is closing.
+    pub(crate) fn closing_limit(&self) -> Duration {
+        let deadlines = self.deadlines();
+        let idle_timeout = deadlines.period(DeadlineKind::IdleTimeout);
+        (deadlines.close_timeout).min(idle_timeout.unwrap_or(Duration::MAX))
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::connections::{End, EndPhase, Segment};
 use super::medium::{Arrival, EndId, HostId, Medium, PortId, as_seen_from};
-use super::ports::{Binding, Ports, Protocol};
+use super::ports::{PortBinding, Ports, Protocol};
 use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
 
@@ -53,7 +53,7 @@ impl Network {
         if server_host != host && ip.is_some_and(|ip| ip.is_loopback()) {
             return Err(invalid("a socket on loopback cannot reach another host"));
         }
-        let from = self.ports.claim(Binding {
+        let from = self.ports.claim(PortBinding {
             host,
             protocol: Protocol::Tcp,
             addr: (ip.unwrap_or(own_ip), local.map_or(0, |it| it.port())).into(),

@@ -20,7 +20,7 @@ pub(super) enum Protocol {
 
 /// What a socket asks for when it binds.
 #[derive(Clone, Copy)]
-pub(super) struct Binding {
+pub(super) struct PortBinding {
     pub(super) host: HostId,
     pub(super) protocol: Protocol,
     pub(super) addr: SocketAddr,
@@ -30,7 +30,7 @@ pub(super) struct Binding {
     pub(super) backlog: usize,
 }
 
-impl Binding {
+impl PortBinding {
     fn takes(&self, ip: IpAddr) -> bool {
         match self.addr.ip().to_canonical() {
             IpAddr::V4(own) if own.is_unspecified() => ip.is_ipv4(),
@@ -51,7 +51,7 @@ impl Binding {
 }
 
 pub(super) struct Port {
-    pub(super) binding: Binding,
+    pub(super) binding: PortBinding,
     pub(super) watcher: Watcher,
     /// A listener's connections, until they are accepted.
     pub(super) unaccepted: VecDeque<EndId>,
@@ -71,7 +71,7 @@ pub(super) struct Ports {
 
 impl Ports {
     /// Returns the address, with a port chosen if it had none, if the socket may have it.
-    pub(super) fn claim(&mut self, mut binding: Binding) -> io::Result<SocketAddr> {
+    pub(super) fn claim(&mut self, mut binding: PortBinding) -> io::Result<SocketAddr> {
         let ip = binding.addr.ip().to_canonical();
         if !ip.is_unspecified() && !ip.is_loopback() && ip != ip_of(binding.host) {
             let cause = format!("this simulated host's address is {}", ip_of(binding.host));
@@ -94,7 +94,11 @@ impl Ports {
         Err(ErrorKind::AddrInUse.into())
     }
 
-    pub(super) fn bind(&mut self, mut binding: Binding, medium: &mut Medium) -> io::Result<PortId> {
+    pub(super) fn bind(
+        &mut self,
+        mut binding: PortBinding,
+        medium: &mut Medium,
+    ) -> io::Result<PortId> {
         binding.addr = self.claim(binding)?;
         match binding.protocol {
             Protocol::Tcp => medium.note(format_args!("listens on {}", binding.addr)),
@@ -124,7 +128,7 @@ impl Ports {
         (host, protocol, addr): (HostId, Protocol, SocketAddr),
         medium: &mut Medium,
     ) -> Option<&mut Port> {
-        let takes = |it: Binding| it.is_at(host, protocol, addr.port()) && it.takes(addr.ip());
+        let takes = |it: PortBinding| it.is_at(host, protocol, addr.port()) && it.takes(addr.ip());
         let mut takers: Vec<_> = (self.open.values_mut().filter(|it| takes(it.binding))).collect();
         (!takers.is_empty()).then(|| takers.swap_remove(medium.random.below(takers.len())))
     }
@@ -140,7 +144,7 @@ impl Ports {
     ) -> io::Result<usize> {
         let port = self.get(sender)?;
         port.take_refusal()?;
-        let Binding { host, addr, .. } = port.binding;
+        let PortBinding { host, addr, .. } = port.binding;
         let (to_host, own_ip, to) =
             medium.find(host, to.or(port.peer).ok_or(ErrorKind::NotConnected)?)?;
         let longest = if to.is_ipv4() { 65_507 } else { 65_527 };

@@ -8,7 +8,7 @@ use super::connections::End;
 use super::medium::{EndId, Medium, PortId, ip_of};
 use super::network::Network;
 use super::notifier::Watcher;
-use super::ports::{Binding, Protocol};
+use super::ports::{PortBinding, Protocol};
 use super::selector::SimHandle;
 use super::thread::SimThread;
 use super::world::World;
@@ -72,7 +72,7 @@ impl SimThread {
         backlog: Option<u32>,
         (only_v6, is_shared): (bool, bool),
     ) -> io::Result<Box<SimSocket>> {
-        let binding = Binding {
+        let binding = PortBinding {
             host: self.slot.process.host,
             protocol: backlog.map_or(Protocol::Udp, |_| Protocol::Tcp),
             addr,
