@@ -57,7 +57,7 @@ impl Channel for BoxChannel {
     }
 
     fn as_bare_socket(&self) -> Option<BareSocket<'_>> {
-        self.0.as_bare_socket()
+        (*self.0).as_bare_socket()
     }
 }
 

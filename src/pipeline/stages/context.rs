@@ -177,10 +177,10 @@ impl<Reply> Context<Reply> {
     ///
     /// Once this future has been polled, the file is sent even if it is dropped.
     pub async fn write_file(&self, region: FileRegion) -> io::Result<()> {
-        if self.state.kind() != TransportKind::Bytes || !self.stages.takes_files() {
-            return Err(invalid(
-                "only a pipeline over a stream can write a file, and no WebSocket",
-            ));
+        if self.state.kind() != TransportKind::Bytes {
+            return Err(invalid("only a pipeline over a stream can write a file"));
+        } else if !self.stages.takes_files() {
+            return Err(invalid("a WebSocket takes only messages, and no file"));
         }
         self.state.write_all_mail();
         self.state
