@@ -11,9 +11,9 @@ impl Runner {
     /// 1. The process starts the program that is now at its path, with the same arguments.
     /// 2. In the new process's set-up, `bind` finds the socket that was bound by the same address here: TCP, Unix,
     ///    or UDP with a port other than 0. Those that it has not asked for by the end of its set-up are closed.
-    /// 3. Once that set-up has succeeded, the new process accepts. [Movable pipelines](crate::pipeline::Pipeline::run_movable)
+    /// 3. Once that set-up has succeeded, [movable pipelines](crate::pipeline::Pipeline::run_movable)
     ///    and idle HTTP/1 connections move to it, a few at a time.
-    /// 4. This process drains what is left, with no leaving delay and with its readiness still true, and `run` returns.
+    /// 4. The new process begins to accept. This one drains what is left, with no leaving delay and with its readiness still true, and `run` returns.
     ///    The [report](crate::ShutdownReport::moved_connections) counts both kinds.
     ///
     /// If the new process fails, or outlasts the [timeout](Self::restart_timeout), this one logs why and serves on, with

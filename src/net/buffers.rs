@@ -132,6 +132,7 @@ pub(crate) fn give_back(mut buffer: BytesMut) {
 }
 
 /// Moves bytes that have to wait into a buffer of their own size, if theirs is much larger.
+#[cfg(feature = "hyper")]
 pub(crate) fn shrink(buffer: &mut BytesMut) {
     if buffer.capacity() > 2 * buffer.len() {
         let exact = BytesMut::from(&buffer[..]);

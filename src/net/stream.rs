@@ -26,9 +26,7 @@ use crate::sys::{IoContext, Ready, Socket, StreamKind};
 #[derive(Clone, Copy, PartialEq)]
 enum WriteMode {
     Plain,
-    #[cfg_attr(not(feature = "rustls"), expect(dead_code))]
     HandOver,
-    #[cfg_attr(not(feature = "hyper"), expect(dead_code))]
     EndOfTurn,
 }
 

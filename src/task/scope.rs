@@ -105,6 +105,7 @@ impl ScopeTasks {
         lock(&self.tally).live == 0
     }
 
+    #[cfg(feature = "hyper")]
     pub(crate) fn is_aborted(&self) -> bool {
         self.aborted.load(Ordering::Relaxed) // Pairs with `abort`, through its wake-ups.
     }

@@ -121,3 +121,35 @@ fn connections_drain_if_the_new_process_reads_another_version() {
         ErrorKind::UnexpectedEof
     );
 }
+
+#[test]
+fn a_process_that_has_taken_over_is_not_killed_for_a_stall() {
+    // The system hangs up on a stopped process whose group loses its leader.
+    let script = r#"trap '' HUP && exec ./program "$@""#;
+    let mut service = Service::launch("timeout=3000", script, std::process::Stdio::null());
+    service.next_notice();
+    let (old, mut client) = (service.pid, service.unix_client());
+    // The answer is more than a Unix socket holds, so this connection moves only when it has been read.
+    client.send(format!("{}\n", "x".repeat(900_000)));
+    std::io::BufRead::fill_buf(&mut client.0).unwrap();
+    assert!(service.restart(""));
+    service.signal(Signal::STOP);
+    client.try_answer().unwrap();
+    assert_eq!(service.report_of(old), "Some(1) Some(0) true");
+    service.signal(Signal::CONT);
+    assert_eq!(client.ask(), (service.pid, 2));
+}
+
+#[test]
+fn clients_in_the_backlog_do_not_take_the_descriptors_of_those_that_move() {
+    let script = r#"ulimit -n 400 && exec ./program "$@""#;
+    let mut service = Service::launch("", script, std::process::Stdio::null());
+    service.next_notice();
+    let mut served = Vec::from_iter((0..200).map(|_| service.client(0)));
+    served.iter_mut().for_each(|it| assert_eq!(it.ask().1, 1));
+    let _waiting = Vec::from_iter((0..300).map(|_| service.client(0)));
+    assert!(service.restart(""));
+    served
+        .iter_mut()
+        .for_each(|it| assert_eq!(it.ask(), (service.pid, 2)));
+}

@@ -71,13 +71,19 @@ fn http_keeps_its_connections_through_a_restart_and_finishes_a_request_in_hand()
         let mut idle = dial(example.addr, GET).await;
         read_through(&mut idle, "World!").await;
         let mut silent = dial(example.addr, b"").await;
+        let mut half = dial(example.addr, &GET[..20]).await;
         let mut slow = dial(example.addr, b"GET /slow HTTP/1.1\r\n\r\n").await;
         assert_eq!(example.line(), "a slow request has begun");
 
         let _new = example.restart();
         read_through(&mut slow, "Sorry for the wait.").await;
-        for client in [&mut idle, &mut silent] {
-            client.write_all(GET).await.unwrap();
+        for (client, sent) in [
+            (&mut idle, 0),
+            (&mut silent, 0),
+            (&mut half, 20),
+            (&mut slow, 0),
+        ] {
+            client.write_all(&GET[sent..]).await.unwrap();
             assert!(!read_through(client, "World!").await.contains("close"));
         }
     });

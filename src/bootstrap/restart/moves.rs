@@ -15,7 +15,7 @@ use crate::net::{ChannelInfo, Luggage};
 use crate::sync::lock;
 use crate::task::Scope;
 
-pub(super) const TURNS: usize = 128;
+const TURNS: usize = 128;
 
 /// `None` unless the process may restart, or has been started by a restart.
 static MOVES: Mutex<Option<Moves>> = Mutex::new(None);
@@ -63,12 +63,11 @@ pub(super) fn set_outlet(outlet: Option<(Vec<String>, mpsc::Sender<Parcel>)>) {
     with_moves(|moves| std::mem::replace(&mut moves.outlet, outlet));
 }
 
-/// Tells the connections of one turn to move. Each holds the latch until it has, or has ended.
-pub(super) fn tell(turn: usize) -> Arc<Latch> {
-    let latch = with_moves(|moves| moves.turns.get_mut(turn).map(std::mem::take));
-    let latch = latch.unwrap_or_default();
-    latch.set();
-    latch
+/// The turns of the connections that are open now. Later ones move at the drain, so they cannot crowd these out.
+/// Every latch must be set in the end. A connection holds its latch until it has moved, or has ended.
+pub(super) fn take_turns() -> Vec<Arc<Latch>> {
+    with_moves(|moves| Some(moves.turns.iter_mut().map(std::mem::take).collect()))
+        .unwrap_or_default()
 }
 
 /// Sends `parcel` to the next process. With none to take it, it is served here.

@@ -1,5 +1,6 @@
 //! The new process's side of a restart.
 
+use std::convert::Infallible;
 use std::io;
 use std::sync::{Arc, LazyLock};
 
@@ -49,17 +50,18 @@ impl Predecessor {
         bindings::close_unclaimed();
         let (link, has_finished) = (self.link.clone(), self.has_finished.clone());
         sys::thread::spawn("loopgroup-last", move || {
-            // Whatever has become of it, this process serves.
-            if let Err(error) = say_ready(&link).and_then(|()| receive_connections(&link))
-                && error.kind() != io::ErrorKind::UnexpectedEof
-            {
-                log!(
-                    warn,
-                    "the last process has broken off its handover: {error}"
-                );
-                link.close();
+            let Err(error) = say_ready(&link).and_then(|()| receive_connections(&link));
+            // Whatever has become of the last process, this one serves, unless it is leaving itself.
+            if !link.was_closed() {
+                take_over();
+                if error.kind() != io::ErrorKind::UnexpectedEof {
+                    log!(
+                        warn,
+                        "the last process has broken off its handover: {error}"
+                    );
+                }
             }
-            take_over();
+            link.close();
             has_finished.set();
         })?;
         self.is_heard = true;
@@ -113,7 +115,7 @@ fn take_over() {
 }
 
 /// The answer goes first. So if this process dies, the last one knows which connections it has not touched.
-fn receive_connections(link: &ProcessLink) -> io::Result<()> {
+fn receive_connections(link: &ProcessLink) -> io::Result<Infallible> {
     loop {
         let mut record = link.receive()?;
         let sockets = std::mem::take(&mut record.sockets);

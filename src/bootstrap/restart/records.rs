@@ -8,9 +8,9 @@
 //! | New | `keeps`, a listener's own name | |
 //! | New | `serves`, a server's addresses | |
 //! | New | `ready`, each version of `connections` that it reads | |
-//! | Old | `go` | |
 //! | Old | `connections`, the version, [`FIELDS`] for each connection | The sockets |
 //! | New | `taken` or `refused` | |
+//! | Old | `go`, to have it accept. More `connections` may follow. | |
 //!
 //! Any two releases must understand each other. So an unknown record or a further field is passed over, and
 //! only `connections` may change, under a new version. With no version in common, connections drain.

@@ -110,7 +110,12 @@ impl Restarts {
             };
             match started {
                 Ok((successor, outcome)) => {
-                    log!(info, "restarting, as process {}", successor.id());
+                    log!(
+                        info,
+                        "restarting {}, as process {}",
+                        program.path().display(),
+                        successor.id()
+                    );
                     (self.successor, self.outcome) = (Some(successor), Some(outcome));
                 }
                 Err(error) => self.note_failure(&error),
@@ -170,7 +175,12 @@ impl Restarts {
         successor.has_finished.wait().await;
         let servers = self.draining?.into_iter();
         let drained = servers.map(|(server, before)| closed_here(&server) - before);
-        Some((successor.moved.load(Ordering::SeqCst), drained.sum()))
+        let (moved, drained) = (successor.moved.load(Ordering::SeqCst), drained.sum());
+        log!(
+            info,
+            "the restart has moved {moved} connections, and drained {drained}"
+        );
+        Some((moved, drained))
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use futures_channel::oneshot;
 
-use super::moves::{self, TURNS};
+use super::moves;
 use super::records::{self, Parcel, VERSION, text};
 use crate::event_loop::Latch;
 use crate::event_loop::clock::after;
@@ -30,9 +30,11 @@ pub(super) struct Successor {
     child: Mutex<Child>,
     link: ProcessLink,
     timeout: Duration,
-    /// Whether it has been told to accept, and so may have connections. It changes under the child's lock.
+    /// Whether it may have connections. It changes under the child's lock.
     is_serving: AtomicBool,
     is_dismissed: AtomicBool,
+    /// From then on it is the only server, and must not be killed.
+    has_taken_over: AtomicBool,
     pub(super) moved: AtomicU64,
     /// Set when the thread has nothing more to do.
     pub(super) has_finished: Arc<Latch>,
@@ -58,6 +60,7 @@ impl Successor {
             timeout,
             is_serving: false.into(),
             is_dismissed: false.into(),
+            has_taken_over: false.into(),
             moved: 0.into(),
             has_finished: Arc::default(),
         });
@@ -88,10 +91,13 @@ impl Successor {
     }
 
     fn hand_over(&self, report: oneshot::Sender<io::Result<()>>) {
-        let (outlet, parcels) = mpsc::channel();
+        let ((outlet, parcels), mut turns) = (mpsc::channel(), Vec::new());
         let handed = self.wait_until_ready().and_then(|ready| {
-            self.let_it_serve(ready.servers, outlet)?;
-            self.move_in_turns(&parcels)?;
+            self.open_outlet(ready.servers, outlet)?;
+            turns = moves::take_turns();
+            self.move_in_turns(&turns, &parcels)?;
+            // Only now, or new clients could take the descriptors that the moves need.
+            self.link.send(&[b"go"], &[])?;
             Ok(ready.listeners)
         });
         let last = match handed {
@@ -99,6 +105,7 @@ impl Successor {
                 let open = bindings::open().into_iter();
                 (open.filter(|it| listeners.contains(&it.name())))
                     .for_each(|it| it.set_anothers(true));
+                self.has_taken_over.store(true, SeqCst);
                 let _ = report.send(Ok(()));
                 // It ends once `run` has closed the outlet.
                 parcels
@@ -107,6 +114,8 @@ impl Successor {
             }
             failed => {
                 moves::set_outlet(None);
+                // Those that have not had their turn take a new one.
+                turns.iter().for_each(|turn| _ = turn.set());
                 moves::serve_here(parcels.try_iter());
                 let _ = report.send(Err(self.end(failed.err())));
                 Ok(())
@@ -156,23 +165,23 @@ impl Successor {
         }
     }
 
-    fn let_it_serve(&self, servers: Vec<String>, outlet: mpsc::Sender<Parcel>) -> io::Result<()> {
+    fn open_outlet(&self, servers: Vec<String>, outlet: mpsc::Sender<Parcel>) -> io::Result<()> {
         self.link.set_timeout(self.timeout.min(ANSWER_TIMEOUT))?;
-        let child = lock(&self.child);
+        let _not_dismissed_meanwhile = lock(&self.child);
         if self.is_dismissed.load(SeqCst) {
             return Err(ErrorKind::Interrupted.into());
         }
         self.is_serving.store(true, SeqCst);
         moves::set_outlet(Some((servers, outlet)));
-        drop(child);
-        self.link.send(&[b"go"], &[])
+        Ok(())
     }
 
-    fn move_in_turns(&self, parcels: &Receiver<Parcel>) -> io::Result<()> {
-        for turn in 0..TURNS {
-            let (told, mut heard_at) = (moves::tell(turn), Instant::now());
+    fn move_in_turns(&self, turns: &[Arc<Latch>], parcels: &Receiver<Parcel>) -> io::Result<()> {
+        for turn in turns {
+            turn.set();
+            let mut heard_at = Instant::now();
             loop {
-                let is_over = Arc::strong_count(&told) == 1 || heard_at.elapsed() > TURN_PATIENCE;
+                let is_over = Arc::strong_count(turn) == 1 || heard_at.elapsed() > TURN_PATIENCE;
                 match parcels.recv_timeout(LOOK_PERIOD * u32::from(!is_over)) {
                     Ok(first) => self.send_with(first, parcels)?,
                     Err(mpsc::RecvTimeoutError::Timeout) if !is_over => continue,
@@ -196,18 +205,18 @@ impl Successor {
         let fields = [&b"connections"[..], VERSION].into_iter();
         let fields = Vec::from_iter(fields.chain(packed.iter().map(Vec::as_slice)));
         let sockets = Vec::from_iter(batch.iter().map(|parcel| &parcel.socket));
-        let answer = self
-            .link
-            .send(&fields, &sockets)
-            .and_then(|()| self.answer());
+        let sent = self.link.send(&fields, &sockets);
+        let was_sent = sent.is_ok();
+        let answer = sent.and_then(|()| self.answer());
         let is_taken = match &answer {
             Ok(is_taken) => *is_taken,
-            // It hangs, and could still wake up and take them.
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+            Err(error) if error.kind() != ErrorKind::WouldBlock => false,
+            // It hangs, and finds them when it wakes up.
+            Err(_) if self.has_taken_over.load(SeqCst) => was_sent,
+            Err(_) => {
                 self.kill();
                 self.answer().unwrap_or(false)
             }
-            Err(_) => false,
         };
         if is_taken {
             self.moved.fetch_add(batch.len() as u64, SeqCst);

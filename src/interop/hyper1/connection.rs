@@ -17,7 +17,7 @@ use super::transport::{HttpState, Settings};
 use crate::bootstrap::MoveNotice;
 use crate::event_loop::clock::after;
 use crate::event_loop::{Cut, cancel, local};
-use crate::io_error::timed_out;
+use crate::io_error::{invalid, timed_out};
 use crate::net::{BoxChannel, Channel, CloseReason, Resumption, buffers, close_gracefully};
 use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
 use crate::task::{Scope, ShuttingDown, last_moment};
@@ -29,7 +29,7 @@ pub(super) struct Connection {
     pub(super) shared: Arc<HttpState>,
     drain: DrainNotice,
     /// `None` if the connection cannot move to the next process.
-    move_notice: Option<Box<MoveNotice>>,
+    pub(super) move_notice: Option<Box<MoveNotice>>,
     timer: Sleep,
     /// When the connection began to wait for what it waits for now.
     pub(super) since: Instant,
@@ -68,6 +68,11 @@ impl Connection {
 
     /// The boxes keep all that hyper needs out of an idle connection's task.
     pub(super) async fn serve(&mut self, service: impl Servable) -> io::Result<()> {
+        if self.shared.info.moved_state().is_some() {
+            return Err(invalid(
+                "this connection has moved here as a pipeline or a WebSocket, and speaks no HTTP: look at its `moved_state` before `serve`",
+            ));
+        }
         let service = ConnectionService::new(service, self.shared.clone());
         let ended = match poll_fn(|cx| self.poll_version(cx)).await {
             Ok(None) => Ok(()),
@@ -84,7 +89,7 @@ impl Connection {
         }
     }
 
-    /// Whether the connection is to move as soon as it is between two requests.
+    /// Whether the connection is to move as soon as it has no request in hand.
     #[inline]
     pub(super) fn is_due_to_move(&mut self, cx: &Context<'_>) -> bool {
         let is_draining = self.last_moment().is_some();
@@ -157,10 +162,10 @@ impl Connection {
                 return None;
             }
             self.drain = DrainNotice::Begun(last_moment());
+        }
+        if !self.is_due_to_move(cx) {
             self.shared.is_last.set(true);
-            if !self.is_due_to_move(cx) {
-                self.shared.info.note_closing(CloseReason::Shutdown);
-            }
+            self.shared.info.note_closing(CloseReason::Shutdown);
         }
         self.last_moment()
     }

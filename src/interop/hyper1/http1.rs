@@ -41,6 +41,9 @@ impl Connection {
         let mut is_busy = false;
         while let Some(rested) = Box::pin(self.until_quiet(service, is_busy)).await? {
             service = rested;
+            if self.shared.is_moving.get() {
+                break;
+            }
             let has_input = !self.shared.wire().unread.is_empty();
             if !has_input && !poll_fn(|cx| self.poll_input(cx, Awaited::NextRequest)).await? {
                 break;
@@ -127,10 +130,19 @@ impl Connection {
         if std::mem::replace(wait, now_for) != now_for || has_moved {
             self.since = time::now();
         }
+        // hyper gives back what it has of the next head.
+        if matches!(now_for, Http1Wait::Client(_))
+            && self.move_notice.is_some()
+            && self.shared.phase() == Http1Phase::Waiting
+            && self.is_due_to_move(cx)
+        {
+            self.shared.is_moving.set(true);
+            return Poll::Ready(Ok(true));
+        }
         match now_for {
             Http1Wait::Server => Poll::Pending,
             Http1Wait::Body => {
-                let timeout = shared.settings.body_timeout;
+                let timeout = self.shared.settings.body_timeout;
                 ready!(self.poll_timer(cx, after(self.since, timeout)));
                 Poll::Ready(Err(
                     self.give_up("sent nothing of a request's body", timeout)
@@ -141,9 +153,6 @@ impl Connection {
                 .map_ok(|()| false),
             Http1Wait::Client(Awaited::NextRequest) if !is_busy => Poll::Ready(Ok(true)),
             Http1Wait::Client(Awaited::NextRequest) => {
-                if self.is_due_to_move(cx) {
-                    return Poll::Ready(Ok(true));
-                }
                 let deadline = self
                     .client_deadline(Awaited::NextRequest)
                     .min(self.since + QUIET);

@@ -46,6 +46,10 @@ impl Program {
         })
     }
 
+    pub(crate) fn path(&self) -> &path::Path {
+        &self.path
+    }
+
     pub(super) fn start(&self, input: Socket) -> io::Result<Child> {
         let mut command = Command::new(&self.path);
         if let [name, arguments @ ..] = &self.arguments[..] {

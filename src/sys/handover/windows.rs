@@ -14,6 +14,10 @@ impl Program {
         Err(Unsupported.into())
     }
 
+    pub(crate) fn path(&self) -> &std::path::Path {
+        "".as_ref()
+    }
+
     pub(super) fn start(&self, _: Socket) -> io::Result<Child> {
         Err(Unsupported.into())
     }
