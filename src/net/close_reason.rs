@@ -122,6 +122,13 @@ impl fmt::Display for CloseReason {
     }
 }
 
+impl Metrics {
+    /// TCP and Unix connections so far, accepted or dialled, that have closed for `reason`.
+    pub fn closes(&self, reason: CloseReason) -> u64 {
+        self.closes[reason as usize]
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -131,12 +138,5 @@ mod tests {
         for (index, reason) in CloseReason::ALL.into_iter().enumerate() {
             assert_eq!(reason as usize, index);
         }
-    }
-}
-
-impl Metrics {
-    /// TCP and Unix connections so far, accepted or dialled, that have closed for `reason`.
-    pub fn closes(&self, reason: CloseReason) -> u64 {
-        self.closes[reason as usize]
     }
 }
