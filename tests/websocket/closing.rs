@@ -29,7 +29,8 @@ fn a_close_is_answered_once_behind_the_replies_and_nothing_after_it_is_handled()
 
 #[test]
 fn each_ending_has_its_code_and_waits_a_moment_for_the_peer() {
-    let endings: [(fn(&mut TestChannel), u16); 4] = [
+    type End = fn(&mut TestChannel);
+    let endings: [(End, u16); 4] = [
         (|it| it.push(frame(FIN | TEXT, "close")), 1000),
         (TestChannel::shutdown_gracefully, 1001),
         (|it| it.push(frame(FIN | TEXT, "fail")), 1011),
