@@ -51,7 +51,10 @@ fn main() {
                     pipeline
                         .run(async |message, ctx| match message.as_bytes() {
                             [] => ctx.write(message).await,
-                            _ => Ok(drop(room.broadcast(message).await)),
+                            _ => {
+                                room.broadcast(message).await;
+                                Ok(())
+                            }
                         })
                         .await
                 })
