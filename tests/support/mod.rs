@@ -60,7 +60,8 @@ pub fn paused<T>(future: impl Future<Output = T>) -> T {
 
 /// What the back ends under test take for each stream, beyond what mio does.
 pub fn backend_bytes() -> usize {
-    let for_simulation = if cfg!(feature = "sim") { 16 } else { 0 };
+    // A word in the socket and one in its link, each of which can cost its allocation 16 bytes.
+    let for_simulation = if cfg!(feature = "sim") { 32 } else { 0 };
     match run(async { loopgroup::EventLoop::current().unwrap().backend() }) {
         loopgroup::Backend::IoUring => for_simulation + 24,
         _ => for_simulation,
