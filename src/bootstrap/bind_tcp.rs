@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use socket2::SockRef;
+use socket2::{SockRef, Type};
 
 use super::acceptor::{NewListener, start};
 use super::builder::{ServerBootstrap, ServerSettings};
@@ -129,7 +129,7 @@ impl ServerSettings {
         let mut listeners = Vec::new();
         for (index, worker) in workers.loops().iter().cycle().enumerate() {
             // The last process may have had more loops. Closing one of its listeners could reset a client.
-            if index >= workers.loops().len() && !bindings::has_unclaimed_listener(addr) {
+            if index >= workers.loops().len() && !bindings::has_unclaimed(Type::STREAM, addr) {
                 break;
             }
             let listener = self.listen_at(addr, &options)?;

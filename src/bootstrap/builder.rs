@@ -19,7 +19,8 @@ use crate::sys::tcp;
 ///
 /// `C` is the type of channel that the [child handler](Self::child_handler) takes, and decides
 /// what `bind` listens on: TCP for a [`TcpChannel`](crate::net::TcpChannel), a socket file for a
-/// `UnixChannel`. Each `bind` starts another server, on the boss group's next loop.
+/// `UnixChannel`, [UDP](#udp) for a [`UdpChannel`](crate::net::UdpChannel), and QUIC for a `QuicChannel`.
+/// Each `bind` starts another server, on the boss group's next loop.
 ///
 /// A bootstrap holds a handle to both groups. While it is in scope, dropping your own handles does
 /// not shut them down.
@@ -43,6 +44,28 @@ use crate::sys::tcp;
 /// })?;
 /// # std::io::Result::Ok(())
 /// ```
+///
+/// # UDP
+///
+/// A UDP server has a socket on every worker, and calls the handler once for each. The system gives all of
+/// one peer's datagrams to the same socket, in order. That needs Linux and an [`EventLoopGroup`] of workers,
+/// and otherwise there is one socket.
+///
+/// ```no_run
+/// use loopgroup::{codec::BytesCodec, net::UdpChannel, pipeline::Pipeline};
+///
+/// async fn echo(socket: UdpChannel) -> std::io::Result<()> {
+///     let pipeline = Pipeline::datagrams(socket, BytesCodec::new());
+///     pipeline.run(async |datagram, ctx| ctx.write(datagram).await).await
+/// }
+///
+/// loopgroup::run(async |groups| groups.server().child_handler(echo).bind("0.0.0.0:7000").await)?;
+/// # std::io::Result::Ok(())
+/// ```
+///
+/// The handler is [told](crate::shutting_down) as soon as the server closes or a shutdown begins, and a socket closes when
+/// its handler has returned. A handler that fails or panics before that is logged and called again, so no
+/// datagram can take the server down. Each socket asks for a receive buffer of 2 MiB, which an option can change.
 #[must_use = "a bootstrap does nothing until it binds"]
 pub struct ServerBootstrap<C = ()> {
     pub(super) settings: ServerSettings,
@@ -91,7 +114,9 @@ impl ServerSettings {
 
     pub(super) fn check(&self, has_ip_peers: bool) -> io::Result<()> {
         if !has_ip_peers && (!self.filters.is_empty() || self.max_connections_per_ip.is_some()) {
-            return Err(invalid("accept_filter and max_connections_per_ip need TCP"));
+            return Err(invalid(
+                "accept_filter and max_connections_per_ip need TCP or QUIC",
+            ));
         }
         if self.max_connections_per_ip == Some(0) {
             return Err(invalid(
@@ -283,6 +308,8 @@ impl<C> ServerBootstrap<C> {
     /// The kernel then spreads connections by a hash, and they never cross threads; neither the
     /// boss's loops nor the chooser take part. Any process of the same user can join the port. It
     /// needs Linux and an [`EventLoopGroup`] of workers, and `bind` fails otherwise.
+    ///
+    /// A UDP or QUIC server has a socket for each worker anyway. With this, another server can join its port.
     pub fn reuse_port(mut self, enabled: bool) -> Self {
         self.settings.reuse_port = enabled;
         self

@@ -32,6 +32,14 @@ pub(super) struct ChildSetup {
     pub(super) attributes: Vec<Contained<Attribute>>,
 }
 
+impl ChildSetup {
+    pub(super) fn add_attributes(&self, channel: &ChannelInfo) {
+        for value in &self.attributes {
+            channel.attributes().insert_shared(Arc::clone(value));
+        }
+    }
+}
+
 /// A child handler, with its type erased so that a bootstrap's type need not name it.
 pub(super) type BoxedHandler<C> = Contained<Box<dyn ChildHandler<C>>>;
 
@@ -39,6 +47,8 @@ pub(super) trait ChildHandler<C>: Send {
     fn duplicate(&self) -> BoxedHandler<C>;
     /// Calls the handler, and spawns its future on the current loop.
     fn start(self: Box<Self>, channel: C, permit: Permit, membership: Membership);
+    /// Calls the handler, for a server that has its own task for it.
+    fn call(self: Box<Self>, channel: C) -> Pin<Box<dyn Future<Output = io::Result<()>>>>;
 }
 
 impl<C, H> ChildHandler<C> for H
@@ -57,6 +67,10 @@ where
         } else {
             spawn(info, permit, membership, || (*self)(channel));
         }
+    }
+
+    fn call(self: Box<Self>, channel: C) -> Pin<Box<dyn Future<Output = io::Result<()>>>> {
+        Box::pin((*self)(channel))
     }
 }
 
@@ -118,9 +132,7 @@ impl<C: ServerChannel> Handoff<C> {
         });
         match channel {
             Ok(channel) => {
-                for value in &setup.attributes {
-                    channel.info().attributes().insert_shared(Arc::clone(value));
-                }
+                setup.add_attributes(channel.info());
                 if let Some(luggage) = self.luggage {
                     channel.info().unpack(*luggage);
                 }

@@ -149,9 +149,9 @@ impl<C: ServerChannel> Dealing<C> {
 /// What a server holds for as long as it may take another connection.
 pub(super) struct Listening {
     server: Arc<ServerState>,
-    admission: Arc<Admission>,
+    pub(super) admission: Arc<Admission>,
     /// Its handles keep the boss and the workers alive.
-    settings: ServerSettings,
+    pub(super) settings: ServerSettings,
     setup: Arc<ChildSetup>,
     _pending: PendingWork,
 }
@@ -167,7 +167,7 @@ impl Listening {
         })
     }
 
-    fn lets_in(&self, mut peer: SocketAddr, permit: &mut Permit) -> bool {
+    pub(super) fn lets_in(&self, mut peer: SocketAddr, permit: &mut Permit) -> bool {
         peer.set_ip(peer.ip().to_canonical());
         for allow in &self.settings.filters {
             let allowed = panic::to_error("the accept filter", || Ok(allow(peer)));

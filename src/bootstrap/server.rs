@@ -34,7 +34,8 @@ impl<A: Clone> Server<A> {
 
 impl<A> Server<A> {
     /// Stops listening, now, and returns [`closed`](Self::closed). Open connections go on, and the
-    /// clients in the backlog are served too.
+    /// clients in the backlog are served too. A UDP server's handlers are [told to finish](crate::shutting_down), and a
+    /// QUIC server keeps its address until its connections have ended.
     pub fn close(&self) -> Closed {
         self.state.closing.set();
         self.closed()

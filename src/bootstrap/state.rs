@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
 
 use futures_channel::mpsc;
@@ -14,7 +14,7 @@ use socket2::Socket;
 use crate::drain::{Drain, LoopReport, Workload};
 use crate::event_loop::{CLOSE_REASONS, Cut, EventLoop, Latch, TaskInfo};
 use crate::group::Loops;
-use crate::net::{ChannelInfo, CloseReason, Luggage};
+use crate::net::{ChannelInfo, CloseReason, DatagramMetrics, Luggage};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::task::Scope;
 
@@ -27,7 +27,8 @@ pub struct ServerMetrics {
     /// Accepted connections whose handler has not returned.
     pub open: u64,
     /// Accepted connections that were closed unserved, because no worker would take them, a child
-    /// option failed, or the chooser, an option or the handler's `Clone` panicked.
+    /// option failed, or the chooser, an option or the handler's `Clone` panicked. Also the QUIC clients that
+    /// were refused at a limit.
     pub refused: u64,
     /// Failed attempts to accept so far.
     pub accept_errors: u64,
@@ -36,6 +37,8 @@ pub struct ServerMetrics {
     /// Accepted connections that were turned away for the
     /// [limit on their address](crate::ServerBootstrap::max_connections_per_ip).
     pub over_ip_limit: u64,
+    /// The datagrams of a UDP or QUIC server.
+    pub datagrams: DatagramMetrics,
     closes: [u64; CLOSE_REASONS],
 }
 
@@ -63,6 +66,8 @@ pub(super) struct ServerState {
     pub(super) closing: Arc<Latch>,
     /// Set once they all have, and their sockets are closed.
     pub(super) closed: Arc<Latch>,
+    /// Those of a UDP or QUIC server, for their counters.
+    pub(super) sockets: OnceLock<Vec<ChannelInfo>>,
     adoptees: mpsc::UnboundedSender<Adoptee>,
     max_connections: usize,
     counts: Mutex<ServerCounts>,
@@ -103,6 +108,7 @@ impl ServerState {
             drain,
             closing: Arc::default(),
             closed: Arc::default(),
+            sockets: OnceLock::new(),
             max_connections,
             counts: Mutex::default(),
             closes: Default::default(),
@@ -202,8 +208,12 @@ impl ServerState {
         paused.into_iter().for_each(Waker::wake);
     }
 
-    pub(super) fn refuse(&self, reason: &dyn std::fmt::Display) {
+    pub(super) fn note_refused(&self) {
         lock(&self.counts).metrics.refused += 1;
+    }
+
+    pub(super) fn refuse(&self, reason: &dyn std::fmt::Display) {
+        self.note_refused();
         log!(
             warn,
             "{} closes a connection unserved: {reason}",
@@ -227,7 +237,9 @@ impl ServerState {
 
     pub(super) fn metrics(&self) -> ServerMetrics {
         let counts = lock(&self.counts).metrics.clone();
+        let sockets = self.sockets.get().into_iter().flatten();
         ServerMetrics {
+            datagrams: sockets.map(ChannelInfo::datagram_metrics).sum(),
             closes: (self.closes.each_ref()).map(|count| count.load(Ordering::Relaxed)),
             ..counts
         }
@@ -280,7 +292,7 @@ impl Workload for ServerState {
 
 /// One open connection's place under its server's limits. Every connection holds one, so it is only
 /// a pointer.
-pub(super) struct Permit(pub(super) Arc<Admission>);
+pub(crate) struct Permit(pub(super) Arc<Admission>);
 
 /// The server, and perhaps the client, that a permit counts against. Permits with no client share one.
 pub(super) struct Admission {
@@ -304,7 +316,7 @@ impl Deref for Admission {
 }
 
 impl Permit {
-    pub(super) fn count_close(&self, reason: CloseReason) {
+    pub(crate) fn count_close(&self, reason: CloseReason) {
         self.0.closes[reason as usize].fetch_add(1, Ordering::Relaxed);
     }
 

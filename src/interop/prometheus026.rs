@@ -147,6 +147,10 @@ const OF_SERVERS: &[Family<ServerMetrics>] = &[
     ("accept_errors", Counter, "Failed attempts to accept.", |m| m.accept_errors as f64),
     ("filtered", Counter, "Connections that the filter turned away.", |m| m.filtered as f64),
     ("over_ip_limit", Counter, "Connections over their address's limit.", |m| m.over_ip_limit as f64),
+    ("datagrams_received", Counter, "Datagrams received.", |m| m.datagrams.received as f64),
+    ("datagrams_sent", Counter, "Datagrams sent.", |m| m.datagrams.sent as f64),
+    ("datagrams_dropped_incoming", Counter, "Datagrams that reached no handler.", |m| m.datagrams.dropped_incoming as f64),
+    ("datagrams_dropped_outgoing", Counter, "Datagrams that could not be sent.", |m| m.datagrams.dropped_outgoing as f64),
 ];
 
 #[rustfmt::skip]

@@ -65,39 +65,6 @@ macro_rules! socket_channel {
     };
 }
 
-/// A socket that carries datagrams, between addresses of type `$addr`.
-macro_rules! datagram_channel {
-    ($name:ident, $addr:ty) => {
-        socket_channel!($name);
-
-        impl $name {
-            /// Sends one datagram to the connected peer.
-            pub async fn send(&self, datagram: &[u8]) -> std::io::Result<usize> {
-                self.io
-                    .complete(|socket, cx| socket.poll_send(cx, datagram))
-                    .await
-            }
-
-            /// Receives one datagram from the connected peer, and returns its length.
-            pub async fn recv(&self, buf: &mut [u8]) -> std::io::Result<usize> {
-                Ok(self.recv_from(buf).await?.0)
-            }
-
-            /// Receives one datagram, and returns its length and its sender.
-            pub async fn recv_from(&self, buf: &mut [u8]) -> std::io::Result<(usize, $addr)> {
-                self.io
-                    .complete(|socket, cx| socket.poll_recv_from(cx, buf))
-                    .await
-            }
-
-            /// The connected peer.
-            pub fn peer_addr(&self) -> std::io::Result<$addr> {
-                self.io.source().peer_addr()
-            }
-        }
-    };
-}
-
 /// A socket that carries a stream of bytes.
 macro_rules! stream_channel {
     ($name:ident, $std:ty $(, plain: $plain:expr)?) => {

@@ -49,7 +49,7 @@ pub struct UnixDatagramChannel {
     io: Registered<Socket<UnixDatagram>>,
 }
 
-datagram_channel!(UnixDatagramChannel, SocketAddr);
+socket_channel!(UnixDatagramChannel);
 
 impl UnixDatagramChannel {
     /// Binds `path`, on the current loop. Dropping the channel removes the socket file.
@@ -109,6 +109,30 @@ impl UnixDatagramChannel {
         unix::address(path)
             .and_then(|addr| SockRef::from(self).connect(&addr))
             .doing(|| format!("cannot connect to {}", path.display()))
+    }
+
+    /// Sends one datagram to the connected peer.
+    pub async fn send(&self, datagram: &[u8]) -> io::Result<usize> {
+        self.io
+            .complete(|socket, cx| socket.poll_send(cx, datagram))
+            .await
+    }
+
+    /// Receives one datagram from the connected peer, and returns its length.
+    pub async fn recv(&self, buf: &mut [u8]) -> io::Result<usize> {
+        Ok(self.recv_from(buf).await?.0)
+    }
+
+    /// Receives one datagram, and returns its length and its sender.
+    pub async fn recv_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.io
+            .complete(|socket, cx| socket.poll_recv_from(cx, buf))
+            .await
+    }
+
+    /// The connected peer.
+    pub fn peer_addr(&self) -> io::Result<SocketAddr> {
+        self.io.source().peer_addr()
     }
 
     /// Sends one datagram to the socket at `target`.

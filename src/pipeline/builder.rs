@@ -144,7 +144,8 @@ impl Pipeline<()> {
     /// ```
     ///
     /// - **Frames.** Each datagram is the whole input of a new clone of `codec`, so it may hold
-    ///   several frames but not part of one, and an empty one holds none. Each message that reaches
+    ///   several frames but not part of one. An empty one is [an empty frame](Decoder::decode_empty) if the
+    ///   codec has such, as `BytesCodec` does. Each message that reaches
     ///   the codec on its way out becomes one datagram. Outbound stages are flushed after every write,
     ///   and get no `on_close`.
     /// - **Peers.** A context writes to the [sender](super::Context::peer_addr) of the message in
@@ -152,10 +153,13 @@ impl Pipeline<()> {
     ///   or with no message in hand, use [`Context::to`](super::Context::to) or
     ///   [`ChannelHandle::to`](super::ChannelHandle::to). A connected socket needs neither. So a
     ///   greeting from `on_active` fails, and an error there ends the pipeline.
+    /// - **Addresses.** A reply leaves from [the address that was asked](super::Context::local_addr).
+    /// - **Batches.** On Linux one system call receives up to 32 datagrams, and one sends their replies, with
+    ///   segmentation offload where the kernel has it. A shutdown still handles those that have reached the socket.
     /// - **Errors.** A decoder's error costs the rest of its datagram. That error, a handler's, or
     ///   one that the system reports on receiving goes to [`on_error`](super::Handler::on_error),
     ///   and if none takes it, to the log at the debug level. The pipeline goes on. A datagram that
-    ///   the system will not send is logged too, and fails its
+    ///   the system will not send is logged and [counted](crate::net::ChannelInfo::datagram_metrics), and fails its
     ///   [`write_and_flush`](super::Context::write_and_flush), or a flush that ends with it.
     /// - **One socket.** All peers share the handlers, so one that awaits holds up the others. A
     ///   close, an abort, a pause and the timeouts are the socket's: a handler that closes on one

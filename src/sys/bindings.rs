@@ -52,7 +52,7 @@ enum Source {
 }
 
 /// Held beside a bound socket. While it lives a restart passes the socket on, and its drop removes the socket's file.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Binding(Option<Arc<Bound>>);
 
 pub(crate) struct Bound {
@@ -66,7 +66,7 @@ pub(crate) struct Bound {
 }
 
 impl Binding {
-    /// Whether the last process still serves on the socket, because this one has not taken over yet.
+    /// Whether another process serves on the socket: the last one, until this has taken over, or the next.
     pub(crate) fn is_borrowed(&self) -> bool {
         (self.0.as_ref()).is_some_and(|bound| bound.is_anothers.load(Relaxed))
     }
@@ -170,7 +170,7 @@ pub(super) fn claim_or_bind(
     if !may_restart && !is_borrowed && file.is_none() {
         return Ok((socket, Binding(None)));
     }
-    let bound = Arc::new(Bound {
+    let bound = Bound {
         socket: (may_restart || is_borrowed)
             .then(|| socket.try_clone())
             .transpose()?,
@@ -185,17 +185,54 @@ pub(super) fn claim_or_bind(
         file,
         asked: name(kind, addr),
         is_anothers: is_borrowed.into(),
-    });
-    let open = &mut lock(&BINDINGS).open;
-    open.retain(|known| known.strong_count() > 0);
-    open.push(Arc::downgrade(&bound));
-    Ok((socket, Binding(Some(bound))))
+    };
+    Ok((socket, keep(bound)))
 }
 
-/// Whether a listener at `addr` has been inherited, and not claimed yet.
-pub(crate) fn has_unclaimed_listener(addr: SocketAddr) -> bool {
-    !super::is_simulated()
-        && position(&lock(&BINDINGS).unclaimed, Type::STREAM, &addr.into()).is_some()
+fn keep(bound: Bound) -> Binding {
+    let (bound, open) = (Arc::new(bound), &mut lock(&BINDINGS).open);
+    open.retain(|known| known.strong_count() > 0);
+    open.push(Arc::downgrade(&bound));
+    Binding(Some(bound))
+}
+
+/// Whether a socket at `addr` has been inherited, and not claimed yet.
+pub(crate) fn has_unclaimed(kind: Type, addr: SocketAddr) -> bool {
+    !super::is_simulated() && position(&lock(&BINDINGS).unclaimed, kind, &addr.into()).is_some()
+}
+
+/// The type of a socket between two processes. Windows has no restarts, and never makes one.
+#[cfg(feature = "quinn")]
+pub(crate) type Detour = cfg_select! {
+    unix => std::os::unix::net::UnixDatagram,
+    _ => std::net::UdpSocket,
+};
+
+/// The way on which this process sends the last one datagrams, if that has made one under `name`.
+#[cfg(feature = "quinn")]
+pub(crate) fn detour_to_last(name: &str) -> Option<Detour> {
+    let unclaimed = &mut lock(&BINDINGS).unclaimed;
+    let index = unclaimed.iter().position(|it| it.asked == name)?;
+    Some(unclaimed.remove(index).socket.into())
+}
+
+/// The way on which the next process will send this one datagrams, if there may be a next.
+#[cfg(feature = "quinn")]
+pub(crate) fn detour_from_next(_name: &str) -> io::Result<Option<(Detour, Binding)>> {
+    #[cfg(unix)]
+    if !super::is_simulated() && lock(&BINDINGS).may_restart {
+        let (ours, theirs) = Detour::pair()?;
+        ours.set_nonblocking(true)?;
+        theirs.set_nonblocking(true)?;
+        let bound = Bound {
+            file: None,
+            asked: _name.to_owned(),
+            socket: Some(theirs.into()),
+            is_anothers: false.into(),
+        };
+        return Ok(Some((ours, keep(bound))));
+    }
+    Ok(None)
 }
 
 /// Whether systemd has passed sockets, on which clients may have waited since before they had our options.

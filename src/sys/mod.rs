@@ -27,6 +27,7 @@ mod selector;
 pub(crate) mod signal;
 #[cfg(feature = "sim")]
 pub(crate) mod sim_backend;
+#[macro_use]
 mod socket;
 #[cfg(unix)]
 mod socket_file;
@@ -34,6 +35,7 @@ pub(crate) mod tcp;
 pub(crate) mod thread;
 #[cfg(feature = "tokio-runtime")]
 mod tokio_watch;
+pub(crate) mod udp;
 mod unattached;
 #[cfg(unix)]
 pub(crate) mod unix;
@@ -110,4 +112,11 @@ impl Serial {
         if_simulated!(sim => sim.next_serial(std::ptr::from_ref(self).addr()));
         self.0.fetch_add(1, Ordering::Relaxed) // It publishes nothing.
     }
+}
+
+/// A seed for another crate's generator, so that its choices repeat with the simulation's.
+#[cfg(feature = "quinn")]
+pub(crate) fn simulated_seed() -> Option<[u8; 32]> {
+    if_simulated!(sim => Some(sim.draw_seed()));
+    None
 }

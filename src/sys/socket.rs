@@ -343,7 +343,7 @@ impl Socket<UdpSocket> {
 
     /// The datagram goes to the connected peer.
     pub(crate) fn poll_send(&self, cx: IoContext<'_>, datagram: &[u8]) -> Poll<io::Result<usize>> {
-        if_in_memory!(self, poll_io(cx, WRITE), send(datagram, None));
+        if_in_memory!(self, poll_io(cx, WRITE), send(datagram, None, None));
         (self.source).poll_datagram(cx.mio(), Ready::WRITE, |socket| socket.send(datagram))
     }
 
@@ -353,7 +353,7 @@ impl Socket<UdpSocket> {
         datagram: &[u8],
         target: SocketAddr,
     ) -> Poll<io::Result<usize>> {
-        if_in_memory!(self, poll_io(cx, WRITE), send(datagram, Some(target)));
+        if_in_memory!(self, poll_io(cx, WRITE), send(datagram, Some(target), None));
         (self.source).poll_datagram(cx.mio(), Ready::WRITE, |it| it.send_to(datagram, target))
     }
 
@@ -362,7 +362,11 @@ impl Socket<UdpSocket> {
         cx: IoContext<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<(usize, SocketAddr)>> {
-        if_in_memory!(self, poll_io(cx, READ), recv_from(buf));
+        if_in_memory!(
+            self,
+            poll_io(cx, READ),
+            receive(buf).map(|(len, route)| (len, route.peer))
+        );
         self.source.poll_datagram(cx.mio(), Ready::READ, |socket| {
             syscall::truncating(buf, |buf| socket.recv_from(buf))
         })

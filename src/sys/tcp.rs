@@ -1,7 +1,7 @@
 //! Setting sockets up, before they are attached to a selector.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
@@ -143,10 +143,7 @@ pub(crate) fn listen_at(
     };
     if_simulated!(sim => {
         let socket = unbound()?;
-        let options = (addr.is_ipv6() && socket.only_v6()?, cfg_select! {
-            target_os = "linux" => socket.reuse_port()?,
-            _ => false,
-        });
+        let options = simulated_options(&socket, addr)?;
         let listener = Unattached::simulated(socket, sim.bind(addr, Some(backlog), options)?);
         Ok((listener, Binding::default()))
     });
@@ -160,19 +157,14 @@ pub(crate) fn listen_at(
     Ok((TcpListener::from(socket).into(), binding))
 }
 
-pub(crate) fn bind_udp(addr: SocketAddr) -> io::Result<(Unattached<UdpSocket>, Binding)> {
-    if_simulated!(sim => {
-        let dummy = Socket::new(Domain::for_address(addr), Type::DGRAM, None)?;
-        let socket = Unattached::simulated(dummy, sim.bind(addr, None, (false, false))?);
-        Ok((socket, Binding::default()))
-    });
-    let bind = || Ok((Socket::from(UdpSocket::bind(addr)?), None));
-    let (socket, binding) = match addr.port() {
-        // It is a client's, whose replies the next process must not take.
-        0 => (bind()?.0, Binding::default()),
-        _ => bindings::claim_or_bind(Type::DGRAM, &addr.into(), None, bind)?,
+/// Whether a socket that is to be bound in a simulation takes only IPv6, and whether it shares its port.
+#[cfg(feature = "sim")]
+pub(super) fn simulated_options(socket: &Socket, addr: SocketAddr) -> io::Result<(bool, bool)> {
+    let is_shared = cfg_select! {
+        target_os = "linux" => socket.reuse_port()?,
+        _ => false,
     };
-    Ok((UdpSocket::from(socket).into(), binding))
+    Ok((addr.is_ipv6() && socket.only_v6()?, is_shared))
 }
 
 /// Whether a bind failed because this host has no such address, or none of its family.

@@ -42,7 +42,12 @@ pub use join_error::JoinError;
 pub use join_set::JoinSet;
 pub(crate) use loop_bound::Deferred;
 pub(crate) use scope::{Membership, Scope, ScopeTasks};
-#[cfg(any(feature = "hyper", feature = "rustls", feature = "websocket"))]
+#[cfg(any(
+    feature = "hyper",
+    feature = "quinn",
+    feature = "rustls",
+    feature = "websocket"
+))]
 pub(crate) use shutting_down::last_moment;
 pub use shutting_down::{ShuttingDown, UntilShutdown};
 pub use spawn::spawn_local;

@@ -19,7 +19,12 @@ pub(crate) struct Scope {
     pub(crate) members: Arc<ScopeTasks>,
     /// Those of the server's own drain.
     #[cfg_attr(
-        not(any(feature = "hyper", feature = "rustls", feature = "websocket")),
+        not(any(
+            feature = "hyper",
+            feature = "quinn",
+            feature = "rustls",
+            feature = "websocket"
+        )),
         expect(dead_code)
     )]
     pub(super) notices: Arc<Notices>,

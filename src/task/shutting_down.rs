@@ -45,7 +45,12 @@ pub fn shutting_down() -> ShuttingDown {
 
 /// How long a connection that has been told of a shutdown may wait for input that is likely on its way.
 /// It is a second, or less if the drain has little time left.
-#[cfg(any(feature = "hyper", feature = "rustls", feature = "websocket"))]
+#[cfg(any(
+    feature = "hyper",
+    feature = "quinn",
+    feature = "rustls",
+    feature = "websocket"
+))]
 pub(crate) fn last_moment() -> std::time::Duration {
     let of_server = Scope::current().and_then(|scope| scope.notices.deadline());
     let of_group = local::with(|local| local.handle.notices().deadline()).flatten();

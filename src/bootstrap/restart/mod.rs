@@ -15,5 +15,5 @@ mod successor;
 
 pub(crate) use moves::MoveNotice;
 pub(super) use moves::note_server;
-pub(super) use predecessor::taking_over;
+pub(crate) use predecessor::taking_over;
 pub(super) use restarts::{RestartSettings, Restarts};

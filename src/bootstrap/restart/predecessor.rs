@@ -15,7 +15,7 @@ static TAKEN_OVER: LazyLock<Arc<Latch>> = LazyLock::new(Arc::default);
 
 /// Resolves when this process may accept on the listeners that it has inherited. If its set-up fails, it
 /// has thus taken no client.
-pub(in crate::bootstrap) fn taking_over() -> LatchWait {
+pub(crate) fn taking_over() -> LatchWait {
     TAKEN_OVER.wait()
 }
 

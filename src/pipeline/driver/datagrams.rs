@@ -1,21 +1,31 @@
 //! A datagram socket, under a pipeline. It is no connection, so it has no EOF and no ending.
+//!
+//! One call receives a batch, the handlers go through it, and one call sends their replies.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Bytes, BytesMut};
 
 use super::transport::TransportIo;
 use crate::codec::{Decoder, Encoder, FrameError, WriteBuf};
+use crate::event_loop::budget;
 use crate::io_error::invalid;
-use crate::net::{Channel, ChannelInfo, UdpChannel, buffers};
+use crate::net::{Channel, ChannelInfo, DatagramCounts, UdpChannel};
 use crate::pipeline::stages::chain::FirstStage;
 use crate::pipeline::state::queue::{Put, PutBoundary, WriteQueue};
 use crate::pipeline::state::shared::PipelineState;
-use crate::sys::concerns_one_datagram;
+use crate::sys::udp::{Batching, Route};
+use crate::sys::{Ready, concerns_one_datagram};
+
+const MOST_SENT_AT_ONCE: usize = 128;
+/// How much a shutdown takes from the socket's queue, so that a flood cannot keep the pipeline open.
+const MOST_FROM_BACKLOG: usize = 8 << 20;
 
 /// What a [datagram pipeline](crate::pipeline::Pipeline::datagrams) runs over: a [`UdpChannel`], or in a test a
 /// [`TestStream`](crate::pipeline::TestStream). This trait is sealed.
@@ -23,46 +33,56 @@ pub trait UdpTransport: Channel + DatagramIo + Unpin + 'static {}
 
 /// Users cannot name this trait, so it seals the other, and no import brings its methods into scope.
 pub trait DatagramIo {
-    fn connected_peer(&self) -> Option<SocketAddr>;
-    fn poll_receive(
+    fn begin_batching(&self) -> Batching;
+    /// Gives `each` one datagram or more, and returns how many.
+    fn poll_receive_many(
         &self,
         cx: &mut Context<'_>,
-        buf: &mut [u8],
-    ) -> Poll<io::Result<(usize, SocketAddr)>>;
-    /// With no `target`, the datagram goes to the connected peer.
-    fn poll_send(
-        &self,
-        cx: &mut Context<'_>,
-        datagram: &[u8],
-        target: Option<SocketAddr>,
+        batching: &mut Batching,
+        each: &mut dyn FnMut(&[u8], Route),
     ) -> Poll<io::Result<usize>>;
+    /// Sends one or more from the front of `datagrams`, and returns how many. An error is the first one's.
+    fn poll_send_many(
+        &self,
+        cx: &mut Context<'_>,
+        batching: &mut Batching,
+        datagrams: &[(&[u8], Route)],
+    ) -> Poll<io::Result<usize>>;
+    /// Prepares for the last receives. Returns `false` if what waits in the socket is for the next process.
+    fn begin_backlog(&self) -> bool {
+        true
+    }
 }
 
 impl UdpTransport for UdpChannel {}
 
 impl DatagramIo for UdpChannel {
-    fn connected_peer(&self) -> Option<SocketAddr> {
-        self.peer_addr().ok()
+    fn begin_batching(&self) -> Batching {
+        self.io.source().begin_batching()
     }
 
-    fn poll_receive(
+    fn poll_receive_many(
         &self,
         cx: &mut Context<'_>,
-        buf: &mut [u8],
-    ) -> Poll<io::Result<(usize, SocketAddr)>> {
-        self.io.poll(cx, |it, cx| it.poll_recv_from(cx, buf))
-    }
-
-    fn poll_send(
-        &self,
-        cx: &mut Context<'_>,
-        datagram: &[u8],
-        target: Option<SocketAddr>,
+        batching: &mut Batching,
+        each: &mut dyn FnMut(&[u8], Route),
     ) -> Poll<io::Result<usize>> {
-        self.io.poll(cx, |socket, cx| match target {
-            Some(target) => socket.poll_send_to(cx, datagram, target),
-            None => socket.poll_send(cx, datagram),
-        })
+        (self.io).poll(cx, |it, cx| it.poll_receive_many(cx, batching, each))
+    }
+
+    fn poll_send_many(
+        &self,
+        cx: &mut Context<'_>,
+        batching: &mut Batching,
+        datagrams: &[(&[u8], Route)],
+    ) -> Poll<io::Result<usize>> {
+        (self.io).poll(cx, |it, cx| it.poll_send_many(cx, batching, datagrams))
+    }
+
+    fn begin_backlog(&self) -> bool {
+        // The selector may not have told of the newest yet.
+        self.info().announce(Ready::READ);
+        !self.binding.is_borrowed()
     }
 }
 
@@ -70,32 +90,69 @@ impl DatagramIo for UdpChannel {
 pub(crate) struct DatagramStage<C> {
     fresh: C,
     connected: Option<SocketAddr>,
-    /// A datagram and its sender, or an error that concerns only one datagram.
-    received: RefCell<Option<io::Result<(BytesMut, SocketAddr)>>>,
-    in_hand: Cell<Option<Decoding<C>>>,
+    /// Each is a datagram, or an error that concerns only one datagram.
+    received: RefCell<VecDeque<io::Result<(BytesMut, Route)>>>,
+    in_hand: RefCell<Option<Decoding<C>>>,
+    /// How many datagrams have been queued, and not given to the socket.
+    unsent: Cell<usize>,
+    counts: Arc<DatagramCounts>,
 }
 
 struct Decoding<C> {
     decoder: C,
     bytes: BytesMut,
-    sender: SocketAddr,
-    at_eof: bool,
+    route: Route,
+    step: DecodingStep,
+}
+
+enum DecodingStep {
+    Empty,
+    Frames,
+    LastFrames,
+    Done,
 }
 
 struct QueuedDatagram {
     bytes: Bytes,
-    target: SocketAddr,
+    route: Route,
 }
 
 impl<C: Decoder> Decoding<C> {
-    fn next_frame(&mut self) -> io::Result<Option<C::Item>> {
-        if !self.at_eof
-            && let Some(frame) = self.decoder.decode(&mut self.bytes)?
-        {
-            return Ok(Some(frame));
+    fn new(decoder: C, (bytes, route): (BytesMut, Route)) -> Self {
+        let step = match bytes.is_empty() {
+            true => DecodingStep::Empty,
+            false => DecodingStep::Frames,
+        };
+        Self {
+            decoder,
+            bytes,
+            route,
+            step,
         }
-        self.at_eof = true;
-        self.decoder.decode_eof(&mut self.bytes)
+    }
+
+    fn next_frame(&mut self) -> io::Result<Option<C::Item>> {
+        loop {
+            let (frame, next) = match self.step {
+                DecodingStep::Empty => (self.decoder.decode_empty()?, DecodingStep::Frames),
+                DecodingStep::Frames => (
+                    self.decoder.decode(&mut self.bytes)?,
+                    DecodingStep::LastFrames,
+                ),
+                DecodingStep::LastFrames => (
+                    self.decoder.decode_eof(&mut self.bytes)?,
+                    DecodingStep::Done,
+                ),
+                DecodingStep::Done => return Ok(None),
+            };
+            if frame.is_none() {
+                self.step = next;
+                continue;
+            } else if let DecodingStep::Empty = self.step {
+                self.step = DecodingStep::Done;
+            }
+            return Ok(frame);
+        }
     }
 }
 
@@ -104,28 +161,20 @@ impl<C: Decoder + Encoder + Clone + 'static> FirstStage for DatagramStage<C> {
     type Reply = C::In;
 
     fn next_frame(&self, state: &PipelineState) -> io::Result<Option<C::Item>> {
-        let peer = &state.extras().peer;
+        let mut in_hand = self.in_hand.borrow_mut();
         loop {
-            peer.set(None);
-            let mut decoding = match self.in_hand.take() {
-                Some(decoding) => decoding,
-                None => {
-                    let Some((bytes, sender)) = self.received.take().transpose()? else {
-                        return Ok(None);
-                    };
-                    let (decoder, at_eof) = (self.fresh.clone(), false);
-                    Decoding {
-                        decoder,
-                        bytes,
-                        sender,
-                        at_eof,
-                    }
-                }
+            let Some(decoding) = &mut *in_hand else {
+                state.set_route(None);
+                let Some(datagram) = self.received.borrow_mut().pop_front() else {
+                    return Ok(None);
+                };
+                *in_hand = Some(Decoding::new(self.fresh.clone(), datagram?));
+                continue;
             };
-            peer.set(Some(decoding.sender));
-            if let Some(frame) = decoding.next_frame()? {
-                self.in_hand.set(Some(decoding));
-                return Ok(Some(frame));
+            state.set_route(Some(decoding.route));
+            match decoding.next_frame().inspect_err(|_| *in_hand = None)? {
+                None => *in_hand = None,
+                frame => return Ok(frame),
             }
         }
     }
@@ -133,7 +182,7 @@ impl<C: Decoder + Encoder + Clone + 'static> FirstStage for DatagramStage<C> {
 
 impl<C: Encoder + Clone> Put<C::In> for DatagramStage<C> {
     fn put(&self, item: C::In, _: &ChannelInfo, queue: &mut WriteQueue) -> io::Result<()> {
-        let Some(target) = queue.extras().target.or(self.connected) else {
+        let Some(route) = queue.extras().target.or(self.connected.map(Route::from)) else {
             return Err(invalid(
                 "a datagram has no peer to go to: with no message in hand, name one with `to`",
             ));
@@ -143,14 +192,15 @@ impl<C: Encoder + Clone> Put<C::In> for DatagramStage<C> {
         encoder.encode_flush(&mut datagram)?;
         encoder.encode_eof(&mut datagram)?;
 
-        let is_ipv4 = target.ip().to_canonical().is_ipv4();
+        let is_ipv4 = route.peer.ip().to_canonical().is_ipv4();
         let (size, limit) = (datagram.len(), if is_ipv4 { 65_507 } else { 65_527 });
         if size > limit {
             let size = size as u64;
             return Err(FrameError::TooLong { size, limit }.refused());
         }
         let bytes = datagram.into_bytes();
-        queue.push(QueuedDatagram { bytes, target }, size);
+        queue.push(QueuedDatagram { bytes, route }, size);
+        self.unsent.update(|unsent| unsent + 1);
         Ok(())
     }
 }
@@ -159,18 +209,48 @@ impl<C> PutBoundary for DatagramStage<C> {}
 
 pub(crate) struct DatagramTransport<D, C> {
     socket: D,
+    batching: Batching,
+    /// Whether a shutdown has taken the last input.
+    has_backlog: bool,
     pub(crate) stage: Rc<DatagramStage<C>>,
 }
 
 impl<D: UdpTransport, C> DatagramTransport<D, C> {
     pub(crate) fn new(socket: D, codec: C) -> Self {
+        let batching = socket.begin_batching();
         let stage = Rc::new(DatagramStage {
             fresh: codec,
-            connected: socket.connected_peer(),
-            received: RefCell::new(None),
-            in_hand: Cell::new(None),
+            connected: batching.connected,
+            received: RefCell::default(),
+            in_hand: RefCell::new(None),
+            unsent: Cell::new(0),
+            counts: socket.info().attribute().unwrap_or_default(),
         });
-        Self { socket, stage }
+        Self {
+            socket,
+            batching,
+            has_backlog: false,
+            stage,
+        }
+    }
+
+    /// Receives one batch, and returns the memory that it takes.
+    fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        const OVERHEAD: usize = 128;
+        let (mut received, mut size) = (self.stage.received.borrow_mut(), OVERHEAD);
+        let mut keep = |bytes: &[u8], route| {
+            size += OVERHEAD + bytes.len();
+            received.push_back(Ok((bytes.into(), route)));
+        };
+        match ready!(
+            self.socket
+                .poll_receive_many(cx, &mut self.batching, &mut keep)
+        ) {
+            Ok(count) => self.stage.counts.received.add(count),
+            Err(error) if concerns_one_datagram(&error) => received.push_back(Err(error)),
+            Err(error) => return Poll::Ready(Err(error)),
+        }
+        Poll::Ready(Ok(size))
     }
 }
 
@@ -183,20 +263,33 @@ impl<D: UdpTransport, C> TransportIo for DatagramTransport<D, C> {
         // Unread datagrams do a close no harm, so there is nothing to discard.
         if !state.life().is_open() {
             return Poll::Ready(Ok(false));
+        } else if self.has_backlog {
+            return Poll::Pending;
         }
-        let received = ready!(buffers::lend(buffers::SIZE, |buf| {
-            let received = self.socket.poll_receive(cx, buf);
-            received.map_ok(|(len, sender)| (BytesMut::from(&buf[..len]), sender))
-        }));
-        match received {
-            Err(error) if !concerns_one_datagram(&error) => return Poll::Ready(Err(error)),
-            received => self.stage.received.replace(Some(received)),
-        };
-        Poll::Ready(Ok(true))
+        self.poll_receive(cx).map_ok(|_| true)
     }
 
     fn is_input_full(&self, _: &PipelineState) -> bool {
-        self.stage.received.borrow().is_some()
+        !self.stage.received.borrow().is_empty()
+    }
+
+    /// Each datagram that has reached the socket is a whole request, like a client in a listener's backlog.
+    fn finish_input(&mut self, cx: &mut Context<'_>, state: &PipelineState) -> bool {
+        if !state.life().is_open() || state.is_paused() {
+            return true;
+        }
+        if !std::mem::replace(&mut self.has_backlog, true) && self.socket.begin_backlog() {
+            let mut taken = 0;
+            while taken < MOST_FROM_BACKLOG
+                && let Poll::Ready(Ok(size)) = budget::apart(|| self.poll_receive(cx)).0
+            {
+                taken += size;
+            }
+        }
+        state.resolve_closing();
+        let is_done = !self.is_input_full(state) && self.stage.in_hand.borrow().is_none();
+        state.input_waits.update(|waits| waits || !is_done);
+        is_done
     }
 
     fn poll_output(
@@ -205,20 +298,26 @@ impl<D: UdpTransport, C> TransportIo for DatagramTransport<D, C> {
         state: &PipelineState,
     ) -> Poll<io::Result<usize>> {
         let mut queue = state.queue.borrow_mut();
-        let QueuedDatagram { bytes, target } = queue.front().expect("the queue is not empty");
-        // Some systems refuse an address on a connected socket, even its own peer's.
-        let named = Some(*target).filter(|_| self.stage.connected != Some(*target));
-        let sent = ready!(self.socket.poll_send(cx, bytes, named));
-        let (QueuedDatagram { target, .. }, weight) = queue.pop();
+        let front = queue.iter::<QueuedDatagram>().take(MOST_SENT_AT_ONCE);
+        let mut datagrams = Vec::with_capacity(self.stage.unsent.get().min(MOST_SENT_AT_ONCE));
+        datagrams.extend(front.map(|it| (&it.bytes[..], it.route)));
+        let sent = ready!(
+            self.socket
+                .poll_send_many(cx, &mut self.batching, &datagrams)
+        );
+        let (target, count) = (datagrams[0].1.peer, *sent.as_ref().unwrap_or(&1));
+        let weight = (0..count).map(|_| queue.pop::<QueuedDatagram>().1).sum();
         match sent {
-            Ok(_) => {}
+            Ok(_) => self.stage.counts.sent.add(count),
             Err(error) if !concerns_one_datagram(&error) => return Poll::Ready(Err(error)),
             Err(error) => {
                 let problem = format!("cannot send a datagram to {target}: {error}");
                 log!(debug, "{}: {problem}", state.info);
+                self.stage.counts.dropped_outgoing.add(1);
                 state.note_lost(weight, &io::Error::new(error.kind(), problem));
             }
         }
+        self.stage.unsent.update(|unsent| unsent - count);
         Poll::Ready(Ok(weight))
     }
 
@@ -228,5 +327,20 @@ impl<D: UdpTransport, C> TransportIo for DatagramTransport<D, C> {
 
     fn poll_end_output(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
+    }
+}
+
+impl<D, C> Drop for DatagramTransport<D, C> {
+    fn drop(&mut self) {
+        let DatagramStage {
+            counts,
+            received,
+            unsent,
+            ..
+        } = &*self.stage;
+        counts
+            .dropped_incoming
+            .add(received.take().iter().flatten().count());
+        counts.dropped_outgoing.add(unsent.take());
     }
 }

@@ -120,7 +120,7 @@ where
             let Some(event) = due.filter(|_| self.state().life().takes_writes()) else {
                 break;
             };
-            self.state().extras().peer.set(event.peer);
+            self.state().set_route(event.peer);
             self.raise(StageEvent::User(event)).await?;
             poll_fn(|cx| budget::poll_spend(cx)).await;
         }
@@ -136,7 +136,7 @@ where
         };
         let state = self.state();
         if may_go_on && state.kind() == TransportKind::Datagrams {
-            let (info, peer) = (&state.info, state.extras().peer.get());
+            let (info, peer) = (&state.info, state.route().map(|it| it.peer));
             log!(debug, ?peer, "{info} goes on after an error: {error}");
             return Ok(());
         }

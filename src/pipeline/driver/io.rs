@@ -62,7 +62,9 @@ impl<T: TransportIo> PipelineIo<T> {
     #[inline(always)]
     pub(super) fn pump(&mut self, cx: &mut Context<'_>, stages: &dyn PutBoundary) {
         self.state.note_driver_runs();
-        if (self.shutdown.as_mut()).is_some_and(|it| it.poll_set(cx.waker()).is_ready()) {
+        if (self.shutdown.as_mut()).is_some_and(|it| it.poll_set(cx.waker()).is_ready())
+            && self.transport.finish_input(cx, &self.state)
+        {
             self.state.end_input(CloseReason::Shutdown);
         }
         self.state.collect_mail(cx.waker());

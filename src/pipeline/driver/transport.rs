@@ -40,6 +40,12 @@ pub trait TransportIo: Unpin {
     fn poll_flush_output(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
     fn poll_end_output(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
 
+    /// A shutdown has begun. Returns whether the handlers have had all the input that they are still owed.
+    #[inline]
+    fn finish_input(&mut self, _: &mut Context<'_>, _: &PipelineState) -> bool {
+        true
+    }
+
     /// The socket, if the connection can move to another process.
     fn bare_socket(&self) -> Option<BareSocket<'_>> {
         None

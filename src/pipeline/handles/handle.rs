@@ -12,6 +12,7 @@ use super::mailbox::{
     CloseRequest, MailBody, MailOptions, Mailbox, NoRoom, Receipt, SenderKind, send_result,
 };
 use crate::net::{ChannelInfo, Closed};
+use crate::sys::udp::Route;
 
 type Outcome = oneshot::Receiver<io::Result<()>>;
 
@@ -45,11 +46,11 @@ type Outcome = oneshot::Receiver<io::Result<()>>;
 pub struct ChannelHandle<M> {
     pub(crate) mailbox: Arc<Mailbox<M>>,
     /// Where its datagrams go.
-    peer: Option<Box<SocketAddr>>,
+    peer: Option<Box<Route>>,
 }
 
 impl<M> ChannelHandle<M> {
-    pub(crate) fn new(mailbox: Arc<Mailbox<M>>, peer: Option<SocketAddr>) -> Self {
+    pub(crate) fn new(mailbox: Arc<Mailbox<M>>, peer: Option<Route>) -> Self {
         let peer = peer.map(Box::new);
         Self { mailbox, peer }
     }
@@ -63,10 +64,10 @@ impl<M> ChannelHandle<M> {
     /// [datagram pipeline](crate::pipeline::Pipeline::datagrams).
     #[must_use]
     pub fn to(&self, peer: SocketAddr) -> Self {
-        Self::new(self.mailbox.clone(), Some(peer))
+        Self::new(self.mailbox.clone(), Some(Route::to(peer, self.peer())))
     }
 
-    fn peer(&self) -> Option<SocketAddr> {
+    fn peer(&self) -> Option<Route> {
         self.peer.as_deref().copied()
     }
 

@@ -6,7 +6,6 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::task::Waker;
@@ -23,6 +22,7 @@ use crate::net::ChannelInfo;
 use crate::panic;
 use crate::sync::lock;
 use crate::sys::Serial;
+use crate::sys::udp::Route;
 
 /// The default limit for messages, and the limit for events.
 pub(crate) const DEFAULT_LIMIT: usize = 4 << 20;
@@ -69,12 +69,12 @@ pub(crate) struct MailOptions {
     /// Whether the receipt is for the transport's flush, and not for a place in the write queue.
     pub(crate) until_flushed: bool,
     /// Where a datagram goes.
-    pub(crate) peer: Option<SocketAddr>,
+    pub(crate) peer: Option<Route>,
 }
 
 pub(crate) struct MailedEvent {
     pub(crate) value: Box<dyn Any + Send>,
-    pub(crate) peer: Option<SocketAddr>,
+    pub(crate) peer: Option<Route>,
     pub(crate) weight: usize,
 }
 
@@ -243,7 +243,7 @@ impl<M> Room<'_, M> {
         (state.driver.take(), room)
     }
 
-    pub(super) fn post_event<E: Any + Send>(mut self, event: E, peer: Option<SocketAddr>) {
+    pub(super) fn post_event<E: Any + Send>(mut self, event: E, peer: Option<Route>) {
         let held = known_size_of().map_or(0, |size_of| size_of(&event));
         let (value, weight) = (Box::new(event), LEAST_GUESS.max(size_of::<E>() + held));
         let requests = self.state.requests.get_or_insert_default();

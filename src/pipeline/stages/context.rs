@@ -19,6 +19,7 @@ use crate::pipeline::state::life::LifeEvent;
 use crate::pipeline::state::mail::mailbox_for;
 use crate::pipeline::state::queue::Put;
 use crate::pipeline::state::shared::{HandlerCall, PipelineState, TransportKind};
+use crate::sys::udp::Route;
 use crate::time;
 
 /// A stage's access to its channel. It writes messages of type `Reply`, through the outbound
@@ -67,13 +68,13 @@ enum ContextKind {
     Own,
     Clone,
     /// A clone that writes its datagrams to this peer.
-    CloneFor(Box<SocketAddr>),
+    CloneFor(Box<Route>),
 }
 
 impl<Reply: 'static> Context<Reply> {
     /// A handle that writes from this position, from any thread.
     pub fn handle(&self) -> ChannelHandle<Reply> {
-        ChannelHandle::new(mailbox_for(&self.state, &self.stages), self.datagram_peer())
+        ChannelHandle::new(mailbox_for(&self.state, &self.stages), self.route())
     }
 }
 
@@ -95,26 +96,33 @@ impl<Reply> Context<Reply> {
     /// Whom this context writes to, if that is known: a stream's peer, or in a
     /// [datagram pipeline](crate::pipeline::Pipeline::datagrams) the sender of the message in hand.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        self.datagram_peer().or_else(|| self.info().peer_addr())
+        (self.route().map(|it| it.peer)).or_else(|| self.info().peer_addr())
+    }
+
+    /// This side's address, if that is known. In a datagram pipeline on a wildcard address it is
+    /// [the one that was asked](crate::net::UdpChannel::recv_from_to), and replies leave from it.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        let (bound, route) = (self.info().local_addr()?, self.route());
+        Some((route.and_then(|it| it.local)).map_or(bound, |ip| (ip, bound.port()).into()))
     }
 
     /// A clone that writes to `peer`. Its writes fail unless this is a
     /// [datagram pipeline](crate::pipeline::Pipeline::datagrams).
     #[must_use]
     pub fn to(&self, peer: SocketAddr) -> Self {
-        self.clone_for(Some(peer))
+        self.clone_for(Some(Route::to(peer, self.route())))
     }
 
     #[inline]
-    fn datagram_peer(&self) -> Option<SocketAddr> {
+    fn route(&self) -> Option<Route> {
         match &self.kind {
-            ContextKind::Own => self.state.extras_if_any()?.peer.get(),
+            ContextKind::Own => self.state.route(),
             ContextKind::Clone => None,
             ContextKind::CloneFor(peer) => Some(**peer),
         }
     }
 
-    fn clone_for(&self, peer: Option<SocketAddr>) -> Self {
+    fn clone_for(&self, peer: Option<Route>) -> Self {
         self.state.extras().clones.update(|clones| clones + 1);
         Self {
             state: self.state.clone(),
@@ -203,7 +211,7 @@ impl<Reply> Context<Reply> {
         // Closing first keeps handles on other threads from getting a message in behind this one.
         self.close();
         self.state.write_all_mail();
-        self.state.put(&*self.stages, message, self.datagram_peer())
+        self.state.put(&*self.stages, message, self.route())
     }
 
     /// Queues a message if the channel [is writable](Self::is_writable), and never waits.
@@ -234,8 +242,7 @@ impl<Reply> Context<Reply> {
         if self.is_closed() {
             return Err(self.state.closed_error());
         }
-        self.state
-            .put(&*self.stages, message, self.datagram_peer())?;
+        self.state.put(&*self.stages, message, self.route())?;
         self.note_call(HandlerCall::Replying);
         Ok(())
     }
@@ -322,9 +329,7 @@ impl<Reply> Context<Reply> {
         if !self.state.life().takes_events() {
             return Err(self.state.closed_error());
         }
-        self.state
-            .events()
-            .send(Box::new(event), self.datagram_peer(), 0);
+        self.state.events().send(Box::new(event), self.route(), 0);
         self.state.wake_driver();
         Ok(())
     }
@@ -338,7 +343,7 @@ impl<Reply> Context<Reply> {
         self.state.wake_driver();
         self.state
             .events()
-            .set_timer(delay, Box::new(event), self.datagram_peer())
+            .set_timer(delay, Box::new(event), self.route())
     }
 
     /// Makes sure that a timer's event does not come, even if it is due. Returns `false` if it had
@@ -391,7 +396,7 @@ impl<Reply> Context<Reply> {
 
 impl<Reply> Clone for Context<Reply> {
     fn clone(&self) -> Self {
-        self.clone_for(self.datagram_peer())
+        self.clone_for(self.route())
     }
 }
 

@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::Context;
 use std::time::{Duration, Instant};
@@ -11,6 +10,7 @@ use std::time::{Duration, Instant};
 use crate::event_loop::clock::after;
 use crate::panic;
 use crate::sys::Serial;
+use crate::sys::udp::Route;
 use crate::time::{self, Sleep};
 
 /// A value of any type on its way past the handlers, [sent](crate::pipeline::Context::send_event) to them or
@@ -21,7 +21,7 @@ pub struct UserEvent {
     value: Option<Box<dyn Any>>,
     timer: Option<TimerId>,
     /// Whom the handlers of a datagram pipeline write to meanwhile.
-    pub(crate) peer: Option<SocketAddr>,
+    pub(crate) peer: Option<Route>,
     /// What it counts as, if it came through a handle.
     weight: usize,
 }
@@ -105,7 +105,7 @@ pub(crate) struct EventQueue {
 }
 
 impl EventQueue {
-    pub(crate) fn send(&mut self, value: Box<dyn Any>, peer: Option<SocketAddr>, weight: usize) {
+    pub(crate) fn send(&mut self, value: Box<dyn Any>, peer: Option<Route>, weight: usize) {
         let (now, value, timer) = (time::now(), Some(value), None);
         self.due_until = self.due_until.max(Some(now));
         self.mailed_weight += weight;
@@ -122,7 +122,7 @@ impl EventQueue {
         &mut self,
         delay: Duration,
         value: Box<dyn Any>,
-        peer: Option<SocketAddr>,
+        peer: Option<Route>,
     ) -> TimerId {
         let id = TimerId::new(after(time::now(), delay));
         let (value, timer, weight) = (Some(value), Some(id), 0);

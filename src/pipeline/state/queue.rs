@@ -2,13 +2,13 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::{io, mem};
 
 use crate::codec::WriteBuf;
 use crate::net::{ChannelInfo, FileSender, buffers};
 use crate::panic;
 use crate::pipeline::handles::batch::{Encoding, SizeOf};
+use crate::sys::udp::Route;
 
 /// The low and the high watermark.
 pub(crate) const DEFAULT_WATERMARKS: (usize, usize) = (32 * 1024, 64 * 1024);
@@ -69,7 +69,7 @@ pub struct WriteQueue {
 pub(crate) struct QueueExtras {
     pub(crate) watermarks: Option<(usize, usize)>,
     /// Where the datagram that is being written goes.
-    pub(crate) target: Option<SocketAddr>,
+    pub(crate) target: Option<Route>,
     /// Whether the write in progress has added to or drawn on what a stage holds back, so that it
     /// cannot be taken back alone.
     pub(crate) has_touched_held: bool,
@@ -167,6 +167,12 @@ impl WriteQueue {
     #[inline]
     pub(crate) fn front<I: 'static>(&mut self) -> Option<&mut I> {
         Some(&mut self.items()?.front_mut()?.0)
+    }
+
+    /// The items, oldest first, if they are `I`s.
+    pub(crate) fn iter<I: 'static>(&mut self) -> impl Iterator<Item = &I> {
+        let items = self.items().into_iter();
+        items.flat_map(|items| items.iter().map(|(item, _)| item))
     }
 
     /// Takes `weight` off the oldest item, of which that much has been sent.

@@ -6,7 +6,6 @@
 use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -26,6 +25,7 @@ use crate::pipeline::handles::mailbox::{
     Backlog, MailboxGroup, PauseRequest, Receipt, send_result,
 };
 use crate::pipeline::input::Input;
+use crate::sys::udp::Route;
 
 /// With its reference counts it is 120 bytes, and one more would cost every connection 16.
 #[expect(missing_debug_implementations, reason = "users cannot name it")]
@@ -74,8 +74,8 @@ pub(super) enum OutboundState {
 #[derive(Default)]
 pub(crate) struct StateExtras {
     pub(crate) kind: Cell<TransportKind>,
-    /// Whom a datagram pipeline writes to now: as a rule, the sender of the message in hand.
-    pub(crate) peer: Cell<Option<SocketAddr>>,
+    /// Where a datagram pipeline writes to now: as a rule, back to the sender of the message in hand.
+    route: OnceCell<Box<Cell<Option<Route>>>>,
     /// How many clones of contexts there are, each of which may still reply.
     pub(crate) clones: Cell<usize>,
     /// The newest pause or resume that has arrived.
@@ -201,6 +201,18 @@ impl PipelineState {
         (self.extras.get()).map_or(TransportKind::Bytes, |it| it.kind.get())
     }
 
+    #[inline]
+    pub(crate) fn route(&self) -> Option<Route> {
+        self.extras.get()?.route.get()?.get()
+    }
+
+    #[inline]
+    pub(crate) fn set_route(&self, route: Option<Route>) {
+        if route.is_some() || self.route().is_some() {
+            self.extras().route.get_or_init(Box::default).set(route);
+        }
+    }
+
     pub(crate) fn deadlines(&self) -> RefMut<'_, Deadlines> {
         let new = || Box::new(RefCell::new(Deadlines::new()));
         self.deadlines.get_or_init(new).borrow_mut()
@@ -324,7 +336,7 @@ impl PipelineState {
     #[inline]
     pub(crate) fn end_call(&self) {
         self.call.set(HandlerCall::None);
-        self.extras.get().inspect(|it| it.peer.set(None));
+        self.set_route(None);
     }
 
     /// Handles no more input, for this reason.

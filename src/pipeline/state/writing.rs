@@ -1,6 +1,5 @@
 //! How a pipeline's writers add to its queue, wait at its watermarks, and wait for a flush.
 
-use std::net::SocketAddr;
 use std::panic::resume_unwind;
 use std::{io, mem};
 
@@ -14,6 +13,7 @@ use crate::net::FileSender;
 use crate::panic;
 use crate::pipeline::handles::errors::copy_of;
 use crate::pipeline::handles::mailbox::{Receipt, send_result};
+use crate::sys::udp::Route;
 
 impl PipelineState {
     #[inline]
@@ -34,7 +34,7 @@ impl PipelineState {
         &self,
         stages: &dyn Put<M>,
         message: M,
-        peer: Option<SocketAddr>,
+        peer: Option<Route>,
     ) -> io::Result<()> {
         if peer.is_some() || self.kind() == TransportKind::Datagrams {
             std::hint::cold_path();
@@ -68,7 +68,7 @@ impl PipelineState {
         &self,
         stages: &dyn Put<M>,
         message: M,
-        peer: Option<SocketAddr>,
+        peer: Option<Route>,
     ) -> io::Result<()> {
         if self.kind() != TransportKind::Datagrams {
             return Err(invalid(

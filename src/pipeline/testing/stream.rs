@@ -16,6 +16,7 @@ use crate::pipeline::driver::datagrams::{DatagramIo, UdpTransport};
 use crate::pipeline::driver::run::DeliversAtOnce;
 use crate::sync::lock;
 use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
+use crate::sys::udp::{Batching, Route};
 
 /// The end of a [`TestChannel`](crate::pipeline::TestChannel) that the code under test reads and writes.
 ///
@@ -103,15 +104,18 @@ impl AsyncWrite for TestStream {
 impl UdpTransport for TestStream {}
 
 impl DatagramIo for TestStream {
-    fn connected_peer(&self) -> Option<SocketAddr> {
-        self.info().peer_addr()
+    fn begin_batching(&self) -> Batching {
+        let mut batching = Batching::default();
+        batching.connected = self.info().peer_addr();
+        batching
     }
 
-    fn poll_receive(
+    fn poll_receive_many(
         &self,
         cx: &mut Context<'_>,
-        buf: &mut [u8],
-    ) -> Poll<io::Result<(usize, SocketAddr)>> {
+        _: &mut Batching,
+        each: &mut dyn FnMut(&[u8], Route),
+    ) -> Poll<io::Result<usize>> {
         let mut peer = lock(&self.0.get_ref().peer);
         peer.check()?;
         ready!(budget::poll_proceed(cx));
@@ -120,23 +124,20 @@ impl DatagramIo for TestStream {
             return Poll::Pending;
         };
         budget::spend();
-        let count = buf.len().min(datagram.len());
-        buf[..count].copy_from_slice(&datagram[..count]);
-        Poll::Ready(Ok((count, sender)))
+        each(&datagram, sender.into());
+        Poll::Ready(Ok(1))
     }
 
-    fn poll_send(
+    fn poll_send_many(
         &self,
         cx: &mut Context<'_>,
-        datagram: &[u8],
-        target: Option<SocketAddr>,
+        _: &mut Batching,
+        datagrams: &[(&[u8], Route)],
     ) -> Poll<io::Result<usize>> {
-        let mut peer = lock(&self.0.get_ref().peer);
+        let (mut peer, (bytes, route)) = (lock(&self.0.get_ref().peer), datagrams[0]);
         ready!(peer.poll_room(cx))?;
-        let target = target.or(self.connected_peer());
-        let sent = target.map(|target| (Bytes::copy_from_slice(datagram), target));
-        peer.received_datagrams.extend(sent);
-        Poll::Ready(Ok(datagram.len()))
+        (peer.received_datagrams).push((Bytes::copy_from_slice(bytes), route.peer));
+        Poll::Ready(Ok(1))
     }
 }
 

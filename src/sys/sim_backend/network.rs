@@ -129,7 +129,7 @@ impl Network {
                 }
                 Segment::Syn => {
                     let wanted = (receiver.hosts.0, Protocol::Tcp, receiver.local);
-                    let listener = self.ports.taker(wanted, medium);
+                    let listener = self.ports.taker(wanted, |count| medium.random.below(count));
                     match listener.filter(|_| !medium.random.chance(link.refuse)) {
                         None => receiver.send(Segment::Reset, medium),
                         Some(full) if full.unaccepted.len() > full.binding.backlog => {

@@ -9,6 +9,7 @@ use super::medium::{Arrival, Datagram, EndId, HostId, Medium, PortId, as_seen_fr
 use super::notifier::Watcher;
 use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
+use crate::sys::udp::Route;
 
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
@@ -57,8 +58,9 @@ pub(super) struct Port {
     pub(super) unaccepted: VecDeque<EndId>,
     /// The rest is for UDP.
     pub(super) peer: Option<SocketAddr>,
-    datagrams: VecDeque<(SocketAddr, Vec<u8>)>,
+    datagrams: VecDeque<(Route, Vec<u8>)>,
     queued_bytes: usize,
+    pub(super) overflows: u32,
     was_refused: bool,
 }
 
@@ -111,6 +113,7 @@ impl Ports {
             peer: None,
             datagrams: VecDeque::new(),
             queued_bytes: 0,
+            overflows: 0,
             was_refused: false,
         };
         let id = medium.new_id();
@@ -122,15 +125,15 @@ impl Ports {
         self.open.get_mut(&id).ok_or(ErrorKind::NotConnected.into())
     }
 
-    /// The socket that gets what is sent to `addr`. Among those that share a port, the seed chooses.
+    /// The socket that gets what is sent to `addr`. Among those that share a port, `choose` picks by their number.
     pub(super) fn taker(
         &mut self,
         (host, protocol, addr): (HostId, Protocol, SocketAddr),
-        medium: &mut Medium,
+        choose: impl FnOnce(usize) -> usize,
     ) -> Option<&mut Port> {
         let takes = |it: PortBinding| it.is_at(host, protocol, addr.port()) && it.takes(addr.ip());
         let mut takers: Vec<_> = (self.open.values_mut().filter(|it| takes(it.binding))).collect();
-        (!takers.is_empty()).then(|| takers.swap_remove(medium.random.below(takers.len())))
+        (!takers.is_empty()).then(|| takers.swap_remove(choose(takers.len())))
     }
 
     // Datagrams.
@@ -139,7 +142,7 @@ impl Ports {
     pub(super) fn send(
         &mut self,
         sender: PortId,
-        (bytes, to): (&[u8], Option<SocketAddr>),
+        (bytes, to, source): (&[u8], Option<SocketAddr>, Option<IpAddr>),
         medium: &mut Medium,
     ) -> io::Result<usize> {
         let port = self.get(sender)?;
@@ -151,7 +154,7 @@ impl Ports {
         if bytes.len() > longest {
             return Err(invalid(format!("a datagram holds at most {longest} bytes")));
         }
-        let bound_ip = addr.ip().to_canonical();
+        let bound_ip = source.unwrap_or(addr.ip()).to_canonical();
         if bound_ip.is_loopback() && to_host != host {
             return Err(invalid("a socket on loopback cannot reach another host"));
         }
@@ -192,9 +195,12 @@ impl Ports {
         }
         let is_peer =
             |peer: SocketAddr| (peer.ip().to_canonical(), peer.port()) == (from.ip(), from.port());
-        let taker = self.taker((hosts.1, Protocol::Udp, datagram.to), medium);
+        // As with the kernel's hash, one peer always gets the same socket.
+        let choose = |count| (hosts.0 + usize::from(from.port())) % count;
+        let taker = self.taker((hosts.1, Protocol::Udp, datagram.to), choose);
         match taker.filter(|port| port.peer.is_none_or(is_peer)) {
             Some(port) if port.queued_bytes >= medium.link(hosts).buffer => {
+                port.overflows = port.overflows.wrapping_add(1);
                 medium.note_at(
                     hosts.1,
                     format_args!("has no room for a datagram from {from}"),
@@ -202,8 +208,10 @@ impl Ports {
             }
             Some(port) => {
                 port.queued_bytes += datagram.bytes.len().max(1);
-                let from = as_seen_from(port.binding.addr, from);
-                port.datagrams.push_back((from, datagram.bytes));
+                let bound = port.binding.addr;
+                let [peer, asked] = [from, datagram.to].map(|addr| as_seen_from(bound, addr));
+                let local = bound.ip().is_unspecified().then_some(asked.ip());
+                (port.datagrams).push_back((Route { peer, local }, datagram.bytes));
                 port.watcher.tell(Ready::READ);
             }
             None if medium.is_open((hosts.1, hosts.0)) => {
@@ -231,7 +239,7 @@ impl Port {
         }
     }
 
-    pub(super) fn peek(&mut self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+    pub(super) fn peek(&mut self, buf: &mut [u8]) -> io::Result<(usize, Route)> {
         self.take_refusal()?;
         let (from, bytes) = self.datagrams.front().ok_or(ErrorKind::WouldBlock)?;
         Ok((io::Read::read(&mut &bytes[..], buf)?, *from))
@@ -241,11 +249,14 @@ impl Port {
         &mut self,
         buf: &mut [u8],
         medium: &mut Medium,
-    ) -> io::Result<(usize, SocketAddr)> {
+    ) -> io::Result<(usize, Route)> {
         let (len, from) = self.peek(buf)?;
         let taken = self.datagrams.pop_front();
         self.queued_bytes -= taken.map_or(0, |(_, bytes)| bytes.len().max(1));
-        medium.note(format_args!("receives a datagram of {len} B from {from}"));
+        medium.note(format_args!(
+            "receives a datagram of {len} B from {}",
+            from.peer
+        ));
         Ok((len, from))
     }
 }

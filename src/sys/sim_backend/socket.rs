@@ -1,7 +1,7 @@
 //! A process's hold on a simulated socket. Its operations fail with `WouldBlock` as real ones do.
 
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use super::connections::End;
@@ -14,6 +14,7 @@ use super::thread::SimThread;
 use super::world::World;
 use crate::sync::{AtomicBool, Ordering};
 use crate::sys::readiness::Ready;
+use crate::sys::udp::Route;
 
 #[derive(Clone, Copy)]
 enum SimSocketId {
@@ -232,16 +233,38 @@ impl SimSocket {
         })
     }
 
-    pub(crate) fn send(&self, datagram: &[u8], to: Option<SocketAddr>) -> io::Result<usize> {
-        self.on_port(|Network { ports, medium, .. }, id| ports.send(id, (datagram, to), medium))
+    pub(crate) fn share_port(&self) -> io::Result<()> {
+        self.on_port(|network, id| {
+            network
+                .ports
+                .get(id)
+                .map(|port| port.binding.is_shared = true)
+        })
     }
 
-    pub(crate) fn recv_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+    pub(crate) fn overflows(&self) -> Option<u32> {
+        self.on_port(|network, id| Ok(network.ports.get(id)?.overflows))
+            .ok()
+    }
+
+    pub(crate) fn send(
+        &self,
+        datagram: &[u8],
+        to: Option<SocketAddr>,
+        from: Option<IpAddr>,
+    ) -> io::Result<usize> {
+        self.on_port(|Network { ports, medium, .. }, id| {
+            ports.send(id, (datagram, to, from), medium)
+        })
+    }
+
+    pub(crate) fn receive(&self, buf: &mut [u8]) -> io::Result<(usize, Route)> {
         self.on_port(|Network { ports, medium, .. }, id| ports.get(id)?.receive(buf, medium))
     }
 
     pub(crate) fn peek_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.on_port(|network, id| network.ports.get(id)?.peek(buf))
+        let (len, route) = self.on_port(|network, id| network.ports.get(id)?.peek(buf))?;
+        Ok((len, route.peer))
     }
 }
 

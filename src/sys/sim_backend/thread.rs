@@ -147,6 +147,12 @@ impl SimThread {
         self.slot.world.lock()
     }
 
+    #[cfg(feature = "quinn")]
+    pub(crate) fn draw_seed(&self) -> [u8; 32] {
+        let random = &mut self.lock().network.medium.random;
+        std::array::from_fn(|_| random.next_u64() as u8)
+    }
+
     pub(crate) fn elapsed(&self) -> Duration {
         self.lock().network.medium.now
     }

@@ -1,0 +1,91 @@
+//! From a bootstrap to a server on a UDP port.
+
+use std::io;
+use std::time::Duration;
+
+use super::builder::ServerBootstrap;
+use super::datagram_server::ServerSocket;
+use super::restart::taking_over;
+use super::server::Server;
+use crate::io_error::invalid;
+use crate::net::resolve::Target;
+use crate::net::{Channel, ToAddrs, UdpChannel};
+use crate::task::entry::until_shutdown;
+use crate::task::{NewTask, yield_now};
+use crate::time;
+
+/// How long a handler that fails without having received anything waits for its next call.
+const PAUSE: Duration = Duration::from_millis(250);
+
+impl ServerBootstrap<UdpChannel> {
+    /// Starts a [UDP server](Self#udp) on every address that `addr` stands for, such as both of `localhost`'s.
+    ///
+    /// If systemd or a [restart](crate::Runner) has passed sockets for the address, those are used. After a
+    /// restart the handler is called for them only once the whole set-up has succeeded.
+    ///
+    /// # Errors
+    ///
+    /// Fails as for TCP. Also fails if a limit on connections or an accept filter is set, since UDP has none.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future leaves no server behind.
+    pub fn bind<A: ToAddrs>(
+        &self,
+        addr: A,
+    ) -> impl Future<Output = io::Result<Server>> + Send + use<A> {
+        let (bootstrap, target) = (self.clone(), Target::of(addr));
+        async move {
+            bootstrap.settings.check(false)?;
+            if bootstrap.settings.max_connections.is_some() {
+                return Err(invalid(
+                    "max_connections does not work with UDP, which has no connections",
+                ));
+            }
+            let (server, sockets) = bootstrap.bind_sockets("UDP", target).await?;
+            for socket in sockets {
+                let (worker, name) = (socket.channel.event_loop().clone(), &server.state.task_info);
+                let (membership, new_task) = (
+                    socket.listeners_scope().join(&worker),
+                    NewTask::runtime(name.clone()),
+                );
+                let start = async move {
+                    let (here, subject) = (
+                        socket.channel.event_loop().clone(),
+                        socket.channel.info().as_subject(),
+                    );
+                    new_task.spawn_in_scope(&here, membership, Some(subject), serve(socket));
+                };
+                let started = NewTask::runtime(name.clone())
+                    .spawn(&worker, start)
+                    .detach();
+                started.inspect_err(|_| drop(server.close()))?;
+            }
+            Ok(server)
+        }
+    }
+}
+
+/// Calls the handler until it succeeds, or the server is closing.
+async fn serve(socket: ServerSocket<UdpChannel>) {
+    let info = socket.channel.info().clone();
+    if socket.channel.binding.is_borrowed() && until_shutdown(taking_over()).await.is_none() {
+        return;
+    }
+    let log = |error: &_| log!(warn, "the handler of UDP {info} failed: {error}");
+    loop {
+        let received = info.datagram_metrics().received;
+        if let Ok(handler) = socket.handler().inspect_err(log)
+            && handler.run(socket.channel.share(), log).await.is_ok()
+        {
+            return;
+        }
+        if info.datagram_metrics().received == received {
+            until_shutdown(time::sleep(PAUSE)).await;
+        }
+        yield_now().await;
+        if socket.closing().is_set() {
+            return;
+        }
+    }
+}

@@ -1,0 +1,282 @@
+//! A server's QUIC connection: its streams, and how it ends.
+
+use std::future::poll_fn;
+use std::io;
+use std::ops::Deref;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use quinn::{Connection, ConnectionError, RecvStream, SendStream, VarInt};
+
+use crate::bootstrap::{HandlerClone, log_failure};
+use crate::io_error::timed_out;
+use crate::net::{Channel, ChannelInfo, CloseReason};
+use crate::task::entry::shutting_down;
+use crate::task::{JoinSet, last_moment};
+use crate::time;
+
+/// The error code of a stream or a connection that has been given up.
+const GIVEN_UP: VarInt = VarInt::from_u32(1);
+/// How long a closing connection waits for a peer that takes nothing.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A connection that a [QUIC server](super) has accepted. It dereferences to quinn's `Connection`.
+///
+/// It closes when its handler has returned, so the handler should await whatever uses its streams:
+///
+/// | The handler | The peer gets |
+/// | --- | --- |
+/// | Returns `Ok` | All that was written, and then a close with code 0, as by [`finish`](Self::finish) |
+/// | Fails, panics or outlasts a shutdown, or the channel is [aborted](ChannelInfo::abort) | A close with code 1 at once, and no end on a stream that is unfinished |
+///
+/// Its info has the addresses of the handshake. `remote_address` follows a client that moves, and `stats` counts the bytes.
+#[derive(Clone, Debug)]
+pub struct QuicChannel {
+    connection: Connection,
+    info: ChannelInfo,
+}
+
+impl Channel for QuicChannel {
+    fn info(&self) -> &ChannelInfo {
+        &self.info
+    }
+}
+
+impl Deref for QuicChannel {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection
+    }
+}
+
+impl QuicChannel {
+    /// Serves each bidirectional stream that the client opens with a clone of `handler`, in a local task.
+    ///
+    /// A stream is finished if its handler returns `Ok`. If that fails, panics or is cut, the stream is reset
+    /// with code 1, so that the client does not take a part for the whole. The error is logged.
+    ///
+    /// This returns once the connection has closed and the handlers have ended. At a
+    /// [shutdown](crate::shutting_down) the client gets no credit for more streams, and this returns when it has
+    /// the last byte of those that it has opened.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the connection breaks or times out.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future resets the streams that are unfinished.
+    pub async fn serve_streams<H>(&self, handler: H) -> io::Result<()>
+    where
+        H: AsyncFnOnce(&mut SendStream, &mut RecvStream) -> io::Result<()> + Clone + 'static,
+    {
+        let (mut streams, mut shutdown) = (JoinSet::new(), shutting_down());
+        let (mut accept, mut last_call) = (pin!(self.accept_bi()), None);
+        let (mut is_draining, mut has_served) = (false, false);
+        let lost = poll_fn(|cx| {
+            while let Poll::Ready(accepted) = accept.as_mut().poll(cx) {
+                accept.set(self.accept_bi());
+                match accepted {
+                    Ok(stream) => {
+                        streams.spawn_local(self.clone().serve_stream(stream, handler.clone()))
+                    }
+                    Err(error) => return Poll::Ready(Some(error)),
+                };
+                (has_served, last_call) = (true, None);
+            }
+            while let Poll::Ready(Some(_)) = streams.poll_join_next(cx) {}
+            if !is_draining && Pin::new(&mut shutdown).poll(cx).is_ready() {
+                self.set_max_concurrent_bi_streams(0u8.into());
+                is_draining = true;
+            }
+            if !is_draining || !streams.is_empty() {
+                return Poll::Pending;
+            }
+            // A stream may be on its way, most of all if the client has only just connected.
+            let wait = || match has_served {
+                true => last_moment().min(2 * self.rtt() + Duration::from_millis(10)),
+                false => last_moment().saturating_sub(self.info.age()),
+            };
+            Pin::new(last_call.get_or_insert_with(|| time::sleep(wait())))
+                .poll(cx)
+                .map(|()| None)
+        })
+        .await;
+        while streams.join_next().await.is_some() {}
+        match lost {
+            None | Some(ConnectionError::ApplicationClosed(_) | ConnectionError::LocallyClosed) => {
+                Ok(())
+            }
+            Some(error) => Err(error.into()),
+        }
+    }
+
+    async fn serve_stream(
+        self,
+        (send, mut receive): (SendStream, RecvStream),
+        handler: impl AsyncFnOnce(&mut SendStream, &mut RecvStream) -> io::Result<()>,
+    ) {
+        let mut send = ResetIfDropped(send, true);
+        if let Err(error) = handler(&mut send.0, &mut receive).await {
+            return self.log_failure(&error);
+        }
+        drop(receive);
+        send.1 = false;
+        // The handler may have ended it. If that was by a reset, `stopped` would never be woken.
+        if send.0.finish().is_ok() {
+            let _ = send.0.stopped().await;
+        }
+    }
+
+    /// Closes the connection with `code`, once the peer has all that has been written to its streams. quinn's
+    /// own `close` drops that. This waits a few round trips at the least, unless the peer closes first.
+    ///
+    /// # Errors
+    ///
+    /// Fails, and closes with code 1, if the peer takes nothing for 60 s.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future closes the connection with code 1.
+    pub async fn finish(&self, code: VarInt, reason: &[u8]) -> io::Result<()> {
+        let _unless_closed = GiveUpIfDropped(self);
+        if self.close_reason().is_some() {
+            return Ok(());
+        }
+        // quinn does not tell what is unacknowledged. But a write waits while that exceeds the send window, so an
+        // empty one tells, on a stream that the peer never sees because the close comes first.
+        let mut probe = at_once(self.open_uni()).and_then(Result::ok);
+        probe = probe.or_else(|| Some(at_once(self.open_bi())?.ok()?.0));
+        let delivered = async {
+            self.quiet().await;
+            self.set_send_window(1);
+            if let Some(probe) = &mut probe {
+                let _ = probe.write(&[]).await;
+            }
+        };
+        let mut delivered = pin!(delivered);
+        let mut sent = self.stats().frame_tx.stream;
+        while time::timeout(STALL_TIMEOUT, delivered.as_mut())
+            .await
+            .is_err()
+        {
+            if std::mem::replace(&mut sent, self.stats().frame_tx.stream) == sent {
+                self.info.note_closing(CloseReason::Stalled);
+                return Err(timed_out(format!(
+                    "the peer has taken no output for {STALL_TIMEOUT:?}"
+                )));
+            }
+        }
+        self.close(code, reason);
+        Ok(())
+    }
+
+    /// Resolves when the connection has closed, or has stopped repeating itself. The end of a stream takes no
+    /// room in the window, so only this shows that it has arrived.
+    async fn quiet(&self) {
+        let reading = || {
+            let stats = self.stats();
+            let sent = stats.frame_tx;
+            (
+                sent.stream + sent.reset_stream + sent.ping + sent.immediate_ack,
+                stats.frame_rx.acks,
+            )
+        };
+        let (mut before, mut is_answered) = (reading(), true);
+        // Longer than the wait before a repetition: that is the round trip, four times its variance, and the peer's delay.
+        while time::timeout(9 * self.rtt() + Duration::from_millis(50), self.closed())
+            .await
+            .is_err()
+        {
+            let (now, (sent, acks)) = (reading(), before);
+            is_answered = now.1 != acks || is_answered && now.0 == sent;
+            if now.0 == sent && is_answered {
+                return;
+            }
+            before = now;
+        }
+    }
+
+    /// Runs the connection's handler, ends the connection, and tells why it has ended.
+    pub(super) async fn serve(
+        connection: Connection,
+        info: ChannelInfo,
+        handler: HandlerClone<Self>,
+    ) -> CloseReason {
+        let channel = Self { connection, info };
+        // quinn's driver runs only after this task's poll. So this is in time for the streams that a failure drops.
+        let _unless_closed = GiveUpIfDropped(&channel);
+        let mut work = pin!(async {
+            handler
+                .run(channel.clone(), |error| channel.log_failure(error))
+                .await?;
+            channel
+                .finish(0u8.into(), b"")
+                .await
+                .or(Err(CloseReason::Stalled))
+        });
+        let ended = poll_fn(|cx| {
+            if channel.info.poll_abandoned(cx.waker()).is_ready() {
+                drop(GiveUpIfDropped(&channel));
+            }
+            work.as_mut().poll(cx)
+        });
+        match (ended.await, channel.close_reason()) {
+            (Err(CloseReason::Panicked), _) => CloseReason::Panicked,
+            (_, Some(ConnectionError::ApplicationClosed(_))) => CloseReason::PeerClosed,
+            (_, Some(ConnectionError::TimedOut)) => CloseReason::Idle,
+            (Err(failure), None | Some(ConnectionError::LocallyClosed)) => failure,
+            (Ok(()), None | Some(ConnectionError::LocallyClosed)) => {
+                match shutting_down().has_begun() {
+                    true => CloseReason::Shutdown,
+                    false => CloseReason::Finished,
+                }
+            }
+            (_, Some(_)) => CloseReason::PeerReset,
+        }
+    }
+
+    fn log_failure(&self, error: &io::Error) {
+        match self.close_reason() {
+            // The error may quote the peer's reason.
+            Some(_) => log!(
+                debug,
+                "the handler of {} failed: {:?}",
+                self.info,
+                error.to_string()
+            ),
+            None => log_failure(&self.info, error),
+        }
+    }
+}
+
+/// The output of a future that is ready at once.
+pub(super) fn at_once<F: Future>(future: F) -> Option<F::Output> {
+    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => Some(output),
+        Poll::Pending => None,
+    }
+}
+
+/// quinn finishes a stream that is dropped. This resets it instead, while its flag is set.
+struct ResetIfDropped(SendStream, bool);
+
+impl Drop for ResetIfDropped {
+    fn drop(&mut self) {
+        if self.1 {
+            let _ = self.0.reset(GIVEN_UP);
+        }
+    }
+}
+
+struct GiveUpIfDropped<'a>(&'a Connection);
+
+impl Drop for GiveUpIfDropped<'_> {
+    fn drop(&mut self) {
+        if self.0.close_reason().is_none() {
+            self.0.close(GIVEN_UP, b"");
+        }
+    }
+}
