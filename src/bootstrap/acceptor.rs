@@ -244,8 +244,8 @@ impl<C: ServerChannel> AcceptTask<C> {
     }
 
     fn watch_descriptors(&mut self, accepted: &C::Accepted) {
-        let open = descriptors::open_with(&C::accepted_socket(accepted));
-        let is_short = |limit: &u64| open >= usable_descriptors(*limit);
+        let open = || descriptors::open_with(&C::accepted_socket(accepted));
+        let is_short = |limit: &u64| open() >= usable_descriptors(*limit);
         if self.descriptor_limit.as_ref().is_some_and(is_short) {
             // The program may have raised the limit since it was read.
             self.descriptor_limit = descriptors::limit();

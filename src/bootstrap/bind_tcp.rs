@@ -103,7 +103,9 @@ impl ServerSettings {
         options: &SocketOptions,
     ) -> io::Result<(Unattached<std::net::TcpListener>, Binding)> {
         tcp::listen_at(addr, self.backlog, |socket| {
-            self.child.tcp.apply(socket)?;
+            if self.child.inherits_tcp {
+                self.child.tcp.apply(&SockRef::from(&socket))?;
+            }
             options.apply(socket)
         })
     }

@@ -101,7 +101,7 @@ impl ServerSettings {
             ));
         }
         listener.set_nonblocking(true)?;
-        self.listener_options.apply(&listener)
+        self.listener_options.apply(&*listener)
     }
 
     pub(super) fn forbid_reuse_port(&self, what: &str) -> io::Result<()> {

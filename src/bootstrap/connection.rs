@@ -121,13 +121,14 @@ impl<C: ServerChannel> Handoff<C> {
         }
         let has_options = setup.inherits_tcp && self.luggage.is_none();
         let channel = panic::to_error("a child option", || {
+            if !has_options && let Some((socket, _)) = C::inspect(&self.accepted) {
+                let options = setup.tcp;
+                socket.set_option(move |socket| options.apply(socket))?;
+            }
             let channel = C::adopt(self.accepted, self.listener, setup.tcp.stall_timeout);
             drop(place);
             let channel = channel?;
-            if !has_options && channel.info().peer_addr().is_some() {
-                setup.tcp.apply(&channel.socket())?;
-            }
-            setup.options.apply(&channel.socket())?;
+            setup.options.apply(&channel)?;
             Ok(channel)
         });
         match channel {

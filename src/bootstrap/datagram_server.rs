@@ -112,10 +112,10 @@ impl ServerSettings {
         let bind = |addr, only_v6| {
             let sockets = udp::bind_for_server(addr, places.len(), |socket| {
                 if only_v6 {
-                    socket.set_only_v6(true)?;
+                    SockRef::from(&socket).set_only_v6(true)?;
                 }
                 if self.reuse_port {
-                    tcp::share_port(socket)?;
+                    tcp::share_port(&SockRef::from(&socket))?;
                 }
                 self.listener_options.apply(socket)
             })?;
@@ -127,7 +127,7 @@ impl ServerSettings {
                 let register = async move { UdpChannel::register(socket, binding) };
                 let channel = NewTask::runtime(origin.clone()).spawn(place.event_loop(), register);
                 let channel = channel.await??;
-                let apply = || self.child.options.apply(&SockRef::from(&channel));
+                let apply = || self.child.options.apply(&channel);
                 panic::to_error("a child option", apply)
                     .doing(|| format!("cannot serve {target}"))?;
                 self.child.add_attributes(channel.info());

@@ -114,7 +114,7 @@ impl<C: ServerChannel> Dealing<C> {
             && !listening.lets_in(*peer, &mut permit)
         {
             // A reset leaves nothing behind in the system, as a close would for a minute.
-            socket.reset_on_drop();
+            socket.reset_on_close();
             // The server's counts are right by the time that the peer sees the reset.
             drop(permit);
             return;

@@ -7,11 +7,11 @@ use std::time::Duration;
 use socket2::SockRef;
 
 use crate::net::{Channel, TcpChannel};
-use crate::sys::{ListenerKind, Unattached};
+use crate::sys::{AsOsSocket, ListenerKind, Unattached};
 
 type AcceptedTcp = (Unattached<std::net::TcpStream>, SocketAddr);
 
-pub(super) trait ServerChannel: Channel + Sized + 'static {
+pub(super) trait ServerChannel: Channel + AsOsSocket + Sized + 'static {
     type Listener: ListenerKind<Accepted = Self::Accepted>;
     /// A connection that is not registered anywhere.
     type Accepted: Send + 'static;
@@ -28,7 +28,6 @@ pub(super) trait ServerChannel: Channel + Sized + 'static {
         at: Option<SocketAddr>,
         stall: Option<Duration>,
     ) -> io::Result<Self>;
-    fn socket(&self) -> SockRef<'_>;
 }
 
 impl ServerChannel for TcpChannel {
@@ -44,7 +43,7 @@ impl ServerChannel for TcpChannel {
     }
 
     fn accepted_socket((stream, _): &Self::Accepted) -> SockRef<'_> {
-        SockRef::from(&**stream)
+        stream.into()
     }
 
     fn as_accepted(socket: socket2::Socket) -> io::Result<Self::Accepted> {
@@ -58,10 +57,6 @@ impl ServerChannel for TcpChannel {
         stall: Option<Duration>,
     ) -> io::Result<Self> {
         Self::register(stream, at, peer).inspect(|channel| channel.io.note_accepted(stall))
-    }
-
-    fn socket(&self) -> SockRef<'_> {
-        self.into()
     }
 }
 
@@ -92,9 +87,5 @@ impl ServerChannel for crate::net::UnixChannel {
         stall: Option<Duration>,
     ) -> io::Result<Self> {
         Self::register(stream).inspect(|channel| channel.io.note_accepted(stall))
-    }
-
-    fn socket(&self) -> SockRef<'_> {
-        self.into()
     }
 }

@@ -8,8 +8,6 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use socket2::Domain;
-
 use super::addresses::Addresses;
 use super::options::SocketOptions;
 use super::registered::Registered;
@@ -18,7 +16,7 @@ use super::stream::StreamSocket;
 use crate::event_loop::clock::after;
 use crate::event_loop::local;
 use crate::io_error::{Doing, timed_out};
-use crate::sys::{Socket, tcp};
+use crate::sys::{Socket, Unattached, tcp};
 use crate::time::{self, Sleep};
 
 type RegisteredStream = Registered<Socket<TcpStream>>;
@@ -68,9 +66,11 @@ impl TcpConnector {
 
     /// Returns the attempt, and whether it has succeeded already.
     fn start(&self, addr: SocketAddr) -> io::Result<(RegisteredStream, bool)> {
-        let socket = tcp::stream_socket(Domain::for_address(addr))?;
-        socket.set_tcp_nodelay(self.nodelay)?;
-        tcp::set_keep_alive(&socket, Some(tcp::DEFAULT_KEEP_ALIVE))?;
+        let (socket, nodelay) = (Unattached::open(addr, tcp::stream_socket)?, self.nodelay);
+        socket.set_option(move |socket| {
+            socket.set_tcp_nodelay(nodelay)?;
+            tcp::set_keep_alive(socket, Some(tcp::DEFAULT_KEEP_ALIVE))
+        })?;
         self.options.apply(&socket)?;
         let (socket, connected) = tcp::connect(socket, self.local_addr, addr)?;
         let ready = tcp::ASSUMED_WHILE_CONNECTING;

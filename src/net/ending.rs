@@ -125,7 +125,7 @@ impl<K: StreamKind> SocketEnding<K> {
             }
             if !info.has(flag::OUTPUT_ENDED) {
                 // The program has asked for a reset, through the socket's options.
-                if io.source().resets_on_close() {
+                if io.source().options().resets_on_close() {
                     info.abandon(CloseReason::Aborted);
                     return Ok(true);
                 }
@@ -283,7 +283,7 @@ impl<K: StreamKind> Drop for SocketEnding<K> {
         let Some(io) = self.io.take() else { return };
         let info = io.info().clone();
         if info.ends_in_reset() && !info.was_reset_by_peer() {
-            io.source().reset_on_close();
+            io.source().options().reset_on_close();
         }
         drop(io);
         info.note_closed();

@@ -45,21 +45,21 @@ macro_rules! socket_channel {
         #[cfg(unix)]
         impl std::os::fd::AsFd for $name {
             fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
-                self.io.source().get_ref().as_fd()
+                self.io.source().options().as_fd()
             }
         }
 
         #[cfg(unix)]
         impl std::os::fd::AsRawFd for $name {
             fn as_raw_fd(&self) -> std::os::fd::RawFd {
-                self.io.source().get_ref().as_raw_fd()
+                std::os::fd::AsFd::as_fd(self).as_raw_fd()
             }
         }
 
         #[cfg(windows)]
         impl std::os::windows::io::AsSocket for $name {
             fn as_socket(&self) -> std::os::windows::io::BorrowedSocket<'_> {
-                self.io.source().get_ref().as_socket()
+                self.io.source().options().as_socket()
             }
         }
     };

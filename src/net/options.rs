@@ -3,10 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
-use socket2::Socket;
+use socket2::{SockRef, Socket};
 
 use crate::io_error::Doing;
 use crate::panic::Contained;
+use crate::sys::AsOsSocket;
 
 type SetOption = Arc<dyn Fn(&Socket) -> io::Result<()> + Send + Sync>;
 
@@ -19,8 +20,12 @@ impl SocketOptions {
         self.0.push(Contained::new(Arc::new(set)));
     }
 
-    pub(crate) fn apply(&self, socket: &Socket) -> io::Result<()> {
-        let applied = self.0.iter().try_for_each(|set| set(socket));
+    /// With no options, this does not ask for the descriptor, which a simulated socket would have to open.
+    pub(crate) fn apply(&self, socket: &dyn AsOsSocket) -> io::Result<()> {
+        let applied = self
+            .0
+            .iter()
+            .try_for_each(|set| set(&SockRef::from(&socket)));
         applied.doing(|| "cannot set a socket option".to_owned())
     }
 }

@@ -3,6 +3,8 @@
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 
+use socket2::SockRef;
+
 use super::addresses::Addresses;
 use super::channel::PlainTcp;
 use super::connect::TcpConnector;
@@ -142,7 +144,7 @@ impl TcpChannel {
     ///
     /// Fails if the system cannot tell.
     pub fn nodelay(&self) -> io::Result<bool> {
-        self.io.source().get_ref().nodelay()
+        SockRef::from(self).tcp_nodelay()
     }
 
     /// Sets `TCP_NODELAY`, which sends small writes at once instead of gathering them.
@@ -151,6 +153,6 @@ impl TcpChannel {
     ///
     /// Fails if the system refuses.
     pub fn set_nodelay(&self, nodelay: bool) -> io::Result<()> {
-        self.io.source().get_ref().set_nodelay(nodelay)
+        (self.io.source().options()).set_option(move |socket| socket.set_tcp_nodelay(nodelay))
     }
 }

@@ -6,15 +6,13 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Poll;
 
-use socket2::Socket as RawSocket;
-
 use socket2::SockRef;
 
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
 use super::tcp::TcpChannel;
 use crate::sys::bindings::Binding;
-use crate::sys::{Socket, Unattached, tcp};
+use crate::sys::{AsOsSocket, Socket, Unattached, tcp};
 
 /// A listening TCP socket whose connections stay on the loop that accepts them.
 ///
@@ -44,9 +42,9 @@ impl TcpListener {
     /// host has none of them.
     pub async fn bind(addr: impl ToAddrs) -> io::Result<Self> {
         let listen = |addr, only_v6: bool| {
-            let configure = |socket: &RawSocket| {
+            let configure = |socket: &dyn AsOsSocket| {
                 if only_v6 {
-                    socket.set_only_v6(true)
+                    SockRef::from(&socket).set_only_v6(true)
                 } else {
                     Ok(())
                 }
@@ -113,7 +111,7 @@ impl TcpListener {
     async fn accept_here(&self) -> io::Result<(TcpChannel, SocketAddr)> {
         let (stream, peer) = self.io.accept().await?;
         let options = tcp::AcceptOptions::default();
-        options.apply(&SockRef::from(&*stream))?;
+        stream.set_option(move |socket| options.apply(socket))?;
         let listener = self.io.info().local_addr();
         let channel = TcpChannel::register(stream, listener, peer)?;
         channel.io.note_accepted(options.stall_timeout);

@@ -11,7 +11,7 @@ use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
 use crate::sys::bindings::Binding;
 use crate::sys::udp::{self, Batching, Route};
-use crate::sys::{self, Socket, Unattached};
+use crate::sys::{Socket, Unattached};
 
 /// A UDP socket on one loop. Any number of tasks may send and receive on it at once.
 ///
@@ -73,9 +73,11 @@ impl UdpChannel {
     }
 
     pub(crate) fn register(socket: Unattached<UdpSocket>, binding: Binding) -> io::Result<Self> {
-        socket.set_nonblocking(true)?;
         let local = socket.local_addr().ok();
-        local.inspect(|local| udp::ask_for_local_addresses(&SockRef::from(&*socket), *local));
+        socket.set_option(move |socket| {
+            local.inspect(|local| udp::ask_for_local_addresses(socket, *local));
+            socket.set_nonblocking(true)
+        })?;
         let io = Arc::new(Registered::socket(socket, local)?);
         let counts = DatagramCounts::attach_to(&io);
         Ok(Self {
@@ -202,35 +204,29 @@ impl UdpChannel {
 
     /// Allows or forbids sending to a broadcast address.
     pub fn set_broadcast(&self, allowed: bool) -> io::Result<()> {
-        self.io.source().get_ref().set_broadcast(allowed)
+        SockRef::from(self).set_broadcast(allowed)
     }
 
     /// Joins a multicast group on the interface with the given address, or on the system's choice
     /// if that is unspecified.
     pub fn join_multicast_v4(&self, group: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
-        sys::for_multicast(self.io.source().get_ref())?.join_multicast_v4(&group, &interface)
+        (self.io.source().for_multicast()?).join_multicast_v4(&group, &interface)
     }
 
     /// Undoes [`join_multicast_v4`](Self::join_multicast_v4).
     pub fn leave_multicast_v4(&self, group: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
-        self.io
-            .source()
-            .get_ref()
-            .leave_multicast_v4(&group, &interface)
+        (self.io.source().for_multicast()?).leave_multicast_v4(&group, &interface)
     }
 
     /// Joins a multicast group on the interface with the given index, or on the system's choice if
     /// that is zero.
     pub fn join_multicast_v6(&self, group: Ipv6Addr, interface: u32) -> io::Result<()> {
-        sys::for_multicast(self.io.source().get_ref())?.join_multicast_v6(&group, interface)
+        (self.io.source().for_multicast()?).join_multicast_v6(&group, interface)
     }
 
     /// Undoes [`join_multicast_v6`](Self::join_multicast_v6).
     pub fn leave_multicast_v6(&self, group: Ipv6Addr, interface: u32) -> io::Result<()> {
-        self.io
-            .source()
-            .get_ref()
-            .leave_multicast_v6(&group, interface)
+        (self.io.source().for_multicast()?).leave_multicast_v6(&group, interface)
     }
 }
 

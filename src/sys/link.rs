@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use socket2::SockRef;
 
+use super::backing::Backing;
 use super::selector::SelectorHandle;
 #[cfg(feature = "sim")]
 use super::sim_backend::SimSendQueue;
@@ -18,23 +19,27 @@ use crate::sync::lock;
 #[derive(Default)]
 pub(crate) struct SocketLink(Mutex<Option<LinkedSocket>>);
 
-struct LinkedSocket {
-    #[cfg(target_os = "linux")]
-    descriptor: std::os::fd::RawFd,
-    /// One more than the socket's token, so that the `Option` needs no room of its own.
-    _token: std::num::NonZeroU32,
+enum LinkedSocket {
+    System {
+        #[cfg(target_os = "linux")]
+        descriptor: std::os::fd::RawFd,
+        /// One more than the socket's token, so that the `Option` needs no room of its own.
+        _token: std::num::NonZeroU32,
+    },
     #[cfg(feature = "sim")]
-    simulated: Option<Box<SimSendQueue>>,
+    Simulated(Box<SimSendQueue>),
 }
 
 impl SocketLink {
     pub(crate) fn open<K: StreamKind>(&self, socket: &Socket<K>) {
-        *lock(&self.0) = Some(LinkedSocket {
-            #[cfg(target_os = "linux")]
-            descriptor: std::os::fd::AsRawFd::as_raw_fd(&*SockRef::from(socket.get_ref())),
-            _token: std::num::NonZeroU32::MIN.saturating_add(socket.source.token() as u32),
+        *lock(&self.0) = Some(match &socket.source {
+            Backing::System(source) => LinkedSocket::System {
+                #[cfg(target_os = "linux")]
+                descriptor: std::os::fd::AsRawFd::as_raw_fd(&*SockRef::from(source)),
+                _token: std::num::NonZeroU32::MIN.saturating_add(source.token() as u32),
+            },
             #[cfg(feature = "sim")]
-            simulated: socket.simulated.as_ref().and_then(|it| it.send_queue()),
+            Backing::Simulated(socket) => LinkedSocket::Simulated(socket.send_queue()),
         });
     }
 
@@ -51,18 +56,20 @@ impl SocketLink {
         let linked = lock(&self.0);
         let linked = linked.as_ref()?;
         #[cfg(feature = "sim")]
-        if let Some(simulated) = &linked.simulated {
+        if let LinkedSocket::Simulated(simulated) = linked {
             return simulated.len();
         }
         let in_system = linked.with(|socket| Ok(super::tcp::send_queue(socket)));
         #[cfg(all(feature = "io-uring", target_os = "linux"))]
-        if let SelectorHandle::Uring(ring) = _selector {
-            return Some(in_system.ok()?? + ring.unsent(linked._token.get() as usize - 1));
+        if let (SelectorHandle::Uring(ring), LinkedSocket::System { _token, .. }) =
+            (_selector, linked)
+        {
+            return Some(in_system.ok()?? + ring.unsent(_token.get() as usize - 1));
         }
         in_system.ok()?
     }
 
-    /// Calls `code` with the socket. That is only possible, and only needed, on Linux.
+    /// Calls `code` with the socket. That is only possible, and only needed, for a real one on Linux.
     pub(crate) fn with<T>(
         &self,
         code: impl FnOnce(&SockRef<'_>) -> io::Result<T>,
@@ -81,10 +88,16 @@ impl LinkedSocket {
         reason = "owning the socket would cost each connection 32 bytes"
     )]
     fn with<T>(&self, code: impl FnOnce(&SockRef<'_>) -> io::Result<T>) -> io::Result<T> {
-        // SAFETY: `self` is only reached under the link's lock, and the socket's owner takes that
-        // lock to remove `self` before it closes the descriptor. So that is open until this returns.
-        let socket = unsafe { std::os::fd::BorrowedFd::borrow_raw(self.descriptor) };
-        code(&SockRef::from(&socket))
+        match self {
+            Self::System { descriptor, .. } => {
+                // SAFETY: `self` is only reached under the link's lock, and the socket's owner takes that
+                // lock to remove `self` before it closes the descriptor. So that is open until this returns.
+                let socket = unsafe { std::os::fd::BorrowedFd::borrow_raw(*descriptor) };
+                code(&SockRef::from(&socket))
+            }
+            #[cfg(feature = "sim")]
+            Self::Simulated(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
     }
 
     #[cfg(not(target_os = "linux"))]

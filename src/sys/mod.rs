@@ -14,7 +14,27 @@ macro_rules! if_simulated {
     };
 }
 
+/// For a [`Backing`](backing::Backing) that is simulated, returns what its form of an operation gives.
+/// One that stands in for a system call is polled or tried by mio's rule for readiness.
+macro_rules! if_in_memory {
+    ($backing:expr, $rule:ident($cx:ident, $wanted:ident), $($operation:tt)+) => {
+        #[cfg(feature = "sim")]
+        if let $crate::sys::backing::Backing::Simulated(simulated) = &$backing {
+            std::hint::cold_path();
+            let rule = $crate::sys::MioSource::NONE;
+            return rule.$rule($cx.mio(), Ready::$wanted, |()| simulated.$($operation)+);
+        }
+    };
+    ($backing:expr, $($operation:tt)+) => {
+        #[cfg(feature = "sim")]
+        if let $crate::sys::backing::Backing::Simulated(simulated) = &$backing {
+            return simulated.$($operation)+;
+        }
+    };
+}
+
 mod backend;
+mod backing;
 pub(crate) mod bindings;
 pub(crate) mod blocking_pool;
 pub(crate) mod descriptors;
@@ -27,7 +47,6 @@ mod selector;
 pub(crate) mod signal;
 #[cfg(feature = "sim")]
 pub(crate) mod sim_backend;
-#[macro_use]
 mod socket;
 #[cfg(unix)]
 mod socket_file;
@@ -36,7 +55,6 @@ pub(crate) mod thread;
 #[cfg(feature = "tokio-runtime")]
 mod tokio_watch;
 pub(crate) mod udp;
-mod unattached;
 #[cfg(unix)]
 pub(crate) mod unix;
 #[cfg(all(feature = "io-uring", target_os = "linux"))]
@@ -48,14 +66,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 pub use backend::Backend;
+pub(crate) use backing::Unattached;
 pub(crate) use link::SocketLink;
+pub(crate) use mio_backend::syscall::AsOsSocket;
 pub(crate) use mio_backend::{EDGE_TRIGGERED, MioSource, Wait};
 pub(crate) use readiness::{Readiness, Ready};
 pub(crate) use selector::{IoContext, Selector, SelectorHandle};
 pub(crate) use socket::{Attached, ListenerKind, Socket, SocketKind, StreamKind};
 #[cfg(feature = "tokio-runtime")]
 pub(crate) use tokio_watch::TokioWatch;
-pub(crate) use unattached::Unattached;
 
 /// The system's monotonic clock, or the simulation's.
 #[inline]
@@ -76,11 +95,6 @@ fn refuse_if_simulated(what: &str) -> io::Result<()> {
         true => Err(not_simulated(what)),
         false => Ok(()),
     }
-}
-
-/// Gives `socket` back if it may join a multicast group, which a simulated one may not.
-pub(crate) fn for_multicast<S>(socket: &S) -> io::Result<&S> {
-    refuse_if_simulated("multicast").map(|()| socket)
 }
 
 /// The system's errors on a datagram socket tell of one datagram, perhaps an earlier one, and leave the

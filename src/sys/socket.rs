@@ -3,17 +3,14 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::task::Poll;
-use std::time::Duration;
 
 use mio::event::Source;
 use socket2::SockRef;
 
+use super::backing::{Backing, Unattached};
 use super::mio_backend::{MioSocket, MioSource, MioStream, syscall};
 use super::readiness::Ready;
 use super::selector::{IoContext, SelectorHandle};
-#[cfg(feature = "sim")]
-use super::sim_backend::SimSocket;
-use super::unattached::Unattached;
 #[cfg(all(feature = "io-uring", target_os = "linux"))]
 use super::uring_backend::UringStream;
 
@@ -24,26 +21,8 @@ macro_rules! if_on_ring {
         if K::SUITS_RING
             && let SelectorHandle::Uring(handle) = $cx.selector
         {
-            let (source, cx) = (&$socket.source, $cx.mio());
+            let (source, cx) = (&*$socket.source, $cx.mio());
             return UringStream::<K> { source, cx, handle }.$($operation)+;
-        }
-    };
-}
-
-/// For a simulated socket, returns what its form of an operation gives. That stands in for the system
-/// call, so it is polled or tried by mio's rule for readiness.
-macro_rules! if_in_memory {
-    ($socket:ident, $rule:ident($cx:ident, $wanted:ident), $($operation:tt)+) => {
-        #[cfg(feature = "sim")]
-        if let Some(simulated) = &$socket.simulated {
-            std::hint::cold_path();
-            return ($socket.source).$rule($cx.mio(), Ready::$wanted, |_| simulated.$($operation)+);
-        }
-    };
-    ($socket:ident, $($operation:tt)+) => {
-        #[cfg(feature = "sim")]
-        if let Some(simulated) = &$socket.simulated {
-            return simulated.$($operation)+;
         }
     };
 }
@@ -80,10 +59,8 @@ impl<S: Source> Attached for MioSource<S> {
 
 /// A socket in the hands of a back end.
 pub(crate) struct Socket<K: SocketKind> {
-    /// io_uring's sockets are registered with mio too. A simulated one's is its dummy.
-    pub(crate) source: MioSource<K::Source>,
-    #[cfg(feature = "sim")]
-    pub(super) simulated: Option<Box<SimSocket>>,
+    /// io_uring's sockets are registered with mio too.
+    pub(crate) source: Backing<MioSource<K::Source>>,
 }
 
 impl<K: SocketKind> Attached for Socket<K> {
@@ -92,14 +69,11 @@ impl<K: SocketKind> Attached for Socket<K> {
         if let SelectorHandle::Uring(handle) = selector {
             handle.detach(self.source.token());
         }
-        #[cfg(feature = "sim")]
-        if let (Some(simulated), SelectorHandle::Sim(handle)) = (self.simulated.take(), selector) {
-            if self.resets_on_close() {
-                simulated.reset_on_drop();
-            }
-            simulated.detach(handle, self.source.token());
+        match &mut self.source {
+            Backing::System(source) => source.detach(selector),
+            #[cfg(feature = "sim")]
+            Backing::Simulated(socket) => socket.detach(),
         }
-        self.source.detach(selector)
     }
 }
 
@@ -113,55 +87,48 @@ impl<K: SocketKind> Socket<K> {
         selector: &SelectorHandle,
         token: usize,
     ) -> io::Result<Self> {
-        #[cfg(feature = "sim")]
-        match (&socket.simulated, selector) {
-            (Some(simulated), SelectorHandle::Sim(handle)) => simulated.attach(handle, token)?,
-            (Some(_), _) => return Err(super::not_simulated("a loop from outside")),
-            (None, SelectorHandle::Sim(_)) => {
+        let source = match (socket, selector) {
+            #[cfg(feature = "sim")]
+            (Backing::Simulated(mut socket), SelectorHandle::Sim(handle)) => {
+                socket.attach(handle, token)?;
+                Backing::Simulated(socket)
+            }
+            #[cfg(feature = "sim")]
+            (Backing::Simulated(_), _) => return Err(super::not_simulated("a loop from outside")),
+            #[cfg(feature = "sim")]
+            (Backing::System(_), SelectorHandle::Sim(_)) => {
                 return Err(super::not_simulated(
                     "a Unix socket, or one that loopgroup has not made,",
                 ));
             }
-            (None, _) => {}
-        }
-        let source = socket.system.into_source();
-        Ok(Self {
-            source: MioSource::register(source, K::INTEREST, selector.mio(), token)?,
-            #[cfg(feature = "sim")]
-            simulated: socket.simulated,
-        })
+            (Backing::System(socket), _) => {
+                MioSource::register(socket.into_source(), K::INTEREST, selector.mio(), token)?
+                    .into()
+            }
+        };
+        Ok(Self { source })
     }
 
-    /// The system's socket, for its options and its descriptor.
+    /// The system's socket, if this [is one](Self::is_real).
     #[inline]
     pub(crate) fn get_ref(&self) -> &K::Source {
         self.source.get_ref()
     }
 
+    /// The socket, real or simulated, for its options and its descriptor.
+    #[inline]
+    pub(crate) fn options(&self) -> &Backing<MioSource<K::Source>> {
+        &self.source
+    }
+
     /// Whether bytes may be moved through the descriptor.
     pub(crate) fn is_real(&self) -> bool {
-        cfg_select! {
-            feature = "sim" => self.simulated.is_none(),
-            _ => true,
-        }
-    }
-
-    /// Has closing the socket reset its connection, and drop what the system has not delivered.
-    pub(crate) fn reset_on_close(&self) {
-        // This fails only on a connection that is over already.
-        let _ = SockRef::from(self.get_ref()).set_linger(Some(Duration::ZERO));
-    }
-
-    pub(crate) fn resets_on_close(&self) -> bool {
-        let linger = SockRef::from(self.get_ref()).linger();
-        linger.is_ok_and(|linger| linger == Some(Duration::ZERO))
+        matches!(self.source, Backing::System(_))
     }
 
     /// For a TCP or UDP socket.
     pub(crate) fn local_addr(&self) -> io::Result<SocketAddr> {
-        if_in_memory!(self, local_addr());
-        let addr = SockRef::from(self.get_ref()).local_addr()?.as_socket();
-        addr.ok_or(io::ErrorKind::InvalidInput.into())
+        self.source.local_addr()
     }
 }
 
@@ -170,7 +137,7 @@ impl<K: MioStream> Socket<K> {
     #[inline(always)]
     pub(crate) fn poll_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_read(buf));
-        if_in_memory!(self, poll_io(cx, READ), read(buf));
+        if_in_memory!(self.source, poll_io(cx, READ), read(buf));
         K::poll_read(&self.source, cx.mio(), buf)
     }
 
@@ -180,14 +147,14 @@ impl<K: MioStream> Socket<K> {
         bufs: &mut [IoSliceMut<'_>],
     ) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_read_vectored(bufs));
-        if_in_memory!(self, poll_io(cx, READ), read_vectored(bufs));
+        if_in_memory!(self.source, poll_io(cx, READ), read_vectored(bufs));
         K::poll_read_vectored(&self.source, cx.mio(), bufs)
     }
 
     /// Fails with `WouldBlock` where `poll_read` would wait.
     pub(crate) fn try_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> io::Result<usize> {
         if_on_ring!(self, cx, try_read(buf));
-        if_in_memory!(self, try_io(cx, READ), read(buf));
+        if_in_memory!(self.source, try_io(cx, READ), read(buf));
         K::try_read(&self.source, cx.mio(), buf)
     }
 
@@ -208,21 +175,21 @@ impl<K: MioStream> Socket<K> {
     /// As `poll_read`, but the input is left to be read.
     pub(crate) fn poll_peek(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_peek(buf));
-        if_in_memory!(self, poll_io(cx, READ), peek(buf));
+        if_in_memory!(self.source, poll_io(cx, READ), peek(buf));
         (self.source).poll_io(cx.mio(), Ready::READ, |it| K::peek(it, buf))
     }
 
     /// Resolves when `try_read` has input, EOF or an error to give.
     pub(crate) fn poll_readable(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
         if_on_ring!(self, cx, poll_readable());
-        if_in_memory!(self, poll_io(cx, READ), readable());
+        if_in_memory!(self.source, poll_io(cx, READ), readable());
         K::poll_readable(&self.source, cx.mio())
     }
 
     #[inline(always)]
     pub(crate) fn poll_write(&self, cx: IoContext<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_write(&[IoSlice::new(buf)]));
-        if_in_memory!(self, poll_io(cx, WRITE), write(buf));
+        if_in_memory!(self.source, poll_io(cx, WRITE), write(buf));
         K::poll_write(&self.source, cx.mio(), buf)
     }
 
@@ -233,14 +200,14 @@ impl<K: MioStream> Socket<K> {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_write(bufs));
-        if_in_memory!(self, poll_io(cx, WRITE), write_vectored(bufs));
+        if_in_memory!(self.source, poll_io(cx, WRITE), write_vectored(bufs));
         K::poll_write_vectored(&self.source, cx.mio(), bufs)
     }
 
     /// Fails with `WouldBlock` where `poll_write` would wait.
     pub(crate) fn try_write(&self, cx: IoContext<'_>, buf: &[u8]) -> io::Result<usize> {
         if_on_ring!(self, cx, try_write(buf));
-        if_in_memory!(self, try_io(cx, WRITE), write(buf));
+        if_in_memory!(self.source, try_io(cx, WRITE), write(buf));
         K::try_write(&self.source, cx.mio(), buf)
     }
 
@@ -282,13 +249,16 @@ impl<K: MioStream> Socket<K> {
     /// Sends EOF behind all that was written.
     pub(crate) fn shut_down_writing(&self, _cx: IoContext<'_>) -> io::Result<()> {
         if_on_ring!(self, _cx, shut_down_writing());
-        if_in_memory!(self, shut_down_writing());
+        if_in_memory!(self.source, shut_down_writing());
         K::shut_down_writing(&self.source)
     }
 
     /// Resolves when the peer will send no more. Unless the selector is
     /// [edge-triggered](super::EDGE_TRIGGERED), poll it again now and then.
     pub(crate) fn poll_peer_closed(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
+        if !self.is_real() {
+            return cx.mio().poll_ready(Ready::PEER_CLOSED).map_ok(drop);
+        }
         K::poll_peer_closed(&self.source, cx.mio())
     }
 }
@@ -296,7 +266,7 @@ impl<K: MioStream> Socket<K> {
 impl Socket<TcpStream> {
     /// Resolves when a connect that was in progress has succeeded or failed.
     pub(crate) fn poll_connect(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
-        if_in_memory!(self, poll_io(cx, WRITE), connected());
+        if_in_memory!(self.source, poll_io(cx, WRITE), connected());
         self.source.poll_connect(cx.mio())
     }
 
@@ -317,12 +287,10 @@ impl ListenerKind for TcpListener {
 
     fn poll_accept(listener: &Socket<Self>, cx: IoContext<'_>) -> Poll<io::Result<Self::Accepted>> {
         if_in_memory!(
-            listener,
+            listener.source,
             poll_io(cx, READ),
-            accept().and_then(|(socket, peer)| {
-                let dummy = super::tcp::stream_socket(socket2::Domain::for_address(peer))?;
-                Ok((Unattached::simulated(dummy, socket), peer))
-            })
+            accept(super::tcp::stream_socket)
+                .map(|(socket, peer)| (Backing::Simulated(socket), peer))
         );
         let accepted = (listener.source).poll_io(cx.mio(), Ready::READ, syscall::accept);
         accepted.map_ok(|(stream, peer)| (stream.into(), peer))
@@ -332,18 +300,24 @@ impl ListenerKind for TcpListener {
 /// A datagram longer than the buffer that it is received in loses its tail.
 impl Socket<UdpSocket> {
     pub(crate) fn connect(&self, peer: SocketAddr) -> io::Result<()> {
-        if_in_memory!(self, set_peer(peer));
+        if_in_memory!(self.source, set_peer(peer));
         self.get_ref().connect(peer)
     }
 
+    /// The system's socket, to join or leave a multicast group. A simulated one may not.
+    pub(crate) fn for_multicast(&self) -> io::Result<&mio::net::UdpSocket> {
+        let socket = self.is_real().then(|| self.get_ref());
+        socket.ok_or_else(|| super::not_simulated("multicast"))
+    }
+
     pub(crate) fn peer_addr(&self) -> io::Result<SocketAddr> {
-        if_in_memory!(self, peer_addr());
+        if_in_memory!(self.source, peer_addr());
         self.get_ref().peer_addr()
     }
 
     /// The datagram goes to the connected peer.
     pub(crate) fn poll_send(&self, cx: IoContext<'_>, datagram: &[u8]) -> Poll<io::Result<usize>> {
-        if_in_memory!(self, poll_io(cx, WRITE), send(datagram, None, None));
+        if_in_memory!(self.source, poll_io(cx, WRITE), send(datagram, None, None));
         (self.source).poll_datagram(cx.mio(), Ready::WRITE, |socket| socket.send(datagram))
     }
 
@@ -353,7 +327,11 @@ impl Socket<UdpSocket> {
         datagram: &[u8],
         target: SocketAddr,
     ) -> Poll<io::Result<usize>> {
-        if_in_memory!(self, poll_io(cx, WRITE), send(datagram, Some(target), None));
+        if_in_memory!(
+            self.source,
+            poll_io(cx, WRITE),
+            send(datagram, Some(target), None)
+        );
         (self.source).poll_datagram(cx.mio(), Ready::WRITE, |it| it.send_to(datagram, target))
     }
 
@@ -363,7 +341,7 @@ impl Socket<UdpSocket> {
         buf: &mut [u8],
     ) -> Poll<io::Result<(usize, SocketAddr)>> {
         if_in_memory!(
-            self,
+            self.source,
             poll_io(cx, READ),
             receive(buf).map(|(len, route)| (len, route.peer))
         );
@@ -378,7 +356,7 @@ impl Socket<UdpSocket> {
         cx: IoContext<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<(usize, SocketAddr)>> {
-        if_in_memory!(self, poll_io(cx, READ), peek_from(buf));
+        if_in_memory!(self.source, poll_io(cx, READ), peek_from(buf));
         self.source.poll_datagram(cx.mio(), Ready::READ, |socket| {
             syscall::truncating(buf, |buf| socket.peek_from(buf))
         })

@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
+use super::backing::{Backing, Unattached};
 use super::bindings::{self, Binding};
+use super::mio_backend::syscall::AsOsSocket;
 use super::readiness::Ready;
-use super::unattached::Unattached;
+#[cfg(feature = "sim")]
+use super::sim_backend::SimSocket;
 use crate::io_error::Doing;
 
 /// Systems cut a backlog down to their own maximum.
@@ -98,11 +101,22 @@ pub(crate) fn stream_socket(domain: Domain) -> io::Result<Socket> {
 /// Begins to connect, and returns whether that is all there is to it. With TCP Fast Open it is:
 /// the handshake then waits for the first write.
 pub(crate) fn connect(
+    socket: Unattached<Socket>,
+    local: Option<SocketAddr>,
+    addr: SocketAddr,
+) -> io::Result<(Unattached<TcpStream>, bool)> {
+    match socket {
+        Backing::System(socket) => connect_in_system(socket, local, addr),
+        #[cfg(feature = "sim")]
+        Backing::Simulated(socket) => Ok((Backing::Simulated(socket.connect(local, addr)?), false)),
+    }
+}
+
+fn connect_in_system(
     socket: Socket,
     local: Option<SocketAddr>,
     addr: SocketAddr,
 ) -> io::Result<(Unattached<TcpStream>, bool)> {
-    if_simulated!(sim => Ok((Unattached::simulated(socket, sim.connect(local, addr)?), false)));
     if let Some(local) = local {
         (socket.bind(&local.into())).doing(|| format!("cannot bind {local}"))?;
     }
@@ -127,44 +141,36 @@ pub(crate) fn listen(socket: &Socket, backlog: u32) -> io::Result<()> {
 pub(crate) fn listen_at(
     addr: SocketAddr,
     backlog: u32,
-    configure: impl Fn(&Socket) -> io::Result<()>,
+    configure: impl Fn(&dyn AsOsSocket) -> io::Result<()>,
 ) -> io::Result<(Unattached<TcpListener>, Binding)> {
-    let unbound = || {
-        let socket = stream_socket(Domain::for_address(addr))?;
-        // This lets a restarted server bind while old connections linger. On Windows it would let
-        // another process take the port over.
-        #[cfg(unix)]
-        socket.set_reuse_address(true)?;
-        if addr.is_ipv6() {
-            // Systems differ in their default, and one that has no dual stack refuses.
-            let _ = socket.set_only_v6(false);
-        }
-        configure(&socket).map(|()| socket)
-    };
     if_simulated!(sim => {
-        let socket = unbound()?;
-        let options = simulated_options(&socket, addr)?;
-        let listener = Unattached::simulated(socket, sim.bind(addr, Some(backlog), options)?);
-        Ok((listener, Binding::default()))
+        let socket = SimSocket::unbound(&sim, addr, listening_socket);
+        let socket = socket.bind(addr, Some(backlog), false, &configure)?;
+        Ok((Backing::Simulated(socket), Binding::default()))
     });
     let bind = || {
-        let socket = unbound()?;
+        let socket = listening_socket(Domain::for_address(addr))?;
+        configure(&socket)?;
         socket.bind(&addr.into()).map(|()| (socket, None))
     };
-    let reconfigure = Some(&configure as bindings::Configure<'_>);
-    let (socket, binding) = bindings::claim_or_bind(Type::STREAM, &addr.into(), reconfigure, bind)?;
+    let reconfigure = |socket: &Socket| configure(socket);
+    let (socket, binding) =
+        bindings::claim_or_bind(Type::STREAM, &addr.into(), Some(&reconfigure), bind)?;
     listen(&socket, backlog)?;
     Ok((TcpListener::from(socket).into(), binding))
 }
 
-/// Whether a socket that is to be bound in a simulation takes only IPv6, and whether it shares its port.
-#[cfg(feature = "sim")]
-pub(super) fn simulated_options(socket: &Socket, addr: SocketAddr) -> io::Result<(bool, bool)> {
-    let is_shared = cfg_select! {
-        target_os = "linux" => socket.reuse_port()?,
-        _ => false,
-    };
-    Ok((addr.is_ipv6() && socket.only_v6()?, is_shared))
+fn listening_socket(domain: Domain) -> io::Result<Socket> {
+    let socket = stream_socket(domain)?;
+    // This lets a restarted server bind while old connections linger. On Windows it would let
+    // another process take the port over.
+    #[cfg(unix)]
+    socket.set_reuse_address(true)?;
+    if domain == Domain::IPV6 {
+        // Systems differ in their default, and one that has no dual stack refuses.
+        let _ = socket.set_only_v6(false);
+    }
+    Ok(socket)
 }
 
 /// Whether a bind failed because this host has no such address, or none of its family.

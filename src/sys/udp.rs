@@ -9,11 +9,14 @@ use std::task::Poll;
 
 use socket2::{Domain, SockRef, Type};
 
+use super::backing::Unattached;
 use super::bindings::{self, Binding};
+use super::mio_backend::syscall::AsOsSocket;
 use super::readiness::Ready;
 use super::selector::IoContext;
+#[cfg(feature = "sim")]
+use super::sim_backend::SimSocket;
 use super::socket::Socket;
-use super::unattached::Unattached;
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -58,9 +61,9 @@ pub struct Batching {
 
 pub(crate) fn bind(addr: SocketAddr) -> io::Result<(Unattached<UdpSocket>, Binding)> {
     if_simulated!(sim => {
-        let dummy = socket2::Socket::new(Domain::for_address(addr), Type::DGRAM, None)?;
-        let socket = Unattached::simulated(dummy, sim.bind(addr, None, (false, false))?);
-        Ok((socket, Binding::default()))
+        let socket = SimSocket::unbound(&sim, addr, datagram_socket);
+        let socket = socket.bind(addr, None, false, &|_| Ok(()))?;
+        Ok((Unattached::Simulated(socket), Binding::default()))
     });
     let bind = || Ok((UdpSocket::bind(addr)?.into(), None));
     let (socket, binding) = match addr.port() {
@@ -76,17 +79,16 @@ pub(crate) fn bind(addr: SocketAddr) -> io::Result<(Unattached<UdpSocket>, Bindi
 pub(crate) fn bind_for_server(
     addr: SocketAddr,
     count: usize,
-    configure: impl Fn(&socket2::Socket) -> io::Result<()>,
+    configure: impl Fn(&dyn AsOsSocket) -> io::Result<()>,
 ) -> io::Result<Vec<(Unattached<UdpSocket>, Binding)>> {
     // The first does not offer to share until it is bound, so a port that is taken is still an error.
-    let mut sockets = vec![bind_one(addr, &configure)?];
+    let mut sockets = vec![bind_one(addr, false, &configure)?];
     let addr = sockets[0].0.local_addr()?;
-    let join = |socket: &_| super::tcp::share_port(socket).and_then(|()| configure(socket));
     while cfg!(target_os = "linux")
         && (sockets.len() < count || bindings::has_unclaimed(Type::DGRAM, addr))
     {
         let_others_join(&sockets[0].0)?;
-        match bind_one(addr, &join) {
+        match bind_one(addr, true, &configure) {
             // Only its owner can join a socket, and that of an activated one is systemd.
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => break,
             bound => sockets.push(bound?),
@@ -96,43 +98,54 @@ pub(crate) fn bind_for_server(
 }
 
 fn let_others_join(bound: &Unattached<UdpSocket>) -> io::Result<()> {
-    #[cfg(feature = "sim")]
-    if let Some(socket) = &bound.simulated {
-        return socket.share_port();
-    }
-    super::tcp::share_port(&SockRef::from(&**bound))
+    if_in_memory!(bound, share_port());
+    bound.set_option(super::tcp::share_port)
 }
 
+/// A socket that `joins` shares its port with those that have it.
 fn bind_one(
     addr: SocketAddr,
-    configure: bindings::Configure<'_>,
+    joins: bool,
+    configure: &dyn Fn(&dyn AsOsSocket) -> io::Result<()>,
 ) -> io::Result<(Unattached<UdpSocket>, Binding)> {
-    let unbound = || {
-        let socket = socket2::Socket::new(Domain::for_address(addr), Type::DGRAM, None)?;
-        if addr.is_ipv6() {
-            // Systems differ in their default, and one that has no dual stack refuses.
-            let _ = socket.set_only_v6(false);
-        }
-        if socket.recv_buffer_size()? < SERVERS_BUFFER {
-            // Some systems refuse what is over their limit.
-            let _ = socket.set_recv_buffer_size(SERVERS_BUFFER);
-        }
-        ask_for_local_addresses(&SockRef::from(&socket), addr);
-        configure(&socket).map(|()| socket)
-    };
     if_simulated!(sim => {
-        let socket = unbound()?;
-        let bound = sim.bind(addr, None, super::tcp::simulated_options(&socket, addr)?)?;
-        Ok((Unattached::simulated(socket, bound), Binding::default()))
+        let socket = SimSocket::unbound(&sim, addr, server_socket);
+        let socket = socket.bind(addr, None, joins, configure)?;
+        Ok((Unattached::Simulated(socket), Binding::default()))
     });
+    let configure = |socket: &socket2::Socket| {
+        if joins {
+            super::tcp::share_port(socket)?;
+        }
+        configure(socket)
+    };
     let bind = || {
-        let socket = unbound()?;
+        let socket = server_socket(Domain::for_address(addr))?;
+        ask_for_local_addresses(&socket, addr);
+        configure(&socket)?;
         socket.bind(&addr.into()).map(|()| (socket, None))
     };
     let reconfigure = |socket: &_| unmerge(socket).and_then(|()| configure(socket));
     let (socket, binding) =
         bindings::claim_or_bind(Type::DGRAM, &addr.into(), Some(&reconfigure), bind)?;
     Ok((UdpSocket::from(socket).into(), binding))
+}
+
+fn datagram_socket(domain: Domain) -> io::Result<socket2::Socket> {
+    socket2::Socket::new(domain, Type::DGRAM, None)
+}
+
+fn server_socket(domain: Domain) -> io::Result<socket2::Socket> {
+    let socket = datagram_socket(domain)?;
+    if domain == Domain::IPV6 {
+        // Systems differ in their default, and one that has no dual stack refuses.
+        let _ = socket.set_only_v6(false);
+    }
+    if socket.recv_buffer_size()? < SERVERS_BUFFER {
+        // Some systems refuse what is over their limit.
+        let _ = socket.set_recv_buffer_size(SERVERS_BUFFER);
+    }
+    Ok(socket)
 }
 
 /// The last process may have had the system merge datagrams, which a plain receive cannot take apart.
@@ -143,10 +156,10 @@ fn unmerge(_socket: &socket2::Socket) -> io::Result<()> {
 }
 
 /// If the socket is bound to a wildcard, has each datagram tell which address it came to.
-pub(crate) fn ask_for_local_addresses(_socket: &SockRef<'_>, _bound: SocketAddr) {
+pub(crate) fn ask_for_local_addresses(_socket: &socket2::Socket, _bound: SocketAddr) {
     #[cfg(target_os = "linux")]
     if _bound.ip().to_canonical().is_unspecified() {
-        linux::ask_for_local_addresses(&**_socket, _bound.is_ipv6());
+        linux::ask_for_local_addresses(_socket, _bound.is_ipv6());
     }
 }
 
@@ -195,7 +208,7 @@ impl Socket<UdpSocket> {
         cx: IoContext<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<(usize, Route)>> {
-        if_in_memory!(self, poll_io(cx, READ), receive(buf));
+        if_in_memory!(self.source, poll_io(cx, READ), receive(buf));
         cfg_select! {
             target_os = "linux" => (self.source).poll_datagram(cx.mio(), Ready::READ, |socket| {
                 socket.try_io(|| linux::receive_one(socket, buf))
@@ -214,7 +227,7 @@ impl Socket<UdpSocket> {
         let (first, route) = datagrams[0];
         let target = Some(route.peer).filter(|_| batching.connected != Some(route.peer));
         if_in_memory!(
-            self,
+            self.source,
             poll_io(cx, WRITE),
             send(first, target, route.local).map(|_| 1)
         );
@@ -252,7 +265,7 @@ impl Socket<UdpSocket> {
 
     /// How many datagrams the system has dropped on their way in, if it tells. The count wraps.
     pub(crate) fn overflows(&self) -> Option<u32> {
-        if_in_memory!(self, overflows());
+        if_in_memory!(self.source, overflows());
         cfg_select! {
             target_os = "linux" => linux::overflows(self.get_ref()),
             _ => None,

@@ -3,6 +3,8 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+#[cfg(target_os = "linux")]
+mod descriptors;
 mod determinism;
 mod endings;
 mod failures;

@@ -62,7 +62,18 @@ impl<S: Source> MioSource<S> {
         let _ = handle.with_registry(|registry| registry.deregister(&mut self.source));
         self.token()
     }
+}
 
+#[cfg(feature = "sim")]
+impl MioSource<()> {
+    /// For a simulated socket, which has nothing to register but follows the same rule.
+    pub(in crate::sys) const NONE: Self = Self {
+        source: (),
+        token: 0,
+    };
+}
+
+impl<S> MioSource<S> {
     #[inline]
     pub(in crate::sys) fn token(&self) -> usize {
         self.token as usize

@@ -5,6 +5,7 @@
 //! no other code of the user's is called under that lock.
 
 mod connections;
+mod dummy;
 mod link;
 mod medium;
 mod network;

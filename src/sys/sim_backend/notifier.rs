@@ -35,7 +35,7 @@ impl Notifier {
 }
 
 /// Where a socket's events go, once it is attached to a selector.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Watcher(pub(super) Option<(Arc<Notifier>, usize)>);
 
 impl Watcher {

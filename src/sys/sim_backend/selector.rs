@@ -14,7 +14,7 @@ pub(crate) struct SimSelector(Arc<Notifier>);
 pub(crate) struct SimHandle {
     pub(crate) notifier: Arc<Notifier>,
     pub(crate) process: Arc<Process>,
-    /// It is closed, so that a socket's dummy is registered nowhere.
+    /// It is closed, since nothing real is registered in a simulation.
     pub(crate) mio: MioHandle,
 }
 

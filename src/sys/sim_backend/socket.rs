@@ -3,9 +3,13 @@
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::Socket;
 
 use super::connections::End;
-use super::medium::{EndId, Medium, PortId, ip_of};
+use super::dummy::{Dummy, OpenSocket};
+use super::medium::{EndId, HostId, Medium, PortId, ip_of};
 use super::network::Network;
 use super::notifier::Watcher;
 use super::ports::{PortBinding, Protocol};
@@ -13,32 +17,39 @@ use super::selector::SimHandle;
 use super::thread::SimThread;
 use super::world::World;
 use crate::sync::{AtomicBool, Ordering};
+use crate::sys::mio_backend::syscall::AsOsSocket;
 use crate::sys::readiness::Ready;
 use crate::sys::udp::Route;
 
 #[derive(Clone, Copy)]
 enum SimSocketId {
+    Unbound(HostId),
     End(EndId),
     Port(PortId),
+    Closed,
 }
 
 /// Dropping it closes the socket.
 pub(crate) struct SimSocket {
     world: Arc<World>,
     id: SimSocketId,
-    resets_on_drop: AtomicBool,
+    watcher: Watcher,
+    resets_on_close: AtomicBool,
+    pub(crate) dummy: Dummy,
 }
 
 /// Tells what a stream's peer has yet to acknowledge, and does not keep the stream open.
-pub(crate) struct SimSendQueue(Arc<World>, EndId);
+pub(crate) struct SimSendQueue(Arc<World>, SimSocketId);
 
 impl SimSendQueue {
     pub(crate) fn len(&self) -> Option<usize> {
-        Some(self.0.lock().network.end(self.1).ok()?.0.unacknowledged())
+        let SimSocketId::End(id) = self.1 else {
+            return None;
+        };
+        Some(self.0.lock().network.end(id).ok()?.0.unacknowledged())
     }
 }
 
-/// Making sockets, and finding hosts.
 impl SimThread {
     pub(crate) fn look_up(&self, name: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
         let name = name.strip_suffix('.').unwrap_or(name);
@@ -56,44 +67,69 @@ impl SimThread {
         };
         Ok(ips.into_iter().map(|ip| (ip, port).into()).collect())
     }
-
-    pub(crate) fn connect(
-        &self,
-        local: Option<SocketAddr>,
-        addr: SocketAddr,
-    ) -> io::Result<Box<SimSocket>> {
-        let end = (self.lock().network).connect(self.slot.process.host, local, addr)?;
-        Ok(SimSocket::new(&self.slot.world, SimSocketId::End(end)))
-    }
-
-    /// With a backlog it is a TCP listener, and without one a UDP socket.
-    pub(crate) fn bind(
-        &self,
-        addr: SocketAddr,
-        backlog: Option<u32>,
-        (only_v6, is_shared): (bool, bool),
-    ) -> io::Result<Box<SimSocket>> {
-        let binding = PortBinding {
-            host: self.slot.process.host,
-            protocol: backlog.map_or(Protocol::Udp, |_| Protocol::Tcp),
-            addr,
-            only_v6,
-            is_shared,
-            backlog: backlog.unwrap_or(0) as usize,
-        };
-        let Network { ports, medium, .. } = &mut self.lock().network;
-        let port = ports.bind(binding, medium)?;
-        Ok(SimSocket::new(&self.slot.world, SimSocketId::Port(port)))
-    }
 }
 
 impl SimSocket {
-    fn new(world: &Arc<World>, id: SimSocketId) -> Box<Self> {
+    fn new(world: &Arc<World>, id: SimSocketId, dummy: Dummy) -> Box<Self> {
         Box::new(Self {
             world: world.clone(),
             id,
-            resets_on_drop: AtomicBool::new(false),
+            watcher: Watcher::default(),
+            resets_on_close: AtomicBool::new(false),
+            dummy,
         })
+    }
+
+    /// A new socket of the family of `addr`. `open` makes its descriptor, if one is asked for.
+    pub(crate) fn unbound(sim: &SimThread, addr: SocketAddr, open: OpenSocket) -> Box<Self> {
+        let id = SimSocketId::Unbound(sim.slot.process.host);
+        Self::new(&sim.slot.world, id, Dummy::new(addr, open))
+    }
+
+    fn host(&self) -> io::Result<HostId> {
+        match self.id {
+            SimSocketId::Unbound(host) => Ok(host),
+            _ => Err(ErrorKind::InvalidInput.into()),
+        }
+    }
+
+    pub(crate) fn connect(
+        mut self: Box<Self>,
+        local: Option<SocketAddr>,
+        addr: SocketAddr,
+    ) -> io::Result<Box<Self>> {
+        let end = (self.world.lock().network).connect(self.host()?, local, addr)?;
+        self.id = SimSocketId::End(end);
+        Ok(self)
+    }
+
+    /// With a backlog it is a TCP listener, and without one a UDP socket. `configure` is called first,
+    /// and may have it share its port too.
+    pub(crate) fn bind(
+        mut self: Box<Self>,
+        addr: SocketAddr,
+        backlog: Option<u32>,
+        is_shared: bool,
+        configure: &dyn Fn(&dyn AsOsSocket) -> io::Result<()>,
+    ) -> io::Result<Box<Self>> {
+        configure(&self.dummy)?;
+        let options = self.dummy.if_open();
+        #[cfg(target_os = "linux")]
+        let is_shared = is_shared || options.map_or(Ok(false), Socket::reuse_port)?;
+        let binding = PortBinding {
+            host: self.host()?,
+            protocol: backlog.map_or(Protocol::Udp, |_| Protocol::Tcp),
+            addr,
+            only_v6: addr.is_ipv6() && options.map_or(Ok(false), Socket::only_v6)?,
+            is_shared,
+            backlog: backlog.unwrap_or(0) as usize,
+        };
+        let port = {
+            let Network { ports, medium, .. } = &mut self.world.lock().network;
+            ports.bind(binding, medium)?
+        };
+        self.id = SimSocketId::Port(port);
+        Ok(self)
     }
 
     fn on_end<T>(
@@ -118,45 +154,61 @@ impl SimSocket {
         operation(&mut self.world.lock().network, id)
     }
 
-    pub(crate) fn attach(&self, selector: &SimHandle, token: usize) -> io::Result<()> {
-        let watcher = Watcher(Some((selector.notifier.clone(), token)));
+    pub(crate) fn attach(&mut self, selector: &SimHandle, token: usize) -> io::Result<()> {
+        self.watcher = Watcher(Some((selector.notifier.clone(), token)));
+        let watcher = self.watcher.clone();
         match self.id {
             SimSocketId::End(_) => self.on_end(|end, _| {
                 watcher.tell(end.readiness());
                 end.watcher = watcher;
                 Ok(())
             }),
-            SimSocketId::Port(_) => self.on_port(|network, id| {
+            _ => self.on_port(|network, id| {
                 watcher.tell(Ready::READ | Ready::WRITE);
                 network.ports.get(id).map(|port| port.watcher = watcher)
             }),
         }
     }
 
-    /// Closes it, and takes back the events that the selector has not passed on.
-    pub(crate) fn detach(self, selector: &SimHandle, token: usize) {
-        drop(self);
-        selector.notifier.forget(token);
+    /// Closes it, takes back the events that the selector has not passed on, and returns its token.
+    pub(crate) fn detach(&mut self) -> usize {
+        self.close();
+        let (notifier, token) = self.watcher.0.take().expect("it has been attached");
+        notifier.forget(token);
+        token
     }
 
-    pub(crate) fn reset_on_drop(&self) {
-        self.resets_on_drop.store(true, Ordering::Relaxed); // Only `drop` reads it.
+    fn close(&mut self) {
+        match std::mem::replace(&mut self.id, SimSocketId::Closed) {
+            SimSocketId::Unbound(_) | SimSocketId::Closed => {}
+            SimSocketId::End(id) => (self.world.lock().network).release(id, self.resets_on_close()),
+            SimSocketId::Port(id) => self.world.lock().network.unbind(id),
+        }
+    }
+
+    pub(crate) fn reset_on_close(&self) {
+        self.resets_on_close.store(true, Ordering::Relaxed); // Passing the baton orders it.
+    }
+
+    pub(crate) fn resets_on_close(&self) -> bool {
+        let linger = self.dummy.if_open().and_then(|it| it.linger().ok()?);
+        self.resets_on_close.load(Ordering::Relaxed) || linger == Some(Duration::ZERO)
     }
 
     pub(crate) fn local_addr(&self) -> io::Result<SocketAddr> {
         match self.id {
             SimSocketId::End(_) => self.on_end(|end, _| Ok(end.local)),
-            SimSocketId::Port(_) => {
-                self.on_port(|network, id| Ok(network.ports.get(id)?.binding.addr))
-            }
+            _ => self.on_port(|network, id| Ok(network.ports.get(id)?.binding.addr)),
         }
     }
 
     // Streams.
 
-    pub(crate) fn accept(&self) -> io::Result<(Box<Self>, SocketAddr)> {
+    /// `open` is as for an [unbound](Self::unbound) socket.
+    pub(crate) fn accept(&self, open: OpenSocket) -> io::Result<(Box<Self>, SocketAddr)> {
         let (end, peer) = self.on_port(Network::accept)?;
-        Ok((Self::new(&self.world, SimSocketId::End(end)), peer))
+        let dummy = Dummy::new(peer, open);
+        Ok((Self::new(&self.world, SimSocketId::End(end), dummy), peer))
     }
 
     pub(crate) fn connected(&self) -> io::Result<()> {
@@ -205,11 +257,8 @@ impl SimSocket {
         })
     }
 
-    pub(crate) fn send_queue(&self) -> Option<Box<SimSendQueue>> {
-        match self.id {
-            SimSocketId::End(id) => Some(Box::new(SimSendQueue(self.world.clone(), id))),
-            SimSocketId::Port(_) => None,
-        }
+    pub(crate) fn send_queue(&self) -> Box<SimSendQueue> {
+        Box::new(SimSendQueue(self.world.clone(), self.id))
     }
 
     // Datagrams.
@@ -270,10 +319,6 @@ impl SimSocket {
 
 impl Drop for SimSocket {
     fn drop(&mut self) {
-        let network = &mut self.world.lock().network;
-        match self.id {
-            SimSocketId::End(id) => network.release(id, *self.resets_on_drop.get_mut()),
-            SimSocketId::Port(id) => network.unbind(id),
-        }
+        self.close();
     }
 }

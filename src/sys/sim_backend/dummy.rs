@@ -1,0 +1,76 @@
+//! The descriptor that a simulated socket opens when a program asks for one.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::OnceLock;
+
+use socket2::{Domain, Socket};
+
+use crate::sync::{Mutex, lock};
+
+pub(super) type OpenSocket = fn(Domain) -> io::Result<Socket>;
+type SetOption = Box<dyn FnOnce(&Socket) -> io::Result<()> + Send>;
+
+/// A real socket that is neither bound nor connected, and only holds options.
+pub(crate) struct Dummy {
+    domain: Domain,
+    open: OpenSocket,
+    /// The options that it is to have once it is opened.
+    options: Mutex<Vec<SetOption>>,
+    socket: OnceLock<Socket>,
+}
+
+impl Dummy {
+    pub(super) fn new(addr: SocketAddr, open: OpenSocket) -> Self {
+        Self {
+            domain: Domain::for_address(addr),
+            open,
+            options: Mutex::default(),
+            socket: OnceLock::new(),
+        }
+    }
+
+    pub(super) fn if_open(&self) -> Option<&Socket> {
+        self.socket.get()
+    }
+
+    /// Panics if the system refuses, since `AsFd` cannot fail. That fails the run, which could not
+    /// repeat if the program saw an error that the seed has not decided.
+    fn open(&self) -> &Socket {
+        let open = || -> io::Result<_> {
+            let socket = (self.open)(self.domain)?;
+            let options = std::mem::take(&mut *lock(&self.options));
+            options.into_iter().try_for_each(|set| set(&socket))?;
+            Ok(socket)
+        };
+        self.socket.get_or_init(|| {
+            open().unwrap_or_else(|error| {
+                panic!("cannot open a descriptor for a simulated socket's options: {error}")
+            })
+        })
+    }
+
+    pub(crate) fn set_option(&self, set: SetOption) -> io::Result<()> {
+        if let Some(socket) = self.if_open() {
+            return set(socket);
+        }
+        let mut options = lock(&self.options);
+        options.reserve_exact(1); // Most sockets have only one.
+        options.push(set);
+        Ok(())
+    }
+}
+
+#[cfg(unix)]
+impl std::os::fd::AsFd for Dummy {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.open().as_fd()
+    }
+}
+
+#[cfg(windows)]
+impl std::os::windows::io::AsSocket for Dummy {
+    fn as_socket(&self) -> std::os::windows::io::BorrowedSocket<'_> {
+        self.open().as_socket()
+    }
+}
