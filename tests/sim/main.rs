@@ -11,6 +11,7 @@ mod failures;
 mod fixtures;
 mod hosts;
 mod network;
+mod ports;
 mod seeded;
 mod steps;
 #[cfg(feature = "websocket")]

@@ -39,7 +39,7 @@ pub(super) enum EndPhase {
 }
 
 pub(super) struct End {
-    id: EndId,
+    pub(super) id: EndId,
     /// This end's host, and its peer's.
     pub(super) hosts: (HostId, HostId),
     pub(super) local: SocketAddr,

@@ -22,18 +22,26 @@ pub(crate) fn ip_of(host: HostId) -> IpAddr {
 /// One end of a connection. Side 0 is the one that connected.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct EndId {
-    pub(super) connection: u64,
+    /// Where the connection is kept. A later one may have the same slot, but not the same serial.
+    pub(super) slot: usize,
+    pub(super) serial: u64,
     pub(super) side: usize,
 }
 
-/// A listener or a datagram socket.
-pub(super) type PortId = u64;
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Protocol {
+    Tcp,
+    Udp,
+}
+
+/// A listener or a datagram socket: its port, and a serial. So those on one port sort together.
+pub(super) type PortId = ((HostId, Protocol, u16), u64);
 
 /// Something that is due at a certain time.
 pub(super) enum Arrival {
     /// What this end has sent may have reached its peer.
     Segments(EndId),
-    Datagram(Datagram),
+    Datagram(Box<Datagram>),
     /// Word that nothing took a datagram from this socket.
     Refusal(PortId),
 }
@@ -132,7 +140,11 @@ impl Medium {
             let to = if ip.is_loopback() { ip } else { own };
             return Ok((host, own, (to, addr.port()).into()));
         }
-        match (0..self.machines.len()).find(|&other| ip_of(other) == ip) {
+        let other = match ip {
+            IpAddr::V4(ip) => ip.to_bits().checked_sub(FIRST_IP).map(|it| it as HostId),
+            IpAddr::V6(_) => None,
+        };
+        match other.filter(|other| *other < self.machines.len()) {
             Some(other) => Ok((other, ip_of(host), (ip, addr.port()).into())),
             None => Err(io::Error::new(
                 io::ErrorKind::HostUnreachable,

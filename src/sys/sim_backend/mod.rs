@@ -10,6 +10,7 @@ mod link;
 mod medium;
 mod network;
 mod notifier;
+mod port_numbers;
 mod ports;
 mod process;
 mod random;

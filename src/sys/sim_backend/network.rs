@@ -1,13 +1,14 @@
 //! Every socket of a simulation, and what passes between them.
 
-use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use slab::Slab;
+
 use super::connections::{End, EndPhase, Segment};
-use super::medium::{Arrival, EndId, HostId, Medium, PortId, as_seen_from};
-use super::ports::{PortBinding, Ports, Protocol};
+use super::medium::{Arrival, EndId, HostId, Medium, PortId, Protocol, as_seen_from};
+use super::ports::Ports;
 use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
 
@@ -21,7 +22,7 @@ pub(crate) struct Network {
     pub(crate) medium: Medium,
     pub(super) ports: Ports,
     /// A connection is forgotten when neither end is held.
-    connections: BTreeMap<u64, [End; 2]>,
+    connections: Slab<[End; 2]>,
 }
 
 impl Network {
@@ -29,15 +30,14 @@ impl Network {
         Self {
             medium,
             ports: Ports::default(),
-            connections: BTreeMap::new(),
+            connections: Slab::new(),
         }
     }
 
     // What a process asks.
 
     pub(super) fn end(&mut self, id: EndId) -> io::Result<(&mut End, &mut Medium)> {
-        let ends = self.connections.get_mut(&id.connection);
-        let ends = ends.ok_or(ErrorKind::NotConnected)?;
+        let ends = ends_of(&mut self.connections, id).ok_or(ErrorKind::NotConnected)?;
         Ok((&mut ends[id.side], &mut self.medium))
     }
 
@@ -53,22 +53,16 @@ impl Network {
         if server_host != host && ip.is_some_and(|ip| ip.is_loopback()) {
             return Err(invalid("a socket on loopback cannot reach another host"));
         }
-        let from = self.ports.claim(PortBinding {
-            host,
-            protocol: Protocol::Tcp,
-            addr: (ip.unwrap_or(own_ip), local.map_or(0, |it| it.port())).into(),
-            only_v6: true,
-            is_shared: false,
-            backlog: 0,
-        })?;
+        let from = (ip.unwrap_or(own_ip), local.map_or(0, |it| it.port()));
+        let from = self.ports.connect(host, from.into(), to)?;
         medium.note(format_args!("connects from {from} to {to}"));
-        let connection = medium.new_id();
-        let [near, far] = [0, 1].map(|side| EndId { connection, side });
+        let (slot, serial) = (self.connections.vacant_key(), medium.new_id());
+        let [near, far] = [0, 1].map(|side| EndId { slot, serial, side });
         let mut client = End::new(near, (host, server_host), (from, to), medium);
         let server = End::new(far, (server_host, host), (to, from), medium);
         (client.phase, client.is_held) = (EndPhase::Connecting, true);
         client.send(Segment::Syn, medium);
-        self.connections.insert(connection, [client, server]);
+        self.connections.insert([client, server]);
         Ok(near)
     }
 
@@ -82,16 +76,20 @@ impl Network {
     }
 
     pub(super) fn release(&mut self, id: EndId, resets: bool) {
-        if let Some(ends) = self.connections.get_mut(&id.connection) {
-            ends[id.side].release(resets, &mut self.medium);
+        if let Some(ends) = ends_of(&mut self.connections, id) {
+            let end = &mut ends[id.side];
+            if id.side == 0 && end.is_held {
+                self.ports.disconnect(end.hosts.0, end.local, end.peer);
+            }
+            end.release(resets, &mut self.medium);
             if !ends.iter().any(|end| end.is_held) {
-                self.connections.remove(&id.connection);
+                self.connections.remove(id.slot);
             }
         }
     }
 
     pub(super) fn unbind(&mut self, id: PortId) {
-        if let Some(port) = self.ports.open.remove(&id) {
+        if let Some(port) = self.ports.unbind(id) {
             (self.medium).note(format_args!("lets go of {}", port.binding.addr));
             port.unaccepted
                 .into_iter()
@@ -105,7 +103,7 @@ impl Network {
         while let Some(arrival) = self.medium.pop_due() {
             match arrival {
                 Arrival::Segments(sender) => self.deliver_segments(sender),
-                Arrival::Datagram(datagram) => self.ports.deliver(datagram, &mut self.medium),
+                Arrival::Datagram(datagram) => self.ports.deliver(*datagram, &mut self.medium),
                 Arrival::Refusal(sender) => self.ports.refuse(sender),
             }
         }
@@ -113,7 +111,7 @@ impl Network {
 
     fn deliver_segments(&mut self, id: EndId) {
         let medium = &mut self.medium;
-        let Some([client, server]) = self.connections.get_mut(&id.connection) else {
+        let Some([client, server]) = ends_of(&mut self.connections, id) else {
             return;
         };
         let (sender, receiver) = match id.side {
@@ -160,24 +158,21 @@ impl Network {
 
     /// Has what was held back try again, since a route has been healed or a host is up.
     pub(crate) fn retransmit(&mut self) {
-        for &connection in self.connections.keys() {
-            for side in [0, 1] {
-                let sender = EndId { connection, side };
-                (self.medium).schedule(self.medium.now, Arrival::Segments(sender));
-            }
+        for end in self.connections.iter().flat_map(|(_, ends)| ends) {
+            (self.medium).schedule(self.medium.now, Arrival::Segments(end.id));
         }
     }
 
     /// Has the connections between two hosts find out that a way has been cut.
     pub(crate) fn probe_between(&mut self, one: HostId, other: HostId) {
-        let ends = self.connections.values_mut().flatten();
+        let ends = self.connections.iter_mut().flat_map(|(_, ends)| ends);
         for end in ends.filter(|end| [(one, other), (other, one)].contains(&end.hosts)) {
             end.probe(&mut self.medium);
         }
     }
 
     pub(crate) fn reset_between(&mut self, one: HostId, other: HostId) {
-        for ends in self.connections.values_mut() {
+        for (_, ends) in &mut self.connections {
             if [(one, other), (other, one)].contains(&ends[0].hosts) {
                 reset(ends.each_mut(), &mut self.medium);
             }
@@ -188,30 +183,27 @@ impl Network {
     /// power says nothing.
     pub(super) fn close_all_of(&mut self, host: HostId, is_silent: bool) {
         let mut held = Vec::new();
-        for (&connection, ends) in &mut self.connections {
-            for (side, end) in ends.iter_mut().enumerate() {
-                if end.hosts.0 == host && is_silent {
-                    end.close(None);
-                    end.wire.clear();
-                } else if end.hosts.1 == host && is_silent {
-                    end.probe(&mut self.medium); // The answer may just have been lost.
-                }
-                let is_held = end.hosts.0 == host && end.is_held;
-                held.extend(is_held.then_some(EndId { connection, side }));
+        for end in self.connections.iter_mut().flat_map(|(_, ends)| ends) {
+            if end.hosts.0 == host && is_silent {
+                end.close(None);
+                end.wire.clear();
+            } else if end.hosts.1 == host && is_silent {
+                end.probe(&mut self.medium); // The answer may just have been lost.
             }
+            held.extend((end.hosts.0 == host && end.is_held).then_some(end.id));
         }
-        let bound = self
-            .ports
-            .open
-            .iter()
-            .filter(|(_, it)| it.binding.host == host);
-        let bound: Vec<_> = bound.map(|(id, _)| *id).collect();
-        match is_silent {
-            true => self.ports.open.retain(|id, _| !bound.contains(id)),
-            false => bound.into_iter().for_each(|id| self.unbind(id)),
+        for id in self.ports.of_host(host) {
+            match is_silent {
+                true => drop(self.ports.unbind(id)),
+                false => self.unbind(id),
+            }
         }
         held.into_iter().for_each(|id| self.release(id, false));
     }
+}
+
+fn ends_of(connections: &mut Slab<[End; 2]>, id: EndId) -> Option<&mut [End; 2]> {
+    (connections.get_mut(id.slot)).filter(|ends| ends[0].id.serial == id.serial)
 }
 
 fn reset(ends: [&mut End; 2], medium: &mut Medium) {

@@ -3,21 +3,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
-use std::ops::RangeInclusive;
 
-use super::medium::{Arrival, Datagram, EndId, HostId, Medium, PortId, as_seen_from, ip_of};
+use super::medium::{
+    Arrival, Datagram, EndId, HostId, Medium, PortId, Protocol, as_seen_from, ip_of,
+};
 use super::notifier::Watcher;
+use super::port_numbers::{PortNumbers, Scope};
 use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
 use crate::sys::udp::Route;
-
-const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Protocol {
-    Tcp,
-    Udp,
-}
 
 /// What a socket asks for when it binds.
 #[derive(Clone, Copy)]
@@ -40,13 +34,13 @@ impl PortBinding {
         }
     }
 
-    fn is_at(&self, host: HostId, protocol: Protocol, port: u16) -> bool {
-        (self.host, self.protocol, self.addr.port()) == (host, protocol, port)
+    fn port(&self) -> (HostId, Protocol, u16) {
+        (self.host, self.protocol, self.addr.port())
     }
 
+    /// `other` is on the same port.
     fn clashes_with(&self, other: &Self) -> bool {
-        self.is_at(other.host, other.protocol, other.addr.port())
-            && (self.takes(other.addr.ip()) || other.takes(self.addr.ip()))
+        (self.takes(other.addr.ip()) || other.takes(self.addr.ip()))
             && !(self.is_shared && other.is_shared)
     }
 }
@@ -66,34 +60,58 @@ pub(super) struct Port {
 
 #[derive(Default)]
 pub(super) struct Ports {
-    pub(super) open: BTreeMap<PortId, Port>,
-    /// How many ephemeral ports each host has tried.
-    tried: BTreeMap<HostId, usize>,
+    open: BTreeMap<PortId, Port>,
+    numbers: PortNumbers,
 }
 
 impl Ports {
-    /// Returns the address, with a port chosen if it had none, if the socket may have it.
-    pub(super) fn claim(&mut self, mut binding: PortBinding) -> io::Result<SocketAddr> {
+    /// Fails if the host has no such address, or if a listener or a UDP socket is in the way.
+    fn check(&self, binding: &PortBinding) -> io::Result<()> {
         let ip = binding.addr.ip().to_canonical();
         if !ip.is_unspecified() && !ip.is_loopback() && ip != ip_of(binding.host) {
             let cause = format!("this simulated host's address is {}", ip_of(binding.host));
             return Err(io::Error::new(ErrorKind::AddrNotAvailable, cause));
         }
-        let is_free = |it: &_| !self.open.values().any(|port| port.binding.clashes_with(it));
-        if binding.addr.port() != 0 {
-            return (is_free(&binding).then_some(binding.addr)).ok_or(ErrorKind::AddrInUse.into());
+        let mut others = self
+            .open
+            .range((binding.port(), 0)..=(binding.port(), u64::MAX));
+        match others.any(|(_, other)| other.binding.clashes_with(binding)) {
+            true => Err(ErrorKind::AddrInUse.into()),
+            false => Ok(()),
         }
-        binding.is_shared = false;
-        let tried = self.tried.entry(binding.host).or_default();
-        for _ in EPHEMERAL {
-            let port = EPHEMERAL.start() + (*tried % EPHEMERAL.len()) as u16;
-            *tried += 1;
-            binding.addr.set_port(port);
-            if is_free(&binding) {
-                return Ok(binding.addr);
-            }
+    }
+
+    /// Returns `from`, with a port chosen if it had none. Connections to different peers may have the same.
+    pub(super) fn connect(
+        &mut self,
+        host: HostId,
+        mut from: SocketAddr,
+        to: SocketAddr,
+    ) -> io::Result<SocketAddr> {
+        self.check(&PortBinding {
+            host,
+            protocol: Protocol::Tcp,
+            addr: from,
+            only_v6: true,
+            is_shared: false,
+            backlog: 0,
+        })?;
+        let route = Scope::Route(host, from.ip(), to);
+        if from.port() == 0 {
+            let scopes = [Scope::Bound(host, Protocol::Tcp), route];
+            from.set_port((self.numbers).choose(host, &scopes, ErrorKind::AddrNotAvailable)?);
+        } else if self.numbers.is_taken(route, from.port()) {
+            return Err(ErrorKind::AddrInUse.into());
         }
-        Err(ErrorKind::AddrInUse.into())
+        self.numbers.take(route, from.port());
+        self.numbers.take(Scope::Connected(host), from.port());
+        Ok(from)
+    }
+
+    pub(super) fn disconnect(&mut self, host: HostId, from: SocketAddr, to: SocketAddr) {
+        for scope in [Scope::Route(host, from.ip(), to), Scope::Connected(host)] {
+            self.numbers.give_back(scope, from.port());
+        }
     }
 
     pub(super) fn bind(
@@ -101,7 +119,17 @@ impl Ports {
         mut binding: PortBinding,
         medium: &mut Medium,
     ) -> io::Result<PortId> {
-        binding.addr = self.claim(binding)?;
+        self.check(&binding)?;
+        let (host, protocol, port) = binding.port();
+        let bound = Scope::Bound(host, protocol);
+        if port == 0 {
+            let scopes: &[_] = match protocol {
+                Protocol::Tcp => &[bound, Scope::Connected(host)],
+                Protocol::Udp => &[bound],
+            };
+            (binding.addr).set_port(self.numbers.choose(host, scopes, ErrorKind::AddrInUse)?);
+        }
+        self.numbers.take(bound, binding.addr.port());
         match binding.protocol {
             Protocol::Tcp => medium.note(format_args!("listens on {}", binding.addr)),
             Protocol::Udp => medium.note(format_args!("binds UDP {}", binding.addr)),
@@ -116,9 +144,20 @@ impl Ports {
             overflows: 0,
             was_refused: false,
         };
-        let id = medium.new_id();
+        let id = (binding.port(), medium.new_id());
         self.open.insert(id, port);
         Ok(id)
+    }
+
+    pub(super) fn unbind(&mut self, id: PortId) -> Option<Port> {
+        let (host, protocol, number) = id.0;
+        let port = self.open.remove(&id)?;
+        self.numbers.give_back(Scope::Bound(host, protocol), number);
+        Some(port)
+    }
+
+    pub(super) fn of_host(&self, host: HostId) -> Vec<PortId> {
+        Vec::from_iter(self.open.keys().filter(|id| id.0.0 == host).copied())
     }
 
     pub(super) fn get(&mut self, id: PortId) -> io::Result<&mut Port> {
@@ -131,8 +170,13 @@ impl Ports {
         (host, protocol, addr): (HostId, Protocol, SocketAddr),
         choose: impl FnOnce(usize) -> usize,
     ) -> Option<&mut Port> {
-        let takes = |it: PortBinding| it.is_at(host, protocol, addr.port()) && it.takes(addr.ip());
-        let mut takers: Vec<_> = (self.open.values_mut().filter(|it| takes(it.binding))).collect();
+        let port = (host, protocol, addr.port());
+        let on_port = self.open.range_mut((port, 0)..=(port, u64::MAX));
+        let mut takers = Vec::from_iter(
+            on_port
+                .map(|(_, it)| it)
+                .filter(|it| it.binding.takes(addr.ip())),
+        );
         (!takers.is_empty()).then(|| takers.swap_remove(choose(takers.len())))
     }
 
@@ -183,7 +227,7 @@ impl Ports {
         medium.note(format_args!("sends {to} a datagram of {payload}{fate}"));
         for datagram in std::iter::repeat_n(datagram, copies) {
             let at = medium.transmit(datagram.hosts, bytes.len());
-            medium.schedule(at, Arrival::Datagram(datagram));
+            medium.schedule(at, Arrival::Datagram(datagram.into()));
         }
         Ok(bytes.len())
     }

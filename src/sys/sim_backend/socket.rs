@@ -9,10 +9,10 @@ use socket2::Socket;
 
 use super::connections::End;
 use super::dummy::{Dummy, OpenSocket};
-use super::medium::{EndId, HostId, Medium, PortId, ip_of};
+use super::medium::{EndId, HostId, Medium, PortId, Protocol, ip_of};
 use super::network::Network;
 use super::notifier::Watcher;
-use super::ports::{PortBinding, Protocol};
+use super::ports::PortBinding;
 use super::selector::SimHandle;
 use super::thread::SimThread;
 use super::world::World;
