@@ -46,7 +46,7 @@ impl Failure {
             cause,
             hosts: Vec::from_iter(hosts).join(", ").into(),
             landmarks: older_landmarks(&trace.landmarks, trace.count),
-            events: trace.events.iter().cloned().collect(),
+            events: trace.events().into(),
             can_replay: false,
         }
     }

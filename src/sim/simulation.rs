@@ -234,12 +234,12 @@ impl Simulation {
 
     /// The last 1,000 events or more, oldest first. Their wording may change.
     pub fn events(&self) -> Vec<String> {
-        self.world.lock().network.medium.trace.events.clone().into()
+        self.world.lock().network.medium.trace.events()
     }
 
     /// A hash of every event so far. It is the same for two runs that went alike.
     pub fn digest(&self) -> u64 {
-        self.world.lock().network.medium.trace.digest
+        self.world.lock().network.medium.trace.digest.0
     }
 
     /// A host that has been given no time to begin its `main`.

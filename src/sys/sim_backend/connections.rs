@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use super::medium::{Arrival, EndId, HostId, Medium};
 use super::notifier::Watcher;
+use super::trace::Event;
 use crate::sys::readiness::Ready;
 
 /// Under a limited bandwidth, bytes trickle in as they would over Ethernet.
@@ -131,7 +132,7 @@ impl End {
         let len = medium.portion((self.hosts.1, self.hosts.0), available);
         self.received.drain(..len);
         if len > 0 {
-            medium.note(format_args!("reads {len} B from {}", self.peer));
+            medium.note(Event::Reads(len, self.peer));
         }
         if len > 0 && self.phase == EndPhase::Open {
             self.send(Segment::Window(len), medium);
@@ -177,8 +178,7 @@ impl End {
             return Err(ErrorKind::WouldBlock.into());
         }
         let bytes = &bytes[..medium.portion(self.hosts, bytes.len().min(self.room()))];
-        let payload = medium.trace.payload(bytes);
-        medium.note(format_args!("writes {payload} to {}", self.peer));
+        medium.note(Event::Writes(medium.trace.payload(bytes), self.peer));
         self.ask(medium.now);
         self.unsent.extend(bytes);
         self.pump(medium);
@@ -187,7 +187,7 @@ impl End {
 
     pub(super) fn shut_down_writing(&mut self, medium: &mut Medium) {
         if !std::mem::replace(&mut self.is_shut_down, true) && self.phase == EndPhase::Open {
-            medium.note(format_args!("ends its output to {}", self.peer));
+            medium.note(Event::EndsOutput(self.peer));
             self.watcher.tell(Ready::WRITE);
             self.ask(medium.now);
             self.pump(medium);

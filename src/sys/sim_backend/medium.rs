@@ -9,7 +9,7 @@ use std::{fmt, io};
 
 use super::link::Link;
 use super::random::Random;
-use super::trace::Trace;
+use super::trace::{Event, Trace};
 
 pub(crate) type HostId = usize;
 pub(crate) const MOST_HOSTS: usize = 65_000;
@@ -99,8 +99,8 @@ impl Medium {
         }
     }
 
-    pub(crate) fn note(&mut self, what: fmt::Arguments<'_>) {
-        self.trace.record(self.now, &self.actor, what);
+    pub(crate) fn note(&mut self, what: impl Into<Event>) {
+        self.trace.record(self.now, self.actor.clone(), what.into());
     }
 
     /// Notes a fault or a user's own event, which a report shows though much has happened since.
@@ -111,7 +111,8 @@ impl Medium {
 
     /// Notes what happens to a host that none of its threads has done.
     pub(super) fn note_at(&mut self, host: HostId, what: fmt::Arguments<'_>) {
-        self.trace.record(self.now, &self.machines[host].name, what);
+        let actor = self.machines[host].name.clone();
+        self.trace.record(self.now, actor, what.into());
     }
 
     pub(super) fn new_id(&mut self) -> u64 {

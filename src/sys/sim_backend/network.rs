@@ -9,6 +9,7 @@ use slab::Slab;
 use super::connections::{End, EndPhase, Segment};
 use super::medium::{Arrival, EndId, HostId, Medium, PortId, Protocol, as_seen_from};
 use super::ports::Ports;
+use super::trace::Event;
 use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
 
@@ -55,7 +56,7 @@ impl Network {
         }
         let from = (ip.unwrap_or(own_ip), local.map_or(0, |it| it.port()));
         let from = self.ports.connect(host, from.into(), to)?;
-        medium.note(format_args!("connects from {from} to {to}"));
+        medium.note(Event::Connects { from, to });
         let (slot, serial) = (self.connections.vacant_key(), medium.new_id());
         let [near, far] = [0, 1].map(|side| EndId { slot, serial, side });
         let mut client = End::new(near, (host, server_host), (from, to), medium);
@@ -71,7 +72,7 @@ impl Network {
         let next = self.ports.get(listener)?.unaccepted.pop_front();
         let id = next.ok_or(ErrorKind::WouldBlock)?;
         let (end, medium) = self.end(id)?;
-        medium.note(format_args!("accepts {}", end.peer));
+        medium.note(Event::Accepts(end.peer));
         Ok((id, end.peer))
     }
 

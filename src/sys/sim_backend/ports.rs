@@ -9,6 +9,7 @@ use super::medium::{
 };
 use super::notifier::Watcher;
 use super::port_numbers::{PortNumbers, Scope};
+use super::trace::Event;
 use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
 use crate::sys::udp::Route;
@@ -218,13 +219,11 @@ impl Ports {
         let link = medium.link(datagram.hosts);
         let is_lost =
             medium.backlog(datagram.hosts) >= link.buffer || medium.random.chance(link.lose);
-        let (copies, fate) = match is_lost {
-            true => (0, ", which is lost"),
-            false if medium.random.chance(link.double) => (2, ", which is doubled"),
-            false => (1, ""),
+        let copies = match is_lost {
+            true => 0,
+            false => 1 + usize::from(medium.random.chance(link.double)),
         };
-        let payload = medium.trace.payload(bytes);
-        medium.note(format_args!("sends {to} a datagram of {payload}{fate}"));
+        medium.note(Event::Sends(medium.trace.payload(bytes), to, copies));
         for datagram in std::iter::repeat_n(datagram, copies) {
             let at = medium.transmit(datagram.hosts, bytes.len());
             medium.schedule(at, Arrival::Datagram(datagram.into()));
@@ -297,10 +296,7 @@ impl Port {
         let (len, from) = self.peek(buf)?;
         let taken = self.datagrams.pop_front();
         self.queued_bytes -= taken.map_or(0, |(_, bytes)| bytes.len().max(1));
-        medium.note(format_args!(
-            "receives a datagram of {len} B from {}",
-            from.peer
-        ));
+        medium.note(Event::Receives(len, from.peer));
         Ok((len, from))
     }
 }

@@ -119,16 +119,18 @@ impl Scheduler {
             }
             let unpaused =
                 || (self.threads.iter()).filter(|(_, it)| !self.hosts[it.host].is_paused);
+            let now = medium.now;
             let can_run = |it: &ScheduledThread| {
-                it.notifier.is_notified() || it.wakes_at.is_some_and(|at| at <= medium.now)
+                it.notifier.is_notified() || it.wakes_at.is_some_and(|at| at <= now)
             };
-            let runnable: Vec<_> = unpaused().filter(|(_, it)| can_run(it)).collect();
-            let next = match runnable.len() {
+            let mut runnable = unpaused().filter(|(_, it)| can_run(it));
+            let count = runnable.clone().count();
+            let next = match count {
                 0 => (unpaused()
                     .filter_map(|(_, it)| it.wakes_at)
                     .chain(medium.next_arrival()))
                 .min(),
-                _ => Some(medium.now),
+                _ => Some(now),
             };
             medium.now = match (self.goal, next.filter(|next| *next < NEVER)) {
                 (Goal::Time(goal), next) => next.unwrap_or(NEVER).min(goal),
@@ -147,8 +149,8 @@ impl Scheduler {
                     return None;
                 }
             };
-            if !runnable.is_empty() {
-                return Some(*runnable[medium.random.below(runnable.len())].0);
+            if count > 0 {
+                return (runnable.nth(medium.random.below(count))).map(|(number, _)| *number);
             }
         }
     }
