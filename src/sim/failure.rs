@@ -29,7 +29,7 @@ pub struct Failure {
     landmarks: Box<[String]>,
     events: Box<[String]>,
     /// Whether a runner has found it, which can be told to run this seed alone.
-    pub(super) can_replay: bool,
+    can_replay: bool,
 }
 
 impl Failure {
@@ -67,6 +67,11 @@ impl Failure {
             cause += &waiting_tasks(world);
         }
         Self::new(world, kind, cause)
+    }
+
+    pub(super) fn replayable(mut self) -> Self {
+        self.can_replay = true;
+        self
     }
 
     /// The seed of the run.

@@ -96,7 +96,7 @@ use crate::sys::sim_backend::SimThread;
 pub use crate::sys::sim_backend::{FailureKind, Link, Random};
 pub use failure::Failure;
 pub use faults::Fault;
-pub use runner::{check_determinism, explore};
+pub use runner::{check_determinism, explore, explore_in_parallel};
 pub use simulation::{MainOutput, Simulation};
 
 /// A new generator, drawn from the seed.

@@ -1,13 +1,14 @@
 //! Running one script with many seeds, or twice with one.
 
-use std::env;
 use std::error::Error;
+use std::{env, thread};
 
 use super::failure::Failure;
-use super::simulation::Simulation;
+use super::simulation::{MAIN_STACK, Simulation, refuse_nesting};
 use crate::panic;
 use crate::sync::{Mutex, lock};
 use crate::sys::sim_backend::FailureKind;
+use crate::sys::thread::{available_cpus, pin_to};
 
 const SEED_VARIABLE: &str = "LOOPGROUP_SEED";
 
@@ -15,7 +16,8 @@ const SEED_VARIABLE: &str = "LOOPGROUP_SEED";
 static FAILED: Mutex<Vec<Simulation>> = Mutex::new(Vec::new());
 
 /// Runs `script` on a new [`Simulation`] for each seed, in order, until one fails. If the environment
-/// variable `LOOPGROUP_SEED` is set, only that seed is run.
+/// variable `LOOPGROUP_SEED` is set, only that seed is run. [`explore_in_parallel`] is faster, if the runs
+/// share no state.
 ///
 /// # Errors
 ///
@@ -34,6 +36,64 @@ pub fn explore(
     for_each_seed(seeds, |seed| {
         play(Simulation::new(seed), &mut script).map(drop)
     })
+}
+
+/// As [`explore`], but runs a seed on each CPU at a time. It reports the same failure: that of the first
+/// in `seeds` which fails. A few later seeds may have run by then, and printed their panics.
+///
+/// Make what a run's hosts share within `script`. Runs that share a static, a file or a captured value
+/// can disturb each other, and then do not repeat.
+///
+/// Each run stays on one CPU, where its threads take turns faster, unless a quota allows the process only
+/// some of its CPUs. `std::thread::available_parallelism` then gives 1 to the script and its hosts.
+///
+/// # Errors
+///
+/// As for [`explore`].
+///
+/// # Panics
+///
+/// As for [`explore`], and if the system gives no thread.
+#[track_caller]
+pub fn explore_in_parallel(
+    seeds: impl IntoIterator<Item = u64, IntoIter: Send>,
+    script: impl Fn(&mut Simulation) -> Result<(), Box<dyn Error>> + Sync,
+) -> Result<(), Failure> {
+    refuse_nesting();
+    // Seeds are begun in order, so all those before one that fails are run to their ends.
+    let waiting = Mutex::new(Some(seeds_to_run(seeds.into_iter()).enumerate()));
+    let next = || lock(&waiting).as_mut()?.next();
+    let logger = tracing::dispatcher::get_default(tracing::Dispatch::clone);
+    let find_failure = |cpu: Option<usize>| {
+        cpu.map(pin_to);
+        let has_logger = !logger.is::<tracing::subscriber::NoSubscriber>();
+        let _logger = has_logger.then(|| tracing::dispatcher::set_default(&logger));
+        let found = std::iter::from_fn(next).find_map(|(place, seed)| {
+            Some((place, play(Simulation::new(seed), &mut &script).err()?))
+        });
+        *lock(&waiting) = None;
+        found
+    };
+    let (count, cpus) = (
+        thread::available_parallelism().map_or(1, usize::from),
+        available_cpus(),
+    );
+    let first = thread::scope(|scope| {
+        let start = |index| {
+            // Under a quota, every process that chose some of the CPUs would choose the same.
+            let cpu = (cpus.len() == count).then(|| cpus[index]);
+            let builder = thread::Builder::new()
+                .name("script".into())
+                .stack_size(MAIN_STACK);
+            let started = builder.spawn_scoped(scope, move || find_failure(cpu));
+            started.expect("cannot start a thread for a script")
+        };
+        let runners = Vec::from_iter((0..count).map(start)).into_iter();
+        let failures =
+            runners.filter_map(|it| it.join().unwrap_or_else(|it| std::panic::resume_unwind(it)));
+        failures.min_by_key(|(place, _)| *place)
+    });
+    first.map_or(Ok(()), |(_, failure)| Err(failure.replayable()))
 }
 
 /// As [`explore`], but runs `script` twice for each seed, and compares the events. Two runs may agree by
@@ -88,18 +148,17 @@ pub fn check_determinism(
 #[track_caller]
 fn for_each_seed(
     seeds: impl IntoIterator<Item = u64>,
-    mut try_seed: impl FnMut(u64) -> Result<(), Failure>,
+    try_seed: impl FnMut(u64) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
-    let mut seeds = seeds.into_iter().peekable();
+    (seeds_to_run(seeds.into_iter()).try_for_each(try_seed)).map_err(Failure::replayable)
+}
+
+#[track_caller]
+fn seeds_to_run(seeds: impl Iterator<Item = u64>) -> impl Iterator<Item = u64> {
+    let mut seeds = seeds.peekable();
     assert!(seeds.peek().is_some(), "there is no seed to run");
-    let outcome = match chosen_seed() {
-        Some(seed) => try_seed(seed),
-        None => seeds.try_for_each(try_seed),
-    };
-    outcome.map_err(|mut failure| {
-        failure.can_replay = true;
-        failure
-    })
+    let chosen = chosen_seed();
+    (chosen.into_iter()).chain(seeds.take_while(move |_| chosen.is_none()))
 }
 
 /// Gives the simulation back if it has passed.

@@ -14,7 +14,7 @@ use crate::sys::sim_backend::{
 };
 
 /// What a real main thread usually has.
-const MAIN_STACK: usize = 8 << 20;
+pub(super) const MAIN_STACK: usize = 8 << 20;
 
 type Main = Arc<dyn Fn() -> Result<(), String> + Send + Sync>;
 
@@ -78,10 +78,7 @@ impl Simulation {
     /// Panics on a simulated host.
     #[track_caller]
     pub fn new(seed: u64) -> Self {
-        assert!(
-            !crate::sys::is_simulated(),
-            "a simulated host cannot run a simulation"
-        );
+        refuse_nesting();
         Self {
             world: World::new(seed),
             mains: Vec::new(),
@@ -258,6 +255,14 @@ impl Simulation {
             None => panic!("the simulation has no host named {name:?}"),
         }
     }
+}
+
+#[track_caller]
+pub(super) fn refuse_nesting() {
+    assert!(
+        !crate::sys::is_simulated(),
+        "a simulated host cannot run a simulation"
+    );
 }
 
 fn run_main(main: &Main) {

@@ -1,6 +1,7 @@
 //! One seed gives one run, and different seeds give different ones.
 
 use std::collections::{BTreeSet, HashSet};
+use std::sync::Mutex;
 use std::thread;
 
 use futures::AsyncWriteExt;
@@ -56,6 +57,33 @@ fn simulations_that_run_side_by_side_repeat_one_that_ran_alone() {
 }
 
 #[test]
+fn seeds_in_parallel_give_the_runs_that_they_give_alone() {
+    let seen = Mutex::new(vec![0; 12]);
+    let explored = sim::explore_in_parallel(0..12, |sim| {
+        busy_cluster(sim)?;
+        seen.lock().unwrap()[sim.seed() as usize] = sim.digest();
+        Ok(())
+    });
+    explored.unwrap();
+    assert_eq!(seen.into_inner().unwrap(), digests());
+}
+
+#[test]
+fn seeds_in_parallel_report_the_first_that_fails_though_a_later_one_fails_sooner() {
+    let script = |sim: &mut Simulation| match sim.seed() {
+        0..5 => Ok(()),
+        5 => busy_cluster(sim).and(Err("late".into())),
+        _ => Err("soon".into()),
+    };
+    let alone = sim::explore(0.., script).unwrap_err();
+    let failure = sim::explore_in_parallel(0.., script).unwrap_err();
+    assert_eq!(
+        (failure.seed(), failure.to_string()),
+        (5, alone.to_string())
+    );
+}
+
+#[test]
 fn another_process_repeats_a_run_whatever_its_environment() {
     let run = |threads| {
         let mut command = Example::command("simulate");
@@ -100,6 +128,8 @@ fn the_variable_chooses_one_seed() {
             Ok(())
         });
         assert_eq!(seen, [1234]);
+        let failure = sim::explore_in_parallel(0..9, |_| Err("always".into()));
+        assert_eq!(failure.unwrap_err().seed(), 1234);
     });
 }
 
