@@ -9,14 +9,14 @@ use socket2::{Domain, Socket};
 use crate::sync::{Mutex, lock};
 
 pub(super) type OpenSocket = fn(Domain) -> io::Result<Socket>;
-type SetOption = Box<dyn FnOnce(&Socket) -> io::Result<()> + Send>;
+type DeferredOption = Box<dyn FnOnce(&Socket) -> io::Result<()> + Send>;
 
 /// A real socket that is neither bound nor connected, and only holds options.
 pub(crate) struct Dummy {
     domain: Domain,
     open: OpenSocket,
     /// The options that it is to have once it is opened.
-    options: Mutex<Vec<SetOption>>,
+    options: Mutex<Vec<DeferredOption>>,
     socket: OnceLock<Socket>,
 }
 
@@ -50,7 +50,7 @@ impl Dummy {
         })
     }
 
-    pub(crate) fn set_option(&self, set: SetOption) -> io::Result<()> {
+    pub(crate) fn set_option(&self, set: DeferredOption) -> io::Result<()> {
         if let Some(socket) = self.if_open() {
             return set(socket);
         }

@@ -12,7 +12,7 @@ const LAST: u16 = 60999;
 
 /// A set of sockets whose ports a new one may have to avoid.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Scope {
+pub(super) enum PortScope {
     /// A host's listeners, or its UDP sockets.
     Bound(HostId, Protocol),
     /// All the connections that a host has made.
@@ -25,24 +25,24 @@ pub(super) enum Scope {
 #[derive(Default)]
 pub(super) struct PortNumbers {
     /// A bit for each port that is taken, in blocks of 64. A search looks at 443 blocks at most.
-    blocks: HashMap<(Scope, u16), u64>,
+    blocks: HashMap<(PortScope, u16), u64>,
     /// How many sockets have a port, beyond the first.
-    sharers: HashMap<(Scope, u16), usize>,
+    sharers: HashMap<(PortScope, u16), usize>,
     /// Where each host's next search begins, so that a port is used again as late as possible.
     next: HashMap<HostId, u16>,
 }
 
 impl PortNumbers {
-    pub(super) fn is_taken(&self, scope: Scope, port: u16) -> bool {
+    pub(super) fn is_taken(&self, scope: PortScope, port: u16) -> bool {
         self.taken_from(scope, port) & 1 == 1
     }
 
     /// The bits of `port` and of the rest of its block.
-    fn taken_from(&self, scope: Scope, port: u16) -> u64 {
+    fn taken_from(&self, scope: PortScope, port: u16) -> u64 {
         self.blocks.get(&(scope, port / 64)).unwrap_or(&0) >> (port % 64)
     }
 
-    pub(super) fn take(&mut self, scope: Scope, port: u16) {
+    pub(super) fn take(&mut self, scope: PortScope, port: u16) {
         let (block, bit) = (
             self.blocks.entry((scope, port / 64)).or_default(),
             1 << (port % 64),
@@ -53,7 +53,7 @@ impl PortNumbers {
         }
     }
 
-    pub(super) fn give_back(&mut self, scope: Scope, port: u16) {
+    pub(super) fn give_back(&mut self, scope: PortScope, port: u16) {
         if let Some(sharers @ 1..) = self.sharers.get_mut(&(scope, port)) {
             *sharers -= 1;
         } else if let Some(block) = self.blocks.get_mut(&(scope, port / 64)) {
@@ -65,7 +65,7 @@ impl PortNumbers {
     pub(super) fn choose(
         &mut self,
         host: HostId,
-        scopes: &[Scope],
+        scopes: &[PortScope],
         kind: ErrorKind,
     ) -> io::Result<u16> {
         let next = self.next.get(&host).copied().unwrap_or(FIRST);
@@ -78,7 +78,7 @@ impl PortNumbers {
         Ok(port)
     }
 
-    fn first_free(&self, mut port: u16, scopes: &[Scope]) -> Option<u16> {
+    fn first_free(&self, mut port: u16, scopes: &[PortScope]) -> Option<u16> {
         while port <= LAST {
             let taken = (scopes.iter()).fold(0, |taken, it| taken | self.taken_from(*it, port));
             match taken.trailing_ones() {

@@ -8,7 +8,7 @@ use super::medium::{
     Arrival, Datagram, EndId, HostId, Medium, PortId, Protocol, as_seen_from, ip_of,
 };
 use super::notifier::Watcher;
-use super::port_numbers::{PortNumbers, Scope};
+use super::port_numbers::{PortNumbers, PortScope};
 use super::trace::Event;
 use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
@@ -97,20 +97,23 @@ impl Ports {
             is_shared: false,
             backlog: 0,
         })?;
-        let route = Scope::Route(host, from.ip(), to);
+        let route = PortScope::Route(host, from.ip(), to);
         if from.port() == 0 {
-            let scopes = [Scope::Bound(host, Protocol::Tcp), route];
+            let scopes = [PortScope::Bound(host, Protocol::Tcp), route];
             from.set_port((self.numbers).choose(host, &scopes, ErrorKind::AddrNotAvailable)?);
         } else if self.numbers.is_taken(route, from.port()) {
             return Err(ErrorKind::AddrInUse.into());
         }
         self.numbers.take(route, from.port());
-        self.numbers.take(Scope::Connected(host), from.port());
+        self.numbers.take(PortScope::Connected(host), from.port());
         Ok(from)
     }
 
     pub(super) fn disconnect(&mut self, host: HostId, from: SocketAddr, to: SocketAddr) {
-        for scope in [Scope::Route(host, from.ip(), to), Scope::Connected(host)] {
+        for scope in [
+            PortScope::Route(host, from.ip(), to),
+            PortScope::Connected(host),
+        ] {
             self.numbers.give_back(scope, from.port());
         }
     }
@@ -122,10 +125,10 @@ impl Ports {
     ) -> io::Result<PortId> {
         self.check(&binding)?;
         let (host, protocol, port) = binding.port();
-        let bound = Scope::Bound(host, protocol);
+        let bound = PortScope::Bound(host, protocol);
         if port == 0 {
             let scopes: &[_] = match protocol {
-                Protocol::Tcp => &[bound, Scope::Connected(host)],
+                Protocol::Tcp => &[bound, PortScope::Connected(host)],
                 Protocol::Udp => &[bound],
             };
             (binding.addr).set_port(self.numbers.choose(host, scopes, ErrorKind::AddrInUse)?);
@@ -153,7 +156,8 @@ impl Ports {
     pub(super) fn unbind(&mut self, id: PortId) -> Option<Port> {
         let (host, protocol, number) = id.0;
         let port = self.open.remove(&id)?;
-        self.numbers.give_back(Scope::Bound(host, protocol), number);
+        self.numbers
+            .give_back(PortScope::Bound(host, protocol), number);
         Some(port)
     }
 

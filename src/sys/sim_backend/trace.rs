@@ -24,10 +24,10 @@ pub(crate) enum Event {
     },
     Accepts(SocketAddr),
     Reads(usize, SocketAddr),
-    Writes(Payload, SocketAddr),
+    Writes(SentBytes, SocketAddr),
     EndsOutput(SocketAddr),
     /// A datagram, and how many copies of it will arrive.
-    Sends(Payload, SocketAddr, usize),
+    Sends(SentBytes, SocketAddr, usize),
     Receives(usize, SocketAddr),
     Other(Cow<'static, str>),
 }
@@ -57,13 +57,13 @@ impl fmt::Display for Event {
 }
 
 #[derive(Hash)]
-pub(crate) struct Payload {
+pub(crate) struct SentBytes {
     len: usize,
     /// If contents are recorded, its first bytes and a digest of the rest.
     contents: Option<(Box<[u8]>, u64)>,
 }
 
-impl fmt::Display for Payload {
+impl fmt::Display for SentBytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} B", self.len)?;
         match &self.contents {
@@ -75,13 +75,13 @@ impl fmt::Display for Payload {
 }
 
 #[derive(Hash)]
-struct Entry {
+struct TimedEvent {
     at: Duration,
     actor: Arc<str>,
     event: Event,
 }
 
-impl fmt::Display for Entry {
+impl fmt::Display for TimedEvent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { at, actor, event } = self;
         let (seconds, micros) = (at.as_secs(), at.subsec_micros());
@@ -90,7 +90,7 @@ impl fmt::Display for Entry {
 }
 
 pub(crate) struct Trace {
-    entries: VecDeque<Entry>,
+    entries: VecDeque<TimedEvent>,
     /// The latest faults and notes of the user's, each with its number among all events.
     pub(crate) landmarks: VecDeque<(usize, String)>,
     /// How many events there have been.
@@ -113,7 +113,7 @@ impl Trace {
     }
 
     pub(super) fn record(&mut self, at: Duration, actor: Arc<str>, event: Event) {
-        let entry = Entry { at, actor, event };
+        let entry = TimedEvent { at, actor, event };
         entry.hash(&mut self.digest);
         if self.entries.len() == self.keep {
             self.entries.pop_front();
@@ -134,10 +134,10 @@ impl Trace {
     }
 
     pub(crate) fn events(&self) -> Vec<String> {
-        self.entries.iter().map(Entry::to_string).collect()
+        self.entries.iter().map(TimedEvent::to_string).collect()
     }
 
-    pub(super) fn payload(&self, bytes: &[u8]) -> Payload {
+    pub(super) fn payload(&self, bytes: &[u8]) -> SentBytes {
         let contents = self.has_contents.then(|| {
             let ((head, tail), mut digest) =
                 (bytes.split_at(bytes.len().min(SHOWN_BYTES)), Digest(0));
@@ -145,7 +145,7 @@ impl Trace {
             (head.into(), digest.0)
         });
         let len = bytes.len();
-        Payload { len, contents }
+        SentBytes { len, contents }
     }
 }
 
