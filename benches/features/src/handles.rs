@@ -130,7 +130,7 @@ fn on_loopgroup(
 
 fn on_tokio(size: usize, times: usize, produce: Producer<mpsc::Sender<Mail>>) -> io::Result<Lap> {
     Tokio::run(async move {
-        let (near, far) = Tokio::tcp_pair()?;
+        let (near, far) = Tokio::native_tcp_pair()?;
         let (sender, mut receiver) = mpsc::channel::<Mail>(LIMIT / (size + size_of::<Mail>()));
         tokio::spawn(async move {
             let (mut output, mut batch) = (BufWriter::with_capacity(BUFFER, near), Vec::new());

@@ -1,13 +1,13 @@
 //! A pool of 16 connections, beside deadpool with no timeouts and the cheapest check for a close.
 
 use std::io;
-use std::os::unix::net::UnixStream;
 
 use deadpool::managed::{self, Metrics, RecycleError, RecycleResult};
+use futures_util::future::try_join_all;
 use futures_util::{AsyncReadExt, AsyncWriteExt};
-use loopgroup::Pool;
-use loopgroup::net::UnixChannel;
+use loopgroup::net::TcpChannel;
 use loopgroup::task::spawn_local;
+use loopgroup::{Lease, Pool};
 
 use crate::Row;
 use crate::lap::{Lap, Stopwatch};
@@ -34,11 +34,11 @@ pub const ROWS: &[Row] = &[
 fn on_loopgroup<const IS_USED: bool>(size: usize, times: usize) -> io::Result<Lap> {
     Loopgroup::run_local(async move {
         let pool = Pool::builder(async |()| connect::<Loopgroup>());
-        let (pool, watch) = (
-            pool.max_connections(CONNECTIONS).build(),
-            Stopwatch::start(),
-        );
-        let caller = |pool: Pool<(), UnixChannel>| async move {
+        let pool = pool.max_connections(CONNECTIONS).build();
+        let leases = try_join_all((0..CONNECTIONS).map(|_| pool.acquire(()))).await?;
+        leases.into_iter().for_each(Lease::release);
+        let watch = Stopwatch::start();
+        let caller = |pool: Pool<(), TcpChannel>| async move {
             for _ in 0..times {
                 let mut lease = pool.acquire(()).await?;
                 if IS_USED {
@@ -51,7 +51,7 @@ fn on_loopgroup<const IS_USED: bool>(size: usize, times: usize) -> io::Result<La
         for caller in Vec::from_iter((0..size).map(|_| spawn_local(caller(pool.clone())))) {
             caller.await??;
         }
-        assert!(pool.metrics().connected <= CONNECTIONS as u64);
+        assert_eq!(pool.metrics().connected, CONNECTIONS as u64);
         Ok(watch.stop(size * times))
     })
 }
@@ -59,7 +59,13 @@ fn on_loopgroup<const IS_USED: bool>(size: usize, times: usize) -> io::Result<La
 fn on_tokio<const IS_USED: bool>(size: usize, times: usize) -> io::Result<Lap> {
     Tokio::run(async move {
         let pool = managed::Pool::<Connector>::builder(Connector).max_size(CONNECTIONS);
-        let (pool, watch) = (pool.build().map_err(io::Error::other)?, Stopwatch::start());
+        let pool = pool.build().map_err(io::Error::other)?;
+        drop(
+            try_join_all((0..CONNECTIONS).map(|_| pool.get()))
+                .await
+                .map_err(io::Error::other)?,
+        );
+        let watch = Stopwatch::start();
         let caller = |_| {
             let pool = pool.clone();
             async move {
@@ -77,10 +83,10 @@ fn on_tokio<const IS_USED: bool>(size: usize, times: usize) -> io::Result<Lap> {
     })
 }
 
-fn connect<R: Runtime>() -> io::Result<R::Unix> {
-    let (near, far) = UnixStream::pair()?;
-    drop(R::spawn(echo(R::unix(far)?, 64)));
-    R::unix(near)
+fn connect<R: Runtime>() -> io::Result<R::Tcp> {
+    let (near, far) = R::tcp_pair()?;
+    drop(R::spawn(echo(far, 64)));
+    Ok(near)
 }
 
 async fn request(connection: &mut impl Duplex) -> io::Result<()> {
@@ -94,7 +100,7 @@ async fn request(connection: &mut impl Duplex) -> io::Result<()> {
 struct Connector;
 
 impl managed::Manager for Connector {
-    type Type = <Tokio as Runtime>::Unix;
+    type Type = <Tokio as Runtime>::Tcp;
     type Error = io::Error;
 
     async fn create(&self) -> io::Result<Self::Type> {

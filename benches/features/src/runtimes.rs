@@ -16,6 +16,7 @@ pub trait Duplex: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Duplex for T {}
 
 pub trait Runtime: 'static {
+    type Tcp: Duplex;
     type Unix: Duplex;
 
     /// Runs `work` as a task on the calling thread, where spawns and wakes take the local path.
@@ -30,6 +31,7 @@ pub trait Runtime: 'static {
     ) -> impl Future<Output = usize> + Send;
     fn sleep(duration: Duration) -> impl Future<Output = ()> + Send + 'static;
     fn resolve(name: &'static str) -> impl Future<Output = io::Result<Vec<SocketAddr>>> + Send;
+    fn tcp_pair() -> io::Result<(Self::Tcp, Self::Tcp)>;
     fn unix(stream: UnixStream) -> io::Result<Self::Unix>;
 }
 
@@ -42,14 +44,10 @@ impl Loopgroup {
     ) -> io::Result<T> {
         loopgroup::block_on(async { loopgroup::task::spawn_local(work).await? })
     }
-
-    pub fn tcp_pair() -> io::Result<(TcpChannel, TcpChannel)> {
-        let (near, far) = tcp_pair()?;
-        Ok((TcpChannel::from_std(near)?, TcpChannel::from_std(far)?))
-    }
 }
 
 impl Runtime for Loopgroup {
+    type Tcp = TcpChannel;
     type Unix = UnixChannel;
 
     fn run<T: Send + 'static>(
@@ -78,6 +76,11 @@ impl Runtime for Loopgroup {
         loopgroup::net::resolve(name).await
     }
 
+    fn tcp_pair() -> io::Result<(TcpChannel, TcpChannel)> {
+        let (near, far) = tcp_pair()?;
+        Ok((TcpChannel::from_std(near)?, TcpChannel::from_std(far)?))
+    }
+
     fn unix(stream: UnixStream) -> io::Result<UnixChannel> {
         UnixChannel::from_std(stream)
     }
@@ -86,13 +89,15 @@ impl Runtime for Loopgroup {
 pub struct Tokio;
 
 impl Tokio {
-    pub fn tcp_pair() -> io::Result<(tokio::net::TcpStream, tokio::net::TcpStream)> {
+    /// With tokio's own I/O traits.
+    pub fn native_tcp_pair() -> io::Result<(tokio::net::TcpStream, tokio::net::TcpStream)> {
         let (near, far) = tcp_pair()?;
         Ok((near.try_into()?, far.try_into()?))
     }
 }
 
 impl Runtime for Tokio {
+    type Tcp = Compat<tokio::net::TcpStream>;
     type Unix = Compat<tokio::net::UnixStream>;
 
     fn run<T: Send + 'static>(
@@ -124,6 +129,10 @@ impl Runtime for Tokio {
 
     async fn resolve(name: &'static str) -> io::Result<Vec<SocketAddr>> {
         Ok(tokio::net::lookup_host(name).await?.collect())
+    }
+
+    fn tcp_pair() -> io::Result<(Self::Tcp, Self::Tcp)> {
+        Self::native_tcp_pair().map(|(near, far)| (near.compat(), far.compat()))
     }
 
     fn unix(stream: UnixStream) -> io::Result<Self::Unix> {

@@ -40,7 +40,7 @@ pub const ROWS: &[Row] = &[
             },
             |size, times| {
                 Tokio::run(async move {
-                    let (near, far) = Tokio::tcp_pair()?;
+                    let (near, far) = Tokio::native_tcp_pair()?;
                     let ends =
                         [near, far].map(|end| theirs::Framed::new(end, theirs::LinesCodec::new()));
                     echo_frames(ends, "m".repeat(32), size, times).await
@@ -62,7 +62,7 @@ pub const ROWS: &[Row] = &[
             },
             |size, times| {
                 Tokio::run(async move {
-                    let (near, far) = Tokio::tcp_pair()?;
+                    let (near, far) = Tokio::native_tcp_pair()?;
                     let ends = [near, far]
                         .map(|end| theirs::Framed::new(end, theirs::LengthDelimitedCodec::new()));
                     echo_frames(ends, Bytes::from(vec![b'm'; size]), 1, times).await
@@ -216,7 +216,7 @@ fn unix_echo<R: Runtime>(size: usize, times: usize) -> io::Result<Lap> {
     R::run(async move { round_trips::<R>(unix_pair::<R>()?, size, times, None).await })
 }
 
-type Limited = Throttled<UnixChannel>;
+type Limited = Throttled<TcpChannel>;
 
 fn throttled(
     size: usize,
@@ -224,7 +224,7 @@ fn throttled(
     limit: fn(Limited, RateLimit) -> Limited,
 ) -> io::Result<Lap> {
     Loopgroup::run(async move {
-        let (near, far) = unix_pair::<Loopgroup>()?;
+        let (near, far) = Loopgroup::tcp_pair()?;
         let near = limit(Throttled::new(near), RateLimit::new(HIGH_RATE as u64));
         round_trips::<Loopgroup>((near, far), size, times, None).await
     })
@@ -235,9 +235,9 @@ fn leaky_bucket(size: usize, times: usize) -> io::Result<Lap> {
         .max(HIGH_RATE)
         .initial(HIGH_RATE)
         .build();
-    Tokio::run(async move {
-        round_trips::<Tokio>(unix_pair::<Tokio>()?, size, times, Some(limiter)).await
-    })
+    Tokio::run(
+        async move { round_trips::<Tokio>(Tokio::tcp_pair()?, size, times, Some(limiter)).await },
+    )
 }
 
 /// With `keeps_alive`, it sets all the options that loopgroup does by default.
