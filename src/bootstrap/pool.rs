@@ -14,7 +14,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
-use std::{fmt, io};
+use std::{fmt, io, mem};
 
 use futures_io::AsyncRead;
 
@@ -27,6 +27,10 @@ use crate::task::{AbortOnDropHandle, JoinHandle, NewTask};
 use crate::{panic, time};
 
 type Connecting<C> = Pin<Box<dyn Future<Output = io::Result<C>>>>;
+
+/// The longest that a connection lies idle unwatched. A busy pool hands it out again sooner, and so
+/// spares it a task, a timer and a second waker.
+const WATCH_DELAY: Duration = Duration::from_millis(10);
 
 /// One loop's connections to other servers, by destination. It takes no lock, and clones share it.
 ///
@@ -54,7 +58,7 @@ type Connecting<C> = Pin<Box<dyn Future<Output = io::Result<C>>>>;
 /// }
 /// ```
 ///
-/// An idle connection is watched, and dropped when it [breaks](Reusable), at its timeout or age, or
+/// Within 10 ms an idle connection is watched, and dropped when it [breaks](Reusable), at its timeout or age, or
 /// once a shutdown of the loop's group is done with its connections. Tasks can still acquire after that.
 /// A server may close a connection while a request is on its way, which no pool can know: if the
 /// lease [is reused](Lease::is_reused) and the request is safe to repeat, try again.
@@ -202,7 +206,7 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
             let permit = PoolPermit::ask(&self.0, &key)?;
             poll_fn(|cx| permit.poll_granted(cx)).await;
             has_turn = true;
-            match self.take_idle(&key).await {
+            match self.take_idle(&permit.destination).await {
                 Some(idle) => Ok(permit.lease(idle, true)),
                 None => self.connect(permit, deadline).await,
             }
@@ -225,13 +229,13 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
     }
 
     /// Takes the newest idle connection that is still fit, for a caller that holds a permit.
-    async fn take_idle(&self, key: &K) -> Option<Pooled<C>> {
-        if self.0.at(key, |it| !it.idle.is_empty()) {
+    async fn take_idle(&self, from: &Destination<K, C>) -> Option<Pooled<C>> {
+        if !from.state.borrow().idle.is_empty() {
             // The next turn asks the selector, and so learns of a close that has just arrived.
             local::next_turn().await;
         }
         loop {
-            let (_, mut idle) = self.0.at(key, |it| it.idle.pop_last())?;
+            let (_, mut idle) = self.0.at(from, |it| it.idle.pop_last())?;
             // A read that is put off for the task's budget would pass for a quiet connection.
             let check = |cx: &mut Context<'_>| {
                 ready!(budget::poll_tokio_has_some(cx));
@@ -249,7 +253,7 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
         permit: PoolPermit<K, C>,
         deadline: Instant,
     ) -> io::Result<Lease<K, C>> {
-        let mut connecting = (self.0.connect)(permit.key.clone());
+        let mut connecting = (self.0.connect)(permit.destination.key.clone());
         loop {
             let second = permit.ask_for_released(&self.0);
             let connected = poll_fn(|cx| match second.poll_granted(cx) {
@@ -259,7 +263,7 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
             if let Some(connection) = connected.await {
                 return Ok(permit.lease_new(connection?));
             }
-            if let Some(idle) = self.take_idle(&permit.key).await {
+            if let Some(idle) = self.take_idle(&permit.destination).await {
                 self.finish_in_background(connecting, permit, deadline);
                 return Ok(second.lease(idle, true));
             }
@@ -309,7 +313,7 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Pool<K, C> {
 /// A pool's metrics, for any thread to read.
 #[derive(Default)]
 pub(crate) struct PoolCounters {
-    /// The sums of [`Destination::sizes`].
+    /// The sums of [`DestinationState::sizes`].
     sizes: [Counter; 3],
     connected: Counter,
     reused: Counter,
@@ -399,24 +403,27 @@ impl<K: Hash + Eq + Clone + 'static, C: Reusable> Lease<K, C> {
     /// Gives the connection back, for the next request. Call it only between exchanges. If the
     /// pool has been dropped or its loop has ended, the connection is closed.
     pub fn release(self) {
-        let PoolPermit { pool, key, .. } = &self.permit;
+        let PoolPermit {
+            pool, destination, ..
+        } = &self.permit;
         let Some(pool) = pool.upgrade().filter(|it| it.event_loop.in_event_loop()) else {
             return;
         };
         let (pooled, serial) = (self.pooled, pool.next_serial());
         let expires = after(time::now(), pooled.shorten(pool.limits.idle))
             .min(after(pooled.born, pooled.shorten(pool.limits.age)));
-        let watched = watch(Rc::downgrade(&pool), key.clone(), serial, expires);
-        pool.event_loop.shared.counters.pooled_idle.increment();
         let idle = IdleConnection {
             pooled,
             expires,
-            _watcher: pool
-                .spawn("an idle pooled connection", watched)
-                .abort_on_drop(),
-            _counted: IdleCount(pool.event_loop.clone()),
+            watcher: None,
         };
-        pool.at(key, |it| it.idle.insert(serial, idle));
+        pool.at(destination, |it| it.idle.insert(serial, idle));
+        let starter = &destination.watch_starter;
+        let running = starter.take().filter(|task| !task.is_finished());
+        starter.set(running.or_else(|| {
+            let start = start_watching(Rc::downgrade(&pool), Rc::downgrade(destination));
+            Some(pool.spawn("a pool's next watch", start).abort_on_drop())
+        }));
     }
 
     /// Takes the connection out of the pool and its limit, as for a tunnel.
@@ -470,7 +477,7 @@ struct PoolState<K, C> {
     event_loop: EventLoop,
     limits: PoolLimits,
     /// Only those that have a caller, a lease or an idle connection.
-    destinations: RefCell<HashMap<K, Destination<C>>>,
+    destinations: RefCell<HashMap<K, Rc<Destination<K, C>>>>,
     /// Numbers the callers and the idle connections, in order.
     serial: Cell<u64>,
     counters: Arc<PoolCounters>,
@@ -478,8 +485,15 @@ struct PoolState<K, C> {
     dropped: Arc<Latch>,
 }
 
+struct Destination<K, C> {
+    key: K,
+    state: RefCell<DestinationState<C>>,
+    /// The task that runs [`start_watching`].
+    watch_starter: Cell<Option<AbortOnDropHandle<()>>>,
+}
+
 /// A caller that is in neither of the two queues has been granted its permit.
-struct Destination<C> {
+struct DestinationState<C> {
     permits: usize,
     waiters: BTreeMap<u64, Option<Waker>>,
     /// Callers that are connecting, and wait for a second permit that comes with an idle connection.
@@ -487,7 +501,7 @@ struct Destination<C> {
     idle: BTreeMap<u64, IdleConnection<C>>,
 }
 
-impl<C> Destination<C> {
+impl<C> DestinationState<C> {
     /// How many connections are idle, how many are in use, and how many callers wait.
     fn sizes(&self) -> [u64; 3] {
         [self.idle.len(), self.permits, self.waiters.len()].map(|size| size as u64)
@@ -512,48 +526,53 @@ impl<C> Pooled<C> {
 struct IdleConnection<C> {
     pooled: Pooled<C>,
     expires: Instant,
-    _watcher: AbortOnDropHandle<()>,
-    _counted: IdleCount,
-}
-
-/// Takes one off its loop's `pooled_idle` when it is dropped.
-struct IdleCount(EventLoop);
-
-impl Drop for IdleCount {
-    fn drop(&mut self) {
-        self.0.shared.counters.pooled_idle.decrement();
-    }
+    /// Only the newest of a destination's connections have none.
+    watcher: Option<AbortOnDropHandle<()>>,
 }
 
 impl<K: Hash + Eq + Clone, C> PoolState<K, C> {
-    /// Runs `change` on a destination, which exists only while it holds something.
-    fn at<R>(&self, key: &K, change: impl FnOnce(&mut Destination<C>) -> R) -> R {
+    /// Finds or makes a destination. Whoever holds it must end with [`let_go_of`](Self::let_go_of).
+    fn destination(&self, key: &K) -> Rc<Destination<K, C>> {
         let mut destinations = self.destinations.borrow_mut();
-        let destination = match destinations.get_mut(key) {
-            Some(destination) => destination,
-            None => destinations.entry(key.clone()).or_insert(Destination {
+        if let Some(known) = destinations.get(key) {
+            return known.clone();
+        }
+        let destination = Rc::new(Destination {
+            key: key.clone(),
+            state: RefCell::new(DestinationState {
                 permits: 0,
                 waiters: BTreeMap::new(),
                 connecting: BTreeMap::new(),
                 idle: BTreeMap::new(),
             }),
-        };
-        let (before, result) = (destination.sizes(), change(destination));
-        for ((sum, before), after) in self
-            .counters
-            .sizes
-            .iter()
-            .zip(before)
-            .zip(destination.sizes())
-        {
-            sum.add(after.wrapping_sub(before));
+            watch_starter: Cell::new(None),
+        });
+        destinations.insert(key.clone(), destination.clone());
+        destination
+    }
+
+    /// Forgets a destination if it has no idle connection, and no holder but the pool and the caller.
+    fn let_go_of(&self, destination: &Rc<Destination<K, C>>) {
+        if Rc::strong_count(destination) == 2 && destination.state.borrow().idle.is_empty() {
+            self.destinations.borrow_mut().remove(&destination.key);
         }
-        if destination.permits == 0
-            && destination.connecting.is_empty()
-            && destination.idle.is_empty()
-        {
-            destinations.remove(key);
+    }
+}
+
+impl<K, C> PoolState<K, C> {
+    /// Runs `change` on a destination, and keeps the counters in step.
+    fn at<R>(
+        &self,
+        destination: &Destination<K, C>,
+        change: impl FnOnce(&mut DestinationState<C>) -> R,
+    ) -> R {
+        let mut state = destination.state.borrow_mut();
+        let (before, result, after) = (state.sizes(), change(&mut state), state.sizes());
+        let growth = |index: usize| after[index].wrapping_sub(before[index]);
+        for (index, sum) in self.counters.sizes.iter().enumerate() {
+            sum.add(growth(index));
         }
+        self.event_loop.shared.counters.pooled_idle.add(growth(0));
         result
     }
 
@@ -576,30 +595,63 @@ impl<K, C> Drop for PoolState<K, C> {
         self.dropped.set();
         // Oldest first, since a hash map's order would keep a simulation from repeating.
         let destinations = self.destinations.take().into_values();
-        drop(BTreeMap::from_iter(destinations.flat_map(|it| it.idle)));
+        let idle = destinations.flat_map(|from| self.at(&from, |it| mem::take(&mut it.idle)));
+        drop(BTreeMap::from_iter(idle));
+    }
+}
+
+/// Gives each of a destination's idle connections a watcher, after the delay or at a shutdown.
+async fn start_watching<K, C>(pool: Weak<PoolState<K, C>>, destination: Weak<Destination<K, C>>)
+where
+    K: Hash + Eq + Clone + 'static,
+    C: Reusable,
+{
+    let shutting_down = local::require("a `Pool`").handle.notices().tasks.wait();
+    let _ = time::timeout(WATCH_DELAY, shutting_down).await;
+    let Some((spawner, held)) = pool.upgrade().zip(destination.upgrade()) else {
+        return;
+    };
+    let idle = &mut held.state.borrow_mut().idle;
+    for (&serial, idle) in idle
+        .iter_mut()
+        .rev()
+        .take_while(|(_, it)| it.watcher.is_none())
+    {
+        let watched = watch(pool.clone(), destination.clone(), serial, idle.expires);
+        idle.watcher = Some(
+            spawner
+                .spawn("an idle pooled connection", watched)
+                .abort_on_drop(),
+        );
     }
 }
 
 /// Drops an idle connection when it breaks or expires, or when a shutdown tells the tasks.
-async fn watch<K, C>(pool: Weak<PoolState<K, C>>, key: K, serial: u64, expires: Instant)
-where
+async fn watch<K, C>(
+    pool: Weak<PoolState<K, C>>,
+    destination: Weak<Destination<K, C>>,
+    serial: u64,
+    expires: Instant,
+) where
     K: Hash + Eq + Clone,
     C: Reusable,
 {
     let mut shutting_down = local::require("a `Pool`").handle.notices().tasks.wait();
     let mut expiry = pin!(time::sleep_until(expires));
     poll_fn(|cx| {
-        let pool = pool.upgrade();
+        let Some((pool, destination)) = pool.upgrade().zip(destination.upgrade()) else {
+            return Poll::Ready(());
+        };
         // The connection is taken out while it is asked, since the user's code may use the pool.
-        if let Some(pool) = &pool
-            && let Some(mut idle) = pool.at(&key, |it| it.idle.remove(&serial))
+        if let Some(mut idle) = pool.at(&destination, |it| it.idle.remove(&serial))
             && shutting_down.poll_set(cx.waker()).is_pending()
             && expiry.as_mut().poll(cx).is_pending()
             && idle.pooled.connection.poll_broken(cx).is_pending()
         {
-            pool.at(&key, |it| it.idle.insert(serial, idle));
+            pool.at(&destination, |it| it.idle.insert(serial, idle));
             return Poll::Pending;
         }
+        pool.let_go_of(&destination);
         Poll::Ready(())
     })
     .await;
@@ -608,7 +660,7 @@ where
 /// The right to one connection to a destination, or a place in a queue for that.
 struct PoolPermit<K: Hash + Eq + Clone, C> {
     pool: Weak<PoolState<K, C>>,
-    key: K,
+    destination: Rc<Destination<K, C>>,
     serial: u64,
 }
 
@@ -622,8 +674,8 @@ impl<K: Hash + Eq + Clone, C> PoolPermit<K, C> {
             waiters,
             ..
         } = pool.limits;
-        let serial = pool.next_serial();
-        pool.at(key, |destination| {
+        let (serial, destination) = (pool.next_serial(), pool.destination(key));
+        pool.at(&destination, |destination| {
             if destination.permits < connections {
                 destination.permits += 1;
             } else if destination.waiters.len() < waiters {
@@ -637,27 +689,33 @@ impl<K: Hash + Eq + Clone, C> PoolPermit<K, C> {
             }
             Ok(())
         })?;
-        let (pool, key) = (Rc::downgrade(pool), key.clone());
-        Ok(Self { pool, key, serial })
+        let pool = Rc::downgrade(pool);
+        Ok(Self {
+            pool,
+            destination,
+            serial,
+        })
     }
 
     /// Asks for a second permit, which is granted only when a connection lies idle.
     fn ask_for_released(&self, pool: &PoolState<K, C>) -> Self {
         let serial = pool.next_serial();
-        pool.at(&self.key, |it| it.connecting.insert(serial, None));
-        let (pool, key) = (self.pool.clone(), self.key.clone());
-        Self { pool, key, serial }
+        pool.at(&self.destination, |it| it.connecting.insert(serial, None));
+        let (pool, destination) = (self.pool.clone(), self.destination.clone());
+        Self {
+            pool,
+            destination,
+            serial,
+        }
     }
 
     fn poll_granted(&self, cx: &Context<'_>) -> Poll<()> {
-        let pool = self.pool.upgrade().expect("`acquire` borrows the pool");
-        pool.at(&self.key, |it| {
-            match (it.waiters.get_mut(&self.serial)).or(it.connecting.get_mut(&self.serial)) {
-                Some(waker) => *waker = Some(cx.waker().clone()),
-                None => return Poll::Ready(()),
-            }
-            Poll::Pending
-        })
+        let it = &mut *self.destination.state.borrow_mut();
+        match (it.waiters.get_mut(&self.serial)).or(it.connecting.get_mut(&self.serial)) {
+            Some(waker) => *waker = Some(cx.waker().clone()),
+            None => return Poll::Ready(()),
+        }
+        Poll::Pending
     }
 
     fn lease(self, pooled: Pooled<C>, is_reused: bool) -> Lease<K, C> {
@@ -691,7 +749,7 @@ impl<K: Hash + Eq + Clone, C> Drop for PoolPermit<K, C> {
         let Some(pool) = self.pool.upgrade() else {
             return;
         };
-        let next = pool.at(&self.key, |it| {
+        let next = pool.at(&self.destination, |it| {
             if (it.waiters.remove(&self.serial))
                 .or(it.connecting.remove(&self.serial))
                 .is_some()
@@ -706,6 +764,7 @@ impl<K: Hash + Eq + Clone, C> Drop for PoolPermit<K, C> {
             it.permits -= usize::from(next.is_none());
             next?.1
         });
+        pool.let_go_of(&self.destination);
         next.into_iter().for_each(panic::wake);
     }
 }

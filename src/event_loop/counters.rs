@@ -99,7 +99,7 @@ pub(crate) struct Counters {
     pub(crate) off_loop_polls: SharedCounter,
     pub(crate) blocking_queued: SharedCounter,
     pub(crate) blocking_running: SharedCounter,
-    pub(crate) pooled_idle: SharedCounter,
+    pub(crate) pooled_idle: Counter,
     pub(crate) zero_copy_bytes: SharedCounter,
     pub(crate) throttle_waits: SharedCounter,
     pub(crate) aged_out: SharedCounter,

@@ -261,6 +261,35 @@ fn many_waiters_cost_a_few_polls_each() {
     });
 }
 
+#[test]
+fn a_connection_that_is_leased_again_at_once_costs_no_task() {
+    block_on(async {
+        let pool = fake_pool().0.build();
+        for _ in 0..1000 {
+            pool.acquire("a").await.unwrap().release();
+        }
+        // The caller is polled once for each lease, after the turn that checks the connection.
+        assert!(this_loop().metrics().polls < 1100);
+    });
+}
+
+#[test]
+fn a_destination_is_forgotten_with_its_last_connection() {
+    block_on(async {
+        time::pause();
+        let (pool, key) = (
+            Pool::builder(async |_| Ok(Fake(0, Rc::default()))),
+            Rc::new(()),
+        );
+        let pool: Pool<Rc<()>, _> = pool.idle_timeout(SECOND).build();
+        drop(pool.acquire(key.clone()).await.unwrap());
+        assert_eq!(Rc::strong_count(&key), 1);
+        pool.acquire(key.clone()).await.unwrap().release();
+        time::sleep(SECOND * 2).await;
+        assert_eq!(Rc::strong_count(&key), 1);
+    });
+}
+
 fn tcp_pool() -> Pool<SocketAddr, TcpChannel> {
     Pool::builder(async |addr: SocketAddr| TcpChannel::connect(addr).await).build()
 }
