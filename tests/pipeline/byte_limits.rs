@@ -243,3 +243,27 @@ fn events_are_bounded_in_bytes_too() {
     let is_taken = |_: &_| handle.try_send_event(vec![0_u8; MIB]).is_ok();
     assert_eq!((0..1000).take_while(is_taken).count(), 4);
 }
+
+#[test]
+fn a_burst_that_the_write_queue_takes_in_part_keeps_its_order_and_frees_only_that_room() {
+    let (mut channel, handle) = echo_with_handle();
+    handle.set_byte_limit(MIB, String::len);
+    channel.stall();
+    let line = |number: usize| format!("{number:999}");
+    let mut sent = 0;
+    let mut top_up = || {
+        let before = sent;
+        while handle.try_write(line(sent)).is_ok() {
+            sent += 1;
+        }
+        sent - before
+    };
+    let room = top_up();
+    channel.take();
+    // The write queue takes lines of 1,000 bytes until it has passed 64 KiB.
+    assert_eq!(top_up(), 66);
+    channel.resume();
+    let expected = String::from_iter((0..room + 66).map(|number| line(number) + "\n"));
+    assert!(channel.take() == expected);
+    assert_eq!(top_up(), room);
+}

@@ -5,6 +5,7 @@
 //! tell. Then the pipeline encodes them as they come, and the limit applies to the write queue.
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -29,6 +30,8 @@ pub(crate) const DEFAULT_LIMIT: usize = 4 << 20;
 /// The least that an event, or a message of unknown size, counts as. So 1,024 fit by default.
 const LEAST_GUESS: usize = DEFAULT_LIMIT / 1024;
 const KEPT_PLACES: usize = 4;
+/// For fewer writes than this, a [`Loan`] costs more than the locks that it saves.
+const SMALLEST_LOAN: usize = 16;
 
 /// How to weigh an `M`, if it is one of the usual containers of bytes.
 pub(super) fn known_size_of<M: 'static>() -> Option<SizeOf<M>> {
@@ -107,8 +110,10 @@ struct MailboxState<M> {
     phase: MailboxPhase,
     driver: Option<Waker>,
     writes: VecDeque<Mail<M>>,
-    /// The sum of the writes' weights.
+    /// The sum of the writes' weights, and of `lent_weight`.
     weight: usize,
+    /// The weight of the [`Loan`] that the pipeline has.
+    lent_weight: usize,
     limit: usize,
     size_of: Option<SizeOf<M>>,
     /// Whether the newest write is a batch that may have grown since it was weighed.
@@ -119,6 +124,20 @@ struct MailboxState<M> {
     is_queue_full: bool,
     peer_is_slow: bool,
     requests: Option<Box<Requests>>,
+}
+
+/// The pipeline's end of a mailbox.
+pub(crate) struct MailboxReceiver<M> {
+    pub(crate) shared: Arc<Mailbox<M>>,
+    loan: RefCell<Option<Box<Loan<M>>>>,
+}
+
+/// The oldest writes, which the pipeline takes with no lock, so that it does not contend with a busy
+/// writer for each. They all count towards the limit until the rest is put back, which is never empty.
+struct Loan<M> {
+    writes: VecDeque<Mail<M>>,
+    taken: usize,
+    taken_weight: usize,
 }
 
 /// Phases only advance, in this order.
@@ -280,6 +299,32 @@ impl<M> MailboxState<M> {
         }
     }
 
+    fn lend(&mut self) -> Box<Loan<M>> {
+        self.seal();
+        self.lent_weight = self.weight;
+        Box::new(Loan {
+            writes: mem::take(&mut self.writes),
+            taken: 0,
+            taken_weight: 0,
+        })
+    }
+
+    /// Returns how many writes have been taken from the loan.
+    fn put_back(&mut self, mut loan: Loan<M>) -> usize {
+        (self.weight, self.lent_weight) = (self.weight.saturating_sub(loan.taken_weight), 0);
+        // The shorter queue is moved into the longer, so the lock is held briefly.
+        if loan.writes.len() > self.writes.len() {
+            loan.writes.append(&mut self.writes);
+            self.writes = loan.writes;
+        } else {
+            loan.writes
+                .into_iter()
+                .rev()
+                .for_each(|mail| self.writes.push_front(mail));
+        }
+        loan.taken
+    }
+
     /// A message's place in the queue counts too, so that empty ones are bounded.
     #[inline]
     fn weight_of(&self, size: usize) -> usize {
@@ -302,6 +347,16 @@ impl<M> MailboxState<M> {
         (!is_full)
             .then_some(())
             .ok_or(NoRoom::Full { peer_is_slow })
+    }
+}
+
+impl<M> Loan<M> {
+    #[inline]
+    fn take(&mut self) -> Option<Mail<M>> {
+        let mail = self.writes.pop_front()?;
+        self.taken += 1;
+        self.taken_weight = self.taken_weight.saturating_add(mail.weight);
+        Some(mail)
     }
 }
 
@@ -403,7 +458,7 @@ impl<M> Mailbox<M> {
     pub(super) fn set_limit(&self, limit: usize, size_of: SizeOf<M>) {
         let mut state = lock(&self.state);
         (state.limit, state.size_of, state.has_open_batch) = (limit, Some(size_of), false);
-        (state.weight, state.is_queue_full) = (0, false);
+        (state.weight, state.is_queue_full) = (state.lent_weight, false);
         for index in 0..state.writes.len() {
             let body = &state.writes[index].body;
             let added = if let MailBody::Broadcast(batch) = body {
@@ -454,6 +509,7 @@ impl<M: 'static> Mailbox<M> {
             driver: None,
             writes: VecDeque::new(),
             weight: 0,
+            lent_weight: 0,
             limit: DEFAULT_LIMIT,
             size_of: size_of.or_else(known_size_of),
             has_open_batch: false,
@@ -475,44 +531,9 @@ impl<M: 'static> Mailbox<M> {
         lock(&self.state).limit
     }
 
-    /// Takes the requests to close and to pause, and tells whether events wait. If there are none
-    /// and it `takes_a_write`, it takes the oldest, which spares a lone write a second lock.
-    /// Whatever is posted later wakes `driver`.
-    #[inline]
-    pub(crate) fn check(&self, driver: &Waker, takes_a_write: bool) -> Found<M> {
-        let mut state = lock(&self.state);
-        match &mut state.driver {
-            Some(known) => known.clone_from(driver),
-            place => *place = Some(driver.clone()),
-        }
-        match &mut state.requests {
-            Some(it) => Found::Requests {
-                close: it.close.take(),
-                pause: it.pause.take(),
-                has_events: !it.events.is_empty(),
-            },
-            None if takes_a_write => self.pop(state).map_or(Found::Nothing, Found::Write),
-            None => Found::Nothing,
-        }
-    }
-
-    pub(crate) fn oldest(&self) -> Option<u64> {
-        lock(&self.state).writes.front().map(|mail| mail.number)
-    }
-
-    /// Takes the oldest write. If the write queue has a `backlog` of that weight, it does so only
-    /// where the encoder is the one way to weigh what piles up.
-    pub(crate) fn take(&self, backlog: Option<usize>) -> Option<Mail<M>> {
-        let state = lock(&self.state);
-        let needs_encoder = state.size_of.is_none() && state.unawaited > 0;
-        if backlog.is_some_and(|weight| !needs_encoder || weight >= state.limit) {
-            return None;
-        }
-        self.pop(state)
-    }
-
+    /// Takes the oldest write, and wakes writers for its room and for that of those `also_gone`.
     #[inline(always)]
-    fn pop(&self, mut state: MutexGuard<'_, MailboxState<M>>) -> Option<Mail<M>> {
+    fn pop(&self, mut state: MutexGuard<'_, MailboxState<M>>, also_gone: usize) -> Option<Mail<M>> {
         // Once a batch is out, a write that is posted behind it could no longer seal it.
         if state.writes.len() == 1 {
             state.seal();
@@ -528,25 +549,24 @@ impl<M: 'static> Mailbox<M> {
                 state.writes.shrink_to(KEPT_PLACES);
             }
         }
-        // Writers are let in only at half full, so that each finds room for many messages.
-        let has_room = state.weight <= state.limit / 2 && !state.is_queue_full;
-        drop(state);
-        if has_room && self.waiting.get().is_some() {
-            self.wake_next_writers();
-        }
+        self.unlock_with_room_for(state, also_gone + 1);
         Some(mail)
     }
 
-    /// One is woken for each write that is taken out, so waking costs no more than their number.
-    fn wake_next_writers(&self) {
-        self.wake(SenderKind::Writer, 1);
-        self.wake(SenderKind::Broadcast, 1);
+    #[inline(always)]
+    fn unlock_with_room_for(&self, state: MutexGuard<'_, MailboxState<M>>, writes: usize) {
+        // Writers are let in only at half full, so that each finds room for many messages.
+        let has_room = state.weight <= state.limit / 2 && !state.is_queue_full;
+        drop(state);
+        if has_room && writes > 0 && self.waiting.get().is_some() {
+            self.wake_next_writers(writes);
+        }
     }
 
-    /// A message has encoded to `weight`, so the next ones may be as large.
-    pub(crate) fn note_encoded(&self, weight: usize) {
-        let fading = self.guess.load(Ordering::Relaxed) / 2;
-        (self.guess).store(weight.max(fading).max(LEAST_GUESS), Ordering::Relaxed);
+    /// One is woken for each write that is taken out, so waking costs no more than their number.
+    fn wake_next_writers(&self, count: usize) {
+        self.wake(SenderKind::Writer, count);
+        self.wake(SenderKind::Broadcast, count);
     }
 
     pub(crate) fn take_event(&self) -> Option<MailedEvent> {
@@ -575,7 +595,7 @@ impl<M: 'static> Mailbox<M> {
             self.wake(SenderKind::Broadcast, usize::MAX);
         }
         if was_queue_full && !is_queue_full {
-            self.wake_next_writers();
+            self.wake_next_writers(1);
         }
     }
 
@@ -586,10 +606,93 @@ impl<M: 'static> Mailbox<M> {
         drop(state);
         self.wake_everyone();
     }
+}
+
+impl<M: 'static> MailboxReceiver<M> {
+    pub(crate) fn new(shared: Arc<Mailbox<M>>) -> Self {
+        let loan = RefCell::new(None);
+        Self { shared, loan }
+    }
+
+    /// Locks the mailbox, and puts what is left of the loan back. Also returns how many of its writes have gone.
+    #[inline(always)]
+    fn lock_whole(&self) -> (MutexGuard<'_, MailboxState<M>>, usize) {
+        let mut state = lock(&self.shared.state);
+        let gone = self.loan.take().map_or(0, |loan| state.put_back(*loan));
+        (state, gone)
+    }
+
+    /// Takes the requests to close and to pause, and tells whether events wait. If there are none
+    /// and it `takes_a_write`, it takes the oldest, which spares a lone write a second lock.
+    /// Whatever is posted later wakes `driver`.
+    #[inline]
+    pub(crate) fn check(&self, driver: &Waker, takes_a_write: bool) -> Found<M> {
+        let (mut state, gone) = self.lock_whole();
+        match &mut state.driver {
+            Some(known) => known.clone_from(driver),
+            place => *place = Some(driver.clone()),
+        }
+        let found = match &mut state.requests {
+            Some(it) => Found::Requests {
+                close: it.close.take(),
+                pause: it.pause.take(),
+                has_events: !it.events.is_empty(),
+            },
+            None if takes_a_write => {
+                return self
+                    .shared
+                    .pop(state, gone)
+                    .map_or(Found::Nothing, Found::Write);
+            }
+            None => Found::Nothing,
+        };
+        self.shared.unlock_with_room_for(state, gone);
+        found
+    }
+
+    pub(crate) fn oldest(&self) -> Option<u64> {
+        let number = |writes: &VecDeque<Mail<M>>| writes.front().map(|mail| mail.number);
+        match &*self.loan.borrow() {
+            Some(loan) => number(&loan.writes),
+            None => number(&lock(&self.shared.state).writes),
+        }
+    }
+
+    /// Takes the oldest write. If the write queue has a `backlog` of that weight, it does so only
+    /// where the encoder is the one way to weigh what piles up.
+    #[inline]
+    pub(crate) fn take(&self, backlog: Option<usize>) -> Option<Mail<M>> {
+        if let (None, Some(loan)) = (backlog, &mut *self.loan.borrow_mut())
+            && loan.writes.len() > 1
+        {
+            return loan.take();
+        }
+        let (mut state, gone) = self.lock_whole();
+        let needs_encoder = state.size_of.is_none() && state.unawaited > 0;
+        if backlog.is_some_and(|weight| !needs_encoder || weight >= state.limit) {
+            self.shared.unlock_with_room_for(state, gone);
+            return None;
+        }
+        // Room that has just been made goes to the writers first.
+        if gone == 0 && state.size_of.is_some() && state.writes.len() >= SMALLEST_LOAN {
+            return self.loan.borrow_mut().insert(state.lend()).take();
+        }
+        self.shared.pop(state, gone)
+    }
+
+    /// A message has encoded to `weight`, so the next ones may be as large.
+    pub(crate) fn note_encoded(&self, weight: usize) {
+        // A mailbox that lends needs no guess, whose cache line its writers are using.
+        if self.loan.borrow().is_none() {
+            let guess = &self.shared.guess;
+            let fading = guess.load(Ordering::Relaxed) / 2;
+            guess.store(weight.max(fading).max(LEAST_GUESS), Ordering::Relaxed);
+        }
+    }
 
     /// Drops all that waits. A handle that lives on must not keep the driver's waker either.
     pub(crate) fn clear(&self) {
-        let mut state = lock(&self.state);
+        let (mut state, _) = self.lock_whole();
         state.seal();
         let (writes, _driver) = (mem::take(&mut state.writes), state.driver.take());
         let events = state.requests.take().map(|it| it.events);

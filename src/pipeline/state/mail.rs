@@ -20,7 +20,7 @@ use crate::pipeline::handles::errors::copy_of;
 use crate::pipeline::handles::handle::ChannelHandle;
 use crate::pipeline::handles::mailbox::{
     Backlog, CloseRequest, DEFAULT_LIMIT, Found, Mail, MailBody, MailOptions, Mailbox,
-    MailboxPhase, send_result,
+    MailboxPhase, MailboxReceiver, send_result,
 };
 
 impl PipelineState {
@@ -129,7 +129,7 @@ impl PipelineState {
 }
 
 struct MailboxReader<M: 'static> {
-    mailbox: Arc<Mailbox<M>>,
+    mailbox: MailboxReceiver<M>,
     stages: Rc<dyn Put<M>>,
     /// The first refusal of a write that nobody waited for, which the next flush reports.
     unheard: Cell<Option<io::Error>>,
@@ -145,13 +145,13 @@ pub(crate) fn mailbox_for<M: 'static>(
         if let Some(reader) = (&**known as &dyn Any).downcast_ref::<MailboxReader<M>>()
             && Rc::ptr_eq(&reader.stages, stages)
         {
-            return reader.mailbox.clone();
+            return reader.mailbox.shared.clone();
         }
     }
     let group = extras.mailbox_group.get_or_init(Arc::default).clone();
     let mailbox = Arc::new(Mailbox::new(state.info.clone(), group, stages.size_of()));
     extras.mailboxes.borrow_mut().push(Rc::new(MailboxReader {
-        mailbox: mailbox.clone(),
+        mailbox: MailboxReceiver::new(mailbox.clone()),
         stages: stages.clone(),
         unheard: Cell::new(None),
     }));
@@ -170,7 +170,7 @@ impl<M> MailboxReader<M> {
         while state
             .events_if_any()
             .is_none_or(|it| it.mailed_weight < limit)
-            && let Some(event) = self.mailbox.take_event()
+            && let Some(event) = self.mailbox.shared.take_event()
         {
             state.events().send(event.value, event.peer, event.weight);
         }
@@ -266,7 +266,7 @@ impl<M> AnyMailbox for MailboxReader<M> {
             Some(CloseRequest::Close) => state.close(),
             Some(CloseRequest::Abort) => state.abort(),
             Some(CloseRequest::SlowMember) => {
-                let (info, limit) = (&state.info, self.mailbox.limit());
+                let (info, limit) = (&state.info, self.mailbox.shared.limit());
                 let problem = format!("{info} reads too slowly: it is {limit} bytes behind");
                 state.abort_for(CloseReason::SlowMember, io::Error::other(problem));
             }
@@ -297,12 +297,12 @@ impl<M> AnyMailbox for MailboxReader<M> {
     }
 
     fn set_backlog(&self, backlog: Option<Backlog>) {
-        self.mailbox.set_backlog(backlog);
+        self.mailbox.shared.set_backlog(backlog);
     }
 
     fn follow(&self, state: &PipelineState) {
         let life = state.life();
-        self.mailbox.advance_to(match life.phase {
+        self.mailbox.shared.advance_to(match life.phase {
             Phase::New => return,
             Phase::Open | Phase::Finishing => MailboxPhase::Running,
             Phase::Ending => MailboxPhase::RefusesEvents,
@@ -319,10 +319,10 @@ impl<M> AnyMailbox for MailboxReader<M> {
 /// A handle keeps its channel's attributes alive, so one that is among them would never be freed.
 impl<M> Drop for MailboxReader<M> {
     fn drop(&mut self) {
-        let attributes = self.mailbox.info.attributes();
+        let attributes = self.mailbox.shared.info.attributes();
         attributes.remove_if(|value| {
             let handle = value.downcast_ref::<ChannelHandle<M>>();
-            handle.is_some_and(|handle| Arc::ptr_eq(&handle.mailbox, &self.mailbox))
+            handle.is_some_and(|handle| Arc::ptr_eq(&handle.mailbox, &self.mailbox.shared))
         });
     }
 }
