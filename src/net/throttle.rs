@@ -37,6 +37,8 @@ pub struct RateLimit(Arc<Limiter>);
 struct Limiter {
     bytes_per_second: u64,
     burst: usize,
+    /// How long a burst takes at the steady rate.
+    burst_time: Duration,
     queue: Mutex<TurnQueue>,
 }
 
@@ -91,24 +93,36 @@ impl RateLimit {
         Self(Arc::new(Limiter {
             bytes_per_second,
             burst,
+            burst_time: time_at(bytes_per_second, burst as u64),
             queue: Mutex::default(),
         }))
     }
 
     fn time_for(&self, bytes: u64) -> Duration {
-        let nanos = (u128::from(bytes) * 1_000_000_000).div_ceil(self.0.bytes_per_second.into());
-        Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX))
+        time_at(self.0.bytes_per_second, bytes)
     }
 
-    fn share(&self) -> usize {
-        let even = self.0.burst / (lock(&self.0.queue).turns.len() + 1);
-        even.clamp(SMALLEST_SHARE, LARGEST_SHARE).min(self.0.burst)
+    /// How much of what it has `wanted` a stream may ask for in one turn.
+    fn share(&self, wanted: usize) -> usize {
+        let even = match wanted {
+            ..=SMALLEST_SHARE => wanted,
+            _ => self.0.burst / (lock(&self.0.queue).turns.len() + 1),
+        };
+        even.clamp(SMALLEST_SHARE, LARGEST_SHARE)
+            .min(self.0.burst)
+            .min(wanted)
+    }
+
+    /// Whether `bytes` could pass now, with nobody waiting.
+    fn is_free_for(&self, bytes: usize) -> bool {
+        let (now, queue) = (time::now(), lock(&self.0.queue));
+        queue.turns.is_empty() && self.delay(&queue, bytes as u64, now).is_zero()
     }
 
     /// How long after `now` the next `bytes` may pass.
     fn delay(&self, queue: &TurnQueue, bytes: u64, now: Instant) -> Duration {
         let end = after(queue.busy_until.unwrap_or(now), self.time_for(bytes));
-        end.saturating_duration_since(after(now, self.time_for(self.0.burst as u64)))
+        end.saturating_duration_since(after(now, self.0.burst_time))
     }
 
     fn charge(&self, queue: &mut TurnQueue, bytes: usize, now: Instant) {
@@ -167,6 +181,12 @@ impl RateLimit {
             *until = until.checked_sub(unused).unwrap_or(*until);
         }
     }
+}
+
+/// How long `bytes` take to pass, rounded up.
+fn time_at(bytes_per_second: u64, bytes: u64) -> Duration {
+    let nanos = (u128::from(bytes) * 1_000_000_000).div_ceil(bytes_per_second.into());
+    Duration::from_nanos(nanos.try_into().unwrap_or(u64::MAX))
 }
 
 /// A stream's place in the queue of one limit.
@@ -299,10 +319,13 @@ impl Throttle {
     }
 
     fn share_of(&self, wanted: usize) -> usize {
-        self.limits
-            .iter()
-            .map(RateLimit::share)
-            .fold(wanted, usize::min)
+        (self.limits.iter()).fold(wanted, |wanted, limit| limit.share(wanted))
+    }
+
+    /// Whether a share of what is `wanted` could be had with no wait.
+    fn is_free_for(&self, wanted: usize) -> bool {
+        let share = self.share_of(wanted);
+        self.limits.iter().all(|limit| limit.is_free_for(share))
     }
 
     fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
@@ -398,6 +421,10 @@ impl<C: AsyncRead + Unpin> AsyncRead for Throttled<C> {
             read
         };
         match next_read_size {
+            // What is taken with no wait and not used is given back, so it may as well be much.
+            Some(size) if size < room && this.reading.is_free_for(room) => {
+                this.reading.poll(cx, room, read)
+            }
             Some(next_read_size) => this.reading.poll(cx, next_read_size.min(room), read),
             None => this.reading.poll_on_credit(cx, SMALLEST_SHARE, read),
         }

@@ -241,3 +241,13 @@ fn many_writers_take_small_turns() {
         );
     });
 }
+
+#[test]
+fn a_reader_under_its_limit_takes_a_whole_share_at_its_second_read() {
+    paused(async {
+        let mut reader = Throttled::new(repeat(0)).read_limit(RateLimit::new(1 << 30));
+        let mut buf = vec![0; 100_000];
+        assert_eq!(reader.read(&mut buf).await.unwrap(), 1024);
+        assert_eq!(reader.read(&mut buf).await.unwrap(), 64 * 1024);
+    });
+}
