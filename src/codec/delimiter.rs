@@ -3,9 +3,8 @@
 use std::io;
 
 use bytes::{Buf, Bytes, BytesMut};
-use memchr::memchr_iter;
 
-use super::scanner::{Scanner, Terminator};
+use super::scanner::{Scanner, Terminator, find_byte};
 use super::{Decoder, Encoder, FrameError, WriteBuf, split_frame};
 
 /// Frames that each end at a delimiter, which is not part of the frame.
@@ -60,6 +59,7 @@ impl DelimiterCodec {
     }
 
     /// Where a decoder would end `frame`, once the delimiter follows it.
+    #[inline]
     fn decoded_len(&self, frame: &[u8]) -> usize {
         let delimiter = &*self.delimiter;
         match search(frame, delimiter) {
@@ -77,6 +77,7 @@ impl DelimiterCodec {
 impl Decoder for DelimiterCodec {
     type Item = Bytes;
 
+    #[inline]
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
         let found = self
             .scanner
@@ -99,26 +100,34 @@ impl Decoder for DelimiterCodec {
 impl Encoder for DelimiterCodec {
     type In = Bytes;
 
+    #[inline]
     fn encode(&mut self, frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
         let offset = self.decoded_len(&frame);
         if offset < frame.len() {
             return Err(FrameError::ContainsDelimiter { offset }.refused());
         }
         dst.put_shared(frame);
-        dst.put_slice(&self.delimiter);
+        match *self.delimiter {
+            // A slice of a known length is copied without a call.
+            [only] => dst.put_slice(&[only]),
+            ref several => dst.put_slice(several),
+        }
         Ok(())
     }
 }
 
+#[inline]
 pub(super) fn search(bytes: &[u8], delimiter: &[u8]) -> Terminator {
-    for start in memchr_iter(delimiter[0], bytes) {
-        let rest = &bytes[start..];
-        if rest.starts_with(delimiter) {
+    let mut from = 0;
+    while let Some(offset) = find_byte(delimiter[0], &bytes[from..]) {
+        let (start, rest) = (from + offset, &bytes[from + offset..]);
+        if delimiter.len() == 1 || rest.starts_with(delimiter) {
             return Terminator::At(start..start + delimiter.len());
         }
         if delimiter.starts_with(rest) {
             return Terminator::NotBefore(start);
         }
+        from = start + 1;
     }
     Terminator::NotBefore(bytes.len())
 }

@@ -47,6 +47,7 @@ impl FixedLengthCodec {
 impl Decoder for FixedLengthCodec {
     type Item = Bytes;
 
+    #[inline]
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
         Ok((src.len() >= self.size).then(|| split_frame(src, self.size)))
     }
@@ -55,6 +56,7 @@ impl Decoder for FixedLengthCodec {
 impl Encoder for FixedLengthCodec {
     type In = Bytes;
 
+    #[inline]
     fn encode(&mut self, frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
         let (size, expected) = (frame.len(), self.size);
         if size != expected {

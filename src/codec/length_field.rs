@@ -2,7 +2,7 @@
 
 use std::{io, mem};
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 
 use super::{Decoder, Encoder, FrameError, WriteBuf, end_input, split_frame};
 
@@ -194,6 +194,7 @@ impl LengthFieldCodec {
 impl Decoder for LengthFieldCodec {
     type Item = Bytes;
 
+    #[inline]
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
         if self.to_discard > 0 {
             self.discard(src);
@@ -232,6 +233,7 @@ impl Decoder for LengthFieldCodec {
 impl Encoder for LengthFieldCodec {
     type In = Bytes;
 
+    #[inline]
     fn encode(&mut self, mut frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
         let (size, offset) = (frame.len(), usize::from(self.offset));
         let Some(body) = size.checked_sub(offset) else {
@@ -246,13 +248,17 @@ impl Encoder for LengthFieldCodec {
             .and_then(|_| self.check_length(body as i128 - i128::from(self.adjustment)))
             .map_err(FrameError::refused)?;
 
-        dst.put_slice(&frame[..offset]);
-        if self.little_endian {
-            dst.tail().put_uint_le(length, self.width.into());
-        } else {
-            dst.tail().put_uint(length, self.width.into());
+        if offset > 0 {
+            dst.put_slice(&frame[..offset]);
+            frame.advance(offset);
         }
-        frame.advance(offset);
+        // Eight bytes are copied without a call, and those beyond the field are cut off again.
+        let (tail, width) = (dst.tail(), usize::from(self.width));
+        tail.extend_from_slice(&match self.little_endian {
+            true => length.to_le_bytes(),
+            false => (length << (64 - 8 * width)).to_be_bytes(),
+        });
+        tail.truncate(tail.len() - (8 - width));
         dst.put_shared(frame);
         Ok(())
     }

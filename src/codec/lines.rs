@@ -5,9 +5,9 @@ use std::io;
 use std::str::Utf8Error;
 
 use bytes::{Buf, Bytes, BytesMut};
-use memchr::{memchr, memchr2};
+use memchr::memchr2;
 
-use super::scanner::{Scanner, Terminator};
+use super::scanner::{Scanner, Terminator, find_byte};
 use super::{Decoder, Encoder, FrameError, WriteBuf, split_frame};
 
 /// Lines of UTF-8 text, without their endings.
@@ -243,7 +243,7 @@ impl ByteLinesCodec {
         let forbidden = if self.crlf {
             memchr2(b'\r', b'\n', bytes)
         } else {
-            find_lf(bytes)
+            find_byte(b'\n', bytes)
         };
         if let Some(offset) = forbidden {
             return Err(FrameError::ContainsDelimiter { offset }.refused());
@@ -304,22 +304,10 @@ impl Encoder for ByteLinesCodec {
 #[inline]
 pub(super) fn search(bytes: &[u8]) -> Terminator {
     let before_cr = |end: usize| end - usize::from(bytes[..end].ends_with(b"\r"));
-    match find_lf(bytes) {
+    match find_byte(b'\n', bytes) {
         Some(lf) => Terminator::At(before_cr(lf)..lf + 1),
         None => Terminator::NotBefore(before_cr(bytes.len())),
     }
-}
-
-/// In few bytes, a search that is inlined is over before `memchr` has chosen its routine.
-#[inline(always)]
-fn find_lf(bytes: &[u8]) -> Option<usize> {
-    #[cfg(target_arch = "x86_64")]
-    if bytes.len() <= 1024
-        && let Some(finder) = memchr::arch::x86_64::sse2::memchr::One::new(b'\n')
-    {
-        return finder.find(bytes);
-    }
-    memchr(b'\n', bytes)
 }
 
 #[cfg(test)]

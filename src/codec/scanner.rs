@@ -114,6 +114,18 @@ impl Terminator {
     }
 }
 
+/// In few bytes, a search that is inlined is over before `memchr` has chosen its routine.
+#[inline(always)]
+pub(super) fn find_byte(byte: u8, bytes: &[u8]) -> Option<usize> {
+    #[cfg(target_arch = "x86_64")]
+    if bytes.len() <= 1024
+        && let Some(finder) = memchr::arch::x86_64::sse2::memchr::One::new(byte)
+    {
+        return finder.find(bytes);
+    }
+    memchr::memchr(byte, bytes)
+}
+
 #[cfg(test)]
 mod tests {
     use std::cell::Cell;

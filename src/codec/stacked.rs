@@ -1,12 +1,13 @@
 //! One codec inside another.
 
-use std::{fmt, io};
+use std::{fmt, io, mem};
 
 use bytes::{Bytes, BytesMut};
 
 use super::{DEFAULT_MAX_UNREAD, Decoder, Encoder, WriteBuf, no_frame_in};
 
 use crate::io_error::invalid_data;
+use crate::net::buffers;
 
 /// One codec inside another: the frames that `Outer` decodes are the input of `Inner`, and what
 /// `Inner` encodes goes out in frames of `Outer`.
@@ -170,8 +171,10 @@ impl<Outer: Encoder<In: From<Bytes>>, Inner: Encoder> Stacked<Outer, Inner> {
         encode: impl FnOnce(&mut Inner, &mut WriteBuf) -> io::Result<()>,
     ) -> io::Result<bool> {
         let mut frame = WriteBuf::new();
+        *frame.tail() = buffers::take();
         encode(&mut self.inner, &mut frame)?;
-        let mut rest = frame.into_bytes();
+        let mut rest = frame.take_whole();
+        buffers::give_back(mem::take(frame.tail()));
         let (has_output, most) = (
             !rest.is_empty(),
             self.max_encoded_frame.unwrap_or(usize::MAX),

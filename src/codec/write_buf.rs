@@ -112,14 +112,28 @@ impl WriteBuf {
 
     /// All the bytes in one piece, which takes a copy only if they are in several.
     pub(crate) fn into_bytes(mut self) -> Bytes {
-        let len = self.len();
-        match self.queue.as_mut().map(|queue| &mut queue.chunks) {
+        match self.queue {
             None => self.tail.freeze(),
-            Some(chunks) if chunks.front().is_some_and(|first| first.len() == len) => {
+            Some(_) => self.take_whole(),
+        }
+    }
+
+    /// Takes all the bytes out in one piece. The tail's storage stays, unless they fill much of it.
+    #[inline]
+    pub(super) fn take_whole(&mut self) -> Bytes {
+        let whole = match self.queue.take().map(|queue| queue.chunks) {
+            None if self.tail.len() >= KEPT_IN_PLACE => mem::take(&mut self.tail).freeze(),
+            None => Bytes::copy_from_slice(&self.tail),
+            Some(mut chunks) if chunks.len() == 1 && self.tail.is_empty() => {
                 mem::take(&mut chunks[0])
             }
-            Some(_) => self.copy_to_bytes(len),
-        }
+            Some(chunks) => {
+                let parts = chunks.iter().map(Bytes::as_ref).chain([&self.tail[..]]);
+                Vec::from_iter(parts).concat().into()
+            }
+        };
+        self.tail.clear();
+        whole
     }
 
     /// Keeps only the first `len` bytes.
