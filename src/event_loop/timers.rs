@@ -337,13 +337,14 @@ impl Timers {
     }
 
     fn take_from_heap(&mut self, position: usize) {
-        let removed = self.heap[position];
-        if let Some(last) = self.heap.pop().filter(|last| last.slot != removed.slot) {
-            if last.fires_before(&removed) {
-                self.sift_up(last, position);
-            } else {
-                self.sift_down(last, position);
-            }
+        // The removed node is not read: in a large heap it is seldom in the cache, and its parent often is.
+        let Some(last) = self.heap.pop().filter(|_| position < self.heap.len()) else {
+            return;
+        };
+        if position > 0 && last.fires_before(&self.heap[(position - 1) / CHILDREN]) {
+            self.sift_up(last, position);
+        } else {
+            self.sift_down(last, position);
         }
     }
 
@@ -363,9 +364,11 @@ impl Timers {
     fn sift_down(&mut self, node: Node, mut position: usize) {
         loop {
             let first = CHILDREN * position + 1;
-            let children = first..self.heap.len().min(first + CHILDREN);
-            let earliest = children.min_by_key(|&child| self.heap[child].rank);
-            let Some(child) = earliest.filter(|&child| self.heap[child].fires_before(&node)) else {
+            let children = self.heap.iter().enumerate().skip(first).take(CHILDREN);
+            let earliest = children
+                .map(|(child, it)| (it.rank, child))
+                .min_by_key(|it| it.0);
+            let Some((_, child)) = earliest.filter(|&(rank, _)| rank < node.rank) else {
                 break;
             };
             self.place(self.heap[child], position);
