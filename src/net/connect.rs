@@ -137,7 +137,7 @@ impl<'a> Race<'a> {
                 return Poll::Pending;
             }
             self.waiting.pop_front();
-            self.head_start = Some(time::sleep(ATTEMPT_DELAY));
+            self.head_start = self.waiting.front().map(|_| time::sleep(ATTEMPT_DELAY));
             match self.connector.start(addr) {
                 Ok((channel, true)) => return Poll::Ready(Some(channel)),
                 Ok((channel, false)) => self.running.push((addr, channel)),
@@ -154,6 +154,9 @@ impl<'a> Race<'a> {
 
 /// Keeps the order within each family, and starts with the family that came first.
 fn alternate_families(addrs: Vec<SocketAddr>) -> VecDeque<SocketAddr> {
+    if addrs.len() <= 2 {
+        return addrs.into();
+    }
     let first_is_ipv6 = addrs.first().is_some_and(SocketAddr::is_ipv6);
     let (preferred, other): (Vec<_>, Vec<_>) = addrs
         .into_iter()

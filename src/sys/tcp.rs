@@ -93,9 +93,13 @@ pub(crate) fn set_stall_timeout(_socket: &Socket, _limit: Option<Duration>) -> i
 }
 
 pub(crate) fn stream_socket(domain: Domain) -> io::Result<Socket> {
-    let socket = Socket::new(domain, Type::STREAM, None)?;
-    socket.set_nonblocking(true)?;
-    Ok(socket)
+    cfg_select! {
+        target_os = "linux" => Socket::new(domain, Type::STREAM.nonblocking(), None),
+        _ => {
+            let socket = Socket::new(domain, Type::STREAM, None)?;
+            socket.set_nonblocking(true).map(|()| socket)
+        }
+    }
 }
 
 /// Begins to connect, and returns whether that is all there is to it. With TCP Fast Open it is:
