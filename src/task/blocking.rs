@@ -11,6 +11,7 @@ use super::spawn::NewTask;
 use crate::event_loop::{EventLoop, LoopId, TaskInfo, local};
 use crate::panic::{self, Contained};
 use crate::sys::blocking_pool::POOL;
+use crate::sys::thread::CpuMask;
 
 /// Runs a closure that blocks or computes for long on a thread outside the loops.
 ///
@@ -94,7 +95,11 @@ struct RunningJob(EventLoop);
 impl RunningJob {
     fn begin(origin: EventLoop) -> Self {
         // The pool is shared, and its threads inherit the mask of whoever started them.
-        origin.shared.config.cpu_mask.apply_to_this_thread();
+        let mask = &origin.shared.config.cpu_mask;
+        // To ask costs a fraction of what it does to set.
+        if CpuMask::of_this_thread() != *mask {
+            mask.apply_to_this_thread();
+        }
         origin.shared.counters.blocking_running.increment();
         origin.shared.counters.blocking_queued.decrement();
         Self(origin)
