@@ -45,5 +45,7 @@ mod sources;
 mod splicing;
 mod throttling;
 mod udp;
+#[cfg(target_os = "linux")]
+mod udp_servers;
 mod unix;
 mod unix_datagrams;

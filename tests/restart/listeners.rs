@@ -103,6 +103,40 @@ fn a_udp_socket_is_passed_on() {
 }
 
 #[test]
+fn a_udp_server_answers_every_datagram_through_restarts_that_fail_or_change_its_loops() {
+    let mut service = Service::start("udp_server loops=3");
+    let clients = [(); 16].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+    let (address, is_over) = (service.addresses[0], AtomicBool::new(false));
+    let ask_all = || {
+        (clients.iter()).for_each(|client| _ = client.send_to(b"who\n", address).unwrap());
+        clients.each_ref().map(|client| {
+            let mut answer = [0; 32];
+            client.set_read_timeout(Some(PATIENCE)).unwrap();
+            let len = client.recv(&mut answer).unwrap();
+            String::from_utf8_lossy(&answer[..len]).into_owned()
+        })
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..5000)
+                .take_while(|_| !is_over.load(Ordering::Relaxed))
+                .for_each(|_| drop(ask_all()))
+        });
+        assert!(!service.restart("udp_server loops=4 fail"));
+        for plan in ["udp_server loops=1", "udp_server loops=4"] {
+            let old = service.pid;
+            assert!(service.restart(plan));
+            assert!(service.report_of(old).ends_with("true"));
+        }
+        is_over.store(true, Ordering::Relaxed);
+    });
+    assert_eq!(
+        ask_all(),
+        [(); 16].map(|()| format!("{} who\n", service.pid))
+    );
+}
+
+#[test]
 fn bind_finds_an_activated_socket_and_passes_it_on() {
     Service::folder();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -69,6 +69,20 @@ pub(crate) fn main() -> ! {
                 pipeline.run(async move |_, ctx| ctx.write(pid.to_string()).await),
             );
         }
+        if planned("udp_server").is_some() {
+            let server = groups
+                .server()
+                .child_handler(async move |socket: UdpChannel| {
+                    let lines = Pipeline::datagrams(socket, LinesCodec::new(80));
+                    lines
+                        .run(async |line, ctx| ctx.write(format!("{pid} {line}")).await)
+                        .await
+                });
+            addresses.insert(
+                0,
+                server.bind("127.0.0.1:0").await?.local_addr().to_string(),
+            );
+        }
         if planned("child").is_some() {
             let script = "readlink /proc/$$/fd/* >descriptors; env >variables";
             process::Command::new("sh").args(["-c", script]).status()?;

@@ -84,6 +84,11 @@ impl Example {
     pub fn restart(&mut self) -> Restarted {
         self.signal(Signal::USR2);
         assert_eq!(self.line(), format!("listening on {}", self.addr));
+        self.successor()
+    }
+
+    /// The process that has replaced it, once it has exited with 0.
+    pub fn successor(&mut self) -> Restarted {
         super::eventually("the old process exits", || {
             self.child
                 .try_wait()

@@ -193,7 +193,7 @@ impl<'a> Race<'a> {
     }
 
     fn server_cpus(&self) -> Vec<usize> {
-        if self.is_sliced() {
+        if self.is_sliced() && self.row.order.loops == 1 {
             vec![self.machine.load_cpu()]
         } else {
             self.machine.server_cpus(self.row.order.loops)

@@ -3,7 +3,7 @@
 use contestant::{Job, Order};
 
 use crate::count::Counter;
-use crate::load::{LINE, Protocol, Script};
+use crate::load::{LINE, Protocol, QuicWork, Script};
 use crate::roster::*;
 use crate::traffic::{Pattern, Traffic};
 
@@ -68,10 +68,18 @@ const CPU: Metric = less("CPU µs");
 const CORE: [Contestant; 5] = [LOOPGROUP, LOOPGROUP_URING, TOKIO, FLOOR, URING_FLOOR];
 
 pub fn all() -> Vec<Row> {
-    [network(), web(), echo(), tasks(), timers(), scale()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        network(),
+        web(),
+        datagrams(),
+        echo(),
+        tasks(),
+        timers(),
+        scale(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn network() -> Vec<Row> {
@@ -344,6 +352,70 @@ fn web() -> Vec<Row> {
             const { &[less("ms"), less("ms for all the handshakes")] },
         )
         .slow(),
+    ]
+}
+
+fn datagrams() -> Vec<Row> {
+    use QuicWork::{Download, Handshakes, Streams};
+
+    let row = |name, title, job, pattern| {
+        let metrics = const { &[CPU, less("resident MiB")] };
+        let row = Row::new(name, title, job, Method::Sliced(pattern), metrics);
+        Row {
+            is_web: true,
+            ..row
+        }
+        .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO])
+    };
+    let udp = |name, title, clients, window| {
+        row(
+            name,
+            title,
+            Job::Datagrams,
+            Pattern::Datagrams(clients, window),
+        )
+    };
+    let quic = |name, title, work| {
+        row(name, title, Job::Quic, Pattern::Quic(work))
+            .between(&[LOOPGROUP, TOKIO])
+            .slow()
+    };
+    let on_two = |name, title, work| {
+        let mut row = quic(name, title, work)
+            .between(&[LOOPGROUP, TOKIO_MT])
+            .against(TOKIO_MT);
+        row.order.loops = 2;
+        row.note("The server has two cores, and the load runs on one of them.")
+    };
+    vec![
+        udp(
+            "udp-1",
+            "UDP echo, 64 B, 64 clients with one in flight",
+            64,
+            1,
+        ),
+        udp(
+            "udp-16",
+            "UDP echo, 64 B, 8 clients with 16 in flight",
+            8,
+            16,
+        ),
+        udp(
+            "udp-alone",
+            "UDP echo, 64 B, one client with one in flight",
+            1,
+            1,
+        ),
+        quic("quic-down", "A QUIC download of 1 MiB", Download),
+        quic(
+            "quic-streams",
+            "QUIC streams of 64 B, 256 at a time",
+            Streams,
+        ),
+        quic("quic-hello", "A QUIC handshake and one stream", Handshakes),
+        on_two("quic-down-2", "A QUIC download, on two loops", Download),
+        on_two("quic-streams-2", "QUIC streams, on two loops", Streams),
+        on_two("quic-hello-2", "A QUIC handshake, on two loops", Handshakes),
     ]
 }
 

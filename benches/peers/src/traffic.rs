@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use contestant::percentile;
 
-use crate::load::{self, Fleet, LINE, Protocol, Schedule, Script};
+use crate::load::{self, Fleet, LINE, Protocol, QuicClients, QuicWork, Schedule, Script};
 use crate::process::{self, Process};
 
 const MIB: f64 = 1024.0 * 1024.0;
@@ -33,6 +33,9 @@ pub enum Pattern {
     H2load {
         tls: bool,
     },
+    /// This many UDP clients, and the datagrams that each has in flight.
+    Datagrams(usize, usize),
+    Quic(QuicWork),
 }
 
 impl Pattern {
@@ -43,6 +46,7 @@ impl Pattern {
             }
             Self::H2load { tls } => tls,
             Self::PingPong { .. } | Self::Broadcast | Self::Room(_) => false,
+            Self::Datagrams(..) | Self::Quic(_) => false,
         }
     }
 
@@ -61,7 +65,12 @@ impl Pattern {
                 )
             }
             Self::Rare(protocol) => Fleet::speaking(protocol, address, 1000),
-            Self::H2load { .. } => Fleet::open(address, 0),
+            Self::H2load { .. } | Self::Datagrams(..) => Fleet::open(address, 0),
+            Self::Quic(work) => {
+                let mut fleet = Fleet::open(address, 0)?;
+                fleet.quic = Some(QuicClients::open(address, work)?);
+                Ok(fleet)
+            }
         }
     }
 
@@ -73,6 +82,12 @@ impl Pattern {
             Self::Reconnect(..) => load::reconnect(fleet, end),
             Self::Broadcast | Self::Room(_) => load::broadcast(fleet, end),
             Self::Repeat(..) => load::ping_pong(fleet, LINE, |_| Instant::now() < end),
+            Self::Datagrams(clients, window) => load::datagrams(fleet.server, clients, window, end),
+            Self::Quic(work) => fleet
+                .quic
+                .as_ref()
+                .expect("`connect` makes them")
+                .drive(work, end),
             Self::Rare(_) => {
                 thread::sleep(Duration::from_millis(150));
                 load::one_by_one(fleet)

@@ -4,6 +4,8 @@
 //! `loopgroup-soak [SECONDS [CONNECTIONS]]`, by default 600 and 15000; or `scripts/slow-checks soak`.
 //! If `SOAK_WITH_TOKIO` is set, the server's groups are built `with_tokio`.
 //!
+//! `loopgroup-soak --quic [SECONDS [CONNECTIONS]]` does the like for QUIC, by default with 3000.
+//!
 //! It needs Linux and uses loopback only. The server is a child process, so that each side has a
 //! descriptor limit of its own. A warm-up opens and ends all the connections once; with that, and
 //! with opening and ending them again, a run takes about 30 s more than it is asked to.
@@ -13,6 +15,7 @@ mod fleet;
 mod heap;
 mod https;
 mod protocol;
+mod quic;
 mod remote;
 mod server;
 mod verdict;
@@ -34,7 +37,8 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     let outcome = match arguments.as_slice() {
         [flag] if flag == "--serve" => server::run(),
-        arguments => run(arguments),
+        [flag, arguments @ ..] if flag == "--quic" => run(arguments, 3000, quic::soak),
+        arguments => run(arguments, 15_000, soak),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -45,7 +49,11 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(arguments: &[String]) -> io::Result<()> {
+fn run(
+    arguments: &[String],
+    usual_connections: u32,
+    soak: impl AsyncFnOnce(Duration, u32) -> io::Result<()>,
+) -> io::Result<()> {
     let number = |index: usize, default: u32| match arguments.get(index) {
         None => Ok(default),
         Some(text) => text
@@ -64,7 +72,7 @@ fn run(arguments: &[String]) -> io::Result<()> {
     )?;
     let (length, connections) = (
         Duration::from_secs(number(0, 600)?.into()),
-        number(1, 15_000)?,
+        number(1, usual_connections)?,
     );
     // A server leaves a fifth of the descriptors free.
     allow_descriptors((u64::from(connections) + 1000) * 5 / 4)?;

@@ -169,39 +169,60 @@ fn grpc_answers_unary_and_streaming_calls() {
 }
 
 #[test]
-fn quic_echoes_and_lets_a_stream_finish_before_it_takes_leave() {
+fn quic_finishes_its_streams_through_a_restart_and_a_shutdown() {
     let identity = Identity::new();
     let mut example = Example::serve("quic", &[&identity.cert, &identity.key]);
-    run(async {
+    let (addr, sent) = (example.addr, payload(300_000));
+    let begin_stream = async || {
         let connection = identity
             .quic_endpoint()
-            .connect(example.addr, "localhost")
+            .connect(addr, "localhost")
             .unwrap()
             .await
             .unwrap();
-        let sent = payload(100_000);
-        assert!(quic_exchange(&connection, &sent).await == sent);
-        assert_no_other_reactor(example.pid());
-
         let (mut send, mut receive) = connection.open_bi().await.unwrap();
         send.write_all(b"?").await.unwrap();
         receive.read_exact(&mut [0]).await.unwrap();
-        example.signal(Signal::TERM);
-        assert_eq!(example.line(), "draining");
-        let late = identity.quic_endpoint().connect(example.addr, "localhost");
-        assert!(matches!(
-            late.unwrap().await,
-            Err(ConnectionError::ConnectionClosed(_))
-        ));
+        (connection, send, receive)
+    };
+    let finish_stream = async |(connection, mut send, mut receive): (
+        quinn::Connection,
+        quinn::SendStream,
+        quinn::RecvStream,
+    )| {
         send.write_all(&sent).await.unwrap();
         send.finish().unwrap();
         assert!(receive.read_to_end(usize::MAX).await.unwrap() == sent);
         let closed = connection.closed().await;
         assert!(
-            matches!(closed, ConnectionError::ApplicationClosed(close) if close.reason == "shutting down")
+            matches!(&closed, ConnectionError::ApplicationClosed(it) if it.error_code == 0u8.into()),
+            "{closed}"
         );
+    };
+    run(async {
+        let first = begin_stream().await;
+        let idle = identity
+            .quic_endpoint()
+            .connect(addr, "localhost")
+            .unwrap()
+            .await
+            .unwrap();
+        quic_exchange(&idle, b"once").await;
+        assert_no_other_reactor(example.pid());
+        example.signal(Signal::USR2);
+        assert_eq!(example.line(), format!("listening on {addr}"));
+        // The old process closes an idle connection once it has been replaced.
+        idle.closed().await;
+        let second = begin_stream().await;
+        finish_stream(first).await;
+        let successor = example.successor();
+        rustix::process::kill_process(
+            rustix::process::Pid::from_raw(successor.0).unwrap(),
+            Signal::TERM,
+        )
+        .unwrap();
+        finish_stream(second).await;
     });
-    assert!(example.wait().0.success());
 }
 
 #[test]

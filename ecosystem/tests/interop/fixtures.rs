@@ -17,7 +17,7 @@ use hyper::{Request, Response};
 use loopgroup::interop::hyper1::{Executor, Io};
 use loopgroup::interop::quinn011;
 use loopgroup::interop::rustls023::{Acceptor, Connector, rustls};
-use loopgroup::net::{TcpChannel, TcpListener};
+use loopgroup::net::{TcpChannel, TcpListener, UdpChannel};
 use loopgroup::task::spawn_local;
 use loopgroup::{EventLoopGroup, Server, ServerBootstrap};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
@@ -183,20 +183,31 @@ impl Identity {
             .handshake_timeout(NEVER)
     }
 
-    /// An endpoint on the current loop that both accepts and makes connections.
     pub(crate) fn quic_endpoint(&self) -> Endpoint {
-        let server =
-            QuicServerConfig::try_from(self.acceptor().alpn(["echo"]).config().clone()).unwrap();
-        let client =
-            QuicClientConfig::try_from(self.connector().alpn(["echo"]).config().clone()).unwrap();
-        let server = quinn::ServerConfig::with_crypto(Arc::new(server));
-        let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
-        let runtime = quinn011::runtime().unwrap();
-        let mut endpoint =
-            Endpoint::new(EndpointConfig::default(), Some(server), socket, runtime).unwrap();
-        endpoint.set_default_client_config(quinn::ClientConfig::new(Arc::new(client)));
-        endpoint
+        let socket = UdpChannel::from_std(std::net::UdpSocket::bind("127.0.0.1:0").unwrap());
+        quic_endpoint(socket.unwrap(), &(self.acceptor(), self.connector()))
     }
+}
+
+pub(crate) fn quic_config(tls: &Acceptor) -> quinn::ServerConfig {
+    let crypto = QuicServerConfig::try_from(tls.clone().alpn(["echo"]).config().clone());
+    quinn::ServerConfig::with_crypto(Arc::new(crypto.unwrap()))
+}
+
+/// An endpoint that both accepts and makes connections.
+pub(crate) fn quic_endpoint(socket: UdpChannel, tls: &(Acceptor, Connector)) -> Endpoint {
+    let client = QuicClientConfig::try_from(tls.1.clone().alpn(["echo"]).config().clone());
+    let server = Some(quic_config(&tls.0));
+    let mut endpoint = quinn011::endpoint(socket, EndpointConfig::default(), server).unwrap();
+    endpoint.set_default_client_config(quinn::ClientConfig::new(Arc::new(client.unwrap())));
+    endpoint
+}
+
+pub(crate) async fn echo_stream(
+    send: &mut quinn::SendStream,
+    receive: &mut quinn::RecvStream,
+) -> io::Result<()> {
+    tokio::io::copy(receive, send).await.map(drop)
 }
 
 impl Drop for Identity {

@@ -23,6 +23,7 @@ mod pem;
 mod pipelines;
 mod prometheus;
 mod quic;
+mod quic_servers;
 mod reactors;
 #[cfg(all(unix, not(mio_unsupported_force_poll_poll)))]
 mod real_servers;

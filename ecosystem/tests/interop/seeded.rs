@@ -1,4 +1,4 @@
-//! HTTP and TLS in simulations.
+//! HTTP, TLS and QUIC in simulations.
 
 use std::error::Error;
 use std::io;
@@ -11,13 +11,13 @@ use futures::future::join_all;
 use http_body_util::BodyExt;
 use hyper::Request;
 use loopgroup::interop::hyper1::{self, Http};
-use loopgroup::interop::quinn011;
+use loopgroup::interop::quinn011::{self, QuicChannel, QuicSettings};
 use loopgroup::interop::rustls023::{Acceptor, Connector, rustls};
-use loopgroup::net::TcpChannel;
+use loopgroup::net::{TcpChannel, UdpChannel, resolve};
 use loopgroup::sim::{self, Fault, Link, Simulation};
 use loopgroup::{block_on, time};
 
-use crate::fixtures::provider;
+use crate::fixtures::{echo_stream, payload, provider, quic_config, quic_endpoint};
 use crate::support::{PATIENCE, ms, seeds};
 
 /// New configurations, since they remember sessions. Ed25519's signatures all have one length.
@@ -133,8 +133,100 @@ fn http_and_tls_repeat_from_a_seed() {
     }
 }
 
+/// Clients use a QUIC server that is told to stop, over a network that loses, doubles and reorders packets.
+/// With odd seeds its handler does not use `serve_streams`, but writes one reply and returns.
+fn quic_drain_under_loss(sim: &mut Simulation) -> Result<(), Box<dyn Error>> {
+    let (tls, is_raw, mut random) = (tls("echo"), sim.seed() & 1 == 1, sim.random());
+    let [handled, answered] = <[Arc<AtomicUsize>; 2]>::default();
+    let (counter, total, config) = (handled.clone(), answered.clone(), quic_config(&tls.0));
+    sim.set_blocking_limit(PATIENCE);
+    let link = Link::new().delay(ms(1)..=ms(2 << random.below(4)));
+    sim.set_default_link(
+        link.loss_rate(0.04 * random.below(4) as f64)
+            .duplicate_rate(0.02),
+    );
+
+    sim.add_host("server", move || {
+        let (counter, settings) = (
+            counter.clone(),
+            QuicSettings::new(Default::default(), config.clone()),
+        );
+        let echo = async move |send: &mut quinn::SendStream, receive: &mut quinn::RecvStream| {
+            counter.fetch_add(1, Relaxed);
+            echo_stream(send, receive).await
+        };
+        let serve = async move |connection: QuicChannel| {
+            if !is_raw {
+                return connection.serve_streams(echo).await;
+            }
+            let (mut send, mut receive) = connection.accept_bi().await?;
+            echo(&mut send, &mut receive).await
+        };
+        loopgroup::run(async |groups| {
+            groups
+                .server()
+                .child_handler(serve)
+                .bind("0.0.0.0:443", settings)
+                .await
+        })
+    });
+    sim.add_host("client", move || {
+        let user = async |_| {
+            time::sleep(sim::random().duration(ms(1)..=ms(100))).await;
+            let endpoint = quic_endpoint(UdpChannel::bind("0.0.0.0:0").await?, &tls);
+            let connection = endpoint
+                .connect(resolve("server:443").await?[0], "server")
+                .unwrap()
+                .await?;
+            loop {
+                let (sent, (mut send, mut receive)) = (
+                    payload(1 + sim::random().below(20_000)),
+                    connection.open_bi().await?,
+                );
+                send.write_all(&sent).await?;
+                time::sleep(sim::random().duration(ms(0)..=ms(50))).await;
+                send.finish()?;
+                assert!(
+                    receive
+                        .read_to_end(usize::MAX)
+                        .await
+                        .map_err(io::Error::other)?
+                        == sent
+                );
+                total.fetch_add(1, Relaxed);
+            }
+        };
+        let _: Vec<io::Result<()>> = block_on(join_all((0..3).map(user)));
+    });
+
+    sim.run_for(random.duration(ms(50)..=ms(300)))?;
+    sim.terminate("server");
+    sim.run_with_faults(
+        ms(1000),
+        &["server", "client"],
+        &[Fault::Partition, Fault::OneWayPartition],
+    )?;
+    sim.run()?;
+    assert_eq!(answered.load(Relaxed), handled.load(Relaxed));
+    QUIC_ECHOES.fetch_add(answered.load(Relaxed), Relaxed);
+    Ok(())
+}
+
+static QUIC_ECHOES: AtomicUsize = AtomicUsize::new(0);
+
 #[test]
-fn quinn_is_refused() {
+fn a_quic_drain_delivers_every_stream_that_was_begun() {
+    sim::explore(seeds(), quic_drain_under_loss).unwrap();
+    assert!(QUIC_ECHOES.load(Relaxed) > seeds().count());
+}
+
+#[test]
+fn quic_repeats_from_a_seed() {
+    sim::check_determinism(0..8, quic_drain_under_loss).unwrap();
+}
+
+#[test]
+fn a_real_socket_for_quinn_is_refused() {
     let mut sim = Simulation::new(1);
     sim.add_host("host", || {
         block_on(async {

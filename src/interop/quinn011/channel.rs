@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::io;
 use std::ops::Deref;
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use quinn::{Connection, ConnectionError, RecvStream, SendStream, VarInt};
@@ -18,6 +18,8 @@ use crate::time;
 
 /// The error code of a stream or a connection that has been given up.
 const GIVEN_UP: VarInt = VarInt::from_u32(1);
+/// That of a stream which has come too late in a drain, and which no handler has seen.
+const REFUSED: VarInt = VarInt::from_u32(2);
 /// How long a closing connection waits for a peer that takes nothing.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -58,8 +60,8 @@ impl QuicChannel {
     /// with code 1, so that the client does not take a part for the whole. The error is logged.
     ///
     /// This returns once the connection has closed and the handlers have ended. At a
-    /// [shutdown](crate::shutting_down) the client gets no credit for more streams, and this returns when it has
-    /// the last byte of those that it has opened.
+    /// [shutdown](crate::shutting_down) it returns when the client has the last byte of the streams that were open
+    /// or on their way. Later ones are reset with code 2, and can be repeated elsewhere since no handler has seen them.
     ///
     /// # Errors
     ///
@@ -74,34 +76,37 @@ impl QuicChannel {
     {
         let (mut streams, mut shutdown) = (JoinSet::new(), shutting_down());
         let (mut accept, mut last_call) = (pin!(self.accept_bi()), None);
-        let (mut is_draining, mut has_served) = (false, false);
+        let (mut is_closed_to_new, mut has_served) = (false, false);
         let lost = poll_fn(|cx| {
             while let Poll::Ready(accepted) = accept.as_mut().poll(cx) {
                 accept.set(self.accept_bi());
                 match accepted {
+                    Ok((mut send, mut receive)) if is_closed_to_new => {
+                        _ = (send.reset(REFUSED), receive.stop(REFUSED))
+                    }
                     Ok(stream) => {
-                        streams.spawn_local(self.clone().serve_stream(stream, handler.clone()))
+                        _ = streams.spawn_local(self.clone().serve_stream(stream, handler.clone()))
                     }
                     Err(error) => return Poll::Ready(Some(error)),
-                };
-                (has_served, last_call) = (true, None);
+                }
+                has_served = true;
             }
             while let Poll::Ready(Some(_)) = streams.poll_join_next(cx) {}
-            if !is_draining && Pin::new(&mut shutdown).poll(cx).is_ready() {
+            ready!(Pin::new(&mut shutdown).poll(cx));
+            let last_call = last_call.get_or_insert_with(|| {
                 self.set_max_concurrent_bi_streams(0u8.into());
-                is_draining = true;
+                // A stream may be on its way, most of all if the client has only just connected.
+                time::sleep(match has_served {
+                    true => last_moment().min(2 * self.rtt()),
+                    false => last_moment().saturating_sub(self.info.age()),
+                })
+            });
+            ready!(Pin::new(last_call).poll(cx));
+            is_closed_to_new = true;
+            match streams.is_empty() {
+                true => Poll::Ready(None),
+                false => Poll::Pending,
             }
-            if !is_draining || !streams.is_empty() {
-                return Poll::Pending;
-            }
-            // A stream may be on its way, most of all if the client has only just connected.
-            let wait = || match has_served {
-                true => last_moment().min(2 * self.rtt() + Duration::from_millis(10)),
-                false => last_moment().saturating_sub(self.info.age()),
-            };
-            Pin::new(last_call.get_or_insert_with(|| time::sleep(wait())))
-                .poll(cx)
-                .map(|()| None)
         })
         .await;
         while streams.join_next().await.is_some() {}

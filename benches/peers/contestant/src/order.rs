@@ -19,6 +19,10 @@ pub enum Job {
     WebSocket,
     /// Serve: send each WebSocket message to every connection, the sender's included. An empty one joins, and is echoed.
     Room,
+    /// Serve: send back each UDP datagram.
+    Datagrams,
+    /// Serve: echo each QUIC stream, or answer an empty one with [`LARGE_BODY`](crate::server::LARGE_BODY) bytes.
+    Quic,
     /// Run [`spawn_and_join`](crate::workload::spawn_and_join).
     Spawn,
     /// Run [`wake_and_poll`](crate::workload::wake_and_poll).
@@ -33,7 +37,7 @@ pub enum Job {
     Lateness,
 }
 
-const JOBS: [(Job, &str); 13] = [
+const JOBS: [(Job, &str); 15] = [
     (Job::Echo, "echo"),
     (Job::Compute, "compute"),
     (Job::Lines, "lines"),
@@ -41,6 +45,8 @@ const JOBS: [(Job, &str); 13] = [
     (Job::Http, "http"),
     (Job::WebSocket, "websocket"),
     (Job::Room, "room"),
+    (Job::Datagrams, "datagrams"),
+    (Job::Quic, "quic"),
     (Job::Spawn, "spawn"),
     (Job::Wake, "wake"),
     (Job::RemoteSpawn, "remote-spawn"),

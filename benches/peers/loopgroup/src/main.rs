@@ -75,7 +75,7 @@ async fn work(order: &Order, group: &EventLoopGroup) -> io::Result<()> {
         Job::Timers => workload::arm_and_cancel(order, time::sleep).await,
         Job::OldTimers => workload::replace_oldest(order, time::sleep).await,
         Job::Lateness => workload::lateness(order, time::sleep).await,
-        Job::WebSocket | Job::Room => order.unsupported(),
+        Job::WebSocket | Job::Room | Job::Datagrams | Job::Quic => order.unsupported(),
         Job::RemoteSpawn => unreachable!("this job runs outside the runtime"),
     }
 }

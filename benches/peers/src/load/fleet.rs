@@ -14,6 +14,8 @@ use super::protocol::{Protocol, Script};
 pub struct Fleet {
     pub(super) connections: Vec<Connection>,
     pub server: SocketAddr,
+    /// A QUIC row has these instead.
+    pub quic: Option<super::QuicClients>,
     protocol: Protocol,
     opened: usize,
     poll: Poll,
@@ -33,6 +35,7 @@ impl Fleet {
         let mut fleet = Self {
             connections: Vec::new(),
             server,
+            quic: None,
             protocol,
             opened: 0,
             poll: Poll::new()?,

@@ -1,6 +1,7 @@
 //! The load generator: patterns of traffic, each of which ends with nothing in flight.
 
 mod connection;
+mod datagrams;
 mod fleet;
 mod protocol;
 #[cfg(test)]
@@ -10,6 +11,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 pub use connection::{LINE, dial};
+pub use datagrams::{QuicClients, QuicWork, datagrams};
 pub use fleet::Fleet;
 pub use protocol::{Protocol, Script, client_config, tls_client};
 

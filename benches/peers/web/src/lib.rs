@@ -43,3 +43,26 @@ pub fn tls() -> io::Result<Arc<ServerConfig>> {
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
     Ok(config.into())
 }
+
+/// quinn's defaults.
+pub fn quic() -> io::Result<quinn::ServerConfig> {
+    let mut tls = Arc::unwrap_or_clone(tls()?);
+    tls.alpn_protocols.clear();
+    let crypto =
+        quinn::crypto::rustls::QuicServerConfig::try_from(tls).map_err(io::Error::other)?;
+    Ok(quinn::ServerConfig::with_crypto(Arc::new(crypto)))
+}
+
+pub async fn answer(
+    send: &mut quinn::SendStream,
+    receive: &mut quinn::RecvStream,
+) -> io::Result<()> {
+    static LARGE: [u8; LARGE_BODY] = [0; LARGE_BODY];
+    let request = receive.read_to_end(1024).await.map_err(io::Error::other)?;
+    let reply = if request.is_empty() {
+        Bytes::from_static(&LARGE)
+    } else {
+        request.into()
+    };
+    Ok(send.write_chunk(reply).await?)
+}

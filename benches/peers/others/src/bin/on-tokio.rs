@@ -51,7 +51,7 @@ async fn work(order: Order) -> io::Result<()> {
         Job::Timers => workload::arm_and_cancel(&order, tokio::time::sleep).await,
         Job::OldTimers => workload::replace_oldest(&order, tokio::time::sleep).await,
         Job::Lateness => workload::lateness(&order, tokio::time::sleep).await,
-        Job::WebSocket | Job::Room => order.unsupported(),
+        Job::WebSocket | Job::Room | Job::Datagrams | Job::Quic => order.unsupported(),
         Job::RemoteSpawn => unreachable!("this job runs outside the runtime"),
     }
 }

@@ -4,13 +4,14 @@ use std::io;
 
 use axum::{Router, extract::Request, routing::any};
 use contestant::{Job, server};
-use loopgroup::codec::LinesCodec;
+use loopgroup::codec::{BytesCodec, LinesCodec};
 use loopgroup::interop::hyper1;
+use loopgroup::interop::quinn011::{QuicChannel, QuicSettings};
 use loopgroup::interop::rustls023::Acceptor;
-use loopgroup::net::TcpChannel;
+use loopgroup::net::{TcpChannel, UdpChannel};
 use loopgroup::pipeline::{ChannelSet, Context, Pipeline};
 use loopgroup::websocket::{Message, WebSocket};
-use loopgroup::{EventLoopGroup, ServerBootstrap};
+use loopgroup::{EventLoopGroup, Server, ServerBootstrap};
 
 fn main() {
     contestant::run(|order| {
@@ -59,6 +60,25 @@ fn main() {
                         .await
                 })
             }
+            (Job::Datagrams, _) => {
+                let echo = async |socket: UdpChannel| {
+                    let pipeline = Pipeline::datagrams(socket, BytesCodec::new());
+                    pipeline
+                        .run(async |datagram, ctx| ctx.write(datagram).await)
+                        .await
+                };
+                run(bootstrap(order.loops)?
+                    .child_handler(echo)
+                    .bind(server::ADDRESS))
+            }
+            (Job::Quic, _) => {
+                let settings = QuicSettings::new(Default::default(), web::quic()?);
+                let serve =
+                    async |connection: QuicChannel| connection.serve_streams(web::answer).await;
+                run(bootstrap(order.loops)?
+                    .child_handler(serve)
+                    .bind(server::ADDRESS, settings))
+            }
             _ => order.unsupported(),
         }
     })
@@ -67,13 +87,20 @@ fn main() {
 fn serve(
     handler: impl AsyncFnOnce(TcpChannel) -> io::Result<()> + Clone + Send + 'static,
 ) -> io::Result<()> {
-    let group = EventLoopGroup::new(1)?;
-    let bootstrap = ServerBootstrap::new(&group, &group).backlog(server::BACKLOG.into());
     // The load needs more than four fifths of a small limit on descriptors.
-    let bootstrap = bootstrap.max_connections(usize::MAX).child_handler(handler);
+    let bootstrap = bootstrap(1)?
+        .backlog(server::BACKLOG.into())
+        .max_connections(usize::MAX);
+    run(bootstrap.child_handler(handler).bind(server::ADDRESS))
+}
+
+fn bootstrap(loops: usize) -> io::Result<ServerBootstrap> {
+    EventLoopGroup::new(loops).map(|group| ServerBootstrap::new(&group, &group))
+}
+
+fn run(bind: impl Future<Output = io::Result<Server>>) -> io::Result<()> {
     loopgroup::block_on(async {
-        let listening = bootstrap.bind(server::ADDRESS).await?;
-        server::announce(listening.local_addr());
+        server::announce(bind.await?.local_addr());
         std::future::pending().await
     })
 }

@@ -1,4 +1,4 @@
-//! tokio's current-thread runtime, with tokio-rustls. HTTP is served by hyper-util's builder, as under
+//! tokio's current-thread runtime, or in the variant `mt` the other, with tokio-rustls and quinn. HTTP is served by hyper-util's builder, as under
 //! `axum::serve`, with no timeouts. The variant `flush` sets hyper's `pipeline_flush`.
 //!
 //! WebSockets are tungstenite's, with a read buffer of 4 KiB and replies sent together, or in the variant
@@ -16,6 +16,7 @@ use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
+use tokio::runtime::Builder;
 use tokio::sync::broadcast;
 use tokio_rustls::TlsAcceptor;
 use tokio_tungstenite::WebSocketStream;
@@ -24,11 +25,55 @@ use tokio_util::codec::{Framed, LinesCodec};
 
 fn main() {
     contestant::run(|order| {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
-        runtime.block_on(runtime.spawn(work(order)))?
+        let runtime = match order.variant.as_str() {
+            "mt" => Builder::new_multi_thread()
+                .worker_threads(order.loops)
+                .enable_all()
+                .build()?,
+            _ => Builder::new_current_thread().enable_all().build()?,
+        };
+        runtime.block_on(match order.job {
+            Job::Datagrams => runtime.spawn(datagrams()),
+            Job::Quic => runtime.spawn(quic()),
+            _ => runtime.spawn(work(order)),
+        })?
     })
+}
+
+/// With the receive buffer that loopgroup's servers ask for.
+fn bind_udp() -> io::Result<std::net::UdpSocket> {
+    let socket = std::net::UdpSocket::bind(server::ADDRESS)?;
+    socket2::SockRef::from(&socket).set_recv_buffer_size(2 << 20)?;
+    socket.set_nonblocking(true)?;
+    server::announce(socket.local_addr()?);
+    Ok(socket)
+}
+
+async fn datagrams() -> io::Result<()> {
+    let (socket, mut buf) = (
+        tokio::net::UdpSocket::from_std(bind_udp()?)?,
+        vec![0; 65_535],
+    );
+    loop {
+        let (len, sender) = socket.recv_from(&mut buf).await?;
+        socket.send_to(&buf[..len], sender).await?;
+    }
+}
+
+async fn quic() -> io::Result<()> {
+    let runtime = std::sync::Arc::new(quinn::TokioRuntime);
+    let endpoint =
+        quinn::Endpoint::new(Default::default(), Some(web::quic()?), bind_udp()?, runtime)?;
+    while let Some(incoming) = endpoint.accept().await {
+        tokio::spawn(async move {
+            let connection = incoming.await?;
+            while let Ok((mut send, mut receive)) = connection.accept_bi().await {
+                tokio::spawn(async move { web::answer(&mut send, &mut receive).await });
+            }
+            io::Result::Ok(())
+        });
+    }
+    Ok(())
 }
 
 async fn work(order: Order) -> io::Result<()> {
