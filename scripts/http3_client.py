@@ -68,7 +68,7 @@ class Client(QuicConnectionProtocol):
 
 async def connect():
     host, port = sys.argv[1].rsplit(":", 1)
-    configuration = QuicConfiguration(alpn_protocols=H3_ALPN, server_name="localhost", cafile=sys.argv[2])
+    configuration = QuicConfiguration(alpn_protocols=H3_ALPN, server_name=host, cafile=sys.argv[2])
     client = Client(QuicConnection(configuration=configuration))
     await client.move()
     client.connect((host, int(port)))

@@ -67,7 +67,7 @@
 //!
 //! # What stays outside
 //!
-//! `with_tokio`, `SourceChannel`, quinn, Unix sockets, multicast, broadcast, and sockets that you have made
+//! `with_tokio`, `SourceChannel`, Unix sockets, multicast, broadcast, and sockets that you have made
 //! yourself are refused with an error, and so is a group that another host or the test has built.
 //! These are the real ones, which all hosts share:
 //!

@@ -1,6 +1,7 @@
 //! An axum application on one QUIC connection, through the h3 crate.
 
 use std::io;
+use std::pin::pin;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -19,6 +20,7 @@ use loopgroup::time::timeout;
 use tower::ServiceExt;
 
 const LONGEST_HEAD: u64 = 64 * 1024;
+const GOAWAY_TIMEOUT: Duration = Duration::from_secs(3);
 const HEAD_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a body may stall, either way.
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,6 +37,8 @@ pub(crate) async fn http3(channel: QuicChannel, app: Router) -> io::Result<()> {
         while requests.try_join_next().is_some() {}
         requests.spawn_local(answer(request, app.clone(), channel.clone()));
     }
+    while requests.try_join_next().is_some() {}
+    let (was_idle, heard) = (requests.is_empty(), channel.stats().udp_rx.datagrams);
     // GOAWAY names the first request that will not be served, so the client knows which to send elsewhere.
     // It fails if the client has closed the connection.
     let _ = connection.shutdown(1).await;
@@ -44,7 +48,13 @@ pub(crate) async fn http3(channel: QuicChannel, app: Router) -> io::Result<()> {
         .value()
         .try_into()
         .map_err(io::Error::other)?;
-    channel.finish(no_error, b"").await
+    let mut finish = pin!(channel.finish(no_error, b""));
+    match timeout(GOAWAY_TIMEOUT, &mut finish).await {
+        Ok(finished) => finished,
+        // Idle clients often leave without a word, and must not hold up a drain.
+        Err(_) if was_idle && channel.stats().udp_rx.datagrams == heard => Ok(()),
+        Err(_) => finish.await,
+    }
 }
 
 async fn answer(

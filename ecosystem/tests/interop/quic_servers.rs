@@ -37,6 +37,18 @@ impl Rig {
         .handshake_timeout(NEVER)
     }
 
+    fn with_keep_alives(&self) -> QuicSettings {
+        let (mut config, mut transport) = (
+            quic_config(&self.identity.acceptor()),
+            quinn::TransportConfig::default(),
+        );
+        transport
+            .keep_alive_interval(Some(ms(5)))
+            .max_idle_timeout(None);
+        config.transport_config(transport.into());
+        QuicSettings::new(EndpointConfig::default(), config)
+    }
+
     fn bootstrap(&self) -> ServerBootstrap {
         ServerBootstrap::new(&self.group, &self.group)
     }
@@ -392,5 +404,50 @@ fn the_bootstraps_limits_filters_and_attributes_apply() {
             .unwrap();
         assert_refused(rig.connect(server.local_addr()).await);
         assert_eq!(server.metrics().filtered, 1);
+    });
+}
+
+#[test]
+fn an_idle_client_that_has_vanished_does_not_hold_up_a_drain() {
+    run(async {
+        let rig = Rig::new(1);
+        let server = rig
+            .bootstrap()
+            .child_handler(echo)
+            .bind("127.0.0.1:0", rig.with_keep_alives())
+            .await
+            .unwrap();
+        let (clients, addr, rig) = (
+            patient_group(),
+            server.local_addr(),
+            std::sync::Arc::new(rig),
+        );
+        let connected = clients.spawn({
+            let rig = rig.clone();
+            async move { rig.connect(addr).await.unwrap() }
+        });
+        let _connection = connected.await.unwrap();
+        until(|| server.metrics().datagrams.received > 10).await;
+        clients.shutdown_gracefully().await;
+        assert!(server.shutdown_gracefully().await.is_clean());
+        assert_eq!(server.metrics().closes(CloseReason::Shutdown), 1);
+    });
+}
+
+#[test]
+fn keep_alives_do_not_keep_a_finished_connection_open() {
+    run(async {
+        let rig = Rig::new(1);
+        let write = async |connection: QuicChannel| {
+            Ok(connection.open_uni().await?.write_all(b"all").await?)
+        };
+        let server = rig
+            .bootstrap()
+            .child_handler(write)
+            .bind("127.0.0.1:0", rig.with_keep_alives())
+            .await
+            .unwrap();
+        let connection = rig.connect(server.local_addr()).await.unwrap();
+        assert_closed_with(0, connection.closed().await);
     });
 }

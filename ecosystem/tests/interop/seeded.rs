@@ -162,13 +162,19 @@ fn quic_drain_under_loss(sim: &mut Simulation) -> Result<(), Box<dyn Error>> {
             let (mut send, mut receive) = connection.accept_bi().await?;
             echo(&mut send, &mut receive).await
         };
-        loopgroup::run(async |groups| {
-            groups
-                .server()
-                .child_handler(serve)
-                .bind("0.0.0.0:443", settings)
-                .await
-        })
+        // A partition during a handshake makes a connection slow for long afterwards.
+        let workers = loopgroup::EventLoopGroup::builder()
+            .size(2)
+            .shutdown_timeout(PATIENCE);
+        loopgroup::Runner::new()
+            .workers(workers.build()?)
+            .run(async |groups| {
+                groups
+                    .server()
+                    .child_handler(serve)
+                    .bind("0.0.0.0:443", settings)
+                    .await
+            })
     });
     sim.add_host("client", move || {
         let user = async |_| {
@@ -178,11 +184,9 @@ fn quic_drain_under_loss(sim: &mut Simulation) -> Result<(), Box<dyn Error>> {
                 .connect(resolve("server:443").await?[0], "server")
                 .unwrap()
                 .await?;
-            loop {
-                let (sent, (mut send, mut receive)) = (
-                    payload(1 + sim::random().below(20_000)),
-                    connection.open_bi().await?,
-                );
+            let exchange = async || {
+                let sent = payload(1 + sim::random().below(20_000));
+                let (mut send, mut receive) = connection.open_bi().await?;
                 send.write_all(&sent).await?;
                 time::sleep(sim::random().duration(ms(0)..=ms(50))).await;
                 send.finish()?;
@@ -193,8 +197,11 @@ fn quic_drain_under_loss(sim: &mut Simulation) -> Result<(), Box<dyn Error>> {
                         .map_err(io::Error::other)?
                         == sent
                 );
-                total.fetch_add(1, Relaxed);
-            }
+                io::Result::Ok(total.fetch_add(1, Relaxed))
+            };
+            while exchange().await.is_ok() {}
+            connection.closed().await;
+            Ok(())
         };
         let _: Vec<io::Result<()>> = block_on(join_all((0..3).map(user)));
     });

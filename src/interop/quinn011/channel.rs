@@ -7,7 +7,7 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use quinn::{Connection, ConnectionError, RecvStream, SendStream, VarInt};
+use quinn::{Connection, ConnectionError, ConnectionStats, RecvStream, SendStream, VarInt};
 
 use crate::bootstrap::{HandlerClone, log_failure};
 use crate::io_error::timed_out;
@@ -181,26 +181,28 @@ impl QuicChannel {
     /// Resolves when the connection has closed, or has stopped repeating itself. The end of a stream takes no
     /// room in the window, so only this shows that it has arrived.
     async fn quiet(&self) {
-        let reading = || {
-            let stats = self.stats();
-            let sent = stats.frame_tx;
-            (
-                sent.stream + sent.reset_stream + sent.ping + sent.immediate_ack,
-                stats.frame_rx.acks,
-            )
+        let repetitions = |it: &ConnectionStats| {
+            it.frame_tx.stream + it.frame_tx.ping + it.frame_tx.immediate_ack
         };
-        let (mut before, mut is_answered) = (reading(), true);
         // Longer than the wait before a repetition: that is the round trip, four times its variance, and the peer's delay.
-        while time::timeout(9 * self.rtt() + Duration::from_millis(50), self.closed())
-            .await
-            .is_err()
-        {
-            let (now, (sent, acks)) = (reading(), before);
-            is_answered = now.1 != acks || is_answered && now.0 == sent;
-            if now.0 == sent && is_answered {
+        let period = || (9 * self.rtt() + Duration::from_millis(50)).min(Duration::from_secs(2));
+        let (first, mut is_answered, mut was_answered_only) = (self.stats(), true, false);
+        let mut before = first;
+        while time::timeout(period(), self.closed()).await.is_err() {
+            let now = self.stats();
+            let (is_quiet, has_acks) = (
+                repetitions(&now) == repetitions(&before),
+                now.frame_rx.acks != before.frame_rx.acks,
+            );
+            is_answered = has_acks || is_answered && is_quiet;
+            // Keep-alives may never let it be quiet. But their answers would show a loss, which is then repeated.
+            let is_answered_only = has_acks && now.frame_tx.stream == before.frame_tx.stream;
+            // A peer that has vanished answers no ping, but is owed nothing unless a stream has been sent to.
+            let is_owed_nothing = now.frame_tx.stream == first.frame_tx.stream;
+            if is_owed_nothing || is_quiet && is_answered || is_answered_only && was_answered_only {
                 return;
             }
-            before = now;
+            (before, was_answered_only) = (now, is_answered_only);
         }
     }
 
