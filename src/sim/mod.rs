@@ -28,7 +28,7 @@
 //!     })
 //! }
 //!
-//! sim::explore(0..20, |sim| {
+//! sim::explore_in_parallel(0..20, |sim| {
 //!     sim.add_host("server", server);
 //!     sim.add_host("client", client);
 //!     sim.partition(&["client"], &["server"]);
@@ -57,10 +57,16 @@
 //!   waited 127 seconds or data 15 minutes. A connection can be accepted as soon as its first packet
 //!   has come. Socket options are accepted, but only `IPV6_V6ONLY`, `SO_REUSEPORT` and a zero `SO_LINGER`
 //!   on a stream that is dropped have an effect. [`Link`] sets the buffers.
+//! - Ephemeral ports are 32768 to 60999, so a host can have 28,232 connections to each address and port. One
+//!   more fails with `AddrNotAvailable`, and a bind to port 0 that finds none free with `AddrInUse`. A port is
+//!   free as soon as its socket is closed: there is no `TIME_WAIT`.
+//! - A socket has no descriptor until the program asks for one: by `AsFd`, a closure such as `child_option`'s,
+//!   `nodelay`, `set_broadcast` or `reuse_port`, or by listening on both `0.0.0.0` and `[::]`. If the test's
+//!   process has none left then, the run fails.
 //! - All hosts have one clock, with no skew. Busy polling and pinning are ignored.
 //! - When a process ends, its threads stop where they are. Their destructors run when the
 //!   [`Simulation`] is dropped, and no shutdown hook ever does. Until then each of them keeps a real
-//!   thread, and each of their sockets a descriptor. They are dropped as by a panic: locks that are held
+//!   thread. They are dropped as by a panic: locks that are held
 //!   are poisoned, a destructor that panics aborts the process, and one that waits keeps its thread for good.
 //! - A host's logs go to the script's `tracing` subscriber, within a span `sim` that has the `seed`, the
 //!   `host` and the virtual `time`. A span of your own keeps the time at which it was made; [`elapsed`] is exact.

@@ -1,7 +1,8 @@
 //! What all sockets share: the clock, the hosts' addresses, the routes between them, and the packets
 //! that are on their way.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +21,7 @@ pub(crate) fn ip_of(host: HostId) -> IpAddr {
 }
 
 /// One end of a connection. Side 0 is the one that connected.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct EndId {
     /// Where the connection is kept. A later one may have the same slot, but not the same serial.
     pub(super) slot: usize,
@@ -38,6 +39,7 @@ pub(super) enum Protocol {
 pub(super) type PortId = ((HostId, Protocol, u16), u64);
 
 /// Something that is due at a certain time.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Arrival {
     /// What this end has sent may have reached its peer.
     Segments(EndId),
@@ -46,7 +48,7 @@ pub(super) enum Arrival {
     Refusal(PortId),
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Datagram {
     pub(super) sender: PortId,
     pub(super) hosts: (HostId, HostId),
@@ -80,7 +82,8 @@ pub(crate) struct Medium {
     pub(super) random: Random,
     /// Who the trace says is acting.
     pub(super) actor: Arc<str>,
-    arrivals: BTreeMap<(Duration, u64), Arrival>,
+    /// The earliest first, and among those of one time, the first that was scheduled.
+    arrivals: BinaryHeap<Reverse<(Duration, u64, Arrival)>>,
     last_id: u64,
 }
 
@@ -94,7 +97,7 @@ impl Medium {
             link: Link::new(),
             random,
             actor,
-            arrivals: BTreeMap::new(),
+            arrivals: BinaryHeap::new(),
             last_id: 0,
         }
     }
@@ -202,16 +205,16 @@ impl Medium {
 
     pub(super) fn schedule(&mut self, at: Duration, arrival: Arrival) {
         let order = self.new_id();
-        self.arrivals.insert((at, order), arrival);
+        self.arrivals.push(Reverse((at, order, arrival)));
     }
 
     pub(super) fn next_arrival(&self) -> Option<Duration> {
-        self.arrivals.keys().next().map(|(at, _)| *at)
+        self.arrivals.peek().map(|Reverse((at, ..))| *at)
     }
 
     pub(super) fn pop_due(&mut self) -> Option<Arrival> {
-        let first = self.arrivals.first_entry()?;
-        (first.key().0 <= self.now).then(|| first.remove())
+        self.next_arrival().filter(|at| *at <= self.now)?;
+        self.arrivals.pop().map(|Reverse((.., arrival))| arrival)
     }
 }
 

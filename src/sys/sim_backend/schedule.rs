@@ -44,7 +44,7 @@ pub(super) struct ScheduledThread {
     pub(super) gate: Arc<Gate>,
     /// The thread can run once this is notified, or once the time is `wakes_at`.
     pub(super) notifier: Arc<Notifier>,
-    pub(super) wakes_at: Option<Duration>,
+    pub(super) wakes_at: Duration,
 }
 
 #[derive(Default)]
@@ -96,6 +96,8 @@ pub(crate) struct Scheduler {
     pub(super) goal: Goal,
     /// The threads of processes that have not ended.
     pub(super) threads: BTreeMap<ThreadNumber, ScheduledThread>,
+    /// Only `choose` uses it. It is kept for its allocation.
+    runnable: Vec<ThreadNumber>,
 }
 
 impl Scheduler {
@@ -106,6 +108,7 @@ impl Scheduler {
             halt: None,
             goal: Goal::AllExits,
             threads: BTreeMap::new(),
+            runnable: Vec::new(),
         }
     }
 
@@ -117,25 +120,22 @@ impl Scheduler {
             if self.halt.is_some() || self.has_met_goal(medium.now) {
                 return None;
             }
-            let unpaused =
-                || (self.threads.iter()).filter(|(_, it)| !self.hosts[it.host].is_paused);
-            let now = medium.now;
-            let can_run = |it: &ScheduledThread| {
-                it.notifier.is_notified() || it.wakes_at.is_some_and(|at| at <= now)
-            };
-            let mut runnable = unpaused().filter(|(_, it)| can_run(it));
-            let count = runnable.clone().count();
-            let next = match count {
-                0 => (unpaused()
-                    .filter_map(|(_, it)| it.wakes_at)
-                    .chain(medium.next_arrival()))
-                .min(),
-                _ => Some(now),
-            };
-            medium.now = match (self.goal, next.filter(|next| *next < NEVER)) {
-                (Goal::Time(goal), next) => next.unwrap_or(NEVER).min(goal),
-                (_, Some(next)) if next <= self.time_limit => next,
-                (_, Some(_)) => {
+            self.runnable.clear();
+            let mut next = medium.next_arrival().unwrap_or(NEVER);
+            for (number, thread) in &self.threads {
+                if self.hosts[thread.host].is_paused {
+                    continue;
+                }
+                if thread.notifier.is_notified() || thread.wakes_at <= medium.now {
+                    self.runnable.push(*number);
+                    next = medium.now;
+                }
+                next = next.min(thread.wakes_at.max(medium.now));
+            }
+            medium.now = match self.goal {
+                Goal::Time(goal) => next.min(NEVER).min(goal),
+                _ if next < NEVER && next <= self.time_limit => next,
+                _ if next < NEVER => {
                     let limit = self.time_limit;
                     let cause = format!(
                         "it would still run after {limit:?}, which `set_time_limit` can raise"
@@ -143,14 +143,14 @@ impl Scheduler {
                     self.halt = Some(Halt(FailureKind::TimeLimit, cause));
                     return None;
                 }
-                (_, None) => {
+                _ => {
                     let cause = "deadlock: everything waits, and no timer or packet is left";
                     self.halt = Some(Halt(FailureKind::Deadlock, cause.into()));
                     return None;
                 }
             };
-            if count > 0 {
-                return (runnable.nth(medium.random.below(count))).map(|(number, _)| *number);
+            if !self.runnable.is_empty() {
+                return Some(self.runnable[medium.random.below(self.runnable.len())]);
             }
         }
     }

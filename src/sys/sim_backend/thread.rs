@@ -54,7 +54,7 @@ impl SimSlot {
             name: format!("{}/{name}", process.name).into(),
             gate: gate.clone(),
             notifier: Arc::default(),
-            wakes_at: Some(medium.now + medium.random.duration(Duration::ZERO..=SLOWEST_START)),
+            wakes_at: medium.now + medium.random.duration(Duration::ZERO..=SLOWEST_START),
         };
         state.scheduler.threads.insert(number, thread);
         Ok(Self {
@@ -192,7 +192,9 @@ impl SimThread {
             state.network.medium.now += STEP;
             if let Some(thread) = state.scheduler.threads.get_mut(number) {
                 thread.notifier = notifier.clone();
-                thread.wakes_at = until.map(|until| until.saturating_duration_since(world.epoch));
+                thread.wakes_at = until.map_or(Duration::MAX, |until| {
+                    until.saturating_duration_since(world.epoch)
+                });
             }
             if !world.hand_on(state, Some(*number)) {
                 self.slot.gate.pass();

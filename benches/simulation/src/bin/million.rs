@@ -17,8 +17,10 @@ use loopgroup::sim::Simulation;
 use loopgroup::{EventLoopGroup, ServerBootstrap, task, time};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+/// Every size up to a million has as many threads to schedule, so that their times compare.
+const FEWEST_HOSTS: usize = 40;
 /// A host has 28,232 ports for its connections to one server.
-const CLIENTS_PER_HOST: usize = 25_000;
+const MOST_PER_HOST: usize = 25_000;
 /// Every poll takes a microsecond of the one clock, so a step takes virtual seconds. The next
 /// heartbeat must not come within one.
 const HEARTBEAT: Duration = Duration::from_secs(600);
@@ -175,8 +177,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut sim = Simulation::new(seed as u64);
     sim.set_blocking_limit(Duration::from_secs(60));
     sim.add_host("server", move || server(connections));
-    for first in (0..connections).step_by(CLIENTS_PER_HOST) {
-        let count = CLIENTS_PER_HOST.min(connections - first);
+    let per_host = connections.div_ceil(FEWEST_HOSTS).min(MOST_PER_HOST);
+    for first in (0..connections).step_by(per_host) {
+        let count = per_host.min(connections - first);
         sim.add_host(&format!("clients-{first}"), move || clients(count));
     }
     sim.run_for(Duration::from_secs(1))?;
