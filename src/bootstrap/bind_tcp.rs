@@ -104,7 +104,7 @@ impl ServerSettings {
     ) -> io::Result<(Unattached<std::net::TcpListener>, Binding)> {
         tcp::listen_at(addr, self.backlog, |socket| {
             if self.child.inherits_tcp {
-                self.child.tcp.apply(&SockRef::from(&socket))?;
+                self.child.tcp.apply(&socket.sock_ref())?;
             }
             options.apply(socket)
         })

@@ -6,8 +6,6 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 
-use socket2::SockRef;
-
 use super::builder::{ServerBootstrap, ServerSettings};
 use super::connection::BoxedHandler;
 use super::dealer::Listening;
@@ -112,10 +110,10 @@ impl ServerSettings {
         let bind = |addr, only_v6| {
             let sockets = udp::bind_for_server(addr, places.len(), |socket| {
                 if only_v6 {
-                    SockRef::from(&socket).set_only_v6(true)?;
+                    socket.sock_ref().set_only_v6(true)?;
                 }
                 if self.reuse_port {
-                    tcp::share_port(&SockRef::from(&socket))?;
+                    tcp::share_port(&socket.sock_ref())?;
                 }
                 self.listener_options.apply(socket)
             })?;

@@ -7,11 +7,11 @@ use std::time::Duration;
 use socket2::SockRef;
 
 use crate::net::{Channel, TcpChannel};
-use crate::sys::{AsOsSocket, ListenerKind, Unattached};
+use crate::sys::{AsSockRef, ListenerKind, Unattached};
 
 type AcceptedTcp = (Unattached<std::net::TcpStream>, SocketAddr);
 
-pub(super) trait ServerChannel: Channel + AsOsSocket + Sized + 'static {
+pub(super) trait ServerChannel: Channel + AsSockRef + Sized + 'static {
     type Listener: ListenerKind<Accepted = Self::Accepted>;
     /// A connection that is not registered anywhere.
     type Accepted: Send + 'static;

@@ -3,11 +3,11 @@
 use std::io;
 use std::sync::Arc;
 
-use socket2::{SockRef, Socket};
+use socket2::Socket;
 
 use crate::io_error::Doing;
 use crate::panic::Contained;
-use crate::sys::AsOsSocket;
+use crate::sys::AsSockRef;
 
 type SetOption = Arc<dyn Fn(&Socket) -> io::Result<()> + Send + Sync>;
 
@@ -21,11 +21,8 @@ impl SocketOptions {
     }
 
     /// With no options, this does not ask for the descriptor, which a simulated socket would have to open.
-    pub(crate) fn apply(&self, socket: &dyn AsOsSocket) -> io::Result<()> {
-        let applied = self
-            .0
-            .iter()
-            .try_for_each(|set| set(&SockRef::from(&socket)));
+    pub(crate) fn apply(&self, socket: &dyn AsSockRef) -> io::Result<()> {
+        let applied = self.0.iter().try_for_each(|set| set(&socket.sock_ref()));
         applied.doing(|| "cannot set a socket option".to_owned())
     }
 }

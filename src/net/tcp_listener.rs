@@ -6,13 +6,11 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Poll;
 
-use socket2::SockRef;
-
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
 use super::tcp::TcpChannel;
 use crate::sys::bindings::Binding;
-use crate::sys::{AsOsSocket, Socket, Unattached, tcp};
+use crate::sys::{AsSockRef, Socket, Unattached, tcp};
 
 /// A listening TCP socket whose connections stay on the loop that accepts them.
 ///
@@ -42,9 +40,9 @@ impl TcpListener {
     /// host has none of them.
     pub async fn bind(addr: impl ToAddrs) -> io::Result<Self> {
         let listen = |addr, only_v6: bool| {
-            let configure = |socket: &dyn AsOsSocket| {
+            let configure = |socket: &dyn AsSockRef| {
                 if only_v6 {
-                    SockRef::from(&socket).set_only_v6(true)
+                    socket.sock_ref().set_only_v6(true)
                 } else {
                     Ok(())
                 }

@@ -92,7 +92,7 @@ macro_rules! lend_descriptor {
         impl<S: AsOsSocket> AsOsSocket for Backing<S> {
             #[inline]
             fn $method(&self) -> $borrowed {
-                if_in_memory!(self, dummy.$method());
+                if_in_memory!(self, dummy.open().$method());
                 (**self).$method()
             }
         }

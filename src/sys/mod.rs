@@ -68,7 +68,7 @@ use std::time::Instant;
 pub use backend::Backend;
 pub(crate) use backing::Unattached;
 pub(crate) use link::SocketLink;
-pub(crate) use mio_backend::syscall::AsOsSocket;
+pub(crate) use mio_backend::syscall::AsSockRef;
 pub(crate) use mio_backend::{EDGE_TRIGGERED, MioSource, Wait};
 pub(crate) use readiness::{Readiness, Ready};
 pub(crate) use selector::{IoContext, Selector, SelectorHandle};

@@ -8,7 +8,7 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::backing::{Backing, Unattached};
 use super::bindings::{self, Binding};
-use super::mio_backend::syscall::AsOsSocket;
+use super::mio_backend::syscall::AsSockRef;
 use super::readiness::Ready;
 #[cfg(feature = "sim")]
 use super::sim_backend::SimSocket;
@@ -145,7 +145,7 @@ pub(crate) fn listen(socket: &Socket, backlog: u32) -> io::Result<()> {
 pub(crate) fn listen_at(
     addr: SocketAddr,
     backlog: u32,
-    configure: impl Fn(&dyn AsOsSocket) -> io::Result<()>,
+    configure: impl Fn(&dyn AsSockRef) -> io::Result<()>,
 ) -> io::Result<(Unattached<TcpListener>, Binding)> {
     if_simulated!(sim => {
         let socket = SimSocket::unbound(&sim, addr, listening_socket);

@@ -11,7 +11,7 @@ use socket2::{Domain, SockRef, Type};
 
 use super::backing::Unattached;
 use super::bindings::{self, Binding};
-use super::mio_backend::syscall::AsOsSocket;
+use super::mio_backend::syscall::AsSockRef;
 use super::readiness::Ready;
 use super::selector::IoContext;
 #[cfg(feature = "sim")]
@@ -79,7 +79,7 @@ pub(crate) fn bind(addr: SocketAddr) -> io::Result<(Unattached<UdpSocket>, Bindi
 pub(crate) fn bind_for_server(
     addr: SocketAddr,
     count: usize,
-    configure: impl Fn(&dyn AsOsSocket) -> io::Result<()>,
+    configure: impl Fn(&dyn AsSockRef) -> io::Result<()>,
 ) -> io::Result<Vec<(Unattached<UdpSocket>, Binding)>> {
     // The first does not offer to share until it is bound, so a port that is taken is still an error.
     let mut sockets = vec![bind_one(addr, false, &configure)?];
@@ -106,7 +106,7 @@ fn let_others_join(bound: &Unattached<UdpSocket>) -> io::Result<()> {
 fn bind_one(
     addr: SocketAddr,
     joins: bool,
-    configure: &dyn Fn(&dyn AsOsSocket) -> io::Result<()>,
+    configure: &dyn Fn(&dyn AsSockRef) -> io::Result<()>,
 ) -> io::Result<(Unattached<UdpSocket>, Binding)> {
     if_simulated!(sim => {
         let socket = SimSocket::unbound(&sim, addr, server_socket);

@@ -9,6 +9,17 @@ pub(crate) use std::os::windows::io::AsSocket as AsOsSocket;
 
 pub(in crate::sys) use system::{read, write, write_vectored};
 
+/// A socket whose options can be set. A simulated one has to open a descriptor for that.
+pub(crate) trait AsSockRef {
+    fn sock_ref(&self) -> socket2::SockRef<'_>;
+}
+
+impl<S: AsOsSocket> AsSockRef for S {
+    fn sock_ref(&self) -> socket2::SockRef<'_> {
+        self.into()
+    }
+}
+
 /// `IOV_MAX`: the system refuses more buffers in one call.
 const MOST_SLICES: usize = 1024;
 

@@ -4,9 +4,10 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::OnceLock;
 
-use socket2::{Domain, Socket};
+use socket2::{Domain, SockRef, Socket};
 
 use crate::sync::{Mutex, lock};
+use crate::sys::mio_backend::syscall::AsSockRef;
 
 pub(super) type OpenSocket = fn(Domain) -> io::Result<Socket>;
 type DeferredOption = Box<dyn FnOnce(&Socket) -> io::Result<()> + Send>;
@@ -36,7 +37,7 @@ impl Dummy {
 
     /// Panics if the system refuses, since `AsFd` cannot fail. That fails the run, which could not
     /// repeat if the program saw an error that the seed has not decided.
-    fn open(&self) -> &Socket {
+    pub(crate) fn open(&self) -> &Socket {
         let open = || -> io::Result<_> {
             let socket = (self.open)(self.domain)?;
             let options = std::mem::take(&mut *lock(&self.options));
@@ -61,16 +62,8 @@ impl Dummy {
     }
 }
 
-#[cfg(unix)]
-impl std::os::fd::AsFd for Dummy {
-    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
-        self.open().as_fd()
-    }
-}
-
-#[cfg(windows)]
-impl std::os::windows::io::AsSocket for Dummy {
-    fn as_socket(&self) -> std::os::windows::io::BorrowedSocket<'_> {
-        self.open().as_socket()
+impl AsSockRef for Dummy {
+    fn sock_ref(&self) -> SockRef<'_> {
+        self.open().into()
     }
 }

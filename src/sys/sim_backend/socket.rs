@@ -17,7 +17,7 @@ use super::selector::SimHandle;
 use super::thread::SimThread;
 use super::world::World;
 use crate::sync::{AtomicBool, Ordering};
-use crate::sys::mio_backend::syscall::AsOsSocket;
+use crate::sys::mio_backend::syscall::AsSockRef;
 use crate::sys::readiness::Ready;
 use crate::sys::udp::Route;
 
@@ -110,7 +110,7 @@ impl SimSocket {
         addr: SocketAddr,
         backlog: Option<u32>,
         is_shared: bool,
-        configure: &dyn Fn(&dyn AsOsSocket) -> io::Result<()>,
+        configure: &dyn Fn(&dyn AsSockRef) -> io::Result<()>,
     ) -> io::Result<Box<Self>> {
         configure(&self.dummy)?;
         let options = self.dummy.if_open();
