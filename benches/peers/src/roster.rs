@@ -35,6 +35,7 @@ pub const TWIN: Contestant = LOOPGROUP.variant("loopgroup, second copy", "");
 pub const BASELINE: Contestant = usual("baseline", "on-loopgroup");
 pub const TOKIO: Contestant = usual("tokio", "on-tokio");
 pub const TOKIO_SEND: Contestant = TOKIO.variant("tokio, Framed", "send");
+pub const TOKIO_SMALL: Contestant = TOKIO.variant("tokio, Framed with 512 B buffers", "small");
 pub const TOKIO_RAW: Contestant = TOKIO.variant("tokio, raw echo", "raw");
 pub const TOKIO_FLUSH: Contestant = TOKIO.variant("tokio, pipeline_flush", "flush");
 pub const FASTWEBSOCKETS: Contestant = TOKIO.variant("fastwebsockets", "fast");

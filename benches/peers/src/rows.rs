@@ -579,7 +579,7 @@ fn scale() -> Vec<Row> {
             Method::IdleMemory(Protocol::ECHO),
             const { &[less("bytes"), less("MiB for a million (estimate)")] },
         )
-        .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO, NETTY, FLOOR])
+        .between(&[LOOPGROUP, LOOPGROUP_URING, TOKIO, TOKIO_SMALL, NETTY, FLOOR])
         .slow()
         .note(
             "Growth in resident memory; for Netty, in the heap that survives a full collection, \

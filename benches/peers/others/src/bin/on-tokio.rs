@@ -1,5 +1,5 @@
 //! tokio. The variant `mt` takes the multi-thread scheduler. Given lines, `send` flushes after
-//! each one, and `raw` echoes the bytes without looking for any.
+//! each one, `small` does so with buffers of 512 B, and `raw` echoes the bytes without looking for any.
 
 use std::{future, io, thread};
 
@@ -39,7 +39,8 @@ async fn work(order: Order) -> io::Result<()> {
         Job::Echo => serve(|stream| echo(stream, size, |_| ())).await,
         Job::Compute => serve(|stream| echo(stream, size, server::compute)).await,
         Job::Lines if order.variant == "raw" => serve(|stream| echo(stream, size, |_| ())).await,
-        Job::Lines if order.variant == "send" => serve(send_each_line).await,
+        Job::Lines if order.variant == "send" => serve(|stream| send_each_line(stream, 8 * 1024)).await,
+        Job::Lines if order.variant == "small" => serve(|stream| send_each_line(stream, 512)).await,
         Job::Lines => serve(forward_lines).await,
         Job::Broadcast => {
             let room = broadcast::Sender::new(1024);
@@ -87,8 +88,9 @@ fn codec() -> LinesCodec {
     LinesCodec::new_with_max_length(server::MAX_LINE)
 }
 
-async fn send_each_line(stream: TcpStream) -> Result<(), LinesCodecError> {
-    let mut lines = Framed::new(stream, codec());
+/// `Framed::new` has a `capacity` of 8 KiB for each of its two buffers.
+async fn send_each_line(stream: TcpStream, capacity: usize) -> Result<(), LinesCodecError> {
+    let mut lines = Framed::with_capacity(stream, codec(), capacity);
     while let Some(line) = lines.next().await {
         lines.send(line?).await?;
     }
