@@ -110,8 +110,12 @@ impl<C: ServerChannel> Handoff<C> {
         let (worker, server) = (place.event_loop().clone(), &self.permit.0);
         let new_task = NewTask::runtime(server.task_info.clone()).with_role(Role::ForHandler);
         let membership = server.scope.clone().join(&worker);
-        let arrival = async move { self.arrive(place, membership) };
-        Ok(new_task.spawn(&worker, arrival).detach()?)
+        let arrive = move || self.arrive(place, membership);
+        if worker.in_event_loop() && !worker.is_stopping() {
+            new_task.call_here(arrive);
+            return Ok(());
+        }
+        Ok(new_task.spawn(&worker, async { arrive() }).detach()?)
     }
 
     fn arrive(self, place: Reservation, mut membership: Membership) {

@@ -144,6 +144,16 @@ impl NewTask {
         });
     }
 
+    /// Calls `code` at once, as if in this task: it has an id and the role, and its panic is contained.
+    pub(crate) fn call_here(self, code: impl FnOnce()) {
+        cancel::as_task(self.tag(), || panic::contain(&self.info, code));
+    }
+
+    #[inline]
+    fn tag(&self) -> TaskTag {
+        TaskTag::new(Id::next().0, self.role, self.info.is_background())
+    }
+
     /// Every spawn comes through here: the loop admits the task, `allocate` makes it, and it is queued.
     #[inline(always)]
     fn start<I, T>(
@@ -152,7 +162,7 @@ impl NewTask {
         input: I,
         allocate: impl FnOnce(I, TaskRecord, TaskTag) -> (Runnable, RawTask<T>),
     ) -> JoinHandle<T> {
-        let tag = TaskTag::new(Id::next().0, self.role, self.info.is_background());
+        let tag = self.tag();
         let users_task = self.is_users.then(|| self.info.clone());
         let error = match TaskRecord::admit(on, self.info, tag, self.is_users) {
             Ok(record) => {
