@@ -75,13 +75,23 @@ thread_local! {
 /// Polls a task, or cancels it if it has been aborted or cut.
 #[inline]
 pub(crate) fn run(runnable: Runnable) {
-    let task = runnable.metadata().tag;
-    if CUT.get() != Cut::Nothing && CUT.get().covers(task) {
+    let task = runnable.metadata();
+    if CUT.get() == Cut::Nothing && !task.is_aborted() {
+        as_task(task.tag, || runnable.run());
+    } else {
+        run_or_cancel(runnable);
+    }
+}
+
+#[cold]
+fn run_or_cancel(runnable: Runnable) {
+    let task = runnable.metadata();
+    if CUT.get().covers(task.tag) {
         cancel(runnable, Cancellation::OutOfTime);
-    } else if runnable.metadata().is_aborted() {
+    } else if task.is_aborted() {
         cancel(runnable, Cancellation::Aborted);
     } else {
-        as_task(task, || runnable.run());
+        as_task(task.tag, || runnable.run());
     }
 }
 

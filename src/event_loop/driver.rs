@@ -259,10 +259,12 @@ impl Driver {
         }
     }
 
+    /// A wake puts its task in `task_queue`, so the two queues change places meanwhile.
     fn deliver_events(&mut self) {
-        self.local.delivering_events.set(true);
+        let local = &self.local;
+        local.task_queue.swap(&local.event_queue);
         self.woken.drain(..).for_each(panic::wake);
-        self.local.delivering_events.set(false);
+        local.task_queue.swap(&local.event_queue);
     }
 
     /// Serves one queue until it is empty, has had its share, or may not go on. Returns the number

@@ -55,8 +55,6 @@ pub(crate) struct Local {
     /// The callers of [`retry_later`], and the system time at which they are all woken.
     pub(super) retries: RefCell<Vec<Waker>>,
     pub(super) retry_at: Cell<Option<Instant>>,
-    /// Whether a task that is woken now belongs in `event_queue`.
-    pub(super) delivering_events: Cell<bool>,
     pub(super) tearing_down: Cell<bool>,
     /// Whether the loop is `block_on`'s or a test channel's, and so ends with no drain.
     pub(crate) is_standalone: Cell<bool>,
@@ -76,7 +74,6 @@ impl Local {
             task_queue: RefCell::default(),
             retries: RefCell::default(),
             retry_at: Cell::new(None),
-            delivering_events: Cell::new(false),
             tearing_down: Cell::new(false),
             is_standalone: Cell::new(false),
         }
@@ -194,17 +191,13 @@ pub(crate) fn with<T>(code: impl FnOnce(&Local) -> T) -> Option<T> {
     Some(code(&local))
 }
 
-/// Queues a task that was woken on its own loop. No user code runs meanwhile, so the `Rc` is moved
+/// Queues a task that was spawned or woken on its own loop. No user code runs meanwhile, so the `Rc` is moved
 /// out of the thread-local and back, which is cheaper than cloning it.
 #[inline(always)]
 pub(super) fn enqueue(runnable: Runnable) {
     let current = replace_current(None);
     if let Some(local) = &current {
-        let queue = match local.delivering_events.get() {
-            true => &local.event_queue,
-            false => &local.task_queue,
-        };
-        queue.borrow_mut().push_back(runnable);
+        local.task_queue.borrow_mut().push_back(runnable);
         local.sleeper.rouse();
     }
     // Forgets `None`, to skip a drop check.

@@ -78,7 +78,6 @@ pub(crate) enum Cut {
 }
 
 impl Cut {
-    #[cold]
     pub(super) fn covers(self, task: TaskTag) -> bool {
         match task.role() {
             Role::Connection => self >= Self::Connections,

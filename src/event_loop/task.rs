@@ -15,34 +15,31 @@ use super::{budget, directory, local};
 /// Queues an admitted task for its first poll.
 #[inline(always)]
 pub(crate) fn launch(on: &EventLoop, task: Runnable, tag: TaskTag) -> Result<(), SpawnError> {
-    let counters = &on.shared.counters;
-    let counts = [
-        Some(counters.tasks(tag.is_background())),
-        is_serving(tag).then_some(&counters.serving),
-    ];
-    if on.in_event_loop() {
-        (counts.iter().flatten()).for_each(|counts| counts.spawned_here.add(1));
-        local::with(|local| {
-            local.task_queue.borrow_mut().push_back(task);
-            local.sleeper.rouse();
-        });
-        return Ok(());
+    if !on.in_event_loop() {
+        return launch_remotely(on, task, tag);
     }
-    launch_remotely(on, task, counts)
+    count(on, tag, |counts| counts.spawned_here.add(1));
+    local::enqueue(task);
+    Ok(())
 }
 
 #[inline(never)]
-fn launch_remotely(
-    on: &EventLoop,
-    task: Runnable,
-    counts: [Option<&TaskCounts>; 2],
-) -> Result<(), SpawnError> {
-    (counts.iter().flatten()).for_each(|counts| _ = counts.spawned_remotely.increment());
+fn launch_remotely(on: &EventLoop, task: Runnable, tag: TaskTag) -> Result<(), SpawnError> {
+    count(on, tag, |counts| _ = counts.spawned_remotely.increment());
     on.send(Message::Run(task)).map_err(|refused| {
-        (counts.iter().flatten()).for_each(|counts| counts.spawned_remotely.decrement());
+        count(on, tag, |counts| counts.spawned_remotely.decrement());
         refused.abandon();
         on.refusal(Cause::ShutDown)
     })
+}
+
+/// Changes each of the loop's counts that `task` is in.
+#[inline]
+fn count(on: &EventLoop, task: TaskTag, change: impl Fn(&TaskCounts)) {
+    change(on.shared.counters.tasks(task.is_background()));
+    if is_serving(task) {
+        change(&on.shared.counters.serving);
+    }
 }
 
 #[inline]
@@ -54,16 +51,20 @@ fn is_serving(task: TaskTag) -> bool {
 /// extra reference to the task around a closure that captures anything.
 #[inline(always)]
 pub(crate) fn schedule(task: Runnable) {
-    let event_loop = task.metadata().event_loop;
-    if event_loop.is_current() {
+    if task.metadata().event_loop.is_current() {
         local::enqueue(task);
     } else {
-        let sent = directory::send(event_loop, Message::Run(task));
-        debug_assert!(
-            sent.is_ok(),
-            "an inbox closes only after every task that can be woken is gone"
-        );
+        schedule_remotely(task);
     }
+}
+
+#[inline(never)]
+fn schedule_remotely(task: Runnable) {
+    let sent = directory::send(task.metadata().event_loop, Message::Run(task));
+    debug_assert!(
+        sent.is_ok(),
+        "an inbox closes only after every task that can be woken is gone"
+    );
 }
 
 /// Travels inside a task, and keeps its loop's counters and task list up to date.
