@@ -11,12 +11,16 @@ pub(crate) fn closed_error(channel: &ChannelInfo) -> io::Error {
 
 /// The kind and message of the `failure` that ended a channel, for one more of its writers.
 pub(crate) fn repeat(failure: &io::Error, channel: ChannelId) -> io::Error {
-    let message = failure.to_string();
-    io::Error::new(failure.kind(), RepeatedFailure { channel, message })
+    let copy = copy_of(failure);
+    io::Error::new(failure.kind(), RepeatedFailure { channel, copy })
 }
 
+/// An error of the system's is copied by its number, since looking up its message is slow.
 pub(crate) fn copy_of(error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), error.to_string())
+    match error.raw_os_error() {
+        Some(code) => io::Error::from_raw_os_error(code),
+        None => io::Error::new(error.kind(), error.to_string()),
+    }
 }
 
 pub(crate) fn is_repetition(error: &io::Error, channel: ChannelId) -> bool {
@@ -26,18 +30,18 @@ pub(crate) fn is_repetition(error: &io::Error, channel: ChannelId) -> bool {
 
 struct RepeatedFailure {
     channel: ChannelId,
-    message: String,
+    copy: io::Error,
 }
 
 impl fmt::Display for RepeatedFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.message.fmt(f)
+        self.copy.fmt(f)
     }
 }
 
 impl fmt::Debug for RepeatedFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.message.fmt(f)
+        self.copy.to_string().fmt(f)
     }
 }
 
