@@ -149,11 +149,14 @@ impl Input {
         };
         let after = (bytes.len(), decoder.undecoded_bytes());
         self.decoder_holds_some = after.1 > 0;
-        self.decoding = match self.decoding {
-            _ if decoded.is_ok() || after != before => DecoderState::Working,
-            DecoderState::Working => DecoderState::FailedInPlace,
-            _ => DecoderState::Stuck,
-        };
+        let earlier = mem::replace(&mut self.decoding, DecoderState::Working);
+        if decoded.is_err() && after == before {
+            std::hint::cold_path();
+            self.decoding = match earlier {
+                DecoderState::Working => DecoderState::FailedInPlace,
+                _ => DecoderState::Stuck,
+            };
+        }
         if let Ok(None) = decoded {
             let (held, limit) = (after.0 + after.1, self.limit as usize);
             if held > limit {

@@ -164,7 +164,10 @@ where
         let state = self.io.state.clone();
         let was_replying = state.call.get() == HandlerCall::Replying;
         state.end_call();
-        state.deadlines().begin_closing();
+        // A pipeline that has failed by itself has nothing left to wait for.
+        if !(state.life().is_over() && matches!(stop, Stop::NotOpen)) {
+            state.deadlines().begin_closing();
+        }
         let mut result = match stop {
             Stop::Untaken(error) => Err(error),
             Stop::Interrupted(timeout) => self.report_timeout(timeout, was_replying).await,
@@ -185,7 +188,7 @@ where
         }
 
         self.outlast_input().await;
-        let close_timeout = state.deadlines().close_timeout;
+        let close_timeout = state.close_timeout();
         state.info.limit_ending(state.closing_limit());
         drop(self.io.transport);
         let ended = state.info.ending().await;

@@ -88,7 +88,7 @@ impl<T: Channel + AsyncRead + AsyncWrite + Unpin> TransportIo for T {
     ) -> Poll<io::Result<usize>> {
         let mut queue = state.queue.borrow_mut();
         let Some(QueuedFile { before, file }) = queue.front() else {
-            return poll_write_some(cx, self, &mut queue.bytes);
+            return poll_write_some(cx, self, queue.buffer());
         };
         if !before.is_empty() {
             let count = ready!(poll_write_some(cx, self, before))?;

@@ -127,10 +127,10 @@ impl<E: Encoder> PutBoundary for RefCell<E> {
         queue: &mut WriteQueue,
     ) -> io::Result<()> {
         let mut encoder = self.borrow_mut();
-        encoder.encode_flush(&mut queue.bytes)?;
+        encoder.encode_flush(queue.buffer())?;
         match at {
             Boundary::Flush => Ok(()),
-            Boundary::Close => encoder.encode_eof(&mut queue.bytes),
+            Boundary::Close => encoder.encode_eof(queue.buffer()),
         }
     }
 }

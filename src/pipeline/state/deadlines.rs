@@ -11,7 +11,7 @@ use crate::event_loop::{budget, local};
 use crate::net::{ChannelInfo, Delivery};
 use crate::time::{self, Sleep};
 
-const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const DEFAULT_CLOSE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What has not happened for a while.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

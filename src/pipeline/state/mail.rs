@@ -230,8 +230,7 @@ impl<M> MailboxReader<M> {
         let mut apart = WriteQueue::default();
         let mut put = |index| (self.stages).put_shared(batch.copy(index), &state.info, &mut apart);
         let encoded = panic::to_error("a broadcast", || (0..batch.len()).try_for_each(&mut put));
-        apart.return_buffer();
-        encoded.ok().map(|()| apart.bytes.into_bytes())
+        encoded.ok().map(|()| apart.take_bytes().into_bytes())
     }
 }
 

@@ -1,6 +1,7 @@
 //! The write queue, and the way of a message into it.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::{io, mem};
 
@@ -12,6 +13,11 @@ use crate::sys::udp::Route;
 
 /// The low and the high watermark.
 pub(crate) const DEFAULT_WATERMARKS: (usize, usize) = (32 * 1024, 64 * 1024);
+
+thread_local! {
+    /// An empty buffer, most often with room in it, for whichever pipeline writes next.
+    static SPARE: Cell<Option<Box<WriteBuf>>> = const { Cell::new(None) };
+}
 
 /// All the outbound stages from one place in the pipeline to the queue, with their types erased.
 pub trait Put<M>: PutBoundary {
@@ -60,7 +66,8 @@ pub enum Boundary {
 #[derive(Default)]
 #[expect(missing_debug_implementations, reason = "users cannot name it")]
 pub struct WriteQueue {
-    pub(crate) bytes: WriteBuf,
+    /// Borrowed from the loop at the first write, so that an idle pipeline holds only a word.
+    bytes: Option<Box<WriteBuf>>,
     extras: Option<Box<QueueExtras>>,
 }
 
@@ -101,7 +108,20 @@ pub(crate) struct QueuedFile {
 impl WriteQueue {
     #[inline]
     pub(crate) fn weight(&self) -> usize {
-        self.bytes.len() + self.extras.as_ref().map_or(0, |it| it.items_weight)
+        self.bytes_len() + self.extras.as_ref().map_or(0, |it| it.items_weight)
+    }
+
+    #[inline]
+    pub(crate) fn bytes_len(&self) -> usize {
+        self.bytes.as_ref().map_or(0, |bytes| bytes.len())
+    }
+
+    /// The bytes behind the last item. Unlike `borrow_buffer`, it sees to no room for more.
+    #[inline]
+    pub(crate) fn buffer(&mut self) -> &mut WriteBuf {
+        // A `block_on` in the destructor of another thread-local may find this one gone.
+        let spare = || SPARE.try_with(Cell::take).ok().flatten();
+        (self.bytes).get_or_insert_with(|| spare().unwrap_or_default())
     }
 
     #[inline]
@@ -122,19 +142,35 @@ impl WriteQueue {
     /// The bytes, for an encoder to add to, in a buffer that is borrowed from the loop.
     #[inline]
     pub(crate) fn borrow_buffer(&mut self) -> &mut WriteBuf {
-        if self.bytes.tail().capacity() == 0 {
-            self.bytes.lend(buffers::take());
+        let bytes = self.buffer();
+        if bytes.tail().capacity() == 0 {
+            std::hint::cold_path();
+            bytes.lend(buffers::take());
         }
-        &mut self.bytes
+        bytes
     }
 
     /// Gives the loop its buffer back. Bytes that are unsent are kept at their own size.
     #[inline]
     pub(crate) fn return_buffer(&mut self) {
-        let storage = self.bytes.take_storage();
-        if storage.capacity() > 0 {
-            buffers::give_back(storage);
+        if let Some(mut empty) = self.bytes.take_if(|bytes| bytes.is_empty()) {
+            let tail = empty.tail();
+            // Partial writes eat capacity from the front, which hides how large the buffer is.
+            let _ = tail.try_reclaim(tail.capacity() + 1);
+            if tail.capacity() <= buffers::LARGEST_KEPT
+                && let Ok(Some(mut other)) = SPARE.try_with(|spare| spare.replace(Some(empty)))
+            {
+                return_storage(&mut other);
+            }
+        } else if let Some(waiting) = &mut self.bytes {
+            return_storage(waiting);
         }
+    }
+
+    /// Takes out the bytes behind the last item, in buffers of their own size.
+    pub(super) fn take_bytes(&mut self) -> WriteBuf {
+        self.return_buffer();
+        *self.bytes.take().unwrap_or_default()
     }
 
     /// Adds an item. Its place in the queue counts too, so that empty ones are bounded.
@@ -143,8 +179,7 @@ impl WriteQueue {
     }
 
     pub(super) fn push_file(&mut self, file: FileSender) {
-        self.return_buffer();
-        let before = mem::take(&mut self.bytes);
+        let before = self.take_bytes();
         let weight = before.len() + 1;
         self.push_weighing(QueuedFile { before, file }, weight);
     }
@@ -195,12 +230,22 @@ impl WriteQueue {
 
     /// Takes back the newest output, until `weight` is left.
     pub(super) fn truncate(&mut self, weight: usize) {
-        let of_items = self.weight() - self.bytes.len();
-        self.bytes.truncate(weight.saturating_sub(of_items));
+        let of_items = self.weight() - self.bytes_len();
+        if let Some(bytes) = &mut self.bytes {
+            bytes.truncate(weight.saturating_sub(of_items));
+        }
         while let Some(extras) = self.extras.as_mut().filter(|it| it.items_weight > weight)
             && let Some(items) = &mut extras.items
         {
             extras.items_weight -= items.drop_newest();
         }
+    }
+}
+
+#[cold]
+fn return_storage(bytes: &mut WriteBuf) {
+    let storage = bytes.take_storage();
+    if storage.capacity() > 0 {
+        buffers::give_back(storage);
     }
 }

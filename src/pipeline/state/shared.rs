@@ -13,7 +13,7 @@ use std::task::Waker;
 use std::time::Duration;
 use std::{io, mem, thread};
 
-use super::deadlines::{DeadlineKind, Deadlines};
+use super::deadlines::{DEFAULT_CLOSE_TIMEOUT, DeadlineKind, Deadlines};
 use super::events::EventQueue;
 use super::life::{Exit, Life, LifeEvent, Phase};
 use super::queue::WriteQueue;
@@ -27,7 +27,7 @@ use crate::pipeline::handles::mailbox::{
 use crate::pipeline::input::Input;
 use crate::sys::udp::Route;
 
-/// With its reference counts it is 120 bytes, and one more would cost every connection 16.
+/// With its reference counts it is 88 bytes, and one more would cost every connection 16.
 #[expect(missing_debug_implementations, reason = "users cannot name it")]
 pub struct PipelineState {
     pub(crate) info: ChannelInfo,
@@ -223,11 +223,15 @@ impl PipelineState {
         self.deadlines.get().map(|it| it.borrow_mut())
     }
 
+    pub(crate) fn close_timeout(&self) -> Duration {
+        (self.deadlines_if_any()).map_or(DEFAULT_CLOSE_TIMEOUT, |it| it.close_timeout)
+    }
+
     /// How long nothing may move while the pipeline is closing.
     pub(crate) fn closing_limit(&self) -> Duration {
-        let deadlines = self.deadlines();
-        let idle_timeout = deadlines.period(DeadlineKind::IdleTimeout);
-        (deadlines.close_timeout).min(idle_timeout.unwrap_or(Duration::MAX))
+        let idle_timeout =
+            (self.deadlines_if_any()).and_then(|it| it.period(DeadlineKind::IdleTimeout));
+        (self.close_timeout()).min(idle_timeout.unwrap_or(Duration::MAX))
     }
 
     #[inline]
@@ -241,7 +245,7 @@ impl PipelineState {
     #[inline]
     pub(crate) fn take_writer_idle(&self) -> bool {
         let is_owed = |mut it: RefMut<'_, Deadlines>| mem::take(&mut it.owes_writer_idle);
-        self.deadlines_if_any().is_some_and(is_owed) && self.life().is_flushed
+        self.deadlines_if_any().is_some_and(is_owed) && self.life().is_flushed()
     }
 
     pub(crate) fn events(&self) -> RefMut<'_, EventQueue> {
@@ -403,7 +407,7 @@ impl PipelineState {
             return self.abort_for(CloseReason::Stalled, error);
         } else if matches!(error.kind(), ConnectionReset | BrokenPipe) {
             self.abandon(CloseReason::PeerReset);
-        } else if self.life().is_flushed && self.kind() != TransportKind::Datagrams {
+        } else if self.life().is_flushed() && self.kind() != TransportKind::Datagrams {
             self.info.cut_short(CloseReason::Failed);
         } else {
             self.abandon(CloseReason::Failed);

@@ -9,8 +9,10 @@ use std::{env, thread};
 
 use futures::future::join_all;
 use futures::{AsyncReadExt, AsyncWriteExt, executor, poll};
+use loopgroup::codec::LinesCodec;
 use loopgroup::net::socket2::SockRef;
 use loopgroup::net::{TcpChannel, TcpListener};
+use loopgroup::pipeline::Pipeline;
 use loopgroup::{Backend, EventLoop, EventLoopGroup, task};
 
 use crate::fixtures::*;
@@ -415,5 +417,49 @@ fn a_ring_that_was_made_before_a_fork_goes_on_receiving_in_the_child() {
         }));
         // SAFETY: it ends the process, and runs nothing of the harness's.
         unsafe { _exit(served.is_err().into()) }
+    });
+}
+
+#[test]
+fn a_pipeline_is_polled_once_for_each_line() {
+    const LINES: u64 = 200;
+    on_rings(|| {
+        run(async {
+            let (channel, mut peer) = armed_pair().await;
+            thread::spawn(move || {
+                for _ in 0..LINES {
+                    peer.write_all(b"line\n").unwrap();
+                    peer.read_exact(&mut [0; 5]).unwrap();
+                    // The next line must not share a poll with the end of this one's flush.
+                    thread::sleep(Duration::from_micros(200));
+                }
+            });
+            let before = this_loop().metrics().polls;
+            let pipeline = Pipeline::new(channel).codec(LinesCodec::new(16));
+            let echo = pipeline.run(async |line, ctx| ctx.write(line).await);
+            echo.await.unwrap();
+            let polls = this_loop().metrics().polls - before;
+            assert!(polls < LINES + LINES / 10, "{polls} polls");
+        })
+    });
+}
+
+#[test]
+fn a_handlers_flush_waits_for_output_that_the_pipeline_has_left_to_the_ring() {
+    on_rings(|| {
+        run(async {
+            let (channel, mut peer) = armed_pair().await;
+            peer.write_all(b"line\n").unwrap();
+            let pipeline = Pipeline::new(channel).codec(LinesCodec::new(16));
+            let echo = pipeline.run(async |line, ctx| {
+                ctx.write(line).await?;
+                task::yield_now().await;
+                ctx.flush().await?;
+                // This blocks the loop, so the ring can send nothing more.
+                peer.read_exact(&mut [0; 5])?;
+                peer.shutdown(std::net::Shutdown::Write)
+            });
+            echo.await.unwrap();
+        })
     });
 }
