@@ -64,11 +64,18 @@ const WEAKENINGS: &[Weakening] = &[
         name: "look_before_lock",
         subject: "sys/readiness",
         from: "let mut waiters = lock(&self.waiters);
-        // `set` writes the word before it takes the lock, so either this look sees its flag
-        // or it sees our waker.
-        let seen = self.snapshot();",
-        to: "let seen = self.snapshot();
+        // This and `set` update one word. So either this sees its flag, or it sees `AWAITED` and
+        // takes the lock after us.
+        let seen = Snapshot(self.word.fetch_or(AWAITED, Ordering::Acquire));",
+        to: "let seen = Snapshot(self.word.fetch_or(AWAITED, Ordering::Acquire));
         let mut waiters = lock(&self.waiters);",
+    },
+    Weakening {
+        name: "look_before_announcing",
+        subject: "sys/readiness",
+        from: "let seen = Snapshot(self.word.fetch_or(AWAITED, Ordering::Acquire));",
+        to: "let seen = self.snapshot();
+        self.word.fetch_or(AWAITED, Ordering::Acquire);",
     },
 ];
 

@@ -12,7 +12,7 @@ use pin_project_lite::pin_project;
 use super::handing_on::{log_failure, release};
 use super::state::{Permit, ServerState};
 use super::transport::ServerChannel;
-use crate::event_loop::{EventLoop, Latch, Role, TaskInfo, Turns};
+use crate::event_loop::{EventLoop, Latch, Role, TaskInfo, Turns, local};
 use crate::group::Reservation;
 use crate::net::{Attribute, Channel, ChannelInfo, Luggage, SocketOptions};
 use crate::panic::{self, Contained};
@@ -80,10 +80,8 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
     mut membership: Membership,
     call_handler: impl FnOnce() -> F,
 ) {
-    let (new_task, worker) = (
-        NewTask::runtime(permit.0.task_info.clone()),
-        info.event_loop().clone(),
-    );
+    let new_task = NewTask::runtime(permit.0.task_info.clone());
+    let worker = &local::require("a connection").handle;
     info.begin_serving();
     let subject = info.as_subject();
     let connection = ConnectionTask {
@@ -92,7 +90,7 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
         permit: Some(permit),
     };
     // A worker refuses this only when it is dropping all its tasks anyway.
-    new_task.spawn_in_scope(&worker, membership, Some(subject), connection);
+    new_task.spawn_in_scope(worker, membership, Some(subject), connection);
 }
 
 /// An accepted socket on its way to a worker.

@@ -178,7 +178,7 @@ impl Driver {
             #[inline(always)]
             |token, ready| {
                 if let Some(source) = sources.get(token) {
-                    (**source).as_ref().set(ready, &mut self.woken);
+                    source.record(ready, &mut self.woken);
                 }
             },
         );

@@ -26,7 +26,7 @@ use super::role::Cut;
 use super::sleeper::Sleeper;
 use super::timers::Timers;
 use crate::panic;
-use crate::sys::{self, Readiness};
+use crate::sys::{self, Ready};
 use crate::table::Table;
 
 /// The longest that [`retry_later`] waits.
@@ -35,6 +35,12 @@ const RETRY_PERIOD: Duration = Duration::from_millis(25);
 thread_local! {
     /// Empty by the time that the thread ends, so it needs no destructor, and is the quicker to reach.
     static CURRENT: Cell<ManuallyDrop<Option<Rc<Local>>>> = const { Cell::new(ManuallyDrop::new(None)) };
+}
+
+/// A socket or other source, as its loop sees it.
+pub(crate) trait EventSource {
+    /// Records an event, and moves the wakers that waited for it to `woken`.
+    fn record(&self, ready: Ready, woken: &mut Vec<Waker>);
 }
 
 pub(crate) struct Local {
@@ -47,7 +53,7 @@ pub(crate) struct Local {
     /// The values of `LoopLocal`s with their keys, oldest first. A program has a handful.
     pub(super) values: RefCell<Vec<(u64, Rc<dyn Any>)>>,
     /// Where each source's events are recorded, by token.
-    pub(super) sources: RefCell<Table<Arc<dyn AsRef<Readiness>>>>,
+    pub(super) sources: RefCell<Table<Arc<dyn EventSource>>>,
     /// Tasks woken by I/O or by a timer.
     pub(super) event_queue: RefCell<VecDeque<Runnable>>,
     /// Tasks spawned or woken by other tasks.
@@ -95,19 +101,18 @@ impl Local {
         }
     }
 
-    /// Has the loop record in `readiness` the events that its selector reports under the returned
-    /// token.
-    pub(crate) fn add_source(&self, readiness: Arc<dyn AsRef<Readiness>>) -> io::Result<usize> {
+    /// Has the loop tell `source` of the events that its selector reports under the returned token.
+    pub(crate) fn add_source(&self, source: Arc<dyn EventSource>) -> io::Result<usize> {
         if self.tearing_down.get() {
             return Err(self.handle.stopped_error());
         }
-        Ok(self.sources.borrow_mut().insert(readiness))
+        Ok(self.sources.borrow_mut().insert(source))
     }
 
     /// This never runs between the loop's selecting events and its recording them. So a new source
     /// that gets the token hears nothing of the old one.
-    pub(crate) fn remove_source(&self, token: usize) {
-        let _dropped_after_the_borrow = self.sources.borrow_mut().remove(token);
+    pub(crate) fn remove_source(&self, token: usize) -> Option<Arc<dyn EventSource>> {
+        self.sources.borrow_mut().remove(token)
     }
 
     pub(crate) fn value(&self, key: u64) -> Option<Rc<dyn Any>> {

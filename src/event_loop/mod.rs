@@ -41,7 +41,7 @@ pub(crate) use handle::LoopObserver;
 pub use handle::{EventLoop, State};
 pub(crate) use id::LoopId;
 pub(crate) use latch::{Latch, LatchWait};
-pub(crate) use local::Local;
+pub(crate) use local::{EventSource, Local};
 pub use metrics::Metrics;
 pub(crate) use notices::{Notices, Turns};
 pub(crate) use role::{Cut, Role, TaskTag};

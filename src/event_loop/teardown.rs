@@ -100,7 +100,7 @@ fn release_waiters(local: &Local) {
     let mut woken: Vec<_> = local.timers.borrow_mut().drain().collect();
     woken.extend(local.retries.take());
     for source in local.sources.take().into_values() {
-        (*source).as_ref().set(Ready::STOPPED, &mut woken);
+        source.record(Ready::STOPPED, &mut woken);
         panic::contain("a destructor", || drop(source));
     }
     woken.into_iter().for_each(panic::wake);

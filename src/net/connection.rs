@@ -23,7 +23,7 @@ use super::close_reason::CloseReason;
 use super::delivery::Delivery;
 use super::info::{ChannelExtras, ChannelInfo};
 use crate::event_loop::clock::after;
-use crate::event_loop::{budget, cancel, local};
+use crate::event_loop::{EventSource, budget, cancel, local};
 use crate::io_error::{Doing, timed_out};
 use crate::sync::lock;
 use crate::sys::Ready;
@@ -186,8 +186,12 @@ impl ChannelInfo {
     /// Records an event as the selector would, and wakes those who wait for it.
     pub(crate) fn announce(&self, ready: Ready) {
         let mut woken = Vec::new();
-        self.0.readiness.set(ready, &mut woken);
+        self.0.record(ready, &mut woken);
         woken.into_iter().for_each(panic::wake);
+        if ready.ends_wait_for(Ready::READ) && !self.event_loop().in_event_loop() {
+            let info = self.clone();
+            local::run_on(self.event_loop().id(), move |_| info.announce(ready));
+        }
     }
 
     pub(crate) fn ends_in_reset(&self) -> bool {
@@ -262,7 +266,7 @@ impl ChannelInfo {
     }
 
     fn has_heard(&self, news: Ready, waker: &Waker) -> bool {
-        matches!(self.0.readiness.poll(news, waker), Poll::Ready(seen) if seen.has(news))
+        matches!(self.0.readiness.poll(news, waker, None), Poll::Ready(seen) if seen.has(news))
     }
 
     /// If the channel has been dropped, waits until the loop has carried out its ending.
@@ -406,7 +410,7 @@ impl ChannelInfo {
     /// For a stream that is not a socket: resolves once the connection has been abandoned.
     pub(crate) fn poll_abandoned(&self, waker: &Waker) -> Poll<io::Error> {
         // Such a stream is never ready, so only the stop that `abandon` sets ends this wait.
-        (self.0.readiness.poll(Ready::READ, waker)).map(|_| self.reset_error())
+        (self.0.readiness.poll(Ready::READ, waker, self.0.reader())).map(|_| self.reset_error())
     }
 
     /// Notes the result of a read into a buffer that had `room`.

@@ -15,8 +15,8 @@ use bytes::BytesMut;
 use super::addresses::Addresses;
 use super::attributes::Attributes;
 use super::delivery::Delivery;
-use crate::event_loop::{EventLoop, local};
-use crate::sys::{Readiness, Ready, Serial, SocketLink};
+use crate::event_loop::{EventLoop, EventSource, local};
+use crate::sys::{ReaderSlot, Readiness, Ready, Serial, SocketLink};
 use crate::time::{self, Sleep};
 
 /// A number that no other channel in the process has. Later channels have greater ones.
@@ -54,6 +54,7 @@ pub struct ChannelInfo(pub(super) Arc<ChannelShared>);
 #[repr(C)]
 pub(super) struct ChannelShared {
     pub(super) readiness: Readiness,
+    reader: LoopReader,
     id: ChannelId,
     event_loop: EventLoop,
     pub(super) bytes_read: AtomicU64,
@@ -92,9 +93,37 @@ pub(super) struct Proxied {
     pub(super) local: SocketAddr,
 }
 
-impl AsRef<Readiness> for ChannelShared {
-    fn as_ref(&self) -> &Readiness {
-        &self.readiness
+/// Only [`ChannelShared::reader`] may touch the slot.
+#[derive(Default)]
+struct LoopReader(ReaderSlot);
+
+// SAFETY: `ChannelShared::reader` lends the cell only to the thread that has entered the channel's loop.
+// That is always the same thread, since a loop has one `Local`, which is not `Send`. Nor can the
+// reference leave the thread. The drop may be anywhere, but has the only reference, and a waker is `Send`.
+#[expect(
+    unsafe_code,
+    reason = "a lock here costs each read that waits four atomic operations"
+)]
+unsafe impl Sync for LoopReader {}
+
+impl ChannelShared {
+    /// `None` on any thread but the loop's.
+    #[inline]
+    pub(super) fn reader(&self) -> Option<&ReaderSlot> {
+        self.event_loop.in_event_loop().then_some(&self.reader.0)
+    }
+}
+
+impl EventSource for ChannelShared {
+    /// Another thread than the loop's cannot reach the loop's reader, and must have the loop repeat this.
+    #[inline]
+    fn record(&self, ready: Ready, woken: &mut Vec<Waker>) {
+        self.readiness.set(ready, woken);
+        if ready.ends_wait_for(Ready::READ)
+            && let Some(reader) = self.reader().and_then(ReaderSlot::take)
+        {
+            woken.push(reader);
+        }
     }
 }
 
@@ -123,6 +152,7 @@ impl ChannelInfo {
         static CHANNELS: Serial = Serial::new();
         Ok(Self(Arc::new(ChannelShared {
             readiness: Readiness::new(ready),
+            reader: LoopReader::default(),
             event_loop: local::check("making a channel")?,
             id: ChannelId(CHANNELS.next() + 1),
             addresses,

@@ -10,7 +10,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use super::addresses::Addresses;
 use super::info::ChannelInfo;
-use crate::event_loop::{budget, local};
+use crate::event_loop::{EventSource, budget, local};
 use crate::io_error::Doing;
 use crate::panic;
 use crate::sys::{
@@ -76,7 +76,8 @@ impl<S: Attached> Registered<S> {
         let (local, event_loop) = (local::require("a channel"), info.event_loop());
         let register = || {
             let token = local.add_source(info.0.clone())?;
-            attach(&event_loop.shared.selector, token).inspect_err(|_| local.remove_source(token))
+            attach(&event_loop.shared.selector, token)
+                .inspect_err(|_| _ = local.remove_source(token))
         };
         let source = register().doing(|| {
             format!(
@@ -152,6 +153,7 @@ impl<S: Attached> Registered<S> {
         let cx = IoContext {
             waker,
             readiness: &self.info.0.readiness,
+            reader: self.info.0.reader(),
             selector: &self.info.event_loop().shared.selector,
         };
         let result = operation(&self.source, cx);
@@ -174,15 +176,25 @@ impl<S: Attached> Drop for Registered<S> {
         let event_loop = self.info.event_loop();
         self.info.0.socket.close();
         let token = self.source.detach(&event_loop.shared.selector);
-        local::run_on(event_loop.id(), move |local| local.remove_source(token));
+        local::run_on(event_loop.id(), move |local| {
+            local
+                .remove_source(token)
+                .inspect(|source| forget_waiters(&**source));
+        });
         self.repeat_wake_up();
         // Before the socket closes, so that a peer which reconnects at once finds the place free.
         event_loop.shared.counters.channels.decrement();
-        // A clone of the info may live on, and must not keep the wakers.
-        let mut waiters = Vec::new();
-        self.info.0.readiness.set(Ready::STOPPED, &mut waiters);
-        for waker in waiters {
-            panic::contain("a waker", || drop(waker));
+        if !event_loop.in_event_loop() {
+            forget_waiters(&*self.info.0);
         }
+    }
+}
+
+/// A clone of a dropped channel's info may live on, and must not keep the wakers.
+fn forget_waiters(source: &dyn EventSource) {
+    let mut waiters = Vec::new();
+    source.record(Ready::STOPPED, &mut waiters);
+    for waker in waiters {
+        panic::contain("a waker", || drop(waker));
     }
 }

@@ -94,8 +94,21 @@ impl<K: StreamKind> StreamSocket<K> {
         self.registered().source()
     }
 
+    /// Every other call finds no input, and learns so before it has paid for anything else.
     #[inline(always)]
     pub(super) fn poll_read(&self, cx: &Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
+        let shared = &self.info().0;
+        if let Some(slot) = shared
+            .reader()
+            .filter(|_| !self.info().has(flag::EARLIER_INPUT))
+        {
+            ready!(shared.readiness.poll(Ready::READ, cx.waker(), Some(slot)));
+        }
+        self.poll_read_in_full(cx, buf)
+    }
+
+    #[inline(never)]
+    fn poll_read_in_full(&self, cx: &Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         let io = self.registered();
         if let Some(read) = io.info().read_earlier(|input| input.read(buf)) {
             return Poll::Ready(read);

@@ -70,7 +70,7 @@ pub(crate) use backing::Unattached;
 pub(crate) use link::SocketLink;
 pub(crate) use mio_backend::syscall::AsSockRef;
 pub(crate) use mio_backend::{EDGE_TRIGGERED, MioSource, Wait};
-pub(crate) use readiness::{Readiness, Ready};
+pub(crate) use readiness::{ReaderSlot, Readiness, Ready};
 pub(crate) use selector::{IoContext, Selector, SelectorHandle};
 pub(crate) use socket::{Attached, ListenerKind, Socket, SocketKind, StreamKind};
 #[cfg(feature = "tokio-runtime")]

@@ -3,9 +3,13 @@
 //! The selector reports edges, so a flag stays set until an operation finds it to be stale. Every
 //! event also advances a tick in the same word, and a flag is cleared only under the tick at which
 //! it was seen. An operation on another thread therefore cannot erase an event newer than itself.
+//!
+//! The usual waiter is one reader on the loop's own thread, where no event can be recorded while it
+//! begins to wait. So it has a [`ReaderSlot`] that needs no lock, and only the other waiters take one.
 
+use std::cell::Cell;
 use std::collections::HashSet;
-use std::ops::{BitOr, DerefMut};
+use std::ops::BitOr;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -40,7 +44,7 @@ impl Ready {
     }
 
     #[inline]
-    fn ends_wait_for(self, wanted: Self) -> bool {
+    pub(crate) fn ends_wait_for(self, wanted: Self) -> bool {
         self.intersects(wanted | Self::STOPPED)
     }
 }
@@ -54,8 +58,10 @@ impl BitOr for Ready {
     }
 }
 
+/// Somebody may be waiting under the lock. It changes only under that lock.
+const AWAITED: usize = 1 << 7;
 /// The bits from this one up count events.
-const TICK: usize = 1 << 7;
+const TICK: usize = 1 << 8;
 
 /// The flags and the tick at one moment.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +74,9 @@ impl Snapshot {
         Ready(self.0).intersects(flags)
     }
 }
+
+/// The waker of a reader on the thread that records the events, which must wake it after [`Readiness::set`].
+pub(crate) type ReaderSlot = Cell<Option<Waker>>;
 
 pub(crate) struct Readiness {
     word: AtomicUsize,
@@ -82,16 +91,25 @@ impl Readiness {
         }
     }
 
-    /// Records an event, and moves the wakers that waited for it to `woken`.
-    #[inline(always)]
+    /// Records an event, and moves the wakers that waited for it under the lock to `woken`.
+    #[inline]
     pub(crate) fn set(&self, ready: Ready, woken: &mut Vec<Waker>) {
-        // Release pairs with the Acquire in `snapshot`.
-        let _ = self
-            .word
-            .fetch_update(Ordering::AcqRel, Ordering::Acquire, |word| {
-                Some(word.wrapping_add(TICK) | ready.0)
-            });
-        lock(&self.waiters).take(ready, woken);
+        let record = |word: usize| Some(word.wrapping_add(TICK) | ready.0);
+        // Release pairs with the Acquire in `snapshot` and `wait`.
+        let (Ok(before) | Err(before)) =
+            (self.word).fetch_update(Ordering::AcqRel, Ordering::Acquire, record);
+        if before & AWAITED != 0 {
+            self.take_waiters(ready, woken);
+        }
+    }
+
+    #[inline(never)]
+    fn take_waiters(&self, ready: Ready, woken: &mut Vec<Waker>) {
+        let mut waiters = lock(&self.waiters);
+        waiters.take(ready, woken);
+        if matches!(*waiters, Waiters::Spill(None)) {
+            self.word.fetch_and(!AWAITED, Ordering::Relaxed); // The lock orders it.
+        }
     }
 
     #[inline]
@@ -99,28 +117,50 @@ impl Readiness {
         Snapshot(self.word.load(Ordering::Acquire))
     }
 
-    /// Resolves when the one flag `wanted` is set, or the selector has stopped.
+    /// Resolves when the one flag `wanted` is set, or the selector has stopped. Only a caller on the
+    /// thread that records the events has a `slot` to give.
     #[inline(always)]
-    pub(crate) fn poll(&self, wanted: Ready, waker: &Waker) -> Poll<Snapshot> {
-        let seen = self.snapshot();
-        if seen.has(wanted | Ready::STOPPED) {
-            Poll::Ready(seen)
-        } else {
-            self.wait(wanted, waker)
-        }
-    }
-
-    #[inline(always)]
-    fn wait(&self, wanted: Ready, waker: &Waker) -> Poll<Snapshot> {
-        let mut waiters = lock(&self.waiters);
-        // `set` writes the word before it takes the lock, so either this look sees its flag
-        // or it sees our waker.
+    pub(crate) fn poll(
+        &self,
+        wanted: Ready,
+        waker: &Waker,
+        slot: Option<&ReaderSlot>,
+    ) -> Poll<Snapshot> {
         let seen = self.snapshot();
         if seen.has(wanted | Ready::STOPPED) {
             return Poll::Ready(seen);
         }
-        if !waiters.add_inline(wanted, waker) {
-            Waiters::spill(waiters, wanted, waker);
+        if let Some(slot) = slot.filter(|_| wanted == Ready::READ) {
+            let known = slot.take();
+            let is_ours = known.as_ref().is_none_or(|known| known.will_wake(waker));
+            slot.set(known.or_else(|| Some(waker.clone())));
+            if is_ours {
+                return Poll::Pending;
+            }
+        }
+        self.wait(wanted, waker)
+    }
+
+    #[inline(never)]
+    fn wait(&self, wanted: Ready, waker: &Waker) -> Poll<Snapshot> {
+        let mut waiters = lock(&self.waiters);
+        // This and `set` update one word. So either this sees its flag, or it sees `AWAITED` and
+        // takes the lock after us.
+        let seen = Snapshot(self.word.fetch_or(AWAITED, Ordering::Acquire));
+        if seen.has(wanted | Ready::STOPPED) {
+            return Poll::Ready(seen);
+        }
+        match &*waiters {
+            Waiters::Writer(known) if wanted == Ready::WRITE && known.will_wake(waker) => {}
+            Waiters::Spill(None) if wanted == Ready::WRITE => {
+                *waiters = Waiters::Writer(waker.clone());
+            }
+            _ => {
+                let now = crate::sys::now();
+                let swept = waiters.spill(now).add(wanted, waker, now);
+                drop(waiters);
+                (swept.into_iter()).for_each(|(_, waker)| crate::panic::wake(waker));
+            }
         }
         Poll::Pending
     }
@@ -137,26 +177,19 @@ impl Readiness {
     }
 }
 
-/// One reader and one writer wait without an allocation. Further tasks spill.
-#[derive(Default)]
-struct Waiters {
-    reader: Option<Waker>,
-    others: OtherWaiters,
-}
-
-/// The writer and the spill share two words, so a writer joins the spill while there is one.
-enum OtherWaiters {
+/// One writer waits without an allocation. Any other task spills, and the writer then joins it.
+enum Waiters {
     Writer(Waker),
     Spill(Option<Box<Spill>>),
 }
 
-impl Default for OtherWaiters {
+impl Default for Waiters {
     fn default() -> Self {
         Self::Spill(None)
     }
 }
 
-impl OtherWaiters {
+impl Waiters {
     /// Makes the spill if there is none, and moves the writer to it.
     fn spill(&mut self, now: Instant) -> &mut Spill {
         if let Self::Writer(writer) = self {
@@ -172,52 +205,14 @@ impl OtherWaiters {
             Self::Writer(_) => unreachable!("the writer has just been moved"),
         }
     }
-}
 
-impl Waiters {
-    /// Returns `false` if another task has the place.
-    #[inline(always)]
-    fn add_inline(&mut self, wanted: Ready, waker: &Waker) -> bool {
-        match (wanted, &mut self.reader, &mut self.others) {
-            (Ready::READ, Some(known), _) | (Ready::WRITE, _, OtherWaiters::Writer(known)) => {
-                return known.will_wake(waker);
-            }
-            (Ready::READ, place @ None, _) => *place = Some(waker.clone()),
-            (Ready::WRITE, _, place @ OtherWaiters::Spill(None)) => {
-                *place = OtherWaiters::Writer(waker.clone());
-            }
-            _ => return false,
-        }
-        true
-    }
-
-    /// Takes the lock's guard, since swept wakers must be woken without it.
-    #[cold]
-    fn spill(mut locked: impl DerefMut<Target = Self>, wanted: Ready, waker: &Waker) {
-        let now = crate::sys::now();
-        let spill = locked.others.spill(now);
-        let swept = spill.add(wanted, waker, now);
-        drop(locked);
-        swept
-            .into_iter()
-            .for_each(|(_, waker)| crate::panic::wake(waker));
-    }
-
-    #[inline(always)]
     fn take(&mut self, ready: Ready, woken: &mut Vec<Waker>) {
-        if let Some(reader) = self.reader.take_if(|_| ready.ends_wait_for(Ready::READ)) {
-            woken.push(reader);
-        }
-        match &mut self.others {
-            OtherWaiters::Spill(None) => {}
-            OtherWaiters::Spill(spill) => Spill::take(spill, ready, woken),
-            OtherWaiters::Writer(_) => {
-                if ready.ends_wait_for(Ready::WRITE)
-                    && let OtherWaiters::Writer(writer) = std::mem::take(&mut self.others)
-                {
-                    woken.push(writer);
-                }
-            }
+        if let Self::Spill(spill) = self {
+            Spill::take(spill, ready, woken);
+        } else if ready.ends_wait_for(Ready::WRITE)
+            && let Self::Writer(writer) = std::mem::take(self)
+        {
+            woken.push(writer);
         }
     }
 }
@@ -248,7 +243,6 @@ impl Spill {
     }
 
     /// Moves the wakers that waited for `ready` to `woken`, and frees a spill that is left empty.
-    #[cold]
     fn take(place: &mut Option<Box<Self>>, ready: Ready, woken: &mut Vec<Waker>) {
         let Some(spill) = place.take_if(|spill| ready.ends_wait_for(spill.wanted)) else {
             return;
@@ -335,7 +329,7 @@ mod tests {
         ] {
             let (readiness, waker) = (Readiness::new(Ready::NONE), Arc::new(Task).into());
             for wanted in order.repeat(2) {
-                assert!(readiness.poll(wanted, &waker).is_pending());
+                assert!(readiness.poll(wanted, &waker, None).is_pending());
             }
             let woken_by =
                 [Ready::READ, Ready::WRITE, Ready::WRITE, Ready::PEER_CLOSED].map(|event| {

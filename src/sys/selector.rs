@@ -5,7 +5,7 @@ use std::task::Waker;
 
 use super::backend::Backend;
 use super::mio_backend::{MioContext, MioHandle, MioSelector, MioSource, Wait};
-use super::readiness::{Readiness, Ready};
+use super::readiness::{ReaderSlot, Readiness, Ready};
 #[cfg(feature = "sim")]
 use super::sim_backend::{SimHandle, SimSelector};
 #[cfg(all(feature = "io-uring", target_os = "linux"))]
@@ -171,6 +171,8 @@ pub(crate) struct IoContext<'a> {
     pub(crate) waker: &'a Waker,
     /// Where the socket's events are recorded. Once it says `STOPPED`, operations fail.
     pub(crate) readiness: &'a Readiness,
+    /// `None` on any thread but the loop's.
+    pub(crate) reader: Option<&'a ReaderSlot>,
     pub(crate) selector: &'a SelectorHandle,
 }
 
@@ -180,6 +182,7 @@ impl<'a> IoContext<'a> {
         MioContext {
             waker: self.waker,
             readiness: self.readiness,
+            reader: self.reader,
             handle: self.selector.mio(),
         }
     }

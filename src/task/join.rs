@@ -190,6 +190,14 @@ impl<T> JoinHandle<T> {
         }
     }
 
+    /// Detaches the task.
+    pub(super) fn into_waker(mut self) -> Waker {
+        match &mut self.0 {
+            Spawn::Spawned { waker, .. } => std::mem::replace(waker, Waker::noop().clone()),
+            Spawn::Refused(_) => Waker::noop().clone(),
+        }
+    }
+
     pub(super) fn waker(&self) -> &Waker {
         match &self.0 {
             Spawn::Spawned { waker, .. } => waker,

@@ -135,13 +135,16 @@ impl NewTask {
         debug_assert!(on.in_event_loop());
         let aborted = Some(membership.scope().members.aborted.clone());
         let scoped = Scoped { future, membership };
-        (self.with_role(Role::Connection)).start(on, scoped, |future, mut record, tag| {
-            let key = record.list(on, Waker::noop(), connection);
-            let builder = builder(TaskMeta::new(tag, on.id(), aborted));
-            let task = builder.spawn_local(|_| Supervised::new(future, Ok, record), schedule);
-            on.shared.tasks.set_waker(key, task.0.waker());
-            task
-        });
+        let mut key = None;
+        let task =
+            (self.with_role(Role::Connection)).start(on, scoped, |future, mut record, tag| {
+                key = Some(record.list(on, Waker::noop(), connection));
+                let builder = builder(TaskMeta::new(tag, on.id(), aborted));
+                builder.spawn_local(|_| Supervised::new(future, Ok, record), schedule)
+            });
+        if let Some(key) = key {
+            on.shared.tasks.set_waker(key, task.into_waker());
+        }
     }
 
     /// Calls `code` at once, as if in this task: it has an id and the role, and its panic is contained.

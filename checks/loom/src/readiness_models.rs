@@ -23,7 +23,7 @@ pub fn clearing_keeps_a_newer_event(first: First) -> bool {
     was_read || socket.readiness.snapshot().has(Ready::READ)
 }
 
-/// Two readers begin to wait while input arrives. One takes the inline place, and one spills.
+/// Two readers begin to wait while input arrives.
 pub fn waiters_hear_of_an_event(first: First) -> bool {
     waiters_hear_of(Ready::READ, first)
 }
@@ -37,7 +37,7 @@ fn waiters_hear_of(event: Ready, first: First) -> bool {
     let wait = |readiness: &Arc<Readiness>| {
         let waker = Waker::from(Arc::new(Task));
         readiness
-            .poll(Ready::READ, &waker)
+            .poll(Ready::READ, &waker, None)
             .is_pending()
             .then_some(waker)
     };

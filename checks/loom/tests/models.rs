@@ -34,8 +34,8 @@ models! {
         weak_fence_in_push, weak_fence_in_fall_asleep, split_swap_in_push;
     each_message_is_refused_or_drained: drain_before_close;
     clearing_keeps_a_newer_event: clear_ignores_tick, split_update_in_clear, relaxed_snapshot;
-    waiters_hear_of_an_event: look_before_lock;
-    waiters_hear_of_a_stop: look_before_lock;
+    waiters_hear_of_an_event: look_before_lock, look_before_announcing;
+    waiters_hear_of_a_stop: look_before_lock, look_before_announcing;
 }
 
 /// Counts the executions that break the model's promise. Counting, rather than expecting a panic,

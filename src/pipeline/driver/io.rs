@@ -121,13 +121,12 @@ impl<T: TransportIo> PipelineIo<T> {
                 break;
             }
             if state.queue.borrow().weight() == 0 || state.is_flush_due() {
-                if state.may_leave_to_ring() {
-                    ready!(by_end_of_turn(|| transport.poll_flush_output(cx)))?;
-                    state.note_flushed(LifeEvent::LeftToRing);
-                } else {
-                    ready!(transport.poll_flush_output(cx))?;
-                    state.note_flushed(LifeEvent::Flushed);
-                }
+                let is_left_to_ring = state.may_leave_to_ring();
+                ready!(match is_left_to_ring {
+                    true => by_end_of_turn(|| transport.poll_flush_output(cx)),
+                    false => transport.poll_flush_output(cx),
+                })?;
+                state.note_flushed(is_left_to_ring);
             } else {
                 // A transport from another crate may be ready for ever, and knows of no budget.
                 ready!(budget::poll_spend(cx));

@@ -237,11 +237,14 @@ impl PipelineState {
                 .is_none_or(|it| it.flushes.borrow().is_empty())
     }
 
-    /// The transport has flushed all that it has taken, as far as `flushed` says.
+    /// The transport has flushed all that it has taken, unless that `is_left_to_ring`.
     #[inline]
-    pub(crate) fn note_flushed(&self, flushed: LifeEvent) {
+    pub(crate) fn note_flushed(&self, is_left_to_ring: bool) {
         if self.queue.borrow().weight() == 0 {
-            self.note(flushed);
+            match is_left_to_ring {
+                true => self.note(LifeEvent::LeftToRing),
+                false => self.note(LifeEvent::Flushed),
+            }
         }
         self.answer_flushes(0, || Ok(()));
     }

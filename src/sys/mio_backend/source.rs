@@ -10,13 +10,14 @@ use mio::event::Source;
 use mio::{Interest, Token};
 
 use super::selector::MioHandle;
-use crate::sys::readiness::{Readiness, Ready, Snapshot};
+use crate::sys::readiness::{ReaderSlot, Readiness, Ready, Snapshot};
 
 /// What an operation is lent.
 #[derive(Clone, Copy)]
 pub(crate) struct MioContext<'a> {
     pub(in crate::sys) waker: &'a Waker,
     pub(in crate::sys) readiness: &'a Readiness,
+    pub(in crate::sys) reader: Option<&'a ReaderSlot>,
     #[cfg_attr(windows, expect(dead_code, reason = "only Unix rearms a source"))]
     pub(in crate::sys) handle: &'a MioHandle,
 }
@@ -25,7 +26,9 @@ impl MioContext<'_> {
     /// Resolves when an operation is worth trying.
     #[inline(always)]
     pub(crate) fn poll_ready(self, wanted: Ready) -> Poll<io::Result<Snapshot>> {
-        self.readiness.poll(wanted, self.waker).map(unless_stopped)
+        self.readiness
+            .poll(wanted, self.waker, self.reader)
+            .map(unless_stopped)
     }
 }
 
