@@ -172,16 +172,11 @@ impl Driver {
     pub(crate) fn wait(&mut self, wait: Wait) -> io::Result<()> {
         let wait = self.fall_asleep(wait);
         let sources = self.local.sources.borrow();
-        let waited = self.selector.wait(
-            wait,
-            sources.len(),
-            #[inline(always)]
-            |token, ready| {
-                if let Some(source) = sources.get(token) {
-                    source.record(ready, &mut self.woken);
-                }
-            },
-        );
+        let waited = self.selector.wait(wait, sources.len(), |token, ready| {
+            if let Some(source) = sources.get(token) {
+                source.record(ready, &mut self.woken);
+            }
+        });
         if wait != Wait::No {
             self.wake_up();
         }

@@ -177,12 +177,12 @@ impl EventLoop {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn replace_current(local: Option<Rc<Local>>) -> Option<Rc<Local>> {
     ManuallyDrop::into_inner(CURRENT.replace(ManuallyDrop::new(local)))
 }
 
-#[inline(always)]
+#[inline]
 fn current() -> Option<Rc<Local>> {
     let current = replace_current(None);
     std::mem::forget(replace_current(current.clone())); // Forgets `None`, to skip a drop check.
@@ -251,7 +251,7 @@ pub(crate) async fn next_turn() {
 }
 
 /// The calling thread's loop, for `what` that cannot do without one.
-#[inline(always)]
+#[inline]
 #[track_caller]
 pub(crate) fn require(what: &str) -> Rc<Local> {
     match current() {

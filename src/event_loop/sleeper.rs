@@ -13,14 +13,14 @@ pub(crate) struct Sleeper {
 }
 
 impl Sleeper {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn rouse(&self) {
         if cfg!(feature = "tokio-runtime") && self.is_asleep() {
             self.wake();
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_asleep(&self) -> bool {
         self.asleep.get()
     }

@@ -49,7 +49,7 @@ fn is_serving(task: TaskTag) -> bool {
 
 /// Queues a task that has been woken. This is a plain function because async-task would take an
 /// extra reference to the task around a closure that captures anything.
-#[inline(always)]
+#[inline]
 pub(crate) fn schedule(task: Runnable) {
     if task.metadata().event_loop.is_current() {
         local::enqueue(task);
@@ -99,7 +99,7 @@ impl TaskRecord {
     /// Decides whether the loop takes one more task, and starts its thread if need be.
     ///
     /// The runtime's own tasks are not `limited`: their number is bounded by other means.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn admit(
         on: &EventLoop,
         info: TaskInfo,

@@ -33,25 +33,21 @@ thread_local! {
 }
 
 /// Reads at most `room` bytes and passes them to `deliver`. It gets none at EOF.
-#[inline(always)]
+#[inline]
 pub(crate) fn poll_read<R: AsyncRead + ?Sized, T>(
     reader: Pin<&mut R>,
     cx: &mut Context<'_>,
     room: usize,
     deliver: impl FnOnce(&[u8]) -> T,
 ) -> Poll<io::Result<T>> {
-    lend(
-        room.min(SIZE),
-        #[inline(always)]
-        |window| {
-            let read = reader.poll_read(cx, window);
-            read.map_ok(|len| deliver(&window[..len]))
-        },
-    )
+    lend(room.min(SIZE), |window| {
+        let read = reader.poll_read(cx, window);
+        read.map_ok(|len| deliver(&window[..len]))
+    })
 }
 
 /// Calls `read` with a buffer of at most `room` bytes.
-#[inline(always)]
+#[inline]
 pub(crate) fn lend<T>(room: usize, read: impl FnOnce(&mut [u8]) -> T) -> T {
     // A `block_on` in the destructor of another thread-local may find this one gone.
     let first = SCRATCH.try_with(Cell::take).ok().flatten();
@@ -108,27 +104,24 @@ pub(crate) fn poll_write_all(
 }
 
 /// An empty buffer, most often with room in it.
-#[inline(always)]
+#[inline]
 pub(crate) fn take() -> BytesMut {
     let spare = GROWABLE.try_with(|spare| spare.borrow_mut().pop());
     spare.ok().flatten().unwrap_or_default()
 }
 
-#[inline(always)]
+#[inline]
 pub(crate) fn give_back(mut buffer: BytesMut) {
     buffer.clear();
     if buffer.capacity() > LARGEST_KEPT {
         return;
     }
-    let _ = GROWABLE.try_with(
-        #[inline(always)]
-        |spare| {
-            let mut spare = spare.borrow_mut();
-            if spare.len() < MOST_KEPT {
-                spare.push(buffer);
-            }
-        },
-    );
+    let _ = GROWABLE.try_with(|spare| {
+        let mut spare = spare.borrow_mut();
+        if spare.len() < MOST_KEPT {
+            spare.push(buffer);
+        }
+    });
 }
 
 /// Moves bytes that have to wait into a buffer of their own size, if theirs is much larger.

@@ -384,7 +384,7 @@ type OffLoop = fn(&ChannelExtras) -> &AtomicU64;
 
 /// The counters. Each has a part that only the loop adds to, which needs no locked instruction.
 impl ChannelInfo {
-    #[inline(always)]
+    #[inline]
     fn count(&self, bytes: usize, on_loop: &AtomicU64, off_loop: OffLoop) {
         if self.event_loop().in_event_loop() {
             on_loop.store(on_loop.load(Relaxed) + bytes as u64, Relaxed);
@@ -414,7 +414,7 @@ impl ChannelInfo {
     }
 
     /// Notes the result of a read into a buffer that had `room`.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn track_read(&self, room: usize, read: io::Result<usize>) -> io::Result<usize> {
         match read {
             Ok(0) if room > 0 => self.note_eof().map(|()| 0),
@@ -438,7 +438,7 @@ impl ChannelInfo {
     }
 
     /// Notes the result of a write that offered `len` bytes, and keeps the stall deadline if it waits.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn track_write(
         &self,
         cx: &mut Context<'_>,
@@ -459,7 +459,7 @@ impl ChannelInfo {
         self.raise(flag::MID_WRITE);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn track_try_write(
         &self,
         len: usize,

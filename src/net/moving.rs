@@ -105,7 +105,7 @@ impl ChannelInfo {
     }
 
     /// Has `read` take from the input that came with the socket, if any of that is left.
-    #[inline(always)]
+    #[inline]
     pub(super) fn read_earlier(
         &self,
         read: impl FnOnce(&mut &[u8]) -> io::Result<usize>,

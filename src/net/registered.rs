@@ -100,7 +100,7 @@ impl<S: Attached> Registered<S> {
     }
 
     /// Polls one operation, if the task has the budget for it.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn poll<T>(
         &self,
         cx: &Context<'_>,
@@ -117,7 +117,7 @@ impl<S: Attached> Registered<S> {
     }
 
     /// Polls an operation that costs no budget.
-    #[inline(always)]
+    #[inline]
     pub(super) fn poll_free<T>(
         &self,
         cx: &Context<'_>,
@@ -144,7 +144,7 @@ impl<S: Attached> Registered<S> {
     }
 
     /// Runs an operation with what it needs of the loop.
-    #[inline(always)]
+    #[inline]
     pub(super) fn lend<T>(
         &self,
         waker: &Waker,

@@ -95,7 +95,7 @@ impl<K: StreamKind> StreamSocket<K> {
     }
 
     /// Every other call finds no input, and learns so before it has paid for anything else.
-    #[inline(always)]
+    #[inline]
     pub(super) fn poll_read(&self, cx: &Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         let shared = &self.info().0;
         if let Some(slot) = shared
@@ -175,7 +175,7 @@ impl<K: StreamKind> StreamSocket<K> {
         MODE.get() != WriteMode::HandOver && !self.info().has(flag::GATHERED | flag::CUT_SHORT)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn poll_write(&self, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         if !self.writes_directly() {
             std::hint::cold_path();

@@ -81,7 +81,7 @@ impl Input {
         *self.bytes.take().unwrap_or_default()
     }
 
-    #[inline(always)]
+    #[inline]
     fn buffer(&mut self) -> &mut BytesMut {
         // A `block_on` in the destructor of another thread-local may find this one gone.
         let spare = || SPARE.try_with(Cell::take).ok().flatten();
@@ -94,7 +94,7 @@ impl Input {
     }
 
     /// Reads once. Resolves to `false` at EOF.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
@@ -106,7 +106,7 @@ impl Input {
     }
 
     /// Keeps what one read has given. Returns `false` if that is EOF.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn add(&mut self, arrived: &[u8]) -> bool {
         let bytes = self.buffer();
         if bytes.capacity() == 0 {

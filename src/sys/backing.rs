@@ -77,7 +77,7 @@ impl<S: AsOsSocket> Backing<S> {
 impl<S> Deref for Backing<S> {
     type Target = S;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &S {
         match self {
             Self::System(system) => system,

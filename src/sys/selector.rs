@@ -92,7 +92,7 @@ impl Selector {
     }
 
     /// In a simulation, a poll takes time, and another thread may run before the next.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn after_poll(&self) {
         #[cfg(feature = "sim")]
         if let Self::Sim(selector) = self {

@@ -134,7 +134,7 @@ impl<K: SocketKind> Socket<K> {
 
 /// Streams.
 impl<K: MioStream> Socket<K> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn poll_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         if_on_ring!(self, cx, poll_read(buf));
         if_in_memory!(self.source, poll_io(cx, READ), read(buf));
@@ -217,7 +217,7 @@ impl<K: MioStream> Socket<K> {
     }
 
     /// Resolves when all that was written has been handed to the system.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn poll_flush(&self, _cx: IoContext<'_>) -> Poll<io::Result<()>> {
         if_on_ring!(self, _cx, poll_flush());
         Poll::Ready(Ok(()))

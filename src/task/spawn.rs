@@ -90,7 +90,7 @@ impl NewTask {
     }
 
     /// Like `spawn_then`, for a future that is made from `input` only if the loop admits the task.
-    #[inline(always)]
+    #[inline]
     pub(super) fn spawn_from<I, F, T, M>(
         self,
         on: &EventLoop,
@@ -158,7 +158,7 @@ impl NewTask {
     }
 
     /// Every spawn comes through here: the loop admits the task, `allocate` makes it, and it is queued.
-    #[inline(always)]
+    #[inline]
     fn start<I, T>(
         self,
         on: &EventLoop,

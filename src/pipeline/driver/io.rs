@@ -236,7 +236,7 @@ impl<T: TransportIo> PipelineIo<T> {
 
     /// Resolves to an idle event, or to the error of a timeout. Otherwise the driver now waits.
     /// It is `reading` if it has just tried to read for the handlers, and found nothing.
-    #[inline(always)]
+    #[inline]
     pub(super) fn poll_deadline(
         &self,
         cx: &mut Context<'_>,

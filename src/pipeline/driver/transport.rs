@@ -63,7 +63,7 @@ pub trait TransportIo: Unpin {
 }
 
 impl<T: Channel + AsyncRead + AsyncWrite + Unpin> TransportIo for T {
-    #[inline(always)]
+    #[inline]
     fn poll_input(
         &mut self,
         cx: &mut Context<'_>,

@@ -78,7 +78,7 @@ impl Life {
         has_peer_ended: false,
     };
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn after(mut self, event: LifeEvent) -> Self {
         let mut advance = |phase, exit| {
             if !self.is_over() {

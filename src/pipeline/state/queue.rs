@@ -140,7 +140,7 @@ impl WriteQueue {
     }
 
     /// The bytes, for an encoder to add to, in a buffer that is borrowed from the loop.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn borrow_buffer(&mut self) -> &mut WriteBuf {
         let bytes = self.buffer();
         if bytes.tail().capacity() == 0 {

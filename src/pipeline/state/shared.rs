@@ -310,7 +310,7 @@ impl PipelineState {
     }
 
     /// The one way in which the life changes. Whoever the change concerns is woken.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn note(&self, event: LifeEvent) {
         let before = self.life.replace(self.life().after(event));
         if self.life().phase != before.phase || event == LifeEvent::PeerEnded {

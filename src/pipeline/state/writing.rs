@@ -98,7 +98,7 @@ impl PipelineState {
     }
 
     /// Has the `stages` from the end of the pipeline, which are all there are, pass on what they hold.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn flush_stages(&self, stages: &dyn PutBoundary) {
         if self.outbound.get() == OutboundState::Written {
             self.put_boundary(stages, Boundary::Flush);
@@ -134,7 +134,7 @@ impl PipelineState {
     }
 
     /// Has `write` add to the queue: all that it wants to, or on an error or a panic nothing.
-    #[inline(always)]
+    #[inline]
     fn append(&self, write: impl FnOnce(&mut WriteQueue) -> io::Result<()>) -> io::Result<()> {
         /// A panic may end only the writer's task, while the channel goes on.
         struct Undo<'a>(&'a mut WriteQueue, usize);
@@ -238,7 +238,7 @@ impl PipelineState {
     }
 
     /// The transport has flushed all that it has taken, unless that `is_left_to_ring`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn note_flushed(&self, is_left_to_ring: bool) {
         if self.queue.borrow().weight() == 0 {
             match is_left_to_ring {

@@ -70,7 +70,7 @@ pub(crate) trait MioStream: MioSocket {
     fn peek(socket: &Self::Source, buf: &mut [u8]) -> io::Result<usize>;
 
     /// Spares the next call a read that could only block.
-    #[inline(always)]
+    #[inline]
     fn read(
         socket: &Self::Source,
         cx: MioContext<'_>,
@@ -86,19 +86,14 @@ pub(crate) trait MioStream: MioSocket {
         Ok(count)
     }
 
-    #[inline(always)]
+    #[inline]
     fn poll_read(
         source: &MioSource<Self::Source>,
         cx: MioContext<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<usize>> {
         let socket = source.get_ref();
-        source.poll_seeing(
-            cx,
-            Ready::READ,
-            #[inline(always)]
-            |seen| Self::read(socket, cx, seen, buf),
-        )
+        source.poll_seeing(cx, Ready::READ, |seen| Self::read(socket, cx, seen, buf))
     }
 
     fn try_read(
@@ -190,7 +185,7 @@ impl MioStream for TcpStream {
     const SUITS_RING: bool = true;
     const HAS_SEND_QUEUE: bool = true;
 
-    #[inline(always)]
+    #[inline]
     fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         socket.try_io(call)
     }
@@ -257,7 +252,7 @@ mod unix {
     mio_socket!(UnixDatagram => mio::net::UnixDatagram, BOTH);
 
     impl MioStream for UnixStream {
-        #[inline(always)]
+        #[inline]
         fn call<T>(socket: &Self::Source, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
             socket.try_io(call)
         }

@@ -95,12 +95,7 @@ impl<S> MioSource<S> {
         wanted: Ready,
         mut operation: impl FnMut(&S) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
-        self.poll_seeing(
-            cx,
-            wanted,
-            #[inline(always)]
-            |_| operation(&self.source),
-        )
+        self.poll_seeing(cx, wanted, |_| operation(&self.source))
     }
 
     /// As `poll_io`, and the operation is told what readiness it is tried on.
