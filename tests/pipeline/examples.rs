@@ -23,7 +23,7 @@ fn line_echo_takes_lines_of_8_kib_and_closes_on_a_longer_one() {
 /// A boss and a second worker add next to nothing to the figure that `tests/net/cost.rs` holds.
 #[test]
 #[cfg(all(target_os = "linux", not(mio_unsupported_force_poll_poll)))]
-fn an_idle_line_echo_connection_takes_under_760_bytes() {
+fn an_idle_line_echo_connection_takes_under_728_bytes() {
     use crate::support::{backend_bytes, isolated, resident_bytes, set_descriptor_limit};
 
     const CONNECTIONS: usize = 15_000;
@@ -48,7 +48,7 @@ fn an_idle_line_echo_connection_takes_under_760_bytes() {
         let each = (resident_bytes(server.pid()) - before) / CONNECTIONS;
         println!("{each} bytes for each idle connection");
         assert!(
-            each < 760 + backend_bytes(),
+            each < 728 + backend_bytes(),
             "{each} bytes for each idle connection"
         );
         drop(idle);
