@@ -59,7 +59,7 @@ impl DelimiterCodec {
     }
 
     /// Where a decoder would end `frame`, once the delimiter follows it.
-    #[inline]
+    #[inline(always)]
     fn decoded_len(&self, frame: &[u8]) -> usize {
         let delimiter = &*self.delimiter;
         match search(frame, delimiter) {
@@ -100,7 +100,7 @@ impl Decoder for DelimiterCodec {
 impl Encoder for DelimiterCodec {
     type In = Bytes;
 
-    #[inline]
+    #[inline(always)]
     fn encode(&mut self, frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
         let offset = self.decoded_len(&frame);
         if offset < frame.len() {
@@ -116,7 +116,7 @@ impl Encoder for DelimiterCodec {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn search(bytes: &[u8], delimiter: &[u8]) -> Terminator {
     let mut from = 0;
     while let Some(offset) = find_byte(delimiter[0], &bytes[from..]) {

@@ -194,18 +194,18 @@ impl LengthFieldCodec {
 impl Decoder for LengthFieldCodec {
     type Item = Bytes;
 
-    #[inline]
+    #[inline(always)]
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
         if self.to_discard > 0 {
             self.discard(src);
         }
-        let Some(mut field) = src.get(self.offset.into()..self.field_end()) else {
+        let Some(field) = src.get(self.offset.into()..self.field_end()) else {
             return Ok(None);
         };
-        let length = i128::from(if self.little_endian {
-            field.get_uint_le(self.width.into())
-        } else {
-            field.get_uint(self.width.into())
+        let append = |length: u64, byte: &u8| length << 8 | u64::from(*byte);
+        let length = i128::from(match self.little_endian {
+            true => field.iter().rev().fold(0, append),
+            false => field.iter().fold(0, append),
         });
         self.check_length(length)?;
 
@@ -233,7 +233,7 @@ impl Decoder for LengthFieldCodec {
 impl Encoder for LengthFieldCodec {
     type In = Bytes;
 
-    #[inline]
+    #[inline(always)]
     fn encode(&mut self, mut frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
         let (size, offset) = (frame.len(), usize::from(self.offset));
         let Some(body) = size.checked_sub(offset) else {

@@ -229,7 +229,7 @@ impl ByteLinesCodec {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn put_line(&self, line: impl AsRef<[u8]> + Into<Bytes>, dst: &mut WriteBuf) -> io::Result<()> {
         let ending = self.ending(line.as_ref())?;
         dst.put_owned(line);

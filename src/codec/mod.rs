@@ -319,8 +319,9 @@ pub(crate) fn no_frame_in(held: usize, limit: usize) -> io::Error {
 }
 
 /// Removes the first `len` bytes of `src`. A small frame is copied, which costs no more than sharing
-/// the buffer does, and lets the rest of that be freed while the frame is kept.
-#[inline]
+/// the buffer does, and lets the rest of that be freed while the frame is kept. A call would
+/// return the frame through memory, which doubles the time for a small one.
+#[inline(always)]
 pub(crate) fn split_frame(src: &mut BytesMut, len: usize) -> Bytes {
     if len >= write_buf::COPY_LIMIT {
         return src.split_to(len).freeze();

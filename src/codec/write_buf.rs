@@ -92,7 +92,7 @@ impl WriteBuf {
     }
 
     /// Like `put_shared`, but spares a small value the conversion, which may allocate.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn put_owned(&mut self, bytes: impl AsRef<[u8]> + Into<Bytes>) {
         if bytes.as_ref().len() < COPY_LIMIT {
             self.put_slice(bytes.as_ref());
