@@ -241,8 +241,8 @@ pub(crate) async fn next_turn() {
     let began = turns();
     poll_fn(|cx| match current() {
         Some(local) if turns() == began => {
-            retry_later(cx.waker());
             local.retry_at.set(Some(sys::now()));
+            retry_later(cx.waker());
             Poll::Pending
         }
         _ => Poll::Ready(()),
