@@ -244,6 +244,18 @@ impl Socket<UdpSocket> {
         sent.map_ok(|_| 1)
     }
 
+    /// Has `send` make its own system call, until that does not block.
+    #[cfg(feature = "quinn")]
+    pub(crate) fn poll_send_directly(
+        &self,
+        cx: IoContext<'_>,
+        mut send: impl FnMut(&socket2::Socket) -> io::Result<()>,
+    ) -> Poll<io::Result<()>> {
+        (self.source).poll_datagram(cx.mio(), Ready::WRITE, |socket| {
+            socket.try_io(|| send(&SockRef::from(socket)))
+        })
+    }
+
     /// Has `receive` make its own system call, for up to `most` messages, until that does not block.
     #[cfg(any(target_os = "linux", feature = "quinn"))]
     pub(crate) fn poll_batch(

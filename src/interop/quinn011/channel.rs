@@ -1,9 +1,11 @@
 //! A server's QUIC connection: its streams, and how it ends.
 
+use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
 use std::ops::Deref;
 use std::pin::{Pin, pin};
+use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -14,7 +16,7 @@ use crate::io_error::timed_out;
 use crate::net::{Channel, ChannelInfo, CloseReason};
 use crate::task::entry::shutting_down;
 use crate::task::{JoinSet, last_moment};
-use crate::time;
+use crate::{panic, time};
 
 /// The error code of a stream or a connection that has been given up.
 const GIVEN_UP: VarInt = VarInt::from_u32(1);
@@ -54,7 +56,8 @@ impl Deref for QuicChannel {
 }
 
 impl QuicChannel {
-    /// Serves each bidirectional stream that the client opens with a clone of `handler`, in a local task.
+    /// Serves each bidirectional stream that the client opens with a clone of `handler`. One that has to wait
+    /// goes on in a local task.
     ///
     /// A stream is finished if its handler returns `Ok`. If that fails, panics or is cut, the stream is reset
     /// with code 1, so that the client does not take a part for the whole. The error is logged.
@@ -77,6 +80,10 @@ impl QuicChannel {
         let (mut streams, mut shutdown) = (JoinSet::new(), shutting_down());
         let (mut accept, mut last_call) = (pin!(self.accept_bi()), None);
         let (mut is_closed_to_new, mut has_served) = (false, false);
+        let served = Rc::new(ServedStreams {
+            channel: self.clone(),
+            undelivered: RefCell::default(),
+        });
         let lost = poll_fn(|cx| {
             while let Poll::Ready(accepted) = accept.as_mut().poll(cx) {
                 accept.set(self.accept_bi());
@@ -85,7 +92,26 @@ impl QuicChannel {
                         _ = (send.reset(REFUSED), receive.stop(REFUSED))
                     }
                     Ok(stream) => {
-                        _ = streams.spawn_local(self.clone().serve_stream(stream, handler.clone()))
+                        // Most small requests have arrived whole, and need no task.
+                        let mut work =
+                            Box::pin(Some(served.clone().serve(stream, handler.clone())));
+                        match panic::poll_or_unwind(
+                            work.as_mut(),
+                            &mut Context::from_waker(Waker::noop()),
+                        ) {
+                            Poll::Ready(Ok(())) => {}
+                            Poll::Ready(Err(payload)) => {
+                                panic::dismiss(&format_args!("a stream of {}", self.info), payload)
+                            }
+                            Poll::Pending => {
+                                _ = streams.spawn_local(async move {
+                                    work.as_mut()
+                                        .as_pin_mut()
+                                        .expect("only a panic empties it")
+                                        .await
+                                })
+                            }
+                        }
                     }
                     Err(error) => return Poll::Ready(Some(error)),
                 }
@@ -110,28 +136,12 @@ impl QuicChannel {
         })
         .await;
         while streams.join_next().await.is_some() {}
+        served.delivered().await;
         match lost {
             None | Some(ConnectionError::ApplicationClosed(_) | ConnectionError::LocallyClosed) => {
                 Ok(())
             }
             Some(error) => Err(error.into()),
-        }
-    }
-
-    async fn serve_stream(
-        self,
-        (send, mut receive): (SendStream, RecvStream),
-        handler: impl AsyncFnOnce(&mut SendStream, &mut RecvStream) -> io::Result<()>,
-    ) {
-        let mut send = ResetIfDropped(send, true);
-        if let Err(error) = handler(&mut send.0, &mut receive).await {
-            return self.log_failure(&error);
-        }
-        drop(receive);
-        send.1 = false;
-        // The handler may have ended it. If that was by a reset, `stopped` would never be woken.
-        if send.0.finish().is_ok() {
-            let _ = send.0.stopped().await;
         }
     }
 
@@ -259,6 +269,58 @@ impl QuicChannel {
     }
 }
 
+/// What the streams of one `serve_streams` share.
+struct ServedStreams {
+    channel: QuicChannel,
+    /// Those that have ended, and that the peer may not have acknowledged. To await each would cost it a task.
+    undelivered: RefCell<Vec<SendStream>>,
+}
+
+impl ServedStreams {
+    async fn serve(
+        self: Rc<Self>,
+        (send, mut receive): (SendStream, RecvStream),
+        handler: impl AsyncFnOnce(&mut SendStream, &mut RecvStream) -> io::Result<()>,
+    ) {
+        let mut guard = ResetIfDropped(None);
+        if let Err(error) = handler(guard.0.insert(send), &mut receive).await {
+            return self.channel.log_failure(&error);
+        }
+        // `finish` succeeds twice only if the peer has stopped the stream, which must then be dropped to be freed.
+        let ended = guard.0.take().and_then(|mut send| {
+            send.finish()
+                .and_then(|()| send.finish())
+                .err()
+                .map(|_| send)
+        });
+        let mut undelivered = self.undelivered.borrow_mut();
+        if undelivered.len() == undelivered.capacity() {
+            undelivered.retain(is_undelivered);
+            let left = undelivered.len();
+            undelivered.reserve(left);
+        }
+        undelivered.extend(ended);
+    }
+
+    async fn delivered(&self) {
+        while self.channel.close_reason().is_none()
+            && self.undelivered.borrow().iter().any(is_undelivered)
+        {
+            time::sleep(
+                self.channel
+                    .rtt()
+                    .clamp(Duration::from_millis(5), Duration::from_millis(100)),
+            )
+            .await;
+        }
+    }
+}
+
+/// quinn forgets a stream once the peer has acknowledged its end or its reset.
+fn is_undelivered(stream: &SendStream) -> bool {
+    stream.priority().is_ok()
+}
+
 /// The output of a future that is ready at once.
 pub(super) fn at_once<F: Future>(future: F) -> Option<F::Output> {
     match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
@@ -267,14 +329,14 @@ pub(super) fn at_once<F: Future>(future: F) -> Option<F::Output> {
     }
 }
 
-/// quinn finishes a stream that is dropped. This resets it instead, while its flag is set.
-struct ResetIfDropped(SendStream, bool);
+/// quinn finishes a stream that is dropped. This resets it instead.
+struct ResetIfDropped(Option<SendStream>);
 
 impl Drop for ResetIfDropped {
     fn drop(&mut self) {
-        if self.1 {
-            let _ = self.0.reset(GIVEN_UP);
-        }
+        self.0
+            .iter_mut()
+            .for_each(|stream| _ = stream.reset(GIVEN_UP));
     }
 }
 

@@ -20,7 +20,7 @@ use crate::bootstrap::{HandlerClone, Permit, Server, ServerBootstrap, ServerSock
 use crate::event_loop::{Latch, LatchWait, TaskInfo};
 use crate::io_error::{Doing, invalid};
 use crate::net::resolve::Target;
-use crate::net::{ChannelInfo, CloseReason, ToAddrs};
+use crate::net::{Channel, ChannelInfo, CloseReason, ToAddrs};
 use crate::sys::bindings;
 use crate::task::{NewTask, yield_now};
 use crate::time;
@@ -215,7 +215,7 @@ impl QuicAcceptor {
         } else if under_way >= limit {
             return self.socket.note_refused();
         }
-        let local = self.socket.channel.local_addr().ok();
+        let local = self.socket.channel.info().local_addr();
         let local =
             local.map(|bound| (incoming.local_ip().unwrap_or(bound.ip()), bound.port()).into());
         // Dropping `incoming` refuses it.

@@ -76,24 +76,25 @@ impl QuicSocket {
 
     /// A datagram that the system refuses counts as lost, since quinn would end its connection over an error.
     fn send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        let sent = self.channel.io.attempt(|socket, cx| match &self.system {
-            // mio's `try_io` re-arms the selectors that are not edge-triggered.
-            Some(system) => socket.source.try_io(cx.mio(), Ready::WRITE, |socket| {
-                socket.try_io(|| system.try_send(socket.into(), transmit))
-            }),
-            None => {
-                let route = Route {
-                    peer: transmit.destination,
-                    local: transmit.src_ip,
-                };
-                match socket.poll_send_many(
+        let route = Route {
+            peer: transmit.destination,
+            local: transmit.src_ip,
+        };
+        let sent = self.channel.io.attempt(|socket, cx| {
+            let sent = match &self.system {
+                Some(system) => {
+                    socket.poll_send_directly(cx, |socket| system.try_send(socket.into(), transmit))
+                }
+                None => (socket.poll_send_many(
                     cx,
                     &mut Batching::default(),
                     &[(transmit.contents, route)],
-                ) {
-                    Poll::Ready(sent) => sent.map(drop),
-                    Poll::Pending => Err(ErrorKind::WouldBlock.into()),
-                }
+                ))
+                .map_ok(drop),
+            };
+            match sent {
+                Poll::Ready(sent) => sent,
+                Poll::Pending => Err(ErrorKind::WouldBlock.into()),
             }
         });
         let (len, counts) = (transmit.contents.len(), &self.channel.counts);

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, BytesMut};
 
 use super::transport::TransportIo;
 use crate::codec::{Decoder, Encoder, FrameError, WriteBuf};
@@ -95,7 +95,29 @@ pub(crate) struct DatagramStage<C> {
     in_hand: RefCell<Option<Decoding<C>>>,
     /// How many datagrams have been queued, and not given to the socket.
     unsent: Cell<usize>,
+    /// The buffers of small datagrams that are done with.
+    spare: RefCell<Vec<BytesMut>>,
     counts: Arc<DatagramCounts>,
+}
+
+impl<C> DatagramStage<C> {
+    const MOST_SPARE: usize = 64;
+    const LARGEST_SPARE: usize = 2048;
+
+    fn buffer(&self) -> BytesMut {
+        self.spare.borrow_mut().pop().unwrap_or_default()
+    }
+
+    fn keep(&self, mut buffer: BytesMut) {
+        let mut spare = self.spare.borrow_mut();
+        buffer.clear();
+        if spare.len() < Self::MOST_SPARE
+            && !buffer.try_reclaim(Self::LARGEST_SPARE)
+            && buffer.try_reclaim(1)
+        {
+            spare.push(buffer);
+        }
+    }
 }
 
 struct Decoding<C> {
@@ -113,7 +135,8 @@ enum DecodingStep {
 }
 
 struct QueuedDatagram {
-    bytes: Bytes,
+    /// They are in one piece.
+    bytes: WriteBuf,
     route: Route,
 }
 
@@ -173,7 +196,10 @@ impl<C: Decoder + Encoder + Clone + 'static> FirstStage for DatagramStage<C> {
             };
             state.set_route(Some(decoding.route));
             match decoding.next_frame().inspect_err(|_| *in_hand = None)? {
-                None => *in_hand = None,
+                None => in_hand
+                    .take()
+                    .into_iter()
+                    .for_each(|done| self.keep(done.bytes)),
                 frame => return Ok(frame),
             }
         }
@@ -188,6 +214,7 @@ impl<C: Encoder + Clone> Put<C::In> for DatagramStage<C> {
             ));
         };
         let (mut encoder, mut datagram) = (self.fresh.clone(), WriteBuf::new());
+        datagram.lend(self.buffer());
         encoder.encode(item, &mut datagram)?;
         encoder.encode_flush(&mut datagram)?;
         encoder.encode_eof(&mut datagram)?;
@@ -198,7 +225,11 @@ impl<C: Encoder + Clone> Put<C::In> for DatagramStage<C> {
             let size = size as u64;
             return Err(FrameError::TooLong { size, limit }.refused());
         }
-        let bytes = datagram.into_bytes();
+        if datagram.chunk().len() < size {
+            let whole = std::mem::take(&mut datagram).into_bytes();
+            datagram.put_shared(whole);
+        }
+        let bytes = datagram;
         queue.push(QueuedDatagram { bytes, route }, size);
         self.unsent.update(|unsent| unsent + 1);
         Ok(())
@@ -224,6 +255,7 @@ impl<D: UdpTransport, C> DatagramTransport<D, C> {
             received: RefCell::default(),
             in_hand: RefCell::new(None),
             unsent: Cell::new(0),
+            spare: RefCell::default(),
             counts: socket.info().attribute().unwrap_or_default(),
         });
         Self {
@@ -240,7 +272,9 @@ impl<D: UdpTransport, C> DatagramTransport<D, C> {
         let (mut received, mut size) = (self.stage.received.borrow_mut(), OVERHEAD);
         let mut keep = |bytes: &[u8], route| {
             size += OVERHEAD + bytes.len();
-            received.push_back(Ok((bytes.into(), route)));
+            let mut buffer = self.stage.buffer();
+            buffer.extend_from_slice(bytes);
+            received.push_back(Ok((buffer, route)));
         };
         match ready!(
             self.socket
@@ -300,13 +334,17 @@ impl<D: UdpTransport, C> TransportIo for DatagramTransport<D, C> {
         let mut queue = state.queue.borrow_mut();
         let front = queue.iter::<QueuedDatagram>().take(MOST_SENT_AT_ONCE);
         let mut datagrams = Vec::with_capacity(self.stage.unsent.get().min(MOST_SENT_AT_ONCE));
-        datagrams.extend(front.map(|it| (&it.bytes[..], it.route)));
+        datagrams.extend(front.map(|it| (it.bytes.chunk(), it.route)));
         let sent = ready!(
             self.socket
                 .poll_send_many(cx, &mut self.batching, &datagrams)
         );
         let (target, count) = (datagrams[0].1.peer, *sent.as_ref().unwrap_or(&1));
-        let weight = (0..count).map(|_| queue.pop::<QueuedDatagram>().1).sum();
+        let mut weight = 0;
+        for (mut datagram, its) in (0..count).map(|_| queue.pop::<QueuedDatagram>()) {
+            self.stage.keep(std::mem::take(datagram.bytes.tail()));
+            weight += its;
+        }
         match sent {
             Ok(_) => self.stage.counts.sent.add(count),
             Err(error) if !concerns_one_datagram(&error) => return Poll::Ready(Err(error)),

@@ -48,7 +48,11 @@ mio_socket!(TcpStream => mio::net::TcpStream, BOTH.add(Interest::PRIORITY));
 #[cfg(not(target_os = "linux"))]
 mio_socket!(TcpStream => mio::net::TcpStream, BOTH);
 mio_socket!(TcpListener => mio::net::TcpListener, Interest::READABLE);
-mio_socket!(UdpSocket => mio::net::UdpSocket, BOTH);
+mio_socket!(UdpSocket => mio::net::UdpSocket, if WRITES_ON_DEMAND { Interest::READABLE } else { BOTH });
+
+/// Linux tells that a UDP socket is writable after each datagram that has left, which costs a turn. So that is
+/// asked for only once a send has blocked.
+const WRITES_ON_DEMAND: bool = EDGE_TRIGGERED && cfg!(target_os = "linux");
 
 /// epoll(7) promises that a stream which gives less than was asked for is empty, and that more data
 /// will bring a new event.
@@ -228,9 +232,15 @@ impl<S: Source + AsOsSocket> MioSource<S> {
         self.poll_io(cx, wanted, |socket| {
             let result = operation(socket);
             #[cfg(unix)]
-            if !EDGE_TRIGGERED && matches!(&result, Err(e) if e.kind() == io::ErrorKind::NotFound) {
-                self.rearm(cx.handle, BOTH)?;
-                would_block()?;
+            match result.as_ref().map_err(io::Error::kind) {
+                Err(io::ErrorKind::NotFound) if !EDGE_TRIGGERED => {
+                    self.rearm(cx.handle, BOTH)?;
+                    would_block()?;
+                }
+                Err(io::ErrorKind::WouldBlock) if WRITES_ON_DEMAND && wanted == Ready::WRITE => {
+                    self.rearm(cx.handle, BOTH)?;
+                }
+                _ => {}
             }
             result
         })
