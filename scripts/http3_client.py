@@ -34,10 +34,10 @@ class Client(QuicConnectionProtocol):
         loop = asyncio.get_running_loop()
         await loop.create_datagram_endpoint(lambda: self, local_addr=("127.0.0.1", 0))
 
-    def start(self, method, path):
+    def start(self, method, path, more={}):
         stream = self._quic.get_next_available_stream_id()
         self.events[stream] = asyncio.Queue()
-        head = {":method": method, ":scheme": "https", ":authority": "localhost", ":path": path}
+        head = {":method": method, ":scheme": "https", ":authority": "localhost", ":path": path, **more}
         self.http.send_headers(stream, [(name.encode(), value.encode()) for name, value in head.items()], method == "GET")
         self.transmit()
         return stream
@@ -90,6 +90,7 @@ async def streaming(client):
     stream = client.start("POST", "/echo")
     for size in [1, 1000, 2_000_000]:
         await client.echo(stream, os.urandom(size))
+        client.send(stream, b"")
     client.send(stream, b"", is_last=True)
     assert await client.receive(stream) == b""
 
@@ -99,6 +100,13 @@ async def cut_upload(client):
     await client.echo(stream, b"part")
     client._quic.reset_stream(stream, ErrorCode.H3_REQUEST_CANCELLED)
     client.transmit()
+    assert isinstance(await client.events[stream].get(), StreamReset), "a part of the echo looks whole"
+
+
+async def short_upload(client):
+    stream = client.start("POST", "/echo", {"content-length": "1000"})
+    await client.echo(stream, b"part")
+    client.send(stream, b"", is_last=True)
     assert isinstance(await client.events[stream].get(), StreamReset), "a part of the echo looks whole"
 
 

@@ -1,6 +1,7 @@
 //! From a bootstrap to a server on a UDP port.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::builder::ServerBootstrap;
@@ -14,7 +15,7 @@ use crate::task::entry::until_shutdown;
 use crate::task::{NewTask, yield_now};
 use crate::time;
 
-/// How long a handler that fails without having received anything waits for its next call.
+/// How long a handler that ends without having received anything waits for its next call.
 const PAUSE: Duration = Duration::from_millis(250);
 
 impl ServerBootstrap<UdpChannel> {
@@ -66,7 +67,7 @@ impl ServerBootstrap<UdpChannel> {
     }
 }
 
-/// Calls the handler until it succeeds, or the server is closing.
+/// Calls the handler until the server is closing, or the handler has given the socket to another task.
 async fn serve(socket: ServerSocket<UdpChannel>) {
     let info = socket.channel.info().clone();
     if socket.channel.binding.is_borrowed() && until_shutdown(taking_over()).await.is_none() {
@@ -77,6 +78,7 @@ async fn serve(socket: ServerSocket<UdpChannel>) {
         let received = info.datagram_metrics().received;
         if let Ok(handler) = socket.handler().inspect_err(log)
             && handler.run(socket.channel.share(), log).await.is_ok()
+            && Arc::strong_count(&socket.channel.io) > 1
         {
             return;
         }

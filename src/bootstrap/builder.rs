@@ -63,9 +63,11 @@ use crate::sys::tcp;
 /// # std::io::Result::Ok(())
 /// ```
 ///
-/// The handler is [told](crate::shutting_down) as soon as the server closes or a shutdown begins, and a socket closes when
-/// its handler has returned. A handler that fails or panics before that is logged and called again, so no
-/// datagram can take the server down. Each socket asks for a receive buffer of 2 MiB, which an option can change.
+/// The handler is [told](crate::shutting_down) as soon as the server closes or a shutdown begins, and its socket
+/// closes when it has returned. If it ends before that, even by an error or a panic, it is called again, so no
+/// datagram can take the server down. The rest of a pipeline's batch is lost then, and counted as dropped.
+///
+/// Each socket asks for a receive buffer of 2 MiB. To change that, use a [`listener_option`](Self::listener_option).
 #[must_use = "a bootstrap does nothing until it binds"]
 pub struct ServerBootstrap<C = ()> {
     pub(super) settings: ServerSettings,

@@ -82,7 +82,7 @@ pub(super) fn release(info: &ChannelInfo, permit: Permit) {
 
 /// Peers vanish and fall silent all the time, which is no cause for a warning.
 #[cold]
-pub(crate) fn log_failure(channel: &ChannelInfo, error: &io::Error) {
+pub(crate) fn log_failure(channel: &dyn std::fmt::Display, error: &io::Error) {
     use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut};
     if is_tls_hang_up(error)
         || matches!(

@@ -10,7 +10,7 @@ impl Runner {
     ///
     /// 1. The process starts the program that is now at its path, with the same arguments.
     /// 2. In the new process's set-up, `bind` finds the socket that was bound by the same address here: TCP, Unix,
-    ///    or UDP with a port other than 0. Those that it has not asked for by the end of its set-up are closed.
+    ///    UDP or QUIC, except a `UdpChannel`'s own on port 0. Those that it has not asked for by the end of its set-up are closed.
     /// 3. Once that set-up has succeeded, [movable pipelines](crate::pipeline::Pipeline::run_movable)
     ///    and idle HTTP/1 connections move to it, a few at a time.
     /// 4. The new process begins to accept. This one drains what is left, with no leaving delay and with its readiness still true, and `run` returns.

@@ -37,7 +37,7 @@ pub struct ServerMetrics {
     /// Accepted connections that were turned away for the
     /// [limit on their address](crate::ServerBootstrap::max_connections_per_ip).
     pub over_ip_limit: u64,
-    /// The datagrams of a UDP or QUIC server.
+    /// What the UDP sockets of a UDP or QUIC server have moved.
     pub datagrams: DatagramMetrics,
     closes: [u64; CLOSE_REASONS],
 }

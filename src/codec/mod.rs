@@ -134,7 +134,7 @@ pub trait Decoder {
         }
     }
 
-    /// The message that an empty frame stands for, when this decoder is the inner one of a
+    /// The message that an empty datagram stands for, or an empty frame when this decoder is the inner one of a
     /// [`Stacked`]. By default there is none, which is right for a decoder that finds its own
     /// boundaries. One that takes each frame whole, as for protobuf, returns its empty message.
     ///

@@ -151,6 +151,7 @@ const OF_SERVERS: &[Family<ServerMetrics>] = &[
     ("datagrams_sent", Counter, "Datagrams sent.", |m| m.datagrams.sent as f64),
     ("datagrams_dropped_incoming", Counter, "Datagrams that reached no handler.", |m| m.datagrams.dropped_incoming as f64),
     ("datagrams_dropped_outgoing", Counter, "Datagrams that could not be sent.", |m| m.datagrams.dropped_outgoing as f64),
+    ("datagram_errors", Counter, "Errors that a datagram pipeline has gone on after.", |m| m.datagrams.errors as f64),
 ];
 
 #[rustfmt::skip]

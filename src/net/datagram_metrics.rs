@@ -15,15 +15,17 @@ use crate::sys::Socket;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DatagramMetrics {
-    /// Those that have been taken from the system.
+    /// Datagrams that the program has read from the socket.
     pub received: u64,
-    /// Those that the system has taken.
+    /// Datagrams that the program has written to the socket.
     pub sent: u64,
     /// Those that reached the socket and no handler. Either its buffer was full, which only Linux tells, or
     /// they were waiting when their pipeline closed or failed.
     pub dropped_incoming: u64,
     /// Those that the system refused, or that were waiting when their pipeline failed.
     pub dropped_outgoing: u64,
+    /// Errors that a pipeline has gone on after, and that no handler has taken: a decoder's, a handler's or the system's.
+    pub errors: u64,
 }
 
 impl Sum for DatagramMetrics {
@@ -33,6 +35,7 @@ impl Sum for DatagramMetrics {
             sent: a.sent + b.sent,
             dropped_incoming: a.dropped_incoming + b.dropped_incoming,
             dropped_outgoing: a.dropped_outgoing + b.dropped_outgoing,
+            errors: a.errors + b.errors,
         })
     }
 }
@@ -43,6 +46,12 @@ impl ChannelInfo {
     pub fn datagram_metrics(&self) -> DatagramMetrics {
         let counts = self.attribute::<DatagramCounts>();
         counts.map_or_else(DatagramMetrics::default, |counts| counts.read())
+    }
+
+    /// Returns whether it is the socket's first.
+    pub(crate) fn count_datagram_error(&self) -> bool {
+        (self.attribute::<DatagramCounts>())
+            .is_some_and(|it| it.errors.0.fetch_add(1, Relaxed) == 0)
     }
 }
 
@@ -62,6 +71,7 @@ pub(crate) struct DatagramCounts {
     pub(crate) sent: DatagramCount,
     pub(crate) dropped_incoming: DatagramCount,
     pub(crate) dropped_outgoing: DatagramCount,
+    errors: DatagramCount,
     socket: Weak<Registered<Socket<UdpSocket>>>,
     /// The system's count of drops at the last reading. An inherited socket's does not start at zero.
     overflows: Mutex<u32>,
@@ -103,6 +113,7 @@ impl DatagramCounts {
             sent: self.sent.0.load(Relaxed),
             dropped_incoming: self.dropped_incoming.0.load(Relaxed),
             dropped_outgoing: self.dropped_outgoing.0.load(Relaxed),
+            errors: self.errors.0.load(Relaxed),
         }
     }
 }

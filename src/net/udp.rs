@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use socket2::SockRef;
 
@@ -44,6 +44,7 @@ pub struct UdpChannel {
     pub(crate) io: Arc<Registered<Socket<UdpSocket>>>,
     pub(crate) binding: Binding,
     pub(crate) counts: Arc<DatagramCounts>,
+    first_receive: Once,
 }
 
 socket_channel!(UdpChannel);
@@ -84,6 +85,7 @@ impl UdpChannel {
             io,
             binding,
             counts,
+            first_receive: Once::new(),
         })
     }
 
@@ -93,6 +95,7 @@ impl UdpChannel {
             io: self.io.clone(),
             binding: self.binding.clone(),
             counts: self.counts.clone(),
+            first_receive: Once::new(),
         }
     }
 
@@ -149,6 +152,7 @@ impl UdpChannel {
 
     /// Receives one datagram, and returns its length and its sender.
     pub async fn recv_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.prepare_to_receive();
         let receive = self
             .io
             .complete(|socket, cx| socket.poll_recv_from(cx, buf));
@@ -172,12 +176,21 @@ impl UdpChannel {
     /// }
     /// ```
     pub async fn recv_from_to(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr, IpAddr)> {
+        self.prepare_to_receive();
         let (len, route) = (self
             .io
             .complete(|socket, cx| socket.poll_receive_one(cx, buf)))
         .await?;
         self.counts.received.add(1);
         Ok((len, route.peer, route.local.unwrap_or(self.bound_ip())))
+    }
+
+    fn prepare_to_receive(&self) {
+        (self.first_receive).call_once(|| {
+            self.io
+                .source()
+                .begin_single_receives(self.binding.may_be_inherited())
+        });
     }
 
     fn bound_ip(&self) -> IpAddr {
@@ -192,6 +205,7 @@ impl UdpChannel {
 
     /// Like [`recv_from`](Self::recv_from), but leaves the datagram to be received.
     pub async fn peek_from(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.prepare_to_receive();
         self.io
             .complete(|socket, cx| socket.poll_peek_from(cx, buf))
             .await

@@ -158,13 +158,14 @@ impl Pipeline<()> {
     ///   segmentation offload where the kernel has it. A shutdown still handles those that have reached the socket.
     /// - **Errors.** A decoder's error costs the rest of its datagram. That error, a handler's, or
     ///   one that the system reports on receiving goes to [`on_error`](super::Handler::on_error),
-    ///   and if none takes it, to the log at the debug level. The pipeline goes on. A datagram that
+    ///   and the pipeline goes on. If no handler takes it, it is counted and logged: the first as a warning,
+    ///   and later ones at the debug level. A datagram that
     ///   the system will not send is logged and [counted](crate::net::ChannelInfo::datagram_metrics), and fails its
-    ///   [`write_and_flush`](super::Context::write_and_flush), or a flush that ends with it.
+    ///   [`write_and_flush`](super::Context::write_and_flush).
     /// - **One socket.** All peers share the handlers, so one that awaits holds up the others. A
     ///   close, an abort, a pause and the timeouts are the socket's: a handler that closes on one
-    ///   peer's word ends it for all. A set takes only one handle for each socket, so keep the peers'
-    ///   handles in a map.
+    ///   peer's word ends it for all. A `ChannelSet` sees all of a socket's handles as one member, so to
+    ///   write to many peers, keep their handles in a map of your own.
     pub fn datagrams<D, C>(
         channel: D,
         codec: C,

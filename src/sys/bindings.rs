@@ -66,6 +66,10 @@ pub(crate) struct Bound {
 }
 
 impl Binding {
+    pub(crate) fn may_be_inherited(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// Whether another process serves on the socket: the last one, until this has taken over, or the next.
     pub(crate) fn is_borrowed(&self) -> bool {
         (self.0.as_ref()).is_some_and(|bound| bound.is_anothers.load(Relaxed))
@@ -208,12 +212,28 @@ pub(crate) type Detour = cfg_select! {
     _ => std::net::UdpSocket,
 };
 
-/// The way on which this process sends the last one datagrams, if that has made one under `name`.
+/// The ways on which this process sends datagrams to the earlier ones that have made one under `name`.
+/// A restart passes them on, since those processes may outlast this one.
 #[cfg(feature = "quinn")]
-pub(crate) fn detour_to_last(name: &str) -> Option<Detour> {
-    let unclaimed = &mut lock(&BINDINGS).unclaimed;
-    let index = unclaimed.iter().position(|it| it.asked == name)?;
-    Some(unclaimed.remove(index).socket.into())
+pub(crate) fn detours_to_earlier(name: &str) -> io::Result<Vec<(Detour, Binding)>> {
+    let found = Vec::from_iter(
+        lock(&BINDINGS)
+            .unclaimed
+            .extract_if(.., |it| it.asked == name),
+    );
+    let claim =
+        |Inherited { socket, .. }| Ok((socket.try_clone()?.into(), keep_detour(name, socket)));
+    found.into_iter().map(claim).collect()
+}
+
+#[cfg(feature = "quinn")]
+fn keep_detour(name: &str, socket: Socket) -> Binding {
+    keep(Bound {
+        file: None,
+        asked: name.to_owned(),
+        socket: Some(socket),
+        is_anothers: false.into(),
+    })
 }
 
 /// The way on which the next process will send this one datagrams, if there may be a next.
@@ -224,13 +244,7 @@ pub(crate) fn detour_from_next(_name: &str) -> io::Result<Option<(Detour, Bindin
         let (ours, theirs) = Detour::pair()?;
         ours.set_nonblocking(true)?;
         theirs.set_nonblocking(true)?;
-        let bound = Bound {
-            file: None,
-            asked: _name.to_owned(),
-            socket: Some(theirs.into()),
-            is_anothers: false.into(),
-        };
-        return Ok(Some((ours, keep(bound))));
+        return Ok(Some((ours, keep_detour(_name, theirs.into()))));
     }
     Ok(None)
 }

@@ -69,7 +69,7 @@ pub(crate) fn bind(addr: SocketAddr) -> io::Result<(Unattached<UdpSocket>, Bindi
     let (socket, binding) = match addr.port() {
         // It is a client's, whose replies the next process must not take.
         0 => (bind()?.0, Binding::default()),
-        _ => bindings::claim_or_bind(Type::DGRAM, &addr.into(), Some(&unmerge), bind)?,
+        _ => bindings::claim_or_bind(Type::DGRAM, &addr.into(), None, bind)?,
     };
     Ok((UdpSocket::from(socket).into(), binding))
 }
@@ -125,9 +125,8 @@ fn bind_one(
         configure(&socket)?;
         socket.bind(&addr.into()).map(|()| (socket, None))
     };
-    let reconfigure = |socket: &_| unmerge(socket).and_then(|()| configure(socket));
     let (socket, binding) =
-        bindings::claim_or_bind(Type::DGRAM, &addr.into(), Some(&reconfigure), bind)?;
+        bindings::claim_or_bind(Type::DGRAM, &addr.into(), Some(configure), bind)?;
     Ok((UdpSocket::from(socket).into(), binding))
 }
 
@@ -148,13 +147,6 @@ fn server_socket(domain: Domain) -> io::Result<socket2::Socket> {
     Ok(socket)
 }
 
-/// The last process may have had the system merge datagrams, which a plain receive cannot take apart.
-fn unmerge(_socket: &socket2::Socket) -> io::Result<()> {
-    #[cfg(target_os = "linux")]
-    linux::set_merging(_socket, false);
-    Ok(())
-}
-
 /// If the socket is bound to a wildcard, has each datagram tell which address it came to.
 pub(crate) fn ask_for_local_addresses(_socket: &socket2::Socket, _bound: SocketAddr) {
     #[cfg(target_os = "linux")]
@@ -164,11 +156,37 @@ pub(crate) fn ask_for_local_addresses(_socket: &socket2::Socket, _bound: SocketA
 }
 
 impl Socket<UdpSocket> {
+    /// Comes before the first receive of one datagram. A socket that `may_be_inherited` may have had a batching user.
+    ///
+    /// A datagram that has been merged loses its bounds if merging is turned off before it is read. So this is not done sooner.
+    pub(crate) fn begin_single_receives(&self, _may_be_inherited: bool) {
+        #[cfg(target_os = "linux")]
+        if self.is_real() {
+            self.ask_for_ipv4_addresses();
+            if _may_be_inherited {
+                linux::set_merging(self.get_ref(), false);
+            }
+        }
+    }
+
+    /// On an IPv6 socket only this tells where the reply to an IPv4 broadcast can leave from. It must not be on
+    /// for QUIC, since quinn-udp has no room for it.
+    #[cfg(target_os = "linux")]
+    fn ask_for_ipv4_addresses(&self) {
+        if self
+            .local_addr()
+            .is_ok_and(|addr| addr.ip() == std::net::Ipv6Addr::UNSPECIFIED)
+        {
+            linux::ask_for_local_addresses(self.get_ref(), false);
+        }
+    }
+
     /// From now on only [`poll_receive_many`](Self::poll_receive_many) may receive on the socket.
     pub(crate) fn begin_batching(&self) -> Batching {
         let mut batching = Batching::default();
         #[cfg(target_os = "linux")]
         if self.is_real() {
+            self.ask_for_ipv4_addresses();
             linux::set_merging(self.get_ref(), true);
             batching.largest_segment = linux::largest_segment(self.get_ref());
         }

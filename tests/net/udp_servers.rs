@@ -217,7 +217,10 @@ fn a_reply_that_is_too_long_or_refused_is_counted_and_the_rest_of_its_batch_goes
     assert_eq!([(); 3].map(|()| receive(&client)), [b"a\n", b"b\n", b"c\n"]);
     run(server.shutdown_gracefully());
     let counted = server.metrics().datagrams;
-    assert_eq!((counted.sent, counted.dropped_outgoing), (3, 2));
+    assert_eq!(
+        (counted.sent, counted.dropped_outgoing, counted.errors),
+        (3, 2, 1)
+    );
 }
 
 #[test]
@@ -272,7 +275,7 @@ fn a_drain_answers_all_that_has_reached_the_socket_and_frees_the_port() {
 }
 
 #[test]
-fn a_handler_that_fails_or_panics_is_called_again_until_the_server_closes() {
+fn a_handler_that_returns_fails_or_panics_is_called_again_until_the_server_closes() {
     let group = group(1);
     let server = serve(&group, ANY_PORT, async |socket| {
         let mut buf = [0; 16];
@@ -280,6 +283,7 @@ fn a_handler_that_fails_or_panics_is_called_again_until_the_server_closes() {
             let (len, sender) = received?;
             match &buf[..len] {
                 b"panic" => panic!("as planned"),
+                b"return" => break,
                 b"fail" => return Err(ErrorKind::InvalidData.into()),
                 bytes => socket.send_to(bytes, sender).await?,
             };
@@ -287,7 +291,7 @@ fn a_handler_that_fails_or_panics_is_called_again_until_the_server_closes() {
         Ok(())
     });
     let client = client(server.local_addr());
-    for fault in ["panic", "fail", "panic"] {
+    for fault in ["panic", "fail", "return", "panic"] {
         client.send(fault.as_bytes()).unwrap();
         assert_eq!(ask(&client, "there?"), "there?");
     }

@@ -137,6 +137,30 @@ fn a_udp_server_answers_every_datagram_through_restarts_that_fail_or_change_its_
 }
 
 #[test]
+fn datagrams_that_the_kernel_has_merged_keep_their_bounds_through_a_restart() {
+    use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
+
+    let mut service = Service::start("udp_server loops=1");
+    let client = UdpSocket::bind("127.0.0.1:0").unwrap();
+    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    client.connect(service.addresses[0]).unwrap();
+    setsockopt(&client, UdpGsoSegment, &4).unwrap();
+    // The handler is busy with the first until it is told to finish, so the others wait in the socket.
+    client.send(b"nap\n").unwrap();
+    client.recv(&mut [0; 32]).unwrap();
+    client.send(b"one.two.").unwrap();
+    assert!(service.restart("udp_server loops=1"));
+    for expected in ["one.", "two."] {
+        let mut answer = [0; 32];
+        let len = client.recv(&mut answer).unwrap();
+        assert_eq!(
+            answer[..len],
+            *format!("{} {expected}\n", service.pid).as_bytes()
+        );
+    }
+}
+
+#[test]
 fn bind_finds_an_activated_socket_and_passes_it_on() {
     Service::folder();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -73,10 +73,16 @@ pub(crate) fn main() -> ! {
             let server = groups
                 .server()
                 .child_handler(async move |socket: UdpChannel| {
-                    let lines = Pipeline::datagrams(socket, LinesCodec::new(80));
-                    lines
-                        .run(async |line, ctx| ctx.write(format!("{pid} {line}")).await)
-                        .await
+                    let lines =
+                        Pipeline::datagrams(socket, LinesCodec::new(80).allow_unterminated());
+                    let answered = lines.run(async |line, ctx| {
+                        ctx.write(format!("{pid} {line}")).await?;
+                        if line == "nap" {
+                            loopgroup::shutting_down().await;
+                        }
+                        Ok(())
+                    });
+                    answered.await
                 });
             addresses.insert(
                 0,

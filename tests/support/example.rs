@@ -84,11 +84,6 @@ impl Example {
     pub fn restart(&mut self) -> Restarted {
         self.signal(Signal::USR2);
         assert_eq!(self.line(), format!("listening on {}", self.addr));
-        self.successor()
-    }
-
-    /// The process that has replaced it, once it has exited with 0.
-    pub fn successor(&mut self) -> Restarted {
         super::eventually("the old process exits", || {
             self.child
                 .try_wait()
@@ -96,23 +91,22 @@ impl Example {
                 .inspect(|status| assert!(status.success()))
                 .is_some()
         });
-        // It is the one other process that writes to our pipe.
+        self.other_process(0)
+    }
+
+    /// The process that writes to its output, and is neither the first nor `known`.
+    pub fn other_process(&self, known: i32) -> Restarted {
         let ours = std::fs::read_link(format!(
             "/proc/self/fd/{}",
             self.stdout.get_ref().as_raw_fd()
         ))
         .unwrap();
         let processes = std::fs::read_dir("/proc").unwrap().flatten();
-        let mut writers = processes
+        let writers = processes
             .filter(|it| std::fs::read_link(it.path().join("fd/1")).is_ok_and(|it| it == ours));
+        let mut pids = writers.filter_map(|it| it.file_name().to_str()?.parse().ok());
         Restarted(
-            writers
-                .next()
-                .unwrap()
-                .file_name()
-                .to_str()
-                .unwrap()
-                .parse()
+            pids.find(|pid| ![known, self.pid() as i32].contains(pid))
                 .unwrap(),
         )
     }

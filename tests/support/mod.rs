@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use loopgroup::time::timeout_at;
 
-pub use example::Example;
+pub use example::{Example, Restarted};
 pub use process::{
     descriptors, hoard_descriptors, isolated, resident_bytes, set_descriptor_limit, thread_names,
 };

@@ -15,7 +15,7 @@ use tonic_prost::ProstCodec;
 
 use crate::fixtures::*;
 use crate::reactors::assert_no_other_reactor;
-use crate::support::{Example, run};
+use crate::support::{Example, Restarted, run};
 
 #[test]
 fn http_greets_and_echoes_in_both_versions() {
@@ -169,7 +169,7 @@ fn grpc_answers_unary_and_streaming_calls() {
 }
 
 #[test]
-fn quic_finishes_its_streams_through_a_restart_and_a_shutdown() {
+fn quic_finishes_its_streams_through_two_restarts_and_a_shutdown() {
     let identity = Identity::new();
     let mut example = Example::serve("quic", &[&identity.cert, &identity.key]);
     let (addr, sent) = (example.addr, payload(300_000));
@@ -200,28 +200,30 @@ fn quic_finishes_its_streams_through_a_restart_and_a_shutdown() {
         );
     };
     run(async {
-        let first = begin_stream().await;
-        let idle = identity
-            .quic_endpoint()
-            .connect(addr, "localhost")
-            .unwrap()
-            .await
-            .unwrap();
-        quic_exchange(&idle, b"once").await;
         assert_no_other_reactor(example.pid());
-        example.signal(Signal::USR2);
-        assert_eq!(example.line(), format!("listening on {addr}"));
-        // The old process closes an idle connection once it has been replaced.
-        idle.closed().await;
-        let second = begin_stream().await;
-        finish_stream(first).await;
-        let successor = example.successor();
-        rustix::process::kill_process(
-            rustix::process::Pid::from_raw(successor.0).unwrap(),
-            Signal::TERM,
-        )
-        .unwrap();
-        finish_stream(second).await;
+        let (oldest, mut newest) = (begin_stream().await, None::<Restarted>);
+        for next in [Signal::USR2, Signal::USR2, Signal::TERM] {
+            let idle = identity
+                .quic_endpoint()
+                .connect(addr, "localhost")
+                .unwrap()
+                .await
+                .unwrap();
+            quic_exchange(&idle, b"once").await;
+            let pid = newest.as_ref().map_or(example.pid() as i32, |it| it.0);
+            rustix::process::kill_process(rustix::process::Pid::from_raw(pid).unwrap(), next)
+                .unwrap();
+            // A process closes an idle connection once it drains.
+            idle.closed().await;
+            if next == Signal::USR2 {
+                assert_eq!(example.line(), format!("listening on {addr}"));
+                let replaced = newest.replace(example.other_process(pid));
+                std::mem::forget(replaced);
+            }
+        }
+        // Its packets must still get through the last process, though the one between has gone.
+        finish_stream(oldest).await;
+        assert!(example.wait().0.success());
     });
 }
 

@@ -451,3 +451,63 @@ fn keep_alives_do_not_keep_a_finished_connection_open() {
         assert_closed_with(0, connection.closed().await);
     });
 }
+
+#[test]
+fn a_stream_of_the_servers_own_is_reset_unless_it_is_whole() {
+    run(async {
+        let rig = Rig::new(1);
+        let send_both = async |connection: QuicChannel| {
+            let half = async |send: &mut quinn::SendStream| {
+                send.write_all(b"half").await?;
+                Err::<(), _>(io::ErrorKind::InvalidData.into())
+            };
+            connection.send_stream(half).await.unwrap_err();
+            connection
+                .send_stream(async |send| Ok(send.write_all(b"whole").await?))
+                .await
+        };
+        let connection = rig
+            .connect(rig.serve(send_both).await.local_addr())
+            .await
+            .unwrap();
+        let read = async || connection.accept_uni().await.unwrap().read_to_end(8).await;
+        assert_eq!(
+            read().await,
+            Err(ReadToEndError::Read(ReadError::Reset(1u8.into())))
+        );
+        assert_eq!(read().await.unwrap(), b"whole");
+    });
+}
+
+#[test]
+fn a_server_on_both_families_answers_from_the_address_that_was_asked() {
+    run(async {
+        let rig = Rig::new(2);
+        let server = rig
+            .bootstrap()
+            .child_handler(echo)
+            .bind("[::]:0", rig.settings())
+            .await
+            .unwrap();
+        let connection = rig
+            .connect(([127, 0, 0, 2], server.local_addr().port()).into())
+            .await
+            .unwrap();
+        assert!(quic_exchange(&connection, &payload(200_000)).await == payload(200_000));
+    });
+}
+
+#[test]
+fn a_handshake_whose_client_has_vanished_does_not_hold_up_a_drain() {
+    run(async {
+        let rig = Rig::new(1);
+        let server = rig.serve(echo).await;
+        rig.hello_and_vanish(server.local_addr()).await;
+        assert!(
+            server
+                .shutdown_within(crate::support::secs(20))
+                .await
+                .is_clean()
+        );
+    });
+}

@@ -160,7 +160,11 @@ fn quic_drain_under_loss(sim: &mut Simulation) -> Result<(), Box<dyn Error>> {
                 return connection.serve_streams(echo).await;
             }
             let (mut send, mut receive) = connection.accept_bi().await?;
-            echo(&mut send, &mut receive).await
+            echo(&mut send, &mut receive).await?;
+            // Its last packets have left, and perhaps been lost, by the time that it returns.
+            send.finish()?;
+            time::sleep(sim::random().duration(ms(0)..=ms(20))).await;
+            Ok(())
         };
         // A partition during a handshake makes a connection slow for long afterwards.
         let workers = loopgroup::EventLoopGroup::builder()

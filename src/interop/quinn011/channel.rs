@@ -2,12 +2,12 @@
 
 use std::cell::RefCell;
 use std::future::poll_fn;
-use std::io;
 use std::ops::Deref;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
+use std::{fmt, io};
 
 use quinn::{Connection, ConnectionError, ConnectionStats, RecvStream, SendStream, VarInt};
 
@@ -22,6 +22,8 @@ use crate::{panic, time};
 const GIVEN_UP: VarInt = VarInt::from_u32(1);
 /// That of a stream which has come too late in a drain, and which no handler has seen.
 const REFUSED: VarInt = VarInt::from_u32(2);
+const CLOSING_WINDOW: u32 = 8 << 20;
+const VANISHED_AFTER: Duration = Duration::from_secs(3);
 /// How long a closing connection waits for a peer that takes nothing.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -64,7 +66,11 @@ impl QuicChannel {
     ///
     /// This returns once the connection has closed and the handlers have ended. At a
     /// [shutdown](crate::shutting_down) it returns when the client has the last byte of the streams that were open
-    /// or on their way. Later ones are reset with code 2, and can be repeated elsewhere since no handler has seen them.
+    /// or on their way. A later one is reset with code 2, or meets the connection's close with code 0. Either way
+    /// no handler has seen it, and it can be repeated elsewhere.
+    ///
+    /// Work that lasts as long as the connection, such as a loop over `read_datagram`, should stop when this
+    /// returns. Race the two with `select`, since a `join` would hold up a drain.
     ///
     /// # Errors
     ///
@@ -93,24 +99,9 @@ impl QuicChannel {
                     }
                     Ok(stream) => {
                         // Most small requests have arrived whole, and need no task.
-                        let mut work =
-                            Box::pin(Some(served.clone().serve(stream, handler.clone())));
-                        match panic::poll_or_unwind(
-                            work.as_mut(),
-                            &mut Context::from_waker(Waker::noop()),
-                        ) {
-                            Poll::Ready(Ok(())) => {}
-                            Poll::Ready(Err(payload)) => {
-                                panic::dismiss(&format_args!("a stream of {}", self.info), payload)
-                            }
-                            Poll::Pending => {
-                                _ = streams.spawn_local(async move {
-                                    work.as_mut()
-                                        .as_pin_mut()
-                                        .expect("only a panic empties it")
-                                        .await
-                                })
-                            }
+                        let mut work = Box::pin(served.clone().serve(stream, handler.clone()));
+                        if at_once(&mut work).is_none() {
+                            streams.spawn_local(work);
                         }
                     }
                     Err(error) => return Poll::Ready(Some(error)),
@@ -145,75 +136,126 @@ impl QuicChannel {
         }
     }
 
-    /// Closes the connection with `code`, once the peer has all that has been written to its streams. quinn's
-    /// own `close` drops that. This waits a few round trips at the least, unless the peer closes first.
+    /// Opens a unidirectional stream, and has `write` fill it. It is finished if that returns `Ok`, and otherwise
+    /// reset with code 1. A stream from quinn's `open_uni` is finished whenever it is dropped, even after an error.
+    ///
+    /// ```
+    /// use loopgroup::interop::quinn011::QuicChannel;
+    ///
+    /// async fn serve(connection: QuicChannel) -> std::io::Result<()> {
+    ///     let news = connection.clone();
+    ///     connection.serve_streams(async move |send, _| {
+    ///         news.send_stream(async |news| Ok(news.write_all(b"somebody has asked").await?)).await?;
+    ///         Ok(send.write_all(b"the answer").await?)
+    ///     }).await
+    /// }
+    /// ```
     ///
     /// # Errors
     ///
-    /// Fails, and closes with code 1, if the peer takes nothing for 60 s.
+    /// Fails if the connection has closed, or with the error of `write`.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future resets the stream.
+    pub async fn send_stream<T>(
+        &self,
+        write: impl AsyncFnOnce(&mut SendStream) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let mut guard = ResetIfDropped(None);
+        let written = write(guard.0.insert(self.open_uni().await?)).await?;
+        guard.0 = None;
+        Ok(written)
+    }
+
+    /// Waits until the peer has all that has been written to the streams, with their ends, and then closes the
+    /// connection with `code`. quinn's own `close` drops what is on its way.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`flush`](Self::flush) does, and then closes with code 1.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future closes the connection with code 1.
     pub async fn finish(&self, code: VarInt, reason: &[u8]) -> io::Result<()> {
         let _unless_closed = GiveUpIfDropped(self);
+        let _unseen_until_the_close = self.deliver().await?;
+        self.close(code, reason);
+        Ok(())
+    }
+
+    /// Waits until the peer has all that has been written to the streams, or the connection has closed. That takes
+    /// about twenty round trips, and at least a tenth of a second.
+    ///
+    /// It is for a connection that is about to end, since it sets the windows of flow control to 8 MiB. A peer that
+    /// has every byte but does not answer for 3 s has vanished, and its connection is closed.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the peer takes nothing for 60 s.
+    ///
+    /// # Cancel safety
+    ///
+    /// This future only waits.
+    pub async fn flush(&self) -> io::Result<()> {
+        self.deliver().await.map(drop)
+    }
+
+    /// quinn does not tell what is unacknowledged. But it repeats what is lost, and pings for as long as
+    /// anything is unanswered. So all has arrived once the peer has answered and no more is sent to the streams.
+    async fn deliver(&self) -> io::Result<Option<SendStream>> {
         if self.close_reason().is_some() {
-            return Ok(());
+            return Ok(None);
         }
-        // quinn does not tell what is unacknowledged. But a write waits while that exceeds the send window, so an
-        // empty one tells, on a stream that the peer never sees because the close comes first.
-        let mut probe = at_once(self.open_uni()).and_then(Result::ok);
-        probe = probe.or_else(|| Some(at_once(self.open_bi())?.ok()?.0));
-        let delivered = async {
-            self.quiet().await;
-            self.set_send_window(1);
-            if let Some(probe) = &mut probe {
-                let _ = probe.write(&[]).await;
-            }
+        // Growing the window sends a frame that the peer must acknowledge, and that its program does not see.
+        self.set_receive_window(0u8.into());
+        self.set_receive_window(CLOSING_WINDOW.into());
+        // Longer than quinn waits for an answer: that is the round trip, four times its variance, and the peer's delay.
+        let period = || (9 * self.rtt() + Duration::from_millis(50)).min(Duration::from_secs(2));
+        let pings = |it: &ConnectionStats| {
+            it.frame_tx.ping + it.frame_tx.immediate_ack + it.frame_tx.max_data
         };
-        let mut delivered = pin!(delivered);
-        let mut sent = self.stats().frame_tx.stream;
-        while time::timeout(STALL_TIMEOUT, delivered.as_mut())
-            .await
-            .is_err()
-        {
-            if std::mem::replace(&mut sent, self.stats().frame_tx.stream) == sent {
+        let (first, began) = (self.stats(), time::now());
+        let (mut before, mut moved_at, mut was_answered, mut probe) = (first, began, false, None);
+        while time::timeout(period(), self.closed()).await.is_err() {
+            let now = self.stats();
+            let (has_sent, has_acks) = (
+                now.frame_tx.stream != before.frame_tx.stream,
+                now.frame_rx.acks != before.frame_rx.acks,
+            );
+            if was_answered && !has_sent && (has_acks || pings(&now) == pings(&before)) {
+                break;
+            }
+            let is_silent = now.udp_rx.datagrams == first.udp_rx.datagrams
+                && time::now() - began >= VANISHED_AFTER;
+            if is_silent && probe.is_none() && self.has_every_byte(&mut probe) {
+                self.close(0u8.into(), b"");
+            } else if has_sent && has_acks {
+                moved_at = time::now();
+            } else if time::now() - moved_at >= STALL_TIMEOUT {
                 self.info.note_closing(CloseReason::Stalled);
                 return Err(timed_out(format!(
                     "the peer has taken no output for {STALL_TIMEOUT:?}"
                 )));
             }
+            (before, was_answered) = (now, has_acks);
         }
-        self.close(code, reason);
-        Ok(())
+        Ok(probe)
     }
 
-    /// Resolves when the connection has closed, or has stopped repeating itself. The end of a stream takes no
-    /// room in the window, so only this shows that it has arrived.
-    async fn quiet(&self) {
-        let repetitions = |it: &ConnectionStats| {
-            it.frame_tx.stream + it.frame_tx.ping + it.frame_tx.immediate_ack
-        };
-        // Longer than the wait before a repetition: that is the round trip, four times its variance, and the peer's delay.
-        let period = || (9 * self.rtt() + Duration::from_millis(50)).min(Duration::from_secs(2));
-        let (first, mut is_answered, mut was_answered_only) = (self.stats(), true, false);
-        let mut before = first;
-        while time::timeout(period(), self.closed()).await.is_err() {
-            let now = self.stats();
-            let (is_quiet, has_acks) = (
-                repetitions(&now) == repetitions(&before),
-                now.frame_rx.acks != before.frame_rx.acks,
-            );
-            is_answered = has_acks || is_answered && is_quiet;
-            // Keep-alives may never let it be quiet. But their answers would show a loss, which is then repeated.
-            let is_answered_only = has_acks && now.frame_tx.stream == before.frame_tx.stream;
-            // A peer that has vanished answers no ping, but is owed nothing unless a stream has been sent to.
-            let is_owed_nothing = now.frame_tx.stream == first.frame_tx.stream;
-            if is_owed_nothing || is_quiet && is_answered || is_answered_only && was_answered_only {
-                return;
-            }
-            (before, was_answered_only) = (now, is_answered_only);
-        }
+    /// A write waits while the unacknowledged bytes fill the send window, so an empty one tells if there are any.
+    /// The peer sees the `probe` only if that is dropped before the close.
+    fn has_every_byte(&self, probe: &mut Option<SendStream>) -> bool {
+        *probe = at_once(self.open_uni())
+            .and_then(Result::ok)
+            .or_else(|| Some(at_once(self.open_bi())?.ok()?.0));
+        self.set_send_window(1);
+        let has_all = probe
+            .as_mut()
+            .is_some_and(|it| at_once(it.write(&[])).is_some());
+        self.set_send_window(CLOSING_WINDOW.into());
+        has_all
     }
 
     /// Runs the connection's handler, ends the connection, and tells why it has ended.
@@ -227,7 +269,9 @@ impl QuicChannel {
         let _unless_closed = GiveUpIfDropped(&channel);
         let mut work = pin!(async {
             handler
-                .run(channel.clone(), |error| channel.log_failure(error))
+                .run(channel.clone(), |error| {
+                    channel.log_failure(&channel.info, error)
+                })
                 .await?;
             channel
                 .finish(0u8.into(), b"")
@@ -255,16 +299,15 @@ impl QuicChannel {
         }
     }
 
-    fn log_failure(&self, error: &io::Error) {
+    fn log_failure(&self, who: &dyn fmt::Display, error: &io::Error) {
         match self.close_reason() {
             // The error may quote the peer's reason.
             Some(_) => log!(
                 debug,
-                "the handler of {} failed: {:?}",
-                self.info,
+                "the handler of {who} failed: {:?}",
                 error.to_string()
             ),
-            None => log_failure(&self.info, error),
+            None => log_failure(who, error),
         }
     }
 }
@@ -282,9 +325,18 @@ impl ServedStreams {
         (send, mut receive): (SendStream, RecvStream),
         handler: impl AsyncFnOnce(&mut SendStream, &mut RecvStream) -> io::Result<()>,
     ) {
-        let mut guard = ResetIfDropped(None);
-        if let Err(error) = handler(guard.0.insert(send), &mut receive).await {
-            return self.channel.log_failure(&error);
+        let (stream, mut guard) = (send.id(), ResetIfDropped(None));
+        let who = fmt::from_fn(|f| write!(f, "{stream} of {}", self.channel.info));
+        let outcome = {
+            let mut call = pin!(Some(async {
+                handler(guard.0.insert(send), &mut receive).await
+            }));
+            poll_fn(|cx| panic::poll_or_unwind(call.as_mut(), cx)).await
+        };
+        match outcome {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => return self.channel.log_failure(&who, &error),
+            Err(payload) => return panic::dismiss(&format_args!("the handler of {who}"), payload),
         }
         // `finish` succeeds twice only if the peer has stopped the stream, which must then be dropped to be freed.
         let ended = guard.0.take().and_then(|mut send| {

@@ -27,12 +27,19 @@ use crate::time::{self, Sleep};
 ///
 /// ```
 /// use loopgroup::{interop::quinn011, net::UdpChannel};
+/// use std::{error::Error, net::SocketAddr};
 ///
-/// # loopgroup::block_on(async {
-/// let socket = UdpChannel::bind("127.0.0.1:0").await?;
-/// let client = quinn011::endpoint(socket, quinn::EndpointConfig::default(), None)?;
-/// # std::io::Result::Ok(()) })?;
-/// # std::io::Result::Ok(())
+/// async fn ask(config: quinn::ClientConfig, server: SocketAddr) -> Result<Vec<u8>, Box<dyn Error>> {
+///     let client = quinn011::endpoint(UdpChannel::bind("0.0.0.0:0").await?, Default::default(), None)?;
+///     let connection = client.connect_with(config, server, "localhost")?.await?;
+///     let (mut send, mut receive) = connection.open_bi().await?;
+///     send.write_all(b"hello").await?;
+///     send.finish()?;
+///     let answer = receive.read_to_end(1024).await?;
+///     connection.close(0u8.into(), b"");
+///     client.wait_idle().await;
+///     Ok(answer)
+/// }
 /// ```
 ///
 /// In a simulation quinn's choices follow the seed. For a run to repeat, the packets' sizes must too, so use

@@ -22,11 +22,14 @@ use crate::io_error::{Doing, invalid};
 use crate::net::resolve::Target;
 use crate::net::{Channel, ChannelInfo, CloseReason, ToAddrs};
 use crate::sys::bindings;
+use crate::task::entry::until_shutdown;
 use crate::task::{NewTask, yield_now};
 use crate::time;
 
 /// A TCP server is held by its descriptors, of which QUIC needs none.
 const DEFAULT_MAX_CONNECTIONS: usize = 100_000;
+/// How long a drain waits for a handshake, whose client may never have been there.
+const LAST_HANDSHAKES: Duration = Duration::from_secs(3);
 /// How long a closing endpoint repeats its connections' closes for peers that have missed them.
 const LONGEST_FAREWELL: Duration = Duration::from_secs(1);
 
@@ -78,8 +81,8 @@ impl ServerBootstrap<QuicChannel> {
     /// The limit for each address and the filters work as for TCP. TCP's options and timeouts do not apply:
     /// quinn's `TransportConfig` has the idle timeout and the limits on streams.
     ///
-    /// In a [restart](crate::Runner) new clients go to the new process. That passes on the packets of the old
-    /// one's connections, which drain.
+    /// In a [restart](crate::Runner) the new process takes the new clients, and the old one drains its connections.
+    /// Their packets reach it through the new process, which therefore does not finish a shutdown before it has.
     ///
     /// # Errors
     ///
@@ -119,7 +122,7 @@ fn start(
 ) -> io::Result<()> {
     // Two releases must agree on this name, whose number is the version of what is sent there.
     let detour = format!("quic 1 {addr}");
-    let switchboard = Switchboard::new(sockets.len(), &detour);
+    let switchboard = Switchboard::new(sockets.len(), bindings::detours_to_earlier(&detour)?);
     let serving = Arc::new(StillServing(Arc::default()));
     let name = TaskInfo::here()
         .named(format!("QUIC endpoint on {addr}"))
@@ -134,6 +137,18 @@ fn start(
                 );
             }
             drop(binding);
+        });
+    }
+    if switchboard.has_earlier_process() {
+        // Their packets come through this one, which therefore stays for them unless it has been replaced.
+        let (switchboard, serving) = (switchboard.clone(), serving.clone());
+        let (closing, binding) = (sockets[0].closing(), sockets[0].channel.binding.clone());
+        NewTask::runtime(name.clone()).spawn(sockets[0].channel.event_loop(), async move {
+            closing.await;
+            while !binding.is_borrowed() && switchboard.has_earlier_process() {
+                time::sleep(Duration::from_millis(20)).await;
+            }
+            drop(serving);
         });
     }
     for (index, socket) in sockets.into_iter().enumerate() {
@@ -241,7 +256,11 @@ impl QuicAcceptor {
         };
         let under_way = handshakes.clone();
         self.socket.spawn_connection(&info, async move {
-            let connected = time::timeout(timeout, handshake).await;
+            let mut handshake = pin!(time::timeout(timeout, handshake));
+            let connected = match until_shutdown(&mut handshake).await {
+                Some(connected) => connected,
+                None => time::timeout(LAST_HANDSHAKES, handshake).await.flatten(),
+            };
             drop(under_way);
             place.serve(connected.ok(), handler).await;
         });

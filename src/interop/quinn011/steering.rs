@@ -2,7 +2,7 @@
 //!
 //! The system chooses among a server's sockets by the client's address, and that may change. So each
 //! connection ID names its endpoint, and a packet that comes to another is passed on. After a restart the
-//! new process reads the sockets, and passes the last one all that it does not know.
+//! new process reads the sockets, and passes all that it does not know to the earlier ones that are still draining.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
@@ -18,7 +18,7 @@ use crate::bootstrap::taking_over;
 use crate::event_loop::{LatchWait, budget};
 use crate::net::{Registered, UdpChannel};
 use crate::sync::{Mutex, lock};
-use crate::sys::bindings::{self, Detour};
+use crate::sys::bindings::{Binding, Detour};
 use crate::sys::udp::LONGEST;
 
 const ID_LEN: usize = 8;
@@ -30,7 +30,7 @@ pub(super) struct Switchboard {
     /// The key of the hash that hides an endpoint's number, so that nobody else can link one ID to another.
     key: RandomState,
     inboxes: Vec<Mutex<PacketInbox>>,
-    last_process: Option<Detour>,
+    earlier_processes: Mutex<Vec<(Detour, Binding)>>,
 }
 
 #[derive(Default)]
@@ -40,12 +40,11 @@ struct PacketInbox {
 }
 
 impl Switchboard {
-    /// `name` is that of the detour on which the server's last process takes packets.
-    pub(super) fn new(endpoints: usize, name: &str) -> Arc<Self> {
+    pub(super) fn new(endpoints: usize, earlier_processes: Vec<(Detour, Binding)>) -> Arc<Self> {
         Arc::new(Self {
             key: RandomState::new(),
             inboxes: (0..endpoints).map(|_| Mutex::default()).collect(),
-            last_process: bindings::detour_to_last(name),
+            earlier_processes: earlier_processes.into(),
         })
     }
 
@@ -80,13 +79,24 @@ impl Switchboard {
         has_room
     }
 
+    /// Returns whether any of them still has connections. One that is far behind misses the message.
+    fn send_to_earlier(&self, message: impl Fn() -> Vec<u8>) -> bool {
+        let mut detours = lock(&self.earlier_processes);
+        let has_ended = |error: io::Error| error.kind() != io::ErrorKind::WouldBlock;
+        detours.retain(|(detour, _)| !detour.send(&message()).is_err_and(has_ended));
+        !detours.is_empty()
+    }
+
+    pub(super) fn has_earlier_process(&self) -> bool {
+        self.send_to_earlier(Vec::new)
+    }
+
     /// A packet goes there behind a line that has its sender and, if known, the address that it came to.
-    fn pass_to_last_process(&self, meta: &RecvMeta, packet: &[u8]) {
-        if let Some(detour) = &self.last_process {
+    fn pass_to_earlier(&self, meta: &RecvMeta, packet: &[u8]) -> bool {
+        self.send_to_earlier(|| {
             let local = meta.dst_ip.map_or(String::new(), |ip| ip.to_string());
-            // This fails if that process has ended or is far behind. QUIC makes up for a loss.
-            let _ = detour.send(&[format!("{} {local}\n", meta.addr).as_bytes(), packet].concat());
-        }
+            [format!("{} {local}\n", meta.addr).as_bytes(), packet].concat()
+        })
     }
 
     /// Takes the packets that the next process passes on, for as long as this is awaited.
@@ -96,11 +106,10 @@ impl Switchboard {
             let (len, _) = detour
                 .complete(|it, cx| it.poll_recv_from(cx, &mut buf))
                 .await?;
-            if let Some((meta, packet)) = parse_relayed(&buf[..len]) {
-                match self.owner(packet) {
-                    Some(owner) => _ = self.post(owner, meta, packet),
-                    None => self.pass_to_last_process(&meta, packet),
-                }
+            if let Some((meta, packet)) = parse_relayed(&buf[..len])
+                && let Some(owner) = self.owner(packet)
+            {
+                self.post(owner, meta, packet);
             }
         }
     }
@@ -213,10 +222,7 @@ impl Steering {
                     false
                 }
                 // A long header may also be a new client's, who has chosen the ID.
-                None => {
-                    switchboard.pass_to_last_process(meta, packet);
-                    switchboard.last_process.is_none() || packet[0] >= 0x80
-                }
+                None => !switchboard.pass_to_earlier(meta, packet) || packet[0] >= 0x80,
             };
             if stays {
                 if kept < start {
@@ -268,7 +274,7 @@ mod tests {
 
     #[test]
     fn an_id_names_its_endpoint_in_either_header_and_a_part_of_one_names_none() {
-        let [ours, others] = [(); 2].map(|()| Switchboard::new(3, "none"));
+        let [ours, others] = [(); 2].map(|()| Switchboard::new(3, Vec::new()));
         for (endpoint, serial) in (0..3).zip(7..) {
             for header in [&[0x41][..], &[0xc0, 0, 0, 0, 1, 8]] {
                 let packet = [header, &ours.id(endpoint, serial)].concat();

@@ -137,7 +137,15 @@ where
         let state = self.state();
         if may_go_on && state.kind() == TransportKind::Datagrams {
             let (info, peer) = (&state.info, state.route().map(|it| it.peer));
-            log!(debug, ?peer, "{info} goes on after an error: {error}");
+            // Anyone can send a bad datagram, and must not be able to fill the log.
+            match info.count_datagram_error() {
+                true => log!(
+                    warn,
+                    ?peer,
+                    "{info} goes on after an error, and logs later ones at the debug level: {error}"
+                ),
+                false => log!(debug, ?peer, "{info} goes on after an error: {error}"),
+            }
             return Ok(());
         }
         state.close_after_error(CloseReason::Failed, was_replying);

@@ -26,12 +26,12 @@ const CONTROL: usize = 256;
 /// Buffers that lay a power of two apart would compete for the same lines of the cache.
 const BUFFER: usize = LONGEST + 1 + 3 * 64;
 
-pub(super) fn ask_for_local_addresses(socket: &impl AsFd, is_ipv6: bool) {
+pub(super) fn ask_for_local_addresses(socket: &impl AsFd, of_ipv6: bool) {
     // These fail only for a socket that is not UDP, whose first receive tells the user more.
-    let _ = setsockopt(socket, sockopt::Ipv4PacketInfo, &true);
-    if is_ipv6 {
-        let _ = setsockopt(socket, sockopt::Ipv6RecvPacketInfo, &true);
-    }
+    let _ = match of_ipv6 {
+        true => setsockopt(socket, sockopt::Ipv6RecvPacketInfo, &true),
+        false => setsockopt(socket, sockopt::Ipv4PacketInfo, &true),
+    };
 }
 
 /// Whether the kernel may deliver several datagrams of one peer as one buffer. Before 5.0 it cannot.
