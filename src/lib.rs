@@ -79,21 +79,3 @@ pub use group::{
 };
 pub use sys::Backend;
 pub use task::entry::{block_on, shutting_down, until_shutdown};
-
-/// Has the manual's code compiled as doctests.
-#[cfg(doctest)]
-mod manual {
-    #[doc = include_str!("../README.md")]
-    struct Readme;
-
-    #[cfg(all(feature = "sim", feature = "websocket"))]
-    #[doc = include_str!("../docs/guide.md")]
-    struct Guide;
-
-    #[doc = include_str!("../docs/operating.md")]
-    struct Operating;
-
-    #[cfg(feature = "tokio-runtime")]
-    #[doc = include_str!("../docs/from-tokio.md")]
-    struct FromTokio;
-}

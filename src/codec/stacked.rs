@@ -64,12 +64,6 @@ impl<Outer, Inner> Stacked<Outer, Inner> {
         }
     }
 
-    /// Puts one more codec inside these two.
-    #[must_use]
-    pub fn stack<Next>(self, innermost: Next) -> Stacked<Self, Next> {
-        Stacked::new(self, innermost)
-    }
-
     /// Fails for good when `Inner` has found no message in more than this many bytes, as when a
     /// small input is inflated without end. The default is 64 MiB.
     #[must_use]

@@ -141,12 +141,7 @@ pub(crate) async fn next_turn() {
     }
 }
 
-/// Waits for a condition that no event announces.
-pub(crate) async fn until(mut holds: impl FnMut() -> bool) {
-    while !holds() {
-        time::sleep(Duration::from_millis(1)).await;
-    }
-}
+pub(crate) use crate::support::until;
 
 /// Waits until a loop polls next to nothing during a pause, which one that spins never does.
 pub(crate) async fn until_quiet(event_loop: &EventLoop) {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, UdpSocket};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, Mutex};
 
 use loopgroup::codec::{BytesCodec, LinesCodec};
 use loopgroup::net::socket2::SockRef;
@@ -13,12 +13,7 @@ use loopgroup::{EventLoopGroup, Server, ServerBootstrap, until_shutdown};
 use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::fixtures::ANY_PORT;
-use crate::support::{NEVER, PATIENCE, eventually, pattern, run};
-
-fn group(size: usize) -> EventLoopGroup {
-    let builder = EventLoopGroup::builder().size(size);
-    builder.shutdown_timeout(NEVER).build().unwrap()
-}
+use crate::support::{PATIENCE, block, eventually, patient_group, pattern, run};
 
 fn serve(
     group: &EventLoopGroup,
@@ -65,16 +60,9 @@ fn ask(socket: &UdpSocket, line: &str) -> String {
         .into()
 }
 
-/// Holds the group's one loop until the result is dropped, so that datagrams gather in its socket.
-fn hold(group: &EventLoopGroup) -> mpsc::Sender<()> {
-    let ((release, released), (tell, told)) = (mpsc::channel(), mpsc::channel());
-    group.submit(move || tell.send(()).map(|()| released.recv()));
-    told.recv().map(|()| release).unwrap()
-}
-
 #[test]
 fn every_worker_serves_and_each_peer_stays_on_one_in_order() {
-    let group = group(3);
+    let group = patient_group(3);
     let server = serve(&group, ANY_PORT, async |socket| {
         let index = socket.event_loop().index();
         let pipeline = Pipeline::datagrams(socket, LinesCodec::new(80));
@@ -122,7 +110,7 @@ fn a_wildcard_socket_tells_which_address_was_asked_and_replies_from_it() {
         }
         Ok(())
     };
-    let group = group(2);
+    let group = patient_group(2);
     for (bound, last) in [("0.0.0.0:0", "127.0.0.3"), ("[::]:0", "::1")] {
         for server in [
             serve(&group, bound, through_pipeline),
@@ -153,13 +141,13 @@ fn a_batch_keeps_its_bounds_and_its_order_with_or_without_offload() {
         64, 64, 64, 10, 0, 64, 0, 0, 1200, 1200, 1201, 30_000, 30_000, 5, 5,
     ];
     for is_refused in [false, true] {
-        let group = group(1);
+        let group = patient_group(1);
         let bootstrap = ServerBootstrap::new(&group, &group)
             .child_option(move |socket| Ok(setsockopt(socket, NoChecksums, &is_refused)?));
         let server = run(bootstrap.child_handler(echo).bind(ANY_PORT)).unwrap();
         let clients = [(); 2].map(|()| client(server.local_addr()));
         for _ in 0..3 {
-            let held = hold(&group);
+            let held = block(&group.next());
             for client in &clients {
                 sizes
                     .iter()
@@ -178,7 +166,7 @@ fn a_batch_keeps_its_bounds_and_its_order_with_or_without_offload() {
 
 #[test]
 fn datagrams_that_the_kernel_has_merged_are_taken_apart_and_their_replies_are_merged() {
-    let group = group(1);
+    let group = patient_group(1);
     let client = client(
         serve(&group, ANY_PORT, async |socket| {
             let pipeline = Pipeline::datagrams(socket, BytesCodec::new());
@@ -199,7 +187,7 @@ fn datagrams_that_the_kernel_has_merged_are_taken_apart_and_their_replies_are_me
 
 #[test]
 fn a_reply_that_is_too_long_or_refused_is_counted_and_the_rest_of_its_batch_goes_on() {
-    let group = group(1);
+    let group = patient_group(1);
     let server = serve(&group, ANY_PORT, async |socket| {
         let pipeline = Pipeline::datagrams(socket, LinesCodec::new(80));
         let reply = async |line: String, ctx: &loopgroup::pipeline::Context<String>| match &*line {
@@ -209,7 +197,7 @@ fn a_reply_that_is_too_long_or_refused_is_counted_and_the_rest_of_its_batch_goes
         };
         pipeline.run(reply).await
     });
-    let (client, held) = (client(server.local_addr()), hold(&group));
+    let (client, held) = (client(server.local_addr()), block(&group.next()));
     for line in ["a\n", "bad\n", "bad\n", "b\n", "long\n", "c\n"] {
         client.send(line.as_bytes()).unwrap();
     }
@@ -225,7 +213,7 @@ fn a_reply_that_is_too_long_or_refused_is_counted_and_the_rest_of_its_batch_goes
 
 #[test]
 fn what_overflows_the_socket_is_counted() {
-    let (group, info) = (group(1), Arc::new(Mutex::new(None)));
+    let (group, info) = (patient_group(1), Arc::new(Mutex::new(None)));
     let keep = info.clone();
     let server = serve(&group, ANY_PORT, async move |socket| {
         SockRef::from(&socket).set_recv_buffer_size(4096)?;
@@ -234,7 +222,7 @@ fn what_overflows_the_socket_is_counted() {
     });
     let client = client(server.local_addr());
     ask(&client, "ready");
-    let held = hold(&group);
+    let held = block(&group.next());
     (0..100).for_each(|_| _ = client.send(&[0; 100]).unwrap());
     assert!(server.metrics().datagrams.dropped_incoming > 50);
     drop(held);
@@ -249,7 +237,7 @@ fn what_overflows_the_socket_is_counted() {
 
 #[test]
 fn a_drain_answers_all_that_has_reached_the_socket_and_frees_the_port() {
-    let group = group(1);
+    let group = patient_group(1);
     let server = serve(&group, ANY_PORT, async |socket| {
         let pipeline = Pipeline::datagrams(socket, BytesCodec::new());
         let slowly = async |bytes, ctx: &loopgroup::pipeline::Context<_>| {
@@ -264,7 +252,7 @@ fn a_drain_answers_all_that_has_reached_the_socket_and_frees_the_port() {
     eventually("one is in hand", || {
         server.metrics().datagrams.received == 1
     });
-    let held = hold(&group);
+    let held = block(&group.next());
     (1..150).for_each(|number| _ = client.send(&[number]).unwrap());
     let shutdown = group.shutdown_gracefully();
     drop(held);
@@ -276,7 +264,7 @@ fn a_drain_answers_all_that_has_reached_the_socket_and_frees_the_port() {
 
 #[test]
 fn a_handler_that_returns_fails_or_panics_is_called_again_until_the_server_closes() {
-    let group = group(1);
+    let group = patient_group(1);
     let server = serve(&group, ANY_PORT, async |socket| {
         let mut buf = [0; 16];
         while let Some(received) = until_shutdown(socket.recv_from(&mut buf)).await {
@@ -302,7 +290,7 @@ fn a_handler_that_returns_fails_or_panics_is_called_again_until_the_server_close
 
 #[test]
 fn a_handler_that_outlasts_the_drain_is_reported() {
-    let group = group(2);
+    let group = patient_group(2);
     let server = serve(&group, ANY_PORT, async |_socket| {
         std::future::pending().await
     });
@@ -316,7 +304,7 @@ fn a_handler_that_outlasts_the_drain_is_reported() {
 
 #[test]
 fn a_port_is_shared_only_on_request_and_limits_on_connections_are_refused() {
-    let group = group(2);
+    let group = patient_group(2);
     let bootstrap = ServerBootstrap::new(&group, &group).child_handler(echo);
     let taken = run(bootstrap.bind(ANY_PORT)).unwrap().local_addr();
     assert_eq!(

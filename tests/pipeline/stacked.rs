@@ -57,7 +57,7 @@ impl Encoder for Holder {
 
 fn three() -> impl Decoder<Item = String> + Encoder<In = String> {
     let held = Stacked::new(lengths(), Box::new(Holder::default())).max_encoded_frame(255);
-    held.stack(LinesCodec::new(80))
+    Stacked::new(held, LinesCodec::new(80))
 }
 
 proptest! {
@@ -203,7 +203,7 @@ fn a_long_flush_is_cut_into_frames() {
     let (mut channel, _) = start(async |stream, _| {
         let held = Stacked::new(lengths(), Holder::default()).max_encoded_frame(4);
         Pipeline::new(stream)
-            .codec(held.stack(LinesCodec::new(80)))
+            .codec(Stacked::new(held, LinesCodec::new(80)))
             .run(echo)
             .await
     });
@@ -217,7 +217,7 @@ const WITH_EMPTY_MESSAGES: [&str; 6] = ["", "a", "", "", "b", ""];
 /// Codecs whose messages are the frames of [`lengths`], through every kind of wrapper.
 fn whole_frames() -> impl Decoder<Item = Bytes> + Encoder<In = Bytes> {
     let inner = Stacked::new(BytesCodec::new(), (BytesCodec::new(), BytesCodec::new()));
-    Stacked::new(lengths(), BytesCodec::new()).stack(Box::new(inner))
+    Stacked::new(Stacked::new(lengths(), BytesCodec::new()), Box::new(inner))
 }
 
 #[test]

@@ -47,18 +47,7 @@ pub(crate) fn settle(event_loop: &EventLoop) {
     run(event_loop.spawn(yield_now())).unwrap();
 }
 
-/// Holds a loop inside one poll until the result is dropped.
-#[track_caller]
-pub(crate) fn block(event_loop: &EventLoop) -> mpsc::Sender<()> {
-    let (entered, has_entered) = mpsc::channel();
-    let (release, released) = mpsc::channel();
-    event_loop.submit(move || {
-        entered.send(()).unwrap();
-        let _ = released.recv();
-    });
-    has_entered.recv_timeout(PATIENCE).unwrap();
-    release
-}
+pub(crate) use crate::support::block;
 
 /// Starts blocking jobs. Each sends its index when it begins, and lasts until it is released.
 pub(crate) fn held_jobs(count: usize) -> (Vec<mpsc::Sender<()>>, mpsc::Receiver<usize>) {

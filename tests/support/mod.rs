@@ -92,3 +92,25 @@ pub fn seeded(cases: u32) -> proptest::test_runner::Config {
         ..Default::default()
     }
 }
+
+/// [`eventually`], for a task.
+pub async fn until(mut holds: impl FnMut() -> bool) {
+    while !holds() {
+        loopgroup::time::sleep(Duration::from_millis(1)).await;
+    }
+}
+
+/// A group whose shutdown ends only when its tasks do.
+pub fn patient_group(size: usize) -> loopgroup::EventLoopGroup {
+    let builder = loopgroup::EventLoopGroup::builder().size(size);
+    builder.shutdown_timeout(NEVER).build().unwrap()
+}
+
+/// Keeps a loop from running until the result is dropped.
+pub fn block(event_loop: &loopgroup::EventLoop) -> std::sync::mpsc::Sender<()> {
+    let ((enter, entered), (release, released)) =
+        (std::sync::mpsc::channel(), std::sync::mpsc::channel());
+    event_loop.submit(move || (enter.send(()), released.recv()));
+    entered.recv_timeout(PATIENCE).unwrap();
+    release
+}

@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use crate::standings::{Standings, figure};
+use crate::roster::{Contestant, LOOPGROUP, LOOPGROUP_URING, TOKIO_MT};
+use crate::rows::HEADLINE;
+use crate::standings::{Entry, Standings, figure};
 
 const COLUMNS: usize = 2;
 const PANEL_WIDTH: usize = 460;
@@ -11,17 +13,60 @@ const BAR_PITCH: usize = 20;
 const BARS_LEFT: f64 = 180.0;
 const BARS_WIDTH: f64 = 215.0;
 
-pub struct Chart<'a>(pub &'a [Standings<'a>]);
+pub struct Chart<'a> {
+    panels: Vec<&'a Standings<'a>>,
+    shows: fn(Contestant) -> bool,
+}
 
-impl Display for Chart<'_> {
-    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let panels: Vec<_> = self
-            .0
+impl<'a> Chart<'a> {
+    pub fn of_all(results: &'a [Standings<'a>]) -> Self {
+        let panels = results
             .iter()
             .filter(|row| row.finishers().count() > 0)
             .collect();
+        Self {
+            panels,
+            shows: |_| true,
+        }
+    }
+
+    /// loopgroup on either back end, beside tokio's current-thread runtime.
+    pub fn headline(results: &'a [Standings<'a>]) -> Self {
+        let find = |name: &&str| results.iter().find(|it| it.row.name == *name);
+        Self {
+            panels: HEADLINE.iter().filter_map(find).collect(),
+            shows: |who| {
+                [LOOPGROUP, LOOPGROUP_URING].contains(&who)
+                    || who.label.starts_with("tokio") && who != TOKIO_MT
+            },
+        }
+    }
+
+    fn bars(&self, standings: &'a Standings<'a>) -> Vec<&'a Entry> {
+        standings
+            .finishers()
+            .filter(|it| (self.shows)(it.contestant))
+            .collect()
+    }
+
+    fn band_height(&self, band: &[&'a Standings<'a>]) -> usize {
+        let bars = band
+            .iter()
+            .map(|standings| self.bars(standings).len())
+            .max();
+        HEADING_HEIGHT + BAR_PITCH * bars.unwrap_or_default()
+    }
+}
+
+impl Display for Chart<'_> {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let panels = &self.panels;
         let width = PANEL_WIDTH * panels.len().clamp(1, COLUMNS);
-        let height = panels.chunks(COLUMNS).map(band_height).sum::<usize>() + 44;
+        let height = panels
+            .chunks(COLUMNS)
+            .map(|band| self.band_height(band))
+            .sum::<usize>()
+            + 44;
         writeln!(
             out,
             r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12" fill="#1f2328">
@@ -36,10 +81,10 @@ impl Display for Chart<'_> {
                     r#"<g transform="translate({} {top})">"#,
                     column * PANEL_WIDTH
                 )?;
-                panel(out, standings)?;
+                panel(out, standings, &self.bars(standings))?;
                 writeln!(out, "</g>")?;
             }
-            top += band_height(band);
+            top += self.band_height(band);
         }
         writeln!(
             out,
@@ -50,15 +95,7 @@ impl Display for Chart<'_> {
     }
 }
 
-fn band_height(band: &[&Standings<'_>]) -> usize {
-    let bars = band
-        .iter()
-        .map(|standings| standings.finishers().count())
-        .max();
-    HEADING_HEIGHT + BAR_PITCH * bars.unwrap_or_default()
-}
-
-fn panel(out: &mut Formatter<'_>, standings: &Standings<'_>) -> fmt::Result {
+fn panel(out: &mut Formatter<'_>, standings: &Standings<'_>, bars: &[&Entry]) -> fmt::Result {
     let (title, metric) = (standings.row.title, standings.row.metrics[0]);
     let better = if metric.more_is_better {
         "more"
@@ -73,9 +110,9 @@ fn panel(out: &mut Formatter<'_>, standings: &Standings<'_>) -> fmt::Result {
     )?;
     // Medians set the scale, so that one wild round cannot shrink every bar. The lower bound keeps
     // a panel of near-zeros from being blown up to full width.
-    let medians = standings.finishers().map(|entry| entry.spread(0).median);
+    let medians = bars.iter().map(|entry| entry.spread(0).median);
     let scale = 1.2 * medians.fold(1.0, f64::max);
-    for (place, entry) in standings.finishers().enumerate() {
+    for (place, entry) in bars.iter().enumerate() {
         let spread = entry.spread(0);
         let [least, median, most] = [spread.least, spread.median, spread.most]
             .map(|value| (value / scale).min(1.0) * BARS_WIDTH);

@@ -80,7 +80,13 @@ fn compare(options: &Options) -> io::Result<()> {
     print!("{table}");
     if let Some(folder) = &options.out {
         fs::write(folder.join("results.md"), table)?;
-        fs::write(folder.join("results.svg"), Chart(&results).to_string())?;
+        fs::write(
+            folder.join("results.svg"),
+            Chart::of_all(&results).to_string(),
+        )?;
+    }
+    if let Some(file) = &options.chart {
+        fs::write(file, Chart::headline(&results).to_string())?;
     }
     let entries = results.iter().flat_map(|standings| &standings.entries);
     match entries

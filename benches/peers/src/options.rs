@@ -18,7 +18,8 @@ Measures loopgroup side by side with other runtimes.
   --rounds N       rounds for each contestant (default: 9)
   --seconds S      each contestant's time in a round (default: 0.25)
   --rate N         messages a second in the `latency` row (default: 30000)
-  --out FOLDER     also write results.md and results.svg there";
+  --out FOLDER     also write results.md and results.svg there
+  --chart FILE     also draw the README's chart, of the rows that `--rows headline` stands for";
 
 pub struct Options {
     /// The rows to run, each with only the contestants to run.
@@ -28,6 +29,7 @@ pub struct Options {
     pub rate: u32,
     pub baseline: Option<PathBuf>,
     pub out: Option<PathBuf>,
+    pub chart: Option<PathBuf>,
 }
 
 impl Options {
@@ -40,6 +42,7 @@ impl Options {
             rate: 30_000,
             baseline: None,
             out: None,
+            chart: None,
         };
         while let Some(arg) = parser.next()? {
             match arg {
@@ -59,6 +62,7 @@ impl Options {
                     options.baseline = Some(found);
                 }
                 Long("out") => options.out = Some(parser.value()?.into()),
+                Long("chart") => options.chart = Some(parser.value()?.into()),
                 Short('h') | Long("help") => {
                     print_help();
                     std::process::exit(0);
@@ -95,6 +99,7 @@ impl Options {
         let is = |row: &Row, name: &str| match name {
             "network" => matches!(row.method, Method::Sliced(_)) && !row.is_web,
             "web" => row.is_web,
+            "headline" => rows::HEADLINE.contains(&row.name),
             _ if all.iter().any(|row| row.name == name) => row.name == name,
             _ => row.name.starts_with(&format!("{name}-")),
         };

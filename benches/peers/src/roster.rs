@@ -38,6 +38,7 @@ pub const TOKIO_SEND: Contestant = TOKIO.variant("tokio, Framed", "send");
 pub const TOKIO_SMALL: Contestant = TOKIO.variant("tokio, Framed with 512 B buffers", "small");
 pub const TOKIO_RAW: Contestant = TOKIO.variant("tokio, raw echo", "raw");
 pub const TOKIO_FLUSH: Contestant = TOKIO.variant("tokio, pipeline_flush", "flush");
+pub const BATCHING_FLOOR: Contestant = TOKIO.variant("batching floor", "batches");
 pub const FASTWEBSOCKETS: Contestant = TOKIO.variant("fastwebsockets", "fast");
 pub const THROUGH_AXUM: Contestant = LOOPGROUP.variant("loopgroup, upgraded from axum", "axum");
 pub const UWEBSOCKETS: Contestant =
@@ -92,7 +93,7 @@ impl Contestant {
     }
 
     pub fn is_floor(self) -> bool {
-        [FLOOR.program, URING_FLOOR.program].contains(&self.program)
+        [FLOOR.program, URING_FLOOR.program].contains(&self.program) || self == BATCHING_FLOOR
     }
 
     /// A web row has programs of its own, so that axum and rustls are no part of the others.

@@ -67,6 +67,20 @@ const CPU: Metric = less("CPU µs");
 /// Who takes part in a network row, unless it says otherwise.
 const CORE: [Contestant; 5] = [LOOPGROUP, LOOPGROUP_URING, TOKIO, FLOOR, URING_FLOOR];
 
+/// The rows of the README's chart, in its order.
+pub const HEADLINE: [&str; 10] = [
+    "weight-http",
+    "axum-one",
+    "weight-https",
+    "ws-echo",
+    "ws-weight",
+    "udp-16",
+    "idle",
+    "quic-streams",
+    "spawn",
+    "lines",
+];
+
 pub fn all() -> Vec<Row> {
     [
         network(),
@@ -374,6 +388,7 @@ fn datagrams() -> Vec<Row> {
             Job::Datagrams,
             Pattern::Datagrams(clients, window),
         )
+        .and(&[BATCHING_FLOOR])
     };
     let quic = |name, title, work| {
         row(name, title, Job::Quic, Pattern::Quic(work))

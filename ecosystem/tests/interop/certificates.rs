@@ -93,7 +93,7 @@ fn a_new_pair_drops_no_connection_and_a_bad_one_changes_nothing() {
 #[test]
 fn the_client_that_a_proxy_names_shows_through_tls_and_http() {
     run(async {
-        let (identity, group) = (Identity::new(), patient_group());
+        let (identity, group) = (Identity::new(), patient_group(1));
         let tls = identity.acceptor();
         let server = listen(&group, async move |channel| {
             let who = async |Extension(it): Extension<ChannelInfo>| {
@@ -131,7 +131,7 @@ fn the_client_that_a_proxy_names_shows_through_tls_and_http() {
 #[test]
 fn a_pool_reuses_tls_through_session_tickets_but_not_after_its_close() {
     run(async {
-        let (identity, group) = (Identity::new(), patient_group());
+        let (identity, group) = (Identity::new(), patient_group(1));
         let (tls, connector) = (identity.acceptor(), identity.connector());
         let server = listen(&group, async move |channel| {
             let mut stream = tls.accept(channel).await?;
@@ -161,7 +161,7 @@ fn a_pool_reuses_tls_through_session_tickets_but_not_after_its_close() {
 #[test]
 fn the_http_client_asks_its_bootstraps_resolver() {
     run(async {
-        let group = patient_group();
+        let group = patient_group(1);
         let server = listen(&group, async |channel| {
             hyper1::serve(channel, hello()).await
         });

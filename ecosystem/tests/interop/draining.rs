@@ -28,7 +28,7 @@ fn until_shutdown() -> Router {
 #[test]
 fn http2_streams_hear_of_their_own_servers_drain() {
     run(async {
-        let group = patient_group();
+        let group = patient_group(1);
         let start = async || {
             let server = listen(&group, async |channel| {
                 serve(channel, until_shutdown()).await
@@ -55,7 +55,7 @@ fn a_drain_that_times_out_drops_http2_streams_and_reports_their_connection_once(
             begun.try_send(is_alive).unwrap();
             std::future::pending::<()>().map(move |()| drop(alive))
         });
-        let (group, app) = (patient_group(), Router::new().route("/", stuck));
+        let (group, app) = (patient_group(1), Router::new().route("/", stuck));
         let server = listen(&group, async |channel| serve(channel, app).await).await;
         let mut sender = http2_client(dial(server.local_addr(), b"").await).await;
         let _responses = ["/"; 2].map(|path| sender.send_request(request(path)));
@@ -75,7 +75,7 @@ fn a_drain_that_times_out_closes_an_upgraded_stream_whatever_its_task_does() {
                 hand_over.try_send(hyper::upgrade::on(request)).unwrap();
                 async { Response::builder().status(101).body(String::new()) }
             });
-            let group = patient_group();
+            let group = patient_group(1);
             let server = listen(&group, async |channel| serve(channel, upgrade).await).await;
             let mut client = dial(server.local_addr(), UPGRADE).await;
             read_through(&mut client, "\r\n\r\n").await;
@@ -98,7 +98,7 @@ fn a_drain_that_times_out_closes_an_upgraded_stream_whatever_its_task_does() {
 fn a_client_that_a_handler_uses_is_no_part_of_the_handlers_server() {
     for client_speaks_http2 in [false, true] {
         run(async {
-            let group = patient_group();
+            let group = patient_group(1);
             let backend = listen(&group, async |channel| serve(channel, hello()).await).await;
             let url: hyper::Uri = format!("http://{}/", backend.local_addr()).parse().unwrap();
             let client = client_builder()

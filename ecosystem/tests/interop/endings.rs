@@ -178,7 +178,7 @@ struct Exchange {
 
 impl Exchange {
     async fn begin(protocol: Protocol, reply: Reply, stall: Duration) -> Self {
-        let (identity, groups) = (Identity::new(), [patient_group(), patient_group()]);
+        let (identity, groups) = (Identity::new(), [patient_group(1), patient_group(1)]);
         let upstream = listen(&groups[1], async move |channel| {
             reply.raw(&channel, &channel).await
         });

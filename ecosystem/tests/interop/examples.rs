@@ -28,7 +28,7 @@ fn http_greets_and_echoes_in_both_versions() {
                 text(client.get(url.parse().unwrap()).await.unwrap()).await,
                 "Hello, World!"
             );
-            let sent = Bytes::from(payload(3 << 20));
+            let sent = Bytes::from(pattern(3 << 20));
             let post = Request::post(url + "/echo")
                 .body(Full::new(sent.clone()))
                 .unwrap();
@@ -118,7 +118,7 @@ fn websocket_echoes_and_takes_leave() {
         let (mut socket, _) = async_tungstenite::client_async("ws://test/", channel)
             .await
             .unwrap();
-        for message in [Message::text("hello"), Message::binary(payload(200_000))] {
+        for message in [Message::text("hello"), Message::binary(pattern(200_000))] {
             socket.send(message.clone()).await.unwrap();
             assert!(socket.next().await.unwrap().unwrap() == message);
         }
@@ -172,7 +172,7 @@ fn grpc_answers_unary_and_streaming_calls() {
 fn quic_finishes_its_streams_through_two_restarts_and_a_shutdown() {
     let identity = Identity::new();
     let mut example = Example::serve("quic", &[&identity.cert, &identity.key]);
-    let (addr, sent) = (example.addr, payload(300_000));
+    let (addr, sent) = (example.addr, pattern(300_000));
     let begin_stream = async || {
         let connection = identity
             .quic_endpoint()

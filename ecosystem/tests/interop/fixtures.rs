@@ -23,7 +23,7 @@ use loopgroup::{EventLoopGroup, Server, ServerBootstrap};
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{Endpoint, EndpointConfig};
 
-pub(crate) use crate::support::NEVER;
+pub(crate) use crate::support::{NEVER, patient_group, pattern};
 
 /// For a timeout that a test waits out, with nothing that has to happen before it.
 pub(crate) const SOON: Duration = Duration::from_millis(20);
@@ -31,15 +31,6 @@ pub(crate) const SOON: Duration = Duration::from_millis(20);
 pub(crate) const GET: &[u8] = b"GET / HTTP/1.1\r\nhost: test\r\n\r\n";
 pub(crate) const UPGRADE: &[u8] = b"GET / HTTP/1.1\r\nconnection: upgrade\r\nupgrade: echo\r\n\r\n";
 pub(crate) const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
-
-/// One loop, whose shutdown ends only when its tasks do.
-pub(crate) fn patient_group() -> EventLoopGroup {
-    EventLoopGroup::builder()
-        .size(1)
-        .shutdown_timeout(NEVER)
-        .build()
-        .unwrap()
-}
 
 pub(crate) async fn listen<H>(group: &EventLoopGroup, handler: H) -> Server
 where
@@ -94,13 +85,6 @@ pub(crate) async fn read_rest(mut stream: impl AsyncRead + Unpin) -> Vec<u8> {
         assert_eq!(error.kind(), io::ErrorKind::ConnectionReset);
     }
     rest
-}
-
-/// Bytes in which a lost or repeated stretch shows.
-pub(crate) fn payload(len: usize) -> Vec<u8> {
-    let mut bytes = (0..251).collect::<Vec<u8>>().repeat(len / 251 + 1);
-    bytes.truncate(len);
-    bytes
 }
 
 pub(crate) fn hello() -> Router {

@@ -36,7 +36,7 @@ async fn exchange(stream: impl AsyncRead + AsyncWrite, bytes: &[u8]) -> Vec<u8> 
 #[test]
 fn split_and_copy_move_more_than_the_sockets_hold() {
     run(async {
-        let ((client, server), sent) = (pair().await, payload(8 << 20));
+        let ((client, server), sent) = (pair().await, pattern(8 << 20));
         assert!(join!(echo(server), exchange(client, &sent)).1 == sent);
     });
 }
@@ -57,7 +57,7 @@ fn asynchronous_codec_frames_a_channel() {
 #[test]
 fn async_compression_streams_over_a_channel() {
     run(async {
-        let ((client, server), sent) = (pair().await, payload(200_000));
+        let ((client, server), sent) = (pair().await, pattern(200_000));
         let compress = async {
             let mut encoder = GzipEncoder::new(client);
             encoder.write_all(&sent).await.unwrap();
@@ -93,7 +93,7 @@ fn yamux_multiplexes_a_channel() {
                 }
             });
         }
-        let sent = payload(400_000);
+        let sent = pattern(400_000);
         let echoes = join_all(streams.into_iter().map(|stream| exchange(stream, &sent))).await;
         assert!(echoes.iter().all(|echo| *echo == sent));
     });

@@ -297,7 +297,7 @@ fn a_websocket_is_relayed_both_ways() {
         let (client, server) = join!(client, server);
         let (mut one, mut other) = (client.unwrap().0, server.unwrap());
         for _ in 0..2 {
-            let message = Message::binary(payload(1 << 20));
+            let message = Message::binary(pattern(1 << 20));
             let (sent, got) = join!(one.send(message.clone()), other.next());
             assert!(sent.is_ok() && got.unwrap().unwrap() == message);
             (one, other) = (other, one);

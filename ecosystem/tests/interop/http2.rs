@@ -140,7 +140,7 @@ fn a_response_held_back_by_flow_control_is_not_taken_for_idleness() {
         let (mut client, channel) = UnixChannel::pair().unwrap();
         client.write_all(&greeting_and_get()).await.unwrap();
         time::pause();
-        let app = Router::new().route("/", get(async || payload(SIZE)));
+        let app = Router::new().route("/", get(async || pattern(SIZE)));
         let served = spawn_local(serve(channel, app));
         time::sleep(NEVER).await;
         time::resume();
@@ -154,14 +154,14 @@ fn a_response_held_back_by_flow_control_is_not_taken_for_idleness() {
         while body.len() < SIZE {
             body.extend(next_frame(&mut client, DATA).await);
         }
-        assert!(body == payload(SIZE));
+        assert!(body == pattern(SIZE));
     });
 }
 
 #[test]
 fn idle_clients_that_ignore_a_goaway_do_not_hold_up_a_drain() {
     run(async {
-        let (group, http) = (patient_group(), Http::new().header_timeout(NEVER));
+        let (group, http) = (patient_group(1), Http::new().header_timeout(NEVER));
         let server = listen(&group, async move |channel| {
             http.serve(channel, hello()).await
         })
@@ -191,7 +191,7 @@ fn a_request_in_progress_is_answered_long_after_the_goaway() {
             time::sleep(Duration::from_secs(60)).await;
             "done"
         });
-        let (group, app) = (patient_group(), Router::new().route("/", slow));
+        let (group, app) = (patient_group(1), Router::new().route("/", slow));
         let server = listen(&group, async |channel| serve(channel, app).await).await;
         let mut client = dial(server.local_addr(), &greeting_and_get()).await;
         has_begun.recv().await.unwrap();
@@ -205,8 +205,8 @@ fn a_request_in_progress_is_answered_long_after_the_goaway() {
 fn a_last_response_survives_a_window_update_after_the_close() {
     run(async {
         let (group, app) = (
-            patient_group(),
-            Router::new().route("/", get(async || payload(16_000))),
+            patient_group(1),
+            Router::new().route("/", get(async || pattern(16_000))),
         );
         let server = listen(&group, async |channel| serve(channel, app).await).await;
         let opening = [greeting_and_get(), frame(GOAWAY, 0, 0, &[0; 8])].concat();
@@ -218,7 +218,7 @@ fn a_last_response_survives_a_window_update_after_the_close() {
             .write_all(&frame(WINDOW_UPDATE, 0, 0, &[0, 0, 0, 1]))
             .await
             .unwrap();
-        assert!(next_frame(&mut client, DATA).await == payload(16_000));
+        assert!(next_frame(&mut client, DATA).await == pattern(16_000));
         group.shutdown_gracefully().await;
     });
 }
@@ -226,8 +226,8 @@ fn a_last_response_survives_a_window_update_after_the_close() {
 #[test]
 fn a_protocol_error_does_not_cost_the_client_an_earlier_response_or_the_goaway() {
     run(async {
-        let group = patient_group();
-        let app = Router::new().route("/", get(async || payload(16_000)));
+        let group = patient_group(1);
+        let app = Router::new().route("/", get(async || pattern(16_000)));
         let server = listen(&group, async |channel| serve(channel, app).await).await;
         let mut client = dial_narrowly(server.local_addr(), &greeting_and_get()).await;
         next_frame(&mut client, HEADERS).await;
@@ -240,7 +240,7 @@ fn a_protocol_error_does_not_cost_the_client_an_earlier_response_or_the_goaway()
                 .await
                 .unwrap();
         }
-        assert!(next_frame(&mut client, DATA).await == payload(16_000));
+        assert!(next_frame(&mut client, DATA).await == pattern(16_000));
         assert_eq!(next_frame(&mut client, GOAWAY).await[4..8], [0, 0, 0, 1]);
         group.shutdown_gracefully().await;
     });
@@ -260,7 +260,7 @@ fn a_quiet_tunnel_outlasts_the_timeouts() {
         Ok(Response::default())
     }
     run(async {
-        let group = patient_group();
+        let group = patient_group(1);
         let server = listen(&group, async |channel| {
             serve(channel, service_fn(tunnel)).await
         })

@@ -13,7 +13,7 @@ use crate::support::run;
 #[test]
 fn the_pool_reuses_a_connection_that_the_bootstrap_made() {
     run(async {
-        let group = patient_group();
+        let group = patient_group(1);
         let server = listen(&group, async |channel| serve(channel, hello()).await).await;
         let connector = Connector::new().bootstrap(Bootstrap::new().attribute("marked"));
         let client = client_builder()
@@ -36,7 +36,7 @@ fn the_pool_reuses_a_connection_that_the_bootstrap_made() {
 fn the_pool_works_through_a_shutdown_and_does_not_hold_it_up() {
     for http2 in [false, true] {
         run(async {
-            let (servers, clients) = (patient_group(), patient_group());
+            let (servers, clients) = (patient_group(1), patient_group(1));
             let server = listen(&servers, async |channel| serve(channel, hello()).await).await;
             let url: hyper::Uri = format!("http://{}/", server.local_addr()).parse().unwrap();
             let client = client_builder()
@@ -83,7 +83,7 @@ fn the_pool_closes_a_connection_that_stays_idle() {
 #[test]
 fn alpn_decides_the_version_over_tls() {
     run(async {
-        let (group, identity) = (patient_group(), Identity::new());
+        let (group, identity) = (patient_group(1), Identity::new());
         let tls = identity.acceptor().alpn(["h2", "http/1.1"]);
         let server = listen(&group, async move |channel| {
             serve(tls.accept(channel).await?, hello()).await
@@ -213,7 +213,7 @@ fn a_zone_is_no_part_of_the_name_that_tls_checks() {
 #[test]
 fn pooled_connections_end_with_the_group_that_opened_them() {
     run(async {
-        let (backend, opener) = (patient_group(), patient_group());
+        let (backend, opener) = (patient_group(1), patient_group(1));
         let server = listen(&backend, async |channel| serve(channel, hello()).await).await;
         let url: hyper::Uri = format!("http://{}/", server.local_addr()).parse().unwrap();
         let pool = client::<String>();

@@ -75,7 +75,7 @@ async fn use_http<C: AsyncRead + AsyncWrite + Unpin>(
         hyper::Result::Ok(Response::new(Full::new(body)))
     };
     spawn_local(serve(server, service_fn(echo)));
-    for mut body in [payload(LARGE), payload(10)] {
+    for mut body in [pattern(LARGE), pattern(10)] {
         let head = format!("POST / HTTP/1.1\r\ncontent-length: {}\r\n\r\n", body.len());
         client
             .write_all(&[head.as_bytes(), &body].concat())
@@ -108,7 +108,7 @@ fn idle_tls_streams_hold_no_buffer_with_or_without_http() {
     assert_holds(8500, async |client, server| {
         let (mut one, mut other) = secure(client, server).await;
         for _ in 0..2 {
-            let (sent, mut received) = (payload(LARGE), vec![0; LARGE]);
+            let (sent, mut received) = (pattern(LARGE), vec![0; LARGE]);
             let write = async { one.write_all(&sent).await.and(one.flush().await).unwrap() };
             // Reads that are smaller than a record leave plaintext over.
             let read = async {

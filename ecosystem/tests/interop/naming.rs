@@ -51,7 +51,7 @@ fn a_dump_has_the_method_and_the_escaped_path_without_the_query_until_the_respon
         (&long, format!("DELETE {}", &long[..193])),
     ];
     run(async {
-        let (workers, (app, begun)) = (patient_group(), waiting_app());
+        let (workers, (app, begun)) = (patient_group(1), waiting_app());
         let server = serve(&workers, app).await;
         for (target, shown) in cases {
             let head = format!("DELETE {target} HTTP/1.1\r\nhost: test\r\n\r\n");
@@ -69,7 +69,7 @@ fn a_dump_has_the_method_and_the_escaped_path_without_the_query_until_the_respon
 #[test]
 fn each_http2_stream_is_named_and_so_is_a_request_that_a_drain_cuts() {
     run(async {
-        let (workers, (app, begun)) = (patient_group(), waiting_app());
+        let (workers, (app, begun)) = (patient_group(1), waiting_app());
         let server = serve(&workers, app).await;
         let mut client = http2_client(dial(server.local_addr(), b"").await).await;
         let mut held = Vec::new();

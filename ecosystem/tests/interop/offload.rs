@@ -28,7 +28,7 @@ async fn serve(workers: &EventLoopGroup, heavy: &EventLoopGroup, route: MethodRo
 #[test]
 fn a_route_that_blocks_holds_up_no_other_goes_to_the_freest_loop_and_is_drained() {
     run(async {
-        let (workers, (begin, begun)) = (patient_group(), async_channel::unbounded());
+        let (workers, (begin, begun)) = (patient_group(1), async_channel::unbounded());
         let blocks = async move || {
             let (release, released) = mpsc::channel::<()>();
             begin.try_send(release).unwrap();
@@ -57,7 +57,7 @@ fn a_route_that_blocks_holds_up_no_other_goes_to_the_freest_loop_and_is_drained(
 fn the_requests_body_can_be_read_on_the_other_group() {
     run(async {
         let shout = any(async |body: String| body.to_uppercase());
-        let server = serve(&patient_group(), &heavy_group(1), shout).await;
+        let server = serve(&patient_group(1), &heavy_group(1), shout).await;
         let head = b"PUT /heavy HTTP/1.1\r\nhost: test\r\ncontent-length: 4\r\nexpect: 100-continue\r\n\r\n";
         let mut client = dial(server.local_addr(), head).await;
         read_through(&mut client, "Continue\r\n\r\n").await;
@@ -76,7 +76,7 @@ fn a_request_is_dropped_there_when_its_client_leaves() {
             begin.try_send(dropped).unwrap();
             std::future::pending::<()>().await
         };
-        let server = serve(&patient_group(), &heavy_group(1), get(waits)).await;
+        let server = serve(&patient_group(1), &heavy_group(1), get(waits)).await;
         let client = dial(server.local_addr(), GET_HEAVY).await;
         let dropped = begun.recv().await.unwrap();
         client.info().abort();
@@ -94,7 +94,7 @@ fn a_panic_or_a_stopped_group_costs_one_connection() {
 
     run(async {
         let heavy = heavy_group(1);
-        let server = serve(&patient_group(), &heavy, get(panics)).await;
+        let server = serve(&patient_group(1), &heavy, get(panics)).await;
         for _ in 0..2 {
             let client = dial(server.local_addr(), GET_HEAVY).await;
             assert_eq!(read_rest(client).await, b"");

@@ -49,7 +49,7 @@ async fn starttls_server(channel: TcpChannel, tls: Acceptor) -> io::Result<()> {
 #[test]
 fn a_pipeline_runs_over_tls_and_closes_the_session_in_a_drain() {
     run(async {
-        let (group, identity) = (patient_group(), Identity::new());
+        let (group, identity) = (patient_group(1), Identity::new());
         let tls = identity.acceptor();
         let server = listen(&group, async move |channel| {
             shout(tls.accept(channel).await?).await

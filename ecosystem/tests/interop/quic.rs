@@ -18,7 +18,7 @@ fn streams_carry_bytes_at_once() {
             .connect(server.local_addr().unwrap(), "localhost")
             .unwrap();
         spawn_local(quic_echo(server));
-        let (connection, sent) = (connecting.await.unwrap(), payload(200_000));
+        let (connection, sent) = (connecting.await.unwrap(), pattern(200_000));
         let echoes = join_all((0..4).map(|_| quic_exchange(&connection, &sent))).await;
         assert!(echoes.iter().all(|echo| *echo == sent));
     });
@@ -27,7 +27,7 @@ fn streams_carry_bytes_at_once() {
 #[test]
 fn drivers_work_through_a_shutdown_and_do_not_hold_it_up() {
     run(async {
-        let (group, identity) = (patient_group(), Identity::new());
+        let (group, identity) = (patient_group(1), Identity::new());
         let server = identity.quic_endpoint();
         let addr = server.local_addr().unwrap();
         spawn_local(quic_echo(server));
@@ -49,7 +49,7 @@ fn drivers_work_through_a_shutdown_and_do_not_hold_it_up() {
 #[test]
 fn a_connection_is_driven_by_its_endpoints_loop_wherever_it_was_opened() {
     run(async {
-        let (group, identity) = (patient_group(), Identity::new());
+        let (group, identity) = (patient_group(1), Identity::new());
         let (client, server) = (identity.quic_endpoint(), identity.quic_endpoint());
         let addr = server.local_addr().unwrap();
         spawn_local(quic_echo(server));
@@ -88,7 +88,7 @@ fn a_runtime_needs_a_loop_and_its_sockets_need_that_one() {
             .contains("making a runtime for quinn")
     );
     run(async {
-        let group = patient_group();
+        let group = patient_group(1);
         let elsewhere = group.submit(quinn011::runtime).await.unwrap().unwrap();
         let error = elsewhere
             .wrap_udp_socket(std::net::UdpSocket::bind("127.0.0.1:0").unwrap())

@@ -11,7 +11,7 @@ use loopgroup::{EventLoop, EventLoopGroup, Server, ServerBootstrap, time};
 use quinn::{Connection, ConnectionError, EndpointConfig, ReadError, ReadToEndError};
 
 use crate::fixtures::*;
-use crate::support::{ms, run};
+use crate::support::{ms, run, until};
 
 struct Rig {
     group: EventLoopGroup,
@@ -20,11 +20,8 @@ struct Rig {
 
 impl Rig {
     fn new(loops: usize) -> Self {
-        let group = EventLoopGroup::builder()
-            .size(loops)
-            .shutdown_timeout(NEVER);
         Self {
-            group: group.build().unwrap(),
+            group: patient_group(loops),
             identity: Identity::new(),
         }
     }
@@ -92,12 +89,6 @@ async fn echo(connection: QuicChannel) -> io::Result<()> {
     connection.serve_streams(echo_stream).await
 }
 
-async fn until(holds: impl Fn() -> bool) {
-    while !holds() {
-        time::sleep(ms(1)).await;
-    }
-}
-
 #[track_caller]
 fn assert_closed_with(code: u8, error: ConnectionError) {
     assert!(
@@ -137,8 +128,8 @@ fn connections_spread_over_the_loops_and_stay_on_theirs_when_the_client_moves() 
                 client
                     .rebind(UdpSocket::bind("127.0.0.1:0").unwrap())
                     .unwrap();
-                let reply = quic_exchange(&connection, &payload(100_000)).await;
-                assert!(reply[0] == index && reply[1..] == payload(100_000));
+                let reply = quic_exchange(&connection, &pattern(100_000)).await;
+                assert!(reply[0] == index && reply[1..] == pattern(100_000));
             }
         }
         assert!(server.metrics().datagrams.received > 1000);
@@ -148,7 +139,7 @@ fn connections_spread_over_the_loops_and_stay_on_theirs_when_the_client_moves() 
 #[test]
 fn a_drain_refuses_new_clients_and_closes_each_connection_behind_its_last_byte() {
     run(async {
-        let (rig, sent) = (Rig::new(2), payload(3_000_000));
+        let (rig, sent) = (Rig::new(2), pattern(3_000_000));
         let server = rig.serve(echo).await;
         let (idle, busy) = (
             rig.connect(server.local_addr()).await.unwrap(),
@@ -213,13 +204,13 @@ fn a_handler_that_writes_and_returns_has_its_bytes_delivered() {
                 Ok(connection
                     .open_uni()
                     .await?
-                    .write_all(&payload(1_000_000))
+                    .write_all(&pattern(1_000_000))
                     .await?)
             })
             .await;
         let connection = rig.connect(server.local_addr()).await.unwrap();
         let mut receive = connection.accept_uni().await.unwrap();
-        assert!(receive.read_to_end(usize::MAX).await.unwrap() == payload(1_000_000));
+        assert!(receive.read_to_end(usize::MAX).await.unwrap() == pattern(1_000_000));
         assert_closed_with(0, connection.closed().await);
         assert!(
             connection.accept_uni().await.is_err(),
@@ -418,7 +409,7 @@ fn an_idle_client_that_has_vanished_does_not_hold_up_a_drain() {
             .await
             .unwrap();
         let (clients, addr, rig) = (
-            patient_group(),
+            patient_group(1),
             server.local_addr(),
             std::sync::Arc::new(rig),
         );
@@ -493,7 +484,7 @@ fn a_server_on_both_families_answers_from_the_address_that_was_asked() {
             .connect(([127, 0, 0, 2], server.local_addr().port()).into())
             .await
             .unwrap();
-        assert!(quic_exchange(&connection, &payload(200_000)).await == payload(200_000));
+        assert!(quic_exchange(&connection, &pattern(200_000)).await == pattern(200_000));
     });
 }
 

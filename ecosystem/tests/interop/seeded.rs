@@ -17,7 +17,7 @@ use loopgroup::net::{TcpChannel, UdpChannel, resolve};
 use loopgroup::sim::{self, Fault, Link, Simulation};
 use loopgroup::{block_on, time};
 
-use crate::fixtures::{echo_stream, payload, provider, quic_config, quic_endpoint};
+use crate::fixtures::{echo_stream, pattern, provider, quic_config, quic_endpoint};
 use crate::support::{PATIENCE, ms, seeds};
 
 /// New configurations, since they remember sessions. Ed25519's signatures all have one length.
@@ -189,7 +189,7 @@ fn quic_drain_under_loss(sim: &mut Simulation) -> Result<(), Box<dyn Error>> {
                 .unwrap()
                 .await?;
             let exchange = async || {
-                let sent = payload(1 + sim::random().below(20_000));
+                let sent = pattern(1 + sim::random().below(20_000));
                 let (mut send, mut receive) = connection.open_bi().await?;
                 send.write_all(&sent).await?;
                 time::sleep(sim::random().duration(ms(0)..=ms(50))).await;

@@ -39,7 +39,7 @@ async fn respond(request: Request<Incoming>) -> Result<Response<Body>, hyper::Er
     let len = request.collect().await?.to_bytes().len();
     pause().await;
     Ok(Response::new(match &*path {
-        "/index.html" => payload(1 << 20).into(),
+        "/index.html" => pattern(1 << 20).into(),
         _ => format!("got {len}.").into(),
     }))
 }
@@ -104,7 +104,7 @@ fn an_http1_body_that_moves_a_slow_service_and_an_idle_connection_are_spared() {
     channel.advance(LONG);
     assert!(has(&channel.take(), "got 5."));
     channel.push("POST /late HTTP/1.1\r\ncontent-length: 1000000\r\n\r\n");
-    channel.push(payload(1_000_000));
+    channel.push(pattern(1_000_000));
     channel.push(format!(
         "GET /late HTTP/1.1\r\n\r\n{CHUNKED}2\r\nab\r\n0\r\n\r\n"
     ));
@@ -203,7 +203,7 @@ fn an_http2_body_that_the_server_holds_back_is_spared() {
         });
         let mut channel = http2(narrow, 65_535);
         channel.push(head(1, "/late", false));
-        for piece in payload([1000, 65_535][limit]).chunks(16_000) {
+        for piece in pattern([1000, 65_535][limit]).chunks(16_000) {
             channel.push(frame(DATA, 0, 1, piece));
         }
         channel.advance(LONG + LIMIT / 2);
@@ -294,7 +294,7 @@ fn a_client_that_does_not_read_is_cut_in_either_version() {
 #[test]
 fn over_tcp_a_client_that_does_not_read_is_reset() {
     run(async {
-        let (group, http) = (patient_group(), Http::new().write_stall_timeout(SOON));
+        let (group, http) = (patient_group(1), Http::new().write_stall_timeout(SOON));
         let endless = async |_| {
             let chunks = futures::stream::repeat_with(|| std::io::Result::Ok(vec![0; 1 << 16]));
             std::io::Result::Ok(Response::new(Body::from_stream(chunks)))

@@ -39,7 +39,7 @@ async fn websocket_echo() -> (WebSocketStream<TcpChannel>, JoinHandle<io::Result
 fn a_websockets_messages_pass_whole_and_its_close_comes_behind_the_replies() {
     run(async {
         let (mut client, server) = websocket_echo().await;
-        for message in [Message::binary(payload(3 << 20)), Message::text("")] {
+        for message in [Message::binary(pattern(3 << 20)), Message::text("")] {
             client.send(message.clone()).await.unwrap();
             assert!(client.next().await.unwrap().unwrap() == message);
         }
@@ -164,9 +164,8 @@ fn lines_pass_through_gzip_in_length_prefixed_frames() {
     let codec = || {
         let encoder = GzEncoder::new(Vec::new(), Default::default());
         let gzip = Gzip(GzDecoder::new(Vec::new()), encoder);
-        Stacked::new(LengthFieldCodec::new(1 << 20), gzip)
-            .max_encoded_frame(1 << 20)
-            .stack(LinesCodec::new(1 << 20))
+        let frames = Stacked::new(LengthFieldCodec::new(1 << 20), gzip).max_encoded_frame(1 << 20);
+        Stacked::new(frames, LinesCodec::new(1 << 20))
     };
     run(async {
         let (near, far) = pair().await;

@@ -35,7 +35,7 @@ fn a_session_carries_bytes_and_keeps_the_channels_identity() {
         // That has no effect on the stream.
         assert_eq!(server.read(&mut []).await.unwrap(), 0);
 
-        let (sent, mut received) = (payload(1 << 20), Vec::new());
+        let (sent, mut received) = (pattern(1 << 20), Vec::new());
         let send = async {
             client.write_all(&sent).await.unwrap();
             client.close().await.unwrap();
@@ -80,7 +80,7 @@ fn a_server_that_never_answers_times_out_after_10_s() {
 #[test]
 fn unfinished_handshakes_hold_up_neither_other_clients_nor_a_drain() {
     run(async {
-        let (group, identity) = (patient_group(), Identity::new());
+        let (group, identity) = (patient_group(1), Identity::new());
         let tls = identity.acceptor();
         let server = listen(&group, async move |channel| {
             tls.accept(channel).await?.close().await
@@ -109,7 +109,7 @@ fn unfinished_handshakes_hold_up_neither_other_clients_nor_a_drain() {
 #[test]
 fn a_handshake_that_has_begun_is_finished_in_a_drain() {
     run(async {
-        let (group, identity) = (patient_group(), Identity::new());
+        let (group, identity) = (patient_group(1), Identity::new());
         let (tls, (begun, has_begun)) = (identity.acceptor(), async_channel::bounded(1));
         let server = listen(&group, async move |channel| {
             begun.send(()).await.unwrap();

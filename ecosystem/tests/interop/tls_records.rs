@@ -121,7 +121,7 @@ proptest! {
         while client.is_handshaking() {
             exchange(&mut client);
         }
-        let sent = payload(writes.iter().map(|(len, _)| len).sum());
+        let sent = pattern(writes.iter().map(|(len, _)| len).sum());
         let mut rest = &sent[..];
         for (len, then) in writes {
             client.writer().write_all(rest.split_off(..len).unwrap()).unwrap();
@@ -179,13 +179,13 @@ fn the_answer_to_a_key_update_stays_ahead_of_a_write_in_tiny_records() {
     config.max_fragment_size = Some(64);
     let server = TestChannel::new(async |stream| {
         let mut tls = Acceptor::new(config).accept(stream).await?;
-        for part in [&b"first"[..], &payload(70_000)] {
+        for part in [&b"first"[..], &pattern(70_000)] {
             tls.read_exact(&mut [0]).await?;
             tls.write_all(part).await?;
         }
         tls.close().await
     });
-    assert!(update_keys_behind_a_write(server.unwrap())[5..] == payload(70_000));
+    assert!(update_keys_behind_a_write(server.unwrap())[5..] == pattern(70_000));
 }
 
 #[test]

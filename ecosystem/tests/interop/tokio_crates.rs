@@ -160,7 +160,7 @@ fn axums_serve_answers_a_request_in_flight_through_a_drain() {
 fn reqwest_needs_with_tokio_and_then_starts_no_thread() {
     isolated(&[], || {
         run(async {
-            let (plain, group) = (patient_group(), tokio_group(2));
+            let (plain, group) = (patient_group(1), tokio_group(2));
             let server = serve_app(&plain, hello()).await;
             let url = format!("http://{}/", server.local_addr());
             let client = reqwest::Client::builder().no_proxy().build().unwrap();
@@ -217,7 +217,7 @@ fn tonics_transport_serves_calls_and_enforces_their_timeouts() {
 fn tokios_fs_writes_and_reads_back() {
     run_on_a_tokio_loop(async || {
         let path = format!("{}/fs-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
-        let written = payload(3 << 20);
+        let written = pattern(3 << 20);
         let mut file = tokio::fs::File::create(&path).await.unwrap();
         file.write_all(&written).await.unwrap();
         file.flush().await.unwrap();
@@ -235,7 +235,7 @@ fn tokios_process_pipes_through_a_child_and_reaps_it() {
         let mut child = command.spawn().unwrap();
 
         // More than a pipe holds, so that both directions have to wait.
-        let (mut input, sent) = (child.stdin.take().unwrap(), payload(1 << 20));
+        let (mut input, sent) = (child.stdin.take().unwrap(), pattern(1 << 20));
         let feed = async {
             input.write_all(&sent).await.unwrap();
             drop(input);

@@ -28,7 +28,7 @@ fn a_file_that_a_handler_has_left_to_a_task_of_tokios_is_written_whole() {
             tokio::spawn(async move {
                 let _writing = writing;
                 for _ in 0..20 {
-                    file.write_all(&payload(50_000)).await.unwrap();
+                    file.write_all(&pattern(50_000)).await.unwrap();
                 }
             });
             Ok(())
@@ -43,5 +43,5 @@ fn a_file_that_a_handler_has_left_to_a_task_of_tokios_is_written_whole() {
     });
     let written = std::fs::read(&path).unwrap();
     std::fs::remove_file(path).unwrap();
-    assert!(written == [b"first".to_vec(), payload(50_000).repeat(20)].concat());
+    assert!(written == [b"first".to_vec(), pattern(50_000).repeat(20)].concat());
 }

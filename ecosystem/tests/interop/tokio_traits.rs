@@ -47,7 +47,7 @@ fn writes_stay_vectored_through_every_adapter() {
 fn uninitialized_and_initialized_buffers_get_the_same_bytes_through_nested_adapters() {
     run(async {
         let (mut client, server) = pair().await;
-        let sent = payload(1 << 20);
+        let sent = pattern(1 << 20);
         let send = async {
             client.write_all(&sent).await.unwrap();
             client.shutdown().await.unwrap();
@@ -72,7 +72,7 @@ fn tokio_utils_framed_runs_on_a_unix_channel() {
         let (client, server) = loopgroup::net::UnixChannel::pair().unwrap();
         let mut client = Framed::new(client, LengthDelimitedCodec::new());
         let mut server = Framed::new(server, LengthDelimitedCodec::new());
-        let frame = Bytes::from(payload(500_000));
+        let frame = Bytes::from(pattern(500_000));
         let (sent, received) = join!(client.send(frame.clone()), server.next());
         sent.unwrap();
         assert!(received.unwrap().unwrap() == frame);

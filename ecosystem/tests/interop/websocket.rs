@@ -64,7 +64,7 @@ async fn assert_is_served(
     mut client: WebSocketStream<impl AsyncRead + AsyncWrite + Unpin>,
     server: &Server,
 ) {
-    for message in [Theirs::text("hello"), Theirs::binary(payload(200_000))] {
+    for message in [Theirs::text("hello"), Theirs::binary(pattern(200_000))] {
         client.send(message.clone()).await.unwrap();
         assert!(client.next().await.unwrap().unwrap() == message);
     }
@@ -89,7 +89,7 @@ async fn assert_is_served(
 #[test]
 fn a_websocket_is_served_over_tls() {
     run(async {
-        let (group, identity) = (patient_group(), Identity::new());
+        let (group, identity) = (patient_group(1), Identity::new());
         let tls = identity.acceptor();
         let server = listen(&group, async move |channel| {
             let pipeline = WebSocket::new().accept(tls.accept(channel).await?).await?;
@@ -116,7 +116,7 @@ fn a_websocket_is_served_over_tls() {
 #[test]
 fn a_route_hands_an_http1_connection_over_with_what_came_behind_the_request() {
     run(async {
-        let group = patient_group();
+        let group = patient_group(1);
         let server = echo_route(&group).await;
         let upgrade = b"GET /ws HTTP/1.1\r\nconnection: upgrade\r\nupgrade: websocket\r\nsec-websocket-version: 13\r\n\
             sec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n\x81\x85\0\0\0\0early";
@@ -139,7 +139,7 @@ fn a_route_hands_an_http1_connection_over_with_what_came_behind_the_request() {
 #[test]
 fn a_route_opens_a_websocket_over_http2() {
     run(async {
-        let group = patient_group();
+        let group = patient_group(1);
         let server = echo_route(&group).await;
         let mut sender = http2_client(dial(server.local_addr(), b"").await).await;
         assert_is_served(http2_websocket(&mut sender).await, &server).await;
@@ -152,14 +152,14 @@ fn our_client_talks_to_tungstenite() {
         let (near, far) = pair().await;
         let server = spawn_local(async {
             let mut socket = accept_async(far).await.unwrap();
-            socket.send(Theirs::binary(payload(70_000))).await.unwrap();
+            socket.send(Theirs::binary(pattern(70_000))).await.unwrap();
             socket.map(Result::unwrap).collect::<Vec<_>>().await
         });
         let (client, _) = WebSocket::new().connect("ws://test/", near).await.unwrap();
         let reply = async |message, ctx: &Context<Message>| ctx.write_and_close(message);
         client.run(reply).await.unwrap();
         assert!(
-            matches!(&server.await.unwrap()[..], [data, Theirs::Close(Some(_))] if *data == Theirs::binary(payload(70_000)))
+            matches!(&server.await.unwrap()[..], [data, Theirs::Close(Some(_))] if *data == Theirs::binary(pattern(70_000)))
         );
     });
 }
@@ -167,7 +167,7 @@ fn our_client_talks_to_tungstenite() {
 #[test]
 fn an_upgraded_connection_keeps_its_place_and_is_counted_once_however_it_ends() {
     run(async {
-        let (group, app) = (patient_group(), echo_app());
+        let (group, app) = (patient_group(1), echo_app());
         let bootstrap = ServerBootstrap::new(&group, &group).max_connections_per_ip(1);
         let bootstrap = bootstrap.child_handler(async |it: TcpChannel| serve(it, app).await);
         let server = bootstrap.bind("127.0.0.1:0").await.unwrap();
@@ -193,7 +193,7 @@ fn an_upgraded_connection_keeps_its_place_and_is_counted_once_however_it_ends() 
 fn a_servers_drain_hurries_or_cuts_an_upgraded_connection_and_reports_it() {
     for (command, reason) in [("flood", CloseReason::Stalled), ("hang", CloseReason::Cut)] {
         let drain = async move || {
-            let group = patient_group();
+            let group = patient_group(1);
             let server = echo_route(&group).await;
             let mut client = http1_websocket(&server).await;
             client.send(Theirs::text(command)).await.unwrap();
@@ -217,7 +217,7 @@ fn a_servers_drain_hurries_or_cuts_an_upgraded_connection_and_reports_it() {
 #[test]
 fn a_close_over_http2_is_answered_and_leaves_the_connection_open() {
     run(async {
-        let group = patient_group();
+        let group = patient_group(1);
         let server = echo_route(&group).await;
         let mut sender = http2_client(dial(server.local_addr(), b"").await).await;
         for _ in 0..2 {

@@ -74,7 +74,7 @@ fn a_drain_closes_a_client_a_second_after_its_last_response() {
 #[test]
 fn a_short_drain_does_not_cut_a_client_that_was_just_active() {
     run(async {
-        let group = patient_group();
+        let group = patient_group(1);
         let server = listen(&group, async |channel| serve(channel, hello()).await).await;
         let mut client = dial(server.local_addr(), GET).await;
         read_through(&mut client, "hello").await;
@@ -124,7 +124,7 @@ fn an_upgrade_keeps_its_place_among_pipelined_requests_and_gets_what_follows() {
         b"GET /plain HTTP/1.1\r\n\r\n",
         &refused[..],
         UPGRADE,
-        &payload(20_000),
+        &pattern(20_000),
     ]
     .concat();
     for (first, pause) in (1..180).step_by(7).flat_map(|len| [(len, 100), (len, 700)]) {
@@ -138,7 +138,7 @@ fn an_upgrade_keeps_its_place_among_pipelined_requests_and_gets_what_follows() {
         channel.resume();
         channel.advance(100_000 * MILLI);
         let output = channel.take();
-        let heads = String::from_utf8_lossy(output.strip_suffix(&payload(20_000)[..]).unwrap());
+        let heads = String::from_utf8_lossy(output.strip_suffix(&pattern(20_000)[..]).unwrap());
         let places = ["</plain>", "</refused>", " 101 "].map(|it| heads.find(it).unwrap());
         assert!(places.is_sorted() && heads.ends_with("\r\n\r\n") && !channel.is_closed());
     }

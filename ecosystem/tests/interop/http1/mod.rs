@@ -154,7 +154,7 @@ fn a_request_that_starts_like_the_preface_is_http1() {
 fn connections_with_no_request_in_progress_do_not_hold_up_a_drain() {
     for whole_group in [true, false] {
         run(async {
-            let group = patient_group();
+            let group = patient_group(1);
             let server = listen(&group, async |channel| {
                 patient().serve(channel, hello()).await
             })
@@ -193,7 +193,7 @@ fn a_request_in_progress_is_answered_in_a_drain() {
             time::sleep(SOON).await;
             "done"
         });
-        let (group, app) = (patient_group(), Router::new().route("/", slow));
+        let (group, app) = (patient_group(1), Router::new().route("/", slow));
         let server = listen(&group, async |channel| patient().serve(channel, app).await).await;
         let client = dial(server.local_addr(), GET).await;
         has_begun.recv().await.unwrap();
@@ -211,8 +211,8 @@ fn a_request_in_progress_is_answered_in_a_drain() {
 fn a_last_response_survives_input_that_nobody_reads() {
     run(async {
         let (group, app) = (
-            patient_group(),
-            Router::new().route("/", get(async || payload(30_000))),
+            patient_group(1),
+            Router::new().route("/", get(async || pattern(30_000))),
         );
         let server = listen(&group, async |channel| serve(channel, app).await).await;
         let mut client = dial_narrowly(
@@ -224,7 +224,7 @@ fn a_last_response_survives_input_that_nobody_reads() {
         // The turn in which the server wrote the response is over.
         group.submit(|| ()).await.unwrap();
         client.write_all(GET).await.unwrap();
-        assert!(read_rest(client).await == payload(30_000));
+        assert!(read_rest(client).await == pattern(30_000));
         group.shutdown_gracefully().await;
     });
 }
@@ -254,7 +254,7 @@ async fn upgrade_to_echo(request: Request<Incoming>) -> hyper::http::Result<Resp
 #[test]
 fn an_upgraded_connection_counts_until_it_is_dropped() {
     run(async {
-        let group = patient_group();
+        let group = patient_group(1);
         let server = listen(&group, async |channel| {
             serve(channel, service_fn(upgrade_to_echo)).await
         })
@@ -365,7 +365,7 @@ fn a_service_that_fails_does_not_cost_the_client_an_earlier_response() {
         let (failing, mut failures) = futures::channel::mpsc::unbounded();
         let service = service_fn(move |request: Request<Incoming>| {
             std::future::ready(match request.uri().path() {
-                "/" => Ok(Response::new(Full::new(Bytes::from(payload(LEN))))),
+                "/" => Ok(Response::new(Full::new(Bytes::from(pattern(LEN))))),
                 _ => Err(io::Error::other(format!(
                     "{:?}",
                     failing.unbounded_send(())
@@ -375,7 +375,7 @@ fn a_service_that_fails_does_not_cost_the_client_an_earlier_response() {
         let served = spawn_local(serve(channel, service));
         futures::StreamExt::next(&mut failures).await;
         client.write_all(GET).await.unwrap();
-        assert!(read_rest(client).await.ends_with(&payload(LEN)));
+        assert!(read_rest(client).await.ends_with(&pattern(LEN)));
         assert_eq!(served.await.unwrap().unwrap_err().kind(), ErrorKind::Other);
     });
 }

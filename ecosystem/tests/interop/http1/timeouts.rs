@@ -99,7 +99,7 @@ fn the_timeouts_spare_a_response_that_began_before_its_request_ended() {
         let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
         let early = service_fn(async |request: Request<Incoming>| {
             spawn_local(request.into_body().collect());
-            Ok::<_, Infallible>(Response::new(Full::new(Bytes::from(payload(SIZE)))))
+            Ok::<_, Infallible>(Response::new(Full::new(Bytes::from(pattern(SIZE)))))
         });
         time::pause();
         spawn_local(serve(channel, early));
@@ -112,7 +112,7 @@ fn the_timeouts_spare_a_response_that_began_before_its_request_ended() {
             time::sleep(Duration::from_secs(20)).await;
             client.read_exact(part).await.unwrap();
         }
-        assert!(body == payload(SIZE));
+        assert!(body == pattern(SIZE));
     });
 }
 
@@ -122,7 +122,7 @@ fn a_client_that_is_still_taking_its_response_at_the_idle_timeout_gets_all_of_it
     loopgroup::block_on(async {
         let (mut client, channel) = loopgroup::net::UnixChannel::pair().unwrap();
         time::pause();
-        let app = hello().route("/big", get(async || payload(SIZE)));
+        let app = hello().route("/big", get(async || pattern(SIZE)));
         let http = Http::new().idle_timeout(Duration::from_secs(30));
         spawn_local(http.serve(channel, app));
         client
@@ -162,7 +162,7 @@ fn a_response_survives_the_idle_timeout_and_input_after_it() {
                 .unwrap();
             let mut client = dial_narrowly(listener.local_addr().unwrap(), request).await;
             let channel = listener.accept().await.unwrap().0;
-            let app = Router::new().route("/", get(async || payload(30_000)));
+            let app = Router::new().route("/", get(async || pattern(30_000)));
             let http = Http::new().idle_timeout(Duration::from_secs(5));
             let served = spawn_local(http.serve(channel, app));
             read_through(&mut client, "\r\n\r\n").await;
@@ -170,7 +170,7 @@ fn a_response_survives_the_idle_timeout_and_input_after_it() {
             time::sleep(Duration::from_secs(20)).await;
             time::resume();
             client.write_all(GET).await.unwrap();
-            assert!(read_rest(client).await == payload(30_000));
+            assert!(read_rest(client).await == pattern(30_000));
             served.await.unwrap().unwrap();
         });
     }

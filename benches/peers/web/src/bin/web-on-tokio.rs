@@ -26,6 +26,7 @@ use tokio_util::codec::{Framed, LinesCodec};
 fn main() {
     contestant::run(|order| {
         let runtime = match order.variant.as_str() {
+            "batches" => return batches(),
             "mt" => Builder::new_multi_thread()
                 .worker_threads(order.loops)
                 .enable_all()
@@ -57,6 +58,36 @@ async fn datagrams() -> io::Result<()> {
     loop {
         let (len, sender) = socket.recv_from(&mut buf).await?;
         socket.send_to(&buf[..len], sender).await?;
+    }
+}
+
+/// A floor, with no runtime: one blocking `recvmmsg` and one `sendmmsg`, which sends from the buffers that have received.
+fn batches() -> io::Result<()> {
+    use nix::sys::socket::{MsgFlags, MultiHeaders, SockaddrIn, recvmmsg, sendmmsg};
+    use std::os::fd::AsRawFd;
+
+    let socket = bind_udp()?;
+    socket.set_nonblocking(false)?;
+    let (fd, mut buffers) = (socket.as_raw_fd(), vec![[0; 2048]; 32]);
+    let [mut incoming, mut outgoing] =
+        [(); 2].map(|()| MultiHeaders::<SockaddrIn>::preallocate(32, None));
+    loop {
+        let mut slots = Vec::from_iter(buffers.iter_mut().map(|it| [io::IoSliceMut::new(it)]));
+        let received = recvmmsg(
+            fd,
+            &mut incoming,
+            &mut slots,
+            MsgFlags::MSG_WAITFORONE,
+            None,
+        )?;
+        let (lens, peers): (Vec<_>, Vec<_>) = received.map(|it| (it.bytes, it.address)).unzip();
+        let replies = Vec::from_iter(
+            buffers
+                .iter()
+                .zip(lens)
+                .map(|(it, len)| [io::IoSlice::new(&it[..len])]),
+        );
+        sendmmsg(fd, &mut outgoing, &replies, peers, [], MsgFlags::empty())?;
     }
 }
 
