@@ -16,7 +16,7 @@ use futures_core::Stream;
 use socket2::SockRef;
 
 use super::builder::{ServerBootstrap, ServerSettings};
-use super::dealer::{Dealer, Listening};
+use super::distributor::{Distributor, Listening};
 use super::restart::{note_server, taking_over};
 use super::state::{Adoptee, ServerState};
 use super::transport::ServerChannel;
@@ -108,7 +108,7 @@ pub(super) async fn start<C: ServerChannel>(
             _binding: binding,
             adoptees: adoptees.take(),
             open: open.clone(),
-            dealer: Dealer::new(&listening, &handler, listener.info()),
+            distributor: Distributor::new(&listening, &handler, listener.info()),
             listener,
             stops: [
                 server.closing.wait(),
@@ -183,7 +183,7 @@ impl Drop for OpenListeners {
 struct AcceptTask<C: ServerChannel> {
     _binding: Binding,
     listener: Registered<Socket<C::Listener>>,
-    dealer: Dealer<C>,
+    distributor: Distributor<C>,
     open: Arc<OpenListeners>,
     /// While the listener's clients are the last process's to accept.
     held: Option<LatchWait>,
@@ -231,7 +231,7 @@ impl<C: ServerChannel> AcceptTask<C> {
         while let Some(adoptees) = &mut self.adoptees
             && let Poll::Ready(Some(adoptee)) = Pin::new(adoptees).poll_next(cx)
         {
-            self.dealer.adopt(adoptee);
+            self.distributor.adopt(adoptee);
         }
     }
 
@@ -269,7 +269,7 @@ impl<C: ServerChannel> AcceptTask<C> {
                 Poll::Pending => None,
             })
             .collect();
-        self.dealer.deal_backlog(backlog, cx);
+        self.distributor.deal_backlog(backlog, cx);
     }
 
     fn recover(&mut self, error: &io::Error) {
@@ -309,7 +309,7 @@ impl<C: ServerChannel> Future for AcceptTask<C> {
                 Ok(accepted) => {
                     (self.next_backoff, self.recheck) = (FIRST_BACKOFF, None);
                     self.watch_descriptors(&accepted);
-                    self.dealer.deal(accepted);
+                    self.distributor.deal(accepted);
                 }
                 Err(error) => self.recover(&error),
             }

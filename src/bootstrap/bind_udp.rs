@@ -22,7 +22,8 @@ impl ServerBootstrap<UdpChannel> {
     /// Starts a [UDP server](Self#udp) on every address that `addr` stands for, such as both of `localhost`'s.
     ///
     /// If systemd or a [restart](crate::Runner) has passed sockets for the address, those are used. After a
-    /// restart the handler is called for them only once the whole set-up has succeeded.
+    /// restart the handler is called for them only once the whole set-up has succeeded. The server then has as many
+    /// sockets as before, even if it has more workers.
     ///
     /// # Errors
     ///

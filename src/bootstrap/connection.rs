@@ -14,7 +14,7 @@ use super::state::{Permit, ServerState};
 use super::transport::ServerChannel;
 use crate::event_loop::{EventLoop, Latch, Role, TaskInfo, Turns, local};
 use crate::group::Reservation;
-use crate::net::{Attribute, Channel, ChannelInfo, Luggage, SocketOptions};
+use crate::net::{Attribute, CarriedOver, Channel, ChannelInfo, SocketOptions};
 use crate::panic::{self, Contained};
 use crate::sys::tcp::AcceptOptions;
 use crate::task::{Membership, NewTask, Scope, makes_large};
@@ -97,7 +97,7 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
 pub(super) struct Handoff<C: ServerChannel> {
     pub(super) accepted: C::Accepted,
     pub(super) listener: Option<SocketAddr>,
-    pub(super) luggage: Option<Box<Luggage>>,
+    pub(super) carried: Option<Box<CarriedOver>>,
     pub(super) setup: Arc<ChildSetup>,
     pub(super) handler: BoxedHandler<C>,
     pub(super) permit: Permit,
@@ -121,7 +121,7 @@ impl<C: ServerChannel> Handoff<C> {
         if server.drain.has_begun() {
             membership = scope_for_latecomer(server, worker).join(worker);
         }
-        let has_options = setup.inherits_tcp && self.luggage.is_none();
+        let has_options = setup.inherits_tcp && self.carried.is_none();
         let channel = panic::to_error("a child option", || {
             if !has_options && let Some((socket, _)) = C::inspect(&self.accepted) {
                 let options = setup.tcp;
@@ -136,8 +136,8 @@ impl<C: ServerChannel> Handoff<C> {
         match channel {
             Ok(channel) => {
                 setup.add_attributes(channel.info());
-                if let Some(luggage) = self.luggage {
-                    channel.info().unpack(*luggage);
+                if let Some(carried) = self.carried {
+                    channel.info().unpack(*carried);
                 }
                 let handler = self.handler.into_inner();
                 handler.start(channel, self.permit, membership);

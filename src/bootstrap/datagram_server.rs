@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::builder::{ServerBootstrap, ServerSettings};
 use super::connection::BoxedHandler;
-use super::dealer::Listening;
+use super::distributor::Listening;
 use super::restart::note_server;
 use super::server::Server;
 use super::state::ServerState;

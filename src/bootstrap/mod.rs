@@ -13,7 +13,7 @@ mod builder;
 mod client;
 mod connection;
 mod datagram_server;
-mod dealer;
+mod distributor;
 mod handing_on;
 mod leaving;
 mod pool;

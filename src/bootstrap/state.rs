@@ -14,7 +14,7 @@ use socket2::Socket;
 use crate::drain::{Drain, LoopReport, Workload};
 use crate::event_loop::{CLOSE_REASONS, Cut, EventLoop, Latch, TaskInfo};
 use crate::group::Loops;
-use crate::net::{ChannelInfo, CloseReason, DatagramMetrics, Luggage};
+use crate::net::{CarriedOver, ChannelInfo, CloseReason, DatagramMetrics};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::task::Scope;
 
@@ -51,7 +51,7 @@ impl ServerMetrics {
 }
 
 /// A connection that the server is to serve, though it has not accepted it.
-pub(super) type Adoptee = (Socket, Luggage);
+pub(super) type Adoptee = (Socket, CarriedOver);
 
 pub(super) struct ServerState {
     pub(super) address: String,
@@ -116,10 +116,10 @@ impl ServerState {
         (server, for_acceptor)
     }
 
-    pub(super) fn adopt(&self, socket: Socket, luggage: Luggage) -> io::Result<()> {
+    pub(super) fn adopt(&self, socket: Socket, carried: CarriedOver) -> io::Result<()> {
         let stopped = |_| io::Error::other(format!("{} has stopped listening", self.drain.name));
         self.adoptees
-            .unbounded_send((socket, luggage))
+            .unbounded_send((socket, carried))
             .map_err(stopped)
     }
 
@@ -127,9 +127,9 @@ impl ServerState {
         socket.set_nonblocking(true)?;
         self.adopt(
             socket,
-            Luggage {
+            CarriedOver {
                 unread,
-                ..Luggage::default()
+                ..CarriedOver::default()
             },
         )
     }

@@ -102,7 +102,7 @@ pub use file::{FileRegion, send_file};
 pub use halves::{ReadHalf, WriteHalf};
 pub use info::{ChannelId, ChannelInfo};
 pub use messages::MessageChannel;
-pub(crate) use moving::{BareSocket, Luggage, Resumption};
+pub(crate) use moving::{BareSocket, CarriedOver, Resumption};
 pub(crate) use options::SocketOptions;
 pub use peekable::Peekable;
 pub use proxy_header::ProxyHeader;

@@ -53,7 +53,7 @@ pub enum Resumption {
 
 /// All that travels with a socket.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Luggage {
+pub(crate) struct CarriedOver {
     pub(crate) unread: Vec<u8>,
     pub(crate) resumption: Option<Resumption>,
     /// The peer and the local address that a PROXY header has named.
@@ -73,23 +73,23 @@ impl ChannelInfo {
         }
     }
 
-    pub(crate) fn pack(&self, unread: Vec<u8>, resumption: Resumption) -> Luggage {
-        Luggage {
+    pub(crate) fn pack(&self, unread: Vec<u8>, resumption: Resumption) -> CarriedOver {
+        CarriedOver {
             unread,
             resumption: Some(resumption),
             proxied: self.proxied().map(|ends| (ends.peer, ends.local)),
         }
     }
 
-    pub(crate) fn unpack(&self, luggage: Luggage) {
-        if !luggage.unread.is_empty() {
-            (self.attributes()).insert(EarlierInput(Mutex::new(luggage.unread.into())));
+    pub(crate) fn unpack(&self, carried: CarriedOver) {
+        if !carried.unread.is_empty() {
+            (self.attributes()).insert(EarlierInput(Mutex::new(carried.unread.into())));
             self.raise(flag::EARLIER_INPUT);
         }
-        if let Some(resumption) = luggage.resumption {
+        if let Some(resumption) = carried.resumption {
             self.attributes().insert(resumption);
         }
-        if let Some((peer, local)) = luggage.proxied {
+        if let Some((peer, local)) = carried.proxied {
             self.set_proxied(peer, local);
         }
     }

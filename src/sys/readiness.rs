@@ -107,7 +107,7 @@ impl Readiness {
     fn take_waiters(&self, ready: Ready, woken: &mut Vec<Waker>) {
         let mut waiters = lock(&self.waiters);
         waiters.take(ready, woken);
-        if matches!(*waiters, Waiters::Spill(None)) {
+        if matches!(*waiters, Waiters::List(None)) {
             self.word.fetch_and(!AWAITED, Ordering::Relaxed); // The lock orders it.
         }
     }
@@ -152,12 +152,12 @@ impl Readiness {
         }
         match &*waiters {
             Waiters::Writer(known) if wanted == Ready::WRITE && known.will_wake(waker) => {}
-            Waiters::Spill(None) if wanted == Ready::WRITE => {
+            Waiters::List(None) if wanted == Ready::WRITE => {
                 *waiters = Waiters::Writer(waker.clone());
             }
             _ => {
                 let now = crate::sys::now();
-                let swept = waiters.spill(now).add(wanted, waker, now);
+                let swept = waiters.list(now).add(wanted, waker, now);
                 drop(waiters);
                 (swept.into_iter()).for_each(|(_, waker)| crate::panic::wake(waker));
             }
@@ -177,38 +177,38 @@ impl Readiness {
     }
 }
 
-/// One writer waits without an allocation. Any other task spills, and the writer then joins it.
+/// One writer waits without an allocation. Any other task goes in a list, and the writer then joins it.
 enum Waiters {
     Writer(Waker),
-    Spill(Option<Box<Spill>>),
+    List(Option<Box<WaiterList>>),
 }
 
 impl Default for Waiters {
     fn default() -> Self {
-        Self::Spill(None)
+        Self::List(None)
     }
 }
 
 impl Waiters {
-    /// Makes the spill if there is none, and moves the writer to it.
-    fn spill(&mut self, now: Instant) -> &mut Spill {
+    /// Makes the list if there is none, and moves the writer to it.
+    fn list(&mut self, now: Instant) -> &mut WaiterList {
         if let Self::Writer(writer) = self {
-            let mut spill = Spill::new(now);
-            spill.push(
+            let mut list = WaiterList::new(now);
+            list.push(
                 Ready::WRITE,
                 std::mem::replace(writer, Waker::noop().clone()),
             );
-            *self = Self::Spill(Some(spill.into()));
+            *self = Self::List(Some(list.into()));
         }
         match self {
-            Self::Spill(spill) => spill.get_or_insert_with(|| Spill::new(now).into()),
+            Self::List(list) => list.get_or_insert_with(|| WaiterList::new(now).into()),
             Self::Writer(_) => unreachable!("the writer has just been moved"),
         }
     }
 
     fn take(&mut self, ready: Ready, woken: &mut Vec<Waker>) {
-        if let Self::Spill(spill) = self {
-            Spill::take(spill, ready, woken);
+        if let Self::List(list) = self {
+            WaiterList::take(list, ready, woken);
         } else if ready.ends_wait_for(Ready::WRITE)
             && let Self::Writer(writer) = std::mem::take(self)
         {
@@ -217,7 +217,7 @@ impl Waiters {
     }
 }
 
-struct Spill {
+struct WaiterList {
     wakers: Vec<(Ready, Waker)>,
     /// The identity of each entry of `wakers`, so that a repeated poll is known at once.
     known: HashSet<[usize; 3]>,
@@ -227,7 +227,7 @@ struct Spill {
     swept_length: usize,
 }
 
-impl Spill {
+impl WaiterList {
     const SWEEP_LENGTH: usize = 64;
     const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
     const LONGEST_PERIOD: Duration = Duration::from_secs(15);
@@ -242,16 +242,16 @@ impl Spill {
         }
     }
 
-    /// Moves the wakers that waited for `ready` to `woken`, and frees a spill that is left empty.
+    /// Moves the wakers that waited for `ready` to `woken`, and frees a list that is left empty.
     fn take(place: &mut Option<Box<Self>>, ready: Ready, woken: &mut Vec<Waker>) {
-        let Some(spill) = place.take_if(|spill| ready.ends_wait_for(spill.wanted)) else {
+        let Some(list) = place.take_if(|list| ready.ends_wait_for(list.wanted)) else {
             return;
         };
-        for (wanted, waker) in spill.wakers {
+        for (wanted, waker) in list.wakers {
             if ready.ends_wait_for(wanted) {
                 woken.push(waker);
             } else {
-                let rest = place.get_or_insert_with(|| Self::new(spill.swept_at).into());
+                let rest = place.get_or_insert_with(|| Self::new(list.swept_at).into());
                 rest.push(wanted, waker);
             }
         }
@@ -322,7 +322,7 @@ mod tests {
     }
 
     #[test]
-    fn a_writer_is_woken_once_and_only_for_writing_whether_it_comes_before_a_spill_or_after() {
+    fn a_writer_is_woken_once_and_only_for_writing_whether_it_comes_before_a_list_or_after() {
         for order in [
             [Ready::WRITE, Ready::PEER_CLOSED],
             [Ready::PEER_CLOSED, Ready::WRITE],
@@ -344,19 +344,25 @@ mod tests {
     #[test]
     fn a_sweep_waits_until_the_list_has_doubled_or_a_long_time_has_passed() {
         let mut now = Instant::now();
-        let mut spill = Spill::new(now);
+        let mut list = WaiterList::new(now);
         let mut add_after = |pause| {
             now += pause;
-            spill.add(Ready::READ, &Arc::new(Task).into(), now).len()
+            list.add(Ready::READ, &Arc::new(Task).into(), now).len()
         };
         let mut swept = Vec::new();
-        for _ in 0..=3 * Spill::SWEEP_LENGTH {
-            swept.push(add_after(Spill::SHORTEST_PERIOD / 50));
+        for _ in 0..=3 * WaiterList::SWEEP_LENGTH {
+            swept.push(add_after(WaiterList::SHORTEST_PERIOD / 50));
         }
         swept.retain(|length| *length > 0);
-        assert_eq!(swept, [Spill::SWEEP_LENGTH, 2 * Spill::SWEEP_LENGTH]);
+        assert_eq!(
+            swept,
+            [WaiterList::SWEEP_LENGTH, 2 * WaiterList::SWEEP_LENGTH]
+        );
 
-        (1..Spill::SWEEP_LENGTH).for_each(|_| assert_eq!(add_after(Duration::ZERO), 0));
-        assert_eq!(add_after(Spill::LONGEST_PERIOD), Spill::SWEEP_LENGTH);
+        (1..WaiterList::SWEEP_LENGTH).for_each(|_| assert_eq!(add_after(Duration::ZERO), 0));
+        assert_eq!(
+            add_after(WaiterList::LONGEST_PERIOD),
+            WaiterList::SWEEP_LENGTH
+        );
     }
 }

@@ -75,7 +75,7 @@ pub(crate) fn bind(addr: SocketAddr) -> io::Result<(Unattached<UdpSocket>, Bindi
 }
 
 /// Binds `count` sockets to `addr`, over which the system spreads the peers, or one where it cannot.
-/// There are more if more have been inherited. `configure` is called before each is bound.
+/// After a restart there are as many as before. `configure` is called before each is bound.
 pub(crate) fn bind_for_server(
     addr: SocketAddr,
     count: usize,
@@ -84,6 +84,8 @@ pub(crate) fn bind_for_server(
     // The first does not offer to share until it is bound, so a port that is taken is still an error.
     let mut sockets = vec![bind_one(addr, false, &configure)?];
     let addr = sockets[0].0.local_addr()?;
+    // A new socket would take a share of the last process's datagrams, and lose them if the restart failed.
+    let count = if sockets[0].1.is_borrowed() { 1 } else { count };
     while cfg!(target_os = "linux")
         && (sockets.len() < count || bindings::has_unclaimed(Type::DGRAM, addr))
     {
@@ -126,7 +128,7 @@ fn bind_one(
         socket.bind(&addr.into()).map(|()| (socket, None))
     };
     let (socket, binding) =
-        bindings::claim_or_bind(Type::DGRAM, &addr.into(), Some(configure), bind)?;
+        bindings::claim_or_bind(Type::DGRAM, &addr.into(), Some(&configure), bind)?;
     Ok((UdpSocket::from(socket).into(), binding))
 }
 

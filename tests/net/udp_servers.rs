@@ -48,8 +48,13 @@ fn client(server: SocketAddr) -> UdpSocket {
 
 fn receive(socket: &UdpSocket) -> Vec<u8> {
     let mut buf = vec![0; 65_535];
-    let len = socket.recv(&mut buf).unwrap();
-    buf[..len].into()
+    loop {
+        match socket.recv(&mut buf) {
+            // Closing a ring interrupts the thread that made it.
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            received => return buf[..received.unwrap()].into(),
+        }
+    }
 }
 
 fn ask(socket: &UdpSocket, line: &str) -> String {

@@ -8,10 +8,10 @@ use std::task::Waker;
 
 use socket2::Socket;
 
-use super::records::Parcel;
+use super::records::MovingConnection;
 use crate::bootstrap::state::ServerState;
 use crate::event_loop::{Latch, LatchWait};
-use crate::net::{ChannelInfo, Luggage};
+use crate::net::{CarriedOver, ChannelInfo};
 use crate::sync::lock;
 use crate::task::Scope;
 
@@ -27,7 +27,7 @@ struct Moves {
     servers: Vec<Weak<ServerState>>,
     turns: Vec<Arc<Latch>>,
     /// While the next process takes connections: its servers, and the way there.
-    outlet: Option<(Vec<String>, mpsc::Sender<Parcel>)>,
+    outlet: Option<(Vec<String>, mpsc::Sender<MovingConnection>)>,
 }
 
 fn with_moves<T>(code: impl FnOnce(&mut Moves) -> Option<T>) -> Option<T> {
@@ -59,7 +59,7 @@ pub(super) fn servers() -> Vec<Arc<ServerState>> {
         .unwrap_or_default()
 }
 
-pub(super) fn set_outlet(outlet: Option<(Vec<String>, mpsc::Sender<Parcel>)>) {
+pub(super) fn set_outlet(outlet: Option<(Vec<String>, mpsc::Sender<MovingConnection>)>) {
     with_moves(|moves| std::mem::replace(&mut moves.outlet, outlet));
 }
 
@@ -70,29 +70,29 @@ pub(super) fn take_turns() -> Vec<Arc<Latch>> {
         .unwrap_or_default()
 }
 
-/// Sends `parcel` to the next process. With none to take it, it is served here.
-pub(super) fn pass_on(parcel: Parcel) {
-    let mut parcel = Some(parcel);
+/// Sends `connection` to the next process. With none to take it, it is served here.
+pub(super) fn pass_on(connection: MovingConnection) {
+    let mut connection = Some(connection);
     with_moves(|moves| {
         let (servers, outlet) = moves.outlet.as_ref()?;
-        let refused = outlet.send(parcel.take_if(|it| servers.contains(&it.server))?);
-        parcel = refused.err().map(|error| error.0);
+        let refused = outlet.send(connection.take_if(|it| servers.contains(&it.server))?);
+        connection = refused.err().map(|error| error.0);
         Some(())
     });
-    serve_here(parcel);
+    serve_here(connection);
 }
 
-pub(super) fn serve_here(parcels: impl IntoIterator<Item = Parcel>) {
+pub(super) fn serve_here(connections: impl IntoIterator<Item = MovingConnection>) {
     let mut known = None;
-    for Parcel {
+    for MovingConnection {
         server: address,
         socket,
-        luggage,
-    } in parcels
+        carried,
+    } in connections
     {
         let mut newest_first = known.get_or_insert_with(servers).iter().rev();
         let adopted = match newest_first.find(|server| server.address == address) {
-            Some(server) => server.adopt(socket, luggage),
+            Some(server) => server.adopt(socket, carried),
             None => Err(std::io::Error::other("its server has gone")),
         };
         if let Err(error) = adopted {
@@ -150,11 +150,11 @@ impl MoveNotice {
         }
     }
 
-    pub(crate) fn send(self, socket: Socket, luggage: Luggage) {
-        pass_on(Parcel {
+    pub(crate) fn send(self, socket: Socket, carried: CarriedOver) {
+        pass_on(MovingConnection {
             server: self.server.address.clone(),
             socket,
-            luggage,
+            carried,
         });
     }
 }

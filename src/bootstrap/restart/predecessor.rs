@@ -119,7 +119,7 @@ fn receive_connections(link: &ProcessLink) -> io::Result<Infallible> {
     loop {
         let mut record = link.receive()?;
         let sockets = std::mem::take(&mut record.sockets);
-        let parcels = match record.fields()?[..] {
+        let connections = match record.fields()?[..] {
             [b"connections", VERSION, ref fields @ ..] => records::unpack(fields, sockets),
             [b"connections", ..] => None,
             [b"go", ..] => {
@@ -128,7 +128,7 @@ fn receive_connections(link: &ProcessLink) -> io::Result<Infallible> {
             }
             _ => continue,
         };
-        let answer: &[u8] = if parcels.is_some() {
+        let answer: &[u8] = if connections.is_some() {
             b"taken"
         } else {
             b"refused"
@@ -136,7 +136,7 @@ fn receive_connections(link: &ProcessLink) -> io::Result<Infallible> {
         let answered = link.send(&[answer], &[]);
         // If this process has closed the link, the last one sees no answer, and keeps them.
         if answered.is_ok() || !link.was_closed() {
-            parcels.into_iter().flatten().for_each(moves::pass_on);
+            connections.into_iter().flatten().for_each(moves::pass_on);
         }
         answered?;
     }

@@ -20,17 +20,17 @@ use std::net::SocketAddr;
 use bytes::Bytes;
 use socket2::Socket;
 
-use crate::net::{Luggage, Resumption};
+use crate::net::{CarriedOver, Resumption};
 
 pub(super) const VERSION: &[u8] = b"1";
 /// The server, the unread input, the protocol, the handler's state, and the addresses from a PROXY header.
 const FIELDS: usize = 5;
 
 /// A connection between two processes.
-pub(super) struct Parcel {
+pub(super) struct MovingConnection {
     pub(super) server: String,
     pub(super) socket: Socket,
-    pub(super) luggage: Luggage,
+    pub(super) carried: CarriedOver,
 }
 
 pub(super) fn text(field: &[u8]) -> String {
@@ -38,30 +38,30 @@ pub(super) fn text(field: &[u8]) -> String {
 }
 
 /// The fields of `connections` that follow its version.
-pub(super) fn pack(parcels: &[Parcel]) -> Vec<Vec<u8>> {
-    let pack_one = |Parcel {
-                        server, luggage, ..
-                    }: &Parcel|
+pub(super) fn pack(connections: &[MovingConnection]) -> Vec<Vec<u8>> {
+    let pack_one = |MovingConnection {
+                        server, carried, ..
+                    }: &MovingConnection|
      -> [Vec<u8>; FIELDS] {
-        let (protocol, state) = match &luggage.resumption {
+        let (protocol, state) = match &carried.resumption {
             None | Some(Resumption::Http) => ("http".to_owned(), &[][..]),
             Some(Resumption::Pipeline(state)) => ("pipeline".to_owned(), &state[..]),
             Some(Resumption::WebSocket(state, bits)) => (format!("websocket {bits}"), &state[..]),
         };
-        let proxied = (luggage.proxied).map(|(peer, local)| format!("{peer} {local}"));
+        let proxied = (carried.proxied).map(|(peer, local)| format!("{peer} {local}"));
         [
             server.clone().into(),
-            luggage.unread.clone(),
+            carried.unread.clone(),
             protocol.into(),
             state.into(),
             proxied.unwrap_or_default().into(),
         ]
     };
-    parcels.iter().flat_map(pack_one).collect()
+    connections.iter().flat_map(pack_one).collect()
 }
 
 /// Gives `None` unless every socket has come, and all fields are understood.
-pub(super) fn unpack(fields: &[&[u8]], sockets: Vec<Socket>) -> Option<Vec<Parcel>> {
+pub(super) fn unpack(fields: &[&[u8]], sockets: Vec<Socket>) -> Option<Vec<MovingConnection>> {
     let unpack_one = |(fields, socket): (&[&[u8]; FIELDS], Socket)| {
         let [server, unread, protocol, state, proxied] = *fields;
         let state = Bytes::copy_from_slice(state);
@@ -75,15 +75,15 @@ pub(super) fn unpack(fields: &[&[u8]], sockets: Vec<Socket>) -> Option<Vec<Parce
             Some((peer, local)) => Some((address(peer)?, address(local)?)),
             None => None,
         };
-        let luggage = Luggage {
+        let carried = CarriedOver {
             unread: unread.to_vec(),
             resumption: Some(resumption),
             proxied,
         };
-        Some(Parcel {
+        Some(MovingConnection {
             server: text(server),
             socket,
-            luggage,
+            carried,
         })
     };
     let is_whole = fields.len() == sockets.len() * FIELDS;

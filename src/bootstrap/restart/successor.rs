@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use futures_channel::oneshot;
 
 use super::moves;
-use super::records::{self, Parcel, VERSION, text};
+use super::records::{self, MovingConnection, VERSION, text};
 use crate::event_loop::Latch;
 use crate::event_loop::clock::after;
 use crate::io_error::timed_out;
@@ -91,11 +91,11 @@ impl Successor {
     }
 
     fn hand_over(&self, report: oneshot::Sender<io::Result<()>>) {
-        let ((outlet, parcels), mut turns) = (mpsc::channel(), Vec::new());
+        let ((outlet, connections), mut turns) = (mpsc::channel(), Vec::new());
         let handed = self.wait_until_ready().and_then(|ready| {
             self.open_outlet(ready.servers, outlet)?;
             turns = moves::take_turns();
-            self.move_in_turns(&turns, &parcels)?;
+            self.move_in_turns(&turns, &connections)?;
             // Only now, or new clients could take the descriptors that the moves need.
             self.link.send(&[b"go"], &[])?;
             Ok(ready.listeners)
@@ -108,15 +108,15 @@ impl Successor {
                 self.has_taken_over.store(true, SeqCst);
                 let _ = report.send(Ok(()));
                 // It ends once `run` has closed the outlet.
-                parcels
+                connections
                     .iter()
-                    .try_for_each(|first| self.send_with(first, &parcels))
+                    .try_for_each(|first| self.send_with(first, &connections))
             }
             failed => {
                 moves::set_outlet(None);
                 // Those that have not had their turn take a new one.
                 turns.iter().for_each(|turn| _ = turn.set());
-                moves::serve_here(parcels.try_iter());
+                moves::serve_here(connections.try_iter());
                 let _ = report.send(Err(self.end(failed.err())));
                 Ok(())
             }
@@ -128,7 +128,7 @@ impl Successor {
                 self.id()
             );
             moves::set_outlet(None);
-            moves::serve_here(parcels);
+            moves::serve_here(connections);
         }
         self.link.close();
     }
@@ -165,7 +165,11 @@ impl Successor {
         }
     }
 
-    fn open_outlet(&self, servers: Vec<String>, outlet: mpsc::Sender<Parcel>) -> io::Result<()> {
+    fn open_outlet(
+        &self,
+        servers: Vec<String>,
+        outlet: mpsc::Sender<MovingConnection>,
+    ) -> io::Result<()> {
         self.link.set_timeout(self.timeout.min(ANSWER_TIMEOUT))?;
         let _not_dismissed_meanwhile = lock(&self.child);
         if self.is_dismissed.load(SeqCst) {
@@ -176,14 +180,18 @@ impl Successor {
         Ok(())
     }
 
-    fn move_in_turns(&self, turns: &[Arc<Latch>], parcels: &Receiver<Parcel>) -> io::Result<()> {
+    fn move_in_turns(
+        &self,
+        turns: &[Arc<Latch>],
+        connections: &Receiver<MovingConnection>,
+    ) -> io::Result<()> {
         for turn in turns {
             turn.set();
             let mut heard_at = Instant::now();
             loop {
                 let is_over = Arc::strong_count(turn) == 1 || heard_at.elapsed() > TURN_PATIENCE;
-                match parcels.recv_timeout(LOOK_PERIOD * u32::from(!is_over)) {
-                    Ok(first) => self.send_with(first, parcels)?,
+                match connections.recv_timeout(LOOK_PERIOD * u32::from(!is_over)) {
+                    Ok(first) => self.send_with(first, connections)?,
                     Err(mpsc::RecvTimeoutError::Timeout) if !is_over => continue,
                     Err(_) => break,
                 }
@@ -194,17 +202,21 @@ impl Successor {
         self.send(Vec::new())
     }
 
-    fn send_with(&self, first: Parcel, others: &Receiver<Parcel>) -> io::Result<()> {
+    fn send_with(
+        &self,
+        first: MovingConnection,
+        others: &Receiver<MovingConnection>,
+    ) -> io::Result<()> {
         let batch = [first].into_iter().chain(others.try_iter());
         self.send(batch.take(MOST_SOCKETS).collect())
     }
 
     /// A batch that the new process does not take is served here again.
-    fn send(&self, batch: Vec<Parcel>) -> io::Result<()> {
+    fn send(&self, batch: Vec<MovingConnection>) -> io::Result<()> {
         let packed = records::pack(&batch);
         let fields = [&b"connections"[..], VERSION].into_iter();
         let fields = Vec::from_iter(fields.chain(packed.iter().map(Vec::as_slice)));
-        let sockets = Vec::from_iter(batch.iter().map(|parcel| &parcel.socket));
+        let sockets = Vec::from_iter(batch.iter().map(|connection| &connection.socket));
         let sent = self.link.send(&fields, &sockets);
         let was_sent = sent.is_ok();
         let answer = sent.and_then(|()| self.answer());

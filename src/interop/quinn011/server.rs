@@ -15,7 +15,7 @@ use quinn::{Endpoint, EndpointConfig, Incoming, ServerConfig};
 use super::channel::{QuicChannel, at_once};
 use super::runtime;
 use super::socket::QuicSocket;
-use super::steering::{EndpointIds, Steering, Switchboard};
+use super::steering::{EndpointIds, PacketRouter, Steering};
 use crate::bootstrap::{HandlerClone, Permit, Server, ServerBootstrap, ServerSocket};
 use crate::event_loop::{Latch, LatchWait, TaskInfo};
 use crate::io_error::{Doing, invalid};
@@ -122,15 +122,15 @@ fn start(
 ) -> io::Result<()> {
     // Two releases must agree on this name, whose number is the version of what is sent there.
     let detour = format!("quic 1 {addr}");
-    let switchboard = Switchboard::new(sockets.len(), bindings::detours_to_earlier(&detour)?);
+    let router = PacketRouter::new(sockets.len(), bindings::detours_to_earlier(&detour)?);
     let serving = Arc::new(StillServing(Arc::default()));
     let name = TaskInfo::here()
         .named(format!("QUIC endpoint on {addr}"))
         .in_background();
     if let Some((detour, binding)) = bindings::detour_from_next(&detour)? {
-        let (switchboard, ended) = (switchboard.clone(), serving.0.wait());
+        let (router, ended) = (router.clone(), serving.0.wait());
         NewTask::runtime(name.clone()).spawn(sockets[0].channel.event_loop(), async move {
-            if let Some(Err(error)) = until(ended, switchboard.relay(detour)).await {
+            if let Some(Err(error)) = until(ended, router.relay(detour)).await {
                 log!(
                     warn,
                     "QUIC on {addr} can get no packets after a restart: {error}"
@@ -139,23 +139,20 @@ fn start(
             drop(binding);
         });
     }
-    if switchboard.has_earlier_process() {
+    if router.has_earlier_process() {
         // Their packets come through this one, which therefore stays for them unless it has been replaced.
-        let (switchboard, serving) = (switchboard.clone(), serving.clone());
+        let (router, serving) = (router.clone(), serving.clone());
         let (closing, binding) = (sockets[0].closing(), sockets[0].channel.binding.clone());
         NewTask::runtime(name.clone()).spawn(sockets[0].channel.event_loop(), async move {
             closing.await;
-            while !binding.is_borrowed() && switchboard.has_earlier_process() {
+            while !binding.is_borrowed() && router.has_earlier_process() {
                 time::sleep(Duration::from_millis(20)).await;
             }
             drop(serving);
         });
     }
     for (index, socket) in sockets.into_iter().enumerate() {
-        let (steering, mut config) = (
-            Steering::new(&switchboard, index),
-            settings.endpoint.clone(),
-        );
+        let (steering, mut config) = (Steering::new(&router, index), settings.endpoint.clone());
         let ids = EndpointIds::of(&steering);
         config.cid_generator(move || Box::new(ids.clone()));
         let for_quinn = QuicSocket::new(socket.channel.share(), Some(steering))?;

@@ -26,7 +26,7 @@ const ID_LEN: usize = 8;
 const MOST_WAITING: usize = 4096;
 
 /// What the endpoints of one server share.
-pub(super) struct Switchboard {
+pub(super) struct PacketRouter {
     /// The key of the hash that hides an endpoint's number, so that nobody else can link one ID to another.
     key: RandomState,
     inboxes: Vec<Mutex<PacketInbox>>,
@@ -39,7 +39,7 @@ struct PacketInbox {
     driver: Option<Waker>,
 }
 
-impl Switchboard {
+impl PacketRouter {
     pub(super) fn new(endpoints: usize, earlier_processes: Vec<(Detour, Binding)>) -> Arc<Self> {
         Arc::new(Self {
             key: RandomState::new(),
@@ -131,7 +131,7 @@ fn parse_relayed(message: &[u8]) -> Option<(RecvMeta, &[u8])> {
 
 /// One endpoint's part.
 pub(super) struct Steering {
-    switchboard: Arc<Switchboard>,
+    router: Arc<PacketRouter>,
     endpoint: usize,
     taking_over: LatchWait,
     /// The socket and the inbox take turns at being asked first.
@@ -139,9 +139,9 @@ pub(super) struct Steering {
 }
 
 impl Steering {
-    pub(super) fn new(switchboard: &Arc<Switchboard>, endpoint: usize) -> Self {
+    pub(super) fn new(router: &Arc<PacketRouter>, endpoint: usize) -> Self {
         Self {
-            switchboard: switchboard.clone(),
+            router: router.clone(),
             endpoint,
             taking_over: taking_over(),
             is_inbox_first: false,
@@ -186,7 +186,7 @@ impl Steering {
         bufs: &mut [IoSliceMut<'_>],
         metas: &mut [RecvMeta],
     ) -> Poll<usize> {
-        let inbox = &mut *lock(&self.switchboard.inboxes[self.endpoint]);
+        let inbox = &mut *lock(&self.router.inboxes[self.endpoint]);
         let count = inbox.packets.len().min(bufs.len()).min(metas.len());
         if count == 0 {
             inbox.packets.shrink_to(16);
@@ -210,19 +210,19 @@ impl Steering {
 
     /// Passes on those of a message's packets that are another's, and moves the others together.
     fn sort(&self, socket: &UdpChannel, buf: &mut [u8], meta: &mut RecvMeta) {
-        let (switchboard, mut kept) = (&self.switchboard, 0);
+        let (router, mut kept) = (&self.router, 0);
         for start in (0..meta.len).step_by(meta.stride.max(1)) {
             let end = meta.len.min(start + meta.stride);
             let packet = &buf[start..end];
-            let stays = match switchboard.owner(packet) {
+            let stays = match router.owner(packet) {
                 Some(owner) if owner == self.endpoint => true,
                 Some(owner) => {
-                    let is_dropped = !switchboard.post(owner, *meta, packet);
+                    let is_dropped = !router.post(owner, *meta, packet);
                     socket.counts.dropped_incoming.add(is_dropped.into());
                     false
                 }
                 // A long header may also be a new client's, who has chosen the ID.
-                None => !switchboard.pass_to_earlier(meta, packet) || packet[0] >= 0x80,
+                None => !router.pass_to_earlier(meta, packet) || packet[0] >= 0x80,
             };
             if stays {
                 if kept < start {
@@ -238,7 +238,7 @@ impl Steering {
 /// Makes one endpoint's connection IDs.
 #[derive(Clone)]
 pub(super) struct EndpointIds {
-    switchboard: Arc<Switchboard>,
+    router: Arc<PacketRouter>,
     endpoint: usize,
     made: u64,
 }
@@ -246,7 +246,7 @@ pub(super) struct EndpointIds {
 impl EndpointIds {
     pub(super) fn of(steering: &Steering) -> Self {
         Self {
-            switchboard: steering.switchboard.clone(),
+            router: steering.router.clone(),
             endpoint: steering.endpoint,
             made: 0,
         }
@@ -256,7 +256,7 @@ impl EndpointIds {
 impl ConnectionIdGenerator for EndpointIds {
     fn generate_cid(&mut self) -> ConnectionId {
         self.made += 1;
-        self.switchboard.id(self.endpoint, self.made)
+        self.router.id(self.endpoint, self.made)
     }
 
     fn cid_len(&self) -> usize {
@@ -274,7 +274,7 @@ mod tests {
 
     #[test]
     fn an_id_names_its_endpoint_in_either_header_and_a_part_of_one_names_none() {
-        let [ours, others] = [(); 2].map(|()| Switchboard::new(3, Vec::new()));
+        let [ours, others] = [(); 2].map(|()| PacketRouter::new(3, Vec::new()));
         for (endpoint, serial) in (0..3).zip(7..) {
             for header in [&[0x41][..], &[0xc0, 0, 0, 0, 1, 8]] {
                 let packet = [header, &ours.id(endpoint, serial)].concat();

@@ -14,26 +14,26 @@ use super::transport::ServerChannel;
 use crate::drain::{MayBring, PendingWork, Workload};
 use crate::event_loop::TokioContext;
 use crate::group::Reservation;
-use crate::net::{ChannelInfo, Luggage};
+use crate::net::{CarriedOver, ChannelInfo};
 use crate::panic;
 use crate::task::NewTask;
 
 /// Deals one listener's connections to the workers.
 ///
 /// The user's values are cloned and dropped in the workers' tokio context, though the boss may have none.
-pub(super) struct Dealer<C> {
-    /// `None` once it has passed to the dealer of the backlog.
-    dealing: Option<Dealing<C>>,
+pub(super) struct Distributor<C> {
+    /// `None` once it has passed to the distributor of the backlog.
+    distribution: Option<Distribution<C>>,
     tokio: TokioContext,
 }
 
-struct Dealing<C> {
+struct Distribution<C> {
     handler: BoxedHandler<C>,
     listening: Arc<Listening>,
     listener: ChannelInfo,
 }
 
-impl<C: ServerChannel> Dealer<C> {
+impl<C: ServerChannel> Distributor<C> {
     pub(super) fn new(
         listening: &Arc<Listening>,
         handler: &BoxedHandler<C>,
@@ -41,7 +41,7 @@ impl<C: ServerChannel> Dealer<C> {
     ) -> Self {
         let worker = listening.server.loops().into_iter().next();
         Self {
-            dealing: Some(Dealing {
+            distribution: Some(Distribution {
                 handler: handler.duplicate(),
                 listening: listening.clone(),
                 listener: listener.clone(),
@@ -52,17 +52,17 @@ impl<C: ServerChannel> Dealer<C> {
 
     /// The server must have admitted the connection.
     pub(super) fn deal(&self, accepted: C::Accepted) {
-        if let Some(dealing) = &self.dealing {
-            self.tokio.enter(|| dealing.hand_off(accepted, None));
+        if let Some(distribution) = &self.distribution {
+            self.tokio.enter(|| distribution.hand_off(accepted, None));
         }
     }
 
-    pub(super) fn adopt(&self, (socket, luggage): Adoptee) {
+    pub(super) fn adopt(&self, (socket, carried): Adoptee) {
         // A connection that its peer has reset on the way has no address any more.
-        if let (Some(dealing), Ok(accepted)) = (&self.dealing, C::as_accepted(socket)) {
-            dealing.listening.server.admit_anyway();
+        if let (Some(distribution), Ok(accepted)) = (&self.distribution, C::as_accepted(socket)) {
+            distribution.listening.server.admit_anyway();
             self.tokio
-                .enter(|| dealing.hand_off(accepted, Some(Box::new(luggage))));
+                .enter(|| distribution.hand_off(accepted, Some(Box::new(carried))));
         }
     }
 
@@ -73,18 +73,22 @@ impl<C: ServerChannel> Dealer<C> {
         mut backlog: VecDeque<C::Accepted>,
         cx: &mut Context<'_>,
     ) {
-        let Some(dealing) = self.dealing.take() else {
+        let Some(distribution) = self.distribution.take() else {
             return;
         };
-        let server = dealing.listening.server.clone();
-        let (dealing, tokio, admitter) = (Some(dealing), self.tokio.clone(), server.clone());
-        let dealer = Self { dealing, tokio };
+        let server = distribution.listening.server.clone();
+        let (distribution, tokio, admitter) =
+            (Some(distribution), self.tokio.clone(), server.clone());
+        let distributor = Self {
+            distribution,
+            tokio,
+        };
         let mut deal = Box::pin(poll_fn(move |cx| {
             while !backlog.is_empty() {
                 let next = || Poll::Ready(Ok(backlog.pop_front()));
                 let admitted = admitter.poll_admit(cx.waker(), next);
                 if let Ok(Some(accepted)) = ready!(admitted.unwrap_or(Poll::Pending)) {
-                    dealer.deal(accepted);
+                    distributor.deal(accepted);
                 }
             }
             Poll::Ready(())
@@ -99,15 +103,15 @@ impl<C: ServerChannel> Dealer<C> {
     }
 }
 
-impl<C> Drop for Dealer<C> {
+impl<C> Drop for Distributor<C> {
     fn drop(&mut self) {
-        self.tokio.enter(|| self.dealing = None);
+        self.tokio.enter(|| self.distribution = None);
     }
 }
 
-impl<C: ServerChannel> Dealing<C> {
-    /// Only an adopted connection has luggage.
-    fn hand_off(&self, accepted: C::Accepted, luggage: Option<Box<Luggage>>) {
+impl<C: ServerChannel> Distribution<C> {
+    /// Only an adopted connection has carried anything over.
+    fn hand_off(&self, accepted: C::Accepted, carried: Option<Box<CarriedOver>>) {
         let mut permit = Permit(self.listening.admission.clone());
         let listening = &*self.listening;
         if let Some((socket, peer)) = C::inspect(&accepted)
@@ -119,7 +123,7 @@ impl<C: ServerChannel> Dealing<C> {
             drop(permit);
             return;
         }
-        let choose = || match listening.settings.reuse_port && luggage.is_none() {
+        let choose = || match listening.settings.reuse_port && carried.is_none() {
             true => Ok(Reservation::on(self.listener.event_loop())),
             false => listening.settings.workers.reserve(),
         };
@@ -131,8 +135,8 @@ impl<C: ServerChannel> Dealing<C> {
         let sent = match prepared {
             Ok((place, handler)) => Handoff::<C> {
                 accepted,
-                listener: self.listener.local_addr().filter(|_| luggage.is_none()),
-                luggage,
+                listener: self.listener.local_addr().filter(|_| carried.is_none()),
+                carried,
                 setup: listening.setup.clone(),
                 handler,
                 permit,
