@@ -107,6 +107,7 @@ pub fn patient_group(size: usize) -> loopgroup::EventLoopGroup {
 }
 
 /// Keeps a loop from running until the result is dropped.
+#[track_caller]
 pub fn block(event_loop: &loopgroup::EventLoop) -> std::sync::mpsc::Sender<()> {
     let ((enter, entered), (release, released)) =
         (std::sync::mpsc::channel(), std::sync::mpsc::channel());

@@ -9,7 +9,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 use std::{fmt, io};
 
-use quinn::{Connection, ConnectionError, ConnectionStats, RecvStream, SendStream, VarInt};
+use quinn::{Connection, ConnectionError, RecvStream, SendStream, VarInt};
 
 use crate::bootstrap::{HandlerClone, log_failure};
 use crate::io_error::timed_out;
@@ -202,44 +202,44 @@ impl QuicChannel {
         self.deliver().await.map(drop)
     }
 
-    /// quinn does not tell what is unacknowledged. But it repeats what is lost, and pings for as long as
-    /// anything is unanswered. So all has arrived once the peer has answered and no more is sent to the streams.
+    /// quinn does not tell what is unacknowledged. But once the peer acknowledges a new packet, quinn repeats every
+    /// older one that was lost. So all has arrived when the peer answers and nothing more is sent to the streams.
+    /// That must happen twice in a row, since one answer may be to an old packet.
     async fn deliver(&self) -> io::Result<Option<SendStream>> {
-        if self.close_reason().is_some() {
-            return Ok(None);
-        }
-        // Growing the window sends a frame that the peer must acknowledge, and that its program does not see.
-        self.set_receive_window(0u8.into());
-        self.set_receive_window(CLOSING_WINDOW.into());
         // Longer than quinn waits for an answer: that is the round trip, four times its variance, and the peer's delay.
         let period = || (9 * self.rtt() + Duration::from_millis(50)).min(Duration::from_secs(2));
-        let pings = |it: &ConnectionStats| {
-            it.frame_tx.ping + it.frame_tx.immediate_ack + it.frame_tx.max_data
-        };
-        let (first, began) = (self.stats(), time::now());
-        let (mut before, mut moved_at, mut was_answered, mut probe) = (first, began, false, None);
-        while time::timeout(period(), self.closed()).await.is_err() {
-            let now = self.stats();
-            let (has_sent, has_acks) = (
-                now.frame_tx.stream != before.frame_tx.stream,
-                now.frame_rx.acks != before.frame_rx.acks,
-            );
-            if was_answered && !has_sent && (has_acks || pings(&now) == pings(&before)) {
+        let (mut moved_at, mut heard_at) = (time::now(), time::now());
+        let (mut quiet_answers, mut probe) = (0, None);
+        while quiet_answers < 2 && self.close_reason().is_none() {
+            let before = self.stats();
+            // Growing the window sends a frame that the peer must acknowledge, and that its program does not see.
+            self.set_receive_window((CLOSING_WINDOW - 1).into());
+            self.set_receive_window(CLOSING_WINDOW.into());
+            if time::timeout(period(), self.closed()).await.is_ok() {
                 break;
             }
-            let is_silent = now.udp_rx.datagrams == first.udp_rx.datagrams
-                && time::now() - began >= VANISHED_AFTER;
+            let (after, now) = (self.stats(), time::now());
+            let has_asked = after.frame_tx.max_data != before.frame_tx.max_data;
+            let has_answer = after.frame_rx.acks != before.frame_rx.acks;
+            let has_sent = after.frame_tx.stream != before.frame_tx.stream;
+            quiet_answers = match has_asked && has_answer && !has_sent {
+                true => quiet_answers + 1,
+                false => 0,
+            };
+            if after.udp_rx.datagrams != before.udp_rx.datagrams {
+                heard_at = now;
+            }
+            let is_silent = now - heard_at >= VANISHED_AFTER;
             if is_silent && probe.is_none() && self.has_every_byte(&mut probe) {
                 self.close(0u8.into(), b"");
-            } else if has_sent && has_acks {
-                moved_at = time::now();
-            } else if time::now() - moved_at >= STALL_TIMEOUT {
+            } else if has_sent && has_answer {
+                moved_at = now;
+            } else if now - moved_at >= STALL_TIMEOUT {
                 self.info.note_closing(CloseReason::Stalled);
                 return Err(timed_out(format!(
                     "the peer has taken no output for {STALL_TIMEOUT:?}"
                 )));
             }
-            (before, was_answered) = (now, has_acks);
         }
         Ok(probe)
     }

@@ -84,8 +84,10 @@ async fn lose_three_connections(server: &Server, panics: usize) {
     let mut earlier = served_client(server).await;
     for _ in 0..3 {
         arm(panics);
-        let mut lost = connect(server.local_addr()).await;
-        assert_eq!(lost.read(&mut [0]).await.unwrap_or(0), 0);
+        match TcpChannel::connect(server.local_addr()).await {
+            Ok(mut lost) => assert_eq!(lost.read(&mut [0]).await.unwrap_or(0), 0),
+            Err(error) => assert_eq!(error.kind(), io::ErrorKind::ConnectionReset),
+        }
         all_have_tripped().await;
     }
     served_client(server).await;
