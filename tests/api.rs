@@ -9,7 +9,7 @@ use std::marker::PhantomPinned;
 use std::rc::Rc;
 
 use futures::future::FusedFuture;
-use loopgroup::chooser::{GenericChooser, LeastLoadedChooser, PowerOfTwoChooser};
+use loopgroup::chooser::{LeastLoadedChooser, RoundRobinChooser};
 use loopgroup::net::TcpChannel;
 use loopgroup::{codec, net, pipeline, signal, task, time};
 
@@ -56,7 +56,7 @@ has!([Send + Sync + Unpin + Debug + Clone]
 // Owners: they go anywhere too.
 has!([Send + Sync + Unpin + Debug]
     loopgroup::LoopThread, loopgroup::Reservation, loopgroup::Runner, loopgroup::Shutdown,
-    GenericChooser, LeastLoadedChooser, PowerOfTwoChooser,
+    RoundRobinChooser, LeastLoadedChooser,
     codec::WriteBuf,
     net::Attributes, net::Closed, net::Closed<io::Result<()>>, net::ReadHalf<TcpChannel>, net::WriteHalf<TcpChannel>,
     net::SourceChannel<net::mio::net::UdpSocket>, net::TcpChannel, net::TcpListener, net::UdpChannel,

@@ -109,8 +109,11 @@ impl<C: ServerChannel> Handoff<C> {
         let new_task = NewTask::runtime(server.task_info.clone()).with_role(Role::ForHandler);
         let membership = server.scope.clone().join(&worker);
         let arrive = move || self.arrive(place, membership);
-        if worker.in_event_loop() && !worker.is_stopping() {
-            new_task.call_here(arrive);
+        // A stall in the handler's first lines would be blamed on the listener's task.
+        let names_stalls = worker.shared.poll_tracker.is_some();
+        if worker.in_event_loop() && !worker.is_stopping() && !names_stalls {
+            // The acceptor has entered the first worker's tokio runtime.
+            (worker.shared.tokio.context()).enter(|| new_task.call_here(arrive));
             return Ok(());
         }
         Ok(new_task.spawn(&worker, async { arrive() }).detach()?)

@@ -429,7 +429,7 @@ async fn serve<T, E: From<io::Error>>(
 
 fn check_set_up(has_returned: bool) -> io::Result<()> {
     let cause = "a signal came before the set-up had returned, and cut it short: \
-        spawn what is to go on running, and do not await it there";
+        if it awaits something that never ends, spawn that instead";
     let interrupted = || io::Error::new(io::ErrorKind::Interrupted, cause);
     has_returned.then_some(()).ok_or_else(interrupted)
 }

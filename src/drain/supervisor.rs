@@ -191,6 +191,8 @@ fn publish_report(work: &dyn Workload, elapsed: Duration) {
     let report = ShutdownReport::new(drain.name.clone(), elapsed, leftovers);
     if !report.is_clean() {
         log!(warn, "{report}");
+    } else if report.dropped_tokio_tasks() > 0 {
+        log!(info, "{report}");
     }
     let _ = drain.report.set(report);
     let unstarted = std::mem::take(&mut *lock(&drain.clean_ups));

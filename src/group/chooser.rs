@@ -44,14 +44,14 @@ pub(super) type ChooserFactory = Box<dyn Fn(&[EventLoop]) -> Box<dyn Chooser> + 
 pub(super) struct LivingChooser {
     chooser: Contained<Box<dyn Chooser>>,
     /// Spreads a dead loop's share over the others.
-    substitutes: GenericChooser,
+    substitutes: RoundRobinChooser,
 }
 
 impl LivingChooser {
     pub(super) fn new(chooser: Box<dyn Chooser>, loops: &[EventLoop]) -> Self {
         Self {
             chooser: Contained::new(chooser),
-            substitutes: GenericChooser::new(loops),
+            substitutes: RoundRobinChooser::new(loops),
         }
     }
 
@@ -75,21 +75,12 @@ impl LivingChooser {
     }
 }
 
-/// The default for tasks: round robin, by a mask if the size allows it.
-pub(super) fn round_robin(loops: &[EventLoop]) -> Box<dyn Chooser> {
-    if loops.len().is_power_of_two() {
-        Box::new(PowerOfTwoChooser::new(loops))
-    } else {
-        Box::new(GenericChooser::new(loops))
-    }
-}
-
 /// The default for channels. A new connection would have to wait for a loop that is stuck.
-pub(super) struct ResponsiveChooser(GenericChooser);
+pub(super) struct ResponsiveChooser(RoundRobinChooser);
 
 impl ResponsiveChooser {
     pub(super) fn new(loops: &[EventLoop]) -> Self {
-        Self(GenericChooser::new(loops))
+        Self(RoundRobinChooser::new(loops))
     }
 }
 
@@ -109,49 +100,15 @@ impl Chooser for ResponsiveChooser {
     }
 }
 
-/// Round robin over a number of loops that is a power of two.
+/// Takes the loops in turn. It is the default for tasks.
 #[derive(Debug)]
-pub struct PowerOfTwoChooser {
-    loops: Box<[EventLoop]>,
-    /// Wraps at a multiple of the size, so the order holds across an overflow.
-    counter: AtomicUsize,
-}
-
-impl PowerOfTwoChooser {
-    /// Starts at the first of `loops`.
-    ///
-    /// # Panics
-    ///
-    /// Panics if the number of loops is not a power of two.
-    #[track_caller]
-    pub fn new(loops: &[EventLoop]) -> Self {
-        let size = loops.len();
-        assert!(
-            size.is_power_of_two(),
-            "{size} loops is not a power of two: use `GenericChooser`"
-        );
-        Self {
-            loops: loops.into(),
-            counter: AtomicUsize::new(0),
-        }
-    }
-}
-
-impl Chooser for PowerOfTwoChooser {
-    fn choose(&self) -> &EventLoop {
-        &self.loops[self.counter.fetch_add(1, Ordering::Relaxed) & (self.loops.len() - 1)]
-    }
-}
-
-/// Round robin over any number of loops.
-#[derive(Debug)]
-pub struct GenericChooser {
+pub struct RoundRobinChooser {
     loops: Box<[EventLoop]>,
     /// Kept below the size. One that ran free would skip loops when it overflowed.
     counter: AtomicUsize,
 }
 
-impl GenericChooser {
+impl RoundRobinChooser {
     /// Starts at the first of `loops`.
     ///
     /// # Panics
@@ -168,15 +125,15 @@ impl GenericChooser {
 
     fn next_index(&self) -> usize {
         let size = self.loops.len();
-        let step = |counter: usize| Some((counter % size + 1) % size);
+        let step = |counter: usize| Some(if counter + 1 == size { 0 } else { counter + 1 });
         let (Ok(counter) | Err(counter)) =
             self.counter
                 .fetch_update(Ordering::Relaxed, Ordering::Relaxed, step);
-        counter % size
+        counter
     }
 }
 
-impl Chooser for GenericChooser {
+impl Chooser for RoundRobinChooser {
     fn choose(&self) -> &EventLoop {
         &self.loops[self.next_index()]
     }
@@ -198,7 +155,7 @@ impl Chooser for GenericChooser {
 /// ```
 #[derive(Debug)]
 pub struct LeastLoadedChooser {
-    starting_point: GenericChooser,
+    starting_point: RoundRobinChooser,
 }
 
 impl LeastLoadedChooser {
@@ -210,7 +167,7 @@ impl LeastLoadedChooser {
     #[track_caller]
     pub fn new(loops: &[EventLoop]) -> Self {
         Self {
-            starting_point: GenericChooser::new(loops),
+            starting_point: RoundRobinChooser::new(loops),
         }
     }
 }
@@ -232,51 +189,5 @@ impl Chooser for LeastLoadedChooser {
 impl Chooser for LeastBusyChooser {
     fn choose(&self) -> &EventLoop {
         self.next()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::EventLoopGroup;
-
-    fn assert_goes_round(chooser: &dyn Chooser, size: usize) {
-        let mut previous = chooser.choose().index();
-        for _ in 0..40 {
-            let pick = chooser.choose().index();
-            assert_eq!(pick, (previous + 1) % size, "with {size} loops");
-            previous = pick;
-        }
-    }
-
-    #[test]
-    fn each_pick_is_the_previous_plus_one_across_overflows() {
-        let group = EventLoopGroup::new(17).unwrap();
-        for size in 1..=17 {
-            let loops = &group.loops()[..size];
-            for start in [
-                0,
-                i32::MAX as usize - 3,
-                u32::MAX as usize - 3,
-                usize::MAX - 3,
-            ] {
-                assert_goes_round(
-                    &GenericChooser {
-                        loops: loops.into(),
-                        counter: start.into(),
-                    },
-                    size,
-                );
-                if size.is_power_of_two() {
-                    assert_goes_round(
-                        &PowerOfTwoChooser {
-                            loops: loops.into(),
-                            counter: start.into(),
-                        },
-                        size,
-                    );
-                }
-            }
-        }
     }
 }

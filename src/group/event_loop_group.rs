@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use futures_task::{FutureObj, Spawn};
 
-use super::chooser::{ChooserFactory, LivingChooser, ResponsiveChooser, round_robin};
+use super::chooser::{ChooserFactory, LivingChooser, ResponsiveChooser, RoundRobinChooser};
 use super::dump::{self, TaskDump};
 use super::loops::{Loops, OwnedLoops, Reservation};
 use crate::drain::{Shutdown, Workload};
@@ -49,7 +49,7 @@ impl EventLoopGroup {
         let (for_tasks, for_channels) = match make_chooser {
             Some(make) => (make(&loops), make(&loops)),
             None => (
-                round_robin(&loops),
+                Box::new(RoundRobinChooser::new(&loops)) as _,
                 Box::new(ResponsiveChooser::new(&loops)) as _,
             ),
         };

@@ -110,6 +110,7 @@ pub(crate) use registered::Registered;
 pub use relaying::{Relay, relay};
 pub use resolve::{ToAddrs, resolve};
 pub use source::SourceChannel;
+#[cfg(feature = "hyper")]
 pub(crate) use stream::by_end_of_turn;
 #[cfg(feature = "rustls")]
 pub(crate) use stream::handing_over;

@@ -43,11 +43,13 @@ pub(crate) fn handing_over<T>(write: impl FnOnce() -> T) -> T {
 
 /// Lets `flush` succeed while its output waits for the end of this turn, as it does on io_uring. That
 /// saves a poll for a caller that is about to wait anyway.
+#[cfg(feature = "hyper")]
 #[inline]
 pub(crate) fn by_end_of_turn<T>(flush: impl FnOnce() -> T) -> T {
     in_mode(WriteMode::EndOfTurn, flush)
 }
 
+#[cfg(any(feature = "hyper", feature = "rustls"))]
 #[inline]
 fn in_mode<T>(mode: WriteMode, operation: impl FnOnce() -> T) -> T {
     struct Restore(WriteMode);

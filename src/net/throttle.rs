@@ -174,12 +174,19 @@ impl RateLimit {
     }
 
     fn give_back(&self, taken: usize, used: usize) {
-        if used < taken
-            && let Some(until) = &mut lock(&self.0.queue).busy_until
-        {
+        if used >= taken {
+            return;
+        }
+        let mut queue = lock(&self.0.queue);
+        if let Some(until) = &mut queue.busy_until {
             let unused = self.time_for(taken as u64) - self.time_for(used as u64);
             *until = until.checked_sub(unused).unwrap_or(*until);
         }
+        // A stream on another loop may have begun to wait for what is now free again.
+        let first = queue.turns.values_mut().next();
+        let waiter = first.and_then(|(_, waker)| waker.take());
+        drop(queue);
+        waiter.into_iter().for_each(panic::wake);
     }
 }
 
@@ -485,5 +492,27 @@ impl<C: Channel + AsyncWrite + Unpin> AsyncWrite for Throttled<C> {
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_close(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::future::{join, poll_fn};
+
+    use super::*;
+
+    #[test]
+    fn bytes_that_are_given_back_serve_a_waiting_turn_at_once() {
+        crate::block_on(async {
+            time::pause();
+            let (limit, began) = (RateLimit::with_burst(100, 1000), time::now());
+            assert!(limit.take(1000, false).is_none());
+            let mut turn = limit.take(500, false).unwrap();
+            join(poll_fn(|cx| turn.poll(cx)), async {
+                limit.give_back(1000, 0)
+            })
+            .await;
+            assert_eq!(time::now(), began);
+        });
     }
 }

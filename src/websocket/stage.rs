@@ -269,7 +269,7 @@ impl<C: Channel + AsyncRead + AsyncWrite + Unpin> WebSocketTransport<C> {
                     cx.waker().wake_by_ref();
                 }
                 // The ping may still wait behind other output, which has the stall timeout.
-                _ if !state.life().is_flushed()
+                _ if !state.life().is_flushed
                     || state.info.queued_bytes() > Some(0)
                         && state.info.stall_timeout().is_some() =>
                 {

@@ -140,3 +140,24 @@ fn cpu_time_counts_computing_and_not_blocking_and_outlasts_the_loop() {
         assert!(metrics.cpu_time + ms(50) < metrics.busy_time, "{metrics:?}");
     });
 }
+
+#[test]
+fn a_stall_in_a_handlers_first_lines_is_not_blamed_on_the_listener_of_the_same_loop() {
+    run(async {
+        let (report, stalls) = async_channel::unbounded();
+        let both = EventLoopGroup::builder().size(1).stall_threshold(ms(5));
+        let both = both.on_stall(move |stall| _ = report.try_send(stall.to_string()));
+        let (both, (begin, begun)) = (both.build().unwrap(), async_channel::unbounded());
+        let handler = move |_channel: TcpChannel| {
+            let (release, released) = mpsc::channel::<()>();
+            begin.try_send(release).unwrap();
+            let _ = released.recv_timeout(PATIENCE);
+            async { Ok(()) }
+        };
+        let bootstrap = ServerBootstrap::new(&both, &both).child_handler(handler);
+        let server = bootstrap.bind(ANY_PORT).await.unwrap();
+        let _client = connect(server.local_addr()).await;
+        let _held = begun.recv().await.unwrap();
+        while !stalls.recv().await.unwrap().contains("connection on") {}
+    });
+}

@@ -3,7 +3,7 @@
 use std::future::pending;
 
 use loopgroup::EventLoop;
-use loopgroup::chooser::{Chooser, GenericChooser, LeastLoadedChooser, PowerOfTwoChooser};
+use loopgroup::chooser::{Chooser, LeastLoadedChooser, RoundRobinChooser};
 
 use crate::fixtures::*;
 use crate::support::run;
@@ -72,10 +72,10 @@ fn the_least_loaded_avoids_a_loop_with_tasks() {
 
 #[test]
 fn a_chooser_refuses_a_size_that_it_cannot_serve() {
-    let group = group(3);
-    let message = panic_of(|| PowerOfTwoChooser::new(group.loops()));
-    assert_says(message, "3 loops is not a power of two");
-    assert_says(panic_of(|| GenericChooser::new(&[])), "at least one loop");
+    assert_says(
+        panic_of(|| RoundRobinChooser::new(&[])),
+        "at least one loop",
+    );
 }
 
 #[test]

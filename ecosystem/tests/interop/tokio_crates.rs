@@ -295,3 +295,29 @@ async fn a_tokio_test_starts_queries_and_drains_a_group() {
     };
     tokio::time::timeout(PATIENCE, test).await.unwrap();
 }
+
+#[test]
+fn a_handlers_first_lines_run_in_the_tokio_runtime_of_its_own_loop() {
+    run(async {
+        let (group, (report, mut reports)) = (tokio_group(2), mpsc::unbounded_channel());
+        let handler = move |_: loopgroup::net::TcpChannel| {
+            let (here, there) = (loop_name(), tokio::spawn(async { loop_name() }));
+            async move {
+                report
+                    .send((here, there.await?))
+                    .map_err(std::io::Error::other)
+            }
+        };
+        let bootstrap = loopgroup::ServerBootstrap::new(&group, &group).reuse_port(true);
+        let server = bootstrap
+            .child_handler(handler)
+            .bind("127.0.0.1:0")
+            .await
+            .unwrap();
+        for _ in 0..32 {
+            let _client = std::net::TcpStream::connect(server.local_addr()).unwrap();
+            let (here, there) = reports.recv().await.unwrap();
+            assert_eq!(here, there);
+        }
+    });
+}

@@ -13,7 +13,7 @@ use std::time::Duration;
 use super::transport::TransportIo;
 use crate::event_loop::{LatchWait, budget};
 use crate::io_error::{is_tls_hang_up, timed_out};
-use crate::net::{CloseReason, by_end_of_turn};
+use crate::net::CloseReason;
 use crate::pipeline::input::poll_charged;
 use crate::pipeline::state::deadlines::{DeadlineKind, Idle};
 use crate::pipeline::state::life::{Exit, LifeEvent, Phase};
@@ -108,7 +108,7 @@ impl<T: TransportIo> PipelineIo<T> {
         let (state, transport) = (&self.state, &mut self.transport);
         state.flush_stages(stages);
         loop {
-            if state.life().is_flushed() && state.life().phase == Phase::Flushing {
+            if state.life().is_flushed && state.life().phase == Phase::Flushing {
                 // Mail that was accepted just before the close still comes before the trailers.
                 state.write_all_mail();
                 match state.life().exit {
@@ -117,16 +117,12 @@ impl<T: TransportIo> PipelineIo<T> {
                     _ => state.close_stages(stages),
                 }
             }
-            if state.life().is_flushed() || state.life().is_over() {
+            if state.life().is_flushed || state.life().is_over() {
                 break;
             }
             if state.queue.borrow().weight() == 0 || state.is_flush_due() {
-                let is_left_to_ring = state.may_leave_to_ring();
-                ready!(match is_left_to_ring {
-                    true => by_end_of_turn(|| transport.poll_flush_output(cx)),
-                    false => transport.poll_flush_output(cx),
-                })?;
-                state.note_flushed(is_left_to_ring);
+                ready!(transport.poll_flush_output(cx))?;
+                state.note_flushed();
             } else {
                 // A transport from another crate may be ready for ever, and knows of no budget.
                 ready!(budget::poll_spend(cx));
@@ -187,7 +183,7 @@ impl<T: TransportIo> PipelineIo<T> {
         let life = self.state.life();
         if life.is_open() {
             self.read_ahead(cx);
-        } else if !life.is_flushed() && !life.is_over() {
+        } else if !life.is_flushed && !life.is_over() {
             // Unless output is stuck, the input is kept: the handlers may yet switch protocol.
             self.discard_input(cx);
         }
@@ -266,7 +262,7 @@ impl<T: TransportIo> PipelineIo<T> {
         let state = &self.state;
         loop {
             let (life, mut deadlines) = (state.life(), state.deadlines());
-            let output_waits = !life.is_flushed() && !life.is_over();
+            let output_waits = !life.is_flushed && !life.is_over();
             if !life.is_open() {
                 deadlines.watch_last_message(output_waits);
             }
@@ -291,14 +287,14 @@ impl<T: TransportIo> PipelineIo<T> {
         let life = state.life();
         let timeout = timed_out(if is_idle {
             format!("nothing was read or written for {limit:?}")
-        } else if life.is_flushed() && state.call.get() != HandlerCall::None {
+        } else if life.is_flushed && state.call.get() != HandlerCall::None {
             format!("a handler has kept the channel from closing for {limit:?}")
-        } else if life.is_flushed() && state.awaits_late_replies() {
+        } else if life.is_flushed && state.awaits_late_replies() {
             format!("a clone of a context has kept the channel from closing for {limit:?}")
         } else {
             format!("the peer has taken no output for {limit:?} while the channel was closing")
         });
-        let is_stuck = !life.is_flushed() || is_idle && state.info.queued_bytes() > Some(0);
+        let is_stuck = !life.is_flushed || is_idle && state.info.queued_bytes() > Some(0);
         if is_stuck && !life.is_over() {
             // Output that has not moved for so long is not worth waiting for.
             state.abort_for(CloseReason::Stalled, timeout);

@@ -33,15 +33,6 @@ pub(crate) enum Exit {
     Reset,
 }
 
-/// How far all that was written has got.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Output {
-    Queued,
-    /// The connection sees to the rest, so only an explicit flush tells this from `Flushed`.
-    InRing,
-    Flushed,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum LifeEvent {
     /// It moves on to this phase, unless it is past it.
@@ -56,8 +47,6 @@ pub(crate) enum LifeEvent {
     Queued,
     /// All that was queued has been handed to the transport, and that flushed.
     Flushed,
-    /// As `Flushed`, but io_uring may hold some of it until the end of the turn.
-    LeftToRing,
     /// The last step of `Flushing` is done.
     OutputEnded,
 }
@@ -66,7 +55,7 @@ pub(crate) enum LifeEvent {
 pub(crate) struct Life {
     pub(crate) phase: Phase,
     pub(crate) exit: Exit,
-    pub(super) output: Output,
+    pub(crate) is_flushed: bool,
     pub(crate) has_peer_ended: bool,
 }
 
@@ -74,7 +63,7 @@ impl Life {
     pub(super) const NEW: Self = Self {
         phase: Phase::New,
         exit: Exit::Undecided,
-        output: Output::Flushed,
+        is_flushed: true,
         has_peer_ended: false,
     };
 
@@ -92,10 +81,9 @@ impl Life {
             LifeEvent::CloseAsked => advance(Phase::Flushing, Exit::Eof),
             LifeEvent::ResetAsked => advance(Phase::Flushing, Exit::Reset),
             LifeEvent::PeerEnded => self.has_peer_ended = true,
-            LifeEvent::Queued => self.output = Output::Queued,
-            LifeEvent::Flushed => self.output = Output::Flushed,
-            LifeEvent::LeftToRing => self.output = Output::InRing,
-            LifeEvent::OutputEnded if self.phase != Phase::Flushing || !self.is_flushed() => {}
+            LifeEvent::Queued => self.is_flushed = false,
+            LifeEvent::Flushed => self.is_flushed = true,
+            LifeEvent::OutputEnded if self.phase != Phase::Flushing || !self.is_flushed => {}
             LifeEvent::OutputEnded if self.exit == Exit::Switch => self.phase = Phase::Switched,
             LifeEvent::OutputEnded => self.phase = Phase::Closed,
         }
@@ -105,11 +93,6 @@ impl Life {
     #[inline]
     pub(crate) fn is_open(self) -> bool {
         self.phase <= Phase::Open
-    }
-
-    #[inline]
-    pub(crate) fn is_flushed(self) -> bool {
-        self.output != Output::Queued
     }
 
     pub(crate) fn takes_events(self) -> bool {
@@ -155,7 +138,7 @@ mod tests {
             if next.phase != life.phase {
                 assert!(next.phase > life.phase && !life.is_over(), "{past:?}");
                 let is_orderly = matches!(next.phase, Phase::Closed | Phase::Switched);
-                assert!(life.is_flushed() || !is_orderly, "{past:?} loses output");
+                assert!(life.is_flushed || !is_orderly, "{past:?} loses output");
                 let may_switch = past.contains(&SwitchAsked)
                     && !rule_out_a_switch.iter().any(|it| past.contains(it));
                 assert!(may_switch || next.phase != Phase::Switched, "{past:?}");

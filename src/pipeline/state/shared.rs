@@ -245,7 +245,7 @@ impl PipelineState {
     #[inline]
     pub(crate) fn take_writer_idle(&self) -> bool {
         let is_owed = |mut it: RefMut<'_, Deadlines>| mem::take(&mut it.owes_writer_idle);
-        self.deadlines_if_any().is_some_and(is_owed) && self.life().is_flushed()
+        self.deadlines_if_any().is_some_and(is_owed) && self.life().is_flushed
     }
 
     pub(crate) fn events(&self) -> RefMut<'_, EventQueue> {
@@ -407,7 +407,7 @@ impl PipelineState {
             return self.abort_for(CloseReason::Stalled, error);
         } else if matches!(error.kind(), ConnectionReset | BrokenPipe) {
             self.abandon(CloseReason::PeerReset);
-        } else if self.life().is_flushed() && self.kind() != TransportKind::Datagrams {
+        } else if self.life().is_flushed && self.kind() != TransportKind::Datagrams {
             self.info.cut_short(CloseReason::Failed);
         } else {
             self.abandon(CloseReason::Failed);

@@ -5,7 +5,7 @@ use std::{io, mem};
 
 use bytes::Bytes;
 
-use super::life::{LifeEvent, Output};
+use super::life::LifeEvent;
 use super::queue::{Boundary, Put, PutBoundary, WriteQueue};
 use super::shared::{OutboundState, PipelineState, TransportKind};
 use crate::io_error::invalid;
@@ -13,7 +13,6 @@ use crate::net::FileSender;
 use crate::panic;
 use crate::pipeline::handles::errors::copy_of;
 use crate::pipeline::handles::mailbox::{Receipt, send_result};
-use crate::sys::Backend;
 use crate::sys::udp::Route;
 
 impl PipelineState {
@@ -26,7 +25,7 @@ impl PipelineState {
     #[inline]
     pub(crate) fn is_at_rest(&self) -> bool {
         let life = self.life();
-        life.is_flushed() && life.takes_writes() && self.outbound.get() == OutboundState::Flushed
+        life.is_flushed && life.takes_writes() && self.outbound.get() == OutboundState::Flushed
     }
 
     /// Passes a message through `stages` into the queue: all of it, or on an error none.
@@ -196,11 +195,7 @@ impl PipelineState {
     /// queued behind that.
     pub(crate) fn flush(&self, stages: &dyn PutBoundary, receipt: Receipt) {
         self.put_boundary(stages, Boundary::Flush);
-        if self.life().output == Output::InRing && !self.life().is_over() {
-            self.note(LifeEvent::Queued);
-            self.wake_driver();
-        }
-        if self.life().is_flushed() {
+        if self.life().is_flushed {
             return send_result(receipt, Ok(()));
         } else if self.life().is_over() {
             return send_result(receipt, Err(self.closed_error()));
@@ -225,26 +220,11 @@ impl PipelineState {
         })
     }
 
-    /// Whether the driver need not wait for the ring to send its output, which would cost it a poll.
-    #[inline]
-    pub(crate) fn may_leave_to_ring(&self) -> bool {
-        cfg!(feature = "io-uring")
-            && self.info.event_loop().backend() == Backend::IoUring
-            && self.life().is_open()
-            && self
-                .extras
-                .get()
-                .is_none_or(|it| it.flushes.borrow().is_empty())
-    }
-
-    /// The transport has flushed all that it has taken, unless that `is_left_to_ring`.
+    /// The transport has flushed all that it has taken.
     #[inline(always)]
-    pub(crate) fn note_flushed(&self, is_left_to_ring: bool) {
+    pub(crate) fn note_flushed(&self) {
         if self.queue.borrow().weight() == 0 {
-            match is_left_to_ring {
-                true => self.note(LifeEvent::LeftToRing),
-                false => self.note(LifeEvent::Flushed),
-            }
+            self.note(LifeEvent::Flushed);
         }
         self.answer_flushes(0, || Ok(()));
     }

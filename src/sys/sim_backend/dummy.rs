@@ -12,6 +12,9 @@ use crate::sys::mio_backend::syscall::AsSockRef;
 pub(super) type OpenSocket = fn(Domain) -> io::Result<Socket>;
 type DeferredOption = Box<dyn FnOnce(&Socket) -> io::Result<()> + Send>;
 
+/// A program that sets more options than this is changing them as it goes, and they must not pile up.
+const MOST_DEFERRED: usize = 32;
+
 /// A real socket that is neither bound nor connected, and only holds options.
 pub(crate) struct Dummy {
     domain: Domain,
@@ -52,8 +55,8 @@ impl Dummy {
     }
 
     pub(crate) fn set_option(&self, set: DeferredOption) -> io::Result<()> {
-        if let Some(socket) = self.if_open() {
-            return set(socket);
+        if self.if_open().is_some() || lock(&self.options).len() == MOST_DEFERRED {
+            return set(self.open());
         }
         let mut options = lock(&self.options);
         options.reserve_exact(1); // Most sockets have only one.
@@ -65,5 +68,22 @@ impl Dummy {
 impl AsSockRef for Dummy {
     fn sock_ref(&self) -> SockRef<'_> {
         self.open().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn options_that_are_set_again_and_again_do_not_pile_up() {
+        let open = |domain| Socket::new(domain, socket2::Type::STREAM, None);
+        let dummy = Dummy::new(([127, 0, 0, 1], 0).into(), open);
+        for _ in 0..1000 {
+            let set = Box::new(|socket: &Socket| socket.set_tcp_nodelay(true));
+            dummy.set_option(set).unwrap();
+            assert!(lock(&dummy.options).len() <= MOST_DEFERRED);
+        }
+        assert!(dummy.open().tcp_nodelay().unwrap());
     }
 }

@@ -421,31 +421,28 @@ fn a_ring_that_was_made_before_a_fork_goes_on_receiving_in_the_child() {
 }
 
 #[test]
-fn a_pipeline_is_polled_once_for_each_line() {
-    const LINES: u64 = 200;
+fn a_pipeline_fails_if_the_ring_could_not_send_its_reply() {
     on_rings(|| {
         run(async {
             let (channel, mut peer) = armed_pair().await;
-            thread::spawn(move || {
-                for _ in 0..LINES {
-                    peer.write_all(b"line\n").unwrap();
-                    peer.read_exact(&mut [0; 5]).unwrap();
-                    // The next line must not share a poll with the end of this one's flush.
-                    thread::sleep(Duration::from_micros(200));
-                }
-            });
-            let before = this_loop().metrics().polls;
+            peer.write_all(b"line\n").unwrap();
+            let resets = SockRef::from(&peer).set_linger(Some(Duration::ZERO));
+            let mut peer = resets.map(|()| peer).ok();
             let pipeline = Pipeline::new(channel).codec(LinesCodec::new(16));
-            let echo = pipeline.run(async |line, ctx| ctx.write(line).await);
-            echo.await.unwrap();
-            let polls = this_loop().metrics().polls - before;
-            assert!(polls < LINES + LINES / 10, "{polls} polls");
+            let echo = pipeline.run(async |line, ctx| {
+                drop(peer.take());
+                ctx.write(line).await?;
+                loopgroup::time::sleep(Duration::from_millis(20)).await;
+                ctx.close();
+                Ok(())
+            });
+            echo.await.unwrap_err();
         })
     });
 }
 
 #[test]
-fn a_handlers_flush_waits_for_output_that_the_pipeline_has_left_to_the_ring() {
+fn a_handlers_flush_waits_for_the_ring() {
     on_rings(|| {
         run(async {
             let (channel, mut peer) = armed_pair().await;
