@@ -39,7 +39,9 @@ async fn work(order: Order) -> io::Result<()> {
         Job::Echo => serve(|stream| echo(stream, size, |_| ())).await,
         Job::Compute => serve(|stream| echo(stream, size, server::compute)).await,
         Job::Lines if order.variant == "raw" => serve(|stream| echo(stream, size, |_| ())).await,
-        Job::Lines if order.variant == "send" => serve(|stream| send_each_line(stream, 8 * 1024)).await,
+        Job::Lines if order.variant == "send" => {
+            serve(|stream| send_each_line(stream, 8 * 1024)).await
+        }
         Job::Lines if order.variant == "small" => serve(|stream| send_each_line(stream, 512)).await,
         Job::Lines => serve(forward_lines).await,
         Job::Broadcast => {
