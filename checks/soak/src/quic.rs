@@ -114,9 +114,9 @@ pub async fn soak(length: Duration, connections: u32) -> io::Result<()> {
         println!("{name:<32}{count:>12}");
         ensure(count > 0, format_args!("the count of {name} is 0"))?;
     }
-    // A close may be lost, and then its connection times out too.
+    // A close may be lost, and then its connection times out too, or the client's endpoint resets it.
     let (closed, timed_out) = (
-        metrics.closes(CloseReason::PeerClosed),
+        metrics.closes(CloseReason::PeerClosed) + metrics.closes(CloseReason::PeerReset),
         metrics.closes(CloseReason::Idle),
     );
     ensure(
@@ -183,6 +183,8 @@ async fn use_path(
             tally.clone(),
         ));
         let connect = async |_| {
+            // All at once, they would overflow the path's socket, and lose far more than `LOSS`.
+            sleep(Duration::from_millis(fastrand::u64(..3000))).await;
             let connection = endpoint
                 .connect_with(config.clone(), addr, "localhost")
                 .map_err(io::Error::other)?
@@ -241,7 +243,10 @@ async fn exchange(connection: &Connection, tally: &Tally) -> io::Result<()> {
             .await
             .map_err(io::Error::other)
     };
-    let ((), echoed) = timeout(PATIENCE, try_join(write, read)).await??;
+    let ((), echoed) = (timeout(PATIENCE, try_join(write, read)).await?).map_err(|error| {
+        let (reason, stats) = (connection.close_reason(), connection.stats());
+        io::Error::other(format!("{error}: {reason:?}, {stats:?}"))
+    })?;
     add(&tally.bytes_checked, message.len() as u64);
     ensure(echoed == message, "an echo is wrong")
 }
@@ -255,8 +260,10 @@ async fn lossy_path(
 ) -> io::Result<()> {
     let (entrance, mut buf) = (Rc::new(entrance), vec![0; 2048]);
     let (mut exit, mut returns) = (None, JoinSet::new());
-    let survives = |tally: &Tally| {
-        let is_lost = fastrand::f64() < LOSS;
+    // A loss in the handshake makes the first round trip seem seconds long, and two more then outlast the
+    // idle timeout. Among so many connections that would happen, so only packets with a short header are lost.
+    let survives = |packet: &[u8], tally: &Tally| {
+        let is_lost = packet[0] & 0x80 == 0 && fastrand::f64() < LOSS;
         add(&tally.packets_lost, is_lost.into());
         !is_lost
     };
@@ -275,13 +282,13 @@ async fn lossy_path(
             returns.spawn_local(async move {
                 let mut buf = vec![0; 2048];
                 while let Ok(len) = exit.recv(&mut buf).await {
-                    if survives(&tally) {
+                    if survives(&buf, &tally) {
                         let _ = entrance.send_to(&buf[..len], client).await;
                     }
                 }
             });
         }
-        if let Some(exit) = exit.as_ref().filter(|_| survives(&tally)) {
+        if let Some(exit) = exit.as_ref().filter(|_| survives(&buf, &tally)) {
             exit.send_to(&buf[..len], server).await?;
         }
     }

@@ -502,3 +502,16 @@ fn a_handshake_whose_client_has_vanished_does_not_hold_up_a_drain() {
         );
     });
 }
+
+#[test]
+fn a_connection_that_the_client_closes_is_counted_so() {
+    run(async {
+        let rig = Rig::new(1);
+        let server = rig.serve(echo).await;
+        let connection = rig.connect(server.local_addr()).await.unwrap();
+        quic_exchange(&connection, b"once").await;
+        connection.close(0u8.into(), b"");
+        until(|| server.metrics().open == 0).await;
+        assert_eq!(server.metrics().closes(CloseReason::PeerClosed), 1);
+    });
+}

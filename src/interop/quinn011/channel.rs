@@ -181,7 +181,10 @@ impl QuicChannel {
     pub async fn finish(&self, code: VarInt, reason: &[u8]) -> io::Result<()> {
         let _unless_closed = GiveUpIfDropped(self);
         let _unseen_until_the_close = self.deliver().await?;
-        self.close(code, reason);
+        // quinn's `close` would replace the peer's reason.
+        if self.close_reason().is_none() {
+            self.close(code, reason);
+        }
         Ok(())
     }
 
