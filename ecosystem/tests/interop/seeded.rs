@@ -231,6 +231,14 @@ fn a_quic_drain_delivers_every_stream_that_was_begun() {
     assert!(QUIC_ECHOES.load(Relaxed) > seeds().count());
 }
 
+/// In these seeds a client that hears nothing goes on repeating its old acknowledgements.
+#[test]
+fn old_acknowledgements_do_not_close_a_quic_connection() {
+    for seed in [77, 531] {
+        quic_drain_under_loss(&mut Simulation::new(seed)).unwrap();
+    }
+}
+
 #[test]
 fn quic_repeats_from_a_seed() {
     sim::check_determinism(0..8, quic_drain_under_loss).unwrap();

@@ -223,7 +223,11 @@ impl QuicChannel {
             }
             let (after, now) = (self.stats(), time::now());
             let has_asked = after.frame_tx.max_data != before.frame_tx.max_data;
-            let has_answer = after.frame_rx.acks != before.frame_rx.acks;
+            // A peer that hears nothing repeats old acknowledgements beside its own frames, which we then
+            // acknowledge. Only a new one gives a sample of the round trip.
+            let is_new =
+                after.path.rtt != before.path.rtt || after.frame_tx.acks == before.frame_tx.acks;
+            let has_answer = after.frame_rx.acks != before.frame_rx.acks && is_new;
             let has_sent = after.frame_tx.stream != before.frame_tx.stream;
             quiet_answers = match has_asked && has_answer && !has_sent {
                 true => quiet_answers + 1,
