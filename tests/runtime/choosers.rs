@@ -95,3 +95,14 @@ fn the_least_busy_chooser_passes_over_a_loop_that_is_stuck_in_a_turn() {
     drop(release);
     assert!(crate::support::run(stuck).is_ok());
 }
+
+#[test]
+fn round_robin_takes_each_loop_in_turn_whatever_their_number() {
+    let group = group(17);
+    for size in 1..=17 {
+        let chooser = RoundRobinChooser::new(&group.loops()[..size]);
+        for pick in 0..40 {
+            assert_eq!(chooser.choose().index(), pick % size, "with {size} loops");
+        }
+    }
+}
