@@ -4,7 +4,7 @@
 //! | --- | --- | --- |
 //! | Connections | Listeners and handlers | The timeout |
 //! | Handlers' tasks | What those have spawned | Up to a fifth of it |
-//! | Tasks | All other tasks | What is left of it, and at least a fifth |
+//! | Tasks | All other tasks, and tokio's for as long as they keep ending | What is left of it, and at least a fifth |
 //! | Settling | What was cut to be dropped, and tokio's tasks that use blocking jobs | Up to a fifth |
 //! | Clean-ups | Each in turn | What is left, and at least their own time |
 //! | Stop | The loops to end | What is left |
@@ -20,6 +20,9 @@ const TICK: Duration = Duration::from_millis(25);
 const STUCK_AFTER: Duration = Duration::from_millis(250);
 /// The longest wait, past the deadline, for loops that are slowly dropping what was cut.
 const LONGEST_STOP: Duration = Duration::from_secs(2);
+/// Nothing tells a user's task of tokio's from a library's, such as a pool's, which never ends. So they
+/// are waited for until none has ended for this long.
+const QUIET_FOR_TOKIO: Duration = Duration::from_secs(1);
 /// A paced drain tells its connections in this many batches.
 const PACED_TURNS: usize = 256;
 
@@ -97,9 +100,8 @@ enum DrainStep {
         is_hurried: bool,
     },
     HandlersTasks,
-    /// While no work is left: the first `idle` reading, and when the quiet period ends.
     Tasks {
-        quiet: Option<(u64, Instant)>,
+        quiet: Option<QuietSpell>,
     },
     Settling,
     /// When the latest clean-up has had its share, and the next starts anyway.
@@ -108,6 +110,31 @@ enum DrainStep {
     },
     Stop,
     Done,
+}
+
+/// A time in which none of our tasks has lived, and none of tokio's has ended.
+#[derive(Clone, Copy)]
+struct QuietSpell {
+    since: Instant,
+    /// The readings at its start.
+    idle: u64,
+    tokio_tasks: u64,
+    /// Whether the end of a task of tokio's has started it.
+    follows_tokio: bool,
+}
+
+impl QuietSpell {
+    fn renewed(earlier: Option<Self>, now: Instant, idle: u64, tokio_tasks: u64) -> Self {
+        match earlier.filter(|earlier| earlier.idle == idle) {
+            Some(earlier) if earlier.tokio_tasks <= tokio_tasks => earlier,
+            earlier => Self {
+                since: now,
+                idle,
+                tokio_tasks,
+                follows_tokio: earlier.is_some(),
+            },
+        }
+    }
 }
 
 /// The state of the work at one moment.
@@ -121,6 +148,7 @@ pub(super) struct WorkReading {
     pub(super) more_to_come: bool,
     /// If no task is left, a number that changes whenever a new one arrives.
     pub(super) idle: Option<u64>,
+    pub(super) tokio_tasks: u64,
     /// Whether tokio has both tasks and blocking jobs, so that a task may be writing a file.
     pub(super) is_tokio_saving: bool,
     pub(super) loops: Vec<LoopReading>,
@@ -146,6 +174,8 @@ pub(super) enum DrainAction {
     Hurry(Duration),
     TellTasks,
     Cut(Cut),
+    /// The time is up while tokio's tasks are still ending, so report that their work is lost.
+    GiveUpOnTokio,
     /// Start one clean-up.
     CleanUp,
     /// Have the loops drop all that is left.
@@ -260,16 +290,21 @@ impl DrainProgress {
                 DrainAction::TellTasks
             }
             DrainStep::Tasks { quiet } => {
-                *quiet = idle.map(|idle| {
-                    let unbroken = quiet.filter(|(earlier, _)| *earlier == idle);
-                    unbroken.unwrap_or((idle, after(now, times.quiet_period)))
-                });
-                let end = quiet.map_or(self.deadline, |(_, enough)| enough.min(self.deadline));
+                *quiet = idle.map(|idle| QuietSpell::renewed(*quiet, now, idle, work.tokio_tasks));
+                let for_tokio = match work.tokio_tasks {
+                    0 => Duration::ZERO,
+                    _ => QUIET_FOR_TOKIO.min(times.fifth()),
+                };
+                let enough = quiet.map(|it| after(it.since, times.quiet_period.max(for_tokio)));
+                let end = enough.map_or(self.deadline, |enough| enough.min(self.deadline));
                 if now < end {
                     return DrainAction::WaitUntil(end);
                 }
+                let is_tokio_at_work =
+                    quiet.is_some_and(|it| it.follows_tokio && now < after(it.since, for_tokio));
                 self.enter(now, DrainStep::Settling);
                 match (idle, work.clean_ups) {
+                    _ if is_tokio_at_work => DrainAction::GiveUpOnTokio,
                     (Some(_), _) => self.advance(now, times, work),
                     (None, 0) => self.stop(now),
                     (None, _) => DrainAction::Cut(Cut::Tasks),

@@ -92,8 +92,8 @@ impl ShutdownReport {
         (self.loops.iter()).flat_map(|report| report.failures.iter().map(String::as_str))
     }
 
-    /// How many of tokio's tasks were dropped with the loops. They are background work, so the
-    /// shutdown is clean all the same.
+    /// How many of tokio's tasks were dropped with the loops. Libraries keep tasks that never end, so
+    /// these spoil a clean shutdown only if others of them were still ending when the time ran out.
     pub fn dropped_tokio_tasks(&self) -> u64 {
         self.tokio_tasks
     }

@@ -119,6 +119,7 @@ fn step(work: &dyn Workload) -> Option<Instant> {
             }
             DrainAction::TellTasks => drain.notices.tell_all(),
             DrainAction::Cut(cut) => work.cut(cut),
+            DrainAction::GiveUpOnTokio => task_loops(work).iter().for_each(note_tokios_work_as_cut),
             DrainAction::CleanUp => among_tokio(work, || drain.start_clean_up(&work.loops())),
             DrainAction::Stop => {
                 drain.notices.tell_all();
@@ -144,6 +145,20 @@ fn among_tokio(work: &dyn Workload, code: impl FnOnce()) {
     tokio.unwrap_or_default().enter(code);
 }
 
+/// The loops whose tasks the drain waits for.
+fn task_loops(work: &dyn Workload) -> Vec<EventLoop> {
+    let mut loops = work.loops_with_tasks();
+    loops.extend(lock(&work.drain().guest).clone());
+    loops
+}
+
+fn note_tokios_work_as_cut(event_loop: &EventLoop) {
+    let shared = &event_loop.shared;
+    if let (Some(tokio), 1..) = (&shared.config.tokio_task, shared.tokio.read().live_tasks) {
+        (shared.tasks).note_cut(tokio.part_of_tokio("the work of tokio's tasks"));
+    }
+}
+
 fn read(work: &dyn Workload) -> WorkReading {
     let read_loop = |event_loop: &EventLoop| LoopReading {
         finished: work.is_finished_on(event_loop),
@@ -156,19 +171,16 @@ fn read(work: &dyn Workload) -> WorkReading {
     let clean_ups = lock(&drain.clean_ups).len();
     let more_to_come = drain.expects(MayBring::Tasks) || drain.expects(MayBring::Connections);
     let has_connections = drain.has_connections();
-    let mut loops = work.loops_with_tasks();
-    loops.extend(lock(&drain.guest).clone());
-    let is_saving = |event_loop: &EventLoop| {
-        let tokio = event_loop.shared.tokio.read();
-        tokio.live_tasks > 0 && tokio.blocking_threads > 0
-    };
+    let loops = task_loops(work);
+    let tokios = || loops.iter().map(|it| it.shared.tokio.read());
     WorkReading {
         has_connections,
         has_handlers_tasks: idle_generation(&loops, |counters| &counters.serving).is_none(),
         clean_ups,
         more_to_come,
         idle: idle_generation(&loops, |counters| &counters.foreground),
-        is_tokio_saving: loops.iter().any(is_saving),
+        tokio_tasks: tokios().map(|it| it.live_tasks).sum(),
+        is_tokio_saving: tokios().any(|it| it.live_tasks > 0 && it.blocking_threads > 0),
         loops: work.loops().iter().map(read_loop).collect(),
     }
 }

@@ -44,10 +44,10 @@ impl TaskInfo {
         task.with(|options| options.of_tokio = true)
     }
 
-    /// Any blocking job of the tokio runtime that this stands for.
-    pub(super) fn blocking_job(&self) -> Self {
-        let job = self.clone().named("a blocking job of tokio's");
-        job.with(|options| options.of_tokio = false)
+    /// Names unfinished work of the tokio runtime that this stands for.
+    pub(crate) fn part_of_tokio(&self, name: &str) -> Self {
+        let part = self.clone().named(name);
+        part.with(|options| options.of_tokio = false)
     }
 
     pub(crate) fn named(self, name: impl Into<String>) -> Self {

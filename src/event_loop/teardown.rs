@@ -49,7 +49,9 @@ fn wait_for_tokios_jobs(local: &Local) {
                 "event loop {name} ends with {jobs} of tokio's blocking jobs unfinished"
             );
             for task in (shared.config.tokio_task.iter()).flat_map(|it| vec![it; jobs]) {
-                shared.tasks.note_cut(task.blocking_job());
+                shared
+                    .tasks
+                    .note_cut(task.part_of_tokio("a blocking job of tokio's"));
             }
             break;
         }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
@@ -53,6 +53,50 @@ fn run_waits_for_tokios_jobs_on_the_workers_and_on_its_own_loop() {
         ran.unwrap();
         assert_eq!(journal.entries(), ["worker", "hook"]);
     });
+}
+
+/// Spawns tasks of tokio's that take turns at a lock, as queries do at a pool.
+fn queue_up(count: usize, saved: &Arc<AtomicUsize>) {
+    let pool = Arc::new(tokio::sync::Mutex::new(()));
+    for _ in 0..count {
+        let (pool, saved) = (pool.clone(), saved.clone());
+        tokio::spawn(async move {
+            let _connection = pool.lock().await;
+            tokio::time::sleep(ms(2)).await;
+            saved.fetch_add(1, Ordering::Relaxed);
+        });
+    }
+}
+
+#[test]
+fn run_waits_for_tokios_tasks_on_the_workers_and_on_its_own_loop() {
+    isolated(&[], || {
+        for on_workers in [true, false] {
+            let saved = Arc::new(AtomicUsize::new(0));
+            let ran = Runner::new().with_tokio().run(async |groups| {
+                let saved = saved.clone();
+                let start = move || queue_up(60, &saved);
+                match on_workers {
+                    true => groups.workers().submit(start).await?,
+                    false => start(),
+                }
+                groups.stop();
+                io::Result::Ok(())
+            });
+            ran.unwrap();
+            assert_eq!(saved.load(Ordering::Relaxed), 60);
+        }
+    });
+}
+
+#[test]
+fn a_drain_that_runs_out_of_time_while_tokios_tasks_are_ending_is_not_clean() {
+    let workers = builder(1).with_tokio().shutdown_timeout(ms(5000));
+    let workers = workers.build().unwrap();
+    run(workers.submit(|| queue_up(10_000, &Arc::default()))).unwrap();
+    let report = run(workers.shutdown_gracefully());
+    assert!(!report.is_clean());
+    assert_says(report, "the work of tokio's tasks");
 }
 
 #[test]

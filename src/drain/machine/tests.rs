@@ -33,6 +33,7 @@ fn hopeless(clean_ups: usize) -> WorkReading {
         clean_ups,
         more_to_come: false,
         idle: None,
+        tokio_tasks: 3,
         is_tokio_saving: true,
         loops: vec![stuck],
     }
@@ -52,6 +53,7 @@ fn stir(reading: &mut WorkReading, dice: &mut Dice, has_stopped: bool) {
         17 | 18 => reading.has_connections = false,
         19 | 20 => reading.has_handlers_tasks = false,
         21 => reading.is_tokio_saving = false,
+        22 | 23 => reading.tokio_tasks = dice.below(4),
         _ => {}
     }
 }
@@ -124,6 +126,7 @@ fn run_one_drain(seed: u64) -> [bool; 3] {
                 cuts[1] = true;
                 !is_idle && tasks_had_their_time
             }
+            DrainAction::GiveUpOnTokio => is_idle && work.tokio_tasks > 0 && tasks_had_their_time,
             DrainAction::CleanUp => {
                 (work.clean_ups, work.idle) = (work.clean_ups - 1, None);
                 clean_ups_began.get_or_insert(now);
@@ -201,4 +204,36 @@ fn a_pace_spreads_the_turns_evenly_and_shrinks_with_a_shorter_timeout() {
         }
         assert_eq!(turns, PACED_TURNS);
     }
+}
+
+/// When and how a drain ends its wait for tokio's tasks, of which `left(ms)` live after so many milliseconds.
+fn end_among_tokios_tasks(left: impl Fn(u64) -> u64) -> (u64, DrainAction) {
+    let (times, began) = (DrainTimes::default(), Instant::now());
+    let (mut machine, mut work, mut passed) = (DrainMachine::new(times), hopeless(0), 0);
+    (work.has_connections, work.has_handlers_tasks) = (false, false);
+    (work.idle, work.is_tokio_saving) = (Some(0), false);
+    machine.begin(began, times.total());
+    loop {
+        work.tokio_tasks = left(passed);
+        match machine.step(began + Duration::from_millis(passed), &work) {
+            DrainAction::WaitUntil(next) => passed = (next - began).as_millis() as u64,
+            DrainAction::TellTurns(_) | DrainAction::TellTasks => {}
+            action => return (passed, action),
+        }
+    }
+}
+
+#[test]
+fn tokios_tasks_are_waited_for_while_they_keep_ending() {
+    use DrainAction::{GiveUpOnTokio, Stop};
+    let ending_slowly = |count: u64| move |ms: u64| count.saturating_sub(ms / 900);
+    assert_eq!(end_among_tokios_tasks(|_| 0), (0, Stop));
+    assert_eq!(end_among_tokios_tasks(|_| 2), (1000, Stop));
+    assert_eq!(end_among_tokios_tasks(ending_slowly(5)), (4500, Stop));
+    let beside_an_endless_one = |ms| 1 + ending_slowly(5)(ms);
+    assert_eq!(end_among_tokios_tasks(beside_an_endless_one), (5500, Stop));
+    let coming_and_going = |ms| 1 + ms / 100 % 2;
+    assert_eq!(end_among_tokios_tasks(coming_and_going), (1000, Stop));
+    let too_many = ending_slowly(50);
+    assert_eq!(end_among_tokios_tasks(too_many), (15_000, GiveUpOnTokio));
 }
