@@ -11,9 +11,9 @@ const UNLIMITED: i64 = i64::MAX;
 /// its own. That executor polls again at once, and no refusal will ever reach the loop.
 const MOST_REFUSALS: i64 = 10_000;
 
-/// A loop that has left its thread to another executor's tasks.
+/// How a loop treats another executor's tasks, while it has left its thread to them.
 #[derive(Clone, Copy)]
-pub(super) struct Lender {
+pub(super) struct ForeignTasks {
     /// Decides whether such a task gets a new budget, or must yield.
     pub(super) refill: fn(&Waker) -> Poll<()>,
     pub(super) is_of_a_group: bool,
@@ -25,7 +25,7 @@ thread_local! {
     /// What the waker of the task that was polled last points to.
     static TASK: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
     /// Set while another executor's tasks have the thread, whose polls the loop does not see.
-    static LENDER: Cell<Option<Lender>> = const { Cell::new(None) };
+    static FOREIGN_TASKS: Cell<Option<ForeignTasks>> = const { Cell::new(None) };
 }
 
 #[inline]
@@ -47,8 +47,8 @@ pub(super) fn address_of_running_task() -> Option<usize> {
 }
 
 #[inline]
-pub(super) fn is_lent_by_a_group() -> bool {
-    cfg!(feature = "tokio-runtime") && LENDER.get().is_some_and(|it| it.is_of_a_group)
+pub(super) fn is_foreign_task_of_a_group() -> bool {
+    cfg!(feature = "tokio-runtime") && FOREIGN_TASKS.get().is_some_and(|it| it.is_of_a_group)
 }
 
 /// Runs a loop that may be inside a task of tokio's. That task's budget would run out, and tokio
@@ -66,24 +66,24 @@ pub(crate) fn free_of_tokios<T>(run_loop: impl FnOnce() -> T) -> T {
 }
 
 /// What was left of a budget when its thread entered a loop. Dropping it puts that back.
-pub(super) struct SavedBudget(i64, Option<Lender>);
+pub(super) struct SavedBudget(i64, Option<ForeignTasks>);
 
 impl SavedBudget {
     pub(super) fn lift() -> Self {
-        Self(LEFT.replace(UNLIMITED), LENDER.take())
+        Self(LEFT.replace(UNLIMITED), FOREIGN_TASKS.take())
     }
 
     #[cfg(feature = "tokio-runtime")]
-    pub(super) fn refilled_by(lender: Lender) -> Self {
+    pub(super) fn refilled_by(foreign: ForeignTasks) -> Self {
         TASK.set(std::ptr::null());
-        Self(LEFT.replace(PER_POLL), LENDER.replace(Some(lender)))
+        Self(LEFT.replace(PER_POLL), FOREIGN_TASKS.replace(Some(foreign)))
     }
 }
 
 impl Drop for SavedBudget {
     fn drop(&mut self) {
         LEFT.set(self.0);
-        LENDER.set(self.1);
+        FOREIGN_TASKS.set(self.1);
         TASK.set(std::ptr::null());
     }
 }
@@ -148,8 +148,8 @@ pub(crate) fn spend_on_bytes(count: usize) {
 
 #[cold]
 fn refuse(waker: &Waker) -> Poll<()> {
-    if let Some(lender) = LENDER.get() {
-        let granted = (lender.refill)(waker);
+    if let Some(foreign) = FOREIGN_TASKS.get() {
+        let granted = (foreign.refill)(waker);
         LEFT.set(if granted.is_ready() { PER_POLL } else { -1 });
         return granted;
     }

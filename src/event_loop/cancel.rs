@@ -149,7 +149,7 @@ pub(crate) fn running_task() -> Option<TaskTag> {
 pub(crate) fn current_role() -> Role {
     match RUNNING.get() {
         Some(task) => task.role(),
-        None if budget::is_lent_by_a_group() => Role::ForHandler,
+        None if budget::is_foreign_task_of_a_group() => Role::ForHandler,
         None => Role::Program,
     }
 }

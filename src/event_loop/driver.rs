@@ -27,7 +27,7 @@ use crate::sys::{self, Selector, Wait};
 const ROOM_KEPT: usize = 4096;
 const TIMERS_PER_TURN: usize = 1024;
 /// The most polls between two readings of the clock, and so the most that a queue can overrun by.
-const POLLS_PER_LOOK: u32 = 32;
+const POLLS_PER_CLOCK_READ: u32 = 32;
 /// After this many messages from other threads in one turn, more are likely. The loop then stays
 /// awake for about as long as it would take a sender to wake it.
 const BURST: u32 = 4;
@@ -263,8 +263,8 @@ impl Driver {
     }
 
     /// Serves one queue until it is empty, has had its share, or may not go on. Returns the number
-    /// of polls. Inlining settles which queue it is, outside the loop.
-    #[inline(always)]
+    /// of polls.
+    #[inline]
     pub(super) fn serve(
         &mut self,
         queue: RunQueue,
@@ -277,7 +277,7 @@ impl Driver {
             RunQueue::Inbox | RunQueue::Tasks => self.task_share,
         };
         let tracker = local.shared().poll_tracker.as_ref();
-        let (mut polls, mut next_look) = (0, 2);
+        let (mut polls, mut next_clock_read) = (0, 2);
         while polls < share.polls && may_go_on() {
             let next = match queue {
                 RunQueue::Events => local.next_woken_by_event(),
@@ -298,11 +298,11 @@ impl Driver {
             self.selector.after_poll();
             polls += 1;
             // Reading the clock costs more than a cheap poll, so it is read ever more rarely.
-            let look = polls == next_look || budget::is_spent();
-            if polls == next_look {
-                next_look += polls.min(POLLS_PER_LOOK);
+            let reads_clock = polls == next_clock_read || budget::is_spent();
+            if polls == next_clock_read {
+                next_clock_read += polls.min(POLLS_PER_CLOCK_READ);
             }
-            if look && sys::now() - self.now >= share.time {
+            if reads_clock && sys::now() - self.now >= share.time {
                 break;
             }
         }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use tokio::task::coop::{has_budget_remaining, poll_proceed};
 use tokio::task::yield_now;
 
-use super::budget::{Lender, PER_POLL, SavedBudget};
+use super::budget::{ForeignTasks, PER_POLL, SavedBudget};
 use super::cancel::Runnable;
 use super::driver::{Driver, RunQueue};
 use super::local::Local;
@@ -36,13 +36,13 @@ pub(super) async fn run_until(
         let timeout = driver.selector.prepare_wait(wait);
         if timeout == Some(Duration::ZERO) {
             local.shared().inbox.mark_awake();
-            away(&local, yield_now()).await;
+            lend_thread(&local, yield_now()).await;
         } else {
-            let by_events = away(&local, sleep(&local, &watch, timeout)).await;
+            let by_events = lend_thread(&local, sleep(&local, &watch, timeout)).await;
             driver.wake_up();
             cut_short = if by_events? { 0 } else { cut_short + 1 };
             if cut_short % SLEEPS_PER_YIELD == SLEEPS_PER_YIELD - 1 {
-                away(&local, yield_now()).await;
+                lend_thread(&local, yield_now()).await;
             }
         }
         driver.wait(Wait::No)?;
@@ -58,7 +58,7 @@ async fn turn(driver: &mut Driver, local: &Rc<Local>, poll: &mut impl FnMut(Runn
     let mut polls = [0; 3];
     for queue in [RunQueue::Events, RunQueue::Inbox, RunQueue::Tasks] {
         if !has_budget_remaining() {
-            away(local, yield_now()).await;
+            lend_thread(local, yield_now()).await;
             driver.now = sys::now();
         }
         polls[queue as usize] = driver.serve(queue, poll, has_budget_remaining);
@@ -90,10 +90,10 @@ async fn sleep(local: &Local, watch: &TokioWatch, timeout: Option<Duration>) -> 
 }
 
 /// Leaves the thread to tokio's tasks until `future` resolves.
-async fn away<T>(local: &Local, future: impl Future<Output = T>) -> T {
+async fn lend_thread<T>(local: &Local, future: impl Future<Output = T>) -> T {
     let shared = local.shared();
     let tracked = (shared.poll_tracker.as_ref()).zip(shared.config.tokio_task.as_ref());
-    let _budget = SavedBudget::refilled_by(Lender {
+    let _budget = SavedBudget::refilled_by(ForeignTasks {
         refill: charge_tokio_task,
         is_of_a_group: !local.is_standalone.get(),
     });

@@ -190,7 +190,7 @@ fn current() -> Option<Rc<Local>> {
 }
 
 /// Calls `code` with the calling thread's loop, if it runs one.
-#[inline(always)]
+#[inline]
 pub(crate) fn with<T>(code: impl FnOnce(&Local) -> T) -> Option<T> {
     let local = current()?;
     Some(code(&local))
@@ -198,7 +198,7 @@ pub(crate) fn with<T>(code: impl FnOnce(&Local) -> T) -> Option<T> {
 
 /// Queues a task that was spawned or woken on its own loop. No user code runs meanwhile, so the `Rc` is moved
 /// out of the thread-local and back, which is cheaper than cloning it.
-#[inline(always)]
+#[inline]
 pub(super) fn enqueue(runnable: Runnable) {
     let current = replace_current(None);
     if let Some(local) = &current {

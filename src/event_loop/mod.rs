@@ -2,7 +2,15 @@
 //!
 //! A loop's state has two owners. [`handle::Shared`] is what any thread may touch, and [`Local`] is
 //! what only the loop's thread touches. A loop is given a [`LoopConfig`] and a [`LoopObserver`], and
-//! knows nothing else of the world. Start reading at [`driver`].
+//! knows nothing else of the world.
+//!
+//! | To learn | Read, in this order |
+//! | --- | --- |
+//! | What a turn is | `driver`, `local`, `handle`, `inbox`, `timers` |
+//! | How a task is polled, made to yield and cancelled | `task`, `budget`, `cancel` |
+//! | What a loop does at a shutdown | `notices`, `role`, `teardown` |
+//! | What other threads can see of it | `counters`, `metrics`, `task_list` |
+//! | How it shares its thread with tokio | `run`, `in_tokio`, `tokio_runtime`, `sleeper` |
 
 pub(crate) mod budget;
 mod busy_mark;

@@ -13,7 +13,7 @@ use super::task_list::{ListKey, Subject};
 use super::{budget, directory, local};
 
 /// Queues an admitted task for its first poll.
-#[inline(always)]
+#[inline]
 pub(crate) fn launch(on: &EventLoop, task: Runnable, tag: TaskTag) -> Result<(), SpawnError> {
     if !on.in_event_loop() {
         return launch_remotely(on, task, tag);

@@ -41,11 +41,11 @@ struct Listed {
     plain: Table<(Waker, TaskInfo)>,
     /// The tasks that have a subject. A server's connections all have one name, so keeping that apart
     /// spares each of them two words.
-    serving: BTreeMap<InfoId, Namesakes>,
+    serving: BTreeMap<InfoId, SameName>,
 }
 
 /// The tasks that are named by clones of `info`. There is at least one.
-struct Namesakes {
+struct SameName {
     info: TaskInfo,
     tasks: Table<(Waker, Arc<dyn Subject>)>,
 }
@@ -75,12 +75,12 @@ impl TaskList {
         let slot = match subject {
             None => listed.plain.insert((waker, info.clone())),
             Some(subject) => {
-                let first = || Namesakes {
+                let first = || SameName {
                     info: info.clone(),
                     tasks: Table::default(),
                 };
-                let namesakes = listed.serving.entry(info.id()).or_insert_with(first);
-                namesakes.tasks.insert((waker, subject))
+                let same_name = listed.serving.entry(info.id()).or_insert_with(first);
+                same_name.tasks.insert((waker, subject))
             }
         };
         ListKey { name, slot }
@@ -91,7 +91,7 @@ impl TaskList {
         let mut listed = lock(&self.listed);
         match key.name {
             None => listed.plain[key.slot].0 = waker,
-            Some(name) => listed.namesakes(name)[key.slot].0 = waker,
+            Some(name) => listed.same_name(name)[key.slot].0 = waker,
         }
     }
 
@@ -101,9 +101,9 @@ impl TaskList {
             return;
         };
         let mut listed = lock(&self.listed);
-        let namesakes = listed.namesakes(name);
-        let _dropped_after_the_lock = namesakes.remove(key.slot);
-        if namesakes.is_empty() {
+        let same_name = listed.same_name(name);
+        let _dropped_after_the_lock = same_name.remove(key.slot);
+        if same_name.is_empty() {
             listed.serving.remove(&name);
         }
         drop(listed);
@@ -188,16 +188,16 @@ impl TaskList {
 }
 
 impl Listed {
-    fn namesakes(&mut self, name: InfoId) -> &mut Table<(Waker, Arc<dyn Subject>)> {
-        let namesakes = self.serving.get_mut(&name);
-        &mut namesakes.expect("the key is in use").tasks
+    fn same_name(&mut self, name: InfoId) -> &mut Table<(Waker, Arc<dyn Subject>)> {
+        let same_name = self.serving.get_mut(&name);
+        &mut same_name.expect("the key is in use").tasks
     }
 
     fn get(&self, key: ListKey) -> Option<ListedTask<'_>> {
         let Some(name) = key.name else {
             return self.plain.get(key.slot).map(ListedTask::plain);
         };
-        let Namesakes { info, tasks } = self.serving.get(&name)?;
+        let SameName { info, tasks } = self.serving.get(&name)?;
         Some(ListedTask::serving(info, tasks.get(key.slot)?))
     }
 }

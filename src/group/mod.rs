@@ -1,4 +1,8 @@
 //! Many loops: how they are built, chosen, watched and shut down together.
+//!
+//! `builder` makes a group, and `event_loop_group` and `per_channel` are its two kinds. Both are handles to
+//! the state in `loops`, whose threads `thread` starts and ends. `chooser` and `least_busy` pick a loop for
+//! new work. `dump` and `watchdog` show what the loops are doing.
 
 mod builder;
 pub mod chooser;

@@ -46,7 +46,7 @@ pub fn block_on<F: IntoFuture>(future: F) -> F::Output {
 }
 
 /// `tokio_task` is as in a [`LoopConfig`], and `backend` as in a builder. The calling thread must run no loop.
-#[inline(always)]
+#[inline]
 #[track_caller]
 pub(crate) fn try_block_on<F: IntoFuture>(
     tokio_task: Option<TaskInfo>,

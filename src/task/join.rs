@@ -12,7 +12,7 @@ use crate::event_loop::cancel::AbortFlag;
 use crate::event_loop::{EventLoop, LoopId, SpawnError, TaskInfo, TaskMeta, budget, local};
 use crate::panic::{self, Contained};
 
-const HELD: &str = "only `detach` and the drop take it";
+const HELD: &str = "a handle keeps its task until it is detached or dropped";
 
 pub(super) type RawTask<T> = async_task::Task<Contained<Result<T, JoinError>>, TaskMeta>;
 
@@ -59,19 +59,19 @@ struct RefusedTask {
     id: Id,
     error: SpawnError,
     /// Kept until the program has been given the error. What is still here at the drop is logged.
-    unheard: Option<(EventLoop, TaskInfo)>,
+    unreported: Option<(EventLoop, TaskInfo)>,
 }
 
 impl RefusedTask {
-    fn tell(&mut self) -> SpawnError {
-        self.unheard = None;
+    fn take_error(&mut self) -> SpawnError {
+        self.unreported = None;
         self.error.clone()
     }
 }
 
 impl Drop for RefusedTask {
     fn drop(&mut self) {
-        if let Some((event_loop, task)) = &self.unheard {
+        if let Some((event_loop, task)) = &self.unreported {
             event_loop.shared.refusals.warn(task, &self.error);
         }
     }
@@ -87,10 +87,14 @@ impl<T> JoinHandle<T> {
     /// `users_task` is `None` for a task of the runtime's own, which is neither counted nor logged.
     #[cold]
     pub(super) fn refused(on: &EventLoop, users_task: Option<TaskInfo>, error: SpawnError) -> Self {
-        let unheard = users_task.map(|task| (on.clone(), task));
-        on.shared.refusals.count.add(unheard.is_some().into());
+        let unreported = users_task.map(|task| (on.clone(), task));
+        on.shared.refusals.count.add(unreported.is_some().into());
         let id = Id::next();
-        Self(Spawn::Refused(Box::new(RefusedTask { id, error, unheard })))
+        Self(Spawn::Refused(Box::new(RefusedTask {
+            id,
+            error,
+            unreported,
+        })))
     }
 
     pub(super) fn is_refused(&self) -> bool {
@@ -122,7 +126,7 @@ impl<T> JoinHandle<T> {
     pub fn detach(mut self) -> Result<(), SpawnError> {
         match &mut self.0 {
             Spawn::Spawned { .. } => Ok(()),
-            Spawn::Refused(refused) => Err(refused.tell()),
+            Spawn::Refused(refused) => Err(refused.take_error()),
         }
     }
 
@@ -186,7 +190,7 @@ impl<T> JoinHandle<T> {
                 let polled = task.poll(&mut Context::from_waker(waker));
                 polled.map(Contained::into_inner)
             }
-            Spawn::Refused(refused) => Poll::Ready(Err(refused.tell().into())),
+            Spawn::Refused(refused) => Poll::Ready(Err(refused.take_error().into())),
         }
     }
 
@@ -222,7 +226,9 @@ impl<T> Future for JoinHandle<T> {
                 polled.map(Contained::into_inner)
             }
             // A task that retries refused spawns must still let its loop get on.
-            Spawn::Refused(refused) => budget::poll_spend(cx).map(|()| Err(refused.tell().into())),
+            Spawn::Refused(refused) => {
+                budget::poll_spend(cx).map(|()| Err(refused.take_error().into()))
+            }
         }
     }
 }

@@ -15,6 +15,9 @@
 //! A task outlives its handle. To tie tasks to an owner, keep them in a [`JoinSet`] or an
 //! [`AbortOnDropHandle`].
 
+// To follow a task, read `spawn`, which starts it, `supervised`, which polls it and catches its panics,
+// and `join`, which hands its result over. `scope` counts the tasks of one server.
+
 #[macro_use]
 mod spawn;
 

@@ -128,7 +128,7 @@ impl Sleep {
         true
     }
 
-    #[inline(always)]
+    #[inline]
     fn disarm(&mut self) {
         if let Some((event_loop, key)) = self.timer.take() {
             local::run_on(event_loop, move |local| {
