@@ -59,6 +59,7 @@ impl DelimiterCodec {
     }
 
     /// Where a decoder would end `frame`, once the delimiter follows it.
+    // With calls along this path, encoding 32 bytes takes three times as long.
     #[inline(always)]
     fn decoded_len(&self, frame: &[u8]) -> usize {
         let delimiter = &*self.delimiter;
@@ -100,6 +101,7 @@ impl Decoder for DelimiterCodec {
 impl Encoder for DelimiterCodec {
     type In = Bytes;
 
+    // With calls along this path, encoding 32 bytes takes three times as long.
     #[inline(always)]
     fn encode(&mut self, frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
         let offset = self.decoded_len(&frame);
@@ -116,6 +118,7 @@ impl Encoder for DelimiterCodec {
     }
 }
 
+// With calls along this path, encoding 32 bytes takes three times as long.
 #[inline(always)]
 pub(super) fn search(bytes: &[u8], delimiter: &[u8]) -> Terminator {
     let mut from = 0;

@@ -85,24 +85,18 @@ impl FrameError {
 impl fmt::Display for FrameError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::TooLong { size, limit } => {
-                write!(
-                    f,
-                    "frame of at least {size} bytes is over the limit of {limit}"
-                )
-            }
-            Self::TooShort { size, minimum } => {
-                write!(
-                    f,
-                    "frame of {size} bytes is shorter than its header of {minimum}"
-                )
-            }
-            Self::WrongSize { size, expected } => {
-                write!(
-                    f,
-                    "frame of {size} bytes does not have the fixed length of {expected}"
-                )
-            }
+            Self::TooLong { size, limit } => write!(
+                f,
+                "frame of at least {size} bytes is over the limit of {limit}"
+            ),
+            Self::TooShort { size, minimum } => write!(
+                f,
+                "frame of {size} bytes is shorter than its header of {minimum}"
+            ),
+            Self::WrongSize { size, expected } => write!(
+                f,
+                "frame of {size} bytes does not have the fixed length of {expected}"
+            ),
             Self::Truncated { received } => {
                 let plural = if *received == 1 { "" } else { "s" };
                 write!(
@@ -110,28 +104,22 @@ impl fmt::Display for FrameError {
                     "input ended in mid-frame, after {received} byte{plural} of the frame"
                 )
             }
-            Self::InvalidUtf8 { size, offset } => {
-                write!(
-                    f,
-                    "line of {size} bytes has invalid UTF-8 at offset {offset}"
-                )
-            }
-            Self::ContainsDelimiter { offset } => {
-                write!(
-                    f,
-                    "frame would be split by a line ending or delimiter at offset {offset}"
-                )
-            }
+            Self::InvalidUtf8 { size, offset } => write!(
+                f,
+                "line of {size} bytes has invalid UTF-8 at offset {offset}"
+            ),
+            Self::ContainsDelimiter { offset } => write!(
+                f,
+                "frame would be split by a line ending or delimiter at offset {offset}"
+            ),
             Self::LengthOutOfRange {
                 length,
                 minimum,
                 maximum,
-            } => {
-                write!(
-                    f,
-                    "length field of {length} is outside the range {minimum}..={maximum}"
-                )
-            }
+            } => write!(
+                f,
+                "length field of {length} is outside the range {minimum}..={maximum}"
+            ),
         }
     }
 }

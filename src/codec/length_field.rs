@@ -183,17 +183,17 @@ impl LengthFieldCodec {
         let count = self.to_discard.min(src.len() as u64);
         src.advance(count as usize);
         self.to_discard -= count;
-        self.discarded = if self.to_discard == 0 {
-            0
-        } else {
-            self.discarded + count
-        };
+        self.discarded += count;
+        if self.to_discard == 0 {
+            self.discarded = 0;
+        }
     }
 }
 
 impl Decoder for LengthFieldCodec {
     type Item = Bytes;
 
+    // With calls along this path, decoding 32 bytes takes twice as long.
     #[inline(always)]
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Bytes>> {
         if self.to_discard > 0 {
@@ -233,15 +233,13 @@ impl Decoder for LengthFieldCodec {
 impl Encoder for LengthFieldCodec {
     type In = Bytes;
 
+    // With calls along this path, encoding 32 bytes takes three times as long.
     #[inline(always)]
     fn encode(&mut self, mut frame: Bytes, dst: &mut WriteBuf) -> io::Result<()> {
         let (size, offset) = (frame.len(), usize::from(self.offset));
         let Some(body) = size.checked_sub(offset) else {
-            return Err(FrameError::TooShort {
-                size,
-                minimum: offset,
-            }
-            .refused());
+            let minimum = offset;
+            return Err(FrameError::TooShort { size, minimum }.refused());
         };
         let length = self
             .check_size(size as i128 + i128::from(self.width))

@@ -109,14 +109,14 @@ impl Decoder for LinesCodec {
 
 #[inline]
 fn to_string(line: &[u8]) -> io::Result<String> {
-    text(line).map(reuse_for).map_err(|error| {
+    text(line).map(copy_to_spare).map_err(|error| {
         let (size, offset) = (line.len(), error.valid_up_to());
         FrameError::InvalidUtf8 { size, offset }.into()
     })
 }
 
-/// The general check costs about 120 instructions for a line of 31 bytes, which is more than all
-/// the rest of decoding it.
+/// Checks for ASCII first. The check for UTF-8 costs about 120 instructions for a line of 31 bytes,
+/// which is more than all the rest of decoding it.
 #[inline]
 #[expect(unsafe_code, reason = "no safe call turns checked ASCII into a `str`")]
 fn text(line: &[u8]) -> Result<&str, Utf8Error> {
@@ -127,7 +127,7 @@ fn text(line: &[u8]) -> Result<&str, Utf8Error> {
     str::from_utf8(line)
 }
 
-/// The standard library's goes through a short line's last bytes one by one.
+/// The standard library's `is_ascii` goes through a short line's last bytes one by one.
 #[inline]
 fn is_ascii(line: &[u8]) -> bool {
     let Some(last) = line.last_chunk().filter(|_| line.len() <= 64) else {
@@ -150,9 +150,9 @@ impl Encoder for LinesCodec {
         if line.capacity() > SPARE_CAPACITY {
             return self.0.put_line(line, dst);
         }
-        let ending = self.0.ending(line.as_bytes())?;
+        let crlf = self.0.needs_crlf(line.as_bytes())?;
         dst.put_slice(line.as_bytes());
-        ending.put(dst);
+        put_ending(crlf, dst);
         let _ = SPARE.try_with(|spare| spare.set(line));
         Ok(())
     }
@@ -166,8 +166,9 @@ thread_local! {
     static SPARE: Cell<String> = const { Cell::new(String::new()) };
 }
 
+/// Copies `text` into the memory of the last line that was encoded, if there is one.
 #[inline]
-fn reuse_for(text: &str) -> String {
+fn copy_to_spare(text: &str) -> String {
     // A codec that is used in the destructor of another thread-local may find this one gone.
     let mut line = SPARE.try_with(Cell::take).unwrap_or_default();
     text.clone_into(&mut line);
@@ -229,17 +230,19 @@ impl ByteLinesCodec {
         }
     }
 
+    // With calls along this path, encoding 32 bytes takes three times as long.
     #[inline(always)]
     fn put_line(&self, line: impl AsRef<[u8]> + Into<Bytes>, dst: &mut WriteBuf) -> io::Result<()> {
-        let ending = self.ending(line.as_ref())?;
+        let crlf = self.needs_crlf(line.as_ref())?;
         dst.put_owned(line);
-        ending.put(dst);
+        put_ending(crlf, dst);
         Ok(())
     }
 
-    /// What must follow this line, if it may be sent.
+    /// Checks that this line may be sent, and returns whether it must end in CRLF.
+    // Forced inlining along this path cuts a line's cost from 3,524 instructions to 3,280.
     #[inline(always)]
-    fn ending(&self, bytes: &[u8]) -> io::Result<LineEnding> {
+    fn needs_crlf(&self, bytes: &[u8]) -> io::Result<bool> {
         let forbidden = if self.crlf {
             memchr2(b'\r', b'\n', bytes)
         } else {
@@ -248,24 +251,18 @@ impl ByteLinesCodec {
         if let Some(offset) = forbidden {
             return Err(FrameError::ContainsDelimiter { offset }.refused());
         }
-        let crlf = self.crlf || bytes.ends_with(b"\r");
-        Ok(LineEnding { crlf })
+        Ok(self.crlf || bytes.ends_with(b"\r"))
     }
 }
 
-struct LineEnding {
-    crlf: bool,
-}
-
-impl LineEnding {
-    /// A slice of a known length is copied without a call.
-    #[inline(always)]
-    fn put(self, dst: &mut WriteBuf) {
-        if self.crlf {
-            dst.put_slice(b"\r");
-        }
-        dst.put_slice(b"\n");
+/// Each slice has a known length, and so is copied without a call.
+// Forced inlining along this path cuts a line's cost from 3,524 instructions to 3,280.
+#[inline(always)]
+fn put_ending(crlf: bool, dst: &mut WriteBuf) {
+    if crlf {
+        dst.put_slice(b"\r");
     }
+    dst.put_slice(b"\n");
 }
 
 impl Decoder for ByteLinesCodec {

@@ -42,6 +42,9 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+// Read the two traits below first, then `write_buf`, which encoders write to, and `fixed_length`, the simplest
+// codec. `lines` and `delimiter` share `scanner`. The other files stand alone.
+
 mod delimiter;
 mod error;
 mod fixed_length;
@@ -269,6 +272,7 @@ impl<D, E: Encoder> Encoder for (D, E) {
     }
 }
 
+/// `encoding_id` is not passed on, since behind a `dyn` pointer encoders of different types would count as one.
 macro_rules! through_pointer {
     ($($pointer:ty),+) => {$(
         impl<C: Decoder + ?Sized> Decoder for $pointer {
@@ -319,8 +323,8 @@ pub(crate) fn no_frame_in(held: usize, limit: usize) -> io::Error {
 }
 
 /// Removes the first `len` bytes of `src`. A small frame is copied, which costs no more than sharing
-/// the buffer does, and lets the rest of that be freed while the frame is kept. A call would
-/// return the frame through memory, which doubles the time for a small one.
+/// the buffer does, and lets the rest of that be freed while the frame is kept.
+// With calls along this path, decoding 32 bytes takes twice as long.
 #[inline(always)]
 pub(crate) fn split_frame(src: &mut BytesMut, len: usize) -> Bytes {
     if len >= write_buf::COPY_LIMIT {

@@ -169,10 +169,8 @@ impl<Outer: Encoder<In: From<Bytes>>, Inner: Encoder> Stacked<Outer, Inner> {
         encode(&mut self.inner, &mut frame)?;
         let mut rest = frame.take_whole();
         buffers::give_back(mem::take(frame.tail()));
-        let (has_output, most) = (
-            !rest.is_empty(),
-            self.max_encoded_frame.unwrap_or(usize::MAX),
-        );
+        let has_output = !rest.is_empty();
+        let most = self.max_encoded_frame.unwrap_or(usize::MAX);
         while !rest.is_empty() {
             let frame = rest.split_to(rest.len().min(most));
             self.outer.encode(frame.into(), dst)?;

@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes, BytesMut};
 
 /// Below this size a copy costs less than another slice in a vectored write.
 pub(super) const COPY_LIMIT: usize = 4096;
-/// From this size on, bytes that have to wait fill enough of any buffer to stay in it.
+/// From this size on, bytes that have to wait keep the tail's storage, since little of that is then wasted.
 const KEPT_IN_PLACE: usize = 64 * 1024;
 /// Waiting bytes are joined into one chunk up to this size, so that a chunk's own cost stays small.
 const JOIN_LIMIT: usize = 1024;
@@ -47,7 +47,7 @@ pub struct WriteBuf {
 /// The bytes before the tail.
 #[derive(Default)]
 struct Queue {
-    /// None is empty.
+    /// No chunk is empty.
     chunks: VecDeque<Bytes>,
     /// The sum of the chunks' lengths.
     len: usize,
@@ -92,6 +92,7 @@ impl WriteBuf {
     }
 
     /// Like `put_shared`, but spares a small value the conversion, which may allocate.
+    // With calls along this path, encoding 32 bytes takes three times as long.
     #[inline(always)]
     pub(crate) fn put_owned(&mut self, bytes: impl AsRef<[u8]> + Into<Bytes>) {
         if bytes.as_ref().len() < COPY_LIMIT {

@@ -1,6 +1,7 @@
 //! Putting a pipeline together.
 
 use std::cell::RefCell;
+use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::rc::Rc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use futures_sink::Sink;
 
 use super::driver::datagrams::{DatagramTransport, UdpTransport};
 use super::driver::messages::MessageTransport;
-use super::driver::moving::{UntilMoved, unexpected_switch};
+use super::driver::moving::{MoveWatch, unexpected_switch};
 use super::driver::run::PipelineDriver;
 use super::driver::transport::PipelineTransport;
 use super::handles::handle::ChannelHandle;
@@ -457,8 +458,8 @@ impl<T, S: Stages> Pipeline<T, S> {
         let target = OffloadTarget::new(group);
         self.handler_fn(async move |message, _, next| {
             let work = work.clone();
-            next.send(target.start(async || work(message)).await??)
-                .await
+            let output = target.start(async || work(message)).await??;
+            next.send(output).await
         })
     }
 
@@ -584,22 +585,22 @@ impl<T: PipelineTransport, S: Stages> Pipeline<T, S> {
         F: AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()>,
         V: FnOnce() -> Vec<u8>,
     {
-        let until_moved = Box::pin(UntilMoved {
+        let mut watch = MoveWatch {
             state: Rc::clone(&self.state),
             notice: (self.transport.bare_socket()).and_then(|_| MoveNotice::of(&self.state.info)),
             packs_half_frames: self.transport.packs_half_frames(),
             shutdown: self.take_shutdown(),
-            driver: self.drive(closure, Ok),
-        });
+        };
+        let mut driver = Box::pin(self.drive(closure, Ok));
         async move {
-            let Some(departure) = until_moved.await? else {
+            let Some(transport) = poll_fn(|cx| watch.poll(cx, driver.as_mut())).await? else {
                 return Ok(());
             };
-            Box::pin(departure.send(save())).await
+            Box::pin(watch.send(transport, save)).await
         }
     }
 
-    /// Whoever gets the wait must close the pipeline when that is over.
+    /// The wait for a shutdown, if the pipeline is to close at one. Only the first caller gets it.
     fn take_shutdown(&mut self) -> Option<LatchWait> {
         std::mem::take(&mut self.close_on_shutdown).then(|| crate::shutting_down().into_wait())
     }

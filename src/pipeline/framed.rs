@@ -14,7 +14,7 @@ use super::input::{Input, checked_max_unread, poll_charged};
 use super::state::queue::DEFAULT_WATERMARKS;
 use crate::bootstrap::Reusable;
 use crate::codec::{Decoder, Encoder, WriteBuf};
-use crate::net::{Channel, ChannelInfo, CloseReason};
+use crate::net::{Channel, ChannelInfo, CloseReason, buffers};
 
 /// Most requests fit in a buffer of this size, which then need not grow.
 const FIRST_CAPACITY: usize = 256;
@@ -88,6 +88,7 @@ enum Writing {
     Closing,
 }
 
+/// What the stream looks for next.
 #[derive(Clone, Copy)]
 enum Reading {
     Bytes,
@@ -106,7 +107,8 @@ impl<T, C> Framed<T, C> {
         framed
     }
 
-    /// Frames a stream that is not a [`Channel`], and so cannot be reset if output is lost.
+    /// Frames a stream that is not a [`Channel`], such as a file or a compressor. Nothing is reset if output is lost,
+    /// so for a connection use [`new`](Self::new), with a [`WithInfo`](crate::net::WithInfo) if need be.
     pub fn from_stream(stream: T, codec: C) -> Self {
         Self {
             output: FramedOutput {
@@ -181,22 +183,19 @@ impl<T: AsyncRead + Unpin, C: Decoder> Stream for Framed<T, C> {
     type Item = io::Result<C::Item>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Self {
-            transport,
-            codec,
-            input,
-            reading,
-            ..
-        } = self.get_mut();
+        let this = self.get_mut();
+        let (input, reading, stream) = (&mut this.input, &mut this.reading, &mut this.transport);
         loop {
             *reading = match reading {
                 Reading::Bytes => {
-                    let read = ready!(poll_charged(cx, |cx| input.poll_read(cx, transport)));
-                    input.note_read(read.inspect_err(|_| *reading = Reading::Ended)?);
+                    let read = ready!(poll_charged(cx, |cx| {
+                        buffers::poll_read(Pin::new(stream), cx, buffers::SIZE, |it| input.add(it))
+                    }));
+                    input.set_at_eof(!read.inspect_err(|_| *reading = Reading::Ended)?);
                     Reading::Frames
                 }
                 Reading::Frames => {
-                    if let Some(frame) = input.next_frame(codec)? {
+                    if let Some(frame) = input.next_frame(&mut this.codec)? {
                         return Poll::Ready(Some(Ok(frame)));
                     }
                     if input.is_at_eof() || input.is_stuck() {
@@ -263,12 +262,9 @@ impl<T: AsyncWrite + Unpin, C: Encoder> Sink<C::In> for Framed<T, C> {
 
 impl<T: AsyncWrite + Unpin, C> Framed<T, C> {
     fn poll_write_down_to(&mut self, cx: &mut Context<'_>, len: usize) -> Poll<io::Result<()>> {
-        while self.output.bytes.len() > len {
-            ready!(poll_write_some(
-                cx,
-                &mut self.transport,
-                &mut self.output.bytes
-            ))?;
+        let bytes = &mut self.output.bytes;
+        while bytes.len() > len {
+            ready!(poll_write_some(cx, &mut self.transport, bytes))?;
         }
         Poll::Ready(Ok(()))
     }

@@ -39,7 +39,9 @@
 //!   having sent EOF. So a protocol that must know that it got everything needs its own last
 //!   message. Within a frame it is an `UnexpectedEof` error.
 
-// Each of these uses only those above it.
+// Each module uses only those above it. To follow one message, start at `driver/run.rs`, which is the pipeline's task,
+// and go on to `stages/chain.rs` and `state/writing.rs`. `builder` puts those together. `input` holds the bytes that wait
+// for the decoder, and `handles` is the way in from other threads. `framed` and `testing` can be read last.
 
 mod input;
 

@@ -219,7 +219,7 @@ impl Stages for WebSocketStage {
             Frame::Ping(payload) => {
                 // Reading waits meanwhile, so a peer that pings and does not read holds no more than the queue.
                 if !self.state.is_writable() {
-                    Box::pin(self.state.resumption()).await;
+                    Box::pin(self.state.wait_writable()).await;
                 }
                 self.protocol.put_control(Frame::Pong(payload), &self.state)
             }

@@ -4,11 +4,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::{io, mem};
 
 use bytes::{Buf, BytesMut};
 
@@ -88,7 +88,9 @@ impl DatagramIo for UdpChannel {
 
 /// Gives each datagram, either way, a new clone of a codec.
 pub(crate) struct DatagramStage<C> {
-    fresh: C,
+    /// It is only cloned, and never used itself.
+    codec: C,
+    /// The socket's peer, if it is connected.
     connected: Option<SocketAddr>,
     /// Each is a datagram, or an error that concerns only one datagram.
     received: RefCell<VecDeque<io::Result<(BytesMut, Route)>>>,
@@ -108,9 +110,10 @@ impl<C> DatagramStage<C> {
         self.spare.borrow_mut().pop().unwrap_or_default()
     }
 
-    fn keep(&self, mut buffer: BytesMut) {
+    fn recycle(&self, mut buffer: BytesMut) {
         let mut spare = self.spare.borrow_mut();
         buffer.clear();
+        // `try_reclaim` tells the whole capacity, and fails if a frame still shares the buffer.
         if spare.len() < Self::MOST_SPARE
             && !buffer.try_reclaim(Self::LARGEST_SPARE)
             && buffer.try_reclaim(1)
@@ -120,62 +123,30 @@ impl<C> DatagramStage<C> {
     }
 }
 
+/// A datagram, and the clone of the codec that decodes it.
 struct Decoding<C> {
     decoder: C,
     bytes: BytesMut,
     route: Route,
-    step: DecodingStep,
-}
-
-enum DecodingStep {
-    Empty,
-    Frames,
-    LastFrames,
-    Done,
+    /// Whether `decode` has given its last frame, so that it is the turn of `decode_eof`.
+    is_at_eof: bool,
 }
 
 struct QueuedDatagram {
-    /// They are in one piece.
+    /// They are in one chunk.
     bytes: WriteBuf,
     route: Route,
 }
 
 impl<C: Decoder> Decoding<C> {
-    fn new(decoder: C, (bytes, route): (BytesMut, Route)) -> Self {
-        let step = match bytes.is_empty() {
-            true => DecodingStep::Empty,
-            false => DecodingStep::Frames,
-        };
-        Self {
-            decoder,
-            bytes,
-            route,
-            step,
-        }
-    }
-
     fn next_frame(&mut self) -> io::Result<Option<C::Item>> {
-        loop {
-            let (frame, next) = match self.step {
-                DecodingStep::Empty => (self.decoder.decode_empty()?, DecodingStep::Frames),
-                DecodingStep::Frames => (
-                    self.decoder.decode(&mut self.bytes)?,
-                    DecodingStep::LastFrames,
-                ),
-                DecodingStep::LastFrames => (
-                    self.decoder.decode_eof(&mut self.bytes)?,
-                    DecodingStep::Done,
-                ),
-                DecodingStep::Done => return Ok(None),
-            };
-            if frame.is_none() {
-                self.step = next;
-                continue;
-            } else if let DecodingStep::Empty = self.step {
-                self.step = DecodingStep::Done;
-            }
-            return Ok(frame);
+        if !self.is_at_eof
+            && let Some(frame) = self.decoder.decode(&mut self.bytes)?
+        {
+            return Ok(Some(frame));
         }
+        self.is_at_eof = true;
+        self.decoder.decode_eof(&mut self.bytes)
     }
 }
 
@@ -186,22 +157,30 @@ impl<C: Decoder + Encoder + Clone + 'static> FirstStage for DatagramStage<C> {
     fn next_frame(&self, state: &PipelineState) -> io::Result<Option<C::Item>> {
         let mut in_hand = self.in_hand.borrow_mut();
         loop {
-            let Some(decoding) = &mut *in_hand else {
-                state.set_route(None);
-                let Some(datagram) = self.received.borrow_mut().pop_front() else {
-                    return Ok(None);
-                };
-                *in_hand = Some(Decoding::new(self.fresh.clone(), datagram?));
-                continue;
-            };
-            state.set_route(Some(decoding.route));
-            match decoding.next_frame().inspect_err(|_| *in_hand = None)? {
-                None => in_hand
-                    .take()
-                    .into_iter()
-                    .for_each(|done| self.keep(done.bytes)),
-                frame => return Ok(frame),
+            if let Some(decoding) = &mut *in_hand {
+                state.set_route(Some(decoding.route));
+                match decoding.next_frame().inspect_err(|_| *in_hand = None)? {
+                    None => self.recycle(in_hand.take().expect("it is in hand").bytes),
+                    frame => return Ok(frame),
+                }
             }
+            state.set_route(None);
+            let Some((bytes, route)) = self.received.borrow_mut().pop_front().transpose()? else {
+                return Ok(None);
+            };
+            let mut decoder = self.codec.clone();
+            if bytes.is_empty() {
+                state.set_route(Some(route));
+                if let Some(frame) = decoder.decode_empty()? {
+                    return Ok(Some(frame));
+                }
+            }
+            *in_hand = Some(Decoding {
+                decoder,
+                bytes,
+                route,
+                is_at_eof: false,
+            });
         }
     }
 }
@@ -213,7 +192,7 @@ impl<C: Encoder + Clone> Put<C::In> for DatagramStage<C> {
                 "a datagram has no peer to go to: with no message in hand, name one with `to`",
             ));
         };
-        let (mut encoder, mut datagram) = (self.fresh.clone(), WriteBuf::new());
+        let (mut encoder, mut datagram) = (self.codec.clone(), WriteBuf::new());
         datagram.lend(self.buffer());
         encoder.encode(item, &mut datagram)?;
         encoder.encode_flush(&mut datagram)?;
@@ -226,7 +205,7 @@ impl<C: Encoder + Clone> Put<C::In> for DatagramStage<C> {
             return Err(FrameError::TooLong { size, limit }.refused());
         }
         if datagram.chunk().len() < size {
-            let whole = std::mem::take(&mut datagram).into_bytes();
+            let whole = mem::take(&mut datagram).into_bytes();
             datagram.put_shared(whole);
         }
         let bytes = datagram;
@@ -241,8 +220,8 @@ impl<C> PutBoundary for DatagramStage<C> {}
 pub(crate) struct DatagramTransport<D, C> {
     socket: D,
     batching: Batching,
-    /// Whether a shutdown has taken the last input.
-    has_backlog: bool,
+    /// Whether a shutdown has taken what waited in the socket, after which nothing more is received.
+    has_taken_backlog: bool,
     pub(crate) stage: Rc<DatagramStage<C>>,
 }
 
@@ -250,7 +229,7 @@ impl<D: UdpTransport, C> DatagramTransport<D, C> {
     pub(crate) fn new(socket: D, codec: C) -> Self {
         let batching = socket.begin_batching();
         let stage = Rc::new(DatagramStage {
-            fresh: codec,
+            codec,
             connected: batching.connected,
             received: RefCell::default(),
             in_hand: RefCell::new(None),
@@ -261,7 +240,7 @@ impl<D: UdpTransport, C> DatagramTransport<D, C> {
         Self {
             socket,
             batching,
-            has_backlog: false,
+            has_taken_backlog: false,
             stage,
         }
     }
@@ -276,10 +255,8 @@ impl<D: UdpTransport, C> DatagramTransport<D, C> {
             buffer.extend_from_slice(bytes);
             received.push_back(Ok((buffer, route)));
         };
-        match ready!(
-            self.socket
-                .poll_receive_many(cx, &mut self.batching, &mut keep)
-        ) {
+        let polled = (self.socket).poll_receive_many(cx, &mut self.batching, &mut keep);
+        match ready!(polled) {
             Ok(count) => self.stage.counts.received.add(count),
             Err(error) if concerns_one_datagram(&error) => received.push_back(Err(error)),
             Err(error) => return Poll::Ready(Err(error)),
@@ -297,7 +274,7 @@ impl<D: UdpTransport, C> TransportIo for DatagramTransport<D, C> {
         // Unread datagrams do a close no harm, so there is nothing to discard.
         if !state.life().is_open() {
             return Poll::Ready(Ok(false));
-        } else if self.has_backlog {
+        } else if self.has_taken_backlog {
             return Poll::Pending;
         }
         self.poll_receive(cx).map_ok(|_| true)
@@ -312,7 +289,7 @@ impl<D: UdpTransport, C> TransportIo for DatagramTransport<D, C> {
         if !state.life().is_open() || state.is_paused() {
             return true;
         }
-        if !std::mem::replace(&mut self.has_backlog, true) && self.socket.begin_backlog() {
+        if !mem::replace(&mut self.has_taken_backlog, true) && self.socket.begin_backlog() {
             let mut taken = 0;
             while taken < MOST_FROM_BACKLOG
                 && let Poll::Ready(Ok(size)) = budget::apart(|| self.poll_receive(cx)).0
@@ -335,15 +312,12 @@ impl<D: UdpTransport, C> TransportIo for DatagramTransport<D, C> {
         let front = queue.iter::<QueuedDatagram>().take(MOST_SENT_AT_ONCE);
         let mut datagrams = Vec::with_capacity(self.stage.unsent.get().min(MOST_SENT_AT_ONCE));
         datagrams.extend(front.map(|it| (it.bytes.chunk(), it.route)));
-        let sent = ready!(
-            self.socket
-                .poll_send_many(cx, &mut self.batching, &datagrams)
-        );
+        let sent = ready!((self.socket).poll_send_many(cx, &mut self.batching, &datagrams));
         let (target, count) = (datagrams[0].1.peer, *sent.as_ref().unwrap_or(&1));
         let mut weight = 0;
-        for (mut datagram, its) in (0..count).map(|_| queue.pop::<QueuedDatagram>()) {
-            self.stage.keep(std::mem::take(datagram.bytes.tail()));
-            weight += its;
+        for (mut datagram, its_weight) in (0..count).map(|_| queue.pop::<QueuedDatagram>()) {
+            self.stage.recycle(mem::take(datagram.bytes.tail()));
+            weight += its_weight;
         }
         match sent {
             Ok(_) => self.stage.counts.sent.add(count),
@@ -370,15 +344,9 @@ impl<D: UdpTransport, C> TransportIo for DatagramTransport<D, C> {
 
 impl<D, C> Drop for DatagramTransport<D, C> {
     fn drop(&mut self) {
-        let DatagramStage {
-            counts,
-            received,
-            unsent,
-            ..
-        } = &*self.stage;
-        counts
-            .dropped_incoming
-            .add(received.take().iter().flatten().count());
-        counts.dropped_outgoing.add(unsent.take());
+        let (stage, counts) = (&self.stage, &self.stage.counts);
+        let unhandled = stage.received.take().iter().flatten().count();
+        counts.dropped_incoming.add(unhandled);
+        counts.dropped_outgoing.add(stage.unsent.take());
     }
 }

@@ -51,7 +51,7 @@ where
         &self.last.ctx.state
     }
 
-    /// All but the delivery of frames is boxed, which keeps this future small.
+    /// Calls the handlers for `trigger`. All but the delivery of frames is boxed, which keeps this future small.
     pub(super) async fn handle(&mut self, trigger: Trigger) -> io::Result<()> {
         match trigger {
             Trigger::Input => self.deliver_frames().await,

@@ -19,7 +19,7 @@ use crate::pipeline::state::shared::PipelineState;
 /// How many messages may wait for busy handlers, while the peer's end is looked for behind them.
 const MOST_READ_AHEAD: usize = 16;
 
-/// Takes the place of a codec.
+/// The first stage over a transport of messages, which takes the place of a codec.
 pub(crate) struct MessageStage<In, Out> {
     received: RefCell<VecDeque<In>>,
     size_of: fn(&Out) -> usize,
@@ -92,7 +92,8 @@ where
     ) -> Poll<io::Result<usize>> {
         ready!(Pin::new(&mut self.channel).poll_ready(cx))?;
         let (message, weight) = state.queue.borrow_mut().pop();
-        // A transport with no half-close refuses what is written behind its peer's close. Reading has it answer that.
+        // A transport with no half-close refuses what is written after its peer has closed, which is no failure.
+        // A read tells whether that is the cause, and has the transport answer the peer's close.
         if let Err(error) = Pin::new(&mut self.channel).start_send(message)
             && !matches!(self.poll_input(cx, state), Poll::Ready(Ok(false)))
         {

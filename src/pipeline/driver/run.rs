@@ -23,12 +23,12 @@ use crate::pipeline::state::shared::{HandlerCall, PipelineState, StateOwner, Tra
 use crate::time;
 
 /// Over a stream that is no socket of ours, a peer that is silent for this long has stopped sending.
-const QUIET: Duration = Duration::from_millis(250);
+const LINGER_SILENCE: Duration = Duration::from_millis(250);
 /// How long such a peer may go on sending after the pipeline's EOF.
-const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_LINGER: Duration = Duration::from_secs(2);
 
 /// The attribute of a stream whose drop cannot destroy output, whatever input is unread.
-pub(crate) struct DeliversAtOnce;
+pub(crate) struct NeedsNoLinger;
 
 /// The stages are dropped after the transport, so that `on_inactive` sees why it closed.
 pub(crate) struct PipelineDriver<T, S, F> {
@@ -41,6 +41,7 @@ pub(crate) struct PipelineDriver<T, S, F> {
 enum Stop {
     /// It is closing, or has failed.
     NotOpen,
+    /// An error that no handler has taken.
     Untaken(io::Error),
     /// A timeout or an abort, which the handlers have not heard of. Their call has been dropped.
     Interrupted(io::Error),
@@ -113,11 +114,8 @@ where
     async fn step(&mut self, trigger: Trigger) -> Result<(), Stop> {
         let outbound = self.stages.outbound();
         let mut handlers = Dispatcher::new(&self.io.state, &mut self.stages, &mut self.closure);
-        match self
-            .io
-            .alongside(&*outbound, pin!(handlers.handle(trigger)))
-            .await
-        {
+        let work = pin!(handlers.handle(trigger));
+        match self.io.run_handlers(&*outbound, work).await {
             Ok(Ok(())) if self.io.state.life().is_open() => Ok(()),
             Ok(Ok(())) => Err(Stop::NotOpen),
             Ok(Err(error)) => Err(Stop::Untaken(error)),
@@ -128,7 +126,7 @@ where
     #[inline]
     fn poll_trigger(&mut self, cx: &mut task::Context<'_>) -> Poll<Result<Trigger, Stop>> {
         let io = &mut self.io;
-        io.pump(cx, &*self.stages.outbound());
+        io.run_io(cx, &*self.stages.outbound());
         // Input comes before deadlines: a peer is not idle just because the handlers were slow.
         let is_paused = io.state.is_paused();
         if is_paused {
@@ -137,20 +135,20 @@ where
             && !io.state.input_waits.get()
             && let Poll::Ready(read) = io.poll_read(cx)
         {
-            io.note_read(read);
+            io.finish_read(read);
             io.state.input_waits.set(true);
         }
-        let (state, has_turn) = (&io.state, !budget::has_refused());
+        let (state, has_budget) = (&io.state, !budget::has_refused());
         let trigger = if !state.life().is_open() {
             return Poll::Ready(Err(Stop::NotOpen));
         } else if state.input_waits.get() && !is_paused {
             Trigger::Input
-        } else if has_turn && state.take_writer_idle() {
+        } else if has_budget && state.take_writer_idle() {
             // It came due while the handlers were busy with something other than a message.
             Trigger::Idle(Idle::Writer)
-        } else if let Poll::Ready(due) = io.poll_deadline(cx, has_turn && !is_paused) {
+        } else if let Poll::Ready(due) = io.poll_deadline(cx, has_budget && !is_paused) {
             Trigger::Idle(due.map_err(Stop::Interrupted)?)
-        } else if has_turn && state.has_due_event() {
+        } else if has_budget && state.has_due_event() {
             // Events come last, so that a flood of them holds back neither input nor deadlines.
             Trigger::Events
         } else {
@@ -173,8 +171,8 @@ where
             Stop::Interrupted(timeout) => self.report_timeout(timeout, was_replying).await,
             Stop::NotOpen if state.life().phase == Phase::Finishing => {
                 state.note(LifeEvent::Reach(Phase::Ending));
-                self.raise_while_closing(StageEvent::End(ending(&state)))
-                    .await
+                let event = StageEvent::End(ending(&state));
+                self.raise_while_closing(event).await
             }
             Stop::NotOpen => Ok(()),
         };
@@ -187,33 +185,31 @@ where
             return result.and_then(|()| self.into_switched().map(Some));
         }
 
-        self.outlast_input().await;
+        self.linger().await;
         let close_timeout = state.close_timeout();
         state.info.limit_ending(state.closing_limit());
         drop(self.io.transport);
         let ended = state.info.ending().await;
         if let Some(failure) = failure.or(ended.err()).filter(|_| result.is_ok()) {
-            // Handlers that take too long over it have not taken it.
-            let unheard = copy_of(&failure);
+            // If the handlers time out, they count as not having taken the failure.
+            let unreported = copy_of(&failure);
             let mut handlers = Dispatcher::new(&state, &mut self.stages, &mut self.closure);
             let offered = time::timeout(close_timeout, handlers.offer_always(failure)).await;
-            result = offered.unwrap_or(Err(unheard));
+            result = offered.unwrap_or(Err(unreported));
         }
         result.map(|()| None)
     }
 
-    /// The handlers hear of a timeout while they can still say goodbye.
+    /// Offers the handlers a timeout while they can still write a goodbye, and then closes.
     async fn report_timeout(&mut self, timeout: io::Error, was_replying: bool) -> io::Result<()> {
-        let (unheard, outbound) = (copy_of(&timeout), self.stages.outbound());
+        let (unreported, outbound) = (copy_of(&timeout), self.stages.outbound());
         let mut handlers = Dispatcher::new(&self.io.state, &mut self.stages, &mut self.closure);
-        // This stays so unless `on_error` closes the channel, and thereby calls the reply whole.
+        // A reply that was cut stays unfinished, unless `on_error` closes the channel, which resets this.
         self.io.state.call.set(HandlerCall::Replying);
-        let offered = self
-            .io
-            .alongside(&*outbound, pin!(handlers.offer(timeout)))
-            .await;
+        let work = pin!(handlers.offer(timeout));
+        let offered = self.io.run_handlers(&*outbound, work).await;
         (self.io.state).close_after_error(CloseReason::Idle, was_replying || offered.is_err());
-        offered.unwrap_or(Err(unheard))
+        offered.unwrap_or(Err(unreported))
     }
 
     /// Raises `event`, behind any user events that are left. A timeout becomes the channel's failure.
@@ -224,7 +220,7 @@ where
             handlers.raise_events(usize::MAX).await?;
             handlers.raise(event).await
         };
-        let handled = self.io.alongside(&*outbound, pin!(work)).await;
+        let handled = self.io.run_handlers(&*outbound, pin!(work)).await;
         self.io.state.end_call();
         handled.unwrap_or_else(|timeout| {
             self.io.state.fail_even_if_closed(timeout);
@@ -240,7 +236,7 @@ where
         if !io.state.awaits_late_replies() {
             io.state.note(LifeEvent::Reach(Phase::Flushing));
         }
-        io.pump(cx, &*self.stages.outbound());
+        io.run_io(cx, &*self.stages.outbound());
         if !io.state.life().is_over() {
             io.discard_input(cx);
             if let Poll::Ready(timeout) = io.poll_timeout(cx) {
@@ -260,18 +256,20 @@ where
     /// Another crate's socket is reset if it is dropped with input unread, which destroys the last
     /// replies. So this discards input until the peer has ended or is silent. Our own sockets do that
     /// by themselves once they are dropped.
-    async fn outlast_input(&mut self) {
+    async fn linger(&mut self) {
         let (info, life) = (&self.io.state.info, self.io.state.life());
         let is_safe = life.has_peer_ended
             || info.has_socket()
             || info.ends_in_reset()
-            || info.attributes().get::<DeliversAtOnce>().is_some();
+            || info.attributes().get::<NeedsNoLinger>().is_some();
         if !is_safe && life.phase == Phase::Closed {
-            let end = time::now() + PATIENCE;
-            while time::now() < end
-                && let Ok(Ok(true)) =
-                    time::timeout(QUIET, poll_fn(|cx| self.io.poll_read(cx))).await
-            {}
+            let end = time::now() + MAX_LINGER;
+            while time::now() < end {
+                let read = poll_fn(|cx| self.io.poll_read(cx));
+                let Ok(Ok(true)) = time::timeout(LINGER_SILENCE, read).await else {
+                    break;
+                };
+            }
         }
     }
 
@@ -280,9 +278,8 @@ where
         if state.kind() != TransportKind::Bytes {
             return Err(invalid("only a pipeline over a stream can switch protocol"));
         } else if !state.is_moving() && state.with_input(|input| input.decoder_holds_some()) {
-            return Err(invalid_data(
-                "cannot switch protocol: the decoder holds more bytes",
-            ));
+            let problem = "cannot switch protocol: the decoder holds more bytes";
+            return Err(invalid_data(problem));
         }
         let unread = state.with_input(|input| input.take_unread());
         Ok(Peekable::with_unread(self.io.transport, &unread))

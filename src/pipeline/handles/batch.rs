@@ -15,37 +15,38 @@ use futures_channel::oneshot;
 use crate::sync::lock;
 
 /// A batch takes no more messages beyond this weight, which is what a write queue holds by default.
-const HEAVIEST: usize = 64 * 1024;
+const MAX_WEIGHT: usize = 64 * 1024;
 const UNSEALED: usize = usize::MAX;
 
 pub(crate) type SizeOf<M> = fn(&M) -> usize;
 
 /// Tells one writer how its write went. If it is dropped, the channel has closed.
-pub(crate) type Receipt = oneshot::Sender<io::Result<()>>;
+pub(crate) type WritePromise = oneshot::Sender<io::Result<()>>;
 
-/// Stages with the same one make the same bytes of any message.
+/// Names a way to encode. Stages with equal ones make the same bytes of any message.
 pub(crate) type Encoding = (TypeId, u64);
 
 pub(crate) struct Batch<M> {
     /// The lock lets loops share messages that are `Send` but not `Sync`.
     state: Mutex<BatchState<M>>,
     clone: fn(&M) -> M,
-    /// What was added behind the first message weighs this, once that is final.
+    /// `UNSEALED`, or once the batch is sealed the weight of the messages behind the first.
     added: AtomicUsize,
-    /// All the messages, for each of the first encodings that ask. `None` if one was refused.
+    /// The bytes of all the messages, in each of the first three encodings that members ask for. `None` if a
+    /// message was refused.
     encoded: [OnceLock<(Encoding, Option<Bytes>)>; 3],
 }
 
 struct BatchState<M> {
-    /// Each with the receipt for the first member that refuses it.
-    messages: Vec<(M, Option<Receipt>)>,
-    /// How much more weight every member has room for, and by which measure.
+    /// Each with the promise for the first member that refuses it.
+    messages: Vec<(M, Option<WritePromise>)>,
+    /// How much weight every member has room for behind the first message, and the function that measures it.
     room: Option<(usize, SizeOf<M>)>,
     added: usize,
 }
 
 impl<M> Batch<M> {
-    pub(super) fn new(first: M, refusal: Receipt) -> Self
+    pub(super) fn new(first: M, refusal: WritePromise) -> Self
     where
         M: Clone,
     {
@@ -67,21 +68,21 @@ impl<M> Batch<M> {
 
     /// Lets more messages in, unless it has been sealed.
     pub(super) fn open(&self, room: usize, size_of: SizeOf<M>) {
-        lock(&self.state).room = Some((room.min(HEAVIEST), size_of));
+        lock(&self.state).room = Some((room.min(MAX_WEIGHT), size_of));
     }
 
-    /// Gives the message back if it is too late, or there is no room. Its `place` in a mailbox counts too.
+    /// Gives the message back if the batch is sealed or full. It weighs its size, and `overhead`.
     pub(super) fn add(
         &self,
         message: M,
-        refusal: Receipt,
-        place: usize,
-    ) -> Result<(), (M, Receipt)> {
+        refusal: WritePromise,
+        overhead: usize,
+    ) -> Result<(), (M, WritePromise)> {
         let mut state = lock(&self.state);
         // Relaxed: it is set under this lock.
         let is_sealed = self.added.load(Ordering::Relaxed) != UNSEALED;
         let weight = |(room, size_of): (usize, SizeOf<M>)| {
-            Some(size_of(&message).saturating_add(place))
+            Some(size_of(&message).saturating_add(overhead))
                 .filter(|weight| *weight <= room - state.added)
         };
         let Some(weight) = state.room.filter(|_| !is_sealed).and_then(weight) else {
@@ -114,7 +115,7 @@ impl<M> Batch<M> {
         (self.clone)(&lock(&self.state).messages[index].0)
     }
 
-    pub(crate) fn take_refusal(&self, index: usize) -> Option<Receipt> {
+    pub(crate) fn take_refusal(&self, index: usize) -> Option<WritePromise> {
         lock(&self.state).messages[index].1.take()
     }
 
@@ -125,10 +126,7 @@ impl<M> Batch<M> {
         encoding: Encoding,
         encode: impl Fn() -> Option<Bytes>,
     ) -> Option<&Bytes> {
-        let mut known = self
-            .encoded
-            .iter()
-            .map(|place| place.get_or_init(|| (encoding, encode())));
+        let mut known = (self.encoded.iter()).map(|it| it.get_or_init(|| (encoding, encode())));
         known.find(|(known, _)| *known == encoding)?.1.as_ref()
     }
 }

@@ -23,6 +23,7 @@ pub(crate) fn copy_of(error: &io::Error) -> io::Error {
     }
 }
 
+/// Whether `error` was made by [`repeat`], for this channel.
 pub(crate) fn is_repetition(error: &io::Error, channel: ChannelId) -> bool {
     let repeated = error.get_ref().and_then(|cause| cause.downcast_ref());
     repeated.is_some_and(|repeated: &RepeatedFailure| repeated.channel == channel)

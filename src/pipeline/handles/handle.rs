@@ -9,12 +9,10 @@ use futures_channel::oneshot;
 
 use super::errors::{TryWriteError, closed_error, repeat};
 use super::mailbox::{
-    CloseRequest, MailBody, MailOptions, Mailbox, NoRoom, Receipt, SenderKind, send_result,
+    CloseRequest, MailBody, MailOptions, Mailbox, NoRoom, SenderKind, WritePromise,
 };
 use crate::net::{ChannelInfo, Closed};
 use crate::sys::udp::Route;
-
-type Outcome = oneshot::Receiver<io::Result<()>>;
 
 /// Writes to a pipeline's channel, sends it events, and pauses or closes it, from any thread.
 ///
@@ -118,44 +116,35 @@ impl<M> ChannelHandle<M> {
     ///
     /// This future only waits. The output goes out even if it is dropped.
     pub async fn flush(&self) -> io::Result<()> {
-        let Some(result) = self.enter(MailBody::Nothing, true).await else {
-            return self.closed().await;
-        };
-        self.outcome(result).await
+        self.post(MailBody::Flush, true).await
     }
 
+    /// Waits for room in the mailbox, posts `body`, and waits for the pipeline's answer.
     async fn post(&self, body: MailBody<M>, until_flushed: bool) -> io::Result<()> {
-        match self.enter(body, until_flushed).await {
-            Some(result) => self.outcome(result).await,
-            None => Err(self.mailbox.closed_error()),
-        }
-    }
-
-    /// Waits for a place in the mailbox. `None` means that the channel takes no more.
-    async fn enter(&self, body: MailBody<M>, until_flushed: bool) -> Option<Outcome> {
-        let (receipt, result) = oneshot::channel();
-        loop {
-            match self.mailbox.room_for(SenderKind::Writer) {
-                Ok(room) if until_flushed || room.has_started() => {
-                    room.post(body, Some(self.awaited(receipt, until_flushed)));
-                    return Some(result);
+        let only_flushes = matches!(body, MailBody::Flush);
+        let (promise, result) = oneshot::channel();
+        let is_posted = loop {
+            match self.mailbox.try_reserve(SenderKind::Writer) {
+                Ok(permit) if until_flushed || permit.has_started() => {
+                    permit.post(body, Some(self.awaited(promise, until_flushed)));
+                    break true;
                 }
-                // No receipt would come before the pipeline is run.
-                Ok(room) => {
-                    room.post(body, self.unawaited());
-                    send_result(receipt, Ok(()));
-                    return Some(result);
+                // No answer would come before the pipeline is run.
+                Ok(permit) => {
+                    permit.post(body, self.unawaited());
+                    return Ok(());
                 }
-                Err(NoRoom::Closed) => return None,
+                Err(NoRoom::Closed) => break false,
                 Err(NoRoom::Full { .. }) => {}
             }
             self.mailbox.wait_for_room(SenderKind::Writer).await;
+        };
+        let closed = || Err(self.mailbox.closed_error());
+        match is_posted {
+            true => result.await.unwrap_or_else(|_| closed()),
+            false if only_flushes => self.closed().await,
+            false => closed(),
         }
-    }
-
-    async fn outcome(&self, result: Outcome) -> io::Result<()> {
-        let closed = |_| Err(self.mailbox.closed_error());
-        result.await.unwrap_or_else(closed)
     }
 
     /// Puts a message in the mailbox, and never waits. If the encoder then refuses it, that is
@@ -166,23 +155,24 @@ impl<M> ChannelHandle<M> {
     /// Gives the message back if the mailbox is full or the channel is closed.
     pub fn try_write(&self, message: impl Into<M>) -> Result<(), TryWriteError<M>> {
         let message = message.into();
-        match self.mailbox.room_for(SenderKind::Writer) {
-            Ok(room) => room.post(MailBody::Own(message), self.unawaited()),
+        match self.mailbox.try_reserve(SenderKind::Writer) {
+            Ok(permit) => permit.post(MailBody::Own(message), self.unawaited()),
             Err(refusal) => return Err(self.give_back(message, refusal)),
         }
         Ok(())
     }
 
-    fn awaited(&self, receipt: Receipt, until_flushed: bool) -> Box<MailOptions> {
-        let (receipt, peer) = (Some(receipt), self.peer());
+    /// The options of mail whose writer waits for the result.
+    fn awaited(&self, promise: WritePromise, until_flushed: bool) -> Box<MailOptions> {
+        let (promise, peer) = (Some(promise), self.peer());
         Box::new(MailOptions {
-            receipt,
+            promise,
             until_flushed,
             peer,
         })
     }
 
-    /// The options of mail that wants no receipt.
+    /// The options of mail whose writer does not wait. Only a datagram needs any.
     pub(super) fn unawaited(&self) -> Option<Box<MailOptions>> {
         let peer = Some(self.peer()?);
         Some(Box::new(MailOptions {
@@ -200,7 +190,7 @@ impl<M> ChannelHandle<M> {
 
     /// Whether the channel is open and its mailbox has room.
     pub fn is_writable(&self) -> bool {
-        self.mailbox.room_for(SenderKind::Writer).is_ok()
+        self.mailbox.try_reserve(SenderKind::Writer).is_ok()
     }
 
     /// Sets how many bytes may wait in the mailbox, for this handle and all others from the same
@@ -252,8 +242,8 @@ impl<M> ChannelHandle<M> {
     ///
     /// Gives the event back if the mailbox is full of them, or the handlers take no more.
     pub fn try_send_event<E: Any + Send>(&self, event: E) -> Result<(), TryWriteError<E>> {
-        match self.mailbox.room_for(SenderKind::Event) {
-            Ok(room) => room.post_event(event, self.peer()),
+        match self.mailbox.try_reserve(SenderKind::Event) {
+            Ok(permit) => permit.post_event(event, self.peer()),
             Err(refusal) => return Err(self.give_back(event, refusal)),
         }
         Ok(())
@@ -284,8 +274,8 @@ impl<M> ChannelHandle<M> {
     ///
     /// The future fails as `closed` does, or if the message came too late or was refused.
     pub fn write_and_close(&self, message: impl Into<M>) -> Closed<io::Result<()>> {
-        let (receipt, result) = oneshot::channel();
-        let last = (message.into(), self.awaited(receipt, false));
+        let (promise, result) = oneshot::channel();
+        let last = (message.into(), self.awaited(promise, false));
         self.mailbox.request_close(CloseRequest::Close, Some(last));
         let (closed, too_late) = (self.closed(), closed_error(self.info()));
         Closed::when(async move {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Wake, Waker};
-use std::{fmt, io};
+use std::{fmt, io, mem};
 
 use futures_channel::oneshot;
 
@@ -69,7 +69,7 @@ pub struct Broadcast {
     pub queued: usize,
     /// Members that were skipped or disconnected for being [slow](SlowMember).
     pub slow: usize,
-    /// Its sender goes with the last member's share of the message.
+    /// Its sender is in the batch, and so is dropped when the last member is done with the message.
     refusal: oneshot::Receiver<io::Result<()>>,
 }
 
@@ -91,12 +91,12 @@ impl Broadcast {
 }
 
 struct Members<M> {
-    /// Each with the link that removes it when it closes.
+    /// Each with its wait for the channel's close, whose waker removes it.
     by_id: BTreeMap<ChannelId, (ChannelHandle<M>, LatchWait)>,
-    /// What broadcasts go through without the lock. Made anew after the members have changed.
-    /// It is in the order of their loops.
+    /// The members in the order of their loops, for a broadcast to go through without the lock. It is made anew
+    /// after they have changed.
     snapshot: Option<Arc<[ChannelHandle<M>]>>,
-    /// The last batch that all of that snapshot have taken.
+    /// The last batch that every member of that snapshot has taken, which later broadcasts may join.
     batch: Weak<Batch<M>>,
     byte_limit: Option<(usize, SizeOf<M>)>,
 }
@@ -146,7 +146,7 @@ impl<M: Send + 'static> ChannelSet<M> {
         if let Some((bytes, size_of)) = { lock(&self.members).byte_limit } {
             handle.set_byte_limit(bytes, size_of);
         }
-        let leave = Arc::new(Leave {
+        let leave = Arc::new(RemoveOnClose {
             members: Arc::downgrade(&self.members),
             id,
         });
@@ -167,10 +167,7 @@ impl<M: Send + 'static> ChannelSet<M> {
 
     /// The member with this id.
     pub fn get(&self, id: ChannelId) -> Option<ChannelHandle<M>> {
-        lock(&self.members)
-            .by_id
-            .get(&id)
-            .map(|(handle, _)| handle.clone())
+        Some(lock(&self.members).by_id.get(&id)?.0.clone())
     }
 
     /// The number of members.
@@ -209,7 +206,7 @@ impl<M: Send + 'static> ChannelSet<M> {
     where
         M: Clone,
     {
-        self.broadcast_patiently(None, message.into()).await
+        self.broadcast_waiting(None, message.into()).await
     }
 
     /// A [`broadcast`](Self::broadcast) that never waits, for code that cannot, such as `on_inactive` or a plain
@@ -219,15 +216,13 @@ impl<M: Send + 'static> ChannelSet<M> {
     where
         M: Clone,
     {
-        match self.begin(None, message.into()) {
-            Ok(outcome) => outcome,
-            Err(mut sending) => {
-                for member in std::mem::take(&mut sending.behind) {
-                    sending.give_up(&member);
-                }
-                sending.outcome
+        let begun = self.begin(None, message.into());
+        begun.unwrap_or_else(|mut pending| {
+            for member in mem::take(&mut pending.behind) {
+                pending.give_up(&member);
             }
-        }
+            pending.outcome
+        })
     }
 
     /// A [`broadcast`](Self::broadcast) to the members that `chosen` accepts.
@@ -243,16 +238,13 @@ impl<M: Send + 'static> ChannelSet<M> {
     where
         M: Clone,
     {
-        let chosen = self
-            .snapshot()
-            .iter()
-            .filter(|it| chosen(it.info()))
-            .cloned()
-            .collect();
-        self.broadcast_patiently(Some(chosen), message.into()).await
+        let all = self.snapshot();
+        let chosen = all.iter().filter(|it| chosen(it.info())).cloned().collect();
+        drop(all);
+        self.broadcast_waiting(Some(chosen), message.into()).await
     }
 
-    async fn broadcast_patiently(
+    async fn broadcast_waiting(
         &self,
         chosen: Option<Arc<[ChannelHandle<M>]>>,
         message: M,
@@ -262,83 +254,74 @@ impl<M: Send + 'static> ChannelSet<M> {
     {
         // A sender that never has to wait must still let the members on its own loop run.
         poll_fn(|cx| budget::poll_spend(cx)).await;
-        let mut sending = match self.begin(chosen, message) {
+        let mut pending = match self.begin(chosen, message) {
             Ok(outcome) => return outcome,
-            Err(sending) => sending,
+            Err(pending) => pending,
         };
-        for member in std::mem::take(&mut sending.behind) {
-            while !sending.offer(&member, &mut |waker| panic::wake(waker)) {
-                member.mailbox.wait_for_room(sending.sender()).await;
+        for member in mem::take(&mut pending.behind) {
+            while !pending.offer(&member, panic::wake) {
+                member.mailbox.wait_for_room(pending.sender()).await;
             }
         }
-        sending.outcome
+        pending.outcome
     }
 
-    /// Gives the message to the `chosen` members, or else to all, if they have room. Fails if some are behind.
+    /// Gives the message to the `chosen` members, or else to all: by adding it to the last batch, or in a new one.
+    /// Fails with the rest of the work if some have no room yet.
     fn begin(
         &self,
         chosen: Option<Arc<[ChannelHandle<M>]>>,
         message: M,
-    ) -> Result<Broadcast, Box<Sending<M>>>
+    ) -> Result<Broadcast, Box<PendingBroadcast<M>>>
     where
         M: Clone,
     {
-        let (receipt, refusal) = oneshot::channel();
-        let (last, count) = {
-            let members = lock(&self.members);
-            (
-                members.batch.upgrade().filter(|_| chosen.is_none()),
-                members.by_id.len(),
-            )
-        };
+        let (promise, refusal) = oneshot::channel();
+        let set = lock(&self.members);
+        let last = set.batch.upgrade().filter(|_| chosen.is_none());
+        let queued = set.by_id.len();
+        drop(set);
         let mut outcome = Broadcast {
-            queued: count,
+            queued,
             slow: 0,
             refusal,
         };
-        let (message, receipt) = match &last {
-            None => (message, receipt),
-            Some(batch) => match batch.add(message, receipt, size_of::<Mail<M>>()) {
+        let (message, promise) = match &last {
+            None => (message, promise),
+            Some(batch) => match batch.add(message, promise, size_of::<Mail<M>>()) {
                 Ok(()) => return Ok(outcome),
                 Err(returned) => returned,
             },
         };
         outcome.queued = 0;
-        let mut sending = Sending {
-            batch: Arc::new(Batch::new(message, receipt)),
+        let mut pending = PendingBroadcast {
+            batch: Arc::new(Batch::new(message, promise)),
             policy: self.slow_member,
             size: None,
             room: usize::MAX,
             behind: Vec::new(),
             outcome,
         };
-        let (members, mut wakes) = (
-            chosen.unwrap_or_else(|| self.snapshot()),
-            LoopWakes::default(),
-        );
+        let members = chosen.unwrap_or_else(|| self.snapshot());
+        let mut wakes = LoopWakes::default();
         for member in members.iter() {
-            if !sending.offer(member, &mut |waker| {
-                wakes.add(member.info().event_loop().id(), waker)
-            }) {
-                sending.behind.push(member.clone());
+            let wake = |waker| wakes.add(member.info().event_loop().id(), waker);
+            if !pending.offer(member, wake) {
+                pending.behind.push(member.clone());
             }
         }
-        if sending.outcome.queued == members.len()
-            && let Some((_, size_of)) = sending.size
+        // Later broadcasts may join the batch only if it has reached exactly the present members.
+        if pending.outcome.queued == members.len()
+            && let Some((_, size_of)) = pending.size
+            && let mut set = lock(&self.members)
+            && (set.snapshot.as_ref()).is_some_and(|all| Arc::ptr_eq(all, &members))
         {
-            let mut set = lock(&self.members);
-            if set
-                .snapshot
-                .as_ref()
-                .is_some_and(|all| Arc::ptr_eq(all, &members))
-            {
-                sending.batch.open(sending.room, size_of);
-                set.batch = Arc::downgrade(&sending.batch);
-            }
+            pending.batch.open(pending.room, size_of);
+            set.batch = Arc::downgrade(&pending.batch);
         }
-        match sending.behind.is_empty() {
-            true => Ok(sending.outcome),
-            false => Err(sending.into()),
+        match pending.behind.is_empty() {
+            true => Ok(pending.outcome),
+            false => Err(pending.into()),
         }
     }
 
@@ -355,33 +338,30 @@ impl<M: Send + 'static> ChannelSet<M> {
     }
 
     fn snapshot(&self) -> Arc<[ChannelHandle<M>]> {
-        let Members {
-            by_id, snapshot, ..
-        } = &mut *lock(&self.members);
-        snapshot
-            .get_or_insert_with(|| {
-                let mut all = Vec::from_iter(by_id.values().map(|(handle, _)| handle.clone()));
-                all.sort_by_key(|handle| handle.info().event_loop().id());
-                all.into()
-            })
-            .clone()
+        let set = &mut *lock(&self.members);
+        let snapshot = set.snapshot.get_or_insert_with(|| {
+            let mut all = Vec::from_iter(set.by_id.values().map(|(handle, _)| handle.clone()));
+            all.sort_by_key(|handle| handle.info().event_loop().id());
+            all.into()
+        });
+        snapshot.clone()
     }
 }
 
 /// A new batch on its way to the members.
-struct Sending<M> {
+struct PendingBroadcast<M> {
     batch: Arc<Batch<M>>,
     policy: SlowMember,
-    /// The message's size, by the first member's measure.
+    /// The message's size, and the function of the first member's that measured it.
     size: Option<(usize, SizeOf<M>)>,
-    /// How much more all who have taken it have room for.
+    /// How much more weight every member that has taken the batch has room for.
     room: usize,
     /// Members whose mailboxes were full, though they are not to be given up.
     behind: Vec<ChannelHandle<M>>,
     outcome: Broadcast,
 }
 
-impl<M> Sending<M> {
+impl<M> PendingBroadcast<M> {
     fn sender(&self) -> SenderKind {
         match self.policy {
             SlowMember::Wait => SenderKind::Writer,
@@ -391,11 +371,11 @@ impl<M> Sending<M> {
 
     /// Returns `false` if the message is to be offered again when the member has room.
     #[inline]
-    fn offer(&mut self, member: &ChannelHandle<M>, wake: &mut impl FnMut(Waker)) -> bool {
-        match member.mailbox.room_for(self.sender()) {
-            Ok(room) => {
+    fn offer(&mut self, member: &ChannelHandle<M>, wake: impl FnMut(Waker)) -> bool {
+        match member.mailbox.try_reserve(self.sender()) {
+            Ok(permit) => {
                 let (driver, room) =
-                    room.post_batch(&self.batch, &mut self.size, member.unawaited());
+                    permit.post_batch(&self.batch, &mut self.size, member.unawaited());
                 driver.into_iter().for_each(wake);
                 (self.room, self.outcome.queued) = (self.room.min(room), self.outcome.queued + 1);
             }
@@ -420,7 +400,7 @@ impl<M> Sending<M> {
 #[derive(Default)]
 struct LoopWakes(Option<(LoopId, Wakers)>);
 
-/// They are woken where this is dropped, even if their loop has stopped.
+/// Wakes its wakers when it is dropped, so that they are woken even if their loop has stopped and runs nothing.
 struct Wakers(Vec<Waker>);
 
 impl LoopWakes {
@@ -455,12 +435,13 @@ impl<M> Members<M> {
     }
 }
 
-struct Leave<M> {
+/// A waker that takes a member out of its set.
+struct RemoveOnClose<M> {
     members: Weak<Mutex<Members<M>>>,
     id: ChannelId,
 }
 
-impl<M: Send> Wake for Leave<M> {
+impl<M: Send> Wake for RemoveOnClose<M> {
     fn wake(self: Arc<Self>) {
         if let Some(members) = self.members.upgrade() {
             lock(&members).remove(self.id);

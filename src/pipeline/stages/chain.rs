@@ -95,7 +95,7 @@ pub(crate) trait FirstStage: Put<<Self as FirstStage>::Reply> + 'static {
     fn next_frame(&self, state: &PipelineState) -> io::Result<Option<Self::Frame>>;
 }
 
-/// Decoding and encoding share the cell, and neither can lead to the other.
+/// The decoder and the encoder share the cell. Neither calls the other, so their borrows never overlap.
 impl<C: Decoder + Encoder + 'static> FirstStage for RefCell<C> {
     type Frame = C::Item;
     type Reply = C::In;
@@ -135,6 +135,7 @@ impl<E: Encoder> PutBoundary for RefCell<E> {
     }
 }
 
+/// The start of the chain, which every later stage wraps.
 pub(crate) struct Head<H>(pub(crate) Rc<H>);
 
 impl<H> Sealed for Head<H> {}
@@ -264,17 +265,14 @@ impl<S: Stages, H: Handler<S::Message, S::Reply>> Stages for WithHandler<S, H> {
         };
         // Only one error can travel. If there are two, the later is logged.
         if let (Err(_), Err(error)) = (&earlier, &own) {
-            log!(
-                warn,
-                "another handler of {} failed too: {error}",
-                ctx.info()
-            );
+            let info = ctx.info();
+            log!(warn, "another handler of {info} failed too: {error}");
         }
         earlier.and(own)
     }
 }
 
-/// Inbound, an outbound stage is not there.
+/// A chain that ends in an outbound stage. Messages and events pass it by.
 pub(crate) struct WithOutbound<S, Reply> {
     pub(crate) earlier: S,
     pub(crate) outbound: Rc<dyn Put<Reply>>,
@@ -314,6 +312,7 @@ impl<S: Stages, Reply: 'static> Stages for WithOutbound<S, Reply> {
     }
 }
 
+/// A handler and all that follows it, as the stages before it see them.
 struct ToHandler<'a, H, Reply, N> {
     handler: &'a mut H,
     ctx: &'a Context<Reply>,

@@ -149,7 +149,7 @@ impl<Reply> Context<Reply> {
     pub async fn write(&self, message: impl Into<Reply>) -> io::Result<()> {
         if !self.state.is_writable() {
             // Boxed, so that the future of every write does not grow by this rare wait.
-            Box::pin(self.state.resumption()).await;
+            Box::pin(self.state.wait_writable()).await;
         }
         self.put(message.into())
     }
@@ -191,8 +191,8 @@ impl<Reply> Context<Reply> {
             return Err(invalid("a WebSocket takes only messages, and no file"));
         }
         self.state.write_all_mail();
-        self.state
-            .put_file(&*self.stages, FileSender::new(region)?)?;
+        let file = FileSender::new(region)?;
+        self.state.put_file(&*self.stages, file)?;
         self.note_call(HandlerCall::Replying);
         self.flush().await
     }
@@ -275,8 +275,8 @@ impl<Reply> Context<Reply> {
     ///
     /// This future only waits. The output goes out even if it is dropped.
     pub async fn flush(&self) -> io::Result<()> {
-        let (receipt, result) = oneshot::channel();
-        self.state.flush(&*self.stages, receipt);
+        let (promise, result) = oneshot::channel();
+        self.state.flush(&*self.stages, promise);
         let closed = |_| Err(self.state.closed_error());
         result.await.unwrap_or_else(closed)
     }
@@ -341,9 +341,8 @@ impl<Reply> Context<Reply> {
             return TimerId::new(time::now());
         }
         self.state.wake_driver();
-        self.state
-            .events()
-            .set_timer(delay, Box::new(event), self.route())
+        let mut events = self.state.events();
+        events.set_timer(delay, Box::new(event), self.route())
     }
 
     /// Makes sure that a timer's event does not come, even if it is due. Returns `false` if it had
@@ -366,9 +365,8 @@ impl<Reply> Context<Reply> {
     }
 
     fn set_period(&self, kind: DeadlineKind, period: Option<Duration>) {
-        self.state
-            .deadlines()
-            .set(kind, period.filter(|period| !period.is_zero()));
+        let period = period.filter(|period| !period.is_zero());
+        self.state.deadlines().set(kind, period);
         self.state.wake_driver();
     }
 

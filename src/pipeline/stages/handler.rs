@@ -6,7 +6,8 @@ use super::context::Context;
 use crate::pipeline::state::deadlines::Idle;
 use crate::pipeline::state::events::UserEvent;
 
-/// With no `M`, a user could implement `Next` for a message of their own on one of this crate's types.
+/// Seals `Stages` and `Next`. With no `M`, a user could implement `Next` for a message of their own
+/// on one of this crate's types.
 pub trait Sealed<M = ()> {}
 
 /// An inbound stage. It receives messages of type `In`, writes replies of type `Reply`, and passes

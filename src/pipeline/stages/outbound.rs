@@ -143,13 +143,14 @@ impl<M> fmt::Debug for Emitter<'_, M> {
     }
 }
 
+/// A user's [`Outbound`], and the stages between it and the queue.
 pub(crate) struct OutboundStage<O, Out> {
     stage: RefCell<O>,
     next: Rc<dyn Put<Out>>,
     is_flushed: Cell<bool>,
     /// Whether it has passed nothing on for one of the writes since its last flush.
     has_kept_one: Cell<bool>,
-    /// False once a flush has shown that it only filters those out.
+    /// False once a flush has shown that the stage has no `on_flush`, so that what it keeps is only filtered out.
     may_hold: Cell<bool>,
 }
 

@@ -43,7 +43,7 @@ struct Deadline {
 pub(crate) struct Deadlines {
     table: Vec<Deadline>,
     pub(crate) close_timeout: Duration,
-    /// Whether the handlers are done with the last message, so that the close timeout always runs.
+    /// Whether the handlers are done with the last message. From then on the close timeout always runs.
     is_closing: bool,
     /// Whether an [`Idle::Writer`] event waits for the handlers to be free.
     pub(crate) owes_writer_idle: bool,
@@ -81,7 +81,7 @@ impl Deadlines {
         Some(self.table.iter().find(|it| it.kind == kind)?.period)
     }
 
-    /// The pipeline begins to run, and may have been built long ago.
+    /// Has every deadline count from now, since the pipeline may have been built long before it is run.
     pub(crate) fn start(&mut self) {
         let now = time::now();
         self.table.iter_mut().for_each(|it| it.from = now);
@@ -101,8 +101,7 @@ impl Deadlines {
         }
     }
 
-    // These two do not take the start of the turn for the time, since a handler may have blocked.
-
+    /// Like `note_written`, this reads the clock. The start of the turn will not do, since a handler may have blocked.
     pub(crate) fn note_read(&mut self) {
         self.last_read = time::now();
     }
@@ -133,7 +132,7 @@ impl Deadlines {
                 self.timer.reset(at);
                 ready!(Pin::new(&mut self.timer).poll(cx));
             }
-            // A read that tokio has refused says nothing of the peer.
+            // If tokio's budget is spent, the last read was not tried, and the peer may not be silent.
             if reading {
                 ready!(budget::poll_tokio_has_some(cx));
             }

@@ -22,7 +22,7 @@ pub struct UserEvent {
     timer: Option<TimerId>,
     /// Whom the handlers of a datagram pipeline write to meanwhile.
     pub(crate) peer: Option<Route>,
-    /// What it counts as, if it came through a handle.
+    /// What it counts as towards the limit for events that come through handles. Zero for any other.
     weight: usize,
 }
 
@@ -63,41 +63,33 @@ impl fmt::Debug for UserEvent {
 
 /// Names a [timer](crate::pipeline::Context::set_timer), and no other in the process or simulation. Dropping it leaves the
 /// timer set.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct TimerId(EventKey);
-
-/// Orders events by when they are due, and then by when they were made.
+///
+/// Ids are ordered by when their timers are due, and then by when those were set.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct EventKey {
+pub struct TimerId {
     at: Instant,
     number: u64,
 }
 
-impl EventKey {
-    fn new(at: Instant) -> Self {
-        static EVENTS: Serial = Serial::new();
-        let number = EVENTS.next();
-        Self { at, number }
-    }
-}
-
 impl TimerId {
     pub(crate) fn new(at: Instant) -> Self {
-        Self(EventKey::new(at))
+        static TIMERS: Serial = Serial::new();
+        let number = TIMERS.next();
+        Self { at, number }
     }
 }
 
 impl fmt::Debug for TimerId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("TimerId").field(&self.0.number).finish()
+        f.debug_tuple("TimerId").field(&self.number).finish()
     }
 }
 
 /// Its methods return the events that they remove, since a value's destructor may use a context.
 #[derive(Default)]
 pub(crate) struct EventQueue {
-    by_time: BTreeMap<EventKey, Box<UserEvent>>,
-    /// What is not later than this is due. It spares each message a look at the clock.
+    by_time: BTreeMap<TimerId, Box<UserEvent>>,
+    /// Events up to this time are due. Keeping it spares each message a look at the clock.
     due_until: Option<Instant>,
     /// The weight of those that came through handles.
     pub(super) mailed_weight: usize,
@@ -115,7 +107,7 @@ impl EventQueue {
             peer,
             weight,
         });
-        self.by_time.insert(EventKey::new(now), event);
+        self.by_time.insert(TimerId::new(now), event);
     }
 
     pub(crate) fn set_timer(
@@ -132,12 +124,12 @@ impl EventQueue {
             peer,
             weight,
         });
-        self.by_time.insert(id.0, event);
+        self.by_time.insert(id, event);
         id
     }
 
     pub(crate) fn cancel(&mut self, timer: TimerId) -> Option<Box<UserEvent>> {
-        self.by_time.remove(&timer.0)
+        self.by_time.remove(&timer)
     }
 
     pub(crate) fn discard(self) {
@@ -176,7 +168,7 @@ impl EventQueue {
     fn first_not_due(&self) -> Option<Instant> {
         let number = u64::MAX;
         let first = match self.due_until {
-            Some(at) => self.by_time.range(EventKey { at, number }..).next(),
+            Some(at) => self.by_time.range(TimerId { at, number }..).next(),
             None => self.by_time.first_key_value(),
         };
         first.map(|(id, _)| id.at)

@@ -1,9 +1,9 @@
-//! Where a pipeline is in its life. It is handed events, and does no I/O.
+//! The phase that a pipeline is in, as a state machine that is handed events and does no I/O.
 
 /// Phases only advance, in this order. The last four are final.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
-    /// It is not being run yet.
+    /// The pipeline is not being run yet.
     New,
     Open,
     /// No more input is handled. The message in hand is finished.
@@ -35,7 +35,7 @@ pub(crate) enum Exit {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum LifeEvent {
-    /// It moves on to this phase, unless it is past it.
+    /// The pipeline moves on to this phase, unless it is past it.
     Reach(Phase),
     /// The peer's EOF has been seen, perhaps behind input that is still to be handled.
     PeerEnded,
@@ -45,7 +45,7 @@ pub(crate) enum LifeEvent {
     CloseAsked,
     ResetAsked,
     Queued,
-    /// All that was queued has been handed to the transport, and that flushed.
+    /// All that was queued has been handed to the transport, and the transport has been flushed.
     Flushed,
     /// The last step of `Flushing` is done.
     OutputEnded,

@@ -19,11 +19,13 @@ use crate::pipeline::handles::batch::Batch;
 use crate::pipeline::handles::errors::copy_of;
 use crate::pipeline::handles::handle::ChannelHandle;
 use crate::pipeline::handles::mailbox::{
-    Backlog, CloseRequest, DEFAULT_LIMIT, Found, Mail, MailBody, MailOptions, Mailbox,
-    MailboxPhase, MailboxReceiver, send_result,
+    CloseRequest, DEFAULT_LIMIT, Mail, MailBody, MailOptions, Mailbox, MailboxPhase, send_result,
 };
+use crate::pipeline::handles::receiver::{Backlog, Found, MailboxReceiver};
 
 impl PipelineState {
+    /// Carries out what handles have asked for, and queues their writes while there is room.
+    // Forced inlining along this path cuts a line's cost from 3,524 instructions to 3,280.
     #[inline(always)]
     pub(crate) fn collect_mail(&self, driver: &Waker) {
         if self.extras.get().is_some() && !self.life().is_over() {
@@ -55,7 +57,7 @@ impl PipelineState {
     /// Queues all the mail that waits, so that a write through a context comes behind it.
     #[inline]
     pub(crate) fn write_all_mail(&self) {
-        // The queue is lent out if an outbound stage tries to write through a context.
+        // The queue is borrowed already if an outbound stage tries to write through a context.
         if self.has_mail() && self.queue.try_borrow_mut().is_ok() {
             std::hint::cold_path();
             self.write_mail(u64::MAX);
@@ -98,21 +100,19 @@ impl PipelineState {
     }
 
     /// Has the mailboxes catch up with the pipeline's life.
-    pub(super) fn tell_mailboxes(&self) {
+    pub(super) fn update_mailboxes(&self) {
         let Some(group) = self.extras().mailbox_group.get() else {
             return;
         };
-        let is_narrow = self
-            .queue
-            .try_borrow()
-            .is_ok_and(|it| it.watermarks().1 < DEFAULT_WATERMARKS.1);
+        let queue = self.queue.try_borrow();
+        let is_narrow = queue.is_ok_and(|it| it.watermarks().1 < DEFAULT_WATERMARKS.1);
         if is_narrow || self.extras().mailboxes.borrow().len() > 1 {
-            group.refuses_bursts.store(true, Ordering::Relaxed);
+            group.refuses_batching.store(true, Ordering::Relaxed);
         }
         if let Some(failure) = self.failure() {
             let _ = group.failure.set(failure);
         }
-        self.for_each_mailbox(|mailbox| mailbox.follow(self));
+        self.for_each_mailbox(|mailbox| mailbox.update_phase(self));
         if self.life().is_over() {
             group.closed.set();
         }
@@ -128,11 +128,12 @@ impl PipelineState {
     }
 }
 
+/// A mailbox, with the outbound stages that its messages go through.
 struct MailboxReader<M: 'static> {
     mailbox: MailboxReceiver<M>,
     stages: Rc<dyn Put<M>>,
     /// The first refusal of a write that nobody waited for, which the next flush reports.
-    unheard: Cell<Option<io::Error>>,
+    unreported: Cell<Option<io::Error>>,
 }
 
 /// The mailbox whose messages go through `stages`. It is made when it is first asked for.
@@ -153,9 +154,9 @@ pub(crate) fn mailbox_for<M: 'static>(
     extras.mailboxes.borrow_mut().push(Rc::new(MailboxReader {
         mailbox: MailboxReceiver::new(mailbox.clone()),
         stages: stages.clone(),
-        unheard: Cell::new(None),
+        unreported: Cell::new(None),
     }));
-    state.tell_mailboxes();
+    state.update_mailboxes();
     state.wake_driver();
     if state.life().is_over() {
         // The stages may hold a context, and the pipeline's end no longer breaks that circle.
@@ -167,27 +168,26 @@ pub(crate) fn mailbox_for<M: 'static>(
 impl<M> MailboxReader<M> {
     /// Moves events to the pipeline's own queue, until those there weigh `limit`.
     fn move_events(&self, state: &PipelineState, limit: usize) {
-        while state
-            .events_if_any()
-            .is_none_or(|it| it.mailed_weight < limit)
-            && let Some(event) = self.mailbox.shared.take_event()
+        let weight = || state.events_if_any().map_or(0, |it| it.mailed_weight);
+        while weight() < limit
+            && let Some(event) = self.mailbox.take_event()
         {
             state.events().send(event.value, event.peer, event.weight);
         }
     }
 
-    /// Queues `mail`, which has been taken out, and answers its writer. Returns the weight it has added.
+    /// Queues `mail`, which has been taken out, and answers its writer. Returns the weight that the message has added.
     fn write(&self, state: &PipelineState, mail: Mail<M>) -> usize {
         let before = state.queue.borrow().weight();
         state.extras().mail_taken.update(|taken| taken + 1);
         let result = self.put(state, mail.body, mail.options.as_deref());
         let weight = state.queue.borrow().weight().saturating_sub(before);
         self.mailbox.note_encoded(weight);
-        let receipt = (mail.options).and_then(|it| Some((it.receipt?, it.until_flushed)));
-        match (result, receipt) {
+        let promise = (mail.options).and_then(|it| Some((it.promise?, it.until_flushed)));
+        match (result, promise) {
             (Ok(()), None) => {}
-            (Ok(()), Some((receipt, true))) => state.flush(&*self.stages, receipt),
-            (result, Some((receipt, _))) => send_result(receipt, result),
+            (Ok(()), Some((promise, true))) => state.flush(&*self.stages, promise),
+            (result, Some((promise, _))) => send_result(promise, result),
             (Err(error), None) => log!(warn, "a message for {} was refused: {error}", state.info),
         }
         weight
@@ -201,11 +201,11 @@ impl<M> MailboxReader<M> {
     ) -> io::Result<()> {
         let put = |message| state.put(&*self.stages, message, options.and_then(|it| it.peer));
         match body {
-            MailBody::Nothing => self.unheard.take().map_or(Ok(()), Err),
+            MailBody::Flush => self.unreported.take().map_or(Ok(()), Err),
             MailBody::Own(message) => put(message).inspect_err(|error| {
-                if options.is_none_or(|it| it.receipt.is_none()) {
-                    self.unheard
-                        .set(self.unheard.take().or(Some(copy_of(error))));
+                if options.is_none_or(|it| it.promise.is_none()) {
+                    let first = self.unreported.take().unwrap_or_else(|| copy_of(error));
+                    self.unreported.set(Some(first));
                 }
             }),
             MailBody::Broadcast(batch) => {
@@ -224,17 +224,20 @@ impl<M> MailboxReader<M> {
         }
     }
 
-    /// All of a batch's bytes, apart from the write queue. If a message is refused, each member finds that itself.
+    /// Encodes a batch into a queue of its own, for other members to share. Gives `None` if a message is refused,
+    /// and each member then encodes the batch itself.
     #[inline(never)]
     fn encode(&self, state: &PipelineState, batch: &Batch<M>) -> Option<Bytes> {
-        let mut apart = WriteQueue::default();
-        let mut put = |index| (self.stages).put_shared(batch.copy(index), &state.info, &mut apart);
+        let mut scratch = WriteQueue::default();
+        let mut put =
+            |index| (self.stages).put_shared(batch.copy(index), &state.info, &mut scratch);
         let encoded = panic::to_error("a broadcast", || (0..batch.len()).try_for_each(&mut put));
-        encoded.ok().map(|()| apart.take_bytes().into_bytes())
+        encoded.ok().map(|()| scratch.take_bytes().into_bytes())
     }
 }
 
-/// One sender's faulty message must not end the pipelines of all who were to get it.
+/// Queues one message of a batch, and tells its sender of a refusal. A panic in its `clone` counts as one, since a
+/// faulty message must not end the pipelines of all who were to get it.
 fn put_one<M>(batch: &Batch<M>, index: usize, put: impl Fn(M) -> io::Result<()>) -> io::Result<()> {
     let result =
         panic::to_error("the `clone` of a broadcast", || Ok(batch.copy(index))).and_then(put);
@@ -248,24 +251,24 @@ fn put_one<M>(batch: &Batch<M>, index: usize, put: impl Fn(M) -> io::Result<()>)
 
 impl<M> AnyMailbox for MailboxReader<M> {
     fn carry_out_requests(&self, state: &PipelineState, driver: &Waker, is_alone: bool) {
-        let (close, pause, has_events) =
-            match self.mailbox.check(driver, is_alone && state.is_writable()) {
-                Found::Nothing => return,
-                Found::Write(mail) => {
-                    self.write(state, mail);
-                    return;
-                }
-                Found::Requests {
-                    close,
-                    pause,
-                    has_events,
-                } => (close, pause, has_events),
-            };
+        let takes_a_write = is_alone && state.is_writable();
+        let (close, pause, has_events) = match self.mailbox.check(driver, takes_a_write) {
+            Found::Nothing => return,
+            Found::Write(mail) => {
+                self.write(state, mail);
+                return;
+            }
+            Found::Requests {
+                close,
+                pause,
+                has_events,
+            } => (close, pause, has_events),
+        };
         match close {
             Some(CloseRequest::Close) => state.close(),
             Some(CloseRequest::Abort) => state.abort(),
             Some(CloseRequest::SlowMember) => {
-                let (info, limit) = (&state.info, self.mailbox.shared.limit());
+                let (info, limit) = (&state.info, self.mailbox.limit());
                 let problem = format!("{info} reads too slowly: it is {limit} bytes behind");
                 state.abort_for(CloseReason::SlowMember, io::Error::other(problem));
             }
@@ -290,18 +293,18 @@ impl<M> AnyMailbox for MailboxReader<M> {
         };
         let weight = self.write(state, mail);
         if backlog.is_some() {
-            (state.extras().passed_writers).update(|passed| passed + weight);
+            (state.extras().overtaking_weight).update(|sum| sum + weight);
         }
         true
     }
 
     fn set_backlog(&self, backlog: Option<Backlog>) {
-        self.mailbox.shared.set_backlog(backlog);
+        self.mailbox.set_backlog(backlog);
     }
 
-    fn follow(&self, state: &PipelineState) {
+    fn update_phase(&self, state: &PipelineState) {
         let life = state.life();
-        self.mailbox.shared.advance_to(match life.phase {
+        self.mailbox.advance_to(match life.phase {
             Phase::New => return,
             Phase::Open | Phase::Finishing => MailboxPhase::Running,
             Phase::Ending => MailboxPhase::RefusesEvents,

@@ -21,13 +21,12 @@ use crate::event_loop::Latch;
 use crate::net::{ChannelInfo, CloseReason};
 use crate::panic;
 use crate::pipeline::handles::errors::{closed_error, repeat};
-use crate::pipeline::handles::mailbox::{
-    Backlog, MailboxGroup, PauseRequest, Receipt, send_result,
-};
+use crate::pipeline::handles::mailbox::{MailboxGroup, PauseRequest, WritePromise, send_result};
+use crate::pipeline::handles::receiver::Backlog;
 use crate::pipeline::input::Input;
 use crate::sys::udp::Route;
 
-/// With its reference counts it is 88 bytes, and one more would cost every connection 16.
+/// With its `Rc`'s counts this takes 88 bytes. One more would have the allocator give every connection 16 more.
 #[expect(missing_debug_implementations, reason = "users cannot name it")]
 pub struct PipelineState {
     pub(crate) info: ChannelInfo,
@@ -57,7 +56,7 @@ pub(crate) enum TransportKind {
 pub(crate) enum HandlerCall {
     None,
     Begun,
-    /// They have written part of a reply, for all that is known.
+    /// They have written something during this call, which may be only part of a reply.
     Replying,
 }
 
@@ -70,7 +69,7 @@ pub(super) enum OutboundState {
     Closed,
 }
 
-/// What a pipeline that only answers its messages never needs.
+/// The state that is allocated on first use. A pipeline that only answers its messages never needs it.
 #[derive(Default)]
 pub(crate) struct StateExtras {
     pub(crate) kind: Cell<TransportKind>,
@@ -78,7 +77,7 @@ pub(crate) struct StateExtras {
     route: OnceCell<Box<Cell<Option<Route>>>>,
     /// How many clones of contexts there are, each of which may still reply.
     pub(crate) clones: Cell<usize>,
-    /// The newest pause or resume that has arrived.
+    /// The newest request to pause or to resume reading.
     pub(crate) pause: Cell<PauseRequest>,
     events: OnceCell<Box<RefCell<EventQueue>>>,
     /// For those who await `Context::closing`.
@@ -91,12 +90,13 @@ pub(crate) struct StateExtras {
 
     /// For the writers that wait for the low watermark.
     pub(super) resumed: Cell<Option<Arc<Latch>>>,
-    /// How much mail has passed those writers, to be weighed by the encoder. They do not wait for it.
-    pub(super) passed_writers: Cell<usize>,
+    /// The weight of the mail that was queued while those writers waited, because only the encoder could weigh it.
+    /// They do not wait for that part of the queue to go out.
+    pub(super) overtaking_weight: Cell<usize>,
     /// The weight that the transport has taken.
     pub(super) sent: Cell<u64>,
     /// Those who wait for a flush, each with the value of `sent` that it waits for. Ascending.
-    pub(super) flushes: RefCell<VecDeque<(u64, Receipt)>>,
+    pub(super) flushes: RefCell<VecDeque<(u64, WritePromise)>>,
 
     pub(super) mailboxes: RefCell<Vec<Rc<dyn AnyMailbox>>>,
     pub(super) mailbox_group: OnceCell<Arc<MailboxGroup>>,
@@ -117,7 +117,7 @@ pub(super) trait AnyMailbox: Any {
     fn write_next(&self, state: &PipelineState, forced: bool) -> bool;
     fn set_backlog(&self, backlog: Option<Backlog>);
     /// Catches up with the pipeline's life.
-    fn follow(&self, state: &PipelineState);
+    fn update_phase(&self, state: &PipelineState);
 }
 
 /// The pipeline's own reference to its state. Dropping it ends the pipeline, run or not.
@@ -175,14 +175,15 @@ impl Drop for StateOwner {
     }
 }
 
-/// The way to its parts, most of which are made on first use.
+/// Access to the parts of the state, most of which are made on first use.
 impl PipelineState {
-    /// A `RefCell` would take one more word.
+    /// Lends `work` the input. It is in a `Cell`, since a `RefCell` would take one more word.
+    // Forced inlining along this path cuts a line's cost from 3,524 instructions to 3,280.
     #[inline(always)]
     pub(crate) fn with_input<R>(&self, work: impl FnOnce(&mut Input) -> R) -> R {
         let mut input = self.input.take();
         let result = work(&mut input);
-        // What comes out is the empty stand-in, which the compiler cannot know.
+        // What comes out is the empty default, so this spares the code that would drop it.
         mem::forget(self.input.replace(input));
         result
     }
@@ -262,7 +263,7 @@ impl PipelineState {
         self.events_if_any().is_some_and(|it| it.has_due())
     }
 
-    /// An event may hold a context, and so keep the channel open.
+    /// Drops the events and timers that wait. One that holds a context would keep the channel open.
     pub(crate) fn drop_events(&self) {
         let events = self.events_if_any().map(|mut it| mem::take(&mut *it));
         events.into_iter().for_each(EventQueue::discard);
@@ -282,7 +283,7 @@ impl PipelineState {
         (self.extras.get()).inspect(|it| it.is_driver_waiting.set(false));
     }
 
-    /// Only a clone of a context acts while the driver waits, and making one makes the extras.
+    /// Keeps the driver's waker. With no extras there is no clone of a context, so nobody could need it.
     #[inline]
     pub(crate) fn note_driver_waits(&self, waker: &Waker) {
         if let Some(extras) = self.extras.get() {
@@ -314,16 +315,16 @@ impl PipelineState {
     pub(crate) fn note(&self, event: LifeEvent) {
         let before = self.life.replace(self.life().after(event));
         if self.life().phase != before.phase || event == LifeEvent::PeerEnded {
-            self.announce();
+            self.wake_waiters();
         }
     }
 
-    fn announce(&self) {
+    fn wake_waiters(&self) {
         let (life, Some(extras)) = (self.life(), self.extras.get()) else {
             return;
         };
         self.wake_driver();
-        self.tell_mailboxes();
+        self.update_mailboxes();
         if !life.is_open() || life.has_peer_ended {
             self.resolve_closing();
         }
@@ -331,8 +332,8 @@ impl PipelineState {
             extras.resumed.take().inspect(|latch| _ = latch.set());
         }
         if life.is_over() {
-            for (_, receipt) in extras.flushes.take() {
-                send_result(receipt, Err(self.closed_error()));
+            for (_, promise) in extras.flushes.take() {
+                send_result(promise, Err(self.closed_error()));
             }
         }
     }
@@ -381,13 +382,13 @@ impl PipelineState {
         });
     }
 
-    /// Has a reset follow what the connection still has to deliver.
+    /// Ends the connection with a reset, once it has delivered what it still holds.
     pub(crate) fn cut_short(&self) {
         let reason = self.info.close_reason();
         self.info.cut_short(reason.unwrap_or(CloseReason::Failed));
     }
 
-    /// As `fail`. If the output has ended in good order already, the error is only reported.
+    /// Like `fail`, but if the output has ended in good order already, the error is only reported.
     pub(crate) fn fail_even_if_closed(&self, error: io::Error) {
         match self.life().phase {
             Phase::Closed | Phase::Switched => _ = self.extras().failure.replace(Some(error)),
@@ -461,7 +462,7 @@ impl PipelineState {
         Some(repeat(failure.as_ref()?, self.info.id()))
     }
 
-    /// The error itself. Later writers still get a repetition.
+    /// Takes the error that ended the connection. Later writers still get a repetition.
     pub(crate) fn take_failure(&self) -> Option<io::Error> {
         let repetition = self.failure()?;
         self.extras().failure.replace(Some(repetition))

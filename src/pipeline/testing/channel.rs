@@ -97,10 +97,8 @@ impl TestChannel {
         let driver = Driver::standalone(LoopConfig::named("test-channel".to_owned()))?;
         let entered = driver.enter();
         driver.local.clock.pause();
-        let (info, peer) = (
-            ChannelInfo::new(local, peer)?,
-            Arc::<Mutex<TestPeer>>::default(),
-        );
+        let info = ChannelInfo::new(local, peer)?;
+        let peer = Arc::<Mutex<TestPeer>>::default();
         let stream = TestStream::new(peer.clone(), info.clone());
         let handler = Some(spawn_local(async move { handler(stream).await }));
         drop(entered);
@@ -179,9 +177,8 @@ impl TestChannel {
         let end = after(local.clock.now(), duration);
         while local.clock.now() < end {
             let next = local.timers.borrow_mut().next_deadline();
-            local
-                .clock
-                .jump_to(next.map_or(end, |next| next.clamp(local.clock.now(), end)));
+            let stop = next.map_or(end, |next| next.clamp(local.clock.now(), end));
+            local.clock.jump_to(stop);
             self.settle();
         }
     }

@@ -13,7 +13,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 use crate::event_loop::budget;
 use crate::net::{Channel, ChannelInfo, CloseReason, WithInfo, write_through};
 use crate::pipeline::driver::datagrams::{DatagramIo, UdpTransport};
-use crate::pipeline::driver::run::DeliversAtOnce;
+use crate::pipeline::driver::run::NeedsNoLinger;
 use crate::sync::lock;
 use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
 use crate::sys::udp::{Batching, Route};
@@ -71,7 +71,7 @@ impl TestPeer {
 
 impl TestStream {
     pub(super) fn new(peer: Arc<Mutex<TestPeer>>, info: ChannelInfo) -> Self {
-        info.attributes().insert(DeliversAtOnce);
+        info.attributes().insert(NeedsNoLinger);
         info.set_write_stall_timeout(DEFAULT_STALL_TIMEOUT);
         let stream = MemoryStream {
             peer,
