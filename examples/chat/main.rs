@@ -74,7 +74,7 @@ async fn browser(channel: Peekable<TcpChannel>, rooms: Rooms) -> io::Result<()> 
         "/" => rooms.named("/lobby"),
         path => rooms.named(path),
     };
-    let pipeline = handshake.accept(&settings).await?;
+    let pipeline = handshake.accept().await?;
     pipeline
         .handler(Member { room, name: None })
         .run(async |(), _| Ok(()))

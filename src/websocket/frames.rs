@@ -47,7 +47,7 @@ pub enum Frame {
 pub(super) struct FrameCodec {
     unfinished: Option<Box<PartialMessage>>,
     limit: u32,
-    /// The code that the input calls for: the peer's own, or that of its fault.
+    /// The code for this side's Close, if the input decides it: the peer's own, or that of its violation.
     pub(super) owed_code: Option<std::num::NonZeroU16>,
     /// The window of this side's compressor. Zero stands for no compression.
     pub(super) window_bits: u8,
@@ -57,7 +57,7 @@ pub(super) struct FrameCodec {
 /// A message of which only a part has arrived.
 #[derive(Default)]
 struct PartialMessage {
-    /// The first byte of its first frame.
+    /// The first byte of its first frame, with the opcode and the `COMPRESSED` bit.
     kind: u8,
     payload: Vec<u8>,
     /// How much of a text's payload is known to be whole characters.
@@ -71,13 +71,16 @@ struct PartialMessage {
 }
 
 struct Header {
+    /// FIN, the reserved bits and the opcode.
     first: u8,
+    /// The size of the payload.
     len: u64,
     mask: Option<[u8; 4]>,
+    /// The size of the header itself.
     size: usize,
 }
 
-/// The code to close with, and why.
+/// A peer's breach of the protocol: the code to close with, and what the peer did.
 type Violation = (u16, &'static str);
 
 const NOT_UTF8: Violation = (INVALID_DATA, "sent text that is not UTF-8");
@@ -161,13 +164,8 @@ impl FrameCodec {
         apply_mask(&mut payload, mask);
         let first = message.kind & !FIN | if message.is_last { FIN } else { 0 };
         let len = (payload.len() + message.left) as u64;
-        [
-            &[first, 0x80 | 127][..],
-            &len.to_be_bytes(),
-            &mask,
-            &payload,
-        ]
-        .concat()
+        let header = [&[first, 0x80 | 127][..], &len.to_be_bytes(), &mask].concat();
+        [header, payload].concat()
     }
 
     #[inline]
@@ -202,20 +200,15 @@ impl FrameCodec {
     fn check_size(&self, kind: u8, size: u64) -> Result<(), Violation> {
         // Data that does not compress grows a little.
         let limit = u64::from(self.limit);
-        let growth = if kind & COMPRESSED == 0 {
-            0
-        } else {
-            limit / 8 + 64
+        let growth = match kind & COMPRESSED {
+            0 => 0,
+            _ => limit / 8 + 64,
         };
         (size <= limit + growth).then_some(()).ok_or(OVER_LIMIT)
     }
 
-    fn finish(
-        &self,
-        PartialMessage {
-            kind, mut payload, ..
-        }: PartialMessage,
-    ) -> Result<Message, Violation> {
+    fn finish(&self, message: PartialMessage) -> Result<Message, Violation> {
+        let (kind, mut payload) = (message.kind, message.payload);
         if kind & COMPRESSED != 0 {
             let inflated = deflate::inflate(payload, self.limit as usize);
             payload = inflated.ok_or((INVALID_DATA, "sent data that does not inflate"))?;
@@ -254,11 +247,8 @@ impl FrameCodec {
 
     #[inline]
     fn put_frame(&self, kind: u8, payload: impl AsRef<[u8]> + Into<Bytes>, dst: &mut WriteBuf) {
-        let (tail, len, is_masked) = (
-            dst.tail(),
-            payload.as_ref().len(),
-            u8::from(self.is_client) << 7,
-        );
+        let (tail, len) = (dst.tail(), payload.as_ref().len());
+        let is_masked = u8::from(self.is_client) << 7;
         if len < 126 {
             tail.extend_from_slice(&[FIN | kind, is_masked | len as u8]);
         } else if let Ok(len) = u16::try_from(len) {
@@ -286,13 +276,10 @@ impl Decoder for FrameCodec {
     fn decode(&mut self, src: &mut BytesMut) -> io::Result<Option<Frame>> {
         self.next_frame(src).map_err(|(code, problem)| {
             (self.owed_code, self.unfinished) = (code.try_into().ok(), None);
-            match code {
-                TOO_BIG => invalid_data(format!(
-                    "the WebSocket's peer {problem} of {} bytes",
-                    self.limit
-                )),
-                _ => invalid_data(format!("the WebSocket's peer {problem}")),
-            }
+            invalid_data(match code {
+                TOO_BIG => format!("the WebSocket's peer {problem} of {} bytes", self.limit),
+                _ => format!("the WebSocket's peer {problem}"),
+            })
         })
     }
 
@@ -306,7 +293,7 @@ impl Decoder for FrameCodec {
         }
     }
 
-    /// Its payload has a limit of its own, so it only has to show that there is some.
+    /// An unfinished message has a limit of its own, so this only has to show that there is one.
     #[inline]
     fn undecoded_bytes(&self) -> usize {
         self.unfinished.is_some().into()
@@ -335,6 +322,7 @@ impl PartialMessage {
     }
 }
 
+/// What a frame counts as towards the limit. Empty fragments count too, so that a message cannot go on for ever.
 #[inline]
 fn counted_len(header: &Header) -> u64 {
     match (header.len, header.first & FIN) {
@@ -366,16 +354,16 @@ fn whole_frame(opcode: u8, src: &mut BytesMut, len: usize) -> Result<Frame, Viol
 }
 
 fn close_payload(Close { code, reason }: &Close) -> io::Result<Vec<u8>> {
-    if *code == NO_CODE && reason.is_empty() {
+    let len = reason.len();
+    if *code == NO_CODE && len == 0 {
         Ok(Vec::new())
     } else if !may_be_sent(*code) {
         Err(invalid(format!(
             "a WebSocket cannot be closed with {code}: use 1000 to 1003, 1007 to 1014, or 3000 to 4999"
         )))
-    } else if 2 + reason.len() > LONGEST_CONTROL {
+    } else if 2 + len > LONGEST_CONTROL {
         Err(invalid(format!(
-            "the reason for closing a WebSocket has {} bytes, and the limit is 123",
-            reason.len()
+            "the reason for closing a WebSocket has {len} bytes, and the limit is 123"
         )))
     } else {
         Ok([&code.to_be_bytes(), reason.as_bytes()].concat())
@@ -388,12 +376,11 @@ fn may_be_sent(code: u16) -> bool {
 
 #[inline]
 fn to_text(bytes: &[u8]) -> Result<String, Violation> {
-    simdutf8::basic::from_utf8(bytes)
-        .map(str::to_owned)
-        .map_err(|_| NOT_UTF8)
+    let text = simdutf8::basic::from_utf8(bytes).map_err(|_| NOT_UTF8)?;
+    Ok(text.to_owned())
 }
 
-/// For a client's key and its masks. A simulation has no proxy to fool, and its runs must repeat.
+/// Bytes for a client's key and its masks. In a simulation they are fixed, so that its runs repeat.
 #[inline]
 pub(super) fn random_bytes<const N: usize>() -> [u8; N] {
     match crate::sys::is_simulated() {
@@ -402,7 +389,7 @@ pub(super) fn random_bytes<const N: usize>() -> [u8; N] {
     }
 }
 
-/// Whole words, which the compiler turns into vector instructions.
+/// Masks or unmasks `bytes`. It goes by whole words, which the compiler turns into vector instructions.
 #[inline]
 fn apply_mask(bytes: &mut [u8], mask: [u8; 4]) {
     if mask == [0; 4] {

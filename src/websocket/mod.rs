@@ -34,19 +34,27 @@
 //! | At a message over the [limit](WebSocket::max_message_size) | 1009 |
 //! | At a handler's error, if it has not begun to reply | 1011 |
 
+// Read `frames` first, which is the wire format, with `message` and `deflate`. Then `stage` and `transport`
+// put that in a pipeline. Last, `server` and `client` open one by the `settings`, and share `handshake`.
+
+mod client;
 mod deflate;
 mod frames;
 mod handshake;
 mod message;
+mod server;
 mod settings;
 mod stage;
+mod transport;
 
-#[cfg(feature = "hyper")]
-pub(crate) use handshake::refusing;
-pub use handshake::{Handshake, HandshakeRefused};
+pub use client::HandshakeRefused;
 pub use message::{Close, Message};
+pub use server::Handshake;
+#[cfg(feature = "hyper")]
+pub(crate) use server::refusing;
 pub use settings::WebSocket;
-pub use stage::{WebSocketPipeline, WebSocketStage, WebSocketTransport};
+pub use stage::WebSocketStage;
+pub use transport::{WebSocketPipeline, WebSocketTransport};
 
 #[doc(no_inline)]
 pub use http;

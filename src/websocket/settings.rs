@@ -17,11 +17,11 @@ pub struct WebSocket(pub(super) Arc<WebSocketSettings>);
 #[derive(Clone, Debug)]
 pub(super) struct WebSocketSettings {
     pub(super) max_message_size: u32,
-    /// Half the interval. Zero stands for no pings.
+    /// Half the ping interval, which is how often a silent peer is looked at. Zero stands for no pings.
     pub(super) tick_millis: u32,
     pub(super) handshake_timeout: Duration,
     pub(super) deflate: bool,
-    pub(super) protocols: Vec<HeaderValue>,
+    pub(super) protocols: Vec<String>,
     pub(super) headers: HeaderMap,
 }
 
@@ -102,18 +102,12 @@ impl WebSocket {
     /// Panics if a name is not an HTTP token.
     #[track_caller]
     pub fn protocols(mut self, names: impl IntoIterator<Item: AsRef<str>>) -> Self {
-        let protocols = &mut Arc::make_mut(&mut self.0).protocols;
-        protocols.clear();
-        for name in names {
-            // A header's name is a token too.
-            match (
-                HeaderName::try_from(name.as_ref()),
-                name.as_ref().try_into(),
-            ) {
-                (Ok(_), Ok(name)) => protocols.push(name),
-                _ => panic!("{:?} cannot be the name of a subprotocol", name.as_ref()),
-            }
+        let names = Vec::from_iter(names.into_iter().map(|name| name.as_ref().to_owned()));
+        // A header's name is a token too.
+        if let Some(name) = names.iter().find(|it| HeaderName::try_from(*it).is_err()) {
+            panic!("{name:?} cannot be the name of a subprotocol");
         }
+        Arc::make_mut(&mut self.0).protocols = names;
         self
     }
 

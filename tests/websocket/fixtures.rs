@@ -50,10 +50,16 @@ pub(crate) fn server(settings: WebSocket) -> TestChannel {
 
 /// A server that has accepted a client, who has offered compression.
 pub(crate) fn open(settings: WebSocket) -> TestChannel {
-    let mut channel = server(settings);
-    channel.push(request("Sec-WebSocket-Extensions: permessage-deflate\r\n"));
-    assert!(channel.take().starts_with(b"HTTP/1.1 101"));
-    channel
+    accepted(
+        server(settings),
+        "Sec-WebSocket-Extensions: permessage-deflate\r\n",
+    )
+}
+
+fn accepted(mut server: TestChannel, more_headers: &str) -> TestChannel {
+    server.push(request(more_headers));
+    assert!(server.take().starts_with(b"HTTP/1.1 101"));
+    server
 }
 
 /// A server that has accepted a client, and runs the pipeline that `set_up` returns.
@@ -65,10 +71,7 @@ pub(crate) fn open_with(
             .run(reply)
             .await
     };
-    let mut channel = TestChannel::new(serve).unwrap();
-    channel.push(request(""));
-    assert!(channel.take().starts_with(b"HTTP/1.1 101"));
-    channel
+    accepted(TestChannel::new(serve).unwrap(), "")
 }
 
 /// The start of a client's frame, up to its mask.

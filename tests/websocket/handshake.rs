@@ -6,7 +6,7 @@ use loopgroup::net::{TcpChannel, TcpListener};
 use loopgroup::pipeline::TestChannel;
 use loopgroup::task::spawn_local;
 use loopgroup::websocket::http::{Response, StatusCode};
-use loopgroup::websocket::{Message, WebSocket};
+use loopgroup::websocket::{Handshake, Message, WebSocket};
 
 use crate::fixtures::*;
 use crate::support::{pattern, run, secs};
@@ -103,6 +103,29 @@ fn a_server_sees_the_request_and_may_refuse_it_or_send_a_page() {
         channel.push(request);
         assert!(String::from_utf8_lossy(&channel.take()).contains(end));
         channel.result().unwrap().unwrap();
+    }
+}
+
+#[test]
+fn a_handshake_keeps_its_settings_unless_it_is_given_others() {
+    for (own, chosen) in [
+        (None, "v1"),
+        (Some(WebSocket::new().protocols(["v2"])), "v2"),
+    ] {
+        let channel = TestChannel::new(async |stream| {
+            let handshake = WebSocket::new().protocols(["v1"]).read_request(stream);
+            let handshake = own
+                .into_iter()
+                .fold(handshake.await?, Handshake::with_settings);
+            handshake.accept().await?.run(reply).await
+        });
+        let mut channel = channel.unwrap();
+        channel.push(request("Sec-WebSocket-Protocol: v1, v2\r\n"));
+        let answer = String::from_utf8_lossy(&channel.take()).into_owned();
+        assert!(
+            answer.contains(&format!("protocol: {chosen}\r\n")),
+            "{answer}"
+        );
     }
 }
 
