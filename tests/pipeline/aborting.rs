@@ -2,7 +2,6 @@
 
 use std::future::pending;
 use std::io::{ErrorKind, Read};
-use std::sync::mpsc;
 
 use loopgroup::net::BoxChannel;
 use loopgroup::pipeline::Context;
@@ -101,16 +100,7 @@ fn a_tcp_peer_gets_a_reset_through_a_box_and_a_switch() {
 
 #[test]
 fn a_tcp_peer_that_does_not_read_gets_a_reset_and_holds_up_no_drain() {
-    let (sender, handles) = mpsc::channel();
-    let (group, server) = serve(1, async move |channel| {
-        let pipeline = lines(channel);
-        sender.send(pipeline.handle()).unwrap();
-        pipeline.run(echo).await
-    });
-    let (mut client, handle) = (
-        Client::connect(server.local_addr()),
-        handles.recv().unwrap(),
-    );
+    let (group, mut client, handle) = connect_with_handle(lines, echo);
     // Small writes, which io_uring buffers, until one does not go out.
     let patience = secs(1) / 4;
     let write =

@@ -1,7 +1,7 @@
 //! Watermarks, and writers that wait at them.
 
 use std::io::{self, Read};
-use std::sync::{LazyLock, mpsc};
+use std::sync::LazyLock;
 use std::thread;
 
 use bytes::Bytes;
@@ -180,17 +180,11 @@ fn a_gibibyte_from_the_loop_waits_for_the_peer_and_arrives_in_order() {
 
 #[test]
 fn a_gibibyte_from_another_thread_waits_for_the_peer_and_arrives_in_order() {
-    let (spy, (sender, handles)) = (Spy::default(), mpsc::channel());
+    let spy = Spy::default();
     let its_spy = spy.clone();
-    let (group, server) = serve(1, async move |channel: TcpChannel| {
-        let pipeline = Pipeline::new(its_spy.on(channel)).codec(BytesCodec::new());
-        sender.send(pipeline.handle()).unwrap();
-        pipeline.run(async |_, _| Ok(())).await
-    });
-    let mut client = Client::connect(server.local_addr());
-    let (handle, its_spy) = (handles.recv().unwrap(), spy.clone());
-    // Until the poll that sent the handle is over, the pipeline may not run, and writes do not wait.
-    crate::support::run(group.submit(|| ())).unwrap();
+    let build = move |channel| Pipeline::new(its_spy.on(channel)).codec(BytesCodec::new());
+    let (group, mut client, handle) = connect_with_handle(build, async |_, _| Ok(()));
+    let its_spy = spy.clone();
     let writer = thread::spawn(move || {
         block_on(write_a_gibibyte(&its_spy, async |bytes| {
             handle.write(bytes).await

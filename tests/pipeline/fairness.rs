@@ -2,13 +2,9 @@
 
 use std::cell::Cell;
 use std::io;
-use std::pin::Pin;
 use std::rc::Rc;
-use std::task::{self, Poll};
 
-use futures::{AsyncRead, AsyncWrite};
-use loopgroup::net::{Channel, ChannelInfo};
-use loopgroup::pipeline::{ChannelSet, Context, SlowMember, TestChannel, TestStream};
+use loopgroup::pipeline::{ChannelSet, Context, SlowMember, TestChannel};
 use loopgroup::task::spawn_local;
 use loopgroup::time;
 
@@ -16,49 +12,12 @@ use crate::fixtures::*;
 use crate::metered::Metered;
 use crate::spy::Spy;
 
-/// Moves one byte in each call, so that a few kilobytes are as much work as a large transfer.
-struct Narrow(TestStream);
-
-impl Channel for Narrow {
-    fn info(&self) -> &ChannelInfo {
-        self.0.info()
-    }
-}
-
-impl AsyncRead for Narrow {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut task::Context<'_>,
-        buf: &mut [u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_read(cx, &mut buf[..1])
-    }
-}
-
-impl AsyncWrite for Narrow {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut task::Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, &buf[..1])
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
-    }
-
-    fn poll_close(mut self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_close(cx)
-    }
-}
-
 /// Answers the first of `count` lines with `size` bytes. Returns how many of those had been written
 /// when each line was handled.
 fn written_at_each_line(count: usize, size: usize) -> Vec<usize> {
     let (mut channel, log) = start(async move |stream, log| {
         let (spy, mut reply) = (Spy::default(), Some("x".repeat(size - 1)));
-        lines(spy.on(Narrow(stream)))
+        lines(spy.on(Metered::bytewise(stream)))
             .run(async |_, ctx| {
                 log.push(spy.calls().bytes_written.to_string());
                 match reply.take() {

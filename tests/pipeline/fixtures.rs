@@ -13,7 +13,7 @@ use loopgroup::pipeline::{
 };
 use loopgroup::{EventLoopGroup, Server, ServerBootstrap, task, time};
 
-use crate::support::{NEVER, PATIENCE, run};
+use crate::support::{PATIENCE, patient_group, run};
 pub(crate) use crate::support::{pattern, secs};
 
 pub(crate) const KIB: usize = 1024;
@@ -213,11 +213,7 @@ pub(crate) fn serve(
     loops: usize,
     handler: impl AsyncFnOnce(TcpChannel) -> io::Result<()> + Clone + Send + 'static,
 ) -> (EventLoopGroup, Server) {
-    let group = EventLoopGroup::builder()
-        .size(loops)
-        .shutdown_timeout(NEVER)
-        .build()
-        .unwrap();
+    let group = patient_group(loops);
     let server = serve_on(&group, handler);
     (group, server)
 }
@@ -228,6 +224,24 @@ pub(crate) fn serve_on(
 ) -> Server {
     let bootstrap = ServerBootstrap::new(group, group).child_handler(handler);
     run(bootstrap.bind("127.0.0.1:0")).unwrap()
+}
+
+/// A server that runs the pipeline from `build`, its one client, and a handle to that pipeline's end.
+pub(crate) fn connect_with_handle<T: PipelineTransport, S: Stages<Reply: Send>>(
+    build: impl FnOnce(TcpChannel) -> Pipeline<T, S> + Clone + Send + 'static,
+    closure: impl AsyncFnMut(S::Message, &Context<S::Reply>) -> io::Result<()> + Clone + Send + 'static,
+) -> (EventLoopGroup, Client, ChannelHandle<S::Reply>) {
+    let (sender, handles) = mpsc::channel();
+    let (group, server) = serve(1, async move |channel: TcpChannel| {
+        let pipeline = build(channel);
+        sender.send(pipeline.handle()).unwrap();
+        pipeline.run(closure).await
+    });
+    let client = Client::connect(server.local_addr());
+    let handle = handles.recv().unwrap();
+    // Until the poll that sent the handle is over, the pipeline may not run, and writes do not wait.
+    run(group.submit(|| ())).unwrap();
+    (group, client, handle)
 }
 
 #[track_caller]

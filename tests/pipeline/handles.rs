@@ -2,31 +2,16 @@
 
 use std::io::ErrorKind;
 use std::pin::pin;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread;
 
 use futures::FutureExt;
 use futures::executor::block_on;
-use loopgroup::EventLoopGroup;
-use loopgroup::net::{Channel, TcpChannel};
+use loopgroup::net::Channel;
 use loopgroup::pipeline::{ChannelHandle, ChannelSet, Logging, TryWriteError};
 
 use crate::fixtures::*;
 use crate::support::run;
-
-fn connected() -> (EventLoopGroup, Client, ChannelHandle<String>) {
-    let (sender, handles) = mpsc::channel();
-    let (group, server) = serve(1, async move |channel: TcpChannel| {
-        let pipeline = lines(channel);
-        sender.send(pipeline.handle()).unwrap();
-        pipeline.run(echo).await
-    });
-    let client = Client::connect(server.local_addr());
-    let handle = handles.recv().unwrap();
-    // Until the poll that sent the handle is over, the pipeline may not run, and writes do not wait.
-    run(group.submit(|| ())).unwrap();
-    (group, client, handle)
-}
 
 #[test]
 fn a_write_from_another_thread_stays_ahead_of_a_later_one_on_the_loop() {
@@ -74,7 +59,7 @@ fn writes_through_contexts_handles_and_sets_keep_their_order() {
 
 #[test]
 fn each_of_several_threads_keeps_its_order_and_close_comes_after_all() {
-    let (group, mut client, handle) = connected();
+    let (group, mut client, handle) = connect_with_handle(lines, echo);
     let writers = thread::spawn(move || {
         thread::scope(|scope| {
             for writer in 0..4 {
@@ -128,7 +113,7 @@ fn a_full_mailbox_refuses_or_suspends_and_a_close_still_sends_all_of_it() {
 
 #[test]
 fn the_writer_hears_that_the_encoder_refused_its_message() {
-    let (group, mut client, handle) = connected();
+    let (group, mut client, handle) = connect_with_handle(lines, echo);
     // Before the pipeline runs, a refusal is only logged.
     assert_eq!(client.ask("running"), "running");
     assert_eq!(
@@ -170,7 +155,7 @@ fn a_handle_does_not_keep_its_channel_open() {
 #[test]
 fn a_write_after_the_loop_has_stopped_is_an_error() {
     for graceful in [true, false] {
-        let (group, mut client, handle) = connected();
+        let (group, mut client, handle) = connect_with_handle(lines, echo);
         assert_eq!(client.ask("x"), "x");
         if graceful {
             stop(&group)
@@ -194,7 +179,7 @@ fn a_write_after_the_loop_has_stopped_is_an_error() {
 
 #[test]
 fn a_writer_that_is_busy_when_the_loop_stops_gets_an_error() {
-    let (group, mut client, handle) = connected();
+    let (group, mut client, handle) = connect_with_handle(lines, echo);
     let writer = thread::spawn(move || {
         run(async {
             loop {

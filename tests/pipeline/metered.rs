@@ -1,4 +1,4 @@
-//! A slow link.
+//! A test stream that moves only a little at a time.
 
 use std::io;
 use std::pin::Pin;
@@ -11,17 +11,32 @@ use loopgroup::time::{self, Sleep};
 
 use crate::fixtures::{KIB, secs};
 
-/// Takes one write of up to 1 KiB each second.
 pub(crate) struct Metered {
     stream: TestStream,
-    next_write: Sleep,
+    most_read: usize,
+    most_written: usize,
+    /// `None` if writes never wait.
+    next_write: Option<Sleep>,
 }
 
 impl Metered {
+    /// Takes one write of up to 1 KiB each second.
     pub(crate) fn new(stream: TestStream) -> Self {
         Self {
             stream,
-            next_write: time::sleep(secs(1)),
+            most_read: usize::MAX,
+            most_written: KIB,
+            next_write: Some(time::sleep(secs(1))),
+        }
+    }
+
+    /// Moves one byte in each call, so that a few kilobytes are as much work as a large transfer.
+    pub(crate) fn bytewise(stream: TestStream) -> Self {
+        Self {
+            stream,
+            most_read: 1,
+            most_written: 1,
+            next_write: None,
         }
     }
 }
@@ -38,7 +53,8 @@ impl AsyncRead for Metered {
         cx: &mut Context<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_read(cx, buf)
+        let len = buf.len().min(self.most_read);
+        Pin::new(&mut self.stream).poll_read(cx, &mut buf[..len])
     }
 }
 
@@ -48,9 +64,12 @@ impl AsyncWrite for Metered {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        ready!(Pin::new(&mut self.next_write).poll(cx));
-        let written = ready!(Pin::new(&mut self.stream).poll_write(cx, &buf[..buf.len().min(KIB)]));
-        self.next_write = time::sleep(secs(1));
+        if let Some(next_write) = &mut self.next_write {
+            ready!(Pin::new(next_write).poll(cx));
+        }
+        let len = buf.len().min(self.most_written);
+        let written = ready!(Pin::new(&mut self.stream).poll_write(cx, &buf[..len]));
+        self.next_write = self.next_write.take().map(|_| time::sleep(secs(1)));
         Poll::Ready(written)
     }
 
