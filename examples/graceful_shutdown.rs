@@ -45,7 +45,7 @@ fn main() -> io::Result<()> {
     })
 }
 
-/// A pipeline does all this by itself.
+/// Answers lines until a shutdown begins, and finishes the one in hand. A pipeline would do that by itself.
 async fn serve(channel: TcpChannel) -> io::Result<()> {
     let (mut reader, mut writer) = (BufReader::new(&channel), &channel);
     loop {

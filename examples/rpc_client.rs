@@ -13,33 +13,24 @@ use loopgroup::net::TcpChannel;
 use crate::protocol::Message;
 
 fn main() -> io::Result<()> {
-    let (Some(addr), calls @ [_, ..]) = (
-        env::args().nth(1),
-        &env::args().skip(2).collect::<Vec<_>>()[..],
-    ) else {
+    let args: Vec<String> = env::args().skip(1).collect();
+    let Some((addr, calls)) = args.split_first().filter(|_| args.len() > 1) else {
         return Err(io::Error::other("usage: rpc_client SERVER MILLISECONDS..."));
     };
     loopgroup::block_on(async {
-        let pipeline = protocol::pipeline(TcpChannel::connect(addr).await?);
+        let pipeline = protocol::pipeline(TcpChannel::connect(addr.as_str()).await?);
         let handle = pipeline.handle();
         let ask = async {
             for (id, call) in (1..).zip(calls) {
-                handle
-                    .write(Message {
-                        id,
-                        body: call.clone().into(),
-                    })
-                    .await?;
+                let body = call.clone().into();
+                handle.write(Message { id, body }).await?;
             }
             Ok(())
         };
         let mut unanswered = calls.len();
         let listen = pipeline.run(async |reply, ctx| {
-            println!(
-                "call {}: {}",
-                reply.id,
-                String::from_utf8_lossy(&reply.body)
-            );
+            let text = String::from_utf8_lossy(&reply.body);
+            println!("call {}: {text}", reply.id);
             unanswered -= 1;
             if unanswered == 0 {
                 ctx.close();

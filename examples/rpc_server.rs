@@ -42,11 +42,8 @@ async fn serve(channel: TcpChannel) -> io::Result<()> {
             let ctx = ctx.clone();
             task::spawn_local(async move {
                 let _slot = slot;
-                ctx.write(Message {
-                    id: call.id,
-                    body: work(&call.body).await.into(),
-                })
-                .await
+                let body = work(&call.body).await.into();
+                ctx.write(Message { id: call.id, body }).await
             });
             Ok(())
         })

@@ -1,4 +1,4 @@
-//! The records of a restart. Whatever decodes must encode to the same bytes.
+//! Checks that a record of a restart's handover, if it decodes, encodes to the same bytes.
 
 #![no_main]
 
