@@ -5,10 +5,12 @@
 //!
 //! Each server is a process of its own, and they take turns within a round.
 
+mod common;
+
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -18,6 +20,8 @@ use futures::{AsyncReadExt, AsyncWriteExt};
 use loopgroup::chooser::LeastBusyChooser;
 use loopgroup::net::{FileRegion, TcpChannel, relay, send_file};
 use loopgroup::{EventLoopGroup, ServerBootstrap};
+
+use common::{Server, sorted, tail_latency};
 
 const ROUNDS: usize = 7;
 const FILE_SIZE: usize = 256 << 20;
@@ -86,12 +90,6 @@ fn compare(
         println!("{name:>20} {figure:8.0} {lead:6.2}× ({least:.2}–{most:.2})");
     }
     Ok(())
-}
-
-fn sorted(figures: impl Iterator<Item = f64>) -> Vec<f64> {
-    let mut figures: Vec<_> = figures.collect();
-    figures.sort_by(f64::total_cmp);
-    figures
 }
 
 // The servers. A skewed one echoes bytes, and works for a while before it echoes an `H`.
@@ -177,18 +175,12 @@ fn on_tokio(name: String, source: String) -> io::Result<()> {
     })
 }
 
-struct Server(Child, SocketAddr);
-
 impl Server {
-    fn start(name: &str, source: &str) -> io::Result<Self> {
-        if name == "haproxy" {
-            return Self::start_haproxy(source);
+    fn start_named(name: &str, source: &str) -> io::Result<Self> {
+        match name {
+            "haproxy" => Self::start_haproxy(source),
+            _ => Self::start(&["serve", name, source]),
         }
-        let mut command = Command::new(env::current_exe()?);
-        let mut child = (command.args(["serve", name, source]).stdout(Stdio::piped())).spawn()?;
-        let mut line = String::new();
-        BufReader::new(child.stdout.take().expect("it is piped")).read_line(&mut line)?;
-        Ok(Self(child, line.trim().parse().map_err(io::Error::other)?))
     }
 
     /// It is handed its listener as its standard input, and splices through pipes as large as ours.
@@ -223,18 +215,6 @@ impl Server {
         }
         Ok(nanos / 1e6)
     }
-
-    fn connect(&self) -> io::Result<TcpStream> {
-        let socket = TcpStream::connect(self.1)?;
-        socket.set_read_timeout(Some(Duration::from_secs(60)))?;
-        socket.set_nodelay(true).map(|()| socket)
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
 }
 
 // The load.
@@ -252,7 +232,7 @@ fn start_source() -> io::Result<SocketAddr> {
 }
 
 fn download(name: &str, source: &str) -> io::Result<f64> {
-    let (server, mut chunk) = (Server::start(name, source)?, vec![0; 1 << 20]);
+    let (server, mut chunk) = (Server::start_named(name, source)?, vec![0; 1 << 20]);
     let mut transfer = || {
         let mut socket = server.connect()?;
         (0..FILE_SIZE >> 20).try_for_each(|_| socket.read_exact(&mut chunk))
@@ -268,11 +248,13 @@ fn ask(mut socket: &TcpStream, request: u8) -> io::Result<()> {
     socket.read_exact(&mut [0])
 }
 
-/// Light requests go out on a schedule and are timed from when they were due. Two heavy connections
-/// keep about one loop's worth busy. A light one connects between them, so that round robin puts both
-/// on one loop: the uneven case.
+/// Two heavy connections keep about one loop's worth busy. A light one connects between them, so that
+/// round robin puts both on one loop: the uneven case.
 fn light_tail(name: &str, heavy_first: bool) -> io::Result<f64> {
-    let (server, stop) = (Server::start(name, "")?, Arc::new(AtomicBool::new(false)));
+    let (server, stop) = (
+        Server::start_named(name, "")?,
+        Arc::new(AtomicBool::new(false)),
+    );
     let connect_light = || {
         (0..LIGHT_CLIENTS)
             .map(|_| server.connect())
@@ -298,29 +280,9 @@ fn light_tail(name: &str, heavy_first: bool) -> io::Result<f64> {
         light = connect_light()?;
     }
 
-    // Each connection has a thread for its replies, so that a late one delays no other.
-    let start = Instant::now() + Duration::from_millis(50);
-    let due = move |number: usize| start + LIGHT_PERIOD * number as u32;
-    let delays = thread::scope(|scope| {
-        let clients = light.iter().enumerate().map(|(first, socket)| {
-            let one = move |number| {
-                thread::sleep(due(number).saturating_duration_since(Instant::now()));
-                ask(socket, b'l').map(|()| due(number).elapsed().as_secs_f64() * 1e6)
-            };
-            scope.spawn(move || {
-                (first..LIGHT_REQUESTS)
-                    .step_by(LIGHT_CLIENTS)
-                    .map(one)
-                    .collect()
-            })
-        });
-        let clients: Vec<_> = clients.collect();
-        let joined = clients
-            .into_iter()
-            .map(|client| client.join().expect("a client has panicked"));
-        joined.collect::<io::Result<Vec<Vec<f64>>>>()
-    });
+    let ask_light = |socket: &TcpStream| ask(socket, b'l');
+    let tail = tail_latency(&light, LIGHT_REQUESTS, LIGHT_PERIOD, ask_light, |_| Ok(()));
     stop.store(true, Ordering::Relaxed);
     heavy.into_iter().for_each(|client| drop(client.join()));
-    Ok(sorted(delays?.into_iter().flatten())[LIGHT_REQUESTS * 99 / 100])
+    tail
 }

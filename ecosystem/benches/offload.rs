@@ -5,9 +5,10 @@
 //!
 //! Each server is a process of its own, and they take turns within a round.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::process::{Child, Command, Stdio};
+mod common;
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -16,6 +17,8 @@ use axum::routing::get;
 use loopgroup::interop::hyper1::{self, OffloadLayer};
 use loopgroup::net::TcpChannel;
 use loopgroup::{EventLoopGroup, Runner};
+
+use common::{Server, sorted, tail_latency};
 
 const NAMES: [&str; 4] = [
     "tokio",
@@ -54,12 +57,6 @@ fn spread(figures: impl Iterator<Item = f64>, digits: usize) -> String {
     let figures = sorted(figures);
     let (least, median, most) = (figures[0], figures[ROUNDS / 2], figures[ROUNDS - 1]);
     format!("{median:.digits$} ({least:.digits$}–{most:.digits$})")
-}
-
-fn sorted(figures: impl Iterator<Item = f64>) -> Vec<f64> {
-    let mut figures: Vec<_> = figures.collect();
-    figures.sort_by(f64::total_cmp);
-    figures
 }
 
 // The servers.
@@ -108,32 +105,6 @@ fn on_tokio(app: Router) -> io::Result<()> {
     })
 }
 
-struct Server(Child, SocketAddr);
-
-impl Server {
-    fn start(name: &str) -> io::Result<Self> {
-        let mut command = Command::new(env::current_exe()?);
-        let mut child = (command.args(["serve", name]).stdout(Stdio::piped())).spawn()?;
-        let mut line = String::new();
-        BufReader::new(child.stdout.take().expect("it is piped")).read_line(&mut line)?;
-        Ok(Self(child, line.trim().parse().map_err(io::Error::other)?))
-    }
-
-    /// The connection has been served once, so it has its place on a loop.
-    fn connect(&self) -> io::Result<TcpStream> {
-        let socket = TcpStream::connect(self.1)?;
-        socket.set_read_timeout(Some(Duration::from_secs(10)))?;
-        socket.set_nodelay(true)?;
-        ask(&socket, "/light").map(|()| socket)
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
-}
-
 // The load.
 
 fn ask(mut socket: &TcpStream, path: &str) -> io::Result<()> {
@@ -148,33 +119,24 @@ fn ask(mut socket: &TcpStream, path: &str) -> io::Result<()> {
     Ok(())
 }
 
-/// Light requests go out on a schedule and are timed from when they were due. Each connection has a
-/// thread, so that a late reply delays no other connection.
 fn light_tail(name: &str) -> io::Result<f64> {
-    let server = Server::start(name)?;
-    let heavy = server.connect()?;
+    let server = Server::start(&["serve", name])?;
+    // Each connection is served once, so that it has its place on a loop.
+    let connect = || {
+        let socket = server.connect()?;
+        ask(&socket, "/light").map(|()| socket)
+    };
+    let heavy = connect()?;
     ask(&heavy, "/heavy")?;
-    let light = (0..LIGHT_CLIENTS).map(|_| server.connect());
+    let light = (0..LIGHT_CLIENTS).map(|_| connect());
     let light = light.collect::<io::Result<Vec<_>>>()?;
 
-    let start = Instant::now() + Duration::from_millis(50);
-    let due = move |number: usize| start + LIGHT_PERIOD * number as u32;
-    let delays = thread::scope(|scope| {
-        let clients = light.iter().enumerate().map(|(first, socket)| {
-            let one = move |number| {
-                thread::sleep(due(number).saturating_duration_since(Instant::now()));
-                ask(socket, "/light").map(|()| due(number).elapsed().as_secs_f64() * 1e6)
-            };
-            let numbers = (first..LIGHT_REQUESTS).step_by(LIGHT_CLIENTS);
-            scope.spawn(move || numbers.map(one).collect())
-        });
-        let clients: Vec<_> = clients.collect();
-        while Instant::now() < due(LIGHT_REQUESTS) {
+    let ask_light = |socket: &TcpStream| ask(socket, "/light");
+    tail_latency(&light, LIGHT_REQUESTS, LIGHT_PERIOD, ask_light, |end| {
+        while Instant::now() < end {
             ask(&heavy, "/heavy")?;
             thread::sleep(HEAVY_PAUSE);
         }
-        let joined = (clients.into_iter()).map(|it| it.join().expect("a client has panicked"));
-        joined.collect::<io::Result<Vec<Vec<f64>>>>()
-    });
-    Ok(sorted(delays?.into_iter().flatten())[LIGHT_REQUESTS * 99 / 100])
+        Ok(())
+    })
 }
