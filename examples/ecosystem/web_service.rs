@@ -123,7 +123,8 @@ async fn set_up(groups: &Groups) -> Result<(), Box<dyn Error>> {
         .child_handler(async |channel: TcpChannel| hyper1::serve(channel, app).await)
         .bind(argument(1, "127.0.0.1:3000"))
         .await?;
-    exporter.add_group(groups.workers()).add_group(&heavy);
+    exporter.add_group(groups.workers());
+    exporter.add_group(&heavy);
     exporter.add_server("web", &server);
     println!("listening on {}", server.local_addr());
     Ok(())

@@ -5,6 +5,7 @@
 //! many, the server's open connections become its ceiling. It then accepts one for each that closes,
 //! and raises the ceiling by one whenever a check finds a descriptor to spare.
 
+use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -17,8 +18,9 @@ use socket2::SockRef;
 
 use super::builder::{ServerBootstrap, ServerSettings};
 use super::distributor::{Distributor, Listening};
+use super::latches::SetOnDrop;
 use super::restart::{note_server, taking_over};
-use super::state::{Adoptee, ServerState};
+use super::state::{AdoptedSocket, ServerState};
 use super::transport::ServerChannel;
 use crate::drain::{MayBring, PendingWork};
 use crate::event_loop::{LatchWait, TaskInfo, budget};
@@ -73,41 +75,35 @@ pub(super) async fn start<C: ServerChannel>(
     let listeners = on_living_loops(&settings, &info, listeners).await;
     let listeners = listeners.doing(|| format!("cannot serve {address}"))?;
     let workers = settings.workers.core();
-    let (server, adoptees) = ServerState::new(
+    let (server, adopted) = ServerState::new(
         address,
         origin,
         workers,
         settings.max_connections.unwrap_or(usize::MAX),
     );
-    let open = Arc::new(OpenListeners {
-        server: server.clone(),
-        _pending: (settings.boss.core().drain).pending_work(MayBring::Connections),
-    });
+    let pending = (settings.boss.core().drain).pending_work(MayBring::Connections);
+    let open = Arc::new((SetOnDrop(server.closed.clone()), pending));
     let boss = settings.boss.core().drain.notices.clone();
     let descriptor_limit = descriptors::limit().filter(|_| settings.max_connections.is_none());
     let listening = Listening::new(&server, settings);
 
     let mut registered = Vec::new();
-    for NewListener {
-        binding,
-        socket,
-        place,
-    } in listeners
-    {
-        let local = C::address(&socket);
-        let register = async move { Registered::socket(socket, local) };
-        let listener = NewTask::runtime(info.clone()).spawn(place.event_loop(), register);
-        registered.push((binding, listener.await??));
+    for new in listeners {
+        let local = C::address(&new.socket);
+        let register = async move { Registered::socket(new.socket, local) };
+        let listener = NewTask::runtime(info.clone()).spawn(new.place.event_loop(), register);
+        registered.push((new.binding, listener.await??));
     }
     note_server(&server);
-    let mut adoptees = Some(adoptees);
+    let mut adopted = Some(adopted);
     for (binding, listener) in registered {
         let event_loop = listener.info().event_loop().clone();
-        let acceptor = AcceptTask::<C> {
-            held: binding.is_borrowed().then(taking_over),
-            _binding: binding,
-            adoptees: adoptees.take(),
-            open: open.clone(),
+        let acceptor = AcceptLoop::<C> {
+            taking_over: binding.is_borrowed().then(taking_over),
+            binding,
+            adopted: adopted.take(),
+            server: server.clone(),
+            _open: open.clone(),
             distributor: Distributor::new(&listening, &handler, listener.info()),
             listener,
             stops: [
@@ -120,12 +116,8 @@ pub(super) async fn start<C: ServerChannel>(
             descriptor_limit,
             recheck: None,
         };
-        NewTask::runtime(info.clone())
-            .spawn(&event_loop, acceptor)
-            .detach()
-            .inspect_err(|_| {
-                server.closing.set();
-            })?;
+        let task = NewTask::runtime(info.clone()).spawn(&event_loop, acceptor.run());
+        task.detach().inspect_err(|_| _ = server.closing.set())?;
     }
     Ok(server)
 }
@@ -166,29 +158,18 @@ fn usable_descriptors(limit: u64) -> u64 {
     limit - limit / 5
 }
 
-/// What a server holds for as long as any of its listeners is open.
-struct OpenListeners {
-    server: Arc<ServerState>,
-    /// Keeps the boss running until they have been emptied.
-    _pending: PendingWork,
-}
-
-impl Drop for OpenListeners {
-    fn drop(&mut self) {
-        self.server.closed.set();
-    }
-}
-
-/// Its fields are dropped in order, so the listener is closed before the server says so.
-struct AcceptTask<C: ServerChannel> {
-    _binding: Binding,
+/// One listener's task. Its fields are dropped in order, so the listener is closed before the server says so.
+struct AcceptLoop<C: ServerChannel> {
+    binding: Binding,
     listener: Registered<Socket<C::Listener>>,
     distributor: Distributor<C>,
-    open: Arc<OpenListeners>,
-    /// While the listener's clients are the last process's to accept.
-    held: Option<LatchWait>,
-    /// One of a server's acceptors deals the connections that it adopts.
-    adoptees: Option<mpsc::UnboundedReceiver<Adoptee>>,
+    server: Arc<ServerState>,
+    /// All the server's acceptors share this. It keeps the boss running, and then sets the server's `closed`.
+    _open: Arc<(SetOnDrop, PendingWork)>,
+    /// For a listener from a restart. Until it resolves, the last process accepts the clients.
+    taking_over: Option<LatchWait>,
+    /// The connections that the server adopts. Only one of its acceptors has them.
+    adopted: Option<mpsc::UnboundedReceiver<AdoptedSocket>>,
     /// The server's closing, its drain and the boss's.
     stops: [LatchWait; 3],
     /// The pause after a failure to accept.
@@ -200,13 +181,39 @@ struct AcceptTask<C: ServerChannel> {
     recheck: Option<Sleep>,
 }
 
-impl<C: ServerChannel> Unpin for AcceptTask<C> {}
+impl<C: ServerChannel> AcceptLoop<C> {
+    async fn run(mut self) {
+        poll_fn(|cx| self.poll_until_stopped(cx)).await;
+        self.adopted.iter_mut().for_each(|it| it.close());
+        let backlog = poll_fn(|cx| {
+            self.send_adopted(cx);
+            Poll::Ready(self.take_backlog(cx))
+        });
+        let backlog = backlog.await;
+        // A client that connects between the last accept and the close is reset, so nothing comes between them.
+        drop((self.binding, self.listener));
+        self.distributor.send_backlog(&self.server, backlog).await;
+    }
 
-impl<C: ServerChannel> AcceptTask<C> {
+    fn poll_until_stopped(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.send_adopted(cx);
+        while (self.stops.iter_mut()).all(|stop| stop.poll_set(cx.waker()).is_pending()) {
+            match ready!(self.poll_accept(cx)) {
+                Ok(accepted) => {
+                    (self.next_backoff, self.recheck) = (FIRST_BACKOFF, None);
+                    self.watch_descriptors(&accepted);
+                    self.distributor.send(accepted, None);
+                }
+                Err(error) => self.recover(&error),
+            }
+        }
+        Poll::Ready(())
+    }
+
     /// A pause leaves the listener's readiness set, so accepting resumes with no new event.
     fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<C::Accepted>> {
-        if let Some(held) = &mut self.held {
-            ready!(held.poll_set(cx.waker()));
+        if let Some(taking_over) = &mut self.taking_over {
+            ready!(taking_over.poll_set(cx.waker()));
         }
         if let Some(backoff) = &mut self.backoff {
             ready!(Pin::new(backoff).poll(cx));
@@ -214,7 +221,7 @@ impl<C: ServerChannel> AcceptTask<C> {
         }
         loop {
             let accept = || self.listener.poll(cx, C::Listener::poll_accept);
-            if let Some(accepted) = self.open.server.poll_admit(cx.waker(), accept) {
+            if let Some(accepted) = self.server.poll_admit(cx.waker(), accept) {
                 return accepted;
             }
             let delay = self.next_backoff;
@@ -222,16 +229,20 @@ impl<C: ServerChannel> AcceptTask<C> {
             self.recheck = None;
             self.next_backoff = LONGEST_BACKOFF.min(delay * 2);
             if self.has_spare_descriptor() {
-                self.open.server.raise_ceiling();
+                self.server.raise_ceiling();
             }
         }
     }
 
-    fn deal_adoptees(&mut self, cx: &mut Context<'_>) {
-        while let Some(adoptees) = &mut self.adoptees
-            && let Poll::Ready(Some(adoptee)) = Pin::new(adoptees).poll_next(cx)
+    fn send_adopted(&mut self, cx: &mut Context<'_>) {
+        while let Some(adopted) = &mut self.adopted
+            && let Poll::Ready(Some((socket, carried))) = Pin::new(adopted).poll_next(cx)
         {
-            self.distributor.adopt(adoptee);
+            // A connection that its peer has reset on the way has no address any more.
+            if let Ok(accepted) = C::as_accepted(socket) {
+                self.server.admit_anyway();
+                self.distributor.send(accepted, Some(Box::new(carried)));
+            }
         }
     }
 
@@ -250,30 +261,31 @@ impl<C: ServerChannel> AcceptTask<C> {
             // The program may have raised the limit since it was read.
             self.descriptor_limit = descriptors::limit();
             if let Some(limit) = self.descriptor_limit.filter(is_short) {
-                self.open.server.set_ceiling(limit);
+                self.server.set_ceiling(limit);
             }
         }
     }
 
     /// Closing a listener would reset the clients in its backlog, which take themselves for connected.
     /// They are all accepted now, so that it can close at once, and served as the limits allow.
-    fn empty_backlog(&mut self, cx: &mut Context<'_>) {
+    fn take_backlog(&self, cx: &mut Context<'_>) -> Vec<C::Accepted> {
+        if self.taking_over.as_ref().is_some_and(|it| !it.is_set()) {
+            return Vec::new();
+        }
         // The selector may not have told of the newest yet.
         self.listener.info().announce(Ready::READ);
         let accept = || budget::apart(|| self.listener.poll(cx, C::Listener::poll_accept)).0;
         let backlog = std::iter::repeat_with(accept).take(MOST_FROM_BACKLOG);
-        let backlog = backlog
+        backlog
             .filter(|polled| !matches!(polled, Poll::Ready(Err(error)) if has_gone(error)))
             .map_while(|polled| match polled {
                 Poll::Ready(accepted) => accepted.ok(),
                 Poll::Pending => None,
             })
-            .collect();
-        self.distributor.deal_backlog(backlog, cx);
+            .collect()
     }
 
     fn recover(&mut self, error: &io::Error) {
-        let server = &self.open.server;
         if has_gone(error) {
             return;
         }
@@ -281,7 +293,7 @@ impl<C: ServerChannel> AcceptTask<C> {
             log!(
                 warn,
                 "the server on {} cannot accept, and keeps trying: {error}",
-                server.address
+                self.server.address
             );
         }
         self.backoff = Some(time::sleep(self.next_backoff));
@@ -293,32 +305,4 @@ impl<C: ServerChannel> AcceptTask<C> {
 fn has_gone(error: &io::Error) -> bool {
     use io::ErrorKind::{ConnectionAborted, ConnectionReset};
     matches!(error.kind(), ConnectionAborted | ConnectionReset)
-}
-
-impl<C: ServerChannel> Future for AcceptTask<C> {
-    type Output = ();
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        self.deal_adoptees(cx);
-        while self
-            .stops
-            .iter_mut()
-            .all(|stop| stop.poll_set(cx.waker()).is_pending())
-        {
-            match ready!(self.poll_accept(cx)) {
-                Ok(accepted) => {
-                    (self.next_backoff, self.recheck) = (FIRST_BACKOFF, None);
-                    self.watch_descriptors(&accepted);
-                    self.distributor.deal(accepted);
-                }
-                Err(error) => self.recover(&error),
-            }
-        }
-        self.adoptees.iter_mut().for_each(|it| it.close());
-        self.deal_adoptees(cx);
-        if self.held.as_ref().is_none_or(LatchWait::is_set) {
-            self.empty_backlog(cx);
-        }
-        Poll::Ready(())
-    }
 }

@@ -46,26 +46,25 @@ impl ServerBootstrap<UdpChannel> {
             }
             let (server, sockets) = bootstrap.bind_sockets("UDP", target).await?;
             for socket in sockets {
-                let (worker, name) = (socket.channel.event_loop().clone(), &server.state.task_info);
-                let (membership, new_task) = (
-                    socket.listeners_scope().join(&worker),
-                    NewTask::runtime(name.clone()),
-                );
-                let start = async move {
-                    let (here, subject) = (
-                        socket.channel.event_loop().clone(),
-                        socket.channel.info().as_subject(),
-                    );
-                    new_task.spawn_in_scope(&here, membership, Some(subject), serve(socket));
-                };
-                let started = NewTask::runtime(name.clone())
-                    .spawn(&worker, start)
-                    .detach();
-                started.inspect_err(|_| drop(server.close()))?;
+                spawn_handler(socket).inspect_err(|_| drop(server.close()))?;
             }
             Ok(server)
         }
     }
+}
+
+/// Runs [`serve`] on the socket's loop. The handler is told when the server closes, whatever the pace of a drain.
+fn spawn_handler(socket: ServerSocket<UdpChannel>) -> io::Result<()> {
+    let (server, info) = (socket.server.clone(), socket.channel.info().clone());
+    let worker = info.event_loop().clone();
+    let membership = server.scope_told_by(server.closing.clone()).join(&worker);
+    let [outer, inner] = [(); 2].map(|()| NewTask::runtime(server.task_info.clone()));
+    // The handler's future is not `Send`, so only its own loop can spawn it.
+    let start = async move {
+        let subject = Some(info.as_subject());
+        inner.spawn_in_scope(info.event_loop(), membership, subject, serve(socket));
+    };
+    Ok(outer.spawn(&worker, start).detach()?)
 }
 
 /// Calls the handler until the server is closing, or the handler has given the socket to another task.

@@ -82,7 +82,7 @@ pub(super) struct ServerSettings {
     pub(super) workers: AnyGroup,
     pub(super) backlog: u32,
     pub(super) listener_options: SocketOptions,
-    /// Without it, the server leaves a part of the process's descriptors free.
+    /// With no limit given, the server leaves a part of the process's descriptors free.
     pub(super) max_connections: Option<usize>,
     pub(super) max_connections_per_ip: Option<usize>,
     pub(super) ipv6_prefix_len: u8,

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use pin_project_lite::pin_project;
 
-use super::handing_on::{log_failure, release};
-use super::state::{Permit, ServerState};
+use super::state::{Permit, ServerState, log_failure};
 use super::transport::ServerChannel;
-use crate::event_loop::{EventLoop, Latch, Role, TaskInfo, Turns, local};
+use super::upgrade::release_permit;
+use crate::event_loop::{EventLoop, Latch, Role, TaskInfo, local};
 use crate::group::Reservation;
 use crate::net::{Attribute, CarriedOver, Channel, ChannelInfo, SocketOptions};
 use crate::panic::{self, Contained};
@@ -20,6 +20,7 @@ use crate::sys::tcp::AcceptOptions;
 use crate::task::{Membership, NewTask, Scope, makes_large};
 use crate::time;
 
+/// How long after its arrival a connection that comes during a drain is told to finish.
 const LATECOMERS_GRACE: Duration = Duration::from_secs(1);
 
 /// What is done to each accepted socket before its handler sees it.
@@ -49,6 +50,13 @@ pub(super) trait ChildHandler<C>: Send {
     fn start(self: Box<Self>, channel: C, permit: Permit, membership: Membership);
     /// Calls the handler, for a server that has its own task for it.
     fn call(self: Box<Self>, channel: C) -> Pin<Box<dyn Future<Output = io::Result<()>>>>;
+}
+
+impl<C: 'static> dyn ChildHandler<C> {
+    /// A clone for one connection. The user's `Clone` may panic.
+    pub(super) fn try_duplicate(&self) -> io::Result<BoxedHandler<C>> {
+        panic::to_error("the handler's `clone`", || Ok(self.duplicate()))
+    }
 }
 
 impl<C, H> ChildHandler<C> for H
@@ -104,21 +112,24 @@ pub(super) struct Handoff<C: ServerChannel> {
 }
 
 impl<C: ServerChannel> Handoff<C> {
+    /// Starts the connection on its worker. If that is the calling loop, it needs no task to get there.
     pub(super) fn send(self, place: Reservation) -> io::Result<()> {
         let (worker, server) = (place.event_loop().clone(), &self.permit.0);
         let new_task = NewTask::runtime(server.task_info.clone()).with_role(Role::ForHandler);
         let membership = server.scope.clone().join(&worker);
         let arrive = move || self.arrive(place, membership);
-        // A stall in the handler's first lines would be blamed on the listener's task.
-        let names_stalls = worker.shared.poll_tracker.is_some();
-        if worker.in_event_loop() && !worker.is_stopping() && !names_stalls {
-            // The acceptor has entered the first worker's tokio runtime.
+        // A watchdog would blame the listener's task for a stall in the handler's first lines. And a
+        // loop that is stopping must refuse the connection, which only a spawn reports.
+        let has_watchdog = worker.shared.poll_tracker.is_some();
+        if worker.in_event_loop() && !worker.is_stopping() && !has_watchdog {
+            // The distributor has entered the first worker's tokio runtime, which may not be this one's.
             (worker.shared.tokio.context()).enter(|| new_task.call_here(arrive));
             return Ok(());
         }
         Ok(new_task.spawn(&worker, async { arrive() }).detach()?)
     }
 
+    /// On the worker: sets the socket up, registers it, and starts the handler.
     fn arrive(self, place: Reservation, mut membership: Membership) {
         let (setup, server, worker) = (&self.setup, &self.permit.0, place.event_loop());
         if server.drain.has_begun() {
@@ -126,7 +137,7 @@ impl<C: ServerChannel> Handoff<C> {
         }
         let has_options = setup.inherits_tcp && self.carried.is_none();
         let channel = panic::to_error("a child option", || {
-            if !has_options && let Some((socket, _)) = C::inspect(&self.accepted) {
+            if !has_options && let Some((socket, _)) = C::as_tcp(&self.accepted) {
                 let options = setup.tcp;
                 socket.set_option(move |socket| options.apply(socket))?;
             }
@@ -155,12 +166,7 @@ impl<C: ServerChannel> Handoff<C> {
 #[cold]
 fn scope_for_latecomer(server: &ServerState, worker: &EventLoop) -> Arc<Scope> {
     let (told, turns) = (Arc::<Latch>::default(), server.drain.notices.turns.clone());
-    let scope = Scope::new(
-        Turns::one(told.clone()),
-        server.scope.members.clone(),
-        server.drain.notices.clone(),
-        server.task_info.clone(),
-    );
+    let scope = server.scope_told_by(told.clone());
     let grace = LATECOMERS_GRACE.min(server.drain.fifth_of_time_left());
     let timer = TaskInfo::here().named("a late client's turn");
     NewTask::runtime(timer.in_background()).spawn(worker, async move {
@@ -184,7 +190,7 @@ pin_project! {
         fn drop(this: Pin<&mut Self>) {
             let mut this = this.project();
             this.handler.set(None);
-            this.permit.take().into_iter().for_each(|permit| release(this.info, permit));
+            this.permit.take().into_iter().for_each(|permit| release_permit(this.info, permit));
         }
     }
 }

@@ -9,40 +9,30 @@ use std::sync::Arc;
 use super::builder::{ServerBootstrap, ServerSettings};
 use super::connection::BoxedHandler;
 use super::distributor::Listening;
+use super::latches::SetOnDrop;
 use super::restart::note_server;
 use super::server::Server;
 use super::state::ServerState;
-use crate::event_loop::{LatchWait, TaskInfo, Turns};
+use crate::event_loop::{LatchWait, TaskInfo};
 use crate::group::{AnyGroup, Reservation};
 use crate::io_error::Doing;
 use crate::net::resolve::Target;
 use crate::net::{Channel, CloseReason, UdpChannel};
 use crate::panic;
 use crate::sys::{tcp, udp};
-use crate::task::{NewTask, Scope};
+use crate::task::NewTask;
 
 /// One of the server's sockets, with what its loop needs in order to serve it.
 pub(crate) struct ServerSocket<C> {
     pub(crate) channel: UdpChannel,
     handler: BoxedHandler<C>,
-    /// While it may bring new work.
+    /// `None` once a QUIC server takes no more connections.
     #[cfg_attr(not(feature = "quinn"), expect(dead_code))]
     listening: Option<Arc<Listening>>,
-    /// It is dropped last, so the socket is closed before the server says so.
-    open: Arc<OpenSockets>,
-}
-
-/// What a server holds for as long as any of its sockets is open.
-struct OpenSockets {
-    server: Arc<ServerState>,
-    /// They set the server's `closing` when its drain or the boss's begins.
-    _links: [LatchWait; 2],
-}
-
-impl Drop for OpenSockets {
-    fn drop(&mut self) {
-        self.server.closed.set();
-    }
+    pub(super) server: Arc<ServerState>,
+    /// All the server's sockets share this. Its links set the server's `closing` when its drain or the boss's
+    /// begins, and its drop sets `closed`. It is the last field, so that the socket is closed by then.
+    _open: Arc<(SetOnDrop, [LatchWait; 2])>,
 }
 
 impl<C> ServerBootstrap<C> {
@@ -72,18 +62,18 @@ impl<C> ServerBootstrap<C> {
             .get_or_init(|| channels.iter().map(|it| it.info().clone()).collect());
         note_server(&state);
         let stops = [&state.drain, &settings.boss.core().drain];
-        let open = Arc::new(OpenSockets {
-            _links: stops.map(|drain| state.closing.follow(&drain.notices.begun)),
-            server: state.clone(),
-        });
+        let links = stops.map(|drain| state.closing.follow(&drain.notices.begun));
+        let open = Arc::new((SetOnDrop(state.closed.clone()), links));
         let listening = Listening::new(&state, settings);
         let sockets = channels.into_iter().map(|channel| ServerSocket {
             channel,
             handler: handler.duplicate(),
             listening: Some(listening.clone()),
-            open: open.clone(),
+            server: state.clone(),
+            _open: open.clone(),
         });
-        Ok((Server { state, addrs }, sockets.collect()))
+        let sockets = sockets.collect();
+        Ok((Server { state, addrs }, sockets))
     }
 }
 
@@ -146,32 +136,19 @@ impl ServerSettings {
 impl<C: 'static> ServerSocket<C> {
     /// Resolves when the server has been closed, or a shutdown has begun.
     pub(crate) fn closing(&self) -> LatchWait {
-        self.open.server.closing.wait()
-    }
-
-    /// The scope of handlers that are told as a listener is, whatever the pace of a drain.
-    pub(super) fn listeners_scope(&self) -> Arc<Scope> {
-        let server = &self.open.server;
-        Scope::new(
-            Turns::one(server.closing.clone()),
-            server.scope.members.clone(),
-            server.drain.notices.clone(),
-            server.task_info.clone(),
-        )
+        self.server.closing.wait()
     }
 
     /// A clone of the handler, for one call.
     pub(crate) fn handler(&self) -> io::Result<HandlerClone<C>> {
-        panic::to_error("the handler's `clone`", || {
-            Ok(HandlerClone(self.handler.duplicate()))
-        })
+        self.handler.try_duplicate().map(HandlerClone)
     }
 }
 
 /// What QUIC needs, since it has connections.
 #[cfg(feature = "quinn")]
 mod connections {
-    use std::task::{Poll, Waker};
+    use std::task::Waker;
     use std::time::Duration;
 
     use super::*;
@@ -195,15 +172,11 @@ mod connections {
         /// Counts a new connection, unless a limit or a filter turns it away.
         pub(crate) fn admit(&self, connection: &ChannelInfo) -> Option<Permit> {
             let listening = self.listening.as_ref()?;
-            let admitted = self
-                .open
-                .server
-                .poll_admit(Waker::noop(), || Poll::Ready(Ok(())));
-            if !matches!(admitted, Some(Poll::Ready(_))) {
+            if self.server.poll_room(Waker::noop()).is_pending() {
                 self.note_refused();
                 return None;
             }
-            let mut permit = Permit(listening.admission.clone());
+            let mut permit = listening.permit();
             listening.settings.child.add_attributes(connection);
             listening
                 .lets_in(connection.peer_addr()?, &mut permit)
@@ -211,7 +184,7 @@ mod connections {
         }
 
         pub(crate) fn note_refused(&self) {
-            self.open.server.note_refused();
+            self.server.note_refused();
         }
 
         /// Runs `task` on the current loop, as one of the server's connections.
@@ -220,29 +193,26 @@ mod connections {
             connection: &ChannelInfo,
             task: impl Future<Output = ()> + 'static,
         ) {
-            let (server, here) = (&self.open.server, connection.event_loop());
+            let (server, here) = (&self.server, connection.event_loop());
             let (membership, subject) = (server.scope.clone().join(here), connection.as_subject());
-            NewTask::runtime(server.task_info.clone()).spawn_in_scope(
-                here,
-                membership,
-                Some(subject),
-                task,
-            );
+            let new_task = NewTask::runtime(server.task_info.clone());
+            new_task.spawn_in_scope(here, membership, Some(subject), task);
         }
 
         /// Lets a drain go on to its next steps. It is not over until the returned value is dropped.
         pub(crate) fn stop_listening(&mut self) -> PendingWork {
-            let pending = self.open.server.drain.pending_work(MayBring::Tasks);
+            let pending = self.server.drain.pending_work(MayBring::Tasks);
             self.listening = None;
             pending
         }
 
         pub(crate) fn fifth_of_time_left(&self) -> Duration {
-            self.open.server.drain.fifth_of_time_left()
+            self.server.drain.fifth_of_time_left()
         }
     }
 }
 
+/// The child handler, for one call.
 pub(crate) struct HandlerClone<C>(BoxedHandler<C>);
 
 impl<C: Channel> HandlerClone<C> {

@@ -1,15 +1,13 @@
 //! What becomes of an accepted socket: it is turned away, or sent to a worker with a clone of the handler.
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::Poll;
 
 use super::builder::ServerSettings;
 use super::connection::{BoxedHandler, ChildSetup, Handoff};
-use super::state::{Admission, Adoptee, Permit, ServerState};
+use super::state::{Permit, PermitIssuer, ServerState};
 use super::transport::ServerChannel;
 use crate::drain::{MayBring, PendingWork, Workload};
 use crate::event_loop::TokioContext;
@@ -18,15 +16,16 @@ use crate::net::{CarriedOver, ChannelInfo};
 use crate::panic;
 use crate::task::NewTask;
 
-/// Deals one listener's connections to the workers.
+/// Sends one listener's connections to the workers.
 ///
 /// The user's values are cloned and dropped in the workers' tokio context, though the boss may have none.
 pub(super) struct Distributor<C> {
-    /// `None` once it has passed to the distributor of the backlog.
-    distribution: Option<Distribution<C>>,
+    /// Only the drop takes it.
+    inner: Option<Distribution<C>>,
     tokio: TokioContext,
 }
 
+/// The part of a [`Distributor`] that holds the user's values.
 struct Distribution<C> {
     handler: BoxedHandler<C>,
     listening: Arc<Listening>,
@@ -41,7 +40,7 @@ impl<C: ServerChannel> Distributor<C> {
     ) -> Self {
         let worker = listening.server.loops().into_iter().next();
         Self {
-            distribution: Some(Distribution {
+            inner: Some(Distribution {
                 handler: handler.duplicate(),
                 listening: listening.clone(),
                 listener: listener.clone(),
@@ -50,71 +49,43 @@ impl<C: ServerChannel> Distributor<C> {
         }
     }
 
-    /// The server must have admitted the connection.
-    pub(super) fn deal(&self, accepted: C::Accepted) {
-        if let Some(distribution) = &self.distribution {
-            self.tokio.enter(|| distribution.hand_off(accepted, None));
-        }
+    /// The server must have admitted the connection. Only an adopted one has `carried` anything over.
+    pub(super) fn send(&self, accepted: C::Accepted, carried: Option<Box<CarriedOver>>) {
+        let inner = self.inner.as_ref().expect("only the drop takes it");
+        self.tokio.enter(|| inner.hand_off(accepted, carried));
     }
 
-    pub(super) fn adopt(&self, (socket, carried): Adoptee) {
-        // A connection that its peer has reset on the way has no address any more.
-        if let (Some(distribution), Ok(accepted)) = (&self.distribution, C::as_accepted(socket)) {
-            distribution.listening.server.admit_anyway();
-            self.tokio
-                .enter(|| distribution.hand_off(accepted, Some(Box::new(carried))));
-        }
-    }
-
-    /// Admits and deals the listener's last connections. Those that have to wait for room do so on a
+    /// Admits and sends the listener's last connections. Those that have to wait for room do so on a
     /// worker, since the boss may be about to end.
-    pub(super) fn deal_backlog(
-        &mut self,
-        mut backlog: VecDeque<C::Accepted>,
-        cx: &mut Context<'_>,
-    ) {
-        let Some(distribution) = self.distribution.take() else {
-            return;
-        };
-        let server = distribution.listening.server.clone();
-        let (distribution, tokio, admitter) =
-            (Some(distribution), self.tokio.clone(), server.clone());
-        let distributor = Self {
-            distribution,
-            tokio,
-        };
-        let mut deal = Box::pin(poll_fn(move |cx| {
-            while !backlog.is_empty() {
-                let next = || Poll::Ready(Ok(backlog.pop_front()));
-                let admitted = admitter.poll_admit(cx.waker(), next);
-                if let Ok(Some(accepted)) = ready!(admitted.unwrap_or(Poll::Pending)) {
-                    distributor.deal(accepted);
-                }
+    pub(super) async fn send_backlog(self, server: &Arc<ServerState>, backlog: Vec<C::Accepted>) {
+        let limits = server.clone();
+        let mut send_all = Box::pin(async move {
+            for accepted in backlog {
+                poll_fn(|cx| limits.poll_room(cx.waker())).await;
+                self.send(accepted, None);
             }
-            Poll::Ready(())
-        }));
-        let polled = Pin::new(&mut deal).poll(cx);
-        if polled.is_pending()
+        });
+        let first_poll = poll_fn(|cx| Poll::Ready(send_all.as_mut().poll(cx))).await;
+        if first_poll.is_pending()
             && let Some(worker) = server.loops().iter().find(|it| !it.is_stopping())
         {
             let name = format!("the backlog of {}", server.address);
-            NewTask::runtime(server.task_info.clone().named(name)).spawn(worker, deal);
+            NewTask::runtime(server.task_info.clone().named(name)).spawn(worker, send_all);
         }
     }
 }
 
 impl<C> Drop for Distributor<C> {
     fn drop(&mut self) {
-        self.tokio.enter(|| self.distribution = None);
+        self.tokio.enter(|| self.inner = None);
     }
 }
 
 impl<C: ServerChannel> Distribution<C> {
-    /// Only an adopted connection has carried anything over.
     fn hand_off(&self, accepted: C::Accepted, carried: Option<Box<CarriedOver>>) {
-        let mut permit = Permit(self.listening.admission.clone());
+        let mut permit = self.listening.permit();
         let listening = &*self.listening;
-        if let Some((socket, peer)) = C::inspect(&accepted)
+        if let Some((socket, peer)) = C::as_tcp(&accepted)
             && !listening.lets_in(*peer, &mut permit)
         {
             // A reset leaves nothing behind in the system, as a close would for a minute.
@@ -128,11 +99,8 @@ impl<C: ServerChannel> Distribution<C> {
             false => listening.settings.workers.reserve(),
         };
         // After a failure the socket is dropped last, so the refusal is counted before the peer sees it.
-        let prepared = panic::to_error("the chooser", choose).and_then(|place| {
-            let handler = panic::to_error("the handler's `clone`", || Ok(self.handler.duplicate()));
-            Ok((place, handler?))
-        });
-        let sent = match prepared {
+        let place = panic::to_error("the chooser", choose);
+        let sent = match place.and_then(|place| Ok((place, self.handler.try_duplicate()?))) {
             Ok((place, handler)) => Handoff::<C> {
                 accepted,
                 listener: self.listener.local_addr().filter(|_| carried.is_none()),
@@ -153,7 +121,7 @@ impl<C: ServerChannel> Distribution<C> {
 /// What a server holds for as long as it may take another connection.
 pub(super) struct Listening {
     server: Arc<ServerState>,
-    pub(super) admission: Arc<Admission>,
+    issuer: Arc<PermitIssuer>,
     /// Its handles keep the boss and the workers alive.
     pub(super) settings: ServerSettings,
     setup: Arc<ChildSetup>,
@@ -164,13 +132,19 @@ impl Listening {
     pub(super) fn new(server: &Arc<ServerState>, settings: ServerSettings) -> Arc<Self> {
         Arc::new(Self {
             server: server.clone(),
-            admission: Admission::to(server),
+            issuer: PermitIssuer::new(server.clone(), None),
             setup: Arc::new(settings.child.clone()),
             _pending: server.drain.pending_work(MayBring::Connections),
             settings,
         })
     }
 
+    /// The permit of a connection that the server has just admitted.
+    pub(super) fn permit(&self) -> Permit {
+        Permit(self.issuer.clone())
+    }
+
+    /// Whether the peer passes the filters, and is within the limit on its address.
     pub(super) fn lets_in(&self, mut peer: SocketAddr, permit: &mut Permit) -> bool {
         peer.set_ip(peer.ip().to_canonical());
         for allow in &self.settings.filters {

@@ -1,8 +1,18 @@
-//! Setting up servers and clients.
+//! Setting up servers and clients, and running a server's process.
 //!
-//! A connection's path through a server: [`acceptor`] takes it off the listener on a boss loop and
-//! sends the bare socket to a worker, where [`connection`] registers it and runs its handler. UDP and
-//! QUIC have no boss, and start at [`datagram_server`].
+//! Read a server in the order of a connection's path:
+//!
+//! 1. [`builder`] has the settings, and [`bind_tcp`] and `bind_unix` open the listeners. [`transport`] is
+//!    what differs between those two.
+//! 2. [`acceptor`] takes the connection off its listener, on a boss loop.
+//! 3. [`distributor`] applies the filters, and chooses a worker.
+//! 4. [`connection`] registers it there and runs its handler. After an [`upgrade`] it goes on in a new task.
+//!
+//! They all share the server's [`state`], which has its limits and counters, and [`server`] is the user's
+//! handle to that. UDP and QUIC have no boss: see [`datagram_server`], and then [`bind_udp`].
+//!
+//! [`mod@run`] is a server's `main`. It lends the set-up its [`groups`], and can [`restart`] the process.
+//! [`client`] makes outgoing connections, and [`pool`] keeps them.
 
 mod acceptor;
 mod bind_tcp;
@@ -14,33 +24,34 @@ mod client;
 mod connection;
 mod datagram_server;
 mod distributor;
-mod handing_on;
-mod leaving;
+mod groups;
+mod latches;
 mod pool;
 mod restart;
-#[cfg(unix)]
-mod restart_on;
 mod run;
+#[cfg(unix)]
+mod run_unix;
 mod server;
 mod state;
 mod transport;
+mod upgrade;
 
 pub use builder::ServerBootstrap;
 pub use client::Bootstrap;
-#[cfg(all(feature = "hyper", feature = "websocket"))]
-pub(crate) use handing_on::hand_on;
-pub use leaving::ReadinessFlag;
+pub use groups::{Groups, ReadinessFlag};
 #[cfg(feature = "prometheus")]
 pub(crate) use pool::PoolCounters;
 pub use pool::{Lease, Pool, PoolBuilder, PoolMetrics, Reusable};
 pub(crate) use restart::MoveNotice;
-pub use run::{Groups, Runner, run};
+pub use run::{Runner, run};
 pub use server::Server;
 pub use state::ServerMetrics;
+#[cfg(all(feature = "hyper", feature = "websocket"))]
+pub(crate) use upgrade::spawn_upgraded;
 #[cfg(feature = "quinn")]
 pub(crate) use {
     datagram_server::{HandlerClone, ServerSocket},
-    handing_on::log_failure,
+    latches::{SetOnDrop, until},
     restart::taking_over,
-    state::Permit,
+    state::{Permit, log_failure},
 };

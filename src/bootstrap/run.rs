@@ -1,18 +1,17 @@
 //! A server's `main`: set up, wait for a reason to stop, and drain.
 
 use std::future::poll_fn;
+use std::io;
 use std::panic::resume_unwind;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
-use super::builder::ServerBootstrap;
-use super::leaving::{self, Lifecycle, ReadinessFlag};
+use super::groups::{Groups, Lifecycle};
 use super::restart::{RestartSettings, Restarts};
 use crate::drain::{LoopReport, ShutdownReport};
-use crate::event_loop::{EventLoop, Latch, LatchWait, TaskInfo, local};
+use crate::event_loop::{EventLoop, LatchWait, TaskInfo, local};
 use crate::group::EventLoopGroup;
 use crate::panic::{self, Payload};
 use crate::signal::{self, ShutdownSignal};
@@ -68,90 +67,6 @@ pub fn run<T, E: From<io::Error>>(
     Runner::new().run(set_up)
 }
 
-/// The groups that [`run`] has made, or was given.
-#[derive(Clone)]
-pub struct Groups {
-    boss: EventLoopGroup,
-    workers: EventLoopGroup,
-    lifecycle: Arc<Lifecycle>,
-}
-
-impl Groups {
-    /// A bootstrap that accepts on the boss and serves on the workers.
-    pub fn server(&self) -> ServerBootstrap {
-        ServerBootstrap::new(&self.boss, &self.workers)
-    }
-
-    /// The group that accepts.
-    pub fn boss(&self) -> &EventLoopGroup {
-        &self.boss
-    }
-
-    /// The group that serves. Its shutdown ends [`run`] too, with no leaving delay.
-    pub fn workers(&self) -> &EventLoopGroup {
-        &self.workers
-    }
-
-    /// The flag for a health route to read.
-    pub fn readiness(&self) -> ReadinessFlag {
-        ReadinessFlag(self.lifecycle.clone())
-    }
-
-    /// Ends [`run`] as SIGTERM would, from any thread. During the set-up it [tells](crate::shutting_down)
-    /// that and the calling thread's other tasks at once, and waits for the set-up to return.
-    pub fn stop(&self) {
-        self.lifecycle.leaving.set();
-    }
-
-    /// Has `hook` run on the calling loop when the server begins to leave, while it still accepts: to
-    /// take it out of a registry, say.
-    ///
-    /// The drain waits for the hooks during the [leaving delay](Runner::leaving_delay), and for at least a fifth
-    /// of the workers' timeout. A hook's error or panic is in the report, and fails `run`. The hooks also run
-    /// after a restart, where [readiness](Self::readiness) stays true, since the address is still served.
-    ///
-    /// # Panics
-    ///
-    /// Panics if the calling thread runs no loop.
-    #[track_caller]
-    pub fn before_drain(&self, hook: impl AsyncFnOnce() -> io::Result<()> + 'static) {
-        self.lifecycle.before_drain(hook);
-    }
-
-    /// Has `hook` run on the calling loop once the connections and tasks have ended or have been cut: to
-    /// flush what they have shared, say.
-    ///
-    /// It is one of the workers' [clean-ups](crate::LoopLocal::with_clean_up), which run the newest first.
-    /// Its error or panic is in the report, and fails `run`.
-    ///
-    /// ```
-    /// loopgroup::run(async |groups| {
-    ///     groups.before_drain(async || Ok(println!("leaving the registry")));
-    ///     groups.after_drain(async || Ok(println!("flushing the last spans")));
-    ///     groups.stop();
-    ///     std::io::Result::Ok(())
-    /// })?;
-    /// # std::io::Result::Ok(())
-    /// ```
-    ///
-    /// # Panics
-    ///
-    /// Panics if the calling thread runs no loop.
-    #[track_caller]
-    pub fn after_drain(&self, hook: impl AsyncFnOnce() -> io::Result<()> + 'static) {
-        leaving::after_drain(&self.workers.core().drain, hook);
-    }
-}
-
-impl fmt::Debug for Groups {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Groups")
-            .field("boss", &self.boss)
-            .field("workers", &self.workers)
-            .finish_non_exhaustive()
-    }
-}
-
 /// [`run`] with settings.
 ///
 /// ```
@@ -175,7 +90,6 @@ pub struct Runner {
     tokio_task: Option<TaskInfo>,
     keeps_descriptor_limit: bool,
     leaving_delay: Duration,
-    shutdown_pace: Duration,
     pub(super) restart: RestartSettings,
 }
 
@@ -191,7 +105,8 @@ impl Runner {
         self
     }
 
-    /// Serves on this group, in place of one named `worker`. It may be the boss too.
+    /// Serves on this group, in place of one named `worker`. It may be the boss too. Its builder has
+    /// the shutdown's [timeout](crate::GroupBuilder::shutdown_timeout) and [pace](crate::GroupBuilder::shutdown_pace).
     ///
     /// To serve on a [`ThreadPerChannelGroup`](crate::ThreadPerChannelGroup), make the bootstrap and
     /// shut that group down yourself.
@@ -222,13 +137,6 @@ impl Runner {
     /// on top of the shutdown's timeouts.
     pub fn leaving_delay(mut self, delay: Duration) -> Self {
         self.leaving_delay = delay;
-        self
-    }
-
-    /// Sets the [`shutdown_pace`](crate::GroupBuilder::shutdown_pace) of the workers that the runner makes.
-    /// Workers that you [give it](Self::workers) keep their own.
-    pub fn shutdown_pace(mut self, pace: Duration) -> Self {
-        self.shutdown_pace = pace;
         self
     }
 
@@ -279,7 +187,7 @@ impl Runner {
         Ok(report)
     }
 
-    /// Also returns whether the set-up has returned, and was not interrupted.
+    /// Gives the report, and whether the set-up has returned without being interrupted.
     #[track_caller]
     fn serve_and_drain<T, E: From<io::Error>>(
         self,
@@ -295,31 +203,23 @@ impl Runner {
         let groups = self.into_groups()?;
         let outcome = task::try_block_on(tokio_task, backend, async {
             let here = local::require("`run`").handle.clone();
-            let workers = &groups.workers.core().drain;
+            let workers = &groups.workers().core().drain;
             *lock(&workers.guest) = Some(here.clone());
             let _told_with_theirs = [&here.notices().begun, &here.notices().tasks]
                 .map(|notice| notice.follow(&workers.notices.tasks));
 
             let (set_up, mut stop) = (task::Deferred::new(|| set_up(&groups)), None);
             let mut restarts = Restarts::default();
-            let served = match restarts
-                .prepare(restart)
-                .and_then(|()| StopReasons::watch(&groups))
-            {
-                Ok(reasons) => {
-                    serve(
-                        stop.insert(reasons),
-                        &mut restarts,
-                        &groups.lifecycle,
-                        set_up,
-                    )
-                    .await
-                }
+            let prepared = restarts.prepare(restart);
+            let served = match prepared.and_then(|()| StopReasons::watch(&groups)) {
+                Ok(reasons) => serve(stop.insert(reasons), &mut restarts, set_up).await,
                 Err(error) => Ok(Err(error.into())),
             };
             let began = sys::now();
             restarts.leave().await;
-            leave(&groups, delay * u32::from(!restarts.is_replaced())).await;
+            // The delay is for a balancer, which must see readiness turn from true to false.
+            let turns_false = groups.lifecycle.set_up.is_set() && !restarts.is_replaced();
+            groups.leave(delay * u32::from(turns_false)).await;
             let reports = drain(&groups, &here, has_own_boss).await;
             let restarted = restarts.finish(workers.times.total()).await;
             let is_set_up = served.map(|served| served.map(|kept| kept.is_some()));
@@ -338,20 +238,14 @@ impl Runner {
         };
         let boss = builder().name("boss").size(1);
         let workers = builder().name("worker").tokio_task(self.tokio_task.clone());
-        let workers = workers.shutdown_pace(self.shutdown_pace);
         let boss = self.boss.map_or_else(|| boss.build(), Ok)?;
         let workers = self.workers.map_or_else(|| workers.build(), Ok)?;
-        let groups = Groups {
-            lifecycle: Arc::new(Lifecycle::new(&workers.core().drain)),
-            boss,
-            workers,
-        };
-        if self.tokio_task.is_some() && !groups.workers.core().has_tokio() {
+        if self.tokio_task.is_some() && !workers.core().has_tokio() {
             return Err(crate::io_error::invalid(
                 "the runner has `with_tokio`, but its workers were built without: add it to their builder",
             ));
         }
-        Ok(groups)
+        Ok(Groups::new(boss, workers))
     }
 }
 
@@ -362,18 +256,17 @@ struct StopReasons {
     deaths: [LatchWait; 2],
     shutdowns: [LatchWait; 2],
     stop: LatchWait,
-    leaving: Arc<Latch>,
+    lifecycle: Arc<Lifecycle>,
 }
 
 impl StopReasons {
     fn watch(groups: &Groups) -> io::Result<Self> {
-        let both = [groups.boss.core(), groups.workers.core()];
         Ok(Self {
             signal: signal::shutdown()?,
-            deaths: both.map(|group| group.first_death()),
-            shutdowns: both.map(|group| group.drain.notices.begun.wait()),
+            deaths: [groups.boss(), groups.workers()].map(|group| group.core().first_death()),
+            shutdowns: groups.shutdowns(),
             stop: groups.lifecycle.leaving.wait(),
-            leaving: groups.lifecycle.leaving.clone(),
+            lifecycle: groups.lifecycle.clone(),
         })
     }
 
@@ -385,7 +278,7 @@ impl StopReasons {
         let is_stopped = is_set(&mut self.stop);
         if boss || workers {
             // The workers wait for the hooks, and the set-up may be waiting for the workers.
-            self.leaving.set();
+            self.lifecycle.leaving.set();
         }
         if !is_set_up && !workers && (boss || is_stopped) {
             local::with(|local| local.handle.notices().tell_all());
@@ -401,7 +294,6 @@ impl StopReasons {
 async fn serve<T, E: From<io::Error>>(
     stop: &mut StopReasons,
     restarts: &mut Restarts,
-    lifecycle: &Lifecycle,
     set_up: impl Future<Output = Result<T, E>>,
 ) -> Result<Result<Option<T>, E>, Payload> {
     let mut set_up = Box::pin(Some(set_up));
@@ -412,7 +304,7 @@ async fn serve<T, E: From<io::Error>>(
     let outcome = outcome.await;
     panic::contain("a destructor in the set-up", || drop(set_up));
     if matches!(outcome, Ok(Ok(Some(_)))) {
-        lifecycle.set_up.set();
+        stop.lifecycle.set_up.set();
         if let Err(error) = restarts.announce() {
             return Ok(Err(error.into()));
         }
@@ -420,7 +312,7 @@ async fn serve<T, E: From<io::Error>>(
             Poll::Ready(()) => Poll::Ready(()),
             Poll::Pending => restarts
                 .poll_replaced(cx)
-                .map(|()| _ = lifecycle.replaced.set()),
+                .map(|()| _ = stop.lifecycle.replaced.set()),
         })
         .await;
     }
@@ -434,32 +326,16 @@ fn check_set_up(has_returned: bool) -> io::Result<()> {
     has_returned.then_some(()).ok_or_else(interrupted)
 }
 
-/// There is nothing to wait for once the listeners have closed, and no delay for a server that was never ready.
-async fn leave(groups: &Groups, delay: Duration) {
-    let (lifecycle, workers) = (&groups.lifecycle, &groups.workers.core().drain);
-    let delay = delay * u32::from(lifecycle.set_up.is_set());
-    let mut left = pin!(lifecycle.leave(delay, workers.times.fifth()));
-    let mut shutdowns =
-        [&groups.boss, &groups.workers].map(|it| it.core().drain.notices.begun.wait());
-    poll_fn(|cx| {
-        let (has_left, waker) = (left.as_mut().poll(cx).is_ready(), cx.waker());
-        match has_left || (shutdowns.iter_mut()).any(|it| it.poll_set(waker).is_ready()) {
-            true => Poll::Ready(()),
-            false => Poll::Pending,
-        }
-    })
-    .await;
-}
-
+/// Shuts the workers down, and the boss once their connections have ended.
 async fn drain(groups: &Groups, here: &EventLoop, has_own_boss: bool) -> Vec<ShutdownReport> {
-    let (boss, drain) = (&groups.boss, &groups.workers.core().drain);
+    let (boss, drain) = (groups.boss(), &groups.workers().core().drain);
     let time_left = || {
         let deadline = drain.notices.deadline().expect("the drain has begun");
         deadline.saturating_duration_since(sys::now())
     };
-    let workers = (groups.workers.core()).shut_down_unless_begun(drain.times.total());
+    let workers = (groups.workers().core()).shut_down_unless_begun(drain.times.total());
     drain.notices.tasks.wait().await;
-    let boss = (!Arc::ptr_eq(boss.core(), groups.workers.core())).then(|| {
+    let boss = (!Arc::ptr_eq(boss.core(), groups.workers().core())).then(|| {
         boss.core().shut_down_unless_begun(match has_own_boss {
             true => boss.core().drain.times.total(),
             false => time_left().max(drain.times.fifth()),
@@ -482,7 +358,7 @@ async fn drain(groups: &Groups, here: &EventLoop, has_own_boss: bool) -> Vec<Shu
     reports
 }
 
-/// The groups have logged their parts. `here` has ended, and dropped what was left of its tasks.
+/// Joins the groups' reports, which they have logged, with that of the calling thread's loop, which has ended.
 fn final_report(began: Instant, here: &EventLoop, groups: Vec<ShutdownReport>) -> ShutdownReport {
     let own = [LoopReport::of_shutdown(here, Vec::new())].into_iter();
     let own = ShutdownReport::new("`run`".to_owned(), sys::now() - began, own);

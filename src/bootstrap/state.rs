@@ -1,19 +1,20 @@
 //! What a server's acceptors, connections and handle share.
 
 use std::collections::HashMap;
-use std::io;
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
+use std::{fmt, io};
 
 use futures_channel::mpsc;
 use socket2::Socket;
 
 use crate::drain::{Drain, LoopReport, Workload};
-use crate::event_loop::{CLOSE_REASONS, Cut, EventLoop, Latch, TaskInfo};
+use crate::event_loop::{CLOSE_REASONS, Cut, EventLoop, Latch, TaskInfo, Turns};
 use crate::group::Loops;
+use crate::io_error::is_tls_hang_up;
 use crate::net::{CarriedOver, ChannelInfo, CloseReason, DatagramMetrics};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::task::Scope;
@@ -51,7 +52,7 @@ impl ServerMetrics {
 }
 
 /// A connection that the server is to serve, though it has not accepted it.
-pub(super) type Adoptee = (Socket, CarriedOver);
+pub(super) type AdoptedSocket = (Socket, CarriedOver);
 
 pub(super) struct ServerState {
     pub(super) address: String,
@@ -64,11 +65,11 @@ pub(super) struct ServerState {
     pub(super) scope: Arc<Scope>,
     /// Set to make the acceptors end.
     pub(super) closing: Arc<Latch>,
-    /// Set once they all have, and their sockets are closed.
+    /// Set once all the acceptors have ended, and their sockets are closed.
     pub(super) closed: Arc<Latch>,
-    /// Those of a UDP or QUIC server, for their counters.
+    /// The sockets of a UDP or QUIC server, whose counters are part of its metrics.
     pub(super) sockets: OnceLock<Vec<ChannelInfo>>,
-    adoptees: mpsc::UnboundedSender<Adoptee>,
+    adopted: mpsc::UnboundedSender<AdoptedSocket>,
     max_connections: usize,
     counts: Mutex<ServerCounts>,
     closes: [AtomicU64; CLOSE_REASONS],
@@ -94,13 +95,13 @@ impl ServerState {
         handler: TaskInfo,
         workers: &Arc<Loops>,
         max_connections: usize,
-    ) -> (Arc<Self>, mpsc::UnboundedReceiver<Adoptee>) {
-        let (adoptees, for_acceptor) = mpsc::unbounded();
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<AdoptedSocket>) {
+        let (adopted, for_acceptor) = mpsc::unbounded();
         let (drain, handlers) = workers.drain.for_server(format!("the server on {address}"));
         let task_info = handler.named(format!("connection on {address}"));
         let (turns, notices) = (drain.notices.turns.clone(), drain.notices.clone());
         let server = Arc::new(Self {
-            adoptees,
+            adopted,
             scope: Scope::new(turns, handlers, notices, task_info.clone()),
             task_info,
             address,
@@ -116,22 +117,27 @@ impl ServerState {
         (server, for_acceptor)
     }
 
-    pub(super) fn adopt(&self, socket: Socket, carried: CarriedOver) -> io::Result<()> {
-        let stopped = |_| io::Error::other(format!("{} has stopped listening", self.drain.name));
-        self.adoptees
-            .unbounded_send((socket, carried))
-            .map_err(stopped)
+    /// A scope for connections of this server that are told to finish by `told`, and not by its drain.
+    pub(super) fn scope_told_by(&self, told: Arc<Latch>) -> Arc<Scope> {
+        let (members, notices) = (self.scope.members.clone(), self.drain.notices.clone());
+        Scope::new(Turns::one(told), members, notices, self.task_info.clone())
     }
 
+    /// Sends a non-blocking connection to an acceptor, which treats it as one of its own.
+    pub(super) fn adopt(&self, socket: Socket, carried: CarriedOver) -> io::Result<()> {
+        let stopped = |_| io::Error::other(format!("{} has stopped listening", self.drain.name));
+        let sent = self.adopted.unbounded_send((socket, carried));
+        sent.map_err(stopped)
+    }
+
+    /// Adopts a socket that the user has given.
     pub(super) fn adopt_foreign(&self, socket: Socket, unread: Vec<u8>) -> io::Result<()> {
         socket.set_nonblocking(true)?;
-        self.adopt(
-            socket,
-            CarriedOver {
-                unread,
-                ..CarriedOver::default()
-            },
-        )
+        let carried = CarriedOver {
+            unread,
+            ..CarriedOver::default()
+        };
+        self.adopt(socket, carried)
     }
 
     /// Counts a connection as accepted and open, whatever the limits. The caller must make a [`Permit`] for it.
@@ -173,6 +179,12 @@ impl ServerState {
         Some(accepted)
     }
 
+    /// [`poll_admit`](Self::poll_admit) for a connection that has been accepted already.
+    pub(super) fn poll_room(&self, waker: &Waker) -> Poll<()> {
+        let admitted = self.poll_admit(waker, || Poll::Ready(Ok(())));
+        admitted.unwrap_or(Poll::Pending).map(drop)
+    }
+
     /// Holds the server to the connections that it has now, since descriptors are short.
     pub(super) fn set_ceiling(&self, descriptor_limit: u64) {
         let mut counts = lock(&self.counts);
@@ -201,7 +213,7 @@ impl ServerState {
         change(&mut counts);
         let mut paused = std::mem::take(&mut counts.paused);
         drop(counts);
-        // They pause again in the order of their waking, so the last one to get room goes last.
+        // The first to be woken takes the room, and all pause again in that order. Rotating gives each its turn.
         if !paused.is_empty() {
             paused.rotate_left(1);
         }
@@ -212,7 +224,7 @@ impl ServerState {
         lock(&self.counts).metrics.refused += 1;
     }
 
-    pub(super) fn refuse(&self, reason: &dyn std::fmt::Display) {
+    pub(super) fn refuse(&self, reason: &dyn fmt::Display) {
         self.note_refused();
         log!(
             warn,
@@ -292,22 +304,21 @@ impl Workload for ServerState {
 
 /// One open connection's place under its server's limits. Every connection holds one, so it is only
 /// a pointer.
-pub(crate) struct Permit(pub(super) Arc<Admission>);
+pub(crate) struct Permit(pub(super) Arc<PermitIssuer>);
 
 /// The server, and perhaps the client, that a permit counts against. Permits with no client share one.
-pub(super) struct Admission {
+pub(super) struct PermitIssuer {
     server: Arc<ServerState>,
     ip: Option<IpAddr>,
 }
 
-impl Admission {
-    pub(super) fn to(server: &Arc<ServerState>) -> Arc<Self> {
-        let (server, ip) = (server.clone(), None);
+impl PermitIssuer {
+    pub(super) fn new(server: Arc<ServerState>, ip: Option<IpAddr>) -> Arc<Self> {
         Arc::new(Self { server, ip })
     }
 }
 
-impl Deref for Admission {
+impl Deref for PermitIssuer {
     type Target = ServerState;
 
     fn deref(&self) -> &ServerState {
@@ -331,10 +342,7 @@ impl Permit {
         }
         *count += 1;
         drop(counts);
-        self.0 = Arc::new(Admission {
-            server,
-            ip: Some(ip),
-        });
+        self.0 = PermitIssuer::new(server, Some(ip));
         true
     }
 }
@@ -353,5 +361,21 @@ impl Drop for Permit {
                 counts.by_ip.insert(ip, count - 1);
             }
         });
+    }
+}
+
+/// Logs a handler's error. Peers vanish and fall silent all the time, which is no cause for a warning.
+#[cold]
+pub(crate) fn log_failure(channel: &dyn fmt::Display, error: &io::Error) {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, TimedOut};
+    if is_tls_hang_up(error)
+        || matches!(
+            error.kind(),
+            BrokenPipe | ConnectionAborted | ConnectionReset | TimedOut
+        )
+    {
+        log!(debug, "the handler of {channel} failed: {error}");
+    } else {
+        log!(warn, "the handler of {channel} failed: {error}");
     }
 }

@@ -11,6 +11,7 @@ use crate::sys::{AsSockRef, ListenerKind, Unattached};
 
 type AcceptedTcp = (Unattached<std::net::TcpStream>, SocketAddr);
 
+/// A channel that a server with a listener can serve.
 pub(super) trait ServerChannel: Channel + AsSockRef + Sized + 'static {
     type Listener: ListenerKind<Accepted = Self::Accepted>;
     /// A connection that is not registered anywhere.
@@ -19,8 +20,9 @@ pub(super) trait ServerChannel: Channel + AsSockRef + Sized + 'static {
     /// The listener's address, if it is an IP one.
     fn address(listener: &Unattached<Self::Listener>) -> Option<SocketAddr>;
     /// Its socket and its peer, if it is a TCP connection.
-    fn inspect(accepted: &Self::Accepted) -> Option<&AcceptedTcp>;
+    fn as_tcp(accepted: &Self::Accepted) -> Option<&AcceptedTcp>;
     fn accepted_socket(accepted: &Self::Accepted) -> SockRef<'_>;
+    /// Takes a connection that was accepted elsewhere.
     fn as_accepted(socket: socket2::Socket) -> io::Result<Self::Accepted>;
     /// Makes it a channel of the current loop. `at` is its listener's address, and `stall` its stall timeout.
     fn adopt(
@@ -38,7 +40,7 @@ impl ServerChannel for TcpChannel {
         listener.local_addr().ok()
     }
 
-    fn inspect(accepted: &Self::Accepted) -> Option<&AcceptedTcp> {
+    fn as_tcp(accepted: &Self::Accepted) -> Option<&AcceptedTcp> {
         Some(accepted)
     }
 
@@ -69,7 +71,7 @@ impl ServerChannel for crate::net::UnixChannel {
         None
     }
 
-    fn inspect(_: &Self::Accepted) -> Option<&AcceptedTcp> {
+    fn as_tcp(_: &Self::Accepted) -> Option<&AcceptedTcp> {
         None
     }
 

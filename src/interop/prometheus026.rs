@@ -65,25 +65,23 @@ impl Exporter {
     }
 
     /// Exports each of the group's loops, under its name.
-    pub fn add_group(&self, group: &impl WorkerGroup) -> &Self {
+    pub fn add_group(&self, group: &impl WorkerGroup) {
         let group = AnyGroup::of(group).core().clone();
         let groups = &mut lock(&self.0).groups;
         groups.retain(|known| known.drain().name != group.drain.name);
         groups.push(group);
-        self
     }
 
     /// Exports a server under `name`, in place of any that had it, until the server has closed, has no
     /// connection and no handle.
-    pub fn add_server<A: 'static>(&self, name: &str, server: &Server<A>) -> &Self {
+    pub fn add_server<A: 'static>(&self, name: &str, server: &Server<A>) {
         let (labels, servers) = (vec![label("server", name)], &mut lock(&self.0).servers);
         servers.retain(|(known, read)| *known != labels && read().is_some());
         servers.push((labels, Box::new(server.metrics_reader())));
-        self
     }
 
     /// Exports a pool under `name` and its loop's name, in place of any that had both, until it is dropped.
-    pub fn add_pool<K, C>(&self, name: &str, pool: &Pool<K, C>) -> &Self
+    pub fn add_pool<K, C>(&self, name: &str, pool: &Pool<K, C>)
     where
         K: Hash + Eq + Clone + 'static,
         C: Reusable,
@@ -93,7 +91,6 @@ impl Exporter {
         let pools = &mut lock(&self.0).pools;
         pools.retain(|(known, pool)| *known != labels && pool.strong_count() > 0);
         pools.push((labels, Arc::downgrade(counters)));
-        self
     }
 
     /// The body of a scrape's response.

@@ -8,7 +8,7 @@ use loopgroup::net::TcpChannel;
 use loopgroup::{EventLoopGroup, Server, ServerBootstrap, ThreadPerChannelGroup, until_shutdown};
 
 use crate::fixtures::*;
-use crate::support::{NEVER, run};
+use crate::support::{NEVER, isolated, run};
 
 /// Like a pipeline, it reads no request once it has been told.
 async fn answer_one(mut channel: TcpChannel) -> io::Result<()> {
@@ -58,6 +58,28 @@ fn the_backlog_is_served_however_the_listener_is_closed_and_within_the_limit() {
             assert!(workers.shutdown_gracefully().await.is_clean());
         });
     }
+}
+
+#[test]
+fn a_client_that_comes_while_the_backlog_is_sent_to_the_workers_is_refused_and_not_reset() {
+    isolated(&[], || {
+        run(async {
+            let (boss, workers) = (group("boss", 1), group("worker", 1));
+            let listener = std::net::TcpListener::bind(private_addr()).unwrap();
+            let addr = listener.local_addr().unwrap();
+            let (report, late_connects) = std::sync::mpsc::channel();
+            let connect_late = move |_| report.send(std::net::TcpStream::connect(addr)).is_ok();
+            let bootstrap = ServerBootstrap::new(&boss, &workers).accept_filter(connect_late);
+            let bootstrap = bootstrap.child_handler(answer_one);
+            let server = bootstrap.listen(listener).await.unwrap();
+            let held = block(&boss.next()).await;
+            let clients = ask(&server, 1).await;
+            drop((server.close(), held));
+            assert_answered(clients).await;
+            let late = late_connects.recv().unwrap();
+            assert_fails(late, io::ErrorKind::ConnectionRefused, &[]);
+        })
+    });
 }
 
 #[test]

@@ -232,7 +232,7 @@ fn connections_that_were_made_together_expire_apart() {
         block_on(async {
             let ((pool, open), limit) = (fake_pool(), SECOND * 100);
             let pool = match by_age {
-                true => pool.idle_timeout(Duration::MAX).max_age(limit).build(),
+                true => pool.idle_timeout(None).max_age(limit).build(),
                 false => pool.idle_timeout(limit).build(),
             };
             for lease in join_all((0..200).map(|_| pool.acquire("a"))).await {

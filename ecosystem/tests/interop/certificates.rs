@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
 use axum::{Extension, Router, routing::get};
-use futures::{AsyncReadExt, AsyncWriteExt, join};
+use futures::{AsyncReadExt, AsyncWriteExt};
 use loopgroup::interop::hyper1::{self, Connector, client_builder};
 use loopgroup::interop::rustls023::TlsStream;
 use loopgroup::interop::rustls023::{Acceptor, Certificates};
@@ -18,8 +18,7 @@ type Ends = (TlsStream<TcpChannel>, TlsStream<TcpChannel>);
 
 /// A handshake with a client that trusts only `trusted`.
 async fn shake(tls: &Acceptor, trusted: &Identity, name: &str) -> io::Result<Ends> {
-    let ((near, far), connector) = (pair().await, trusted.connector());
-    let (client, server) = join!(connector.connect(name, near), tls.accept(far));
+    let (client, server) = tls_pair(&trusted.connector(), name, tls).await;
     Ok((client?, server?))
 }
 

@@ -56,7 +56,7 @@ fn a_drain_that_times_out_drops_http2_streams_and_reports_their_connection_once(
             std::future::pending::<()>().map(move |()| drop(alive))
         });
         let (group, app) = (patient_group(1), Router::new().route("/", stuck));
-        let server = listen(&group, async |channel| serve(channel, app).await).await;
+        let server = serve_app(&group, app).await;
         let mut sender = http2_client(dial(server.local_addr(), b"").await).await;
         let _responses = ["/"; 2].map(|path| sender.send_request(request(path)));
         let streams = [has_begun.recv().await, has_begun.recv().await];
@@ -99,7 +99,7 @@ fn a_client_that_a_handler_uses_is_no_part_of_the_handlers_server() {
     for client_speaks_http2 in [false, true] {
         run(async {
             let group = patient_group(1);
-            let backend = listen(&group, async |channel| serve(channel, hello()).await).await;
+            let backend = serve_app(&group, hello()).await;
             let url: hyper::Uri = format!("http://{}/", backend.local_addr()).parse().unwrap();
             let client = client_builder()
                 .http2_only(client_speaks_http2)

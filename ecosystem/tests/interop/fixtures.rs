@@ -14,9 +14,9 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::http2::SendRequest;
 use hyper::{Request, Response};
-use loopgroup::interop::hyper1::{Executor, Io};
+use loopgroup::interop::hyper1::{Executor, Io, serve};
 use loopgroup::interop::quinn011;
-use loopgroup::interop::rustls023::{Acceptor, Connector, rustls};
+use loopgroup::interop::rustls023::{Acceptor, Connector, TlsStream, rustls};
 use loopgroup::net::{TcpChannel, TcpListener, UdpChannel};
 use loopgroup::task::spawn_local;
 use loopgroup::{EventLoopGroup, Server, ServerBootstrap};
@@ -43,6 +43,15 @@ where
         .unwrap()
 }
 
+pub(crate) async fn serve_app(group: &EventLoopGroup, app: Router) -> Server {
+    listen(group, async |channel| serve(channel, app).await).await
+}
+
+pub(crate) fn named_group(name: &str, size: usize) -> EventLoopGroup {
+    let builder = EventLoopGroup::builder().name(name).size(size);
+    builder.build().unwrap()
+}
+
 /// Both ends of a connection, on the current loop.
 pub(crate) async fn pair() -> (TcpChannel, TcpChannel) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -50,6 +59,19 @@ pub(crate) async fn pair() -> (TcpChannel, TcpChannel) {
         .await
         .unwrap();
     (client, listener.accept().await.unwrap().0)
+}
+
+/// What the client and the server get from a handshake on a new connection.
+pub(crate) async fn tls_pair(
+    connector: &Connector,
+    name: &str,
+    acceptor: &Acceptor,
+) -> (
+    io::Result<TlsStream<TcpChannel>>,
+    io::Result<TlsStream<TcpChannel>>,
+) {
+    let (client, server) = pair().await;
+    futures::join!(connector.connect(name, client), acceptor.accept(server))
 }
 
 pub(crate) async fn dial(addr: SocketAddr, opening: &[u8]) -> TcpChannel {

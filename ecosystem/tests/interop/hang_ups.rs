@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use async_compression::futures::bufread::GzipDecoder;
 use async_compression::futures::write::GzipEncoder;
 use futures::future::select;
-use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, SinkExt, StreamExt, join};
+use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, SinkExt, StreamExt};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
@@ -26,12 +26,8 @@ type Client = TlsStream<TcpChannel>;
 
 /// Both ends of a session in which the client has sent `input`.
 async fn session(input: &[u8]) -> (Client, TlsStream<TcpChannel>) {
-    let (identity, (client, server)) = (Identity::new(), pair().await);
-    let (connector, acceptor) = (identity.connector(), identity.acceptor());
-    let (client, server) = join!(
-        connector.connect("localhost", client),
-        acceptor.accept(server)
-    );
+    let identity = Identity::new();
+    let (client, server) = tls_pair(&identity.connector(), "localhost", &identity.acceptor()).await;
     let mut client = client.unwrap();
     client.write_all(input).await.unwrap();
     client.flush().await.unwrap();

@@ -192,7 +192,7 @@ fn a_request_in_progress_is_answered_long_after_the_goaway() {
             "done"
         });
         let (group, app) = (patient_group(1), Router::new().route("/", slow));
-        let server = listen(&group, async |channel| serve(channel, app).await).await;
+        let server = serve_app(&group, app).await;
         let mut client = dial(server.local_addr(), &greeting_and_get()).await;
         has_begun.recv().await.unwrap();
         assert!(group.shutdown_gracefully().await.is_clean());
@@ -208,7 +208,7 @@ fn a_last_response_survives_a_window_update_after_the_close() {
             patient_group(1),
             Router::new().route("/", get(async || pattern(16_000))),
         );
-        let server = listen(&group, async |channel| serve(channel, app).await).await;
+        let server = serve_app(&group, app).await;
         let opening = [greeting_and_get(), frame(GOAWAY, 0, 0, &[0; 8])].concat();
         let mut client = dial_narrowly(server.local_addr(), &opening).await;
         next_frame(&mut client, HEADERS).await;
@@ -228,7 +228,7 @@ fn a_protocol_error_does_not_cost_the_client_an_earlier_response_or_the_goaway()
     run(async {
         let group = patient_group(1);
         let app = Router::new().route("/", get(async || pattern(16_000)));
-        let server = listen(&group, async |channel| serve(channel, app).await).await;
+        let server = serve_app(&group, app).await;
         let mut client = dial_narrowly(server.local_addr(), &greeting_and_get()).await;
         next_frame(&mut client, HEADERS).await;
         // No data may be sent on stream 0. Each frame has a turn of the server's to itself.

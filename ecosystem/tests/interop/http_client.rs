@@ -14,7 +14,7 @@ use crate::support::run;
 fn the_pool_reuses_a_connection_that_the_bootstrap_made() {
     run(async {
         let group = patient_group(1);
-        let server = listen(&group, async |channel| serve(channel, hello()).await).await;
+        let server = serve_app(&group, hello()).await;
         let connector = Connector::new().bootstrap(Bootstrap::new().attribute("marked"));
         let client = client_builder()
             .http2_only(true)
@@ -37,7 +37,7 @@ fn the_pool_works_through_a_shutdown_and_does_not_hold_it_up() {
     for http2 in [false, true] {
         run(async {
             let (servers, clients) = (patient_group(1), patient_group(1));
-            let server = listen(&servers, async |channel| serve(channel, hello()).await).await;
+            let server = serve_app(&servers, hello()).await;
             let url: hyper::Uri = format!("http://{}/", server.local_addr()).parse().unwrap();
             let client = client_builder()
                 .http2_only(http2)
@@ -214,7 +214,7 @@ fn a_zone_is_no_part_of_the_name_that_tls_checks() {
 fn pooled_connections_end_with_the_group_that_opened_them() {
     run(async {
         let (backend, opener) = (patient_group(1), patient_group(1));
-        let server = listen(&backend, async |channel| serve(channel, hello()).await).await;
+        let server = serve_app(&backend, hello()).await;
         let url: hyper::Uri = format!("http://{}/", server.local_addr()).parse().unwrap();
         let pool = client::<String>();
         let first = pool.get(url.clone());

@@ -4,16 +4,12 @@ use std::sync::mpsc;
 
 use axum::Router;
 use futures::channel::oneshot;
+use loopgroup::EventLoopGroup;
 use loopgroup::interop::hyper1;
 use loopgroup::task::{TaskInfo, spawn_local};
-use loopgroup::{EventLoopGroup, Server};
 
 use crate::fixtures::*;
 use crate::support::{ms, run};
-
-async fn serve(workers: &EventLoopGroup, app: Router) -> Server {
-    listen(workers, async |channel| hyper1::serve(channel, app).await).await
-}
 
 /// Each request waits until the value that it sends is dropped.
 fn waiting_app() -> (Router, async_channel::Receiver<oneshot::Sender<()>>) {
@@ -52,7 +48,7 @@ fn a_dump_has_the_method_and_the_escaped_path_without_the_query_until_the_respon
     ];
     run(async {
         let (workers, (app, begun)) = (patient_group(1), waiting_app());
-        let server = serve(&workers, app).await;
+        let server = serve_app(&workers, app).await;
         for (target, shown) in cases {
             let head = format!("DELETE {target} HTTP/1.1\r\nhost: test\r\n\r\n");
             let mut client = dial(server.local_addr(), head.as_bytes()).await;
@@ -70,7 +66,7 @@ fn a_dump_has_the_method_and_the_escaped_path_without_the_query_until_the_respon
 fn each_http2_stream_is_named_and_so_is_a_request_that_a_drain_cuts() {
     run(async {
         let (workers, (app, begun)) = (patient_group(1), waiting_app());
-        let server = serve(&workers, app).await;
+        let server = serve_app(&workers, app).await;
         let mut client = http2_client(dial(server.local_addr(), b"").await).await;
         let mut held = Vec::new();
         for path in ["/a?secret", "/b"] {
@@ -99,7 +95,7 @@ fn a_stall_names_the_peer_and_the_request() {
             begin.try_send(release).unwrap();
             let _ = released.recv();
         };
-        let server = serve(&workers.build().unwrap(), Router::new().fallback(blocks)).await;
+        let server = serve_app(&workers.build().unwrap(), Router::new().fallback(blocks)).await;
         for is_http2 in [false, true] {
             let head = b"GET /slow?secret HTTP/1.1\r\nhost: test\r\n\r\n";
             let client = dial(server.local_addr(), if is_http2 { b"" } else { head }).await;

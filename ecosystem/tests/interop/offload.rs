@@ -6,7 +6,7 @@ use axum::Router;
 use axum::routing::{MethodRouter, any, get};
 use futures::AsyncWriteExt;
 use futures::channel::oneshot;
-use loopgroup::interop::hyper1::{self, OffloadLayer};
+use loopgroup::interop::hyper1::OffloadLayer;
 use loopgroup::net::Channel;
 use loopgroup::{EventLoop, EventLoopGroup, Server};
 
@@ -15,14 +15,9 @@ use crate::support::run;
 
 const GET_HEAVY: &[u8] = b"GET /heavy HTTP/1.1\r\nhost: test\r\n\r\n";
 
-fn heavy_group(size: usize) -> EventLoopGroup {
-    let builder = EventLoopGroup::builder().name("heavy").size(size);
-    builder.build().unwrap()
-}
-
 async fn serve(workers: &EventLoopGroup, heavy: &EventLoopGroup, route: MethodRouter) -> Server {
     let app: Router = hello().route("/heavy", route.layer(OffloadLayer::new(heavy)));
-    listen(workers, async |channel| hyper1::serve(channel, app).await).await
+    serve_app(workers, app).await
 }
 
 #[test]
@@ -36,7 +31,7 @@ fn a_route_that_blocks_holds_up_no_other_goes_to_the_freest_loop_and_is_drained(
             EventLoop::current().unwrap().name().to_owned()
         };
         // Only the layer has the group from here on.
-        let server = serve(&workers, &heavy_group(2), get(blocks)).await;
+        let server = serve(&workers, &named_group("heavy", 2), get(blocks)).await;
         let mut waiting = Vec::new();
         for name in ["heavy-0", "heavy-1"] {
             let client = dial(server.local_addr(), GET_HEAVY).await;
@@ -57,7 +52,7 @@ fn a_route_that_blocks_holds_up_no_other_goes_to_the_freest_loop_and_is_drained(
 fn the_requests_body_can_be_read_on_the_other_group() {
     run(async {
         let shout = any(async |body: String| body.to_uppercase());
-        let server = serve(&patient_group(1), &heavy_group(1), shout).await;
+        let server = serve(&patient_group(1), &named_group("heavy", 1), shout).await;
         let head = b"PUT /heavy HTTP/1.1\r\nhost: test\r\ncontent-length: 4\r\nexpect: 100-continue\r\n\r\n";
         let mut client = dial(server.local_addr(), head).await;
         read_through(&mut client, "Continue\r\n\r\n").await;
@@ -76,7 +71,7 @@ fn a_request_is_dropped_there_when_its_client_leaves() {
             begin.try_send(dropped).unwrap();
             std::future::pending::<()>().await
         };
-        let server = serve(&patient_group(1), &heavy_group(1), get(waits)).await;
+        let server = serve(&patient_group(1), &named_group("heavy", 1), get(waits)).await;
         let client = dial(server.local_addr(), GET_HEAVY).await;
         let dropped = begun.recv().await.unwrap();
         client.info().abort();
@@ -93,7 +88,7 @@ fn a_panic_or_a_stopped_group_costs_one_connection() {
     }
 
     run(async {
-        let heavy = heavy_group(1);
+        let heavy = named_group("heavy", 1);
         let server = serve(&patient_group(1), &heavy, get(panics)).await;
         for _ in 0..2 {
             let client = dial(server.local_addr(), GET_HEAVY).await;

@@ -3,7 +3,6 @@
 use std::fs;
 use std::io::ErrorKind;
 
-use futures::join;
 use futures_rustls::rustls::pki_types::pem::PemObject;
 use futures_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use loopgroup::interop::rustls023::{Acceptor, Connector};
@@ -41,11 +40,7 @@ fn byte_order_marks_and_joined_files_lose_no_section() {
         ] {
             fs::write(&other.cert, roots).unwrap();
             let (connector, acceptor) = (other.connector(), identity.acceptor());
-            let (client, server) = pair().await;
-            let (client, _) = join!(
-                connector.connect("localhost", client),
-                acceptor.accept(server)
-            );
+            let (client, _) = tls_pair(&connector, "localhost", &acceptor).await;
             client.unwrap();
         }
     });

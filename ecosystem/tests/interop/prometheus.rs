@@ -4,19 +4,14 @@ use std::collections::HashSet;
 use std::sync::mpsc;
 
 use futures::FutureExt;
+use loopgroup::Pool;
 use loopgroup::interop::prometheus026::Exporter;
 use loopgroup::interop::prometheus026::prometheus_client::encoding::text::encode;
 use loopgroup::interop::prometheus026::prometheus_client::registry::Registry;
 use loopgroup::net::{Channel, TcpChannel};
-use loopgroup::{EventLoopGroup, Pool};
 
 use crate::fixtures::*;
 use crate::support::{eventually, run};
-
-fn workers(size: usize) -> EventLoopGroup {
-    let builder = EventLoopGroup::builder().name("worker").size(size);
-    builder.build().unwrap()
-}
 
 fn value(exporter: &Exporter, series: &str) -> Option<f64> {
     let (text, start) = (exporter.to_text(), format!("loopgroup_{series} "));
@@ -27,11 +22,12 @@ fn value(exporter: &Exporter, series: &str) -> Option<f64> {
 #[test]
 fn a_scrape_has_each_series_once_under_its_type_and_fits_in_a_registry_of_ones_own() {
     run(async {
-        let (workers, exporter) = (workers(2), Exporter::new());
+        let (workers, exporter) = (named_group("worker", 2), Exporter::new());
         assert_eq!(exporter.to_text(), "# EOF\n");
         let server = listen(&workers, async |_| Ok(())).await;
         for name in ["web", "web", "a\"b\\c\n"] {
-            exporter.add_group(&workers).add_server(name, &server);
+            exporter.add_group(&workers);
+            exporter.add_server(name, &server);
         }
         let (mut registry, mut text) = (Registry::default(), String::new());
         registry.register_collector(Box::new(exporter.clone()));
@@ -62,13 +58,14 @@ fn a_scrape_has_each_series_once_under_its_type_and_fits_in_a_registry_of_ones_o
 #[test]
 fn closes_are_exported_by_reason_and_nothing_is_kept_running() {
     run(async {
-        let (workers, exporter) = (workers(1), Exporter::new());
+        let (workers, exporter) = (named_group("worker", 1), Exporter::new());
         let server = listen(&workers, async |channel| {
             let _: () = channel.info().abort();
             Ok(())
         })
         .await;
-        exporter.add_group(&workers).add_server("web", &server);
+        exporter.add_group(&workers);
+        exporter.add_server("web", &server);
         if let Ok(client) = TcpChannel::connect(server.local_addr()).await {
             read_rest(client).await;
         }
@@ -97,14 +94,12 @@ fn closes_are_exported_by_reason_and_nothing_is_kept_running() {
 
 #[test]
 fn a_stuck_loop_does_not_hold_up_a_scrape() {
-    let (workers, exporter) = (workers(1), Exporter::new());
+    let (workers, exporter) = (named_group("worker", 1), Exporter::new());
     let ((_release, released), (enter, entered)) = (mpsc::channel::<()>(), mpsc::channel());
     workers.submit(move || (enter.send(()), released.recv()));
     entered.recv().unwrap();
-    let tasks = value(
-        exporter.add_group(&workers),
-        r#"loop_tasks{loop="worker-0"}"#,
-    );
+    exporter.add_group(&workers);
+    let tasks = value(&exporter, r#"loop_tasks{loop="worker-0"}"#);
     assert_eq!(tasks, Some(1.0));
 }
 
@@ -115,7 +110,7 @@ fn a_pools_counters_follow_its_leases_and_go_with_it() {
             let _: () = drop(read_rest(channel).await);
             Ok(())
         };
-        let server = listen(&workers(1), keep_open).await;
+        let server = listen(&named_group("worker", 1), keep_open).await;
         let addr = server.local_addr();
         let connect = async move |is_up: bool| match is_up {
             true => TcpChannel::connect(addr).await,

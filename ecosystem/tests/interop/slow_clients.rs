@@ -120,10 +120,7 @@ fn an_http1_body_that_moves_a_slow_service_and_an_idle_connection_are_spared() {
 
 #[test]
 fn by_default_a_body_may_stall_for_60_s_in_either_version() {
-    for (http, is_cut) in [
-        (Http::new(), true),
-        (Http::new().body_timeout(Duration::MAX), false),
-    ] {
+    for (http, is_cut) in [(Http::new(), true), (Http::new().body_timeout(None), false)] {
         let mut new = http2(http.clone(), 65_535);
         new.push(head(1, "/", false));
         for mut channel in [served(http, SIZED), new] {

@@ -171,8 +171,7 @@ fn a_handshake_that_must_fail_says_why() {
                 "\"localhost:443\"",
             ),
         ] {
-            let (client, server) = pair().await;
-            let (client, server) = join!(connector.connect(name, client), acceptor.accept(server));
+            let (client, server) = tls_pair(&connector, name, &acceptor).await;
             let error = client.unwrap_err();
             // The oldest rustls that the library allows does not give the name.
             let message = error.to_string().replace("NotValidForName", name);

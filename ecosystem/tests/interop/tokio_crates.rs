@@ -15,8 +15,8 @@ use axum::http::uri::PathAndQuery;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::routing::get;
 use futures::{FutureExt, StreamExt, stream};
-use loopgroup::interop::hyper1::{self, serve};
-use loopgroup::{EventLoop, EventLoopGroup, Server, shutting_down};
+use loopgroup::interop::hyper1;
+use loopgroup::{EventLoop, EventLoopGroup, shutting_down};
 use rustix::process::{Signal, getpid, kill_process};
 use tokio::io::AsyncWriteExt;
 use tokio::signal::unix::{SignalKind, signal};
@@ -39,10 +39,6 @@ pub(crate) fn tokio_group(size: usize) -> EventLoopGroup {
 pub(crate) fn run_on_a_tokio_loop(test: impl AsyncFnOnce() + Send + 'static) {
     let group = tokio_group(1);
     run(group.spawn_with(test)).unwrap();
-}
-
-async fn serve_app(group: &EventLoopGroup, app: Router) -> Server {
-    listen(group, async |channel| serve(channel, app).await).await
 }
 
 async fn fetch(addr: SocketAddr, path: &str) -> (u16, String) {

@@ -15,7 +15,7 @@ use loopgroup::net::{CloseReason, TcpChannel};
 use loopgroup::pipeline::Context;
 use loopgroup::task::spawn_local;
 use loopgroup::websocket::{Message, WebSocket};
-use loopgroup::{EventLoopGroup, Server, ServerBootstrap};
+use loopgroup::{Server, ServerBootstrap};
 
 use crate::fixtures::*;
 use crate::support::{eventually, run};
@@ -37,10 +37,6 @@ fn echo_app() -> axum::Router {
         WebSocket::new().upgrade(request, async |pipeline| pipeline.run(reply).await)
     };
     hello().route("/ws", any(echo))
-}
-
-async fn echo_route(group: &EventLoopGroup) -> Server {
-    listen(group, async |channel| serve(channel, echo_app()).await).await
 }
 
 async fn http1_websocket(server: &Server) -> WebSocketStream<TcpChannel> {
@@ -117,7 +113,7 @@ fn a_websocket_is_served_over_tls() {
 fn a_route_hands_an_http1_connection_over_with_what_came_behind_the_request() {
     run(async {
         let group = patient_group(1);
-        let server = echo_route(&group).await;
+        let server = serve_app(&group, echo_app()).await;
         let upgrade = b"GET /ws HTTP/1.1\r\nconnection: upgrade\r\nupgrade: websocket\r\nsec-websocket-version: 13\r\n\
             sec-websocket-key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n\x81\x85\0\0\0\0early";
         let opening = [GET, b"GET /ws HTTP/1.1\r\n\r\n", upgrade].concat();
@@ -140,7 +136,7 @@ fn a_route_hands_an_http1_connection_over_with_what_came_behind_the_request() {
 fn a_route_opens_a_websocket_over_http2() {
     run(async {
         let group = patient_group(1);
-        let server = echo_route(&group).await;
+        let server = serve_app(&group, echo_app()).await;
         let mut sender = http2_client(dial(server.local_addr(), b"").await).await;
         assert_is_served(http2_websocket(&mut sender).await, &server).await;
     });
@@ -194,7 +190,7 @@ fn a_servers_drain_hurries_or_cuts_an_upgraded_connection_and_reports_it() {
     for (command, reason) in [("flood", CloseReason::Stalled), ("hang", CloseReason::Cut)] {
         let drain = async move || {
             let group = patient_group(1);
-            let server = echo_route(&group).await;
+            let server = serve_app(&group, echo_app()).await;
             let mut client = http1_websocket(&server).await;
             client.send(Theirs::text(command)).await.unwrap();
             client.next().await.unwrap().unwrap();
@@ -218,7 +214,7 @@ fn a_servers_drain_hurries_or_cuts_an_upgraded_connection_and_reports_it() {
 fn a_close_over_http2_is_answered_and_leaves_the_connection_open() {
     run(async {
         let group = patient_group(1);
-        let server = echo_route(&group).await;
+        let server = serve_app(&group, echo_app()).await;
         let mut sender = http2_client(dial(server.local_addr(), b"").await).await;
         for _ in 0..2 {
             let mut client = http2_websocket(&mut sender).await;

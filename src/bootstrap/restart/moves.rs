@@ -1,7 +1,7 @@
 //! What a restart shares with the process's connections: when each is to move, and where to.
 //!
 //! A connection is not served from when it stops here until it has resumed there. If all stopped at once, each
-//! would wait for all. So they are dealt over many turns, and one turn ends before the next begins.
+//! would wait for all. So they are spread over many turns, and one turn ends before the next begins.
 
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::task::Waker;
@@ -19,25 +19,28 @@ const TURNS: usize = 128;
 
 /// `None` unless the process may restart, or has been started by a restart.
 static MOVES: Mutex<Option<Moves>> = Mutex::new(None);
-/// It spares the connections of other processes that lock.
+/// Set if the process may restart. Otherwise a new connection need not take the lock of [`MOVES`].
 static MAY_RESTART: std::sync::OnceLock<()> = std::sync::OnceLock::new();
 
 #[derive(Default)]
 struct Moves {
     servers: Vec<Weak<ServerState>>,
     turns: Vec<Arc<Latch>>,
-    /// While the next process takes connections: its servers, and the way there.
-    outlet: Option<(Vec<String>, mpsc::Sender<MovingConnection>)>,
+    /// It is `Some` while the next process takes connections.
+    destination: Option<MoveDestination>,
 }
+
+/// The addresses of the next process's servers, and the queue of the thread that sends it connections.
+type MoveDestination = (Vec<String>, mpsc::Sender<MovingConnection>);
 
 fn with_moves<T>(code: impl FnOnce(&mut Moves) -> Option<T>) -> Option<T> {
     code(lock(&MOVES).as_mut()?)
 }
 
-/// Has later servers be known by their addresses. If the process `may_restart`, their connections take a turn.
+/// Starts keeping a list of servers. If the process `may_restart`, each of their connections is given a turn.
 pub(super) fn enable(may_restart: bool) {
-    let turns = &mut *lock(&MOVES);
-    let turns = &mut turns.get_or_insert_default().turns;
+    let moves = &mut *lock(&MOVES);
+    let turns = &mut moves.get_or_insert_default().turns;
     if may_restart {
         turns.resize_with(TURNS, Arc::default);
         let _ = MAY_RESTART.set(());
@@ -59,8 +62,8 @@ pub(super) fn servers() -> Vec<Arc<ServerState>> {
         .unwrap_or_default()
 }
 
-pub(super) fn set_outlet(outlet: Option<(Vec<String>, mpsc::Sender<MovingConnection>)>) {
-    with_moves(|moves| std::mem::replace(&mut moves.outlet, outlet));
+pub(super) fn set_destination(destination: Option<MoveDestination>) {
+    with_moves(|moves| std::mem::replace(&mut moves.destination, destination));
 }
 
 /// The turns of the connections that are open now. Later ones move at the drain, so they cannot crowd these out.
@@ -74,25 +77,22 @@ pub(super) fn take_turns() -> Vec<Arc<Latch>> {
 pub(super) fn pass_on(connection: MovingConnection) {
     let mut connection = Some(connection);
     with_moves(|moves| {
-        let (servers, outlet) = moves.outlet.as_ref()?;
-        let refused = outlet.send(connection.take_if(|it| servers.contains(&it.server))?);
+        let (servers, sender) = moves.destination.as_ref()?;
+        let refused = sender.send(connection.take_if(|it| servers.contains(&it.server))?);
         connection = refused.err().map(|error| error.0);
         Some(())
     });
     serve_here(connection);
 }
 
+/// Has this process's own servers adopt the connections.
 pub(super) fn serve_here(connections: impl IntoIterator<Item = MovingConnection>) {
     let mut known = None;
-    for MovingConnection {
-        server: address,
-        socket,
-        carried,
-    } in connections
-    {
+    for moving in connections {
+        let address = moving.server;
         let mut newest_first = known.get_or_insert_with(servers).iter().rev();
         let adopted = match newest_first.find(|server| server.address == address) {
-            Some(server) => server.adopt(socket, carried),
+            Some(server) => server.adopt(moving.socket, moving.carried),
             None => Err(std::io::Error::other("its server has gone")),
         };
         if let Err(error) = adopted {
@@ -111,7 +111,7 @@ pub(crate) struct MoveNotice {
 }
 
 impl MoveNotice {
-    /// There is one if the process may restart, and the running task serves `connection` for a server.
+    /// A connection has a notice if the process may restart, and the running task serves `connection` for a server.
     pub(crate) fn of(connection: &ChannelInfo) -> Option<Box<Self>> {
         MAY_RESTART.get().filter(|_| connection.was_accepted())?;
         let scope = Scope::current()?;
@@ -135,11 +135,13 @@ impl MoveNotice {
         (is_draining || self.turn.poll_set(waker).is_ready()) && self.is_wanted(connection, waker)
     }
 
+    /// Whether the next process takes this server's connections. If not, the connection waits for a new turn.
     #[cold]
     fn is_wanted(&mut self, connection: &ChannelInfo, waker: &Waker) -> bool {
         loop {
-            let wants =
-                |moves: &mut Moves| Some(moves.outlet.as_ref()?.0.contains(&self.server.address));
+            let wants = |moves: &mut Moves| {
+                Some(moves.destination.as_ref()?.0.contains(&self.server.address))
+            };
             if with_moves(wants) == Some(true) {
                 return true;
             } else if self.turn.poll_set(waker).is_pending() {

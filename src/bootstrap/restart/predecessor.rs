@@ -22,13 +22,14 @@ pub(crate) fn taking_over() -> LatchWait {
 /// The process that has started this one.
 pub(super) struct Predecessor {
     link: Arc<ProcessLink>,
-    /// Set when it will send no more.
+    /// Set when that process will send no more connections.
     has_finished: Arc<Latch>,
-    is_heard: bool,
+    /// Whether the thread that receives from it has been started.
+    is_receiving: bool,
 }
 
 impl Predecessor {
-    /// Takes its listeners, for `bind` to find.
+    /// If a restart has started this process, takes the last one's listeners, for `bind` to find.
     pub(super) fn find() -> io::Result<Option<Self>> {
         let Some(link) = (!sys::is_simulated())
             .then(ProcessLink::to_predecessor)
@@ -41,7 +42,7 @@ impl Predecessor {
         Ok(Some(Self {
             link: Arc::new(link),
             has_finished: Arc::default(),
-            is_heard: false,
+            is_receiving: false,
         }))
     }
 
@@ -64,18 +65,18 @@ impl Predecessor {
             link.close();
             has_finished.set();
         })?;
-        self.is_heard = true;
+        self.is_receiving = true;
         Ok(())
     }
 
-    /// Has it keep the connections that it has not sent yet.
+    /// Has the last process keep the connections that it has not sent yet.
     pub(super) fn refuse_more(&self) {
         self.link.close();
     }
 
-    /// Resolves when it has sent its last connection, and that has been passed on.
+    /// Resolves when the last process has sent all its connections, and they have been passed on.
     pub(super) async fn finished(&self) {
-        if self.is_heard {
+        if self.is_receiving {
             self.has_finished.wait().await;
         }
     }
@@ -107,6 +108,7 @@ fn say_ready(link: &ProcessLink) -> io::Result<()> {
     link.send(&[b"ready", VERSION], &[])
 }
 
+/// Lets this process's servers accept on the listeners that it has inherited.
 fn take_over() {
     if !TAKEN_OVER.is_set() {
         (bindings::open().iter()).for_each(|bound| bound.set_anothers(false));
@@ -114,7 +116,7 @@ fn take_over() {
     }
 }
 
-/// The answer goes first. So if this process dies, the last one knows which connections it has not touched.
+/// Each batch is answered before it is served. So if this process dies, the last one knows which connections it has not touched.
 fn receive_connections(link: &ProcessLink) -> io::Result<Infallible> {
     loop {
         let mut record = link.receive()?;

@@ -39,10 +39,8 @@ pub(super) fn text(field: &[u8]) -> String {
 
 /// The fields of `connections` that follow its version.
 pub(super) fn pack(connections: &[MovingConnection]) -> Vec<Vec<u8>> {
-    let pack_one = |MovingConnection {
-                        server, carried, ..
-                    }: &MovingConnection|
-     -> [Vec<u8>; FIELDS] {
+    let pack_one = |moving: &MovingConnection| -> [Vec<u8>; FIELDS] {
+        let (server, carried) = (&moving.server, &moving.carried);
         let (protocol, state) = match &carried.resumption {
             None | Some(Resumption::Http) => ("http".to_owned(), &[][..]),
             Some(Resumption::Pipeline(state)) => ("pipeline".to_owned(), &state[..]),

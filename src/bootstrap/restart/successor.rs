@@ -19,21 +19,22 @@ use crate::sys::handover::{self, MOST_SOCKETS, ProcessLink, Program};
 use crate::sys::{self, bindings};
 
 /// How long a turn waits for a connection that is busy. That one moves when it is done.
-const TURN_PATIENCE: Duration = Duration::from_millis(20);
+const TURN_TIMEOUT: Duration = Duration::from_millis(20);
 /// How long the new process has to answer for a batch of connections, which wait meanwhile.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-/// No event tells that a turn is over, or that a process has ended.
-const LOOK_PERIOD: Duration = Duration::from_millis(1);
+/// How often the thread checks whether a turn is over, since no event tells it.
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// The process that is to replace this one.
 pub(super) struct Successor {
     child: Mutex<Child>,
     link: ProcessLink,
     timeout: Duration,
-    /// Whether it may have connections. It changes under the child's lock.
+    /// Whether the new process may have connections. This changes under the child's lock.
     is_serving: AtomicBool,
-    is_dismissed: AtomicBool,
-    /// From then on it is the only server, and must not be killed.
+    /// Whether [`stop`](Self::stop) has been called.
+    is_stopped: AtomicBool,
+    /// Once this is set, the new process is the only server, and must not be killed.
     has_taken_over: AtomicBool,
     pub(super) moved: AtomicU64,
     /// Set when the thread has nothing more to do.
@@ -59,7 +60,7 @@ impl Successor {
             link,
             timeout,
             is_serving: false.into(),
-            is_dismissed: false.into(),
+            is_stopped: false.into(),
             has_taken_over: false.into(),
             moved: 0.into(),
             has_finished: Arc::default(),
@@ -77,11 +78,11 @@ impl Successor {
         lock(&self.child).id()
     }
 
-    /// Stops it, since this process has been told to stop. It drains if it has connections.
-    pub(super) fn dismiss(&self) {
+    /// Stops the new process, since this one has been told to stop. It drains if it has connections.
+    pub(super) fn stop(&self) {
         let mut child = lock(&self.child);
-        self.is_dismissed.store(true, SeqCst);
-        moves::set_outlet(None);
+        self.is_stopped.store(true, SeqCst);
+        moves::set_destination(None);
         if !self.is_serving.load(SeqCst) {
             let _ = child.kill();
             self.link.close();
@@ -90,30 +91,31 @@ impl Successor {
         }
     }
 
+    /// The thread's whole job: the listeners, then the connections in turns, and then those that move in the drain.
     fn hand_over(&self, report: oneshot::Sender<io::Result<()>>) {
-        let ((outlet, connections), mut turns) = (mpsc::channel(), Vec::new());
+        let ((sender, connections), mut turns) = (mpsc::channel(), Vec::new());
         let handed = self.wait_until_ready().and_then(|ready| {
-            self.open_outlet(ready.servers, outlet)?;
+            self.begin_moves(ready.servers, sender)?;
             turns = moves::take_turns();
             self.move_in_turns(&turns, &connections)?;
-            // Only now, or new clients could take the descriptors that the moves need.
+            // The new process accepts only now, since new clients could take the descriptors that the moves need.
             self.link.send(&[b"go"], &[])?;
             Ok(ready.listeners)
         });
         let last = match handed {
-            Ok(listeners) if !self.is_dismissed.load(SeqCst) => {
+            Ok(listeners) if !self.is_stopped.load(SeqCst) => {
                 let open = bindings::open().into_iter();
                 (open.filter(|it| listeners.contains(&it.name())))
                     .for_each(|it| it.set_anothers(true));
                 self.has_taken_over.store(true, SeqCst);
                 let _ = report.send(Ok(()));
-                // It ends once `run` has closed the outlet.
+                // The queue ends once `run` has taken the destination away.
                 connections
                     .iter()
                     .try_for_each(|first| self.send_with(first, &connections))
             }
             failed => {
-                moves::set_outlet(None);
+                moves::set_destination(None);
                 // Those that have not had their turn take a new one.
                 turns.iter().for_each(|turn| _ = turn.set());
                 moves::serve_here(connections.try_iter());
@@ -127,7 +129,7 @@ impl Successor {
                 "process {} takes no more connections: {error}",
                 self.id()
             );
-            moves::set_outlet(None);
+            moves::set_destination(None);
             moves::serve_here(connections);
         }
         self.link.close();
@@ -165,18 +167,18 @@ impl Successor {
         }
     }
 
-    fn open_outlet(
+    fn begin_moves(
         &self,
         servers: Vec<String>,
-        outlet: mpsc::Sender<MovingConnection>,
+        sender: mpsc::Sender<MovingConnection>,
     ) -> io::Result<()> {
         self.link.set_timeout(self.timeout.min(ANSWER_TIMEOUT))?;
-        let _not_dismissed_meanwhile = lock(&self.child);
-        if self.is_dismissed.load(SeqCst) {
+        let _not_stopped_meanwhile = lock(&self.child);
+        if self.is_stopped.load(SeqCst) {
             return Err(ErrorKind::Interrupted.into());
         }
         self.is_serving.store(true, SeqCst);
-        moves::set_outlet(Some((servers, outlet)));
+        moves::set_destination(Some((servers, sender)));
         Ok(())
     }
 
@@ -189,8 +191,8 @@ impl Successor {
             turn.set();
             let mut heard_at = Instant::now();
             loop {
-                let is_over = Arc::strong_count(turn) == 1 || heard_at.elapsed() > TURN_PATIENCE;
-                match connections.recv_timeout(LOOK_PERIOD * u32::from(!is_over)) {
+                let is_over = Arc::strong_count(turn) == 1 || heard_at.elapsed() > TURN_TIMEOUT;
+                match connections.recv_timeout(POLL_INTERVAL * u32::from(!is_over)) {
                     Ok(first) => self.send_with(first, connections)?,
                     Err(mpsc::RecvTimeoutError::Timeout) if !is_over => continue,
                     Err(_) => break,
@@ -198,10 +200,11 @@ impl Successor {
                 heard_at = Instant::now();
             }
         }
-        // Its answer shows that it has outlived the moves.
+        // The answer to an empty batch shows that the new process has survived the moves.
         self.send(Vec::new())
     }
 
+    /// Sends `first` in one batch with the `others` that are waiting.
     fn send_with(
         &self,
         first: MovingConnection,
@@ -223,7 +226,7 @@ impl Successor {
         let is_taken = match &answer {
             Ok(is_taken) => *is_taken,
             Err(error) if error.kind() != ErrorKind::WouldBlock => false,
-            // It hangs, and finds them when it wakes up.
+            // The new process hangs, but must not be killed. It finds the batch when it goes on.
             Err(_) if self.has_taken_over.load(SeqCst) => was_sent,
             Err(_) => {
                 self.kill();
@@ -239,7 +242,7 @@ impl Successor {
                 self.id(),
                 batch.len()
             );
-            moves::set_outlet(None);
+            moves::set_destination(None);
             moves::serve_here(batch);
         }
         answer.map(drop)
@@ -262,8 +265,8 @@ impl Successor {
         self.link.close();
     }
 
-    /// Sees the process out, and says what went wrong. One that has closed its link is on its way, and
-    /// may be draining.
+    /// Waits for the process to end or kills it, and says what went wrong. One that has closed its link
+    /// is given time, since it may be draining.
     fn end(&self, cause: Option<io::Error>) -> io::Error {
         let (id, deadline) = (self.id(), after(Instant::now(), self.timeout));
         let is_hung = cause
@@ -273,7 +276,7 @@ impl Successor {
             if let Ok(Some(status)) = lock(&self.child).try_wait() {
                 return io::Error::other(format!("process {id} has ended, with {status}"));
             }
-            std::thread::sleep(10 * LOOK_PERIOD);
+            std::thread::sleep(10 * POLL_INTERVAL);
         }
         self.kill();
         match cause {

@@ -1,13 +1,11 @@
 //! hyper-util's pooled client, on this crate's channels.
 
-use std::fmt;
-use std::io::{self, IoSlice};
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use hyper::Uri;
 use hyper::body::Body;
-use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::client::legacy::{Builder, Client};
 
@@ -16,7 +14,7 @@ use crate::Bootstrap;
 #[cfg(feature = "rustls")]
 use crate::interop::rustls023;
 use crate::io_error::invalid;
-use crate::net::{Channel, ChannelInfo, TcpChannel};
+use crate::net::{Channel, TcpChannel};
 
 /// A pooled client for `http` URLs. For `https` or other settings, see [`Connector`].
 ///
@@ -92,7 +90,7 @@ impl Connector {
 
     async fn connect(self, uri: Uri) -> io::Result<ClientStream> {
         match uri.scheme_str() {
-            Some("http") => Ok(ClientStream::new(self.dial(&uri, 80).await?, false)),
+            Some("http") => Ok(Io::new(Box::new(self.dial(&uri, 80).await?))),
             Some("https") => self.connect_tls(&uri).await,
             _ => Err(refusal(&uri, "the scheme is neither http nor https")),
         }
@@ -104,8 +102,7 @@ impl Connector {
             // A zone has a meaning only on this host, so no certificate names it.
             let (name, _zone) = host(uri)?;
             let stream = tls.connect(name, self.dial(uri, 443).await?).await?;
-            let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-            return Ok(ClientStream::new(stream, is_http2));
+            return Ok(Io::new(Box::new(stream)));
         }
         Err(refusal(
             uri,
@@ -169,86 +166,40 @@ impl tower_service::Service<Uri> for Connector {
 }
 
 /// A connection that a [`Connector`] has opened, with or without TLS.
-pub struct ClientStream {
-    io: Box<dyn Stream>,
-    is_http2: bool,
-}
+pub type ClientStream = Io<Box<dyn sealed::ClientChannel>>;
 
-trait Stream: Read + Write + Channel + Send + Sync + Unpin {}
+mod sealed {
+    use futures_io::{AsyncRead, AsyncWrite};
 
-impl<S: Read + Write + Channel + Send + Sync + Unpin> Stream for S {}
+    use super::*;
 
-impl ClientStream {
-    fn new<C>(channel: C, is_http2: bool) -> Self
-    where
-        Io<C>: Stream + 'static,
+    pub trait ClientChannel:
+        AsyncRead + AsyncWrite + Channel + std::fmt::Debug + Send + Sync + Unpin
     {
-        Self {
-            io: Box::new(Io::new(channel)),
-            is_http2,
+        fn is_http2(&self) -> bool;
+    }
+
+    impl ClientChannel for TcpChannel {
+        fn is_http2(&self) -> bool {
+            false
         }
     }
-}
 
-impl Channel for ClientStream {
-    fn info(&self) -> &ChannelInfo {
-        self.io.info()
+    #[cfg(feature = "rustls")]
+    impl ClientChannel for rustls023::TlsStream<TcpChannel> {
+        fn is_http2(&self) -> bool {
+            self.get_ref().1.alpn_protocol() == Some(b"h2")
+        }
     }
 }
 
 impl Connection for ClientStream {
     fn connected(&self) -> Connected {
         let connected = Connected::new().extra(self.info().clone());
-        if self.is_http2 {
+        if self.get_ref().is_http2() {
             connected.negotiated_h2()
         } else {
             connected
         }
-    }
-}
-
-impl Read for ClientStream {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: ReadBufCursor<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_read(cx, buf)
-    }
-}
-
-impl Write for ClientStream {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(cx, buf)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write_vectored(cx, bufs)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.io.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.io).poll_shutdown(cx)
-    }
-}
-
-impl fmt::Debug for ClientStream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ClientStream").field(self.info()).finish()
     }
 }

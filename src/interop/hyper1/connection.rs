@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use super::service::ConnectionService;
+use super::exchange::ConnectionService;
 use super::service::sealed::Servable;
-use super::transport::{HttpState, Settings};
+use super::state::{HttpState, Settings};
 use crate::bootstrap::MoveNotice;
 use crate::event_loop::clock::after;
 use crate::event_loop::{Cut, cancel, local};
@@ -24,6 +24,7 @@ use crate::task::{Scope, ShuttingDown, last_moment};
 use crate::time::{self, Sleep};
 
 pub(super) const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+pub(super) const NO_BODY: &str = "sent nothing of a request's body";
 
 pub(super) struct Connection {
     pub(super) shared: Arc<HttpState>,
@@ -41,7 +42,7 @@ enum DrainNotice {
     Begun(Duration),
 }
 
-/// What a client with no request in progress is awaited for.
+/// What the connection expects from a client that has no request in progress.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Awaited {
     NextRequest,
@@ -66,14 +67,15 @@ impl Connection {
         }
     }
 
-    /// The boxes keep all that hyper needs out of an idle connection's task.
+    /// Serves the connection to its end. The steps are boxed, to keep all that hyper needs out of an idle connection's task.
     pub(super) async fn serve(&mut self, service: impl Servable) -> io::Result<()> {
         if self.shared.info.moved_state().is_some() {
             return Err(invalid(
                 "this connection has moved here as a pipeline or a WebSocket, and speaks no HTTP: look at its `moved_state` before `serve`",
             ));
         }
-        let service = ConnectionService::new(service, self.shared.clone());
+        let shared = self.shared.clone();
+        let service = ConnectionService { service, shared };
         let ended = match poll_fn(|cx| self.poll_version(cx)).await {
             Ok(None) => Ok(()),
             Ok(Some(false)) => self.http1(service).await,
@@ -99,13 +101,12 @@ impl Connection {
 
     async fn move_away(&mut self) -> io::Result<()> {
         let (channel, unread) = {
-            let mut wire = self.shared.wire();
-            (wire.channel.take(), std::mem::take(&mut wire.unread))
+            let mut io = self.shared.io();
+            (io.channel.take(), std::mem::take(&mut io.unread))
         };
         let bare = channel.as_ref().and_then(BoxChannel::as_bare_socket);
-        let (bare, notice) = bare
-            .zip(self.move_notice.take())
-            .expect("only such a connection moves");
+        let movable = bare.zip(self.move_notice.take());
+        let (bare, notice) = movable.expect("only such a connection moves");
         let (socket, unseen) = bare.detach().await?;
         drop(channel);
         let unread = [&unread[..], &unseen].concat();
@@ -117,7 +118,7 @@ impl Connection {
     /// Gives `None` if the connection is to close without a request, as after a health check.
     fn poll_version(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<bool>>> {
         loop {
-            let was_silent = self.shared.wire().unread.is_empty();
+            let was_silent = self.shared.io().unread.is_empty();
             let awaited = match was_silent && self.shared.info.attribute::<Resumption>().is_some() {
                 true => Awaited::NextRequest,
                 false => Awaited::RestOfHead,
@@ -126,14 +127,14 @@ impl Connection {
             if was_silent {
                 self.since = time::now();
             }
-            let mut wire = self.shared.wire();
-            let is_http2 = wire.unread.starts_with(HTTP2_PREFACE);
+            let mut io = self.shared.io();
+            let is_http2 = io.unread.starts_with(HTTP2_PREFACE);
             if !has_more {
-                return Poll::Ready(Ok((wire.is_at_eof && !was_silent).then_some(false)));
-            } else if is_http2 || !HTTP2_PREFACE.starts_with(&wire.unread) {
+                return Poll::Ready(Ok((io.is_at_eof && !was_silent).then_some(false)));
+            } else if is_http2 || !HTTP2_PREFACE.starts_with(&io.unread) {
                 return Poll::Ready(Ok(Some(is_http2)));
             }
-            buffers::shrink(&mut wire.unread);
+            buffers::shrink(&mut io.unread);
         }
     }
 
@@ -143,10 +144,10 @@ impl Connection {
         cx: &mut Context<'_>,
         awaited: Awaited,
     ) -> Poll<io::Result<bool>> {
-        if let Poll::Ready(len) = self.shared.wire().poll_read_ahead(cx)? {
+        if let Poll::Ready(len) = self.shared.io().poll_read_ahead(cx)? {
             return Poll::Ready(Ok(len > 0));
         }
-        self.look_for_drain(cx);
+        self.check_drain(cx);
         if self.is_due_to_move(cx) {
             self.shared.is_moving.set(true);
             return Poll::Ready(Ok(false));
@@ -156,7 +157,7 @@ impl Connection {
 
     /// Returns how long the client has for its next request, if a drain has begun.
     #[inline]
-    pub(super) fn look_for_drain(&mut self, cx: &mut Context<'_>) -> Option<Duration> {
+    pub(super) fn check_drain(&mut self, cx: &mut Context<'_>) -> Option<Duration> {
         if let DrainNotice::NotBegun(shutting_down) = &mut self.drain {
             if Pin::new(shutting_down).poll(cx).is_pending() {
                 return None;
@@ -179,7 +180,7 @@ impl Connection {
 
     /// Has the connection leave if it has reached its maximum age. Until then, returns how long that is off.
     #[inline]
-    pub(super) fn look_at_age(&self) -> Option<Duration> {
+    pub(super) fn check_age(&self) -> Option<Duration> {
         let shared = &*self.shared;
         let lifetime = shared.info.id().lifetime(shared.settings.max_age?);
         let left = lifetime.saturating_sub(shared.info.age());
@@ -197,10 +198,8 @@ impl Connection {
             Awaited::NextRequest => self.shared.settings.idle_timeout,
             Awaited::RestOfHead => self.shared.settings.header_timeout,
         };
-        after(
-            self.since,
-            timeout.min(self.last_moment().unwrap_or(timeout)),
-        )
+        let in_drain = self.last_moment().unwrap_or(Duration::MAX);
+        after(self.since, timeout.min(in_drain))
     }
 
     /// Resolves at the [`client_deadline`](Self::client_deadline), with an error if a head is overdue.
@@ -238,7 +237,7 @@ impl Connection {
 
     /// Delivers what hyper has written, and ends the connection as `ended` calls for.
     async fn close(&mut self, ended: io::Result<()>) -> io::Result<()> {
-        // A restart would wait for it.
+        // While this is held, a restart waits for the connection to move.
         self.move_notice = None;
         let shared = &*self.shared;
         if self.last_moment().is_some() {
@@ -254,12 +253,12 @@ impl Connection {
         if shared.info.stall_timeout().is_none() {
             shared.info.limit_ending(DEFAULT_STALL_TIMEOUT);
         }
-        let flushed = poll_fn(|cx| shared.wire().poll_flush(cx)).await;
+        let flushed = poll_fn(|cx| shared.io().poll_flush(cx)).await;
         let ended = ended.and(flushed);
         match ended.as_ref().map_err(io::Error::kind) {
             // hyper has answered what was malformed, with a status or a GOAWAY.
             Ok(()) | Err(ErrorKind::TimedOut | ErrorKind::InvalidData) => {
-                let channel = shared.wire().channel.take();
+                let channel = shared.io().channel.take();
                 // A client that has left can only have missed TLS's alert. A stall shows below.
                 let _ = close_gracefully(channel.expect("only an upgrade takes it")).await;
             }
@@ -320,10 +319,10 @@ struct WithCause(hyper::Error);
 
 impl fmt::Display for WithCause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.0)?;
-        self.0
-            .source()
-            .map_or(Ok(()), |cause| write!(f, ": {cause}"))
+        match self.0.source() {
+            Some(cause) => write!(f, "{}: {cause}", self.0),
+            None => self.0.fmt(f),
+        }
     }
 }
 

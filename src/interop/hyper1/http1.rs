@@ -13,10 +13,11 @@ use std::time::{Duration, Instant};
 use bytes::BytesMut;
 use hyper::rt;
 
-use super::connection::{Awaited, Connection, left_in_mid_request, to_io_error};
-use super::service::ConnectionService;
+use super::connection::{Awaited, Connection, NO_BODY, left_in_mid_request, to_io_error};
+use super::exchange::ConnectionService;
 use super::service::sealed::Servable;
-use super::transport::{Http1Phase, HttpState, Transport};
+use super::state::{Http1Phase, HttpState};
+use super::transport::Transport;
 use crate::event_loop::clock::after;
 use crate::time;
 
@@ -29,7 +30,7 @@ const QUIET: Duration = Duration::from_millis(100);
 enum Http1Wait {
     Client(Awaited),
     Body,
-    /// For the service, or for room in the channel, which has its own deadline.
+    /// The connection waits for the service, or for room in the channel, which has its own deadline.
     Server,
 }
 
@@ -44,7 +45,7 @@ impl Connection {
             if self.shared.is_moving.get() {
                 break;
             }
-            let has_input = !self.shared.wire().unread.is_empty();
+            let has_input = !self.shared.io().unread.is_empty();
             if !has_input && !poll_fn(|cx| self.poll_input(cx, Awaited::NextRequest)).await? {
                 break;
             }
@@ -61,15 +62,15 @@ impl Connection {
         is_busy: bool,
     ) -> io::Result<Option<ConnectionService<S>>> {
         self.shared.has_served.set(false);
-        self.shared.has_moved.set(false);
+        self.shared.has_new_request.set(false);
         let timer = HeadTimer(self.shared.clone(), self.since);
         let mut hyper = (self.shared.settings.http1.clone().timer(timer))
             .serve_connection(Transport(self.shared.clone()), service)
             .with_upgrades();
         let mut wait = Http1Wait::Client(Awaited::RestOfHead);
         let is_quiet = poll_fn(|cx| {
-            self.look_for_drain(cx);
-            self.look_at_age();
+            self.check_drain(cx);
+            self.check_age();
             match self.shared.poll_hyper(|| Pin::new(&mut hyper).poll(cx)) {
                 Poll::Ready(ended) => Poll::Ready(ended.map(|()| false).map_err(to_io_error)),
                 Poll::Pending => self.poll_wait(cx, &mut wait, is_busy),
@@ -84,7 +85,7 @@ impl Connection {
         self.shared.may_upgrade.set(false);
         // Some clients send an empty line behind a body.
         if !parts.read_buf.iter().all(|byte| b"\r\n".contains(byte)) {
-            let unread = &mut self.shared.wire().unread;
+            let unread = &mut self.shared.io().unread;
             *unread = BytesMut::from_iter([&parts.read_buf[..], unread].concat());
         }
         Ok(is_quiet?.then_some(parts.service))
@@ -99,8 +100,8 @@ impl Connection {
         wait: &mut Http1Wait,
         is_busy: bool,
     ) -> Poll<io::Result<bool>> {
-        let (shared, mut wire) = (&*self.shared, self.shared.wire());
-        let is_sent = wire.poll_flush(cx)?.is_ready() && !wire.is_mid_write;
+        let (shared, mut io) = (&*self.shared, self.shared.io());
+        let is_sent = io.poll_flush(cx)?.is_ready() && !io.is_mid_write;
         let now_for = match shared.phase() {
             Http1Phase::Waiting | Http1Phase::Flushing if !is_sent => Http1Wait::Server,
             Http1Phase::Waiting if shared.has_served.get() => {
@@ -115,22 +116,22 @@ impl Connection {
                 Http1Wait::Server
             }
             // Since hyper does not, a client that leaves while the service works is looked for here.
-            Http1Phase::Responding if !shared.settings.half_close && wire.unread.is_empty() => {
-                match wire.poll_read_ahead(cx)? {
+            Http1Phase::Responding if !shared.settings.half_close && io.unread.is_empty() => {
+                match io.poll_read_ahead(cx)? {
                     Poll::Ready(0) => return Poll::Ready(Err(left_in_mid_request())),
                     _ => Http1Wait::Server,
                 }
             }
             _ => Http1Wait::Server,
         };
-        drop(wire);
-        // The bytes of a head do not count as movement, or it could trickle for ever.
-        let has_moved = (shared.has_moved.take() || shared.has_read_body.get())
+        drop(io);
+        // The bytes of a head do not count as progress, or it could trickle for ever.
+        let has_progressed = (shared.has_new_request.take() || shared.has_read_body.get())
             && now_for != Http1Wait::Client(Awaited::RestOfHead);
-        if std::mem::replace(wait, now_for) != now_for || has_moved {
+        if std::mem::replace(wait, now_for) != now_for || has_progressed {
             self.since = time::now();
         }
-        // hyper gives back what it has of the next head.
+        // A connection can move in the middle of a head, since hyper gives back what it has of that.
         if matches!(now_for, Http1Wait::Client(_))
             && self.move_notice.is_some()
             && self.shared.phase() == Http1Phase::Waiting
@@ -144,18 +145,15 @@ impl Connection {
             Http1Wait::Body => {
                 let timeout = self.shared.settings.body_timeout;
                 ready!(self.poll_timer(cx, after(self.since, timeout)));
-                Poll::Ready(Err(
-                    self.give_up("sent nothing of a request's body", timeout)
-                ))
+                Poll::Ready(Err(self.give_up(NO_BODY, timeout)))
             }
-            Http1Wait::Client(Awaited::RestOfHead) => self
-                .poll_client_timeout(cx, Awaited::RestOfHead)
-                .map_ok(|()| false),
+            Http1Wait::Client(awaited @ Awaited::RestOfHead) => {
+                self.poll_client_timeout(cx, awaited).map_ok(|()| false)
+            }
             Http1Wait::Client(Awaited::NextRequest) if !is_busy => Poll::Ready(Ok(true)),
             Http1Wait::Client(Awaited::NextRequest) => {
-                let deadline = self
-                    .client_deadline(Awaited::NextRequest)
-                    .min(self.since + QUIET);
+                let deadline = self.client_deadline(Awaited::NextRequest);
+                let deadline = deadline.min(self.since + QUIET);
                 self.poll_timer(cx, deadline).map(|()| Ok(true))
             }
         }
@@ -188,7 +186,7 @@ impl rt::Timer for HeadTimer {
         self.report();
     }
 
-    /// Any time will do, and saves reading the clock.
+    /// The deadline that hyper makes from this is ignored, so the clock need not be read.
     fn now(&self) -> Instant {
         self.1
     }

@@ -28,8 +28,15 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+// Read the server from `server`, which has the call and its settings, to `connection`, the task that serves
+// one client, and then `http1` and `http2`. hyper tells nothing of what it is doing. So the `transport` and the
+// `exchange` that it is given report to a `state`, which that task reads. The transport reads and writes
+// through `buffered`, and `streams` follows HTTP/2's frames as they pass. The other files each stand alone.
+
+mod buffered;
 mod client;
 mod connection;
+mod exchange;
 mod http1;
 mod http2;
 mod io;
@@ -38,6 +45,7 @@ mod offload;
 mod runtime;
 mod server;
 mod service;
+mod state;
 mod streams;
 mod transport;
 #[cfg(feature = "websocket")]

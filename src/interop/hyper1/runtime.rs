@@ -4,11 +4,9 @@ use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use hyper::rt;
-use pin_project_lite::pin_project;
 
 use crate::event_loop::{Subject, TaskInfo, local};
 use crate::net::ChannelInfo;
@@ -60,31 +58,11 @@ impl<F: Future + 'static> rt::Executor<F> for Executor {
         match scope {
             Some(scope) => {
                 let membership = scope.join(&local.handle).unreported();
-                new_task.spawn_in_scope(
-                    &local.handle,
-                    membership,
-                    connection,
-                    WithoutOutput { future },
-                );
+                let stream = async move { drop(future.await) };
+                new_task.spawn_in_scope(&local.handle, membership, connection, stream);
             }
             None => drop(new_task.spawn_local(&local.handle, future)),
         }
-    }
-}
-
-pin_project! {
-    /// An `async` block would do, but would have room for the future twice.
-    struct WithoutOutput<F> {
-        #[pin]
-        future: F,
-    }
-}
-
-impl<F: Future> Future for WithoutOutput<F> {
-    type Output = ();
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        self.project().future.poll(cx).map(drop)
     }
 }
 

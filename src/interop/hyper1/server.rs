@@ -8,7 +8,7 @@ use futures_io::{AsyncRead, AsyncWrite};
 use hyper::server::conn::{http1, http2};
 
 use super::connection::Connection;
-use super::transport::Settings;
+use super::state::Settings;
 use super::{Executor, HttpService, Timer};
 use crate::net::{BoxChannel, Channel, checked_stall_timeout};
 
@@ -115,38 +115,37 @@ impl Http {
             body_timeout: Duration::from_secs(60),
             write_stall_timeout: None,
             max_age: None,
-            channel_info: true,
             half_close: false,
             http1: http1::Builder::new(),
             http2: http2::Builder::new(Executor::for_streams()),
         };
-        settings
-            .http1
-            .half_close(true)
-            .header_read_timeout(UNUSED_TIMEOUT);
+        let http1 = settings.http1.half_close(true);
+        http1.header_read_timeout(UNUSED_TIMEOUT);
         settings.http2.timer(Timer::new()).enable_connect_protocol();
         Self(Arc::new(settings))
     }
 
     /// How long a request's head may take from its first byte. A new connection has as long for that byte.
-    /// The default is 30 s, and `Duration::MAX` turns it off. An HTTP/2 client is sent a GOAWAY first.
-    pub fn header_timeout(mut self, timeout: Duration) -> Self {
+    /// The default is 30 s, and `None` turns it off. An HTTP/2 client is sent a GOAWAY first.
+    pub fn header_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        let timeout = timeout.into().unwrap_or(Duration::MAX);
         Arc::make_mut(&mut self.0).header_timeout = timeout;
         self
     }
 
     /// How long a connection is kept between requests. The default of 75 s outlasts the 60 s of most load
-    /// balancers, so that they close first and never send a request into a close. `Duration::MAX` turns it off.
+    /// balancers, so that they close first and never send a request into a close. `None` turns it off.
     ///
     /// A client that is still taking a response from the system's queue gets all of it. An HTTP/2 client is
     /// sent a GOAWAY first. It does not limit upgraded connections or tunnels.
-    pub fn idle_timeout(mut self, timeout: Duration) -> Self {
+    pub fn idle_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        let timeout = timeout.into().unwrap_or(Duration::MAX);
         Arc::make_mut(&mut self.0).idle_timeout = timeout;
         self
     }
 
     /// Resets a connection whose client sends nothing of a request's body for `timeout`, though it could.
-    /// The default is 60 s, and `Duration::MAX` turns it off. A service that is slow to take the body is not
+    /// The default is 60 s, and `None` turns it off. A service that is slow to take the body is not
     /// the client's fault, and an upgraded connection is no body.
     ///
     /// Over HTTP/2 a stall can take a quarter longer to notice, and the connection first takes no new requests
@@ -157,7 +156,8 @@ impl Http {
     ///
     /// Panics if `timeout` is zero.
     #[track_caller]
-    pub fn body_timeout(mut self, timeout: Duration) -> Self {
+    pub fn body_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        let timeout = timeout.into().unwrap_or(Duration::MAX);
         assert!(
             !timeout.is_zero(),
             "an HTTP timeout is zero: it must be at least 1ns"
@@ -167,7 +167,7 @@ impl Http {
     }
 
     /// Sets the connection's [stall timeout](crate::net::ChannelInfo::set_write_stall_timeout), which by
-    /// default is its server's 60 s. `Duration::MAX` turns it off.
+    /// default is its server's 60 s. `None` turns it off.
     ///
     /// It also holds for an HTTP/2 client that reads, but gives a response no window. That is noticed
     /// and dealt with as at the [`body_timeout`](Self::body_timeout).
@@ -176,7 +176,8 @@ impl Http {
     ///
     /// Panics if `timeout` is zero.
     #[track_caller]
-    pub fn write_stall_timeout(mut self, timeout: Duration) -> Self {
+    pub fn write_stall_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        let timeout = timeout.into().unwrap_or(Duration::MAX);
         Arc::make_mut(&mut self.0).write_stall_timeout = checked_stall_timeout(Some(timeout));
         self
     }
@@ -187,15 +188,8 @@ impl Http {
     /// Requests in progress are answered, and an HTTP/2 client is sent a GOAWAY. An HTTP/1 client
     /// may have a request on its way, so it is told `Connection: close` in its next response, and
     /// until then is left to the idle timeout. An upgraded connection has no age.
-    pub fn max_age(mut self, age: Duration) -> Self {
-        Arc::make_mut(&mut self.0).max_age = Some(age);
-        self
-    }
-
-    /// Whether each request gets the [`ChannelInfo`](crate::net::ChannelInfo) as an extension, and
-    /// axum's `ConnectInfo`. By default it does, which costs three small allocations if it gets no other extension.
-    pub fn channel_info(mut self, attach: bool) -> Self {
-        Arc::make_mut(&mut self.0).channel_info = attach;
+    pub fn max_age(mut self, age: impl Into<Option<Duration>>) -> Self {
+        Arc::make_mut(&mut self.0).max_age = age.into();
         self
     }
 
@@ -244,15 +238,13 @@ impl Http {
     {
         let mut settings = self.0.clone();
         if crate::sys::is_simulated() {
-            // hyper takes it from the system's clock, and in HTTP/2 even its length then varies.
+            // hyper takes the `Date` header from the system's clock, and in HTTP/2 even its length then varies.
             let undated = Arc::make_mut(&mut settings);
             undated.http1.auto_date_header(false);
             undated.http2.auto_date_header(false);
         }
-        let (mut connection, service) = (
-            Connection::new(BoxChannel::new(channel), settings),
-            service.into_hyper(),
-        );
+        let mut connection = Connection::new(BoxChannel::new(channel), settings);
+        let service = service.into_hyper();
         async move { connection.serve(service).await }
     }
 }

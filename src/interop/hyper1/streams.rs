@@ -22,6 +22,7 @@ const CONTINUATION: u8 = 9;
 const END_STREAM: u8 = 1;
 const END_HEADERS: u8 = 4;
 const INITIAL_WINDOW_SIZE: u64 = 4;
+const LARGEST_ID: u32 = u32::MAX >> 1;
 const FIRST_WINDOW: i64 = 65_535;
 /// Bounds the memory of streams that hyper ignores, as it does while its last GOAWAY waits to be written.
 const MOST_STREAMS: usize = 64 * 1024;
@@ -54,7 +55,7 @@ struct Direction {
     /// The connection's window for this direction, and each stream's first.
     window: i64,
     initial_window: i64,
-    /// Whether any stream's data has moved since the last look.
+    /// Whether any stream's data has moved since the last check.
     has_moved: bool,
 }
 
@@ -64,7 +65,7 @@ struct StreamFlow {
     credit: i64,
     has_head: bool,
     has_ended: bool,
-    /// How many milliseconds it had waited for the client at the last look, if it has not moved since.
+    /// How many milliseconds it had waited for the client at the last check, if it has not moved since.
     waited: Option<u32>,
 }
 
@@ -90,44 +91,26 @@ impl Http2Streams {
 
     /// Takes the bytes that pass in one direction.
     pub(super) fn note(&mut self, flow: Flow, mut bytes: &[u8]) {
-        let (own, other) = (flow as usize, 1 - flow as usize);
+        let own = flow as usize;
         while !bytes.is_empty() {
             let direction = &mut self.directions[own];
             let is_new_frame = direction.header_len < 9;
-            let part = bytes
-                .split_off(..bytes.len().min(9 - direction.header_len))
-                .unwrap_or_default();
+            let part = take_up_to(&mut bytes, 9 - direction.header_len);
             direction.header[direction.header_len..][..part.len()].copy_from_slice(part);
             direction.header_len += part.len();
             if direction.header_len < 9 {
                 return;
             }
             let [l0, l1, l2, kind, flags, id @ ..] = direction.header;
-            let (len, id) = (
-                u32::from_be_bytes([0, l0, l1, l2]),
-                u32::from_be_bytes(id) & (u32::MAX >> 1),
-            );
+            let len = u32::from_be_bytes([0, l0, l1, l2]);
+            let id = u32::from_be_bytes(id) & LARGEST_ID;
             if is_new_frame {
                 direction.payload_left = len as usize;
                 self.begin_frame(flow, kind, id);
             }
-            let payload = bytes
-                .split_off(..bytes.len().min(self.directions[own].payload_left))
-                .unwrap_or_default();
+            let payload = take_up_to(&mut bytes, self.directions[own].payload_left);
             if let SETTINGS | GOAWAY | WINDOW_UPDATE = kind {
-                for (index, byte) in payload.iter().enumerate() {
-                    let direction = &mut self.directions[own];
-                    direction.field = direction.field << 8 | u64::from(*byte);
-                    let (field, left) = (direction.field, direction.payload_left - index - 1);
-                    if kind == SETTINGS
-                        && left % 6 == 0
-                        && field >> 32 & 0xFFFF == INITIAL_WINDOW_SIZE
-                    {
-                        self.directions[other].initial_window = (field as u32).into();
-                    } else if (flow, kind) == (Flow::Response, GOAWAY) && left + 4 == len as usize {
-                        self.ignore_above(field as u32);
-                    }
-                }
+                self.read_fields(flow, kind, len as usize, payload);
             }
             self.directions[own].payload_left -= payload.len();
             let data = if kind == DATA { payload.len() } else { 0 };
@@ -135,10 +118,25 @@ impl Http2Streams {
         }
     }
 
+    /// Picks the initial window out of a SETTINGS frame, and the last stream out of the server's GOAWAY.
+    /// `part` is the next of a payload of `len` bytes.
+    fn read_fields(&mut self, flow: Flow, kind: u8, len: usize, part: &[u8]) {
+        for (index, byte) in part.iter().enumerate() {
+            let direction = &mut self.directions[flow as usize];
+            direction.field = direction.field << 8 | u64::from(*byte);
+            let (field, left) = (direction.field, direction.payload_left - index - 1);
+            if kind == SETTINGS && left % 6 == 0 && field >> 32 & 0xFFFF == INITIAL_WINDOW_SIZE {
+                self.directions[1 - flow as usize].initial_window = (field as u32).into();
+            } else if (flow, kind) == (Flow::Response, GOAWAY) && left + 4 == len {
+                self.ignore_above(field as u32);
+            }
+        }
+    }
+
     /// hyper neither serves nor resets a stream behind the last that its GOAWAY names.
     fn ignore_above(&mut self, last: u32) {
         // A first GOAWAY names the highest id that there is.
-        if last < u32::MAX >> 1 {
+        if last < LARGEST_ID {
             self.open.retain(|(id, _)| *id <= last);
             self.highest_id = u32::MAX;
         }
@@ -194,18 +192,12 @@ impl Http2Streams {
 
     /// Whether any stream has a whole head, and has not ended in both directions.
     pub(super) fn any_open(&self) -> bool {
-        self.has_lost_count
-            || self
-                .open
-                .front()
-                .is_some_and(|(_, [request, _])| request.has_head)
+        self.has_lost_count || (self.open.front()).is_some_and(|(_, [request, _])| request.has_head)
     }
 
     /// Whether a request's head is arriving.
     pub(super) fn is_in_head(&self) -> bool {
-        self.open
-            .back()
-            .is_some_and(|(_, [request, _])| !request.has_head)
+        (self.open.back()).is_some_and(|(_, [request, _])| !request.has_head)
     }
 
     /// Whether the client has begun a request or a frame, and not finished it.
@@ -219,7 +211,7 @@ impl Http2Streams {
     ///
     /// A request waits for the client within its head, and then while flow control would let the client send.
     /// A response waits for it while flow control lets the server send nothing.
-    pub(super) fn look(
+    pub(super) fn find_stall(
         &mut self,
         period: Duration,
         timeouts: [Duration; 2],
@@ -231,8 +223,8 @@ impl Http2Streams {
             let is_spared = spares_answered && flows[Flow::Response as usize].has_head;
             let mut is_stalled = false;
             for flow in [Flow::Request, Flow::Response] {
-                let (connection, stream) =
-                    (&self.directions[flow as usize], &mut flows[flow as usize]);
+                let connection = &self.directions[flow as usize];
+                let stream = &mut flows[flow as usize];
                 let has_own_room = connection.initial_window + stream.credit > 0;
                 let waits = match flow {
                     Flow::Request if !stream.has_head => true,
@@ -243,9 +235,7 @@ impl Http2Streams {
                         !has_own_room || connection.window <= 0 && !connection.has_moved
                     }
                 };
-                let waited = stream
-                    .waited
-                    .map_or(0, |waited| waited.saturating_add(period));
+                let waited = stream.waited.map_or(0, |it| it.saturating_add(period));
                 stream.waited = waits.then_some(waited);
                 if waits && u128::from(waited) >= timeouts[flow as usize].as_millis().max(1) {
                     (stalled, is_stalled) = (Some(flow), true);
@@ -253,11 +243,15 @@ impl Http2Streams {
             }
             are_all &= is_stalled;
         }
-        self.directions
-            .iter_mut()
-            .for_each(|it| it.has_moved = false);
+        for direction in &mut self.directions {
+            direction.has_moved = false;
+        }
         stalled.map(|flow| (flow, are_all))
     }
+}
+
+fn take_up_to<'a>(bytes: &mut &'a [u8], most: usize) -> &'a [u8] {
+    bytes.split_off(..most.min(bytes.len())).unwrap_or_default()
 }
 
 #[cfg(test)]

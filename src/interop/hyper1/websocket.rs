@@ -10,7 +10,7 @@ use hyper::{Request, Response, StatusCode};
 
 use super::transport::Transport;
 use super::{Executor, Io};
-use crate::bootstrap::hand_on;
+use crate::bootstrap::spawn_upgraded;
 use crate::event_loop::EventLoop;
 use crate::net::{BoxChannel, Channel, ChannelInfo, WithInfo};
 use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
@@ -50,24 +50,18 @@ impl WebSocket {
             Err(refusal) => return refusing(refusal),
         };
         let Some(upgrade) = request.extensions_mut().remove() else {
-            return refusing((
-                StatusCode::INTERNAL_SERVER_ERROR,
-                "its connection cannot be upgraded",
-            ));
+            let problem = "its connection cannot be upgraded";
+            return refusing((StatusCode::INTERNAL_SERVER_ERROR, problem));
         };
         let (settings, info) = (self.clone(), request.extensions_mut().remove());
         let start = move |channel, unread: &[u8]| -> Serving {
-            Box::pin(handler(settings.open_accepted(
-                channel,
-                unread,
-                window_bits,
-            )))
+            let pipeline = settings.open_accepted(channel, unread, window_bits);
+            Box::pin(handler(pipeline))
         };
         let mut response = response.map(|()| String::new());
         let starter = UpgradeStart(Some((upgrade, info, Box::new(start))));
-        response
-            .extensions_mut()
-            .insert(Arc::new(Mutex::new(starter)));
+        let extension = Arc::new(Mutex::new(starter));
+        response.extensions_mut().insert(extension);
         response
     }
 }
@@ -93,7 +87,7 @@ impl Drop for UpgradeStart {
             if let Ok(upgraded) = upgrade.await
                 && let Ok((channel, unread)) = take_over(upgraded, info)
             {
-                hand_on(channel.info().clone(), start(channel, &unread));
+                spawn_upgraded(channel.info().clone(), start(channel, &unread));
             }
         });
     }
@@ -106,12 +100,10 @@ fn take_over(
 ) -> io::Result<(BoxChannel, Vec<u8>)> {
     match upgraded.downcast::<Transport>() {
         Ok(parts) => {
-            let mut wire = parts.io.0.wire();
-            let channel = wire
-                .channel
-                .take()
-                .ok_or(io::ErrorKind::ConnectionAborted)?;
-            Ok((channel, [&parts.read_buf[..], &wire.unread].concat()))
+            let mut buffered = parts.io.0.io();
+            let channel = buffered.channel.take();
+            let channel = channel.ok_or(io::ErrorKind::ConnectionAborted)?;
+            Ok((channel, [&parts.read_buf[..], &buffered.unread].concat()))
         }
         Err(stream) => {
             let connection = connection.as_ref();

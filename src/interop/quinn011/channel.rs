@@ -20,9 +20,11 @@ use crate::{panic, time};
 
 /// The error code of a stream or a connection that has been given up.
 const GIVEN_UP: VarInt = VarInt::from_u32(1);
-/// That of a stream which has come too late in a drain, and which no handler has seen.
+/// The error code of a stream that has come too late in a drain, and which no handler has seen.
 const REFUSED: VarInt = VarInt::from_u32(2);
+/// The flow control windows of a connection that waits for its output to arrive.
 const CLOSING_WINDOW: u32 = 8 << 20;
+/// How long a closing connection waits for a silent peer that has every byte.
 const VANISHED_AFTER: Duration = Duration::from_secs(3);
 /// How long a closing connection waits for a peer that takes nothing.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -84,7 +86,7 @@ impl QuicChannel {
         H: AsyncFnOnce(&mut SendStream, &mut RecvStream) -> io::Result<()> + Clone + 'static,
     {
         let (mut streams, mut shutdown) = (JoinSet::new(), shutting_down());
-        let (mut accept, mut last_call) = (pin!(self.accept_bi()), None);
+        let (mut accept, mut grace) = (pin!(self.accept_bi()), None);
         let (mut is_closed_to_new, mut has_served) = (false, false);
         let served = Rc::new(ServedStreams {
             channel: self.clone(),
@@ -110,7 +112,7 @@ impl QuicChannel {
             }
             while let Poll::Ready(Some(_)) = streams.poll_join_next(cx) {}
             ready!(Pin::new(&mut shutdown).poll(cx));
-            let last_call = last_call.get_or_insert_with(|| {
+            let grace = grace.get_or_insert_with(|| {
                 self.set_max_concurrent_bi_streams(0u8.into());
                 // A stream may be on its way, most of all if the client has only just connected.
                 time::sleep(match has_served {
@@ -118,7 +120,7 @@ impl QuicChannel {
                     false => last_moment().saturating_sub(self.info.age()),
                 })
             });
-            ready!(Pin::new(last_call).poll(cx));
+            ready!(Pin::new(grace).poll(cx));
             is_closed_to_new = true;
             match streams.is_empty() {
                 true => Poll::Ready(None),
@@ -275,15 +277,10 @@ impl QuicChannel {
         // quinn's driver runs only after this task's poll. So this is in time for the streams that a failure drops.
         let _unless_closed = GiveUpIfDropped(&channel);
         let mut work = pin!(async {
-            handler
-                .run(channel.clone(), |error| {
-                    channel.log_failure(&channel.info, error)
-                })
-                .await?;
-            channel
-                .finish(0u8.into(), b"")
-                .await
-                .or(Err(CloseReason::Stalled))
+            let log = |error: &_| channel.log_failure(&channel.info, error);
+            handler.run(channel.clone(), log).await?;
+            let finished = channel.finish(0u8.into(), b"").await;
+            finished.or(Err(CloseReason::Stalled))
         });
         let ended = poll_fn(|cx| {
             if channel.info.poll_abandoned(cx.waker()).is_ready() {
@@ -307,22 +304,19 @@ impl QuicChannel {
     }
 
     fn log_failure(&self, who: &dyn fmt::Display, error: &io::Error) {
-        match self.close_reason() {
-            // The error may quote the peer's reason.
-            Some(_) => log!(
-                debug,
-                "the handler of {who} failed: {:?}",
-                error.to_string()
-            ),
-            None => log_failure(who, error),
+        if self.close_reason().is_none() {
+            return log_failure(who, error);
         }
+        // The error may quote the peer's reason, so it is escaped.
+        let error = error.to_string();
+        log!(debug, "the handler of {who} failed: {error:?}");
     }
 }
 
 /// What the streams of one `serve_streams` share.
 struct ServedStreams {
     channel: QuicChannel,
-    /// Those that have ended, and that the peer may not have acknowledged. To await each would cost it a task.
+    /// The streams that have ended, and that the peer may not have acknowledged. To await each would cost it a task.
     undelivered: RefCell<Vec<SendStream>>,
 }
 
@@ -346,12 +340,8 @@ impl ServedStreams {
             Err(payload) => return panic::dismiss(&format_args!("the handler of {who}"), payload),
         }
         // `finish` succeeds twice only if the peer has stopped the stream, which must then be dropped to be freed.
-        let ended = guard.0.take().and_then(|mut send| {
-            send.finish()
-                .and_then(|()| send.finish())
-                .err()
-                .map(|_| send)
-        });
+        let ended = (guard.0).take_if(|send| send.finish().and_then(|()| send.finish()).is_err());
+        guard.0 = None;
         let mut undelivered = self.undelivered.borrow_mut();
         if undelivered.len() == undelivered.capacity() {
             undelivered.retain(is_undelivered);
@@ -365,12 +355,8 @@ impl ServedStreams {
         while self.channel.close_reason().is_none()
             && self.undelivered.borrow().iter().any(is_undelivered)
         {
-            time::sleep(
-                self.channel
-                    .rtt()
-                    .clamp(Duration::from_millis(5), Duration::from_millis(100)),
-            )
-            .await;
+            let [shortest, longest] = [5, 100].map(Duration::from_millis);
+            time::sleep(self.channel.rtt().clamp(shortest, longest)).await;
         }
     }
 }
@@ -399,6 +385,7 @@ impl Drop for ResetIfDropped {
     }
 }
 
+/// Closes the connection with [`GIVEN_UP`], unless it has closed already.
 struct GiveUpIfDropped<'a>(&'a Connection);
 
 impl Drop for GiveUpIfDropped<'_> {

@@ -27,6 +27,9 @@
 //! A client makes an [`endpoint`]. quinn's own `Endpoint::server` and `Endpoint::client` look for one of its
 //! runtimes, and fail here.
 
+// `runtime` and `socket` give quinn a loop's tasks, timers and UDP, which is all that a client needs. `server` starts an
+// endpoint on each worker, `steering` gets each packet to the right one, and `channel` is a connection as its handler sees it.
+
 mod channel;
 mod runtime;
 mod server;

@@ -75,9 +75,8 @@ pub(super) fn start(
 ///
 /// Fails if the calling thread runs no loop.
 pub fn runtime() -> io::Result<Arc<dyn Runtime>> {
-    Ok(Arc::new(OnLoop(local::check(
-        "making a runtime for quinn",
-    )?)))
+    let here = local::check("making a runtime for quinn")?;
+    Ok(Arc::new(OnLoop(here)))
 }
 
 #[derive(Debug)]
@@ -100,10 +99,8 @@ impl Runtime for OnLoop {
                 "this QUIC runtime belongs to event loop {name}: make or rebind its endpoint there"
             )));
         }
-        Ok(Arc::new(QuicSocket::new(
-            UdpChannel::from_std(socket)?,
-            None,
-        )?))
+        let channel = UdpChannel::from_std(socket)?;
+        Ok(Arc::new(QuicSocket::new(channel, None)?))
     }
 
     fn now(&self) -> Instant {

@@ -1,13 +1,10 @@
 //! A QUIC server: an endpoint on each worker, and a task for each connection.
 
-use std::cell::Cell;
-use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use quinn::{Endpoint, EndpointConfig, Incoming, ServerConfig};
@@ -16,8 +13,8 @@ use super::channel::{QuicChannel, at_once};
 use super::runtime;
 use super::socket::QuicSocket;
 use super::steering::{EndpointIds, PacketRouter, Steering};
-use crate::bootstrap::{HandlerClone, Permit, Server, ServerBootstrap, ServerSocket};
-use crate::event_loop::{Latch, LatchWait, TaskInfo};
+use crate::bootstrap::{Permit, Server, ServerBootstrap, ServerSocket, SetOnDrop, until};
+use crate::event_loop::TaskInfo;
 use crate::io_error::{Doing, invalid};
 use crate::net::resolve::Target;
 use crate::net::{Channel, ChannelInfo, CloseReason, ToAddrs};
@@ -26,12 +23,12 @@ use crate::task::entry::until_shutdown;
 use crate::task::{NewTask, yield_now};
 use crate::time;
 
-/// A TCP server is held by its descriptors, of which QUIC needs none.
+/// A TCP server is limited by its descriptors, but a QUIC connection needs none.
 const DEFAULT_MAX_CONNECTIONS: usize = 100_000;
 /// How long a drain waits for a handshake, whose client may never have been there.
 const LAST_HANDSHAKES: Duration = Duration::from_secs(3);
 /// How long a closing endpoint repeats its connections' closes for peers that have missed them.
-const LONGEST_FAREWELL: Duration = Duration::from_secs(1);
+const LONGEST_LINGER: Duration = Duration::from_secs(1);
 
 /// quinn's two configurations, and a QUIC server's limits on handshakes.
 #[derive(Clone, Debug)]
@@ -65,9 +62,10 @@ impl QuicSettings {
         self
     }
 
-    /// Closes a connection whose handshake takes longer than this. The default is 10 s, and `bind` refuses zero.
-    pub fn handshake_timeout(mut self, limit: Duration) -> Self {
-        self.handshake_timeout = limit;
+    /// Closes a connection whose handshake takes longer than this. The default is 10 s, `None` turns
+    /// it off, and `bind` refuses zero.
+    pub fn handshake_timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
+        self.handshake_timeout = limit.into().unwrap_or(Duration::MAX);
         self
     }
 }
@@ -123,7 +121,9 @@ fn start(
     // Two releases must agree on this name, whose number is the version of what is sent there.
     let detour = format!("quic 1 {addr}");
     let router = PacketRouter::new(sockets.len(), bindings::detours_to_earlier(&detour)?);
-    let serving = Arc::new(StillServing(Arc::default()));
+    // Its latch is set when the server takes no more connections and has none. Until then every endpoint
+    // stays, since any of them may get a packet for another.
+    let serving = Arc::new(SetOnDrop(Arc::default()));
     let name = TaskInfo::here()
         .named(format!("QUIC endpoint on {addr}"))
         .in_background();
@@ -140,7 +140,7 @@ fn start(
         });
     }
     if router.has_earlier_process() {
-        // Their packets come through this one, which therefore stays for them unless it has been replaced.
+        // The earlier processes get their packets through this one, which stays for them unless it has been replaced.
         let (router, serving) = (router.clone(), serving.clone());
         let (closing, binding) = (sockets[0].closing(), sockets[0].channel.binding.clone());
         NewTask::runtime(name.clone()).spawn(sockets[0].channel.event_loop(), async move {
@@ -161,25 +161,13 @@ fn start(
             settings: settings.clone(),
             socket,
         };
-        let (worker, serving) = (
-            acceptor.socket.channel.event_loop().clone(),
-            serving.clone(),
-        );
-        (NewTask::runtime(name.clone())
-            .spawn_with(&worker, async move || acceptor.run(serving).await))
-        .detach()?;
+        let worker = acceptor.socket.channel.event_loop().clone();
+        let serving = serving.clone();
+        let run = async move || acceptor.run(serving).await;
+        let task = NewTask::runtime(name.clone()).spawn_with(&worker, run);
+        task.detach()?;
     }
     Ok(())
-}
-
-/// Sets its latch when the server takes no more connections and has none. Until then every endpoint stays,
-/// since any of them may get a packet for another.
-struct StillServing(Arc<Latch>);
-
-impl Drop for StillServing {
-    fn drop(&mut self) {
-        self.0.set();
-    }
 }
 
 struct QuicAcceptor {
@@ -189,13 +177,13 @@ struct QuicAcceptor {
 }
 
 impl QuicAcceptor {
-    async fn run(mut self, serving: Arc<StillServing>) {
+    async fn run(mut self, serving: Arc<SetOnDrop>) {
         // Each handshake holds a clone.
         let (handshakes, ended) = (Rc::new(()), serving.0.clone());
         while let Some(Some(incoming)) = until(self.socket.closing(), self.endpoint.accept()).await
         {
             self.admit(incoming, &handshakes, &serving);
-            // That was the costly half of a handshake.
+            // `admit` has done the costly half of a handshake, so the loop's other tasks go next.
             yield_now().await;
         }
         // Those that quinn has queued came before the close, like the clients in a listener's backlog.
@@ -208,19 +196,17 @@ impl QuicAcceptor {
             incoming.refuse();
         }
         self.endpoint.close(0u8.into(), b"");
-        let farewell = LONGEST_FAREWELL.min(self.socket.fifth_of_time_left() / 2);
-        let _ = time::timeout(farewell, self.endpoint.wait_idle()).await;
+        let linger = LONGEST_LINGER.min(self.socket.fifth_of_time_left() / 2);
+        let _ = time::timeout(linger, self.endpoint.wait_idle()).await;
         // quinn's driver lets go of the socket at its next poll.
         drop(self.endpoint);
         yield_now().await;
         drop((self.socket, pending));
     }
 
-    fn admit(&self, incoming: Incoming, handshakes: &Rc<()>, serving: &Arc<StillServing>) {
-        let (under_way, limit) = (
-            Rc::strong_count(handshakes) - 1,
-            self.settings.max_handshakes,
-        );
+    fn admit(&self, incoming: Incoming, handshakes: &Rc<()>, serving: &Arc<SetOnDrop>) {
+        let under_way = Rc::strong_count(handshakes) - 1;
+        let limit = self.settings.max_handshakes;
         let wants_proof = under_way >= limit / 4 || self.socket.limits_each_ip();
         if wants_proof && !incoming.remote_address_validated() {
             return drop(incoming.retry());
@@ -245,10 +231,10 @@ impl QuicAcceptor {
             }
         };
         let (handshake, timeout) = (incoming.into_future(), self.settings.handshake_timeout);
-        let place = ConnectionPlace {
+        let mut open = OpenConnection {
             info: info.clone(),
             permit,
-            reason: Cell::new(CloseReason::Cut),
+            reason: CloseReason::Cut,
             _serving: serving.clone(),
         };
         let under_way = handshakes.clone();
@@ -259,57 +245,34 @@ impl QuicAcceptor {
                 None => time::timeout(LAST_HANDSHAKES, handshake).await.flatten(),
             };
             drop(under_way);
-            place.serve(connected.ok(), handler).await;
+            open.reason = match connected {
+                Ok(Ok(connection)) => {
+                    QuicChannel::serve(connection, open.info.clone(), handler).await
+                }
+                Ok(Err(error)) => {
+                    let (info, cause) = (&open.info, error.to_string());
+                    log!(debug, "the handshake of {info} failed: {cause:?}");
+                    CloseReason::PeerReset
+                }
+                Err(_) => CloseReason::Stalled,
+            };
+            drop(open);
         });
     }
 }
 
-/// A connection's place in its server, which counts why it ended.
-struct ConnectionPlace {
+/// What a connection holds of its server. The drop counts why it has ended, also if its task is cut.
+struct OpenConnection {
     info: ChannelInfo,
     permit: Permit,
-    reason: Cell<CloseReason>,
-    _serving: Arc<StillServing>,
+    reason: CloseReason,
+    _serving: Arc<SetOnDrop>,
 }
 
-impl ConnectionPlace {
-    async fn serve(
-        &self,
-        connected: Option<Result<quinn::Connection, quinn::ConnectionError>>,
-        handler: HandlerClone<QuicChannel>,
-    ) {
-        self.reason.set(match connected {
-            Some(Ok(connection)) => {
-                QuicChannel::serve(connection, self.info.clone(), handler).await
-            }
-            Some(Err(error)) => {
-                log!(
-                    debug,
-                    "the handshake of {} failed: {:?}",
-                    self.info,
-                    error.to_string()
-                );
-                CloseReason::PeerReset
-            }
-            None => CloseReason::Stalled,
-        });
-    }
-}
-
-impl Drop for ConnectionPlace {
+impl Drop for OpenConnection {
     fn drop(&mut self) {
-        self.info.note_closing(self.reason.get());
-        self.permit
-            .count_close(self.info.close_reason().unwrap_or(self.reason.get()));
+        self.info.note_closing(self.reason);
+        let reason = self.info.close_reason().unwrap_or(self.reason);
+        self.permit.count_close(reason);
     }
-}
-
-/// Awaits `future`, or gives `None` once `stop` has resolved.
-async fn until<F: Future>(mut stop: LatchWait, future: F) -> Option<F::Output> {
-    let mut future = pin!(future);
-    poll_fn(|cx| match stop.poll_set(cx.waker()) {
-        Poll::Ready(()) => Poll::Ready(None),
-        Poll::Pending => future.as_mut().poll(cx).map(Some),
-    })
-    .await
 }

@@ -25,7 +25,7 @@ const LONGEST_SEND: usize = 65_507;
 
 pub(super) struct QuicSocket {
     pub(super) channel: UdpChannel,
-    /// A simulated socket has none.
+    /// quinn-udp's state for the system calls. A simulated socket has none.
     system: Option<UdpSocketState>,
     /// Only the endpoint's driver receives, so nobody waits for this lock.
     receiving: Mutex<(ReceiveFailures, Option<Steering>)>,
@@ -37,7 +37,7 @@ pub(super) struct QuicSocket {
 #[derive(Default)]
 struct HeldTransmit {
     contents: Vec<u8>,
-    /// Without its contents.
+    /// The transmit without its contents. It is `None` while nothing is held.
     header: Option<Transmit<'static>>,
     /// Whether it has grown since the endpoint's driver last looked.
     has_grown: bool,
@@ -48,10 +48,8 @@ struct HeldTransmit {
 impl HeldTransmit {
     fn is_continued_by(&self, next: &Transmit<'_>, most_segments: usize) -> bool {
         self.header.as_ref().is_some_and(|held| {
-            let (size, total) = (
-                held.segment_size.unwrap_or(1),
-                self.contents.len() + next.contents.len(),
-            );
+            let size = held.segment_size.unwrap_or(1);
+            let total = self.contents.len() + next.contents.len();
             (held.destination, held.ecn, held.src_ip) == (next.destination, next.ecn, next.src_ip)
                 && next
                     .segment_size
@@ -76,21 +74,16 @@ impl QuicSocket {
 
     /// A datagram that the system refuses counts as lost, since quinn would end its connection over an error.
     fn send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
-        let route = Route {
-            peer: transmit.destination,
-            local: transmit.src_ip,
-        };
+        let (peer, local) = (transmit.destination, transmit.src_ip);
         let sent = self.channel.io.attempt(|socket, cx| {
             let sent = match &self.system {
                 Some(system) => {
                     socket.poll_send_directly(cx, |socket| system.try_send(socket.into(), transmit))
                 }
-                None => (socket.poll_send_many(
-                    cx,
-                    &mut Batching::default(),
-                    &[(transmit.contents, route)],
-                ))
-                .map_ok(drop),
+                None => {
+                    let one = [(transmit.contents, Route { peer, local })];
+                    (socket.poll_send_many(cx, &mut Batching::default(), &one)).map_ok(drop)
+                }
             };
             match sent {
                 Poll::Ready(sent) => sent,
@@ -104,11 +97,7 @@ impl QuicSocket {
             Err(error)
                 if error.kind() != ErrorKind::WouldBlock && concerns_one_datagram(&error) =>
             {
-                log!(
-                    debug,
-                    "a QUIC socket cannot send to {}: {error}",
-                    transmit.destination
-                );
+                log!(debug, "a QUIC socket cannot send to {peer}: {error}");
                 counts.dropped_outgoing.add(datagrams);
             }
             Err(error) => return Err(error),
@@ -132,8 +121,8 @@ impl QuicSocket {
         (self.channel.io).poll(cx, |_, cx| cx.mio().poll_ready(Ready::WRITE).map_ok(drop))
     }
 
-    /// The endpoint's driver calls this on each of its polls.
-    fn look_at_held(&self, cx: &mut Context<'_>) {
+    /// Sends the held transmit unless it is still growing. The endpoint's driver calls this on each of its polls.
+    fn send_held_once_complete(&self, cx: &mut Context<'_>) {
         let held = &mut *lock(&self.held);
         if !(held.driver.as_ref()).is_some_and(|known| known.will_wake(cx.waker())) {
             held.driver = Some(cx.waker().clone());
@@ -228,7 +217,7 @@ impl AsyncUdpSocket for QuicSocket {
             }
             None => self.poll_socket(cx, failures, bufs, meta),
         };
-        self.look_at_held(cx);
+        self.send_held_once_complete(cx);
         received
     }
 

@@ -79,7 +79,7 @@ impl PacketRouter {
         has_room
     }
 
-    /// Returns whether any of them still has connections. One that is far behind misses the message.
+    /// Sends to each earlier process, and returns whether any still has connections. One that is far behind misses the message.
     fn send_to_earlier(&self, message: impl Fn() -> Vec<u8>) -> bool {
         let mut detours = lock(&self.earlier_processes);
         let has_ended = |error: io::Error| error.kind() != io::ErrorKind::WouldBlock;
@@ -91,7 +91,7 @@ impl PacketRouter {
         self.send_to_earlier(Vec::new)
     }
 
-    /// A packet goes there behind a line that has its sender and, if known, the address that it came to.
+    /// A packet goes to the earlier processes behind a line that has its sender and, if known, the address that it came to.
     fn pass_to_earlier(&self, meta: &RecvMeta, packet: &[u8]) -> bool {
         self.send_to_earlier(|| {
             let local = meta.dst_ip.map_or(String::new(), |ip| ip.to_string());
@@ -118,18 +118,12 @@ impl PacketRouter {
 fn parse_relayed(message: &[u8]) -> Option<(RecvMeta, &[u8])> {
     let (line, packet) = message.split_at(memchr::memchr(b'\n', message)? + 1);
     let (addr, local) = str::from_utf8(line).ok()?.split_once(' ')?;
-    let (addr, dst_ip) = (addr.parse().ok()?, local.trim_end().parse().ok());
-    Some((
-        RecvMeta {
-            addr,
-            dst_ip,
-            ..RecvMeta::default()
-        },
-        packet,
-    ))
+    let mut meta = RecvMeta::default();
+    (meta.addr, meta.dst_ip) = (addr.parse().ok()?, local.trim_end().parse().ok());
+    Some((meta, packet))
 }
 
-/// One endpoint's part.
+/// One endpoint's side of the [`PacketRouter`].
 pub(super) struct Steering {
     router: Arc<PacketRouter>,
     endpoint: usize,

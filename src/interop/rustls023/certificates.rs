@@ -68,10 +68,8 @@ impl Certificates {
         chain: impl AsRef<Path>,
         key: impl AsRef<Path>,
     ) -> io::Result<()> {
-        self.insert(
-            name,
-            read_pair(&self.provider, chain.as_ref(), key.as_ref())?,
-        )
+        let pair = read_pair(&self.provider, chain.as_ref(), key.as_ref())?;
+        self.insert(name, pair)
     }
 
     /// As [`load`](Self::load), for a pair that is in no file.
@@ -136,10 +134,8 @@ fn read_pair(
     chain_file: &Path,
     key_file: &Path,
 ) -> io::Result<CertifiedKey> {
-    let (chain, key) = (
-        pem::read_certificates(chain_file)?,
-        pem::read_key(key_file)?,
-    );
+    let chain = pem::read_certificates(chain_file)?;
+    let key = pem::read_key(key_file)?;
     CertifiedKey::from_der(chain, key.clone_key(), provider).map_err(|error| {
         let advice = if provider.key_provider.load_private_key(key).is_err() {
             "the key is damaged, or of a type or size that the crypto provider does not support; \

@@ -59,13 +59,8 @@ where
             // The answer to the peer's hello is the costly step. Later ones do not queue again.
             Some(len) if tls.session.state().protocol_version().is_none() => {
                 if is_server {
-                    hello.extend(
-                        tls.session
-                            .unfinished
-                            .rchunks(len)
-                            .next()
-                            .unwrap_or_default(),
-                    );
+                    let input = &tls.session.unfinished;
+                    hello.extend(&input[input.len() - len..]);
                 }
                 let began = time::now();
                 wait_for_turn().await;
@@ -127,6 +122,7 @@ thread_local! {
 /// them. Here only one is ever ready to run. A task of its own wakes them, and not each the next, so that
 /// one which is no longer polled holds up no other.
 async fn wait_for_turn() {
+    /// Ends the queue when its task ends, or is dropped.
     struct Pacer;
 
     impl Drop for Pacer {
@@ -138,17 +134,16 @@ async fn wait_for_turn() {
     let Some(here) = EventLoop::current() else {
         return;
     };
-    let mut turn = None;
-    let is_first = WAITING.with_borrow_mut(|waiting| match waiting {
-        Some((id, queue)) if *id == here.id() => {
-            let (go, wait) = oneshot::channel();
+    // A handshake that does not queue drops its `go`, and so goes on at once.
+    let (go, turn) = oneshot::channel();
+    let is_first = WAITING.with_borrow_mut(|waiting| {
+        let is_first = waiting.is_none();
+        let (id, queue) = waiting.get_or_insert_with(|| (here.id(), VecDeque::new()));
+        // The queue may be another loop's, as where test channels share a thread.
+        if !is_first && *id == here.id() {
             queue.push_back(go);
-            turn = Some(wait);
-            false
         }
-        // It is another loop's, as where test channels share a thread.
-        Some(_) => false,
-        None => waiting.replace((here.id(), VecDeque::new())).is_none(),
+        is_first
     });
     if is_first {
         let (pacer, task) = (Pacer, TaskInfo::here().named("the queue of TLS handshakes"));
@@ -160,7 +155,5 @@ async fn wait_for_turn() {
             }
         });
     }
-    if let Some(turn) = turn {
-        let _ = turn.await;
-    }
+    let _ = turn.await;
 }

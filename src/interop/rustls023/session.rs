@@ -34,12 +34,11 @@ pub(super) struct Session {
     failure: Option<Box<rustls::Error>>,
 }
 
-/// What to encrypt, once rustls has worked through the input.
-#[derive(Clone, Copy)]
+/// What to encrypt once rustls has worked through the input, and the room for its records.
 enum ToEncrypt<'a> {
     Nothing,
-    Data(&'a [u8]),
-    CloseNotify,
+    Data(&'a [u8], &'a mut [u8]),
+    CloseNotify(&'a mut [u8]),
 }
 
 enum Step {
@@ -98,10 +97,10 @@ impl Session {
         // rustls holds its answer to a key update back until there is data to encrypt. Data with no
         // room for it releases the answer alone. While the peer does not read, one answer is enough.
         let outgoing = match self.unsent.is_empty() && !self.has_closed {
-            true => ToEncrypt::Data(&[0]),
+            true => ToEncrypt::Data(&[0], &mut []),
             false => ToEncrypt::Nothing,
         };
-        let (consumed, _) = self.run(records, deliver, outgoing, &mut []);
+        let (consumed, _) = self.run(records, deliver, outgoing);
         (self.unread, self.unfinished) = (unread, records[consumed..].to_vec());
         if self.unfinished.len() >= buffers::SIZE {
             let problem = "a handshake message is larger than 64 KiB".into();
@@ -123,7 +122,7 @@ impl Session {
             return Err(io::Error::new(io::ErrorKind::BrokenPipe, problem));
         }
         loop {
-            match self.send(ToEncrypt::Data(plain), room)? {
+            match self.send(ToEncrypt::Data(plain, room))? {
                 Ok(filled) => return Ok((plain.len(), filled)),
                 // A configuration with tiny records spends more on their headers.
                 Err(EncryptError::InsufficientSize(_)) if plain.len() > 1 => {
@@ -138,7 +137,7 @@ impl Session {
     pub(super) fn close(&mut self) -> io::Result<()> {
         if !self.has_closed {
             let mut room = [0; 256];
-            let filled = self.send(ToEncrypt::CloseNotify, &mut room)?;
+            let filled = self.send(ToEncrypt::CloseNotify(&mut room))?;
             self.unsent
                 .extend_from_slice(&room[..filled.map_err(io::Error::other)?]);
             self.has_closed = true;
@@ -146,15 +145,11 @@ impl Session {
         Ok(())
     }
 
-    fn send(
-        &mut self,
-        outgoing: ToEncrypt<'_>,
-        room: &mut [u8],
-    ) -> io::Result<Result<usize, EncryptError>> {
+    fn send(&mut self, outgoing: ToEncrypt<'_>) -> io::Result<Result<usize, EncryptError>> {
         self.check()?;
-        // It holds no whole record, but rustls's offsets point into it.
+        // `unfinished` holds no whole record, but rustls must be given it, since its offsets point there.
         let mut unfinished = take(&mut self.unfinished);
-        let (_, encrypted) = self.run(&mut unfinished, |_| {}, outgoing, room);
+        let (_, encrypted) = self.run(&mut unfinished, |_| {}, outgoing);
         self.unfinished = unfinished;
         encrypted.ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
@@ -162,7 +157,7 @@ impl Session {
     /// Moves the records that rustls has made by itself, such as an alert, to `unsent`.
     fn take_own_records(&mut self) {
         while self.state().wants_write() {
-            let _ = self.step(&mut [], &mut |_| {}, ToEncrypt::Nothing, &mut []);
+            let _ = self.step(&mut [], &mut |_| {}, &mut ToEncrypt::Nothing);
         }
     }
 
@@ -171,12 +166,11 @@ impl Session {
         &mut self,
         records: &mut [u8],
         mut deliver: impl FnMut(&[u8]),
-        outgoing: ToEncrypt<'_>,
-        room: &mut [u8],
+        mut outgoing: ToEncrypt<'_>,
     ) -> (usize, Option<Result<usize, EncryptError>>) {
         let mut consumed = 0;
         loop {
-            match self.step(&mut records[consumed..], &mut deliver, outgoing, room) {
+            match self.step(&mut records[consumed..], &mut deliver, &mut outgoing) {
                 Ok((len, step)) => {
                     consumed += len;
                     match step {
@@ -197,25 +191,12 @@ impl Session {
         &mut self,
         records: &mut [u8],
         deliver: &mut impl FnMut(&[u8]),
-        outgoing: ToEncrypt<'_>,
-        room: &mut [u8],
+        outgoing: &mut ToEncrypt<'_>,
     ) -> Result<(usize, Step), rustls::Error> {
         let unsent = &mut self.unsent;
         match &mut self.side {
-            Side::Client(it) => act_on(
-                it.process_tls_records(records),
-                deliver,
-                unsent,
-                outgoing,
-                room,
-            ),
-            Side::Server(it) => act_on(
-                it.process_tls_records(records),
-                deliver,
-                unsent,
-                outgoing,
-                room,
-            ),
+            Side::Client(it) => act_on(it.process_tls_records(records), deliver, unsent, outgoing),
+            Side::Server(it) => act_on(it.process_tls_records(records), deliver, unsent, outgoing),
         }
     }
 }
@@ -225,8 +206,7 @@ fn act_on<Data>(
     status: UnbufferedStatus<'_, '_, Data>,
     deliver: &mut impl FnMut(&[u8]),
     unsent: &mut BytesMut,
-    outgoing: ToEncrypt<'_>,
-    room: &mut [u8],
+    outgoing: &mut ToEncrypt<'_>,
 ) -> Result<(usize, Step), rustls::Error> {
     let mut consumed = status.discard;
     let step = match status.state? {
@@ -253,8 +233,8 @@ fn act_on<Data>(
         }
         ConnectionState::WriteTraffic(mut traffic) => Step::Done(match outgoing {
             ToEncrypt::Nothing => None,
-            ToEncrypt::Data(plain) => Some(traffic.encrypt(plain, room)),
-            ToEncrypt::CloseNotify => Some(traffic.queue_close_notify(room)),
+            ToEncrypt::Data(plain, room) => Some(traffic.encrypt(plain, room)),
+            ToEncrypt::CloseNotify(room) => Some(traffic.queue_close_notify(room)),
         }),
         ConnectionState::PeerClosed => Step::PeerClosed,
         // The handshake waits for input, or both sides have closed. Early data is never accepted.

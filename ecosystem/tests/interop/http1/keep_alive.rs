@@ -75,7 +75,7 @@ fn a_drain_closes_a_client_a_second_after_its_last_response() {
 fn a_short_drain_does_not_cut_a_client_that_was_just_active() {
     run(async {
         let group = patient_group(1);
-        let server = listen(&group, async |channel| serve(channel, hello()).await).await;
+        let server = serve_app(&group, hello()).await;
         let mut client = dial(server.local_addr(), GET).await;
         read_through(&mut client, "hello").await;
         assert!(server.shutdown_within(800 * MILLI).await.is_clean());

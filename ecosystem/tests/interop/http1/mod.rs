@@ -34,7 +34,7 @@ const UNFINISHED: [&[u8]; 4] = [
 ];
 
 fn patient() -> Http {
-    Http::new().header_timeout(Duration::MAX)
+    Http::new().header_timeout(None)
 }
 
 #[test]
@@ -100,23 +100,6 @@ fn a_request_knows_its_peer() {
         client.write_all(GET).await.unwrap();
         let expected = format!("\r\n{}!", client.local_addr().unwrap());
         assert!(read_through(&mut client, "!").await.ends_with(&expected));
-    });
-}
-
-#[test]
-fn the_channel_info_can_be_left_out() {
-    run(async {
-        let (mut client, channel) = pair().await;
-        let show = async |request: axum::extract::Request| {
-            format!("{:?}!", request.extensions().get::<ChannelInfo>())
-        };
-        spawn_local(
-            Http::new()
-                .channel_info(false)
-                .serve(channel, Router::new().route("/", get(show))),
-        );
-        client.write_all(GET).await.unwrap();
-        assert!(read_through(&mut client, "!").await.ends_with("None!"));
     });
 }
 
@@ -214,7 +197,7 @@ fn a_last_response_survives_input_that_nobody_reads() {
             patient_group(1),
             Router::new().route("/", get(async || pattern(30_000))),
         );
-        let server = listen(&group, async |channel| serve(channel, app).await).await;
+        let server = serve_app(&group, app).await;
         let mut client = dial_narrowly(
             server.local_addr(),
             b"GET / HTTP/1.1\r\nconnection: close\r\n\r\n",

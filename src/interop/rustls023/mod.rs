@@ -28,6 +28,9 @@
 //! # std::io::Result::Ok(())
 //! ```
 
+// `session` is the core: it turns records into plaintext and back, with no I/O. `stream` does its reads and writes,
+// and `handshake` takes a new stream to where it can be used. `certificates` and `pem` are a server's keys.
+
 mod certificates;
 mod handshake;
 mod pem;
@@ -117,9 +120,9 @@ impl Acceptor {
     }
 
     /// How long the whole handshake may take, apart from its wait behind others on its loop.
-    /// `Duration::MAX` turns the limit off.
-    pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+    /// `None` turns the limit off.
+    pub fn handshake_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.timeout = timeout.into().unwrap_or(Duration::MAX);
         self
     }
 
@@ -252,9 +255,9 @@ impl Connector {
     }
 
     /// How long the whole handshake may take, apart from its wait behind others on its loop.
-    /// `Duration::MAX` turns the limit off.
-    pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+    /// `None` turns the limit off.
+    pub fn handshake_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.timeout = timeout.into().unwrap_or(Duration::MAX);
         self
     }
 
@@ -282,10 +285,8 @@ impl Connector {
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
-        let name = ServerName::try_from(name).map_err(|_| {
-            let problem = format!("{name:?} is neither a host name nor an IP address");
-            invalid(problem)
-        })?;
+        let name = ServerName::try_from(name)
+            .map_err(|_| invalid(format!("{name:?} is neither a host name nor an IP address")))?;
         let tls = UnbufferedClientConnection::new(self.config.clone(), name.to_owned())
             .map(|client| TlsStream::new(stream, Side::Client(client)))
             .map_err(unusable_config)?;
@@ -322,11 +323,9 @@ impl Connector {
 fn without_plaintext<S>(stream: Peekable<S>) -> io::Result<Peekable<S>> {
     match stream.unread().len() {
         0 => Ok(stream),
-        len => {
-            let problem =
-                format!("refusing to start TLS: {len} bytes of plaintext came after STARTTLS");
-            Err(invalid_data(problem))
-        }
+        len => Err(invalid_data(format!(
+            "refusing to start TLS: {len} bytes of plaintext came after STARTTLS"
+        ))),
     }
 }
 

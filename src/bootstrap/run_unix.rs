@@ -1,4 +1,4 @@
-//! The settings of a restart, which needs Unix's signals.
+//! The settings that a [`Runner`] has only on Unix, which are those of a restart.
 
 use std::time::Duration;
 
