@@ -29,11 +29,7 @@ impl<K: SocketKind> Registered<Socket<K>> {
         socket: impl Into<Unattached<K>>,
         local: Option<SocketAddr>,
     ) -> io::Result<Self> {
-        Self::socket_assuming(
-            socket.into(),
-            Socket::<K>::ASSUMED,
-            Addresses::new(local, None),
-        )
+        Self::socket_assuming(socket.into(), K::ASSUMED, Addresses::new(local, None))
     }
 
     pub(super) fn socket_assuming(

@@ -12,7 +12,7 @@ use super::info::ChannelInfo;
 use super::registered::Registered;
 use crate::event_loop::local;
 use crate::io_error::invalid;
-use crate::sys::{EDGE_TRIGGERED, IoContext, MioSource, Ready, SelectorHandle};
+use crate::sys::{EDGE_TRIGGERED, MioSource, Ready, SelectorHandle};
 
 /// Any nonblocking [`mio::event::Source`], registered with one loop: a pipe, a serial port, a
 /// netlink socket.
@@ -102,7 +102,7 @@ impl<S: Source> SourceChannel<S> {
         operation: impl FnOnce(&S) -> io::Result<T>,
     ) -> io::Result<T> {
         let wanted = self.flags(interest)?;
-        (self.io).attempt(|source, cx| source.try_io(cx.mio(), wanted, operation))
+        (self.io).attempt(|source, cx| cx.mio().try_io(wanted, |_| operation(source.get_ref())))
     }
 
     /// Repeats a nonblocking read, each time the source is readable, until it does not block.
@@ -119,12 +119,12 @@ impl<S: Source> SourceChannel<S> {
         &self,
         cx: &Context<'_>,
         interest: Interest,
-        operation: impl FnMut(&S) -> io::Result<T>,
+        mut operation: impl FnMut(&S) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
         let wanted = self.flags(interest)?;
-        let poll =
-            |source: &MioSource<S>, cx: IoContext<'_>| source.poll_io(cx.mio(), wanted, operation);
-        let polled = self.io.poll(cx, poll);
+        let polled = self.io.poll(cx, |source, cx| {
+            cx.mio().poll_io(wanted, |_| operation(source.get_ref()))
+        });
         if !EDGE_TRIGGERED && polled.is_pending() {
             self.assume_ready_later(wanted);
         }

@@ -11,7 +11,7 @@ use super::connect::TcpConnector;
 use super::registered::Registered;
 use super::resolve::{Target, ToAddrs};
 use super::stream::StreamSocket;
-use crate::sys::{Socket, Unattached};
+use crate::sys::{SocketKind, Unattached};
 
 /// A TCP connection on one loop.
 ///
@@ -112,7 +112,7 @@ impl TcpChannel {
     ) -> io::Result<Self> {
         let exact = listener.filter(|addr| !addr.ip().to_canonical().is_unspecified());
         let addresses = Addresses::new(exact.or_else(|| stream.local_addr().ok()), Some(peer));
-        let io = Registered::socket_assuming(stream, Socket::<TcpStream>::ASSUMED, addresses)?;
+        let io = Registered::socket_assuming(stream, TcpStream::ASSUMED, addresses)?;
         let io = StreamSocket::new(io);
         Ok(Self { io })
     }

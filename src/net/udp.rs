@@ -109,15 +109,13 @@ impl UdpChannel {
 
     /// Sends one datagram to the connected peer.
     pub async fn send(&self, datagram: &[u8]) -> io::Result<usize> {
-        let send = self
-            .io
-            .complete(|socket, cx| socket.poll_send(cx, datagram));
+        let send = (self.io).complete(|socket, cx| socket.poll_send(cx, datagram, None));
         self.counts.note_send(send.await)
     }
 
     /// Sends one datagram to `target`. For a host name, [`resolve`](super::resolve) gives the address.
     pub async fn send_to(&self, datagram: &[u8], target: SocketAddr) -> io::Result<usize> {
-        let send = (self.io).complete(|socket, cx| socket.poll_send_to(cx, datagram, target));
+        let send = (self.io).complete(|socket, cx| socket.poll_send(cx, datagram, Some(target)));
         self.counts.note_send(send.await)
     }
 
@@ -127,19 +125,11 @@ impl UdpChannel {
         &self,
         datagram: &[u8],
         local: IpAddr,
-        target: SocketAddr,
+        peer: SocketAddr,
     ) -> io::Result<usize> {
         let local = Some(local).filter(|ip| *ip != self.bound_ip());
-        let (datagrams, mut batching) = (
-            [(
-                datagram,
-                Route {
-                    peer: target,
-                    local,
-                },
-            )],
-            Batching::default(),
-        );
+        let datagrams = [(datagram, Route { peer, local })];
+        let mut batching = Batching::default();
         let send =
             (self.io).complete(|socket, cx| socket.poll_send_many(cx, &mut batching, &datagrams));
         self.counts.note_send(send.await).map(|_| datagram.len())
@@ -177,20 +167,15 @@ impl UdpChannel {
     /// ```
     pub async fn recv_from_to(&self, buf: &mut [u8]) -> io::Result<(usize, SocketAddr, IpAddr)> {
         self.prepare_to_receive();
-        let (len, route) = (self
-            .io
-            .complete(|socket, cx| socket.poll_receive_one(cx, buf)))
-        .await?;
+        let receive = (self.io).complete(|socket, cx| socket.poll_receive_one(cx, buf));
+        let (len, route) = receive.await?;
         self.counts.received.add(1);
         Ok((len, route.peer, route.local.unwrap_or(self.bound_ip())))
     }
 
     fn prepare_to_receive(&self) {
-        (self.first_receive).call_once(|| {
-            self.io
-                .source()
-                .begin_single_receives(self.binding.may_be_inherited())
-        });
+        let begin = || (self.io.source()).begin_single_receives(self.binding.may_be_inherited());
+        self.first_receive.call_once(begin);
     }
 
     fn bound_ip(&self) -> IpAddr {

@@ -132,7 +132,7 @@ impl UnixDatagramChannel {
 
     /// The connected peer.
     pub fn peer_addr(&self) -> io::Result<SocketAddr> {
-        self.io.source().peer_addr()
+        self.io.source().get_ref().peer_addr()
     }
 
     /// Sends one datagram to the socket at `target`.

@@ -6,10 +6,11 @@ use std::sync::Mutex;
 use socket2::SockRef;
 
 use super::backing::Backing;
+use super::mio_backend::StreamKind;
 use super::selector::SelectorHandle;
 #[cfg(feature = "sim")]
 use super::sim_backend::SimSendQueue;
-use super::socket::{Socket, StreamKind};
+use super::socket::Socket;
 use crate::sync::lock;
 
 /// Lets any thread ask about a socket for as long as that is open. A shared pointer to the socket

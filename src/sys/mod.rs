@@ -1,8 +1,17 @@
 //! The back ends, and every call to the operating system. Nothing here knows of loops or tasks.
 //!
-//! [`Selector`] and [`Socket`] are the seam. Their methods are whole operations, such as "wait" or
-//! "read", and how an operation comes about is the back end's affair. A back end that is not built costs
-//! them nothing.
+//! The rest of the crate sees a back end only through [`Selector`] and [`Socket`]. Their methods are whole
+//! operations, such as "wait" or "read", and a back end that is not built costs them nothing.
+//!
+//! Read in this order:
+//!
+//! 1. [`readiness`] remembers what the selector has said about one source, and who waits to hear more.
+//! 2. [`mio_backend`] is the default back end, and has the rule for when an operation is tried.
+//! 3. [`selector`] and [`socket`] choose between the back ends. [`backing`] makes a socket real or simulated.
+//! 4. [`tcp`], [`udp`] and `unix` make sockets, which [`bindings`] may instead find among the inherited ones.
+//! 5. `uring_backend` and `sim_backend` are the other two back ends.
+//!
+//! The other files stand alone. Each wraps one service of the system's, such as threads, signals or lookups.
 
 /// On a thread of a simulation, returns what `$simulated` gives.
 macro_rules! if_simulated {
@@ -15,19 +24,11 @@ macro_rules! if_simulated {
 }
 
 /// For a [`Backing`](backing::Backing) that is simulated, returns what its form of an operation gives.
-/// One that stands in for a system call is polled or tried by mio's rule for readiness.
 macro_rules! if_in_memory {
-    ($backing:expr, $rule:ident($cx:ident, $wanted:ident), $($operation:tt)+) => {
-        #[cfg(feature = "sim")]
-        if let $crate::sys::backing::Backing::Simulated(simulated) = &$backing {
-            std::hint::cold_path();
-            let rule = $crate::sys::MioSource::NONE;
-            return rule.$rule($cx.mio(), Ready::$wanted, |()| simulated.$($operation)+);
-        }
-    };
     ($backing:expr, $($operation:tt)+) => {
         #[cfg(feature = "sim")]
         if let $crate::sys::backing::Backing::Simulated(simulated) = &$backing {
+            std::hint::cold_path();
             return simulated.$($operation)+;
         }
     };
@@ -69,10 +70,10 @@ pub use backend::Backend;
 pub(crate) use backing::Unattached;
 pub(crate) use link::SocketLink;
 pub(crate) use mio_backend::syscall::AsSockRef;
-pub(crate) use mio_backend::{EDGE_TRIGGERED, MioSource, Wait};
+pub(crate) use mio_backend::{EDGE_TRIGGERED, MioSource, SocketKind, StreamKind, Wait};
 pub(crate) use readiness::{ReaderSlot, Readiness, Ready};
 pub(crate) use selector::{IoContext, Selector, SelectorHandle};
-pub(crate) use socket::{Attached, ListenerKind, Socket, SocketKind, StreamKind};
+pub(crate) use socket::{Attached, ListenerKind, Socket};
 #[cfg(feature = "tokio-runtime")]
 pub(crate) use tokio_watch::TokioWatch;
 

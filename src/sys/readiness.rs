@@ -119,7 +119,7 @@ impl Readiness {
 
     /// Resolves when the one flag `wanted` is set, or the selector has stopped. Only a caller on the
     /// thread that records the events has a `slot` to give.
-    #[inline(always)]
+    #[inline(always)] // Without the crate's forced inlining, an echo took 934 instructions in place of 812.
     pub(crate) fn poll(
         &self,
         wanted: Ready,

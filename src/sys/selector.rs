@@ -1,4 +1,4 @@
-//! The seam, for a loop: waiting for events, and being woken.
+//! What a loop asks of its back end: to wait for events, and to be woken.
 
 use std::io;
 use std::task::Waker;
@@ -164,7 +164,7 @@ impl SelectorHandle {
     }
 }
 
-/// What an operation on a socket is lent.
+/// What an operation on a socket needs from its task and its loop.
 #[derive(Clone, Copy)]
 pub(crate) struct IoContext<'a> {
     /// Woken when an operation that was pending is worth polling again.
@@ -183,7 +183,6 @@ impl<'a> IoContext<'a> {
             waker: self.waker,
             readiness: self.readiness,
             reader: self.reader,
-            handle: self.selector.mio(),
         }
     }
 }

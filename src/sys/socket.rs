@@ -1,15 +1,18 @@
-//! The seam, for a channel: every operation on a socket.
+//! What a channel asks of its back end: the operations on a socket.
+//!
+//! Each goes to the ring if the loop has one, to the simulation if the socket is simulated, and otherwise to the
+//! system. Those that only UDP or Unix sockets have are in [`udp`](super::udp) and `unix`.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::task::Poll;
 
 use mio::event::Source;
 use socket2::SockRef;
 
 use super::backing::{Backing, Unattached};
-use super::mio_backend::{MioSocket, MioSource, MioStream, syscall};
-use super::readiness::Ready;
+use super::mio_backend::{MioSource, SocketKind, StreamKind, syscall};
+use super::readiness::{Ready, Snapshot};
 use super::selector::{IoContext, SelectorHandle};
 #[cfg(all(feature = "io-uring", target_os = "linux"))]
 use super::uring_backend::UringStream;
@@ -26,16 +29,6 @@ macro_rules! if_on_ring {
         }
     };
 }
-
-/// One of the standard library's socket types. Sockets cross the seam as these, in nonblocking mode.
-pub(crate) trait SocketKind: MioSocket {}
-
-impl<K: MioSocket> SocketKind for K {}
-
-/// A connected socket's type.
-pub(crate) trait StreamKind: MioStream {}
-
-impl<K: MioStream> StreamKind for K {}
 
 /// A listening socket's type.
 pub(crate) trait ListenerKind: SocketKind {
@@ -60,7 +53,7 @@ impl<S: Source> Attached for MioSource<S> {
 /// A socket in the hands of a back end.
 pub(crate) struct Socket<K: SocketKind> {
     /// io_uring's sockets are registered with mio too.
-    pub(crate) source: Backing<MioSource<K::Source>>,
+    pub(super) source: Backing<MioSource<K::Source>>,
 }
 
 impl<K: SocketKind> Attached for Socket<K> {
@@ -78,9 +71,6 @@ impl<K: SocketKind> Attached for Socket<K> {
 }
 
 impl<K: SocketKind> Socket<K> {
-    /// What a new socket's readiness starts as.
-    pub(crate) const ASSUMED: Ready = K::ASSUMED;
-
     /// Has `selector` report the socket's events under `token`.
     pub(crate) fn attach(
         socket: Unattached<K>,
@@ -130,32 +120,67 @@ impl<K: SocketKind> Socket<K> {
     pub(crate) fn local_addr(&self) -> io::Result<SocketAddr> {
         self.source.local_addr()
     }
+
+    /// Repeats an operation on a datagram socket until it does not block.
+    pub(super) fn poll_datagram<T>(
+        &self,
+        cx: IoContext<'_>,
+        wanted: Ready,
+        mut operation: impl FnMut(Snapshot) -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        cx.mio().poll_io(wanted, |seen| match operation(seen) {
+            #[cfg(unix)]
+            Err(error) if self.is_real() => {
+                self.source.rearm_datagram(cx.selector.mio(), wanted, error)
+            }
+            result => result,
+        })
+    }
 }
 
 /// Streams.
-impl<K: MioStream> Socket<K> {
+impl<K: StreamKind> Socket<K> {
     #[inline]
     pub(crate) fn poll_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
-        if_on_ring!(self, cx, poll_read(buf));
-        if_in_memory!(self.source, poll_io(cx, READ), read(buf));
-        K::poll_read(&self.source, cx.mio(), buf)
+        (cx.mio()).poll_io(Ready::READ, |seen| self.read(cx, seen, buf, true))
     }
 
+    /// Fails with `WouldBlock` where `poll_read` would wait.
+    pub(crate) fn try_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> io::Result<usize> {
+        (cx.mio()).try_io(Ready::READ, |seen| self.read(cx, seen, buf, false))
+    }
+
+    /// If `_may_yield`, the ring may fail with `Interrupted` to have the task polled again.
+    #[inline]
+    fn read(
+        &self,
+        cx: IoContext<'_>,
+        seen: Snapshot,
+        buf: &mut [u8],
+        _may_yield: bool,
+    ) -> io::Result<usize> {
+        if_on_ring!(self, cx, read(seen, buf, _may_yield));
+        if_in_memory!(self.source, read(buf));
+        K::read(self.get_ref(), cx.readiness, seen, buf)
+    }
+
+    /// The system takes only so many buffers, so a short count does not show that the socket is empty.
     pub(crate) fn poll_read_vectored(
         &self,
         cx: IoContext<'_>,
         bufs: &mut [IoSliceMut<'_>],
     ) -> Poll<io::Result<usize>> {
-        if_on_ring!(self, cx, poll_read_vectored(bufs));
-        if_in_memory!(self.source, poll_io(cx, READ), read_vectored(bufs));
-        K::poll_read_vectored(&self.source, cx.mio(), bufs)
+        cx.mio().poll_io(Ready::READ, |_| {
+            if_on_ring!(self, cx, read_vectored(bufs));
+            if_in_memory!(self.source, read_vectored(bufs));
+            self.call(|socket| syscall::read_vectored(socket, bufs))
+        })
     }
 
-    /// Fails with `WouldBlock` where `poll_read` would wait.
-    pub(crate) fn try_read(&self, cx: IoContext<'_>, buf: &mut [u8]) -> io::Result<usize> {
-        if_on_ring!(self, cx, try_read(buf));
-        if_in_memory!(self.source, try_io(cx, READ), read(buf));
-        K::try_read(&self.source, cx.mio(), buf)
+    /// Makes a system call through mio, which rearms a selector that is not edge-triggered if it would block.
+    #[inline]
+    fn call<T>(&self, call: impl FnOnce(&K::Source) -> io::Result<T>) -> io::Result<T> {
+        K::try_io(self.get_ref(), || call(self.get_ref()))
     }
 
     /// Has `take` make its own system call, if there may be input and the system holds all of it.
@@ -174,23 +199,42 @@ impl<K: MioStream> Socket<K> {
 
     /// As `poll_read`, but the input is left to be read.
     pub(crate) fn poll_peek(&self, cx: IoContext<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
-        if_on_ring!(self, cx, poll_peek(buf));
-        if_in_memory!(self.source, poll_io(cx, READ), peek(buf));
-        (self.source).poll_io(cx.mio(), Ready::READ, |it| K::peek(it, buf))
+        cx.mio().poll_io(Ready::READ, |_| {
+            if_on_ring!(self, cx, peek(buf));
+            if_in_memory!(self.source, peek(buf));
+            K::peek(self.get_ref(), buf)
+        })
     }
 
     /// Resolves when `try_read` has input, EOF or an error to give.
     pub(crate) fn poll_readable(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
-        if_on_ring!(self, cx, poll_readable());
-        if_in_memory!(self.source, poll_io(cx, READ), readable());
-        K::poll_readable(&self.source, cx.mio())
+        cx.mio().poll_io(Ready::READ, |seen| {
+            if_on_ring!(self, cx, check_readable(seen));
+            // A peek would take the error of a reset away from the read.
+            if seen.has(Ready::PEER_CLOSED) {
+                return Ok(());
+            }
+            // The cached readiness may be only a new socket's guess, so a peek confirms it.
+            if_in_memory!(self.source, peek(&mut [0]).map(drop));
+            K::peek(self.get_ref(), &mut [0]).map(drop)
+        })
     }
 
-    #[inline(always)]
+    #[inline(always)] // Without the crate's forced inlining, an echo took 934 instructions in place of 812.
     pub(crate) fn poll_write(&self, cx: IoContext<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        if_on_ring!(self, cx, poll_write(&[IoSlice::new(buf)]));
-        if_in_memory!(self.source, poll_io(cx, WRITE), write(buf));
-        K::poll_write(&self.source, cx.mio(), buf)
+        (cx.mio()).poll_io(Ready::WRITE, |seen| self.write(cx, seen, buf))
+    }
+
+    /// Fails with `WouldBlock` where `poll_write` would wait.
+    pub(crate) fn try_write(&self, cx: IoContext<'_>, buf: &[u8]) -> io::Result<usize> {
+        (cx.mio()).try_io(Ready::WRITE, |seen| self.write(cx, seen, buf))
+    }
+
+    #[inline]
+    fn write(&self, _cx: IoContext<'_>, _seen: Snapshot, buf: &[u8]) -> io::Result<usize> {
+        if_on_ring!(self, _cx, write(_seen, &[IoSlice::new(buf)]));
+        if_in_memory!(self.source, write(buf));
+        self.call(|socket| syscall::write(socket, buf))
     }
 
     #[inline]
@@ -199,16 +243,11 @@ impl<K: MioStream> Socket<K> {
         cx: IoContext<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        if_on_ring!(self, cx, poll_write(bufs));
-        if_in_memory!(self.source, poll_io(cx, WRITE), write_vectored(bufs));
-        K::poll_write_vectored(&self.source, cx.mio(), bufs)
-    }
-
-    /// Fails with `WouldBlock` where `poll_write` would wait.
-    pub(crate) fn try_write(&self, cx: IoContext<'_>, buf: &[u8]) -> io::Result<usize> {
-        if_on_ring!(self, cx, try_write(buf));
-        if_in_memory!(self.source, try_io(cx, WRITE), write(buf));
-        K::try_write(&self.source, cx.mio(), buf)
+        cx.mio().poll_io(Ready::WRITE, |_seen| {
+            if_on_ring!(self, cx, write(_seen, bufs));
+            if_in_memory!(self.source, write_vectored(bufs));
+            self.call(|socket| syscall::write_vectored(socket, bufs))
+        })
     }
 
     /// Waits only while the last write was refused, and nothing has made room since.
@@ -250,24 +289,27 @@ impl<K: MioStream> Socket<K> {
     pub(crate) fn shut_down_writing(&self, _cx: IoContext<'_>) -> io::Result<()> {
         if_on_ring!(self, _cx, shut_down_writing());
         if_in_memory!(self.source, shut_down_writing());
-        K::shut_down_writing(&self.source)
+        syscall::shut_down_writing(self.get_ref())
     }
 
     /// Resolves when the peer will send no more. Unless the selector is
     /// [edge-triggered](super::EDGE_TRIGGERED), poll it again now and then.
     pub(crate) fn poll_peer_closed(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
-        if !self.is_real() {
-            return cx.mio().poll_ready(Ready::PEER_CLOSED).map_ok(drop);
+        if self.is_real() {
+            // A selector that is not edge-triggered stops watching a source that has unread data.
+            let _ = self.call::<()>(|_| syscall::would_block());
         }
-        K::poll_peer_closed(&self.source, cx.mio())
+        cx.mio().poll_ready(Ready::PEER_CLOSED).map_ok(drop)
     }
 }
 
 impl Socket<TcpStream> {
     /// Resolves when a connect that was in progress has succeeded or failed.
     pub(crate) fn poll_connect(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {
-        if_in_memory!(self.source, poll_io(cx, WRITE), connected());
-        self.source.poll_connect(cx.mio())
+        cx.mio().poll_io(Ready::WRITE, |_| {
+            if_in_memory!(self.source, connected());
+            syscall::check_connected(self.get_ref())
+        })
     }
 
     /// Has `send` make its own system call, until that does not block.
@@ -276,9 +318,7 @@ impl Socket<TcpStream> {
         cx: IoContext<'_>,
         mut send: impl FnMut(SockRef<'_>) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
-        self.source.poll_io(cx.mio(), Ready::WRITE, |socket| {
-            socket.try_io(|| send(socket.into()))
-        })
+        (cx.mio()).poll_io(Ready::WRITE, |_| self.call(|socket| send(socket.into())))
     }
 }
 
@@ -286,129 +326,12 @@ impl ListenerKind for TcpListener {
     type Accepted = (Unattached<TcpStream>, SocketAddr);
 
     fn poll_accept(listener: &Socket<Self>, cx: IoContext<'_>) -> Poll<io::Result<Self::Accepted>> {
-        if_in_memory!(
-            listener.source,
-            poll_io(cx, READ),
-            accept(super::tcp::stream_socket)
-                .map(|(socket, peer)| (Backing::Simulated(socket), peer))
-        );
-        let accepted = (listener.source).poll_io(cx.mio(), Ready::READ, syscall::accept);
-        accepted.map_ok(|(stream, peer)| (stream.into(), peer))
-    }
-}
-
-/// A datagram longer than the buffer that it is received in loses its tail.
-impl Socket<UdpSocket> {
-    pub(crate) fn connect(&self, peer: SocketAddr) -> io::Result<()> {
-        if_in_memory!(self.source, set_peer(peer));
-        self.get_ref().connect(peer)
-    }
-
-    /// The system's socket, to join or leave a multicast group. A simulated one may not.
-    pub(crate) fn for_multicast(&self) -> io::Result<&mio::net::UdpSocket> {
-        let socket = self.is_real().then(|| self.get_ref());
-        socket.ok_or_else(|| super::not_simulated("multicast"))
-    }
-
-    pub(crate) fn peer_addr(&self) -> io::Result<SocketAddr> {
-        if_in_memory!(self.source, peer_addr());
-        self.get_ref().peer_addr()
-    }
-
-    /// The datagram goes to the connected peer.
-    pub(crate) fn poll_send(&self, cx: IoContext<'_>, datagram: &[u8]) -> Poll<io::Result<usize>> {
-        if_in_memory!(self.source, poll_io(cx, WRITE), send(datagram, None, None));
-        (self.source).poll_datagram(cx.mio(), Ready::WRITE, |socket| socket.send(datagram))
-    }
-
-    pub(crate) fn poll_send_to(
-        &self,
-        cx: IoContext<'_>,
-        datagram: &[u8],
-        target: SocketAddr,
-    ) -> Poll<io::Result<usize>> {
-        if_in_memory!(
-            self.source,
-            poll_io(cx, WRITE),
-            send(datagram, Some(target), None)
-        );
-        (self.source).poll_datagram(cx.mio(), Ready::WRITE, |it| it.send_to(datagram, target))
-    }
-
-    pub(crate) fn poll_recv_from(
-        &self,
-        cx: IoContext<'_>,
-        buf: &mut [u8],
-    ) -> Poll<io::Result<(usize, SocketAddr)>> {
-        if_in_memory!(
-            self.source,
-            poll_io(cx, READ),
-            receive(buf).map(|(len, route)| (len, route.peer))
-        );
-        self.source.poll_datagram(cx.mio(), Ready::READ, |socket| {
-            syscall::truncating(buf, |buf| socket.recv_from(buf))
+        cx.mio().poll_io(Ready::READ, |_| {
+            if_in_memory!(
+                listener.source,
+                accept(super::tcp::stream_socket).map(|(it, peer)| (Backing::Simulated(it), peer))
+            );
+            syscall::accept(listener.get_ref()).map(|(stream, peer)| (stream.into(), peer))
         })
-    }
-
-    /// As `poll_recv_from`, but the datagram is left to be received again.
-    pub(crate) fn poll_peek_from(
-        &self,
-        cx: IoContext<'_>,
-        buf: &mut [u8],
-    ) -> Poll<io::Result<(usize, SocketAddr)>> {
-        if_in_memory!(self.source, poll_io(cx, READ), peek_from(buf));
-        self.source.poll_datagram(cx.mio(), Ready::READ, |socket| {
-            syscall::truncating(buf, |buf| socket.peek_from(buf))
-        })
-    }
-}
-
-#[cfg(unix)]
-mod unix {
-    use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener, UnixStream};
-
-    use super::*;
-
-    impl ListenerKind for UnixListener {
-        type Accepted = UnixStream;
-
-        fn poll_accept(listener: &Socket<Self>, cx: IoContext<'_>) -> Poll<io::Result<UnixStream>> {
-            listener.source.poll_accept(cx.mio())
-        }
-    }
-
-    impl Socket<UnixDatagram> {
-        pub(crate) fn peer_addr(&self) -> io::Result<SocketAddr> {
-            self.get_ref().peer_addr()
-        }
-
-        pub(crate) fn poll_send(
-            &self,
-            cx: IoContext<'_>,
-            datagram: &[u8],
-        ) -> Poll<io::Result<usize>> {
-            (self.source).poll_datagram(cx.mio(), Ready::WRITE, |socket| socket.send(datagram))
-        }
-
-        /// Fails with `WouldBlock` if the target's queue is full. No event tells when it has room again.
-        pub(crate) fn try_send_to(
-            &self,
-            cx: IoContext<'_>,
-            datagram: &[u8],
-            target: &socket2::SockAddr,
-        ) -> io::Result<usize> {
-            // One full target says nothing of this socket's readiness, so none is cleared.
-            self.source.try_io(cx.mio(), Ready::NONE, |socket| {
-                SockRef::from(socket).send_to(datagram, target)
-            })
-        }
-
-        pub(crate) fn poll_recv_from(
-            &self,
-            cx: IoContext<'_>,
-            buf: &mut [u8],
-        ) -> Poll<io::Result<(usize, SocketAddr)>> {
-            (self.source).poll_datagram(cx.mio(), Ready::READ, |socket| socket.recv_from(buf))
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! UDP: binding, and moving many datagrams in one call.
+//! UDP: binding, and moving datagrams, one at a time or many in one call.
 //!
 //! Only Linux has the batches, and only there does a datagram tell which address it came to. Other
 //! systems, and the simulation, move one at a time through the same methods.
@@ -7,11 +7,11 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::task::Poll;
 
-use socket2::{Domain, SockRef, Type};
+use socket2::{Domain, Type};
 
 use super::backing::Unattached;
 use super::bindings::{self, Binding};
-use super::mio_backend::syscall::AsSockRef;
+use super::mio_backend::syscall::{self, AsSockRef};
 use super::readiness::Ready;
 use super::selector::IoContext;
 #[cfg(feature = "sim")]
@@ -67,7 +67,7 @@ pub(crate) fn bind(addr: SocketAddr) -> io::Result<(Unattached<UdpSocket>, Bindi
     });
     let bind = || Ok((UdpSocket::bind(addr)?.into(), None));
     let (socket, binding) = match addr.port() {
-        // It is a client's, whose replies the next process must not take.
+        // A socket on port 0 is a client's, whose replies the next process must not take.
         0 => (bind()?.0, Binding::default()),
         _ => bindings::claim_or_bind(Type::DGRAM, &addr.into(), None, bind)?,
     };
@@ -157,10 +157,75 @@ pub(crate) fn ask_for_local_addresses(_socket: &socket2::Socket, _bound: SocketA
     }
 }
 
+fn send_one(
+    socket: &mio::net::UdpSocket,
+    bytes: &[u8],
+    to: Option<SocketAddr>,
+) -> io::Result<usize> {
+    to.map_or_else(|| socket.send(bytes), |to| socket.send_to(bytes, to))
+}
+
+/// One datagram at a time. One that is longer than the buffer that it is received in loses its tail.
 impl Socket<UdpSocket> {
-    /// Comes before the first receive of one datagram. A socket that `may_be_inherited` may have had a batching user.
+    pub(crate) fn connect(&self, peer: SocketAddr) -> io::Result<()> {
+        if_in_memory!(self.source, set_peer(peer));
+        self.get_ref().connect(peer)
+    }
+
+    /// The system's socket, to join or leave a multicast group. A simulated one may not.
+    pub(crate) fn for_multicast(&self) -> io::Result<&mio::net::UdpSocket> {
+        let socket = self.is_real().then(|| self.get_ref());
+        socket.ok_or_else(|| super::not_simulated("multicast"))
+    }
+
+    pub(crate) fn peer_addr(&self) -> io::Result<SocketAddr> {
+        if_in_memory!(self.source, peer_addr());
+        self.get_ref().peer_addr()
+    }
+
+    /// With no `target`, the datagram goes to the connected peer.
+    pub(crate) fn poll_send(
+        &self,
+        cx: IoContext<'_>,
+        datagram: &[u8],
+        target: Option<SocketAddr>,
+    ) -> Poll<io::Result<usize>> {
+        self.poll_datagram(cx, Ready::WRITE, |_| {
+            if_in_memory!(self.source, send(datagram, target, None));
+            send_one(self.get_ref(), datagram, target)
+        })
+    }
+
+    pub(crate) fn poll_recv_from(
+        &self,
+        cx: IoContext<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<(usize, SocketAddr)>> {
+        self.poll_datagram(cx, Ready::READ, |_| {
+            if_in_memory!(self.source, receive(buf).map(|(len, it)| (len, it.peer)));
+            syscall::truncating(buf, |buf| self.get_ref().recv_from(buf))
+        })
+    }
+
+    /// As `poll_recv_from`, but the datagram is left to be received again.
+    pub(crate) fn poll_peek_from(
+        &self,
+        cx: IoContext<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<(usize, SocketAddr)>> {
+        self.poll_datagram(cx, Ready::READ, |_| {
+            if_in_memory!(self.source, peek_from(buf));
+            syscall::truncating(buf, |buf| self.get_ref().peek_from(buf))
+        })
+    }
+}
+
+/// Datagrams with both their addresses, and batches of them.
+impl Socket<UdpSocket> {
+    /// Must precede the first receive of a single datagram. It turns off the kernel's merging of datagrams,
+    /// which an inherited socket's last user may have turned on.
     ///
-    /// A datagram that has been merged loses its bounds if merging is turned off before it is read. So this is not done sooner.
+    /// That cannot be done at the bind: a batching user would lose the bounds of datagrams that are merged already.
     pub(crate) fn begin_single_receives(&self, _may_be_inherited: bool) {
         #[cfg(target_os = "linux")]
         if self.is_real() {
@@ -171,8 +236,8 @@ impl Socket<UdpSocket> {
         }
     }
 
-    /// On an IPv6 socket only this tells where the reply to an IPv4 broadcast can leave from. It must not be on
-    /// for QUIC, since quinn-udp has no room for it.
+    /// Turns `IP_PKTINFO` on for a socket at `[::]`. Nothing else tells from which address to answer an IPv4 broadcast.
+    /// It must not be on for QUIC, since quinn-udp has no room for its control message.
     #[cfg(target_os = "linux")]
     fn ask_for_ipv4_addresses(&self) {
         if self
@@ -222,19 +287,20 @@ impl Socket<UdpSocket> {
         })
     }
 
-    /// A datagram longer than `buf` loses its tail.
+    /// As `poll_recv_from`, and also tells which of our addresses the datagram came to.
     pub(crate) fn poll_receive_one(
         &self,
         cx: IoContext<'_>,
         buf: &mut [u8],
     ) -> Poll<io::Result<(usize, Route)>> {
-        if_in_memory!(self.source, poll_io(cx, READ), receive(buf));
-        cfg_select! {
-            target_os = "linux" => (self.source).poll_datagram(cx.mio(), Ready::READ, |socket| {
-                socket.try_io(|| linux::receive_one(socket, buf))
-            }),
-            _ => self.poll_recv_from(cx, buf).map_ok(|(len, peer)| (len, peer.into())),
-        }
+        self.poll_datagram(cx, Ready::READ, |_| {
+            if_in_memory!(self.source, receive(buf));
+            let socket = self.get_ref();
+            cfg_select! {
+                target_os = "linux" => socket.try_io(|| linux::receive_one(socket, buf)),
+                _ => syscall::truncating(buf, |buf| socket.recv_from(buf)).map(|(len, peer)| (len, peer.into())),
+            }
+        })
     }
 
     /// Sends one or more from the front of `datagrams`, and returns how many. An error is the first one's.
@@ -246,22 +312,15 @@ impl Socket<UdpSocket> {
     ) -> Poll<io::Result<usize>> {
         let (first, route) = datagrams[0];
         let target = Some(route.peer).filter(|_| batching.connected != Some(route.peer));
-        if_in_memory!(
-            self.source,
-            poll_io(cx, WRITE),
-            send(first, target, route.local).map(|_| 1)
-        );
-        #[cfg(target_os = "linux")]
-        if datagrams.len() > 1 || route.local.is_some() {
-            return (self.source).poll_datagram(cx.mio(), Ready::WRITE, |socket| {
-                socket.try_io(|| linux::send_many(socket, batching, datagrams))
-            });
-        }
-        let sent = match target {
-            Some(target) => self.poll_send_to(cx, first, target),
-            None => self.poll_send(cx, first),
-        };
-        sent.map_ok(|_| 1)
+        self.poll_datagram(cx, Ready::WRITE, |_| {
+            if_in_memory!(self.source, send(first, target, route.local).map(|_| 1));
+            let socket = self.get_ref();
+            #[cfg(target_os = "linux")]
+            if datagrams.len() > 1 || route.local.is_some() {
+                return socket.try_io(|| linux::send_many(socket, batching, datagrams));
+            }
+            send_one(socket, first, target).map(|_| 1)
+        })
     }
 
     /// Has `send` make its own system call, until that does not block.
@@ -271,8 +330,8 @@ impl Socket<UdpSocket> {
         cx: IoContext<'_>,
         mut send: impl FnMut(&socket2::Socket) -> io::Result<()>,
     ) -> Poll<io::Result<()>> {
-        (self.source).poll_datagram(cx.mio(), Ready::WRITE, |socket| {
-            socket.try_io(|| send(&SockRef::from(socket)))
+        self.poll_datagram(cx, Ready::WRITE, |_| {
+            (self.get_ref()).try_io(|| send(&self.get_ref().sock_ref()))
         })
     }
 
@@ -284,9 +343,9 @@ impl Socket<UdpSocket> {
         most: usize,
         mut receive: impl FnMut(&socket2::Socket) -> io::Result<usize>,
     ) -> Poll<io::Result<usize>> {
-        (self.source).poll_datagram(cx.mio(), Ready::READ, |socket| {
-            let seen = cx.readiness.snapshot();
-            let count = socket.try_io(|| receive(&SockRef::from(socket)))?;
+        self.poll_datagram(cx, Ready::READ, |seen| {
+            let socket = self.get_ref();
+            let count = socket.try_io(|| receive(&socket.sock_ref()))?;
             // A short batch has emptied the socket, so the next call could only block.
             if super::EDGE_TRIGGERED && cfg!(target_os = "linux") && count < most {
                 cx.readiness.clear(Ready::READ, seen);

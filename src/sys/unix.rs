@@ -1,14 +1,19 @@
-//! Unix sockets: their addresses, their files and their peers.
+//! Unix sockets: their addresses, files and peers, and the operations that only they have.
 
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileTypeExt;
-use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener, UnixStream};
 use std::path::Path;
+use std::task::Poll;
 use std::{fs, io};
 
-use socket2::{Domain, SockAddr, Socket, Type};
+use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 
 use super::bindings::{self, Binding, Configure};
+use super::mio_backend::{EDGE_TRIGGERED, SocketKind};
+use super::readiness::Ready;
+use super::selector::IoContext;
+use super::socket::{self, ListenerKind};
 use super::socket_file::SocketFile;
 use super::tcp::{listen, stream_socket};
 use crate::io_error::{Doing, invalid};
@@ -117,4 +122,49 @@ fn explain(error: io::Error, kind: Type, path: &Path, addr: &SockAddr) -> io::Er
         "it exists, and is not a socket".to_owned()
     };
     io::Error::new(error.kind(), obstacle)
+}
+
+impl ListenerKind for UnixListener {
+    type Accepted = UnixStream;
+
+    /// Not mio's `accept`, which drops a peer whose path fills all of `sun_path`.
+    fn poll_accept(
+        listener: &socket::Socket<Self>,
+        cx: IoContext<'_>,
+    ) -> Poll<io::Result<UnixStream>> {
+        cx.mio().poll_io(Ready::READ, |_| {
+            let accepted = SockRef::from(listener.get_ref()).accept();
+            if !EDGE_TRIGGERED && accepted.is_err() {
+                listener.source.rearm(cx.selector.mio(), Self::INTEREST)?;
+            }
+            let stream = UnixStream::from(accepted?.0);
+            stream.set_nonblocking(true).map(|()| stream)
+        })
+    }
+}
+
+impl socket::Socket<UnixDatagram> {
+    pub(crate) fn poll_send(&self, cx: IoContext<'_>, datagram: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_datagram(cx, Ready::WRITE, |_| self.get_ref().send(datagram))
+    }
+
+    /// Fails with `WouldBlock` if the target's queue is full. No event tells when it has room again.
+    pub(crate) fn try_send_to(
+        &self,
+        cx: IoContext<'_>,
+        datagram: &[u8],
+        target: &SockAddr,
+    ) -> io::Result<usize> {
+        // One full target says nothing of this socket's readiness, so none is cleared.
+        let socket = SockRef::from(self.get_ref());
+        (cx.mio()).try_io(Ready::NONE, |_| socket.send_to(datagram, target))
+    }
+
+    pub(crate) fn poll_recv_from(
+        &self,
+        cx: IoContext<'_>,
+        buf: &mut [u8],
+    ) -> Poll<io::Result<(usize, SocketAddr)>> {
+        self.poll_datagram(cx, Ready::READ, |_| self.get_ref().recv_from(buf))
+    }
 }

@@ -1,7 +1,8 @@
 //! Any mio source, and the rule for operating on it.
 //!
 //! A source is registered once, for all the events that it will ever want. An operation is tried
-//! while the cached readiness allows it, and `WouldBlock` is what clears that readiness.
+//! while the cached readiness allows it, and `WouldBlock` is what clears that readiness. The
+//! io_uring and simulated back ends follow this rule too.
 
 use std::io;
 use std::task::{Poll, Waker, ready};
@@ -12,26 +13,65 @@ use mio::{Interest, Token};
 use super::selector::MioHandle;
 use crate::sys::readiness::{ReaderSlot, Readiness, Ready, Snapshot};
 
-/// What an operation is lent.
+/// One source's readiness, and the task that would wait for it.
 #[derive(Clone, Copy)]
 pub(crate) struct MioContext<'a> {
     pub(in crate::sys) waker: &'a Waker,
     pub(in crate::sys) readiness: &'a Readiness,
     pub(in crate::sys) reader: Option<&'a ReaderSlot>,
-    #[cfg_attr(windows, expect(dead_code, reason = "only Unix rearms a source"))]
-    pub(in crate::sys) handle: &'a MioHandle,
 }
 
 impl MioContext<'_> {
     /// Resolves when an operation is worth trying.
-    #[inline(always)]
+    #[inline(always)] // Without the crate's forced inlining, an echo took 934 instructions in place of 812.
     pub(crate) fn poll_ready(self, wanted: Ready) -> Poll<io::Result<Snapshot>> {
-        self.readiness
-            .poll(wanted, self.waker, self.reader)
-            .map(unless_stopped)
+        let seen = self.readiness.poll(wanted, self.waker, self.reader);
+        seen.map(unless_stopped)
+    }
+
+    /// Repeats a nonblocking operation until it does not block. Each try is given the readiness that allowed it.
+    #[inline(always)] // Without the crate's forced inlining, an echo took 934 instructions in place of 812.
+    pub(crate) fn poll_io<T>(
+        self,
+        wanted: Ready,
+        mut operation: impl FnMut(Snapshot) -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
+        // The first try stands apart, so that it does not pay for setting the loop up.
+        let mut seen = ready!(self.poll_ready(wanted))?;
+        let mut result = operation(seen);
+        while let Err(error) = &result {
+            std::hint::cold_path();
+            match error.kind() {
+                io::ErrorKind::WouldBlock => self.readiness.clear(wanted, seen),
+                // A user's operation may be interrupted every time, and must not keep the thread.
+                io::ErrorKind::Interrupted => {
+                    self.waker.wake_by_ref();
+                    return Poll::Pending;
+                }
+                _ => break,
+            }
+            seen = ready!(self.poll_ready(wanted))?;
+            result = operation(seen);
+        }
+        Poll::Ready(result)
+    }
+
+    /// Tries an operation once, whatever the readiness, and clears `wanted` if it would block.
+    pub(crate) fn try_io<T>(
+        self,
+        wanted: Ready,
+        operation: impl FnOnce(Snapshot) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let seen = unless_stopped(self.readiness.snapshot())?;
+        operation(seen).inspect_err(|error| {
+            if error.kind() == io::ErrorKind::WouldBlock {
+                self.readiness.clear(wanted, seen);
+            }
+        })
     }
 }
 
+/// The error is blank. The channel replaces it with one that says who stopped the source.
 #[inline]
 fn unless_stopped(seen: Snapshot) -> io::Result<Snapshot> {
     if seen.has(Ready::STOPPED) {
@@ -42,6 +82,7 @@ fn unless_stopped(seen: Snapshot) -> io::Result<Snapshot> {
     }
 }
 
+/// A source that is registered with mio.
 pub(crate) struct MioSource<S> {
     source: S,
     token: u32,
@@ -67,15 +108,6 @@ impl<S: Source> MioSource<S> {
     }
 }
 
-#[cfg(feature = "sim")]
-impl MioSource<()> {
-    /// For a simulated socket, which has nothing to register but follows the same rule.
-    pub(in crate::sys) const NONE: Self = Self {
-        source: (),
-        token: 0,
-    };
-}
-
 impl<S> MioSource<S> {
     #[inline]
     pub(in crate::sys) fn token(&self) -> usize {
@@ -87,63 +119,9 @@ impl<S> MioSource<S> {
         &self.source
     }
 
-    /// Repeats a nonblocking operation until it does not block.
-    #[inline(always)]
-    pub(crate) fn poll_io<T>(
-        &self,
-        cx: MioContext<'_>,
-        wanted: Ready,
-        mut operation: impl FnMut(&S) -> io::Result<T>,
-    ) -> Poll<io::Result<T>> {
-        self.poll_seeing(cx, wanted, |_| operation(&self.source))
-    }
-
-    /// As `poll_io`, and the operation is told what readiness it is tried on.
-    #[inline(always)]
-    pub(in crate::sys) fn poll_seeing<T>(
-        &self,
-        cx: MioContext<'_>,
-        wanted: Ready,
-        mut operation: impl FnMut(Snapshot) -> io::Result<T>,
-    ) -> Poll<io::Result<T>> {
-        // The first try stands apart, so that it does not pay for setting the loop up.
-        let mut seen = ready!(cx.poll_ready(wanted))?;
-        let mut result = operation(seen);
-        while let Err(error) = &result {
-            std::hint::cold_path();
-            match error.kind() {
-                io::ErrorKind::WouldBlock => cx.readiness.clear(wanted, seen),
-                // A user's operation may say so for ever, and must not keep the thread.
-                io::ErrorKind::Interrupted => {
-                    cx.waker.wake_by_ref();
-                    return Poll::Pending;
-                }
-                _ => break,
-            }
-            seen = ready!(cx.poll_ready(wanted))?;
-            result = operation(seen);
-        }
-        Poll::Ready(result)
-    }
-
-    /// Tries an operation once, and notes it if it would block.
-    pub(crate) fn try_io<T>(
-        &self,
-        cx: MioContext<'_>,
-        wanted: Ready,
-        operation: impl FnOnce(&S) -> io::Result<T>,
-    ) -> io::Result<T> {
-        let seen = unless_stopped(cx.readiness.snapshot())?;
-        operation(&self.source).inspect_err(|error| {
-            if error.kind() == io::ErrorKind::WouldBlock {
-                cx.readiness.clear(wanted, seen);
-            }
-        })
-    }
-
     /// Has the poll(2) selector watch the source again, even if it let go of it at an error.
     #[cfg(unix)]
-    pub(super) fn rearm(&self, handle: &MioHandle, interest: Interest) -> io::Result<()>
+    pub(in crate::sys) fn rearm(&self, handle: &MioHandle, interest: Interest) -> io::Result<()>
     where
         S: std::os::fd::AsFd,
     {

@@ -1,7 +1,7 @@
 //! The system calls that accept connections and move bytes. None of them raises `SIGPIPE`.
 
 use std::io::{self, IoSliceMut, Read};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 #[cfg(unix)]
 pub(crate) use std::os::fd::AsFd as AsOsSocket;
 #[cfg(windows)]
@@ -34,6 +34,34 @@ pub(in crate::sys) fn accept(
     }
     let (stream, peer) = listener.accept()?;
     Ok((stream.into(), peer))
+}
+
+/// Succeeds once a connect has. Only a connected socket has a peer, and one that has neither peer nor
+/// error is still trying.
+pub(in crate::sys) fn check_connected(stream: &mio::net::TcpStream) -> io::Result<()> {
+    let peer = stream.peer_addr();
+    // Windows names the peer of a socket that has failed to connect, too.
+    if (peer.is_err() || cfg!(windows))
+        && let Some(error) = stream.take_error()?
+    {
+        return Err(error);
+    }
+    match peer {
+        Err(error) if error.kind() == io::ErrorKind::NotConnected => stream.try_io(would_block),
+        peer => peer.map(drop),
+    }
+}
+
+/// Given to mio's `try_io`, this rearms a selector that is not edge-triggered.
+pub(in crate::sys) fn would_block<T>() -> io::Result<T> {
+    Err(io::ErrorKind::WouldBlock.into())
+}
+
+pub(in crate::sys) fn shut_down_writing(socket: &impl AsOsSocket) -> io::Result<()> {
+    match socket.sock_ref().shutdown(Shutdown::Write) {
+        Err(error) if error.kind() == io::ErrorKind::NotConnected => Ok(()),
+        result => result,
+    }
 }
 
 pub(in crate::sys) fn read_vectored(

@@ -219,16 +219,6 @@ impl SimSocket {
         self.on_end(|end, _| end.peek(buf))
     }
 
-    /// Leaves the error of a broken connection to the read.
-    pub(crate) fn readable(&self) -> io::Result<()> {
-        self.on_end(
-            |end, _| match end.readiness().intersects(Ready::PEER_CLOSED) {
-                true => Ok(()),
-                false => end.peek(&mut [0]).map(drop),
-            },
-        )
-    }
-
     pub(crate) fn read(&self, buf: &mut [u8]) -> io::Result<usize> {
         self.on_end(|end, medium| end.read(buf, medium))
     }

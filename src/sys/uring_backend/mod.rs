@@ -12,7 +12,11 @@
 //!
 //! While there are receives the loop sleeps in the ring, which watches mio's descriptor. The other
 //! way round would need an eventfd, which some kernels signal only milliseconds later.
+//!
+//! Read [`entry`] for one stream's buffers, and [`operations`] for the reads and writes that use them. Then
+//! [`streams`] gathers the requests of all streams, and [`selector`] passes them to the [`ring`] once a turn.
 
+mod entry;
 mod operations;
 mod ring;
 mod selector;

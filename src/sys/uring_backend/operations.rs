@@ -1,101 +1,86 @@
 //! The operations on a stream. Each asks the stream's buffers first, and then the system.
 //!
-//! They wait on the same readiness as mio's. Here `READ` also means that input has been buffered,
+//! [`Socket`](crate::sys::Socket) tries them by the same rule as mio's. Here `READ` also means that input has been buffered,
 //! and `WRITE` that the output buffer has emptied.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::task::Poll;
 
+use super::entry::StreamEntry;
 use super::selector::UringHandle;
-use super::streams::Buffered;
-use crate::sys::mio_backend::{MioContext, MioSource, MioStream, syscall};
+use crate::sys::mio_backend::{MioContext, MioSource, StreamKind, syscall};
 use crate::sys::readiness::{Ready, Snapshot};
 
 /// A stream on a loop that has a ring, for the length of one operation.
-pub(crate) struct UringStream<'a, K: MioStream> {
+pub(crate) struct UringStream<'a, K: StreamKind> {
     pub(in crate::sys) source: &'a MioSource<K::Source>,
     pub(in crate::sys) cx: MioContext<'a>,
     pub(in crate::sys) handle: &'a UringHandle,
 }
 
-/// Inlined, the usual operations would crowd the registers and the code of mio's beside them.
-impl<K: MioStream> UringStream<'_, K> {
+/// The common operations are never inlined, since they would take registers from mio's path in the caller.
+impl<K: StreamKind> UringStream<'_, K> {
+    /// If it `may_yield`, it can fail with `Interrupted`, as [`StreamEntry::yield_to_flush`] explains.
     #[inline(never)]
-    pub(crate) fn poll_read(&self, buf: &mut [u8]) -> Poll<io::Result<usize>> {
-        self.source.poll_seeing(self.cx, Ready::READ, |seen| {
-            self.locked(|stream| {
-                stream.yield_to_flush()?;
-                self.read(stream, seen, buf)
-            })
-        })
-    }
-
-    pub(crate) fn try_read(&self, buf: &mut [u8]) -> io::Result<usize> {
-        let seen = self.cx.readiness.snapshot();
-        self.source.try_io(self.cx, Ready::READ, |_| {
-            self.locked(|stream| self.read(stream, seen, buf))
-        })
-    }
-
-    pub(crate) fn poll_read_vectored(
+    pub(crate) fn read(
         &self,
-        bufs: &mut [IoSliceMut<'_>],
-    ) -> Poll<io::Result<usize>> {
-        self.source.poll_io(self.cx, Ready::READ, |socket| {
-            self.locked(|stream| {
+        seen: Snapshot,
+        buf: &mut [u8],
+        may_yield: bool,
+    ) -> io::Result<usize> {
+        self.locked(|stream| {
+            if may_yield {
                 stream.yield_to_flush()?;
-                let Some(mut input) = stream.input()? else {
-                    return syscall::read_vectored(socket, bufs)
-                        .and_then(|count| unless_reset(stream, count));
-                };
-                input
-                    .read_vectored(bufs)
-                    .inspect(|count| _ = stream.consume(*count))
-            })
-        })
-    }
-
-    pub(crate) fn poll_peek(&self, buf: &mut [u8]) -> Poll<io::Result<usize>> {
-        self.source.poll_io(self.cx, Ready::READ, |socket| {
-            self.locked(|stream| match stream.input()? {
-                Some(mut input) => input.read(buf),
-                None => match K::peek(socket, buf)? {
-                    0 => stream.send_error().map_or(Ok(0), |errno| Err(errno.into())),
-                    count => Ok(count),
-                },
-            })
-        })
-    }
-
-    pub(crate) fn poll_readable(&self) -> Poll<io::Result<()>> {
-        self.source.poll_seeing(self.cx, Ready::READ, |seen| {
-            self.locked(|stream| match stream.input_or_error()? {
-                false if !seen.has(Ready::PEER_CLOSED) => {
-                    K::peek(self.source.get_ref(), &mut [0]).map(drop)
-                }
-                _ => Ok(()),
-            })
-        })
-    }
-
-    #[inline]
-    fn read(&self, stream: &mut Buffered<'_>, seen: Snapshot, buf: &mut [u8]) -> io::Result<usize> {
-        if let Some(mut input) = stream.input()? {
-            let count = input.read(buf)?;
-            if stream.consume(count) {
-                self.cx.readiness.clear(Ready::READ, seen);
             }
-            return Ok(count);
-        }
-        let read = K::read(self.source.get_ref(), self.cx, seen, buf);
-        match &read {
-            _ if !self.handle.reads_ahead() => {}
-            Ok(count) => stream.note_read(*count, (1..buf.len()).contains(count)),
-            Err(error) => stream.note_read(0, error.kind() == io::ErrorKind::WouldBlock),
-        }
-        unless_reset(stream, read?)
+            if let Some(mut input) = stream.input()? {
+                let count = input.read(buf)?;
+                if stream.consume(count) {
+                    self.cx.readiness.clear(Ready::READ, seen);
+                }
+                return Ok(count);
+            }
+            let read = K::read(self.socket(), self.cx.readiness, seen, buf);
+            match &read {
+                _ if !self.handle.reads_ahead() => {}
+                Ok(count) => stream.note_read(*count, (1..buf.len()).contains(count)),
+                Err(error) => stream.note_read(0, error.kind() == io::ErrorKind::WouldBlock),
+            }
+            stream.unless_reset(read?)
+        })
     }
 
+    pub(crate) fn read_vectored(&self, bufs: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        self.locked(|stream| {
+            stream.yield_to_flush()?;
+            let Some(mut input) = stream.input()? else {
+                return stream.unless_reset(syscall::read_vectored(self.socket(), bufs)?);
+            };
+            let count = input.read_vectored(bufs)?;
+            stream.consume(count);
+            Ok(count)
+        })
+    }
+
+    pub(crate) fn peek(&self, buf: &mut [u8]) -> io::Result<usize> {
+        self.locked(|stream| match stream.input()? {
+            Some(mut input) => input.read(buf),
+            None => match K::peek(self.socket(), buf)? {
+                0 => stream.send_error().map_or(Ok(0), |errno| Err(errno.into())),
+                count => Ok(count),
+            },
+        })
+    }
+
+    /// Fails with `WouldBlock` if a read would.
+    pub(crate) fn check_readable(&self, seen: Snapshot) -> io::Result<()> {
+        self.locked(|stream| match stream.input_or_error()? {
+            false if !seen.has(Ready::PEER_CLOSED) => K::peek(self.socket(), &mut [0]).map(drop),
+            _ => Ok(()),
+        })
+    }
+
+    /// Cancels the receive, and then moves the buffered input to `unread`.
+    ///
     /// It leaves no waker, since a cancellation ends at the ring's next exchange or soon after.
     pub(crate) fn poll_return_input(&self, unread: &mut Vec<u8>) -> Poll<io::Result<()>> {
         self.locked(|stream| {
@@ -122,23 +107,13 @@ impl<K: MioStream> UringStream<'_, K> {
     }
 
     #[inline(never)]
-    pub(crate) fn poll_write(&self, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
-        (self.source).poll_seeing(self.cx, Ready::WRITE, |seen| self.write(seen, slices))
-    }
-
-    pub(crate) fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
-        let (seen, slices) = (self.cx.readiness.snapshot(), [IoSlice::new(buf)]);
-        (self.source).try_io(self.cx, Ready::WRITE, |_| self.write(seen, &slices))
-    }
-
-    #[inline]
-    fn write(&self, seen: Snapshot, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    pub(crate) fn write(&self, seen: Snapshot, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         // Only the system can tell whether a peer that has closed is still reading.
         let may_fail = seen.has(Ready::PEER_CLOSED);
         self.locked(|stream| match (stream.write(slices, may_fail)?, slices) {
             (Some(count), _) => Ok(count),
-            (None, [only]) => syscall::write(self.source.get_ref(), only),
-            (None, _) => syscall::write_vectored(self.source.get_ref(), slices),
+            (None, [only]) => syscall::write(self.socket(), only),
+            (None, _) => syscall::write_vectored(self.socket(), slices),
         })
     }
 
@@ -161,31 +136,28 @@ impl<K: MioStream> UringStream<'_, K> {
 
     pub(crate) fn shut_down_writing(&self) -> io::Result<()> {
         match self.locked(|stream| stream.end_output()) {
-            true => K::shut_down_writing(self.source),
+            true => syscall::shut_down_writing(self.socket()),
             false => Ok(()),
         }
     }
 
     pub(crate) fn try_flush(&self) -> io::Result<()> {
-        let socket = self.source.get_ref();
         self.locked(|stream| {
-            stream.send_now(|bytes| syscall::write(socket, bytes))?;
+            stream.send_now(|bytes| syscall::write(self.socket(), bytes))?;
             match stream.take_owed_eof() {
-                true => K::shut_down_writing(self.source),
+                true => syscall::shut_down_writing(self.socket()),
                 false => Ok(()),
             }
         })
     }
 
     #[inline]
-    fn locked<T>(&self, code: impl FnOnce(&mut Buffered<'_>) -> T) -> T {
-        (self.handle).with_stream(self.source.token(), self.source.get_ref(), code)
+    fn socket(&self) -> &K::Source {
+        self.source.get_ref()
     }
-}
 
-fn unless_reset(stream: &mut Buffered<'_>, count: usize) -> io::Result<usize> {
-    match count {
-        0 => stream.check_eof().map(|()| 0),
-        _ => Ok(count),
+    #[inline]
+    fn locked<T>(&self, code: impl FnOnce(&mut StreamEntry<'_>) -> T) -> T {
+        (self.handle).with_stream(self.source.token(), self.socket(), code)
     }
 }

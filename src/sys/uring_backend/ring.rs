@@ -141,7 +141,7 @@ impl Ring {
             return self.enter(1);
         };
         let until_timeout = SubmitArgs::new().timespec(&timeout);
-        unless_passing(self.ring.submitter().submit_with_args(1, &until_timeout))
+        unless_transient(self.ring.submitter().submit_with_args(1, &until_timeout))
     }
 
     /// Whether `exchange` may deliver something. The kernel can leave its flag set with no work left.
@@ -220,7 +220,7 @@ impl Ring {
         let count = self.ring.submission().len() as u32;
         let submitter = self.ring.submitter();
         // SAFETY: the flags ask for no argument, and whoever pushed the entries vouches for them.
-        unless_passing(unsafe { submitter.enter::<()>(count, awaited, flags.bits(), None) })
+        unless_transient(unsafe { submitter.enter::<()>(count, awaited, flags.bits(), None) })
     }
 
     fn receive(
@@ -283,7 +283,7 @@ impl Drop for Ring {
 }
 
 /// After any of these errors, the caller empties the completion queue and tries again.
-fn unless_passing(entered: io::Result<usize>) -> io::Result<()> {
+fn unless_transient(entered: io::Result<usize>) -> io::Result<()> {
     match entered.as_ref().map_err(Errno::from_io_error) {
         Err(Some(Errno::INTR | Errno::BUSY | Errno::AGAIN | Errno::TIME)) => Ok(()),
         _ => entered.map(drop),

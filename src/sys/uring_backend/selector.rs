@@ -5,16 +5,17 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use mio::Token;
 use mio::unix::SourceFd;
-use mio::{Interest, Token};
 use nix::sys::socket::{Shutdown, shutdown};
 use rustix::io::Errno;
 
+use super::entry::StreamEntry;
 use super::ring::{Outgoing, Request, Ring};
-use super::streams::{Buffered, Effect, Streams};
+use super::streams::{Effect, Streams};
 use crate::io_error::Doing;
 use crate::sync::{Mutex, lock};
-use crate::sys::mio_backend::{MioHandle, MioSelector, MioSocket, Wait};
+use crate::sys::mio_backend::{MioHandle, MioSelector, Wait};
 use crate::sys::now;
 use crate::sys::readiness::Ready;
 
@@ -28,7 +29,7 @@ pub(crate) struct UringSelector {
     epoll: RawFd,
     ring: Ring,
     handle: UringHandle,
-    /// These three are empty between waits, and kept for their room.
+    /// These three are empty between waits, and are kept for their allocations.
     requests: Vec<Request>,
     sends: Vec<Outgoing>,
     writable: Vec<usize>,
@@ -46,7 +47,7 @@ struct UringShared {
 #[derive(Default)]
 struct UringState {
     streams: Streams,
-    /// If so, whoever gives the loop work must wake it.
+    /// While the loop is asleep, whoever gives it work must wake it.
     is_asleep: bool,
 }
 
@@ -139,13 +140,7 @@ impl UringSelector {
             }
             // This fails only if the peer has gone.
             Effect::SendEof(socket) => _ = shutdown(socket, Shutdown::Write),
-            Effect::Watch {
-                token,
-                socket,
-                input,
-            } => {
-                let all = <std::net::TcpStream as MioSocket>::INTEREST;
-                let interest = if input { all } else { Interest::WRITABLE };
+            Effect::Watch(token, socket, interest) => {
                 // epoll allocates nothing for a change, so this fails only once it is closed.
                 let _ = (shared.mio).with_registry(|it| {
                     it.reregister(&mut SourceFd(&socket), Token(token), interest)
@@ -172,7 +167,7 @@ impl UringSelector {
     }
 
     /// Blocks until the output of the channels that outlive the loop has been sent, or none has moved
-    /// for a while. Returns which.
+    /// for a while. Returns whether all of it was sent.
     pub(crate) fn finish(mut self) -> bool {
         let (mut before, mut moved_at) = (usize::MAX, now());
         while self.exchange(usize::MAX, &mut |_, _| {}).is_ok() {
@@ -228,7 +223,7 @@ impl UringHandle {
         &self,
         token: usize,
         socket: &impl AsFd,
-        code: impl FnOnce(&mut Buffered<'_>) -> T,
+        code: impl FnOnce(&mut StreamEntry<'_>) -> T,
     ) -> T {
         self.change(|state| code(&mut state.streams.stream(token, socket.as_fd().as_raw_fd())))
     }
