@@ -283,7 +283,7 @@ impl<K: StreamKind> Drop for SocketEnding<K> {
         let Some(io) = self.io.take() else { return };
         let info = io.info().clone();
         if info.ends_in_reset() && !info.was_reset_by_peer() {
-            io.source().options().reset_on_close();
+            io.lend(Waker::noop(), Socket::reset);
         }
         drop(io);
         info.note_closed();

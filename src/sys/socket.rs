@@ -292,6 +292,12 @@ impl<K: StreamKind> Socket<K> {
         syscall::shut_down_writing(self.get_ref())
     }
 
+    /// Has the peer get a reset when the socket is dropped, which must come next.
+    pub(crate) fn reset(&self, _cx: IoContext<'_>) {
+        self.source.reset_on_close();
+        if_on_ring!(self, _cx, reset_if_receiving());
+    }
+
     /// Resolves when the peer will send no more. Unless the selector is
     /// [edge-triggered](super::EDGE_TRIGGERED), poll it again now and then.
     pub(crate) fn poll_peer_closed(&self, cx: IoContext<'_>) -> Poll<io::Result<()>> {

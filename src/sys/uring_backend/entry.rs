@@ -152,6 +152,10 @@ impl StreamEntry<'_> {
         is_empty && self.slot.is_receiving()
     }
 
+    pub(super) fn is_receiving(&self) -> bool {
+        self.slot.is_receiving()
+    }
+
     /// For a stream that is about to be detached. Returns whether no receive is under way any more.
     pub(super) fn stop_receiving(&mut self) -> bool {
         match self.slot.input {

@@ -151,6 +151,15 @@ impl<K: StreamKind> UringStream<'_, K> {
         })
     }
 
+    /// A receive in the ring keeps the socket open after its descriptor is closed, until the loop's next turn
+    /// cancels it. Meanwhile the system would go on sending output that has been given up, and an EOF behind it.
+    pub(crate) fn reset_if_receiving(&self) {
+        if self.locked(|stream| stream.is_receiving()) {
+            // Disconnecting resets at once. If the system refuses, the close still resets.
+            let _ = rustix::net::connect_unspec(self.socket());
+        }
+    }
+
     #[inline]
     fn socket(&self) -> &K::Source {
         self.source.get_ref()

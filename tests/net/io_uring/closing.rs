@@ -1,6 +1,6 @@
 //! What becomes of buffered bytes when a channel or its loop ends.
 
-use loopgroup::net::close_gracefully;
+use loopgroup::net::{Channel, close_gracefully};
 
 use super::*;
 
@@ -178,6 +178,24 @@ fn a_channel_dropped_while_receiving_closes_and_leaves_nothing_to_the_next_in_it
             next_turn().await;
             new_peer.write_all(b"for the new").unwrap();
             assert_reads(&mut new, b"for the new").await;
+        })
+    });
+}
+
+#[test]
+fn output_that_is_given_up_while_receiving_ends_in_a_reset_without_another_turn() {
+    on_rings(|| {
+        run(async {
+            let (mut channel, peer) = armed_pair().await;
+            // The system takes more than the peer has room for, and queues EOF behind it.
+            let socket = SockRef::from(&channel);
+            socket.set_send_buffer_size(1 << 20).unwrap();
+            assert!(channel.try_write(&pattern(4 << 20)).unwrap() > 256 << 10);
+            channel.close().await.unwrap();
+            channel.info().abort();
+            drop(channel);
+            let read = read_all(peer).map(|bytes| bytes.len());
+            assert_fails(read, ErrorKind::ConnectionReset, &[]);
         })
     });
 }
