@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::OnceLock;
 
-/// The first local addresses that connections have had. A machine has few, and its connections
-/// share them.
+/// The first 64 local addresses that connections have had. A machine has few, so a connection
+/// keeps only an index into this table.
 static LOCAL_IPS: [OnceLock<IpAddr>; 64] = [const { OnceLock::new() }; 64];
 
 pub(super) enum Addresses {

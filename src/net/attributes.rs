@@ -36,12 +36,8 @@ impl Attributes {
     /// The value of type `T`.
     pub fn get<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
         let values = lock(self.0.get()?);
-        values
-            .iter()
-            .find(|value| value.is::<T>())?
-            .clone()
-            .downcast()
-            .ok()
+        let found = values.iter().find(|value| value.is::<T>())?;
+        found.clone().downcast().ok()
     }
 
     /// Takes the value of type `T` away.
@@ -51,37 +47,27 @@ impl Attributes {
         values.swap_remove(position).downcast().ok()
     }
 
-    pub(crate) fn remove_if(&self, doomed: impl Fn(&dyn Any) -> bool) {
+    pub(crate) fn remove_if(&self, is_unwanted: impl Fn(&dyn Any) -> bool) {
         let Some(values) = self.0.get() else { return };
         let _dropped_after_the_lock: Vec<_> = lock(values)
-            .extract_if(.., |value| doomed(&**value))
+            .extract_if(.., |value| is_unwanted(&**value))
             .collect();
     }
 
     pub(crate) fn insert_shared(&self, new: Value) -> Option<Value> {
         let mut values = lock(self.0.get_or_init(Box::default));
-        match values
-            .iter_mut()
-            .find(|old| (***old).type_id() == (*new).type_id())
-        {
-            Some(old) => Some(std::mem::replace(old, new)),
-            None => {
-                values.push(new);
-                None
-            }
-        }
+        let is_same_type = |old: &Value| (**old).type_id() == (*new).type_id();
+        let old = values.iter().position(is_same_type);
+        values.push(new);
+        Some(values.swap_remove(old?))
     }
 }
 
 impl Drop for Attributes {
     fn drop(&mut self) {
+        let Some(values) = self.0.get() else { return };
         // A channel may be dropped while its handler unwinds, and a second panic would abort.
-        for value in self
-            .0
-            .take()
-            .iter()
-            .flat_map(|values| std::mem::take(&mut *lock(values)))
-        {
+        for value in std::mem::take(&mut *lock(values)) {
             panic::contain("the destructor of an attribute", || drop(value));
         }
     }

@@ -20,14 +20,14 @@ const PAGE: usize = 4096;
 pub(crate) const LARGEST_KEPT: usize = 4 * SIZE;
 const MOST_KEPT: usize = 16;
 
-/// That much plaintext fits as TLS records.
+/// `SIZE` bytes of plaintext fit in this as TLS records.
 const LARGEST_LOAN: usize = SIZE + PAGE;
 
 type Scratch = [u8; LARGEST_LOAN + PAGE];
 
 thread_local! {
     static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
-    /// More are needed only where readers are nested, as for HTTP over TLS.
+    /// Further scratch buffers, which are needed only where readers are nested, as for HTTP over TLS.
     static SPARE: RefCell<Vec<Box<Scratch>>> = const { RefCell::new(Vec::new()) };
     static GROWABLE: RefCell<Vec<BytesMut>> = const { RefCell::new(Vec::new()) };
 }

@@ -2,10 +2,10 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::TcpStream;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::ready;
 
 use futures_io::{AsyncRead, AsyncWrite};
 
@@ -65,18 +65,14 @@ impl PlainTcp<'_> {
     #[cfg(feature = "hyper")]
     pub(crate) fn try_receive(
         self,
-        cx: &Context<'_>,
+        cx: &std::task::Context<'_>,
         room: &mut [std::mem::MaybeUninit<u8>],
     ) -> io::Result<usize> {
+        use io::ErrorKind::{Interrupted, WouldBlock};
+        use std::task::Poll;
+
         match self.0.poll_take_directly(cx, |socket| socket.recv(room)) {
-            Poll::Ready(Err(error))
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-                ) =>
-            {
-                Ok(0)
-            }
+            Poll::Ready(Err(error)) if matches!(error.kind(), WouldBlock | Interrupted) => Ok(0),
             Poll::Ready(received) => received.inspect(|len| budget::spend_on_bytes(*len)),
             Poll::Pending => Ok(0),
         }
@@ -108,37 +104,6 @@ macro_rules! through_pointer {
 }
 
 through_pointer!(&C, &mut C, Box<C>, Pin<&mut C>, Pin<Box<C>>);
-
-/// The methods of a wrapper's `AsyncWrite`, which passes each on to one of its fields.
-macro_rules! write_through {
-    ($field:tt) => {
-        fn poll_write(
-            mut self: Pin<&mut Self>,
-            cx: &mut Context<'_>,
-            buf: &[u8],
-        ) -> Poll<io::Result<usize>> {
-            Pin::new(&mut self.$field).poll_write(cx, buf)
-        }
-
-        fn poll_write_vectored(
-            mut self: Pin<&mut Self>,
-            cx: &mut Context<'_>,
-            bufs: &[io::IoSlice<'_>],
-        ) -> Poll<io::Result<usize>> {
-            Pin::new(&mut self.$field).poll_write_vectored(cx, bufs)
-        }
-
-        fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-            Pin::new(&mut self.$field).poll_flush(cx)
-        }
-
-        fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-            Pin::new(&mut self.$field).poll_close(cx)
-        }
-    };
-}
-
-pub(crate) use write_through;
 
 /// Closes a channel, and waits until its peer has everything that was written.
 ///
@@ -183,127 +148,4 @@ where
     .await?;
     drop(channel);
     info.ending().await
-}
-
-/// Any stream as a [`Channel`], for a pipeline, a relay or HTTP to run over.
-///
-/// If the stream is another crate's wrapper around a channel, give it a clone of that channel's info,
-/// and all of the connection's guarantees hold. Otherwise give it a [new](ChannelInfo::new) one: it then
-/// has counters and a stall timeout too, and ends as the stream itself does when it is dropped.
-///
-/// ```
-/// use futures::io::BufReader;
-/// use loopgroup::net::{Channel, TcpChannel, WithInfo};
-///
-/// fn buffered(channel: TcpChannel) -> WithInfo<BufReader<TcpChannel>> {
-///     let info = channel.info().clone();
-///     WithInfo::new(BufReader::new(channel), info)
-/// }
-/// ```
-#[derive(Debug)]
-pub struct WithInfo<S> {
-    stream: S,
-    info: ChannelInfo,
-    /// False if a channel beneath the stream keeps the counters and the stall deadline.
-    tracks: bool,
-}
-
-impl<S> WithInfo<S> {
-    /// Joins `stream` and `info`.
-    pub fn new(stream: S, info: ChannelInfo) -> Self {
-        let tracks = info.begin_tracking();
-        Self {
-            stream,
-            info,
-            tracks,
-        }
-    }
-
-    /// The stream.
-    pub fn get_ref(&self) -> &S {
-        &self.stream
-    }
-
-    /// The stream.
-    pub fn into_inner(self) -> S {
-        self.stream
-    }
-}
-
-impl<S: Unpin> WithInfo<S> {
-    /// Polls an operation, and gives its result and the info to `track` if this keeps the counters.
-    fn poll<T>(
-        &mut self,
-        cx: &mut Context<'_>,
-        operation: impl FnOnce(Pin<&mut S>, &mut Context<'_>) -> Poll<io::Result<T>>,
-        track: impl FnOnce(&ChannelInfo, &mut Context<'_>, Poll<io::Result<T>>) -> Poll<io::Result<T>>,
-    ) -> Poll<io::Result<T>> {
-        if !self.tracks {
-            return operation(Pin::new(&mut self.stream), cx);
-        }
-        if let Poll::Ready(error) = self.info.poll_abandoned(cx.waker()) {
-            return Poll::Ready(Err(error));
-        }
-        let polled = operation(Pin::new(&mut self.stream), cx);
-        track(&self.info, cx, polled)
-    }
-}
-
-impl<S> Channel for WithInfo<S> {
-    fn info(&self) -> &ChannelInfo {
-        &self.info
-    }
-}
-
-impl<S: AsyncRead + Unpin> AsyncRead for WithInfo<S> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &mut [u8],
-    ) -> Poll<io::Result<usize>> {
-        let room = buf.len();
-        self.poll(
-            cx,
-            |stream, cx| stream.poll_read(cx, buf),
-            |info, _, read| read.map(|read| info.track_read(room, read)),
-        )
-    }
-}
-
-impl<S: AsyncWrite + Unpin> AsyncWrite for WithInfo<S> {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buf: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        self.info.check_writable()?;
-        self.poll(
-            cx,
-            |stream, cx| stream.poll_write(cx, buf),
-            |info, cx, written| info.track_write(cx, buf.len(), written),
-        )
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        self.info.check_writable()?;
-        let len = bufs.iter().map(|buf| buf.len()).sum();
-        self.poll(
-            cx,
-            |stream, cx| stream.poll_write_vectored(cx, bufs),
-            |info, cx, written| info.track_write(cx, len, written),
-        )
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll(cx, S::poll_flush, ChannelInfo::track_flush)
-    }
-
-    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.info.check_writable()?;
-        self.poll(cx, S::poll_close, ChannelInfo::track_flush)
-    }
 }

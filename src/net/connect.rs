@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use super::addresses::Addresses;
@@ -84,6 +84,7 @@ pub(crate) fn out_of_time(limit: Duration) -> io::Error {
     timed_out(format!("timed out after {limit:?}"))
 }
 
+/// The attempts to connect to one target, of which the first to succeed wins.
 struct Race<'a> {
     connector: &'a TcpConnector,
     waiting: VecDeque<SocketAddr>,
@@ -107,13 +108,9 @@ impl<'a> Race<'a> {
     /// Resolves to `None` when every attempt has failed.
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Option<RegisteredStream>> {
         loop {
-            let mut outcomes = self
-                .running
-                .iter()
-                .map(|(_, channel)| channel.poll(cx, Socket::poll_connect))
-                .enumerate();
+            let outcomes = (self.running.iter()).map(|(_, it)| it.poll(cx, Socket::poll_connect));
             if let Some((index, Poll::Ready(outcome))) =
-                outcomes.find(|(_, outcome)| outcome.is_ready())
+                outcomes.enumerate().find(|it| it.1.is_ready())
             {
                 let (addr, channel) = self.running.remove(index);
                 match outcome {
@@ -129,12 +126,8 @@ impl<'a> Race<'a> {
                     Poll::Pending
                 };
             };
-            if self
-                .head_start
-                .as_mut()
-                .is_some_and(|sleep| Pin::new(sleep).poll(cx).is_pending())
-            {
-                return Poll::Pending;
+            if let Some(head_start) = &mut self.head_start {
+                ready!(Pin::new(head_start).poll(cx));
             }
             self.waiting.pop_front();
             self.head_start = self.waiting.front().map(|_| time::sleep(ATTEMPT_DELAY));

@@ -1,5 +1,5 @@
-//! The connection that lies under every protocol: its counters, its stall deadline, and whether
-//! its output is whole.
+//! The connection that lies under every protocol: its counters, whether its output is whole,
+//! and why it closed.
 //!
 //! A raw handler, a pipeline, TLS, HTTP and a relay all reach it through a [`ChannelInfo`]. They
 //! only say what they mean, and [`ending`](super::ending) carries that out once the channel has
@@ -13,26 +13,17 @@
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::pin::Pin;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
-use std::task::{Context, Poll, Waker, ready};
-use std::time::Duration;
+use std::task::{Poll, Waker};
 
 use super::close_reason::CloseReason;
-use super::delivery::Delivery;
 use super::info::{ChannelExtras, ChannelInfo};
-use crate::event_loop::clock::after;
-use crate::event_loop::{EventSource, budget, cancel, local};
-use crate::io_error::{Doing, timed_out};
+use crate::event_loop::{EventSource, cancel, local};
+use crate::io_error::timed_out;
+use crate::panic;
 use crate::sync::lock;
 use crate::sys::Ready;
-use crate::sys::tcp::{self, DEFAULT_STALL_TIMEOUT};
-use crate::{panic, time};
-
-/// No event tells that a peer has taken some output, so a write that waits looks this many times in
-/// each stall timeout.
-const LOOKS_PER_TIMEOUT: u32 = 8;
 
 /// What has happened to a connection so far.
 pub(super) mod flag {
@@ -51,8 +42,8 @@ pub(super) mod flag {
     pub(crate) const MID_WRITE: u16 = 1 << 5;
     /// The timer of the stall deadline is running.
     pub(crate) const BLOCKED: u16 = 1 << 6;
-    /// There is gathered output.
-    pub(crate) const GATHERED: u16 = 1 << 7;
+    /// A wrapper that was dropped has left output with the connection, which is to be sent first.
+    pub(crate) const HANDED_OVER: u16 = 1 << 7;
     /// The system has reported a reset or a timeout, which it does only once.
     pub(crate) const BROKEN: u16 = 1 << 8;
     /// Nothing more may be written, and the connection ends in a reset.
@@ -66,10 +57,10 @@ pub(super) mod flag {
     /// Some input came with the socket, and is to be read first.
     pub(crate) const EARLIER_INPUT: u16 = 1 << 13;
     /// A drain that is running out of time has shortened the stall timeout.
-    pub(crate) const HURRIED: u16 = 1 << 15;
+    pub(crate) const HURRIED: u16 = 1 << 14;
 }
 
-/// What a user can read and set.
+/// What a user can read and do.
 impl ChannelInfo {
     /// How many bytes have been read from the connection. Under TLS they are the encrypted ones.
     pub fn bytes_read(&self) -> u64 {
@@ -89,7 +80,7 @@ impl ChannelInfo {
     pub fn queued_bytes(&self) -> Option<usize> {
         let queued = self.0.socket.queued(&self.event_loop().shared.selector)?;
         let extras = self.0.extras.get();
-        Some(queued + extras.map_or(0, |extras| lock(&extras.gathered).len()))
+        Some(queued + extras.map_or(0, |extras| lock(&extras.handed_over).len()))
     }
 
     /// Why the connection has closed, or has begun to. It is `None` while the connection is open.
@@ -103,37 +94,6 @@ impl ChannelInfo {
     pub fn abort(&self) {
         self.abandon(CloseReason::Aborted);
     }
-
-    /// Resets the connection if output is waiting and the peer takes none of it for `limit`. The
-    /// write that waits then fails with `TimedOut`. `None` turns this off.
-    ///
-    /// An accepted connection starts with 60 s, or with its
-    /// [server's setting](crate::ServerBootstrap::child_write_stall_timeout). One that you have
-    /// connected starts with none. A stall can take an eighth longer to notice. While no write waits,
-    /// only TCP on Linux notices, and after 60 s at the soonest.
-    ///
-    /// # Panics
-    ///
-    /// Panics if `limit` is zero.
-    #[track_caller]
-    pub fn set_write_stall_timeout(&self, limit: impl Into<Option<Duration>>) {
-        let (before, limit) = (self.stall_timeout(), checked_stall_timeout(limit.into()));
-        self.change_stall_timeout(limit);
-        let in_system = |limit: Option<Duration>| Some(limit?.max(DEFAULT_STALL_TIMEOUT));
-        if in_system(before) != in_system(limit) {
-            // This fails for a Unix socket, which has no such timeout.
-            let _ = (self.0.socket).with(|socket| tcp::set_stall_timeout(socket, limit));
-        }
-    }
-}
-
-#[track_caller]
-pub(crate) fn checked_stall_timeout(limit: Option<Duration>) -> Option<Duration> {
-    assert!(
-        limit != Some(Duration::ZERO),
-        "a write stall timeout is zero: it must be at least 1ns"
-    );
-    limit
 }
 
 /// How the connection is to end.
@@ -144,7 +104,7 @@ impl ChannelInfo {
         self.0.flags.load(Relaxed) & any_of != 0
     }
 
-    /// Returns the flags as they were.
+    /// Sets `flags`, and returns all the flags as they were before.
     pub(super) fn raise(&self, flags: u16) -> u16 {
         self.0.flags.fetch_or(flags, Relaxed)
     }
@@ -203,8 +163,8 @@ impl ChannelInfo {
         self.has(flag::BROKEN) && self.close_reason() == Some(CloseReason::PeerReset)
     }
 
-    /// Whoever could write to the connection is being dropped. If that is not because its work is
-    /// done, the output is given up.
+    /// The channel or its writing half is being dropped. In a panic, in a cancellation or in the middle
+    /// of a write, that gives the output up.
     pub(crate) fn note_writer_dropped(&self) {
         if self.has(flag::OUTPUT_ENDED | flag::ABANDONED) {
             return;
@@ -226,7 +186,7 @@ impl ChannelInfo {
     }
 
     #[cold]
-    fn reset_error(&self) -> io::Error {
+    pub(super) fn reset_error(&self) -> io::Error {
         match (self.close_reason(), self.stall_timeout()) {
             (Some(CloseReason::Stalled), Some(limit)) => {
                 timed_out(format!("the peer has taken no output for {limit:?}"))
@@ -260,7 +220,7 @@ impl ChannelInfo {
         self.has_heard(Ready::PEER_CLOSED, waker)
     }
 
-    /// The same for a reset, which no read reports once the peer has sent EOF.
+    /// As `has_peer_closed`, but for a reset, which no read reports once the peer has sent EOF.
     pub(super) fn has_failed(&self, waker: &Waker) -> bool {
         self.has_heard(Ready::FAILED, waker) || self.has(flag::ABANDONED)
     }
@@ -302,79 +262,9 @@ impl ChannelInfo {
         self.raise(flag::CLOSED);
         fence(SeqCst); // Either `poll_ended` sees the flag, or this sees its waker.
         if let Some(extras) = self.0.extras.get() {
-            drop(std::mem::take(&mut *lock(&extras.gathered)));
+            drop(std::mem::take(&mut *lock(&extras.handed_over)));
             let waiting = std::mem::take(&mut *lock(&extras.awaiting_close));
             waiting.into_iter().for_each(panic::wake);
-        }
-    }
-}
-
-/// The stall deadline.
-impl ChannelInfo {
-    pub(crate) fn stall_timeout(&self) -> Option<Duration> {
-        let millis = self.0.stall_millis.load(Relaxed);
-        (millis > 0).then(|| Duration::from_millis(millis.into()))
-    }
-
-    /// Zero if no output is queued, and otherwise a number that changes whenever the peer takes some.
-    /// The queue's length would not do, since a writer may keep that the same.
-    pub(crate) fn delivery_mark(&self) -> u64 {
-        match self.queued_bytes() {
-            None | Some(0) => 0,
-            Some(queued) => self.bytes_written().wrapping_sub(queued as u64) | 1 << 63,
-        }
-    }
-
-    /// A limit of more than 49 days is none.
-    pub(super) fn store_stall_timeout(&self, limit: Option<Duration>) {
-        let millis = limit.and_then(|limit| limit.as_nanos().div_ceil(1_000_000).try_into().ok());
-        self.0.stall_millis.store(millis.unwrap_or(0), Relaxed);
-    }
-
-    /// A write that waits is woken, so that it starts its timer anew.
-    fn change_stall_timeout(&self, limit: Option<Duration>) {
-        self.store_stall_timeout(limit);
-        self.end_stall();
-        self.announce(Ready::WRITE);
-    }
-
-    /// The connection is closing, and its peer may from now on stall for at most `limit`.
-    pub(crate) fn limit_ending(&self, limit: Duration) {
-        if self.stall_timeout().is_none_or(|known| known > limit) {
-            self.change_stall_timeout(Some(limit.max(Duration::from_nanos(1))));
-        }
-    }
-
-    /// Output waits for the peer. Resolves if that has taken none for the stall timeout.
-    #[inline(never)]
-    fn poll_stall(&self, cx: &mut Context<'_>) -> Poll<io::Error> {
-        // A thread that runs no loop has no timers, and relies on the system's timeout.
-        let (Some(limit), Some(now)) = (self.stall_timeout(), local::with(|it| it.clock.now()))
-        else {
-            return Poll::Pending;
-        };
-        self.raise(flag::BLOCKED);
-        let (period, mut stall) = (limit / LOOKS_PER_TIMEOUT, lock(&self.extras().stall));
-        let begin = || Box::new((Delivery::new(now), time::sleep(period)));
-        let (delivery, timer) = &mut **stall.get_or_insert_with(begin);
-        loop {
-            ready!(Pin::new(&mut *timer).poll(cx));
-            delivery.look(now, self.delivery_mark());
-            let deadline = after(delivery.moved_at(), limit);
-            if deadline <= now {
-                break;
-            }
-            timer.reset(deadline.min(after(now, period)));
-        }
-        drop(stall);
-        self.abandon(CloseReason::Stalled);
-        Poll::Ready(self.reset_error())
-    }
-
-    pub(super) fn end_stall(&self) {
-        if self.has(flag::BLOCKED) {
-            self.lower(flag::BLOCKED);
-            let _dropped_after_the_lock = lock(&self.extras().stall).take();
         }
     }
 }
@@ -385,7 +275,7 @@ type OffLoop = fn(&ChannelExtras) -> &AtomicU64;
 /// The counters. Each has a part that only the loop adds to, which needs no locked instruction.
 impl ChannelInfo {
     #[inline]
-    fn count(&self, bytes: usize, on_loop: &AtomicU64, off_loop: OffLoop) {
+    pub(super) fn count(&self, bytes: usize, on_loop: &AtomicU64, off_loop: OffLoop) {
         if self.event_loop().in_event_loop() {
             on_loop.store(on_loop.load(Relaxed) + bytes as u64, Relaxed);
         } else {
@@ -397,140 +287,5 @@ impl ChannelInfo {
     fn total(&self, on_loop: &AtomicU64, off_loop: OffLoop) -> u64 {
         let extras = self.0.extras.get();
         on_loop.load(Relaxed) + extras.map_or(0, |it| off_loop(it).load(Relaxed))
-    }
-}
-
-/// Every read, write and flush of a connection is passed through one of these.
-impl ChannelInfo {
-    /// Returns whether the caller is the first to offer that. For a socket nobody is.
-    pub(crate) fn begin_tracking(&self) -> bool {
-        self.raise(flag::TRACKED) & flag::TRACKED == 0
-    }
-
-    /// For a stream that is not a socket: resolves once the connection has been abandoned.
-    pub(crate) fn poll_abandoned(&self, waker: &Waker) -> Poll<io::Error> {
-        // Such a stream is never ready, so only the stop that `abandon` sets ends this wait.
-        (self.0.readiness.poll(Ready::READ, waker, self.0.reader())).map(|_| self.reset_error())
-    }
-
-    /// Notes the result of a read into a buffer that had `room`.
-    #[inline]
-    pub(crate) fn track_read(&self, room: usize, read: io::Result<usize>) -> io::Result<usize> {
-        match read {
-            Ok(0) if room > 0 => self.note_eof().map(|()| 0),
-            Ok(count) => {
-                self.count(count, &self.0.bytes_read, |it| &it.read_off_loop);
-                Ok(count)
-            }
-            Err(error) => Err(self.note_error(error)),
-        }
-    }
-
-    /// The system reports a broken connection once, perhaps to a write, and then only gives EOF.
-    #[cold]
-    fn note_eof(&self) -> io::Result<()> {
-        match self.close_reason().filter(|_| self.has(flag::BROKEN)) {
-            Some(CloseReason::Stalled) => return Err(ErrorKind::TimedOut.into()),
-            Some(_) => return Err(ErrorKind::ConnectionReset.into()),
-            None => self.raise(flag::INPUT_ENDED),
-        };
-        Ok(())
-    }
-
-    /// Notes the result of a write that offered `len` bytes, and keeps the stall deadline if it waits.
-    #[inline]
-    pub(crate) fn track_write(
-        &self,
-        cx: &mut Context<'_>,
-        len: usize,
-        written: Poll<io::Result<usize>>,
-    ) -> Poll<io::Result<usize>> {
-        match written {
-            Poll::Ready(written) => Poll::Ready(self.track_try_write(len, written)),
-            Poll::Pending => {
-                self.note_mid_write();
-                self.track_flush(cx, Poll::Pending)
-            }
-        }
-    }
-
-    /// A writer waits for room. If it gives up, its output is not whole.
-    pub(super) fn note_mid_write(&self) {
-        self.raise(flag::MID_WRITE);
-    }
-
-    #[inline]
-    pub(super) fn track_try_write(
-        &self,
-        len: usize,
-        written: io::Result<usize>,
-    ) -> io::Result<usize> {
-        let count = written.map_err(|error| self.note_error(error))?;
-        self.count(count, &self.0.bytes_written, |it| &it.written_off_loop);
-        if count < len || self.has(flag::MID_WRITE | flag::BLOCKED) {
-            std::hint::cold_path();
-            self.note_uneven_write(count, len);
-        }
-        Ok(count)
-    }
-
-    /// Counts bytes that the system has moved to the socket from a file or a pipe.
-    pub(super) fn note_spliced(&self, count: usize) {
-        self.count(count, &self.0.bytes_written, |it| &it.written_off_loop);
-        self.event_loop().shared.counters.zero_copy_bytes.add(count);
-    }
-
-    #[inline(never)]
-    fn note_uneven_write(&self, count: usize, len: usize) {
-        if count < len {
-            self.note_mid_write();
-        } else if count > 0 {
-            self.lower(flag::MID_WRITE);
-        }
-        if count > 0 {
-            self.end_stall();
-        }
-    }
-
-    /// Notes the result of an operation that waits until the peer has made room, such as a flush.
-    pub(crate) fn track_flush<T>(
-        &self,
-        cx: &mut Context<'_>,
-        flushed: Poll<io::Result<T>>,
-    ) -> Poll<io::Result<T>> {
-        match flushed {
-            // The task has only used up its turn.
-            Poll::Pending if budget::has_refused() => Poll::Pending,
-            Poll::Pending => self.poll_stall(cx).map(Err),
-            Poll::Ready(flushed) => {
-                if !self.has(flag::MID_WRITE) {
-                    self.end_stall();
-                }
-                Poll::Ready(flushed.map_err(|error| self.note_error(error)))
-            }
-        }
-    }
-
-    #[cold]
-    pub(super) fn note_error(&self, error: io::Error) -> io::Error {
-        match error.kind() {
-            _ if self.ends_in_reset() => {}
-            ErrorKind::ConnectionReset => {
-                self.note_closing(CloseReason::PeerReset);
-                self.raise(flag::BROKEN);
-            }
-            // The peer had sent EOF before its reset, so the input is whole.
-            ErrorKind::BrokenPipe if !self.has(flag::OUTPUT_ENDED) => {
-                self.note_closing(CloseReason::PeerReset);
-            }
-            ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
-                self.note_closing(CloseReason::Stalled);
-                self.raise(flag::BROKEN);
-                let cause = || "the peer has stopped taking output, or has vanished".to_owned();
-                return Err::<(), _>(error).doing(cause).unwrap_err();
-            }
-            _ => {}
-        }
-        error
     }
 }

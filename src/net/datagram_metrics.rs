@@ -48,7 +48,7 @@ impl ChannelInfo {
         counts.map_or_else(DatagramMetrics::default, |counts| counts.read())
     }
 
-    /// Returns whether it is the socket's first.
+    /// Counts an error that no handler took, and returns whether it is the socket's first.
     pub(crate) fn count_datagram_error(&self) -> bool {
         (self.attribute::<DatagramCounts>())
             .is_some_and(|it| it.errors.0.fetch_add(1, Relaxed) == 0)
@@ -64,7 +64,7 @@ impl DatagramCount {
     }
 }
 
-/// An attribute of a UDP channel.
+/// A UDP channel's counters. They are one of its attributes, so that its info can reach them.
 #[derive(Default)]
 pub(crate) struct DatagramCounts {
     pub(crate) received: DatagramCount,
@@ -89,12 +89,10 @@ impl DatagramCounts {
     }
 
     pub(super) fn note_send<T, E>(&self, sent: Result<T, E>) -> Result<T, E> {
-        let count = if sent.is_ok() {
-            &self.sent
-        } else {
-            &self.dropped_outgoing
-        };
-        count.add(1);
+        match sent {
+            Ok(_) => self.sent.add(1),
+            Err(_) => self.dropped_outgoing.add(1),
+        }
         sent
     }
 

@@ -35,8 +35,8 @@ impl Delivery {
         self.mark.get_or_insert_with(mark);
     }
 
-    /// Returns whether output has moved since the last reading. With none to compare with, any
-    /// queued output gets the benefit of the doubt.
+    /// Returns whether output has moved since the last reading. If there is no such reading, it
+    /// counts as moved whenever some is queued.
     pub(crate) fn look(&mut self, now: Instant, mark: u64) -> bool {
         let moved = self.mark.replace(mark).unwrap_or(0) != mark;
         if moved {

@@ -6,9 +6,7 @@
 //! discards its input, and closes it when that can do no harm. Most endings are over at their first
 //! step, within the drop. The others become tasks.
 
-use std::cell::{Cell, RefCell};
 use std::io::{self, ErrorKind};
-use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -17,8 +15,9 @@ use super::buffers;
 use super::close_reason::CloseReason;
 use super::connection::flag;
 use super::delivery::Delivery;
-use super::info::{ChannelId, ChannelInfo};
+use super::info::ChannelInfo;
 use super::registered::Registered;
+use super::serving::after_handler_poll;
 use crate::event_loop::{TaskInfo, local};
 use crate::sync::lock;
 use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
@@ -29,7 +28,7 @@ use crate::time::{self, Sleep};
 /// A peer that has sent nothing for this long has stopped sending.
 const QUIET: Duration = Duration::from_millis(250);
 /// How long a peer that has all the output may go on sending. It may not read until it has finished.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_LINGER: Duration = Duration::from_secs(2);
 /// How long the end of `block_on` waits for a peer that takes none of the output in our buffers.
 const LAST_STALL: Duration = Duration::from_secs(1);
 /// No event tells of an acknowledgement, so it is looked for, after pauses that grow up to this.
@@ -38,18 +37,20 @@ const READS_PER_STEP: usize = 16;
 
 /// A dropped channel's socket. Dropping this closes it.
 pub(super) struct SocketEnding<K: StreamKind> {
-    /// Only the drop takes it.
+    /// It is `None` only within the drop.
     io: Option<Registered<Socket<K>>>,
     /// Whether a server's task waits for this, so that a drain need not count it again.
     is_awaited: bool,
-    /// Whether a peer that goes on sending gets [`PATIENCE`]. A client that just drops a download
+    /// Whether a peer that goes on sending gets [`LONGEST_LINGER`]. A client that just drops a download
     /// wants it to stop.
-    is_patient: bool,
+    lingers: bool,
     has_input_ended: bool,
     is_over: bool,
-    /// These times are the system's: a paused clock would leave a real peer no time at all.
-    heard_at: Option<Instant>,
+    /// When input last came. This and `delivery` go by the system's clock, since a paused one would
+    /// leave a real peer no time at all.
+    input_at: Option<Instant>,
     delivery: Option<Delivery>,
+    /// The latest pause between two steps. It is zero until this has become a task.
     pause: Duration,
     timer: Option<Sleep>,
 }
@@ -67,16 +68,16 @@ impl<K: StreamKind> SocketEnding<K> {
         });
         let ending = Self {
             is_awaited: info.raise(flag::DROPPED) & flag::SERVED != 0,
-            is_patient: info.has(flag::ACCEPTED | flag::OUTPUT_ENDED),
+            lingers: info.has(flag::ACCEPTED | flag::OUTPUT_ENDED),
             has_input_ended,
             is_over: false,
-            heard_at: None,
+            input_at: None,
             delivery: None,
             pause: Duration::ZERO,
             timer: None,
             io: Some(io),
         };
-        once_judged(&info, move || ending.run());
+        after_handler_poll(&info, move || ending.run());
     }
 
     fn run(mut self) {
@@ -106,7 +107,7 @@ impl<K: StreamKind> SocketEnding<K> {
                 if info.close_reason() != Some(CloseReason::PeerClosed) {
                     info.note_error(error);
                 }
-                if info.has(flag::GATHERED) {
+                if info.has(flag::HANDED_OVER) {
                     info.cut_short(CloseReason::Cut);
                 }
                 true
@@ -146,14 +147,14 @@ impl<K: StreamKind> SocketEnding<K> {
     fn flush(&self) -> io::Result<bool> {
         let io = self.io();
         let flushed = io.attempt(|socket, cx| {
-            if io.info().has(flag::GATHERED) {
-                let mut gathered = lock(&io.info().extras().gathered);
-                while !gathered.is_empty() {
+            if io.info().has(flag::HANDED_OVER) {
+                let mut handed_over = lock(&io.info().extras().handed_over);
+                while !handed_over.is_empty() {
                     socket.try_flush(cx)?;
-                    let count = socket.try_write(cx, &gathered)?;
-                    bytes::Buf::advance(&mut *gathered, count);
+                    let count = socket.try_write(cx, &handed_over)?;
+                    bytes::Buf::advance(&mut *handed_over, count);
                 }
-                io.info().lower(flag::GATHERED);
+                io.info().lower(flag::HANDED_OVER);
             }
             socket.try_flush(cx)
         });
@@ -171,7 +172,7 @@ impl<K: StreamKind> SocketEnding<K> {
             let read = |buf: &mut [u8]| self.io().attempt(|socket, cx| socket.try_read(cx, buf));
             match buffers::lend(buffers::SIZE, read) {
                 Ok(0) => self.has_input_ended = true,
-                Ok(_) => self.heard_at = Some(now),
+                Ok(_) => self.input_at = Some(now),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) => return Err(error),
             }
@@ -185,7 +186,7 @@ impl<K: StreamKind> SocketEnding<K> {
         let queued = info.queued_bytes();
         if queued.is_none() && self.delivery.is_none() && info.bytes_written() > 0 {
             // The system does not tell what has been delivered, so silence is the only evidence.
-            (self.heard_at, self.is_patient) = (Some(now), true);
+            (self.input_at, self.lingers) = (Some(now), true);
         }
         let delivery = self.delivery.get_or_insert_with(|| Delivery::new(now));
         delivery.look(now, queued.unwrap_or(0) as u64); // Nothing is written any more.
@@ -193,11 +194,11 @@ impl<K: StreamKind> SocketEnding<K> {
 
         let eof = info.has(flag::OUTPUT_ENDED);
         if is_flushed && !self.io().source().could_lose(queued.unwrap_or(0), eof) {
-            let is_sending = self.heard_at.is_some_and(|heard| now - heard < QUIET);
+            let is_sending = self.input_at.is_some_and(|at| now - at < QUIET);
             return !is_sending
-                || !self.is_patient
+                || !self.lingers
                 || self.has_input_ended
-                || still_for >= PATIENCE;
+                || still_for >= LONGEST_LINGER;
         }
         let limit = info.stall_timeout();
         if still_for < limit.unwrap_or(DEFAULT_STALL_TIMEOUT) {
@@ -216,7 +217,7 @@ impl<K: StreamKind> SocketEnding<K> {
 
     /// The loop is stopping. The system delivers what it holds even after the close, but what is
     /// still in our buffers must be handed to it now. A group's drain has waited for that already.
-    fn hurry(&mut self) {
+    fn finish_before_stop(&mut self) {
         let may_wait = local::with(|local| local.is_standalone.get()) == Some(true);
         loop {
             self.step();
@@ -236,7 +237,7 @@ impl<K: StreamKind> SocketEnding<K> {
             "resetting {info}, whose loop has stopped with its output unsent"
         );
         info.abandon(CloseReason::Cut);
-        // If this has been a task, a shutdown's report has it already.
+        // An ending that has run as a task is in the shutdown's report already.
         if self.pause.is_zero() {
             info.event_loop().shared.tasks.note_cut(task_info());
         }
@@ -248,7 +249,7 @@ fn task_info() -> TaskInfo {
     TaskInfo::here().named("the unflushed output of a dropped channel")
 }
 
-/// Nothing is pinned through it.
+/// No field is ever pinned, so this holds whatever the socket's type.
 impl<K: StreamKind> Unpin for SocketEnding<K> {}
 
 impl<K: StreamKind> Future for SocketEnding<K> {
@@ -278,66 +279,14 @@ impl<K: StreamKind> Future for SocketEnding<K> {
 impl<K: StreamKind> Drop for SocketEnding<K> {
     fn drop(&mut self) {
         if !self.is_over {
-            self.hurry();
+            self.finish_before_stop();
         }
         let Some(io) = self.io.take() else { return };
         let info = io.info().clone();
         if info.ends_in_reset() && !info.was_reset_by_peer() {
-            io.lend(Waker::noop(), Socket::reset);
+            io.with_context(Waker::noop(), Socket::reset);
         }
         drop(io);
         info.note_closed();
-    }
-}
-
-// A handler that fails drops its channel before its caller sees the error. So the ending of a channel
-// that is dropped in its own handler's poll is held back until that poll is over.
-
-type HeldBack = Vec<Box<dyn FnOnce()>>;
-
-thread_local! {
-    /// The channel whose handler is being polled.
-    static SERVING: Cell<Option<ChannelId>> = const { Cell::new(None) };
-    /// It is empty between polls, so it needs no destructor, and is the quicker to reach for that.
-    static HELD_BACK: RefCell<ManuallyDrop<HeldBack>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
-}
-
-/// Calls `end` now, unless the running handler's result has yet to show whether the output is whole.
-pub(super) fn once_judged(info: &ChannelInfo, end: impl FnOnce() + 'static) {
-    let is_settled = info.has(flag::OUTPUT_ENDED | flag::ABANDONED) || info.was_reset_by_peer();
-    if SERVING.get() == Some(info.id()) && !is_settled {
-        HELD_BACK.with_borrow_mut(|held| held.push(Box::new(end)));
-    } else {
-        end();
-    }
-}
-
-/// What a server's task does for the connection whose handler it runs.
-impl ChannelInfo {
-    pub(crate) fn begin_serving(&self) {
-        self.raise(flag::SERVED);
-    }
-
-    /// Runs `poll`, which must not unwind. If that drops the channel and `has_failed`, the peer gets
-    /// a reset behind what was written, in place of EOF.
-    #[inline]
-    pub(crate) fn serve<T>(&self, poll: impl FnOnce() -> T, has_failed: impl Fn(&T) -> bool) -> T {
-        SERVING.set(Some(self.id()));
-        let polled = poll();
-        SERVING.set(None);
-        if HELD_BACK.with_borrow(|held| !held.is_empty()) {
-            if has_failed(&polled) {
-                self.cut_short(CloseReason::Failed);
-            }
-            let held = HELD_BACK.with_borrow_mut(|held| std::mem::take(&mut **held));
-            held.into_iter().for_each(|end| end());
-        }
-        polled
-    }
-
-    /// The handler has ended. Resolves when its channel has too, unless somebody still has that.
-    pub(crate) fn poll_served(&self, waker: &Waker) -> Poll<()> {
-        self.lower(flag::SERVED);
-        self.poll_ended(waker)
     }
 }

@@ -91,7 +91,7 @@ pub async fn send_file<C>(channel: &mut C, region: FileRegion) -> io::Result<()>
 where
     C: Channel + AsyncWrite + Unpin,
 {
-    /// It holds the reason for giving the connection up, until the file has been sent.
+    /// Its drop gives the connection up for this reason. There is none once the file has been sent.
     struct Unfinished(ChannelInfo, Option<CloseReason>);
 
     impl Drop for Unfinished {
@@ -110,9 +110,11 @@ where
     poll_fn(|cx| Pin::new(&mut *channel).poll_flush(cx)).await
 }
 
+/// Sends a region in steps, by `sendfile` if it can and otherwise by copying.
 pub(crate) struct FileSender {
     /// What has been neither sent nor read.
     region: FileRegion,
+    /// What has been read from the file, and not written yet.
     read: Bytes,
     job: Option<Pin<Box<dyn Future<Output = io::Result<FileStep>> + Send>>>,
     /// The socket for the blocking thread. A job that has not begun does not keep it open.
@@ -125,6 +127,7 @@ enum FileStep {
     Read(Vec<u8>),
     /// The file cannot be sent as it is.
     MustCopy,
+    /// The socket had no room after all.
     Again,
 }
 

@@ -4,29 +4,25 @@ use std::io;
 use std::sync::Arc;
 
 use super::channel::Channel;
-use super::ending;
+use super::serving::after_handler_poll;
 
-pub(super) fn split<C: Channel + 'static>(
-    channel: C,
-    send_eof: fn(&C) -> io::Result<()>,
-) -> (ReadHalf<C>, WriteHalf<C>) {
-    let end = |half: &WriteHalf<C>| {
-        let (channel, send_eof) = (half.channel.clone(), half.send_eof);
-        half.channel.info().note_writer_dropped();
-        // If this fails the connection is gone, which the reading half will hear.
-        ending::once_judged(half.channel.info(), move || _ = send_eof(&channel));
-    };
+/// The writing half calls `on_drop`, which is to call [`end_output`].
+pub(super) fn split<C>(channel: C, on_drop: fn(&Arc<C>)) -> (ReadHalf<C>, WriteHalf<C>) {
     let channel = Arc::new(channel);
-    (
-        ReadHalf {
-            channel: channel.clone(),
-        },
-        WriteHalf {
-            channel,
-            send_eof,
-            end,
-        },
-    )
+    let reader = ReadHalf {
+        channel: channel.clone(),
+    };
+    (reader, WriteHalf { channel, on_drop })
+}
+
+pub(super) fn end_output<C: Channel + 'static>(
+    channel: &Arc<C>,
+    send_eof: fn(&C) -> io::Result<()>,
+) {
+    let kept = channel.clone();
+    channel.info().note_writer_dropped();
+    // If this fails the connection is gone, which the reading half will hear.
+    after_handler_poll(channel.info(), move || _ = send_eof(&kept));
 }
 
 /// The reading half of a stream channel. Made by [`TcpChannel::into_split`](super::TcpChannel::into_split).
@@ -47,9 +43,8 @@ impl<C> ReadHalf<C> {
 #[derive(Debug)]
 pub struct WriteHalf<C> {
     channel: Arc<C>,
-    send_eof: fn(&C) -> io::Result<()>,
-    /// The drop, which is made where `C` is known to be a channel.
-    end: fn(&Self),
+    /// This is a pointer because `Drop` cannot ask for `C: Channel` unless the type does.
+    on_drop: fn(&Arc<C>),
 }
 
 impl<C> WriteHalf<C> {
@@ -61,6 +56,6 @@ impl<C> WriteHalf<C> {
 
 impl<C> Drop for WriteHalf<C> {
     fn drop(&mut self) {
-        (self.end)(self);
+        (self.on_drop)(&self.channel);
     }
 }

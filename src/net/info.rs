@@ -4,7 +4,7 @@
 //! rules by which a connection's part of the data changes.
 
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -30,13 +30,13 @@ impl fmt::Display for ChannelId {
 }
 
 impl ChannelId {
-    /// One of `count` places. Steps of the golden ratio spread any run of ids evenly over them.
+    /// A number below `count`. Steps of the golden ratio spread any run of ids evenly over those.
     pub(crate) fn place_among(self, count: usize) -> usize {
         let fraction = self.0.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 48;
         ((fraction * count as u64) >> 16) as usize
     }
 
-    /// This channel's moment in the last tenth of `max_age`.
+    /// How long this channel may live. It is within the last tenth of `max_age`, so that channels do not all end at once.
     pub(crate) fn lifetime(self, max_age: Duration) -> Duration {
         max_age - max_age / (10 << 16) * self.place_among(1 << 16) as u32
     }
@@ -59,14 +59,14 @@ pub(super) struct ChannelShared {
     event_loop: EventLoop,
     pub(super) bytes_read: AtomicU64,
     pub(super) bytes_written: AtomicU64,
-    /// Zero stands for no timeout.
+    /// The stall timeout. Zero stands for none.
     pub(super) stall_millis: AtomicU32,
     /// The constants in [`connection::flag`](super::connection::flag).
     pub(super) flags: AtomicU16,
     /// Zero, or one more than the index of a `CloseReason`.
     pub(super) reason: AtomicU8,
     addresses: Addresses,
-    /// In nanoseconds from `EPOCH`, since an `Instant` takes two words.
+    /// When the channel was made, in nanoseconds from `EPOCH`, since an `Instant` takes two words.
     opened: i64,
     pub(super) socket: SocketLink,
     pub(super) extras: OnceLock<Box<ChannelExtras>>,
@@ -79,8 +79,8 @@ pub(super) struct ChannelExtras {
     /// What other threads than the loop's have added to `bytes_read` and `bytes_written`.
     pub(super) read_off_loop: AtomicU64,
     pub(super) written_off_loop: AtomicU64,
-    /// Output that has been accepted from a writer, and not handed to the back end.
-    pub(super) gathered: Mutex<BytesMut>,
+    /// Output that a wrapper left behind when it was dropped, and that the back end has not taken yet.
+    pub(super) handed_over: Mutex<BytesMut>,
     /// While a write waits for the peer: when output last moved, and the timer for the next look.
     pub(super) stall: Mutex<Option<Box<(Delivery, Sleep)>>>,
     /// The tasks that wait for the socket to be closed.
@@ -98,11 +98,12 @@ pub(super) struct Proxied {
 struct LoopReader(ReaderSlot);
 
 // SAFETY: `ChannelShared::reader` lends the cell only to the thread that has entered the channel's loop.
-// That is always the same thread, since a loop has one `Local`, which is not `Send`. Nor can the
-// reference leave the thread. The drop may be anywhere, but has the only reference, and a waker is `Send`.
+// That is always the same thread. No two loops share an id, not even in a simulation. Only `Local::enter`
+// makes an id current, and a loop has one `Local`, which is not `Send`. The reference cannot leave the
+// thread, since a `Cell` is not `Sync`. The drop may be anywhere, but has the only reference, and a waker is `Send`.
 #[expect(
     unsafe_code,
-    reason = "a lock here costs each read that waits four atomic operations"
+    reason = "an echo takes 7 locked instructions, and 11 with a lock here"
 )]
 unsafe impl Sync for LoopReader {}
 
@@ -115,7 +116,7 @@ impl ChannelShared {
 }
 
 impl EventSource for ChannelShared {
-    /// Another thread than the loop's cannot reach the loop's reader, and must have the loop repeat this.
+    /// Only the loop's thread can wake the reader in the slot, so any other must have the loop repeat this call.
     #[inline]
     fn record(&self, ready: Ready, woken: &mut Vec<Waker>) {
         self.readiness.set(ready, woken);
@@ -206,17 +207,22 @@ impl ChannelInfo {
         named.or_else(|| self.0.addresses.local())
     }
 
+    pub(crate) fn stall_timeout(&self) -> Option<Duration> {
+        let millis = self.0.stall_millis.load(Relaxed);
+        (millis > 0).then(|| Duration::from_millis(millis.into()))
+    }
+
     pub(super) fn proxied(&self) -> Option<Arc<Proxied>> {
         self.attribute()
     }
 
-    /// It takes no memory for a channel that has no attributes.
-    pub(crate) fn attribute<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
-        self.0.extras.get()?.attributes.get()
-    }
-
     pub(super) fn set_proxied(&self, peer: SocketAddr, local: SocketAddr) {
         self.attributes().insert(Proxied { peer, local });
+    }
+
+    /// As `attributes().get()`, but it allocates nothing for a channel that has no attributes.
+    pub(crate) fn attribute<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        self.0.extras.get()?.attributes.get()
     }
 
     /// Values that code has attached to the channel, by type.

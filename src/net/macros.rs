@@ -99,7 +99,8 @@ macro_rules! stream_channel {
             /// Splits the channel into halves that can go to different tasks. It closes when both
             /// have been dropped. Within one task, `&channel` can read and write as it is.
             pub fn into_split(self) -> ($crate::net::ReadHalf<Self>, $crate::net::WriteHalf<Self>) {
-                $crate::net::halves::split(self, |channel| channel.io.send_eof())
+                use $crate::net::halves::{end_output, split};
+                split(self, |channel| end_output(channel, |it| it.io.send_eof()))
             }
 
             /// Resolves when the peer has gone, without reading what it sent.

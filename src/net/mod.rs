@@ -45,39 +45,42 @@
 //! The [`socket2`] and [`mio`] here stay at 0.6 and 1. Channels, and the `Socket` that a bootstrap's
 //! option steps are given, lend their descriptor, so any other version's `SockRef` takes them too.
 
+// Read the files group by group, and within a group in the order in which its comment names them.
+
+// 1. Any channel is a source that is `registered` with a loop. Its `info` is the data that it shares
+// with that loop, and `channel` is the trait that reaches the info. `macros` gives the types their common methods.
 #[macro_use]
 mod macros;
-
 mod addresses;
 mod attributes;
-mod boxed;
-pub(crate) mod buffers;
 mod channel;
+mod info;
+mod registered;
+
+// 2. A TCP or Unix `stream` has a `connection`, whose state `tracking` updates at each read and write. `stall`
+// gives up on a peer that takes no output, and `ending` closes the socket after the channel's drop.
+pub(crate) mod buffers;
 mod close_reason;
 mod closed;
-pub(crate) mod connect;
 mod connection;
-mod datagram_metrics;
 mod delivery;
 mod ending;
-mod file;
 mod halves;
-mod info;
-mod messages;
 mod moving;
-mod options;
-mod peekable;
-mod proxy_header;
-mod registered;
-mod relaying;
-pub(crate) mod resolve;
-mod source;
+mod serving;
+mod stall;
 mod stream;
 mod subject;
+mod tracking;
+
+// 3. The channel types that users make, starting with `tcp`. `resolve` and `connect` lead from a name to a socket.
+pub(crate) mod connect;
+mod datagram_metrics;
+mod options;
+pub(crate) mod resolve;
+mod source;
 mod tcp;
 mod tcp_listener;
-mod throttle;
-mod transfer;
 mod udp;
 #[cfg(unix)]
 mod unix;
@@ -86,14 +89,17 @@ mod unix_datagram;
 #[cfg(unix)]
 mod unix_listener;
 
+// 4. What is built on channels. Nothing above needs these.
+mod file;
+mod proxy_header;
+mod relaying;
+mod wrappers;
+
 pub use attributes::Attributes;
 pub(crate) use attributes::Value as Attribute;
-pub use boxed::BoxChannel;
-pub(crate) use channel::write_through;
-pub use channel::{Channel, PlainTcp, WithInfo, close_gracefully};
+pub use channel::{Channel, PlainTcp, close_gracefully};
 pub use close_reason::CloseReason;
 pub use closed::Closed;
-pub(crate) use connection::checked_stall_timeout;
 pub(crate) use datagram_metrics::DatagramCounts;
 pub use datagram_metrics::DatagramMetrics;
 pub(crate) use delivery::Delivery;
@@ -101,22 +107,20 @@ pub(crate) use file::FileSender;
 pub use file::{FileRegion, send_file};
 pub use halves::{ReadHalf, WriteHalf};
 pub use info::{ChannelId, ChannelInfo};
-pub use messages::MessageChannel;
 pub(crate) use moving::{BareSocket, CarriedOver, Resumption};
 pub(crate) use options::SocketOptions;
-pub use peekable::Peekable;
 pub use proxy_header::ProxyHeader;
 pub(crate) use registered::Registered;
 pub use relaying::{Relay, relay};
 pub use resolve::{ToAddrs, resolve};
 pub use source::SourceChannel;
+pub(crate) use stall::checked_stall_timeout;
 #[cfg(feature = "hyper")]
 pub(crate) use stream::by_end_of_turn;
 #[cfg(feature = "rustls")]
 pub(crate) use stream::handing_over;
 pub use tcp::TcpChannel;
 pub use tcp_listener::TcpListener;
-pub use throttle::{RateLimit, Throttled};
 pub use udp::UdpChannel;
 #[cfg(unix)]
 pub use unix::{PeerCredentials, UnixChannel};
@@ -124,5 +128,8 @@ pub use unix::{PeerCredentials, UnixChannel};
 pub use unix_datagram::UnixDatagramChannel;
 #[cfg(unix)]
 pub use unix_listener::UnixListener;
+pub(crate) use wrappers::write_through;
+pub use wrappers::{boxed::BoxChannel, messages::MessageChannel, peekable::Peekable};
+pub use wrappers::{rate_limit::RateLimit, throttled::Throttled, with_info::WithInfo};
 #[doc(no_inline)]
 pub use {mio, socket2};

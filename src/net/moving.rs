@@ -47,11 +47,11 @@ pub enum Resumption {
     /// It is between two requests.
     Http,
     Pipeline(Bytes),
-    /// With the window of its compressor.
+    /// A pipeline's state, and the window size of the WebSocket's compressor.
     WebSocket(Bytes, u8),
 }
 
-/// All that travels with a socket.
+/// What is sent with a socket when its connection moves to another loop or process.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct CarriedOver {
     pub(crate) unread: Vec<u8>,
@@ -73,6 +73,7 @@ impl ChannelInfo {
         }
     }
 
+    /// Gathers what must move with this connection.
     pub(crate) fn pack(&self, unread: Vec<u8>, resumption: Resumption) -> CarriedOver {
         CarriedOver {
             unread,
@@ -81,6 +82,7 @@ impl ChannelInfo {
         }
     }
 
+    /// Gives a new channel what has moved with its socket.
     pub(crate) fn unpack(&self, carried: CarriedOver) {
         if !carried.unread.is_empty() {
             (self.attributes()).insert(EarlierInput(Mutex::new(carried.unread.into())));
@@ -127,7 +129,7 @@ impl ChannelInfo {
         Some(self.track_read(0, Ok(count)).and(result))
     }
 
-    /// As a read of that input, which leaves it there.
+    /// Copies the input that came with the socket to `buf`, and leaves it to be read.
     pub(super) fn peek_earlier(&self, buf: &mut [u8]) -> Option<io::Result<usize>> {
         self.read_earlier(|input| { *input }.read(buf))
     }

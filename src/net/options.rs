@@ -11,7 +11,7 @@ use crate::sys::AsSockRef;
 
 type SetOption = Arc<dyn Fn(&Socket) -> io::Result<()> + Send + Sync>;
 
-/// They are set in the order in which they were added.
+/// A list of options, which are set in the order in which they were added.
 #[derive(Clone, Default)]
 pub(crate) struct SocketOptions(Vec<Contained<SetOption>>);
 

@@ -32,6 +32,7 @@ impl<K: SocketKind> Registered<Socket<K>> {
         Self::socket_assuming(socket.into(), K::ASSUMED, Addresses::new(local, None))
     }
 
+    /// As `socket`, but the socket counts as `ready` until an operation finds otherwise.
     pub(super) fn socket_assuming(
         socket: Unattached<K>,
         ready: Ready,
@@ -45,7 +46,7 @@ impl<K: SocketKind> Registered<Socket<K>> {
 impl<K: ListenerKind> Registered<Socket<K>> {
     /// Accepts a connection, unless the listener's group is shutting down.
     pub(super) async fn accept(&self) -> io::Result<K::Accepted> {
-        // The connection could not be registered, and would be lost.
+        // On a thread that runs no loop the connection could not be registered, and would be lost.
         local::check("making a channel")?;
         let event_loop = self.info.event_loop();
         let mut shutdown = event_loop.notices().begun.wait();
@@ -107,19 +108,19 @@ impl<S: Attached> Registered<S> {
             event_loop.shared.counters.off_loop_polls.increment();
         }
         ready!(budget::poll_proceed(cx));
-        let result = ready!(self.poll_free(cx, operation));
+        let result = ready!(self.poll_unbudgeted(cx, operation));
         budget::spend();
         Poll::Ready(result)
     }
 
     /// Polls an operation that costs no budget.
     #[inline]
-    pub(super) fn poll_free<T>(
+    pub(super) fn poll_unbudgeted<T>(
         &self,
         cx: &Context<'_>,
         operation: impl FnOnce(&S, IoContext<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        (self.lend(cx.waker(), operation)).map_err(|error| self.info.explain(error))
+        (self.with_context(cx.waker(), operation)).map_err(|error| self.info.explain(error))
     }
 
     /// Polls an operation until it is done.
@@ -135,13 +136,13 @@ impl<S: Attached> Registered<S> {
         &self,
         operation: impl FnOnce(&S, IoContext<'_>) -> io::Result<T>,
     ) -> io::Result<T> {
-        let result = self.lend(Waker::noop(), operation);
+        let result = self.with_context(Waker::noop(), operation);
         result.map_err(|error| self.info.explain(error))
     }
 
     /// Runs an operation with what it needs of the loop.
     #[inline]
-    pub(super) fn lend<T>(
+    pub(super) fn with_context<T>(
         &self,
         waker: &Waker,
         operation: impl FnOnce(&S, IoContext<'_>) -> T,
@@ -178,7 +179,7 @@ impl<S: Attached> Drop for Registered<S> {
                 .inspect(|source| forget_waiters(&**source));
         });
         self.repeat_wake_up();
-        // Before the socket closes, so that a peer which reconnects at once finds the place free.
+        // The count falls before the socket closes, so that a peer which reconnects at once finds the place free.
         event_loop.shared.counters.channels.decrement();
         if !event_loop.in_event_loop() {
             forget_waiters(&*self.info.0);

@@ -122,7 +122,7 @@ impl Target {
         addr.target()
     }
 
-    /// Never gives an empty list.
+    /// The addresses that this stands for, of which there is at least one.
     pub(crate) async fn resolve(&self, resolver: Option<&Resolver>) -> io::Result<Vec<SocketAddr>> {
         let addrs = match self {
             Self::Known(addrs) => addrs.clone(),

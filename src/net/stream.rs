@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::net::TcpStream;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
@@ -26,7 +26,9 @@ use crate::sys::{IoContext, Ready, Socket, StreamKind};
 #[derive(Clone, Copy, PartialEq)]
 enum WriteMode {
     Plain,
+    /// Within `handing_over`.
     HandOver,
+    /// Within `by_end_of_turn`.
     EndOfTurn,
 }
 
@@ -65,7 +67,7 @@ fn in_mode<T>(mode: WriteMode, operation: impl FnOnce() -> T) -> T {
     operation()
 }
 
-/// Only the drop takes the socket out.
+/// The option is `None` only within the drop, which gives the socket to its ending.
 pub(crate) struct StreamSocket<K: StreamKind>(Option<Registered<Socket<K>>>);
 
 impl<K: StreamKind> StreamSocket<K> {
@@ -96,21 +98,20 @@ impl<K: StreamKind> StreamSocket<K> {
         self.registered().source()
     }
 
-    /// Every other call finds no input, and learns so before it has paid for anything else.
+    /// About half of all calls find no input. On the loop's thread those return before any other work is done.
     #[inline]
     pub(super) fn poll_read(&self, cx: &Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         let shared = &self.info().0;
-        if let Some(slot) = shared
-            .reader()
-            .filter(|_| !self.info().has(flag::EARLIER_INPUT))
+        if let Some(slot) = shared.reader()
+            && !self.info().has(flag::EARLIER_INPUT)
         {
             ready!(shared.readiness.poll(Ready::READ, cx.waker(), Some(slot)));
         }
-        self.poll_read_in_full(cx, buf)
+        self.poll_read_ready(cx, buf)
     }
 
     #[inline(never)]
-    fn poll_read_in_full(&self, cx: &Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
+    fn poll_read_ready(&self, cx: &Context<'_>, buf: &mut [u8]) -> Poll<io::Result<usize>> {
         let io = self.registered();
         if let Some(read) = io.info().read_earlier(|input| input.read(buf)) {
             return Poll::Ready(read);
@@ -174,7 +175,7 @@ impl<K: StreamKind> StreamSocket<K> {
     /// Whether a write can go straight to the back end.
     #[inline]
     fn writes_directly(&self) -> bool {
-        MODE.get() != WriteMode::HandOver && !self.info().has(flag::GATHERED | flag::CUT_SHORT)
+        MODE.get() != WriteMode::HandOver && !self.info().has(flag::HANDED_OVER | flag::CUT_SHORT)
     }
 
     #[inline]
@@ -200,7 +201,7 @@ impl<K: StreamKind> StreamSocket<K> {
                 if self.take_over(bufs) {
                     return Poll::Ready(Ok(len));
                 }
-                ready!(self.poll_send_gathered(cx))?;
+                ready!(self.poll_send_handed_over(cx))?;
             }
             (self.registered()).poll(cx, |socket, cx| socket.poll_write_vectored(cx, bufs))
         };
@@ -210,54 +211,50 @@ impl<K: StreamKind> StreamSocket<K> {
 
     pub(super) fn try_write(&self, buf: &[u8]) -> io::Result<usize> {
         self.info().check_writable()?;
-        let written = match self
-            .poll_send_gathered(&Context::from_waker(std::task::Waker::noop()))?
-        {
+        let written = match self.poll_send_handed_over(&Context::from_waker(Waker::noop()))? {
             Poll::Ready(()) => (self.registered()).attempt(|socket, cx| socket.try_write(cx, buf)),
             Poll::Pending => Err(io::ErrorKind::WouldBlock.into()),
         };
         self.info().track_try_write(buf.len(), written)
     }
 
-    /// Keeps `bufs` for the ending, if that is wanted.
+    /// Within [`handing_over`], keeps `bufs` for the ending to send. Returns whether it has.
     fn take_over(&self, bufs: &[IoSlice<'_>]) -> bool {
         let info = self.info();
         let is_wanted = MODE.get() == WriteMode::HandOver && !info.has(flag::OUTPUT_ENDED);
         if is_wanted {
-            let mut kept = lock(&info.extras().gathered);
+            let mut kept = lock(&info.extras().handed_over);
             bufs.iter().for_each(|buf| kept.extend_from_slice(buf));
-            info.raise(flag::GATHERED);
+            info.raise(flag::HANDED_OVER);
         }
         is_wanted
     }
 
-    fn poll_send_gathered(&self, cx: &Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_send_handed_over(&self, cx: &Context<'_>) -> Poll<io::Result<()>> {
         let info = self.info();
-        if !info.has(flag::GATHERED) {
+        if !info.has(flag::HANDED_OVER) {
             return Poll::Ready(Ok(()));
         }
-        let mut gathered = lock(&info.extras().gathered);
-        while !gathered.is_empty() {
-            let sent = (self.registered()).poll_free(cx, |it, cx| it.poll_write(cx, &gathered))?;
-            gathered.advance(ready!(sent));
+        let mut handed_over = lock(&info.extras().handed_over);
+        while !handed_over.is_empty() {
+            let sent = (self.registered())
+                .poll_unbudgeted(cx, |it, cx| it.poll_write(cx, &handed_over))?;
+            handed_over.advance(ready!(sent));
         }
-        *gathered = BytesMut::new();
-        info.lower(flag::GATHERED);
+        *handed_over = BytesMut::new();
+        info.lower(flag::HANDED_OVER);
         Poll::Ready(Ok(()))
     }
 
     #[inline(always)] // Without the crate's forced inlining, an echo took 934 instructions in place of 812.
     pub(super) fn poll_flush(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self
-            .info()
-            .has(flag::GATHERED | flag::BLOCKED | flag::ABANDONED)
-        {
+        if (self.info()).has(flag::HANDED_OVER | flag::BLOCKED | flag::ABANDONED) {
             return self.poll_flush_slowly(cx);
         }
         if MODE.get() == WriteMode::EndOfTurn && !self.is_backed_up() {
             return Poll::Ready(Ok(()));
         }
-        match self.registered().poll_free(cx, Socket::poll_flush) {
+        match self.registered().poll_unbudgeted(cx, Socket::poll_flush) {
             Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
             flushed => self.track_flush(cx, flushed),
         }
@@ -268,9 +265,9 @@ impl<K: StreamKind> StreamSocket<K> {
         if self.info().has(flag::ABANDONED) {
             self.info().check_writable()?;
         }
-        match self.poll_send_gathered(cx) {
+        match self.poll_send_handed_over(cx) {
             Poll::Ready(Ok(())) => {
-                let flushed = self.registered().poll_free(cx, Socket::poll_flush);
+                let flushed = self.registered().poll_unbudgeted(cx, Socket::poll_flush);
                 self.track_flush(cx, flushed)
             }
             sent => self.info().track_flush(cx, sent),
@@ -326,9 +323,9 @@ impl StreamSocket<TcpStream> {
         send: impl FnMut(SockRef<'_>) -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
         self.info().check_writable()?;
-        // Not `poll_flush`, whose success would start the stall deadline anew.
-        ready!(self.poll_send_gathered(cx))?;
-        let flushed = self.registered().poll_free(cx, Socket::poll_flush);
+        // This does not call `poll_flush`, whose success would start the stall deadline anew.
+        ready!(self.poll_send_handed_over(cx))?;
+        let flushed = self.registered().poll_unbudgeted(cx, Socket::poll_flush);
         if !matches!(flushed, Poll::Ready(Ok(()))) {
             ready!(self.track_flush(cx, flushed))?;
         }
@@ -336,7 +333,7 @@ impl StreamSocket<TcpStream> {
         self.info().track_flush(cx, sent)
     }
 
-    /// Calls `take`, which gives its count. If a read is called for instead, this gives 0.
+    /// Calls `take`, which returns how many bytes it took from the socket. This gives 0 if the caller must read instead.
     pub(super) fn poll_take_directly(
         &self,
         cx: &Context<'_>,
@@ -361,16 +358,14 @@ impl<K: StreamKind> Detach for StreamSocket<K> {
         info.check_writable()?;
         ready!(self.poll_flush(cx))?;
         info.read_earlier(|input| input.read_to_end(unread));
-        if io
-            .poll_free(cx, |socket, cx| socket.poll_return_input(cx, unread))?
-            .is_pending()
-        {
+        let returned = io.poll_unbudgeted(cx, |socket, cx| socket.poll_return_input(cx, unread))?;
+        if returned.is_pending() {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
         let copy = SockRef::from(self.source().get_ref()).try_clone()?;
         info.note_closing(CloseReason::Moved);
-        // With both ended, the ending has only this descriptor to close.
+        // With both directions marked as ended, the drop only closes this descriptor, and the copy lives on.
         info.raise(flag::INPUT_ENDED | flag::OUTPUT_ENDED);
         Poll::Ready(Ok(copy))
     }

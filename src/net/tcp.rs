@@ -103,8 +103,8 @@ impl TcpChannel {
         Self::register(stream.into(), None, peer)
     }
 
-    /// `listener` is the address at which it was accepted. Unless that stands for all of the
-    /// machine's, it spares a system call.
+    /// `listener` is the address at which the socket was accepted. Unless that is a wildcard, it is the
+    /// socket's local address too, which spares a system call.
     pub(crate) fn register(
         stream: Unattached<TcpStream>,
         listener: Option<SocketAddr>,

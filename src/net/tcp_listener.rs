@@ -20,7 +20,7 @@ pub struct TcpListener {
     io: Registered<Socket<std::net::TcpListener>>,
     /// The listeners on a name's further addresses.
     others: Vec<Self>,
-    /// Which of them all is asked first, so that a busy one cannot starve the others.
+    /// Which listener the next accept asks first, so that a busy one cannot starve the others.
     next: AtomicUsize,
     _binding: Binding,
 }
@@ -40,12 +40,9 @@ impl TcpListener {
     /// host has none of them.
     pub async fn bind(addr: impl ToAddrs) -> io::Result<Self> {
         let listen = |addr, only_v6: bool| {
-            let configure = |socket: &dyn AsSockRef| {
-                if only_v6 {
-                    socket.sock_ref().set_only_v6(true)
-                } else {
-                    Ok(())
-                }
+            let configure = |socket: &dyn AsSockRef| match only_v6 {
+                true => socket.sock_ref().set_only_v6(true),
+                false => Ok(()),
             };
             let listener = tcp::listen_at(addr, tcp::LARGEST_BACKLOG, configure)?;
             Ok((listener.0.local_addr()?.port(), listener))
@@ -97,7 +94,7 @@ impl TcpListener {
         }
         let all = std::iter::once(self).chain(&self.others);
         let mut accepts: Vec<_> = all.map(|it| Box::pin(it.accept_here())).collect();
-        let first = self.next.fetch_add(1, Ordering::Relaxed) % accepts.len(); // It publishes nothing.
+        let first = self.next.fetch_add(1, Ordering::Relaxed) % accepts.len(); // No other data depends on it.
         accepts.rotate_left(first);
         poll_fn(|cx| {
             let mut polls = accepts.iter_mut().map(|accept| accept.as_mut().poll(cx));

@@ -8,11 +8,10 @@ use std::task::{Context, Poll};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::channel::{Channel, PlainTcp, write_through};
-use super::info::ChannelInfo;
-use super::moving::BareSocket;
+use super::write_through;
+use crate::net::{BareSocket, Channel, ChannelInfo, PlainTcp};
 
-/// Any stream channel as one type: TCP, TLS, Unix, or a [WebSocket's bytes](super::MessageChannel).
+/// Any stream channel as one type: TCP, TLS, Unix, or a [WebSocket's bytes](crate::net::MessageChannel).
 ///
 /// The code that takes it is compiled once, and each read and write is a dynamic call.
 ///

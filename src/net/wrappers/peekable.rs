@@ -9,16 +9,13 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::buffers;
-use super::channel::{Channel, PlainTcp, write_through};
-use super::info::ChannelInfo;
-use super::moving::BareSocket;
-use super::proxy_header::ProxyHeader;
+use super::write_through;
 use crate::event_loop::budget;
 use crate::io_error::{invalid_data, timed_out};
+use crate::net::{BareSocket, Channel, ChannelInfo, PlainTcp, ProxyHeader, buffers};
 use crate::time;
 
-/// The longest PROXY header fits.
+/// The most bytes that may be looked at. The longest PROXY header fits in it.
 const MOST_PEEKED: usize = 128 * 1024;
 const READ_AT_ONCE: usize = 4096;
 
@@ -103,7 +100,7 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
             .await
     }
 
-    /// As `peek_until`, for a client, which a handler may need during a shutdown.
+    /// As `peek_until`, but it goes on during a shutdown, when a handler may still need to be a client.
     #[cfg(feature = "websocket")]
     pub(crate) async fn peek_patiently<T>(
         &mut self,
@@ -159,8 +156,8 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
 
     /// Takes the [PROXY header](ProxyHeader) with which the stream must begin, in either version.
     ///
-    /// The addresses that it names are the [channel's](super::ChannelInfo::peer_addr) from then on,
-    /// and the header is among its [attributes](super::Attributes). Anyone can write one, so call this
+    /// The addresses that it names are the [channel's](crate::net::ChannelInfo::peer_addr) from then on,
+    /// and the header is among its [attributes](crate::net::Attributes). Anyone can write one, so call this
     /// only for connections from your own proxies.
     ///
     /// # Errors
@@ -191,6 +188,7 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
     }
 }
 
+/// The error of a wait for the peer's first bytes that has ended with no answer.
 fn undecided(reason: &str) -> io::Error {
     let problem = format!("the wait for the peer's first bytes was abandoned: {reason}");
     io::Error::new(ErrorKind::ConnectionAborted, problem)

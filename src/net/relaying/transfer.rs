@@ -1,26 +1,19 @@
 //! One direction of a relay: from one channel's input to the other's output.
 
-use std::cell::RefCell;
 use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::buffers;
-use super::channel::Channel;
+use super::pipes::{BorrowedPipe, Pipes};
 use crate::event_loop::budget;
-use crate::sync::lock;
-use crate::sys::zero_copy::Pipe;
+use crate::net::{Channel, buffers};
 
 /// After a read of this size the next is spliced. For less, a copy is cheaper.
 const BULK: usize = 16 * 1024;
-/// The most pipes that a thread's relays have. A pipe takes two descriptors, and a relay whose
-/// receiver does not read keeps one. Relays that find none copy instead.
-const MOST_PIPES: usize = 8;
-const MOST_SPARE_PIPES: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Transfer {
@@ -45,7 +38,7 @@ pub(super) enum TransferStage {
     Flushing(io::Error),
     /// The reader has failed, and what it had sent has been passed on.
     ReadFailed(io::Error),
-    /// Input is thrown away until it ends, since its sender may not read until it has written.
+    /// The writer has failed. Input is thrown away until it ends, since its sender may not read until it has written.
     WriteFailed { error: io::Error, discards: bool },
 }
 
@@ -166,23 +159,19 @@ impl Transfer {
             return Poll::Ready(Ok(0));
         };
         let pipes = self.pipes.get_or_insert_with(Pipes::of_this_thread);
-        source
-            .0
-            .poll_take_directly(cx, |socket| {
-                let Some(pipe) = pipes.lend() else {
-                    return Ok(0);
-                };
-                let count = pipe.get().fill_from(socket)?;
-                match count {
-                    0 => pipe.give_back(),
-                    _ => self.unwritten = Unwritten::Spliced(pipe, count),
-                }
-                Ok(count)
-            })
-            .map_ok(|count| {
-                budget::spend_on_bytes(count);
-                count
-            })
+        let count = ready!(source.0.poll_take_directly(cx, |socket| {
+            let Some(pipe) = pipes.lend() else {
+                return Ok(0);
+            };
+            let count = pipe.get().fill_from(socket)?;
+            match count {
+                0 => pipe.give_back(),
+                _ => self.unwritten = Unwritten::Spliced(pipe, count),
+            }
+            Ok(count)
+        }))?;
+        budget::spend_on_bytes(count);
+        Poll::Ready(Ok(count))
     }
 
     fn poll_write_rest(
@@ -235,61 +224,5 @@ impl Transfer {
             0 => Err(io::ErrorKind::WriteZero.into()),
             _ => Ok(()),
         }
-    }
-}
-
-/// The pipes that a thread's relays share. The last of those relays to end closes them.
-#[derive(Default)]
-struct Pipes(Mutex<PipeStock>);
-
-#[derive(Default)]
-struct PipeStock {
-    empty: Vec<Pipe>,
-    lent: usize,
-}
-
-/// If it is dropped with bytes in it, it is closed.
-struct BorrowedPipe(Option<Pipe>, Arc<Pipes>);
-
-impl Pipes {
-    fn of_this_thread() -> Arc<Self> {
-        thread_local! {
-            static SHARED: RefCell<Weak<Pipes>> = const { RefCell::new(Weak::new()) };
-        }
-        let shared = SHARED.try_with(|shared| {
-            let pipes = shared.borrow().upgrade().unwrap_or_default();
-            shared.replace(Arc::downgrade(&pipes));
-            pipes
-        });
-        shared.unwrap_or_default()
-    }
-
-    /// None if all are lent, or the system gives none, as when descriptors have run out.
-    fn lend(self: &Arc<Self>) -> Option<BorrowedPipe> {
-        let mut stock = lock(&self.0);
-        if stock.lent == MOST_PIPES {
-            return None;
-        }
-        let pipe = stock.empty.pop().or_else(|| Pipe::new().ok())?;
-        stock.lent += 1;
-        Some(BorrowedPipe(Some(pipe), self.clone()))
-    }
-}
-
-impl BorrowedPipe {
-    fn get(&self) -> &Pipe {
-        self.0.as_ref().expect("only `give_back` takes the pipe")
-    }
-
-    /// The pipe must be empty.
-    fn give_back(mut self) {
-        let empty = &mut lock(&self.1.0).empty;
-        empty.extend(self.0.take_if(|_| empty.len() < MOST_SPARE_PIPES));
-    }
-}
-
-impl Drop for BorrowedPipe {
-    fn drop(&mut self) {
-        lock(&self.1.0).lent -= 1;
     }
 }

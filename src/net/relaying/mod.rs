@@ -1,4 +1,9 @@
-//! Joining two channels, and how that ends.
+//! Joining two channels.
+//!
+//! This file decides how a relay ends. [`transfer`] moves the bytes of one direction, and borrows from [`pipes`] to splice.
+
+mod pipes;
+mod transfer;
 
 use std::io::{self, ErrorKind};
 use std::pin::Pin;
@@ -8,11 +13,8 @@ use std::{fmt, mem};
 
 use futures_io::{AsyncRead, AsyncWrite};
 
-use super::channel::Channel;
-use super::close_reason::CloseReason;
-use super::delivery::Delivery;
-use super::info::ChannelInfo;
-use super::transfer::{Transfer, TransferStage};
+use self::transfer::{Transfer, TransferStage};
+use super::{Channel, ChannelInfo, CloseReason, Delivery};
 use crate::event_loop::clock::after;
 use crate::io_error::timed_out;
 use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
@@ -77,7 +79,9 @@ where
 pub struct Relay<A: Channel, B: Channel> {
     a: A,
     b: B,
+    /// From `a` to `b`.
     there: Transfer,
+    /// From `b` to `a`.
     back: Transfer,
     back_goes_first: bool,
     has_ended: bool,

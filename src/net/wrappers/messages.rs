@@ -11,11 +11,9 @@ use futures_io::{AsyncRead, AsyncWrite};
 use futures_sink::Sink;
 
 use super::boxed::BoxChannel;
-use super::channel::Channel;
-use super::connection::flag;
-use super::info::ChannelInfo;
 use crate::event_loop::budget;
 use crate::io_error::BoxError;
+use crate::net::{Channel, ChannelInfo, connection::flag};
 
 /// The most bytes that one written message carries.
 const LARGEST_WRITE: usize = 64 * 1024;
