@@ -21,7 +21,7 @@ const TASKS_SHOWN: usize = 20;
 pub struct Failure {
     seed: u64,
     kind: FailureKind,
-    /// Two runs that differ have no one time.
+    /// When the run failed. It is `None` for two runs that differ.
     at: Option<Duration>,
     cause: String,
     hosts: Box<str>,
@@ -35,10 +35,8 @@ pub struct Failure {
 impl Failure {
     pub(super) fn new(world: &World, kind: FailureKind, cause: String) -> Self {
         let medium = &world.lock().network.medium;
-        let (trace, machines) = (&medium.trace, medium.machines.iter().take(HOSTS_SHOWN));
-        let hosts = machines
-            .enumerate()
-            .map(|(host, it)| format!("{} is {}", it.name, ip_of(host)));
+        let (trace, shown) = (&medium.trace, medium.hosts.iter().take(HOSTS_SHOWN));
+        let hosts = (shown.enumerate()).map(|(host, it)| format!("{} is {}", it.name, ip_of(host)));
         Self {
             seed: world.seed,
             kind,
@@ -90,7 +88,7 @@ impl Failure {
     }
 }
 
-/// Those that are not among the events which a report shows, when there have been `count`.
+/// The faults and notes that are older than the events which a report shows. There have been `count` events.
 fn older_landmarks(landmarks: &VecDeque<(usize, String)>, count: usize) -> Box<[String]> {
     let older = landmarks
         .iter()

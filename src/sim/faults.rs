@@ -108,7 +108,7 @@ impl Simulation {
         if hosts.0 == hosts.1 || std::mem::replace(&mut route.is_cut, is_cut) == is_cut {
             return false;
         }
-        let [from, to] = [hosts.0, hosts.1].map(|host| medium.machines[host].name.clone());
+        let [from, to] = [hosts.0, hosts.1].map(|host| medium.hosts[host].name.clone());
         let verb = if is_cut { "cuts" } else { "heals" };
         medium.note_landmark(format_args!("{verb} the way from {from} to {to}"));
         match is_cut {
@@ -219,7 +219,7 @@ impl Simulation {
             let victim = random.below(hosts.len());
             active[victim] = match active[victim].take() {
                 Some(fault) => self.recover(hosts[victim], fault),
-                None => self.afflict(hosts[victim], faults[random.below(faults.len())]),
+                None => self.inject(hosts[victim], faults[random.below(faults.len())]),
             };
         }
         self.run_for(left)?;
@@ -235,7 +235,7 @@ impl Simulation {
         Ok(())
     }
 
-    fn afflict(&mut self, host: &str, fault: Fault) -> Option<ActiveFault> {
+    fn inject(&mut self, host: &str, fault: Fault) -> Option<ActiveFault> {
         let (id, mut random) = (self.host(host), self.random());
         let hosts = self.world.lock().scheduler.hosts.len();
         let mut others: Vec<_> = (0..hosts).filter(|other| *other != id).collect();

@@ -90,6 +90,8 @@
 //! keys, since ECDSA's signatures vary in length. `hyper1::serve` leaves out its `Date` header, which is by
 //! the system's clock. Another version of loopgroup may give a seed another run.
 
+// Read `simulation` first, and then `faults`, which adds to it. `runner` repeats a script over seeds, and
+// `failure` is the report. The threads, the clock and the network are in `sys::sim_backend`.
 mod failure;
 mod faults;
 mod runner;

@@ -34,7 +34,7 @@ pub fn explore(
     mut script: impl FnMut(&mut Simulation) -> Result<(), Box<dyn Error>>,
 ) -> Result<(), Failure> {
     for_each_seed(seeds, |seed| {
-        play(Simulation::new(seed), &mut script).map(drop)
+        run_script(Simulation::new(seed), &mut script).map(drop)
     })
 }
 
@@ -69,15 +69,16 @@ pub fn explore_in_parallel(
         let has_logger = !logger.is::<tracing::subscriber::NoSubscriber>();
         let _logger = has_logger.then(|| tracing::dispatcher::set_default(&logger));
         let found = std::iter::from_fn(next).find_map(|(place, seed)| {
-            Some((place, play(Simulation::new(seed), &mut &script).err()?))
+            Some((
+                place,
+                run_script(Simulation::new(seed), &mut &script).err()?,
+            ))
         });
         *lock(&waiting) = None;
         found
     };
-    let (count, cpus) = (
-        thread::available_parallelism().map_or(1, usize::from),
-        available_cpus(),
-    );
+    let count = thread::available_parallelism().map_or(1, usize::from);
+    let cpus = available_cpus();
     let first = thread::scope(|scope| {
         let start = |index| {
             // Under a quota, every process that chose some of the CPUs would choose the same.
@@ -129,7 +130,7 @@ pub fn check_determinism(
             let simulation = Simulation::new(seed);
             let world = simulation.world.clone();
             world.lock().network.medium.trace.keep = usize::MAX;
-            let outcome = play(simulation, &mut script).map(|it| it.events());
+            let outcome = run_script(simulation, &mut script).map(|it| it.events());
             (outcome, world)
         };
         let ((first, _), (second, world)) = (record(), record());
@@ -162,7 +163,7 @@ fn seeds_to_run(seeds: impl Iterator<Item = u64>) -> impl Iterator<Item = u64> {
 }
 
 /// Gives the simulation back if it has passed.
-fn play(
+fn run_script(
     mut simulation: Simulation,
     script: &mut impl FnMut(&mut Simulation) -> Result<(), Box<dyn Error>>,
 ) -> Result<Simulation, Failure> {

@@ -50,13 +50,13 @@ impl<S: AsOsSocket> Backing<S> {
         addr.ok_or(io::ErrorKind::InvalidInput.into())
     }
 
-    /// A simulated socket puts this off until it has a descriptor.
+    /// Sets an option. A simulated socket puts that off until it has a descriptor.
     #[inline]
     pub(crate) fn set_option(
         &self,
         set: impl FnOnce(&Socket) -> io::Result<()> + Send + 'static,
     ) -> io::Result<()> {
-        if_in_memory!(self, dummy.set_option(Box::new(set)));
+        if_in_memory!(self, options.set_option(Box::new(set)));
         set(&SockRef::from(self))
     }
 
@@ -73,7 +73,7 @@ impl<S: AsOsSocket> Backing<S> {
     }
 }
 
-/// The system's socket, for code that no simulated one comes to.
+/// The system's socket. It panics for a simulated one, so callers must have dealt with that case.
 impl<S> Deref for Backing<S> {
     type Target = S;
 
@@ -92,7 +92,7 @@ macro_rules! lend_descriptor {
         impl<S: AsOsSocket> AsOsSocket for Backing<S> {
             #[inline]
             fn $method(&self) -> $borrowed {
-                if_in_memory!(self, dummy.open().$method());
+                if_in_memory!(self, options.open().$method());
                 (**self).$method()
             }
         }

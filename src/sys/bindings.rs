@@ -21,7 +21,7 @@ static BINDINGS: LazyLock<Mutex<Bindings>> = LazyLock::new(|| {
     let unclaimed = Vec::from_iter(activated.map(|socket| Inherited {
         asked: String::new(),
         socket,
-        source: Source::Manager,
+        source: Source::Systemd,
     }));
     Mutex::new(Bindings {
         has_activated: !unclaimed.is_empty(),
@@ -47,8 +47,11 @@ struct Inherited {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
-    Manager,
-    Predecessor { made_file: bool },
+    Systemd,
+    /// The last process has passed the socket in a restart.
+    Predecessor {
+        made_file: bool,
+    },
 }
 
 /// Held beside a bound socket. While it lives a restart passes the socket on, and its drop removes the socket's file.
@@ -61,8 +64,8 @@ pub(crate) struct Bound {
     pub(crate) asked: String,
     /// A copy, if it has been inherited or may be passed on.
     pub(crate) socket: Option<Socket>,
-    /// Whether another process answers for the socket and its file. It publishes nothing.
-    is_anothers: AtomicBool,
+    /// Whether the socket and its file belong to another process. No other data depends on it, so it is `Relaxed`.
+    is_borrowed: AtomicBool,
 }
 
 impl Binding {
@@ -72,7 +75,7 @@ impl Binding {
 
     /// Whether another process serves on the socket: the last one, until this has taken over, or the next.
     pub(crate) fn is_borrowed(&self) -> bool {
-        (self.0.as_ref()).is_some_and(|bound| bound.is_anothers.load(Relaxed))
+        (self.0.as_ref()).is_some_and(|bound| bound.is_borrowed.load(Relaxed))
     }
 }
 
@@ -85,15 +88,15 @@ impl Bound {
         self.socket.iter().flat_map(name_of).collect()
     }
 
-    pub(crate) fn set_anothers(&self, is_anothers: bool) {
-        self.is_anothers.store(is_anothers, Relaxed);
+    pub(crate) fn set_anothers(&self, is_borrowed: bool) {
+        self.is_borrowed.store(is_borrowed, Relaxed);
     }
 }
 
 #[cfg(unix)]
 impl Drop for Bound {
     fn drop(&mut self) {
-        if let Some(file) = self.file.take_if(|_| *self.is_anothers.get_mut()) {
+        if let Some(file) = self.file.take_if(|_| *self.is_borrowed.get_mut()) {
             file.leave();
         }
     }
@@ -122,6 +125,7 @@ fn name_of(socket: &Socket) -> io::Result<String> {
     Ok(name(socket.r#type()?, &socket.local_addr()?))
 }
 
+/// Finds the inherited socket that a bind to `addr` should get.
 fn position(unclaimed: &[Inherited], kind: Type, addr: &SockAddr) -> Option<usize> {
     let is_at = |it: &Inherited, name: &str| name_of(&it.socket).is_ok_and(|own| own == name);
     let asked = name(kind, addr);
@@ -135,7 +139,7 @@ fn position(unclaimed: &[Inherited], kind: Type, addr: &SockAddr) -> Option<usiz
             kind,
             &SocketAddr::from((Ipv6Addr::UNSPECIFIED, addr.port())).into(),
         );
-        (unclaimed.iter()).position(|it| it.source == Source::Manager && is_at(it, &both))
+        (unclaimed.iter()).position(|it| it.source == Source::Systemd && is_at(it, &both))
     })
 }
 
@@ -188,7 +192,7 @@ pub(super) fn claim_or_bind(
         #[cfg(windows)]
         file,
         asked: name(kind, addr),
-        is_anothers: is_borrowed.into(),
+        is_borrowed: is_borrowed.into(),
     };
     Ok((socket, keep(bound)))
 }
@@ -212,7 +216,7 @@ pub(crate) type Detour = cfg_select! {
     _ => std::net::UdpSocket,
 };
 
-/// The ways on which this process sends datagrams to the earlier ones that have made one under `name`.
+/// The sockets on which this process forwards datagrams to the earlier processes that made one under `name`.
 /// A restart passes them on, since those processes may outlast this one.
 #[cfg(feature = "quinn")]
 pub(crate) fn detours_to_earlier(name: &str) -> io::Result<Vec<(Detour, Binding)>> {
@@ -232,11 +236,11 @@ fn keep_detour(name: &str, socket: Socket) -> Binding {
         file: None,
         asked: name.to_owned(),
         socket: Some(socket),
-        is_anothers: false.into(),
+        is_borrowed: false.into(),
     })
 }
 
-/// The way on which the next process will send this one datagrams, if there may be a next.
+/// The socket on which the next process will forward datagrams to this one, if there may be a next.
 #[cfg(feature = "quinn")]
 pub(crate) fn detour_from_next(_name: &str) -> io::Result<Option<(Detour, Binding)>> {
     #[cfg(unix)]
@@ -259,7 +263,7 @@ pub(crate) fn prepare_for_restarts() {
     lock(&BINDINGS).may_restart = true;
 }
 
-/// In the order of their binding, which tells apart those that were asked for by port 0.
+/// The bindings that are alive, oldest first. That order tells apart those that were asked for by port 0.
 pub(crate) fn open() -> Vec<Arc<Bound>> {
     Vec::from_iter(lock(&BINDINGS).open.iter().filter_map(Weak::upgrade))
 }
@@ -275,5 +279,5 @@ pub(crate) fn inherit(asked: String, socket: Socket, made_file: bool) {
 
 /// Closes the last process's sockets that this one has not asked for.
 pub(crate) fn close_unclaimed() {
-    (lock(&BINDINGS).unclaimed).retain(|it| it.source == Source::Manager);
+    (lock(&BINDINGS).unclaimed).retain(|it| it.source == Source::Systemd);
 }

@@ -52,7 +52,7 @@ impl BlockingPool {
         if_simulated!(_ => drop(super::thread::spawn("loopgroup-block", job)));
         let mut state = lock(&self.state);
         state.queue.push_back(job);
-        let failure = self.call_threads(&mut state);
+        let failure = self.notify_threads(&mut state);
         drop(state);
         if let Some(error) = failure {
             log!(
@@ -66,13 +66,13 @@ impl BlockingPool {
     pub(crate) fn retry(&'static self) -> bool {
         // Relaxed: a job's own `submit` has set the flag before its future asks.
         if self.short_of_threads.load(Ordering::Relaxed) {
-            self.call_threads(&mut lock(&self.state));
+            self.notify_threads(&mut lock(&self.state));
         }
         self.short_of_threads.load(Ordering::Relaxed)
     }
 
-    /// Calls a thread for each queued job. Returns the error with which a shortage begins.
-    fn call_threads(&'static self, state: &mut BlockingPoolState) -> Option<io::Error> {
+    /// Unparks or starts a thread for each queued job. Returns the error with which a shortage begins.
+    fn notify_threads(&'static self, state: &mut BlockingPoolState) -> Option<io::Error> {
         while state.notified < state.queue.len() {
             if let Some(thread) = state.idle.pop() {
                 thread.unpark();
@@ -105,7 +105,7 @@ impl BlockingPool {
             state.queue.shrink_to(self.limit);
             state.idle.push(me.clone());
             let leave_at = super::now() + self.keep_idle_for;
-            // Whoever calls this thread takes it off the list.
+            // Whoever notifies this thread takes it off the list.
             while let Some(place) = state.idle.iter().rposition(|idle| idle.id() == me.id()) {
                 let Some(left) = leave_at.checked_duration_since(super::now()) else {
                     state.idle.remove(place);

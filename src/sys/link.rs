@@ -24,7 +24,8 @@ enum LinkedSocket {
     System {
         #[cfg(target_os = "linux")]
         descriptor: std::os::fd::RawFd,
-        /// One more than the socket's token, so that the `Option` needs no room of its own.
+        /// One more than the socket's token, by which the ring knows it. It is never zero, so that the
+        /// `Option` around this needs no room of its own.
         _token: std::num::NonZeroU32,
     },
     #[cfg(feature = "sim")]
@@ -52,7 +53,7 @@ impl SocketLink {
         lock(&self.0).is_some()
     }
 
-    /// What the back end and the system hold of the socket's output, if the system tells.
+    /// How many bytes of the socket's output the back end and the system hold, if the system tells.
     pub(crate) fn queued(&self, _selector: &SelectorHandle) -> Option<usize> {
         let linked = lock(&self.0);
         let linked = linked.as_ref()?;

@@ -125,7 +125,7 @@ impl Serial {
 
     pub(crate) fn next(&'static self) -> u64 {
         if_simulated!(sim => sim.next_serial(std::ptr::from_ref(self).addr()));
-        self.0.fetch_add(1, Ordering::Relaxed) // It publishes nothing.
+        self.0.fetch_add(1, Ordering::Relaxed) // No other data depends on it.
     }
 }
 

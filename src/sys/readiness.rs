@@ -58,7 +58,7 @@ impl BitOr for Ready {
     }
 }
 
-/// Somebody may be waiting under the lock. It changes only under that lock.
+/// The bit that says that `waiters` may hold a waker. It changes only under that lock.
 const AWAITED: usize = 1 << 7;
 /// The bits from this one up count events.
 const TICK: usize = 1 << 8;
@@ -260,8 +260,8 @@ impl WaiterList {
     /// Returns the wakers that a sweep took.
     ///
     /// `poll_read` is not told when its caller gives up, so on a silent channel the wakers of ended
-    /// tasks would pile up. A sweep wakes a long list, and only the living come back. Their return
-    /// alone does not double the list, and so starts no further sweep.
+    /// tasks would pile up. A sweep wakes every task in a long list, and only those that still wait
+    /// add themselves again. That alone does not double the list, and so starts no further sweep.
     fn add(&mut self, wanted: Ready, waker: &Waker, now: Instant) -> Vec<(Ready, Waker)> {
         if self.known.contains(&identity(wanted, waker)) {
             return Vec::new();

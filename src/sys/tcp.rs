@@ -1,4 +1,4 @@
-//! Setting sockets up, before they are attached to a selector.
+//! Making stream sockets and setting their options, before they are attached to a selector.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -29,8 +29,8 @@ pub(crate) const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a connection is silent before its first keep-alive probe.
 pub(crate) const DEFAULT_KEEP_ALIVE: Duration = Duration::from_secs(30);
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
-/// A peer has vanished after this many unanswered probes. A stall timeout in the system takes the
-/// place of that count, and must then leave time for the smaller one.
+/// A peer has vanished after this many unanswered probes. `TCP_USER_TIMEOUT` replaces that count with a
+/// time, which must then be long enough for `FEWEST_PROBES`.
 const PROBES: u32 = 9;
 #[cfg(target_os = "linux")]
 const FEWEST_PROBES: u32 = 3;
@@ -102,25 +102,19 @@ pub(crate) fn stream_socket(domain: Domain) -> io::Result<Socket> {
     }
 }
 
-/// Begins to connect, and returns whether that is all there is to it. With TCP Fast Open it is:
+/// Begins to connect, and returns whether the socket can be used at once. With TCP Fast Open it can:
 /// the handshake then waits for the first write.
 pub(crate) fn connect(
     socket: Unattached<Socket>,
     local: Option<SocketAddr>,
     addr: SocketAddr,
 ) -> io::Result<(Unattached<TcpStream>, bool)> {
-    match socket {
-        Backing::System(socket) => connect_in_system(socket, local, addr),
+    #[cfg_attr(not(feature = "sim"), allow(clippy::infallible_destructuring_match))]
+    let socket = match socket {
+        Backing::System(socket) => socket,
         #[cfg(feature = "sim")]
-        Backing::Simulated(socket) => Ok((Backing::Simulated(socket.connect(local, addr)?), false)),
-    }
-}
-
-fn connect_in_system(
-    socket: Socket,
-    local: Option<SocketAddr>,
-    addr: SocketAddr,
-) -> io::Result<(Unattached<TcpStream>, bool)> {
+        Backing::Simulated(it) => return Ok((Backing::Simulated(it.connect(local, addr)?), false)),
+    };
     if let Some(local) = local {
         (socket.bind(&local.into())).doing(|| format!("cannot bind {local}"))?;
     }
@@ -203,7 +197,7 @@ pub(crate) fn share_port(_socket: &Socket) -> io::Result<()> {
     }
 }
 
-/// What a TCP socket's peer has yet to acknowledge, or a Unix socket's has yet to read.
+/// How many bytes a TCP socket's peer has yet to acknowledge, or a Unix socket's has yet to read.
 #[cfg(target_os = "linux")]
 #[expect(unsafe_code, reason = "no crate has a safe wrapper for SIOCOUTQ")]
 pub(super) fn send_queue(socket: &Socket) -> Option<usize> {

@@ -25,10 +25,7 @@ pub(crate) fn default_count() -> io::Result<usize> {
     if_simulated!(_ => Ok(2)); // A seed must give the same run on every machine.
     let value = env::var_os(THREADS_VARIABLE).unwrap_or_default();
     let text = value.to_string_lossy();
-    match Some(text.trim())
-        .filter(|it| !it.is_empty())
-        .map(str::parse)
-    {
+    match (!text.trim().is_empty()).then(|| text.trim().parse()) {
         None | Some(Ok(0)) => Ok(2 * thread::available_parallelism().map_or(1, usize::from)),
         Some(Ok(count)) => Ok(count),
         Some(Err(_)) => Err(invalid(format!(
@@ -45,10 +42,8 @@ pub(crate) fn spin_time(wanted: Duration) -> Duration {
 
 /// Starts one of the runtime's own threads.
 pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<Unparker> {
-    let (slot, builder) = (
-        ThreadSlot::reserve(name)?,
-        Builder::new().name(name.to_owned()),
-    );
+    let slot = ThreadSlot::reserve(name)?;
+    let builder = Builder::new().name(name.to_owned());
     #[cfg(feature = "sim")]
     if let Some(notifier) = slot.0.as_ref().map(|slot| slot.notifier.clone()) {
         builder.spawn(|| slot.run(true, run))?;
@@ -227,16 +222,11 @@ impl CpuMask {
 #[derive(Default)]
 pub(crate) struct CpuClock(Mutex<CpuSpan>);
 
-enum CpuSpan {
-    /// The thread's clock, and what that read at the start.
-    Open(i32, Duration),
-    Closed(Duration),
-}
-
-impl Default for CpuSpan {
-    fn default() -> Self {
-        Self::Closed(Duration::ZERO)
-    }
+#[derive(Default)]
+struct CpuSpan {
+    /// The thread's clock, and what that read at the start. `None` before the start and after the stop.
+    running: Option<(i32, Duration)>,
+    at_stop: Duration,
 }
 
 impl CpuClock {
@@ -249,13 +239,13 @@ impl CpuClock {
             target_os = "linux" => { let clock = !rustix::thread::gettid().as_raw_pid() << 3 | 6; }
             _ => { let clock = 0; }
         }
-        *lock(&self.0) = CpuSpan::Open(clock, read_cpu_clock(clock));
+        lock(&self.0).running = Some((clock, read_cpu_clock(clock)));
     }
 
     /// This must come before the thread ends, and its id is given to another.
     pub(crate) fn stop(&self) {
         let mut span = lock(&self.0);
-        *span = CpuSpan::Closed(span.read());
+        (span.at_stop, span.running) = (span.read(), None);
     }
 
     pub(crate) fn read(&self) -> Duration {
@@ -265,9 +255,9 @@ impl CpuClock {
 
 impl CpuSpan {
     fn read(&self) -> Duration {
-        match *self {
-            Self::Open(clock, start) => read_cpu_clock(clock).saturating_sub(start),
-            Self::Closed(total) => total,
+        match self.running {
+            Some((clock, start)) => read_cpu_clock(clock).saturating_sub(start),
+            None => self.at_stop,
         }
     }
 }

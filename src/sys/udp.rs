@@ -21,7 +21,7 @@ use super::socket::Socket;
 #[cfg(target_os = "linux")]
 mod linux;
 
-/// No datagram is longer.
+/// The greatest length of a datagram.
 pub(crate) const LONGEST: usize = u16::MAX as usize;
 /// A server asks for this much room, for bursts. Linux gives at most `net.core.rmem_max`.
 const SERVERS_BUFFER: usize = 2 << 20;
@@ -35,7 +35,7 @@ pub struct Route {
 }
 
 impl Route {
-    /// The way to `peer`, which is the `known` one if that leads there.
+    /// The route to `peer`. It is `known` if that has this peer, so that a reply leaves from the address that was asked.
     pub(crate) fn to(peer: SocketAddr, known: Option<Self>) -> Self {
         known.filter(|it| it.peer == peer).unwrap_or(peer.into())
     }
@@ -91,7 +91,7 @@ pub(crate) fn bind_for_server(
     {
         let_others_join(&sockets[0].0)?;
         match bind_one(addr, true, &configure) {
-            // Only its owner can join a socket, and that of an activated one is systemd.
+            // Only a socket's owner may share its port, and systemd owns those that it has passed.
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => break,
             bound => sockets.push(bound?),
         }

@@ -127,7 +127,7 @@ fn explain(error: io::Error, kind: Type, path: &Path, addr: &SockAddr) -> io::Er
 impl ListenerKind for UnixListener {
     type Accepted = UnixStream;
 
-    /// Not mio's `accept`, which drops a peer whose path fills all of `sun_path`.
+    /// This avoids mio's `accept`, which drops a peer whose path fills all of `sun_path`.
     fn poll_accept(
         listener: &socket::Socket<Self>,
         cx: IoContext<'_>,

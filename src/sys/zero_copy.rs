@@ -80,16 +80,8 @@ mod linux {
         }
 
         pub(crate) fn drain_to(&self, socket: SockRef<'_>, len: usize) -> io::Result<usize> {
-            let send = || {
-                splice(
-                    &self.reader,
-                    None,
-                    &*socket,
-                    None,
-                    len,
-                    SpliceFlags::NONBLOCK,
-                )
-            };
+            let flags = SpliceFlags::NONBLOCK;
+            let send = || splice(&self.reader, None, &*socket, None, len, flags);
             Ok(without_sigpipe(len, send)?)
         }
     }

@@ -16,7 +16,7 @@ use crate::support::{isolated, run};
 fn a_peer_with_unread_requests_gets_the_whole_reply_and_then_eof() {
     const REPLY: usize = 8 << 20;
     run(async {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let listener = TcpListener::bind(ANY_PORT).await.unwrap();
         let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         client.write_all(b"never read").unwrap();
         let reader = thread::spawn(move || client.read_to_end(&mut Vec::new()));
@@ -65,7 +65,7 @@ fn a_write_to_a_closed_peer_raises_no_sigpipe() {
 #[test]
 fn a_listeners_channel_has_nodelay_on() {
     run(async {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let listener = TcpListener::bind(ANY_PORT).await.unwrap();
         let _client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         assert!(listener.accept().await.unwrap().0.nodelay().unwrap());
     });

@@ -53,8 +53,7 @@ fn thousands_of_sockets_take_no_descriptor() {
             let any = SocketAddr::from(([0, 0, 0, 0], 0));
             let _bound = (TcpListener::bind(any).await?, UdpChannel::bind(any).await?);
             let join = async |_| {
-                let (mut channel, mut line) =
-                    (TcpChannel::connect("server:7").await?, String::new());
+                let (mut channel, mut line) = (connect().await?, String::new());
                 channel.write_all(b"hello\n").await?;
                 BufReader::with_capacity(64, &channel)
                     .read_line(&mut line)
@@ -114,7 +113,7 @@ fn a_child_option_has_its_effect() {
             })
         });
         add_client(sim, "client", async || {
-            let mut channel = TcpChannel::connect("server:7").await?;
+            let mut channel = connect().await?;
             channel.write_all(b"?").await?;
             let read = futures::io::copy(&channel, &mut futures::io::sink()).await;
             assert_eq!(read.unwrap_err().kind(), io::ErrorKind::ConnectionReset);

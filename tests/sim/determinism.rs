@@ -6,7 +6,6 @@ use std::thread;
 
 use futures::AsyncWriteExt;
 use futures::future::join_all;
-use loopgroup::net::TcpChannel;
 use loopgroup::sim::{self, FailureKind, Fault, Simulation};
 use loopgroup::{EventLoopGroup, Pool, block_on, task, time};
 
@@ -24,7 +23,7 @@ fn busy_cluster(sim: &mut Simulation) -> Outcome {
             group.spawn(async {
                 time::sleep(sim::random().duration(ms(0)..=ms(900))).await;
                 task::spawn_blocking(|| sim::note("job")).await?;
-                let channel = TcpChannel::connect("server:7").await?;
+                let channel = connect().await?;
                 sim::note(format!("{channel:?} in task {}", task::id()));
                 time::timeout(secs(1), ping(&channel)).await?
             })
@@ -170,10 +169,7 @@ fn the_check_shows_the_first_event_that_a_hash_order_has_changed() {
         sim.add_host("server", echo_server);
         add_client(sim, "client", async || {
             let bytes = Vec::from_iter(HashSet::<u8>::from_iter(0..200));
-            TcpChannel::connect("server:7")
-                .await?
-                .write_all(&bytes)
-                .await
+            connect().await?.write_all(&bytes).await
         });
         Ok(sim.run_until_exit("client")?)
     });
@@ -191,7 +187,7 @@ fn a_dropped_pool_closes_its_connections_in_one_order() {
         sim.set_blocking_limit(PATIENCE);
         sim.add_host("server", echo_server);
         add_client(sim, "client", async || {
-            let pool = Pool::builder(async |_: u8| TcpChannel::connect("server:7").await).build();
+            let pool = Pool::builder(async |_: u8| connect().await).build();
             for destination in 0..20 {
                 pool.acquire(destination).await?.release();
             }

@@ -40,8 +40,8 @@ fn a_peer_that_has_the_whole_reply_and_goes_on_sending_keeps_its_place_for_two_s
     check(|sim| {
         let journal = add_server(sim, 100, CloseReason::Finished);
         add_client(sim, "client", async || {
-            let mut channel = TcpChannel::connect("server:7").await?;
-            let _waiting = TcpChannel::connect("server:7").await?;
+            let mut channel = connect().await?;
+            let _waiting = connect().await?;
             while channel.write_all(b"more").await.is_ok() {
                 sleep(ms(20)).await;
             }
@@ -58,7 +58,7 @@ fn a_peer_that_has_the_whole_reply_and_never_closes_is_not_waited_for() {
     check(|sim| {
         let journal = add_server(sim, 100, CloseReason::Finished);
         add_client(sim, "client", async || {
-            let _open = TcpChannel::connect("server:7").await?;
+            let _open = connect().await?;
             pending().await
         });
         sim.run_until_exit("server")?;
@@ -85,7 +85,7 @@ fn a_handlers_error_resets_behind_its_output_unless_it_had_closed() {
                 })
             });
             add_client(sim, "client", async move || {
-                let mut channel = TcpChannel::connect("server:7").await?;
+                let mut channel = connect().await?;
                 channel.read_exact(&mut [0; 3]).await?;
                 assert_eq!(channel.read(&mut [0]).await.map_err(|it| it.kind()), end);
                 Ok(())

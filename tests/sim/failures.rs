@@ -4,7 +4,7 @@ use std::future::pending;
 use std::io::{self, ErrorKind};
 use std::sync::mpsc;
 
-use loopgroup::net::{TcpChannel, TcpListener, UdpChannel};
+use loopgroup::net::{TcpListener, UdpChannel};
 use loopgroup::sim::{Failure, FailureKind, Fault, Simulation};
 use loopgroup::{EventLoopGroup, block_on, task, time};
 
@@ -218,7 +218,7 @@ fn a_report_keeps_faults_and_notes_from_before_its_last_events() {
         sim.add_host("server", echo_server);
         add_client(sim, "client", async || {
             loopgroup::sim::note("the client's note");
-            let channel = TcpChannel::connect("server:7").await?;
+            let channel = connect().await?;
             for _ in 0..500 {
                 ping(&channel).await?;
             }

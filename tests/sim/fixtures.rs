@@ -57,6 +57,11 @@ pub(crate) fn add_client(
     });
 }
 
+/// Connects to the port of [`echo_server`], on the host named `server`.
+pub(crate) async fn connect() -> io::Result<TcpChannel> {
+    TcpChannel::connect("server:7").await
+}
+
 pub(crate) async fn ping(mut channel: &TcpChannel) -> io::Result<()> {
     let mut reply = [0; 4];
     channel.write_all(b"ping").await?;

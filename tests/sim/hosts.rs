@@ -92,7 +92,7 @@ fn a_crash_is_silent_a_kill_closes_the_sockets_and_neither_runs_any_code() {
             let mut sim = Simulation::new(outer.seed());
             let journal = add_polite_server(&mut sim);
             add_client(&mut sim, "client", async move || {
-                let mut channel = TcpChannel::connect("server:7").await?;
+                let mut channel = connect().await?;
                 let read = time::timeout(secs(5), channel.read(&mut [0])).await;
                 assert_eq!(read.ok().transpose()?, (!is_crash).then_some(0));
                 if is_crash {
@@ -174,7 +174,7 @@ fn a_paused_host_takes_connections_and_answers_once_it_is_resumed() {
     check(|sim| {
         sim.add_host("server", echo_server);
         add_client(sim, "client", async || {
-            let channel = TcpChannel::connect("server:7").await?;
+            let channel = connect().await?;
             assert_eq!(now().as_secs(), 0);
             ping(&channel).await?;
             assert_eq!(now().as_secs(), 30);
@@ -216,7 +216,7 @@ fn a_simulation_leaves_no_thread_and_no_descriptor() {
             sim.add_host("server", echo_server);
             add_client(sim, "client", async || {
                 loop {
-                    _ = async { ping(&TcpChannel::connect("server:7").await?).await }.await;
+                    _ = async { ping(&connect().await?).await }.await;
                 }
             });
             Ok(sim.run_with_faults(ms(300), &["server", "client"], &[sim::Fault::Crash])?)

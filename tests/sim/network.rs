@@ -69,7 +69,7 @@ fn delay_and_bandwidth_take_their_time() {
     check(|sim| {
         sim.set_default_link(Link::new().delay(ms(100)..=ms(100)));
         with_echo_server(sim, async || {
-            let channel = TcpChannel::connect("server:7").await?;
+            let channel = connect().await?;
             ping(&channel).await?;
             assert_eq!(now().as_millis() / 10, 41);
             let (sent, mut received) = (pattern(50_000), vec![0; 50_000]);
@@ -116,7 +116,7 @@ fn a_partition_holds_a_connection_up_and_loses_nothing() {
     for (from, to) in [("client", "server"), ("server", "client")] {
         check(|sim| {
             with_echo_server(sim, async || {
-                let channel = TcpChannel::connect("server:7").await?;
+                let channel = connect().await?;
                 time::sleep(secs(2)).await;
                 ping(&channel).await?;
                 assert_eq!(now().as_secs(), 601);
@@ -137,7 +137,7 @@ fn a_partition_holds_a_connection_up_and_loses_nothing() {
 fn a_partition_that_lasts_times_connects_and_data_out() {
     check(|sim| {
         with_echo_server(sim, async || {
-            let channel = TcpChannel::connect("server:7").await?;
+            let channel = connect().await?;
             time::sleep(secs(2)).await;
             assert_eq!(
                 (connect_error("server:7").await, now().as_secs()),
@@ -157,14 +157,14 @@ fn a_partition_that_lasts_times_connects_and_data_out() {
 fn connections_are_reset_by_the_script_or_by_chance_and_connects_are_refused() {
     check(|sim| {
         with_echo_server(sim, async || {
-            let mut channel = TcpChannel::connect("server:7").await?;
+            let mut channel = connect().await?;
             assert_eq!(
                 channel.read(&mut [0]).await.unwrap_err().kind(),
                 ErrorKind::ConnectionReset
             );
             let mut outcomes = BTreeSet::new();
             for _ in 0..60 {
-                let pinged = async { ping(&TcpChannel::connect("server:7").await?).await };
+                let pinged = async { ping(&connect().await?).await };
                 outcomes.insert(pinged.await.err().map(|error| error.kind()));
             }
             let expected = [
@@ -202,7 +202,7 @@ fn a_full_backlog_makes_a_connect_wait() {
         });
         add_client(sim, "client", async || {
             for second in [0, 0, 0, 3] {
-                TcpChannel::connect("server:7").await?;
+                connect().await?;
                 assert_eq!(now().as_secs(), second);
             }
             Ok(())
@@ -299,7 +299,7 @@ fn a_peer_whose_answer_is_lost_in_a_crash_does_not_wait_for_ever() {
         check(|sim| {
             sim.set_default_link(Link::new().delay(ms(100)..=ms(100)));
             with_echo_server(sim, async || {
-                let pinged = async { ping(&TcpChannel::connect("server:7").await?).await };
+                let pinged = async { ping(&connect().await?).await };
                 assert_eq!(pinged.await.unwrap_err().kind(), ErrorKind::TimedOut);
                 Ok(())
             });
@@ -363,9 +363,7 @@ fn failure_after(
     });
     let told = journal.clone();
     add_client(&mut sim, "client", async move || {
-        let error = steps(TcpChannel::connect("server:7").await?)
-            .await
-            .unwrap_err();
+        let error = steps(connect().await?).await.unwrap_err();
         told.push(format!("{:?} at {} s", error.kind(), now().as_secs()));
         Ok(())
     });
@@ -415,7 +413,7 @@ fn data_gets_its_whole_time_however_long_the_partition_has_lasted() {
 fn a_connect_has_one_deadline_whichever_way_is_cut() {
     check(|sim| {
         with_echo_server(sim, async || {
-            let error = TcpChannel::connect("server:7").await.unwrap_err();
+            let error = connect().await.unwrap_err();
             assert_eq!((error.kind(), now().as_secs()), (ErrorKind::TimedOut, 127));
             Ok(())
         });
@@ -439,7 +437,7 @@ fn add_pair_and_cut(
     });
     add_client(sim, "client", async move || {
         time::sleep(ms(10)).await;
-        client(TcpChannel::connect("server:7").await?).await
+        client(connect().await?).await
     });
     sim.run_for(secs(1))?;
     sim.partition_one_way(&[from], &[to]);

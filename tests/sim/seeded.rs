@@ -54,7 +54,7 @@ fn line_server(handled: &Arc<AtomicUsize>) -> io::Result<()> {
 
 /// Sends numbered lines while it reads. Returns how many came back, which must be in order.
 async fn converse(lines: usize) -> io::Result<usize> {
-    let channel = TcpChannel::connect("server:7").await?;
+    let channel = connect().await?;
     let send = async {
         for number in 0..lines {
             (&channel)
@@ -140,7 +140,7 @@ fn a_pool_keeps_its_limit_mixes_up_no_replies_and_recovers() {
         add_client(sim, "client", async || {
             let made = std::rc::Rc::new(std::cell::RefCell::new(Vec::new()));
             let pool = Pool::builder(async move |()| {
-                let channel = TcpChannel::connect("server:7").await?;
+                let channel = connect().await?;
                 // One that has been dropped may still be delivering its last request.
                 let mut open = made.borrow_mut();
                 open.push(channel.info().clone());

@@ -32,10 +32,6 @@ where
     bootstrap.bind("0.0.0.0:7").await
 }
 
-async fn connect() -> io::Result<TcpChannel> {
-    TcpChannel::connect("server:7").await
-}
-
 /// Notes the clean-up of a `LoopLocal` on the first worker.
 async fn add_clean_up(groups: &Groups, journal: &Journal) -> io::Result<()> {
     let journal = journal.clone();

@@ -2,6 +2,8 @@
 //!
 //! The new process finds its end of the pair in place of its standard input, and is then sent the real one.
 //! So no variable names it, and no other child can inherit it.
+//!
+//! This file has the link between the two processes, [`mod@format`] its bytes, and `unix.rs` its system calls.
 
 mod format;
 #[cfg_attr(unix, path = "unix.rs")]
@@ -34,7 +36,10 @@ pub(crate) enum ServiceState {
 }
 
 /// One end of the socket pair. Its calls block.
-pub(crate) struct ProcessLink(Socket, AtomicBool);
+pub(crate) struct ProcessLink {
+    socket: Socket,
+    was_closed: AtomicBool,
+}
 
 /// What the other process has sent in one go.
 pub(crate) struct Record {
@@ -50,42 +55,44 @@ impl Record {
 }
 
 impl ProcessLink {
+    fn new(socket: Socket) -> Self {
+        let was_closed = AtomicBool::new(false);
+        Self { socket, was_closed }
+    }
+
     /// The link to the process that has started this one in a restart, if one has.
     pub(crate) fn to_predecessor() -> Option<Self> {
-        let link = Self(
-            platform::input_if_it_starts_with(format::MAGIC)?,
-            false.into(),
-        );
-        (&link.0).read_exact(&mut [0; format::MAGIC.len()]).ok()?;
-        Some(link)
+        let mut socket = platform::input_if_it_starts_with(format::MAGIC)?;
+        socket.read_exact(&mut [0; format::MAGIC.len()]).ok()?;
+        Some(Self::new(socket))
     }
 
     /// Starts `program`, and links this process to it.
     pub(crate) fn start(program: &Program) -> io::Result<(Self, std::process::Child)> {
         let (ours, theirs) = platform::pair()?;
         platform::send(&ours, format::MAGIC, &[])?;
-        Ok((Self(ours, false.into()), program.start(theirs)?))
+        Ok((Self::new(ours), program.start(theirs)?))
     }
 
     /// Has later calls fail with `WouldBlock` once they have waited for this long.
     pub(crate) fn set_timeout(&self, timeout: Duration) -> io::Result<()> {
         // The system takes zero for no limit.
         let timeout = Some(timeout.max(Duration::from_millis(1)));
-        self.0.set_read_timeout(timeout)?;
-        self.0.set_write_timeout(timeout)
+        self.socket.set_read_timeout(timeout)?;
+        self.socket.set_write_timeout(timeout)
     }
 
     pub(crate) fn send(&self, fields: &[&[u8]], sockets: &[&Socket]) -> io::Result<()> {
-        platform::send(&self.0, &format::encode(fields), sockets)
+        platform::send(&self.socket, &format::encode(fields), sockets)
     }
 
     /// Fails with `UnexpectedEof` if the other process has closed its end.
     pub(crate) fn receive(&self) -> io::Result<Record> {
         let mut len = [0; format::LENGTH_SIZE];
-        let (count, sockets) = platform::receive(&self.0, &mut len)?;
-        (&self.0).read_exact(&mut len[count..])?;
+        let (count, sockets) = platform::receive(&self.socket, &mut len)?;
+        (&self.socket).read_exact(&mut len[count..])?;
         let (len, mut body) = (u64::from_le_bytes(len), Vec::new());
-        match (&self.0).take(len).read_to_end(&mut body)? as u64 == len {
+        match (&self.socket).take(len).read_to_end(&mut body)? as u64 == len {
             true => Ok(Record { body, sockets }),
             false => Err(io::ErrorKind::UnexpectedEof.into()),
         }
@@ -93,13 +100,13 @@ impl ProcessLink {
 
     /// Has the other side's sends fail. What it has sent can still be received, and then no call waits.
     pub(crate) fn close(&self) {
-        self.1.store(true, SeqCst);
-        let _ = self.0.shutdown(Shutdown::Both);
+        self.was_closed.store(true, SeqCst);
+        let _ = self.socket.shutdown(Shutdown::Both);
     }
 
     /// Whether this side has closed it.
     pub(crate) fn was_closed(&self) -> bool {
-        self.1.load(SeqCst)
+        self.was_closed.load(SeqCst)
     }
 }
 

@@ -18,8 +18,8 @@ pub(crate) trait SocketKind: Send + Sized + 'static {
     type Source: Source + AsOsSocket + Send + Sync;
 
     const INTEREST: Interest;
-    /// What a new socket's readiness starts as. It can nearly always be written, and its first request has often arrived. A wrong
-    /// guess costs one system call, and a right one saves a turn.
+    /// What a new socket's readiness starts as. It can nearly always be written, and its first request has
+    /// often arrived. A wrong guess costs one system call, and a right one saves a turn.
     const ASSUMED: Ready = Ready::READ.union(Ready::WRITE);
 
     fn into_source(self) -> Self::Source;

@@ -1,4 +1,6 @@
 //! Catching signals, and ending the process at a request to stop that nothing listens for.
+//!
+//! [`stop`] decides which requests end the process. `unix` and `windows` install the handlers that ask it.
 
 mod stop;
 #[cfg(unix)]

@@ -62,7 +62,7 @@ pub(super) struct End {
     has_sent_fin: bool,
     /// What is on its way to the peer, with the times of arrival.
     pub(super) wire: VecDeque<(Duration, Segment)>,
-    /// When the wire, which is blocked, will have been so for too long.
+    /// While the wire is blocked: when the connection times out.
     pub(super) gives_up_at: Option<Duration>,
     /// When it last began to await an answer.
     pub(super) asked_at: Duration,
@@ -155,6 +155,7 @@ impl End {
             || (self.has_sent_fin && self.wire.iter().any(is_fin))
     }
 
+    /// Must precede sending something that needs an answer.
     fn ask(&mut self, now: Duration) {
         if !self.awaits_answer() {
             self.asked_at = now;
@@ -181,7 +182,7 @@ impl End {
         medium.note(Event::Writes(medium.trace.payload(bytes), self.peer));
         self.ask(medium.now);
         self.unsent.extend(bytes);
-        self.pump(medium);
+        self.send_unsent(medium);
         Ok(bytes.len())
     }
 
@@ -190,7 +191,7 @@ impl End {
             medium.note(Event::EndsOutput(self.peer));
             self.watcher.tell(Ready::WRITE);
             self.ask(medium.now);
-            self.pump(medium);
+            self.send_unsent(medium);
         }
     }
 
@@ -234,7 +235,7 @@ impl End {
         medium.schedule(at, Arrival::Segments(self.id));
     }
 
-    fn pump(&mut self, medium: &mut Medium) {
+    fn send_unsent(&mut self, medium: &mut Medium) {
         let longest = (medium.link(self.hosts).bandwidth).map_or(usize::MAX, |_| SEGMENT_SIZE);
         while let len @ 1.. = self.unsent.len().min(self.window).min(longest) {
             let len = medium.portion(self.hosts, len);
@@ -279,7 +280,7 @@ impl End {
             }
             Segment::Window(len) => {
                 self.window += len;
-                self.pump(medium);
+                self.send_unsent(medium);
             }
             Segment::Fin => {
                 self.has_seen_fin = true;

@@ -44,7 +44,7 @@ pub(super) enum Arrival {
     /// What this end has sent may have reached its peer.
     Segments(EndId),
     Datagram(Box<Datagram>),
-    /// Word that nothing took a datagram from this socket.
+    /// The report, like ICMP's, that no socket took a datagram which this one sent.
     Refusal(PortId),
 }
 
@@ -57,7 +57,7 @@ pub(super) struct Datagram {
     pub(super) bytes: Vec<u8>,
 }
 
-pub(crate) struct Machine {
+pub(crate) struct NetworkHost {
     pub(crate) name: Arc<str>,
     /// Whether it answers packets, which it does with no process running too.
     pub(super) is_up: bool,
@@ -75,7 +75,7 @@ pub(crate) struct LinkState {
 pub(crate) struct Medium {
     pub(crate) now: Duration,
     pub(crate) trace: Trace,
-    pub(crate) machines: Vec<Machine>,
+    pub(crate) hosts: Vec<NetworkHost>,
     pub(crate) routes: BTreeMap<(HostId, HostId), LinkState>,
     /// For routes that have none of their own.
     pub(crate) link: Link,
@@ -92,7 +92,7 @@ impl Medium {
         Self {
             now: Duration::ZERO,
             trace: Trace::new(),
-            machines: Vec::new(),
+            hosts: Vec::new(),
             routes: BTreeMap::new(),
             link: Link::new(),
             random,
@@ -112,9 +112,9 @@ impl Medium {
         self.trace.mark_last();
     }
 
-    /// Notes what happens to a host that none of its threads has done.
+    /// Notes an event of a host that none of its threads has caused.
     pub(super) fn note_at(&mut self, host: HostId, what: fmt::Arguments<'_>) {
-        let actor = self.machines[host].name.clone();
+        let actor = self.hosts[host].name.clone();
         self.trace.record(self.now, actor, what.into());
     }
 
@@ -126,7 +126,7 @@ impl Medium {
     // Addresses.
 
     pub(crate) fn host_named(&self, name: &str) -> Option<HostId> {
-        (self.machines.iter()).position(|machine| machine.name.eq_ignore_ascii_case(name))
+        (self.hosts.iter()).position(|host| host.name.eq_ignore_ascii_case(name))
     }
 
     /// Where a packet from `host` to `addr` goes: that host, and its source and its destination.
@@ -148,7 +148,7 @@ impl Medium {
             IpAddr::V4(ip) => ip.to_bits().checked_sub(FIRST_IP).map(|it| it as HostId),
             IpAddr::V6(_) => None,
         };
-        match other.filter(|other| *other < self.machines.len()) {
+        match other.filter(|other| *other < self.hosts.len()) {
             Some(other) => Ok((other, ip_of(host), (ip, addr.port()).into())),
             None => Err(io::Error::new(
                 io::ErrorKind::HostUnreachable,
@@ -170,7 +170,7 @@ impl Medium {
     }
 
     pub(super) fn is_open(&self, hosts: (HostId, HostId)) -> bool {
-        self.machines[hosts.1].is_up && !self.routes.get(&hosts).is_some_and(|route| route.is_cut)
+        self.hosts[hosts.1].is_up && !self.routes.get(&hosts).is_some_and(|route| route.is_cut)
     }
 
     /// How many bytes wait for the route's bandwidth.

@@ -3,13 +3,20 @@
 //! All of a simulation is plain data behind one lock, in its [`World`]. Only the holder of the baton
 //! changes it, and every choice comes from one seeded generator, so a seed gives one run. No waker and
 //! no other code of the user's is called under that lock.
+//!
+//! The baton is the right to run, which one thread has at a time. The script is the test's own thread.
+//!
+//! Read [`schedule`] for who runs next and when the clock jumps, [`thread`] for how a real thread takes
+//! part, and [`world`] for what the script does. For the network, read [`medium`] for routes and packets, then
+//! [`connections`] for TCP and [`ports`] for listeners and UDP, and [`network`], which joins them. [`selector`] and
+//! [`socket`] are what the rest of `sys` calls.
 
 mod connections;
-mod dummy;
 mod link;
 mod medium;
 mod network;
 mod notifier;
+mod options;
 mod port_numbers;
 mod ports;
 mod process;

@@ -14,8 +14,8 @@ use crate::io_error::invalid;
 use crate::sys::readiness::Ready;
 
 /// About how long Linux tries by default, to connect and to have data acknowledged.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(127);
-const DATA_PATIENCE: Duration = Duration::from_secs(15 * 60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(127);
+const DATA_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// A connect that finds the listener's queue full is tried again after this.
 const SYN_RETRY: Duration = Duration::from_secs(1);
 
@@ -128,7 +128,9 @@ impl Network {
                 }
                 Segment::Syn => {
                     let wanted = (receiver.hosts.0, Protocol::Tcp, receiver.local);
-                    let listener = self.ports.taker(wanted, |count| medium.random.below(count));
+                    let listener = self
+                        .ports
+                        .destination(wanted, |count| medium.random.below(count));
                     match listener.filter(|_| !medium.random.chance(link.refuse)) {
                         None => receiver.send(Segment::Reset, medium),
                         Some(full) if full.unaccepted.len() > full.binding.backlog => {
@@ -220,8 +222,8 @@ fn hold_back(id: EndId, mut ends: [&mut End; 2], medium: &mut Medium) {
     match ends[0].gives_up_at {
         None => {
             let at = match ends.iter().find(|end| is_connecting(end)) {
-                Some(client) => medium.now.max(client.asked_at + CONNECT_PATIENCE),
-                None => medium.now + DATA_PATIENCE,
+                Some(client) => medium.now.max(client.asked_at + CONNECT_TIMEOUT),
+                None => medium.now + DATA_TIMEOUT,
             };
             ends[0].gives_up_at = Some(at);
             medium.schedule(at, Arrival::Segments(id));
@@ -230,7 +232,7 @@ fn hold_back(id: EndId, mut ends: [&mut End; 2], medium: &mut Medium) {
         Some(_) => {
             let mut next = None;
             for end in ends.iter_mut().filter(|end| end.awaits_answer()) {
-                let at = end.asked_at + DATA_PATIENCE;
+                let at = end.asked_at + DATA_TIMEOUT;
                 if is_connecting(end) || at <= medium.now {
                     end.wire.clear();
                     end.fail(ErrorKind::TimedOut, medium);

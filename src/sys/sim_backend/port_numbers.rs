@@ -43,10 +43,8 @@ impl PortNumbers {
     }
 
     pub(super) fn take(&mut self, scope: PortScope, port: u16) {
-        let (block, bit) = (
-            self.blocks.entry((scope, port / 64)).or_default(),
-            1 << (port % 64),
-        );
+        let block = self.blocks.entry((scope, port / 64)).or_default();
+        let bit = 1 << (port % 64);
         match *block & bit {
             0 => *block |= bit,
             _ => *self.sharers.entry((scope, port)).or_default() += 1,

@@ -170,19 +170,16 @@ impl Ports {
     }
 
     /// The socket that gets what is sent to `addr`. Among those that share a port, `choose` picks by their number.
-    pub(super) fn taker(
+    pub(super) fn destination(
         &mut self,
         (host, protocol, addr): (HostId, Protocol, SocketAddr),
         choose: impl FnOnce(usize) -> usize,
     ) -> Option<&mut Port> {
         let port = (host, protocol, addr.port());
         let on_port = self.open.range_mut((port, 0)..=(port, u64::MAX));
-        let mut takers = Vec::from_iter(
-            on_port
-                .map(|(_, it)| it)
-                .filter(|it| it.binding.takes(addr.ip())),
-        );
-        (!takers.is_empty()).then(|| takers.swap_remove(choose(takers.len())))
+        let mut candidates = Vec::from_iter(on_port.map(|(_, it)| it));
+        candidates.retain(|it| it.binding.takes(addr.ip()));
+        (!candidates.is_empty()).then(|| candidates.swap_remove(choose(candidates.len())))
     }
 
     // Datagrams.
@@ -244,8 +241,8 @@ impl Ports {
             |peer: SocketAddr| (peer.ip().to_canonical(), peer.port()) == (from.ip(), from.port());
         // As with the kernel's hash, one peer always gets the same socket.
         let choose = |count| (hosts.0 + usize::from(from.port())) % count;
-        let taker = self.taker((hosts.1, Protocol::Udp, datagram.to), choose);
-        match taker.filter(|port| port.peer.is_none_or(is_peer)) {
+        let destination = self.destination((hosts.1, Protocol::Udp, datagram.to), choose);
+        match destination.filter(|port| port.peer.is_none_or(is_peer)) {
             Some(port) if port.queued_bytes >= medium.link(hosts).buffer => {
                 port.overflows = port.overflows.wrapping_add(1);
                 medium.note_at(
@@ -269,7 +266,7 @@ impl Ports {
         }
     }
 
-    /// Only a connected socket hears of it.
+    /// Tells `sender` that nothing took its datagram. Only a connected socket hears of that.
     pub(super) fn refuse(&mut self, sender: PortId) {
         if let Some(port) = self.open.get_mut(&sender).filter(|it| it.peer.is_some()) {
             port.was_refused = true;

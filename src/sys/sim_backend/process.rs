@@ -1,4 +1,4 @@
-//! One life of a host's program, and the signals that it catches.
+//! One run of a host's program, and the signals that it catches.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::{Arc, Weak};

@@ -157,12 +157,8 @@ impl Scheduler {
 
     /// The state of the host of `process`, unless that has ended.
     pub(crate) fn host_running(&self, process: &Arc<Process>) -> Option<&HostState> {
-        let is_running = |life: &&HostState| {
-            life.process
-                .as_ref()
-                .is_some_and(|it| Arc::ptr_eq(it, process))
-        };
-        self.hosts.get(process.host).filter(is_running)
+        let host = self.hosts.get(process.host)?;
+        Arc::ptr_eq(host.process.as_ref()?, process).then_some(host)
     }
 
     fn has_met_goal(&self, now: Duration) -> bool {

@@ -8,10 +8,10 @@ use std::time::Duration;
 use socket2::Socket;
 
 use super::connections::End;
-use super::dummy::{Dummy, OpenSocket};
 use super::medium::{EndId, HostId, Medium, PortId, Protocol, ip_of};
 use super::network::Network;
 use super::notifier::Watcher;
+use super::options::{OpenSocket, OptionsSocket};
 use super::ports::PortBinding;
 use super::selector::SimHandle;
 use super::thread::SimThread;
@@ -35,7 +35,7 @@ pub(crate) struct SimSocket {
     id: SimSocketId,
     watcher: Watcher,
     resets_on_close: AtomicBool,
-    pub(crate) dummy: Dummy,
+    pub(crate) options: OptionsSocket,
 }
 
 /// Tells what a stream's peer has yet to acknowledge, and does not keep the stream open.
@@ -70,20 +70,20 @@ impl SimThread {
 }
 
 impl SimSocket {
-    fn new(world: &Arc<World>, id: SimSocketId, dummy: Dummy) -> Box<Self> {
+    fn new(world: &Arc<World>, id: SimSocketId, options: OptionsSocket) -> Box<Self> {
         Box::new(Self {
             world: world.clone(),
             id,
             watcher: Watcher::default(),
             resets_on_close: AtomicBool::new(false),
-            dummy,
+            options,
         })
     }
 
     /// A new socket of the family of `addr`. `open` makes its descriptor, if one is asked for.
     pub(crate) fn unbound(sim: &SimThread, addr: SocketAddr, open: OpenSocket) -> Box<Self> {
         let id = SimSocketId::Unbound(sim.slot.process.host);
-        Self::new(&sim.slot.world, id, Dummy::new(addr, open))
+        Self::new(&sim.slot.world, id, OptionsSocket::new(addr, open))
     }
 
     fn host(&self) -> io::Result<HostId> {
@@ -112,15 +112,15 @@ impl SimSocket {
         is_shared: bool,
         configure: &dyn Fn(&dyn AsSockRef) -> io::Result<()>,
     ) -> io::Result<Box<Self>> {
-        configure(&self.dummy)?;
-        let options = self.dummy.if_open();
+        configure(&self.options)?;
+        let opened = self.options.if_open();
         #[cfg(target_os = "linux")]
-        let is_shared = is_shared || options.map_or(Ok(false), Socket::reuse_port)?;
+        let is_shared = is_shared || opened.map_or(Ok(false), Socket::reuse_port)?;
         let binding = PortBinding {
             host: self.host()?,
             protocol: backlog.map_or(Protocol::Udp, |_| Protocol::Tcp),
             addr,
-            only_v6: addr.is_ipv6() && options.map_or(Ok(false), Socket::only_v6)?,
+            only_v6: addr.is_ipv6() && opened.map_or(Ok(false), Socket::only_v6)?,
             is_shared,
             backlog: backlog.unwrap_or(0) as usize,
         };
@@ -191,7 +191,7 @@ impl SimSocket {
     }
 
     pub(crate) fn resets_on_close(&self) -> bool {
-        let linger = self.dummy.if_open().and_then(|it| it.linger().ok()?);
+        let linger = self.options.if_open().and_then(|it| it.linger().ok()?);
         self.resets_on_close.load(Ordering::Relaxed) || linger == Some(Duration::ZERO)
     }
 
@@ -207,8 +207,8 @@ impl SimSocket {
     /// `open` is as for an [unbound](Self::unbound) socket.
     pub(crate) fn accept(&self, open: OpenSocket) -> io::Result<(Box<Self>, SocketAddr)> {
         let (end, peer) = self.on_port(Network::accept)?;
-        let dummy = Dummy::new(peer, open);
-        Ok((Self::new(&self.world, SimSocketId::End(end), dummy), peer))
+        let options = OptionsSocket::new(peer, open);
+        Ok((Self::new(&self.world, SimSocketId::End(end), options), peer))
     }
 
     pub(crate) fn connected(&self) -> io::Result<()> {
@@ -263,22 +263,12 @@ impl SimSocket {
     }
 
     pub(crate) fn peer_addr(&self) -> io::Result<SocketAddr> {
-        self.on_port(|network, id| {
-            network
-                .ports
-                .get(id)?
-                .peer
-                .ok_or(ErrorKind::NotConnected.into())
-        })
+        let peer = self.on_port(|network, id| Ok(network.ports.get(id)?.peer))?;
+        peer.ok_or(ErrorKind::NotConnected.into())
     }
 
     pub(crate) fn share_port(&self) -> io::Result<()> {
-        self.on_port(|network, id| {
-            network
-                .ports
-                .get(id)
-                .map(|port| port.binding.is_shared = true)
-        })
+        self.on_port(|network, id| network.ports.get(id).map(|it| it.binding.is_shared = true))
     }
 
     pub(crate) fn overflows(&self) -> Option<u32> {

@@ -101,7 +101,7 @@ impl SimSlot {
         let mut state = self.world.lock();
         state.scheduler.threads.remove(&self.number);
         state.frozen.remove(&self.number);
-        self.world.hand_on(state, Some(self.number));
+        self.world.pass_baton(state, Some(self.number));
     }
 }
 
@@ -196,7 +196,7 @@ impl SimThread {
                     until.saturating_duration_since(world.epoch)
                 });
             }
-            if !world.hand_on(state, Some(*number)) {
+            if !world.pass_baton(state, Some(*number)) {
                 self.slot.gate.pass();
             }
             state = world.lock();

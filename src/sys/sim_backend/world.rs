@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use tracing::Dispatch;
 
-use super::medium::{HostId, Machine, Medium};
+use super::medium::{HostId, Medium, NetworkHost};
 use super::network::Network;
 use super::process::Process;
 use super::random::Random;
@@ -93,13 +93,13 @@ impl World {
     pub(crate) fn run(&self, goal: Goal) {
         let mut state = self.lock();
         state.scheduler.goal = goal;
-        self.hand_on(state, None);
+        self.pass_baton(state, None);
         self.await_baton();
     }
 
     /// Gives the baton to whoever is next. Returns whether that is the thread `from`, which then
     /// need not wait at its gate.
-    pub(super) fn hand_on(
+    pub(super) fn pass_baton(
         &self,
         mut guard: MutexGuard<'_, WorldState>,
         from: Option<ThreadNumber>,
@@ -180,31 +180,31 @@ impl World {
 impl WorldState {
     pub(crate) fn add_host(&mut self, name: &str) -> HostId {
         let (name, is_up) = (name.into(), true);
-        self.network.medium.machines.push(Machine { name, is_up });
+        self.network.medium.hosts.push(NetworkHost { name, is_up });
         self.scheduler.hosts.push(HostState::default());
         self.scheduler.hosts.len() - 1
     }
 
     /// The host must have none. The new one has no thread yet.
     pub(crate) fn start_process(&mut self, host: HostId) -> Arc<Process> {
-        let machine = &mut self.network.medium.machines[host];
-        machine.is_up = true;
-        let process = Process::new(host, machine.name.clone());
-        let life = &mut self.scheduler.hosts[host];
-        (life.process, life.has_returned) = (Some(process.clone()), false);
+        let network_host = &mut self.network.medium.hosts[host];
+        network_host.is_up = true;
+        let process = Process::new(host, network_host.name.clone());
+        let host_state = &mut self.scheduler.hosts[host];
+        (host_state.process, host_state.has_returned) = (Some(process.clone()), false);
         self.network.retransmit();
         process
     }
 
     pub(crate) fn end_process(&mut self, host: HostId, end: ProcessEnd) {
-        let life = &mut self.scheduler.hosts[host];
-        (life.process, life.is_paused) = (None, false);
+        let host_state = &mut self.scheduler.hosts[host];
+        (host_state.process, host_state.is_paused) = (None, false);
         let threads = &mut self.scheduler.threads;
         self.frozen
             .extend(threads.extract_if(.., |_, it| it.host == host));
         let medium = &mut self.network.medium;
-        medium.machines[host].is_up &= end == ProcessEnd::Exit;
-        let actor = std::mem::replace(&mut medium.actor, medium.machines[host].name.clone());
+        medium.hosts[host].is_up &= end == ProcessEnd::Exit;
+        let actor = std::mem::replace(&mut medium.actor, medium.hosts[host].name.clone());
         self.network
             .close_all_of(host, end == ProcessEnd::PowerLoss);
         self.network.medium.actor = actor;

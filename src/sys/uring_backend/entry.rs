@@ -117,8 +117,8 @@ impl StreamEntry<'_> {
         }
     }
 
-    /// Fails once with `Interrupted` after a flush has ended unseen, so that the task goes round
-    /// again. The input may be the answer to that output, which on mio never comes before the end
+    /// Fails once with `Interrupted` if a flush has ended and the task has not seen that yet, so that the task
+    /// is polled again. The input may be the answer to that output, which on mio never comes before the end
     /// of the flush: hyper would take a client that read its response and left for one that gave up.
     #[inline]
     pub(super) fn yield_to_flush(&mut self) -> io::Result<()> {
@@ -128,7 +128,7 @@ impl StreamEntry<'_> {
         }
     }
 
-    /// Whether [`input`](Self::input) has either to give. The error is left for it.
+    /// Whether [`input`](Self::input) has bytes or an error to give. This takes neither.
     pub(super) fn input_or_error(&mut self) -> io::Result<bool> {
         let has_error = self
             .slot
@@ -138,7 +138,7 @@ impl StreamEntry<'_> {
         Ok(has_error || self.input()?.is_some())
     }
 
-    /// Returns whether the next read would have to wait for the ring.
+    /// Marks `count` bytes of input as read. Returns whether the next read would have to wait for the ring.
     #[inline]
     pub(super) fn consume(&mut self, count: usize) -> bool {
         let buffers = self.buffers();
@@ -265,7 +265,7 @@ impl StreamEntry<'_> {
         (self.slot.buffers.as_mut()).is_some_and(|buffers| take(&mut buffers.owes_eof))
     }
 
-    /// Returns whether the caller is to send EOF. Otherwise that follows the output.
+    /// Ends the output. Returns whether the caller is to send EOF now. Otherwise EOF follows what is buffered.
     pub(super) fn end_output(&mut self) -> bool {
         self.slot.output_ended = true;
         if self.slot.unsent() > 0 {

@@ -16,7 +16,7 @@ type DeferredOption = Box<dyn FnOnce(&Socket) -> io::Result<()> + Send>;
 const MOST_DEFERRED: usize = 32;
 
 /// A real socket that is neither bound nor connected, and only holds options.
-pub(crate) struct Dummy {
+pub(crate) struct OptionsSocket {
     domain: Domain,
     open: OpenSocket,
     /// The options that it is to have once it is opened.
@@ -24,7 +24,7 @@ pub(crate) struct Dummy {
     socket: OnceLock<Socket>,
 }
 
-impl Dummy {
+impl OptionsSocket {
     pub(super) fn new(addr: SocketAddr, open: OpenSocket) -> Self {
         Self {
             domain: Domain::for_address(addr),
@@ -65,7 +65,7 @@ impl Dummy {
     }
 }
 
-impl AsSockRef for Dummy {
+impl AsSockRef for OptionsSocket {
     fn sock_ref(&self) -> SockRef<'_> {
         self.open().into()
     }
@@ -78,12 +78,12 @@ mod tests {
     #[test]
     fn options_that_are_set_again_and_again_do_not_pile_up() {
         let open = |domain| Socket::new(domain, socket2::Type::STREAM, None);
-        let dummy = Dummy::new(([127, 0, 0, 1], 0).into(), open);
+        let options = OptionsSocket::new(([127, 0, 0, 1], 0).into(), open);
         for _ in 0..1000 {
             let set = Box::new(|socket: &Socket| socket.set_tcp_nodelay(true));
-            dummy.set_option(set).unwrap();
-            assert!(lock(&dummy.options).len() <= MOST_DEFERRED);
+            options.set_option(set).unwrap();
+            assert!(lock(&options.options).len() <= MOST_DEFERRED);
         }
-        assert!(dummy.open().tcp_nodelay().unwrap());
+        assert!(options.open().tcp_nodelay().unwrap());
     }
 }
