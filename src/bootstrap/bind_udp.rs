@@ -61,8 +61,8 @@ fn spawn_handler(socket: ServerSocket<UdpChannel>) -> io::Result<()> {
     let [outer, inner] = [(); 2].map(|()| NewTask::runtime(server.task_info.clone()));
     // The handler's future is not `Send`, so only its own loop can spawn it.
     let start = async move {
-        let subject = Some(info.as_subject());
-        inner.spawn_in_scope(info.event_loop(), membership, subject, serve(socket));
+        let served = Some(info.as_task_connection());
+        inner.spawn_in_scope(info.event_loop(), membership, served, serve(socket));
     };
     Ok(outer.spawn(&worker, start).detach()?)
 }

@@ -91,14 +91,14 @@ fn spawn<F: Future<Output = io::Result<()>> + 'static>(
     let new_task = NewTask::runtime(permit.0.task_info.clone());
     let worker = &local::require("a connection").handle;
     info.begin_serving();
-    let subject = info.as_subject();
+    let served = info.as_task_connection();
     let connection = ConnectionTask {
         handler: Some(membership.enter(call_handler)),
         info,
         permit: Some(permit),
     };
     // A worker refuses this only when it is dropping all its tasks anyway.
-    new_task.spawn_in_scope(worker, membership, Some(subject), connection);
+    new_task.spawn_in_scope(worker, membership, Some(served), connection);
 }
 
 /// An accepted socket on its way to a worker.

@@ -194,9 +194,10 @@ mod connections {
             task: impl Future<Output = ()> + 'static,
         ) {
             let (server, here) = (&self.server, connection.event_loop());
-            let (membership, subject) = (server.scope.clone().join(here), connection.as_subject());
+            let membership = server.scope.clone().join(here);
+            let served = connection.as_task_connection();
             let new_task = NewTask::runtime(server.task_info.clone());
-            new_task.spawn_in_scope(here, membership, Some(subject), task);
+            new_task.spawn_in_scope(here, membership, Some(served), task);
         }
 
         /// Lets a drain go on to its next steps. It is not over until the returned value is dropped.

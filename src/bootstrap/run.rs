@@ -204,7 +204,7 @@ impl Runner {
         let outcome = task::try_block_on(tokio_task, backend, async {
             let here = local::require("`run`").handle.clone();
             let workers = &groups.workers().core().drain;
-            *lock(&workers.guest) = Some(here.clone());
+            *lock(&workers.main_loop) = Some(here.clone());
             let _told_with_theirs = [&here.notices().begun, &here.notices().tasks]
                 .map(|notice| notice.follow(&workers.notices.tasks));
 

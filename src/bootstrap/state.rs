@@ -238,7 +238,7 @@ impl ServerState {
         let worker = connection.event_loop();
         self.scope.members.note_cut(worker);
         if self.workers.drain.has_begun() {
-            let work = connection.as_subject().describe();
+            let work = connection.as_task_connection().describe();
             (worker.shared.tasks).note_cut(self.task_info.clone().doing(Some(work)));
         }
     }

@@ -23,7 +23,7 @@ pub(crate) fn spawn_upgraded(
     info: ChannelInfo,
     handler: impl Future<Output = io::Result<()>> + Unpin + 'static,
 ) {
-    let (here, subject) = (info.event_loop().clone(), info.as_subject());
+    let (here, served) = (info.event_loop().clone(), info.as_task_connection());
     UPGRADED.with_borrow_mut(|all| all.insert(info.id(), None));
     let upgraded = UpgradedConnection(info);
     let task = async move {
@@ -41,7 +41,7 @@ pub(crate) fn spawn_upgraded(
         return drop(NewTask::runtime(name).spawn_local(&here, task));
     };
     let new_task = NewTask::runtime(scope.task_info.clone());
-    new_task.spawn_in_scope(&here, scope.join(&here), Some(subject), task);
+    new_task.spawn_in_scope(&here, scope.join(&here), Some(served), task);
 }
 
 /// Keeps the connection in [`UPGRADED`], and so keeps its permit.

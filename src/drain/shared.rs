@@ -27,7 +27,7 @@ pub(crate) struct Drain {
     /// The handlers of each server.
     handlers: Mutex<Vec<Weak<ScopeTasks>>>,
     /// The loop of `run`, whose tasks count as the work's own.
-    pub(crate) guest: Mutex<Option<EventLoop>>,
+    pub(crate) main_loop: Mutex<Option<EventLoop>>,
     /// The clean-ups that have not been started, oldest first.
     pub(super) clean_ups: Mutex<Vec<CleanUp>>,
     pub(super) machine: Mutex<DrainMachine>,
@@ -52,7 +52,7 @@ impl Drain {
             parent: None,
             pending: Default::default(),
             handlers: Mutex::default(),
-            guest: Mutex::default(),
+            main_loop: Mutex::default(),
             clean_ups: Mutex::default(),
             machine: Mutex::new(DrainMachine::new(times)),
             supervisor: Mutex::default(),

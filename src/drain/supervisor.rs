@@ -113,7 +113,7 @@ fn step(work: &dyn Workload) -> Option<Instant> {
             DrainAction::WaitUntil(next) => return Some(next),
             DrainAction::TellTurns(count) => drain.notices.turns.tell(count),
             DrainAction::Hurry(limit) => {
-                let on = |it: EventLoop| it.shared.tasks.subjects(|task| work.includes(task));
+                let on = |it: EventLoop| it.shared.tasks.connections(|task| work.includes(task));
                 let connections = work.loops().into_iter().flat_map(on);
                 connections.for_each(|connection| connection.hurry(limit));
             }
@@ -148,7 +148,7 @@ fn among_tokio(work: &dyn Workload, code: impl FnOnce()) {
 /// The loops whose tasks the drain waits for.
 fn task_loops(work: &dyn Workload) -> Vec<EventLoop> {
     let mut loops = work.loops_with_tasks();
-    loops.extend(lock(&work.drain().guest).clone());
+    loops.extend(lock(&work.drain().main_loop).clone());
     loops
 }
 
@@ -215,7 +215,7 @@ fn publish_report(work: &dyn Workload, elapsed: Duration) {
 /// The calling task awaits the end of the drain, which therefore must not wait for that task.
 pub(crate) fn begin_waiting(work: &dyn Workload) {
     if cancel::running_task().is_some_and(|task| !task.is_background()) {
-        lock(&work.drain().guest).take_if(|guest| guest.in_event_loop());
+        lock(&work.drain().main_loop).take_if(|main_loop| main_loop.in_event_loop());
     }
     assert!(
         !work.includes_caller(),

@@ -56,6 +56,6 @@ pub(crate) use role::{Cut, Role, TaskTag};
 pub(crate) use run::run_until;
 pub(crate) use task::TaskRecord;
 pub use task_info::TaskInfo;
-pub(crate) use task_list::Subject;
+pub(crate) use task_list::TaskConnection;
 pub(crate) use timers::TimerKey;
 pub(crate) use tokio_runtime::TokioContext;

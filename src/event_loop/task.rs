@@ -9,7 +9,7 @@ use super::error::{Cause, SpawnError};
 use super::handle::{EventLoop, Message};
 use super::role::TaskTag;
 use super::task_info::TaskInfo;
-use super::task_list::{ListKey, Subject};
+use super::task_list::{ListKey, TaskConnection};
 use super::{budget, directory, local};
 
 /// Queues an admitted task for its first poll.
@@ -89,8 +89,8 @@ enum Counted {
     AsLive,
     /// As live, and in the task list.
     AsListed,
-    /// The same, with a subject.
-    AsListedWithSubject,
+    /// The same, with the connection that it serves.
+    AsListedWithConnection,
     /// The task never reached its loop.
     Nowhere,
 }
@@ -176,12 +176,12 @@ impl TaskRecord {
         &mut self,
         on: &EventLoop,
         waker: &Waker,
-        subject: Option<Arc<dyn Subject>>,
+        connection: Option<Arc<dyn TaskConnection>>,
     ) -> ListKey {
-        let key = on.shared.tasks.insert(waker.clone(), &self.info, subject);
+        let key = (on.shared.tasks).insert(waker.clone(), &self.info, connection);
         self.slot = key.slot as u32;
         self.counted = match key.name {
-            Some(_) => Counted::AsListedWithSubject,
+            Some(_) => Counted::AsListedWithConnection,
             None => Counted::AsListed,
         };
         key
@@ -191,7 +191,7 @@ impl TaskRecord {
     fn list_key(&self) -> Option<ListKey> {
         let name = match self.counted {
             Counted::AsListed => None,
-            Counted::AsListedWithSubject => Some(self.info.id()),
+            Counted::AsListedWithConnection => Some(self.info.id()),
             _ => return None,
         };
         let slot = self.slot as usize;

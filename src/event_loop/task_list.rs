@@ -12,7 +12,7 @@ use crate::sync::{Mutex, lock};
 use crate::table::Table;
 
 /// The connection that a task serves.
-pub(crate) trait Subject: Send + Sync {
+pub(crate) trait TaskConnection: Send + Sync {
     fn describe(self: Arc<Self>) -> String;
     /// A drain is about to run out of time, so the peer may from now on stall for at most `limit`.
     fn hurry(self: Arc<Self>, limit: Duration);
@@ -23,7 +23,7 @@ type Note = Arc<dyn Display + Send + Sync>;
 /// A loop's live tasks, of which async-task keeps no list.
 ///
 /// A task that has not been polled sits in a queue, where teardown finds it. Only a task that
-/// returns `Pending` can be out of the loop's sight, so only then is it listed. One with a subject
+/// returns `Pending` can be out of the loop's sight, so only then is it listed. One that serves a connection
 /// is listed from the start.
 #[derive(Default)]
 pub(crate) struct TaskList {
@@ -39,7 +39,7 @@ pub(crate) struct TaskList {
 #[derive(Default)]
 struct Listed {
     plain: Table<(Waker, TaskInfo)>,
-    /// The tasks that have a subject. A server's connections all have one name, so keeping that apart
+    /// The tasks that serve a connection. A server's connections all have one name, so keeping that apart
     /// spares each of them two words.
     serving: BTreeMap<InfoId, SameName>,
 }
@@ -47,13 +47,13 @@ struct Listed {
 /// The tasks that are named by clones of `info`. There is at least one.
 struct SameName {
     info: TaskInfo,
-    tasks: Table<(Waker, Arc<dyn Subject>)>,
+    tasks: Table<(Waker, Arc<dyn TaskConnection>)>,
 }
 
 /// A task's place in the list.
 #[derive(Clone, Copy)]
 pub(crate) struct ListKey {
-    /// Only a task with a subject has this.
+    /// Only a task that serves a connection has this.
     pub(super) name: Option<InfoId>,
     pub(super) slot: usize,
 }
@@ -61,7 +61,7 @@ pub(crate) struct ListKey {
 struct ListedTask<'a> {
     waker: &'a Waker,
     info: &'a TaskInfo,
-    subject: Option<&'a Arc<dyn Subject>>,
+    connection: Option<&'a Arc<dyn TaskConnection>>,
 }
 
 impl TaskList {
@@ -69,18 +69,18 @@ impl TaskList {
         &self,
         waker: Waker,
         info: &TaskInfo,
-        subject: Option<Arc<dyn Subject>>,
+        connection: Option<Arc<dyn TaskConnection>>,
     ) -> ListKey {
-        let (mut listed, name) = (lock(&self.listed), subject.is_some().then(|| info.id()));
-        let slot = match subject {
+        let (mut listed, name) = (lock(&self.listed), connection.is_some().then(|| info.id()));
+        let slot = match connection {
             None => listed.plain.insert((waker, info.clone())),
-            Some(subject) => {
+            Some(connection) => {
                 let first = || SameName {
                     info: info.clone(),
                     tasks: Table::default(),
                 };
                 let same_name = listed.serving.entry(info.id()).or_insert_with(first);
-                same_name.tasks.insert((waker, subject))
+                same_name.tasks.insert((waker, connection))
             }
         };
         ListKey { name, slot }
@@ -129,8 +129,11 @@ impl TaskList {
         wakers.into_iter().for_each(Waker::wake);
     }
 
-    pub(crate) fn subjects(&self, of: impl Fn(&TaskInfo) -> bool) -> Vec<Arc<dyn Subject>> {
-        self.gather(|task| task.subject.filter(|_| of(task.info)).cloned())
+    pub(crate) fn connections(
+        &self,
+        of: impl Fn(&TaskInfo) -> bool,
+    ) -> Vec<Arc<dyn TaskConnection>> {
+        self.gather(|task| task.connection.filter(|_| of(task.info)).cloned())
     }
 
     /// The live tasks that have waited for something at least once, with what they serve.
@@ -146,15 +149,15 @@ impl TaskList {
 
     pub(crate) fn describe_running(&self, RunningTask(info, address): RunningTask) -> TaskInfo {
         let is_it = |task: &ListedTask<'_>| task.waker.data().addr() == address;
-        let mut subjects = self.gather(|task| is_it(task).then(|| task.subject.cloned())?);
-        self.describe((info, address, subjects.pop()))
+        let mut connections = self.gather(|task| is_it(task).then(|| task.connection.cloned())?);
+        self.describe((info, address, connections.pop()))
     }
 
-    fn describe(&self, (info, address, subject): TaskParts) -> TaskInfo {
+    fn describe(&self, (info, address, connection): TaskParts) -> TaskInfo {
         let note = lock(&self.notes).get(&address).cloned();
-        info.doing(match (subject.map(Subject::describe), note) {
-            (Some(subject), Some(note)) => Some(format!("{subject}: {note}")),
-            (subject, note) => subject.or_else(|| Some(note?.to_string())),
+        info.doing(match (connection.map(TaskConnection::describe), note) {
+            (Some(connection), Some(note)) => Some(format!("{connection}: {note}")),
+            (connection, note) => connection.or_else(|| Some(note?.to_string())),
         })
     }
 
@@ -188,7 +191,7 @@ impl TaskList {
 }
 
 impl Listed {
-    fn same_name(&mut self, name: InfoId) -> &mut Table<(Waker, Arc<dyn Subject>)> {
+    fn same_name(&mut self, name: InfoId) -> &mut Table<(Waker, Arc<dyn TaskConnection>)> {
         let same_name = self.serving.get_mut(&name);
         &mut same_name.expect("the key is in use").tasks
     }
@@ -202,30 +205,33 @@ impl Listed {
     }
 }
 
-/// A task's name, address and subject. Another thread must not hold its waker, or it might be the
+/// A task's name, address and connection. Another thread must not hold its waker, or it might be the
 /// one to drop the task.
-type TaskParts = (TaskInfo, usize, Option<Arc<dyn Subject>>);
+type TaskParts = (TaskInfo, usize, Option<Arc<dyn TaskConnection>>);
 
 impl<'a> ListedTask<'a> {
     fn plain((waker, info): &'a (Waker, TaskInfo)) -> Self {
         Self {
             waker,
             info,
-            subject: None,
+            connection: None,
         }
     }
 
-    fn serving(info: &'a TaskInfo, (waker, subject): &'a (Waker, Arc<dyn Subject>)) -> Self {
+    fn serving(
+        info: &'a TaskInfo,
+        (waker, connection): &'a (Waker, Arc<dyn TaskConnection>),
+    ) -> Self {
         Self {
             waker,
             info,
-            subject: Some(subject),
+            connection: Some(connection),
         }
     }
 
     fn parts(&self) -> TaskParts {
         let address = self.waker.data().addr();
-        (self.info.clone(), address, self.subject.cloned())
+        (self.info.clone(), address, self.connection.cloned())
     }
 }
 

@@ -168,10 +168,10 @@ impl Workload for Loops {
     }
 
     fn cut(&self, cut: Cut) {
-        let guest = lock(&self.drain.guest)
+        let main_loop = lock(&self.drain.main_loop)
             .clone()
             .filter(|_| cut == Cut::Tasks);
-        (self.loops().iter().chain(&guest)).for_each(|event_loop| event_loop.cut(cut));
+        (self.loops().iter().chain(&main_loop)).for_each(|event_loop| event_loop.cut(cut));
     }
 
     fn stop(&self) {

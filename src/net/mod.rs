@@ -70,7 +70,6 @@ mod moving;
 mod serving;
 mod stall;
 mod stream;
-mod subject;
 mod tracking;
 
 // 3. The channel types that users make, starting with `tcp`. `resolve` and `connect` lead from a name to a socket.

@@ -1,15 +1,18 @@
-//! A server's part in the ending of a connection whose handler it runs.
+//! A connection as the task that serves it sees it: in dumps, in a drain, and at its ending.
 //!
 //! A handler that fails drops its channel before its caller sees the error. So the ending of a channel
 //! that is dropped in its own handler's poll is held back until that poll is over.
 
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use super::close_reason::CloseReason;
 use super::connection::flag;
-use super::info::{ChannelId, ChannelInfo};
+use super::info::{ChannelId, ChannelInfo, ChannelShared};
+use crate::event_loop::TaskConnection;
 
 type HeldBack = Vec<Box<dyn FnOnce()>>;
 
@@ -56,5 +59,30 @@ impl ChannelInfo {
     pub(crate) fn poll_served(&self, waker: &Waker) -> Poll<()> {
         self.lower(flag::SERVED);
         self.poll_ended(waker)
+    }
+
+    /// The connection in the form in which its loop's task list keeps it.
+    pub(crate) fn as_task_connection(&self) -> Arc<dyn TaskConnection> {
+        self.0.clone()
+    }
+
+    /// Whether a drain has given up the output before the connection's own timeout would have.
+    pub(crate) fn was_hurried_out(&self) -> bool {
+        self.has(flag::HURRIED) && self.close_reason() == Some(CloseReason::Stalled)
+    }
+}
+
+impl TaskConnection for ChannelShared {
+    fn describe(self: Arc<Self>) -> String {
+        let info = ChannelInfo(self);
+        format!("{info}, open for {:.1?}", info.age())
+    }
+
+    fn hurry(self: Arc<Self>, limit: Duration) {
+        let info = ChannelInfo(self);
+        if info.stall_timeout().is_none_or(|own| own > limit) {
+            info.raise(flag::HURRIED);
+            info.limit_ending(limit);
+        }
     }
 }

@@ -88,7 +88,7 @@ impl Bound {
         self.socket.iter().flat_map(name_of).collect()
     }
 
-    pub(crate) fn set_anothers(&self, is_borrowed: bool) {
+    pub(crate) fn set_borrowed(&self, is_borrowed: bool) {
         self.is_borrowed.store(is_borrowed, Relaxed);
     }
 }

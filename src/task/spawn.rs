@@ -12,7 +12,8 @@ use super::supervised::Supervised;
 use crate::event_loop::cancel;
 use crate::event_loop::task::{launch, schedule};
 use crate::event_loop::{
-    EventLoop, Role, Runnable, SpawnError, Subject, TaskInfo, TaskMeta, TaskRecord, TaskTag, local,
+    EventLoop, Role, Runnable, SpawnError, TaskConnection, TaskInfo, TaskMeta, TaskRecord, TaskTag,
+    local,
 };
 use crate::panic;
 
@@ -129,7 +130,7 @@ impl NewTask {
         self,
         on: &EventLoop,
         membership: Membership,
-        connection: Option<Arc<dyn Subject>>,
+        connection: Option<Arc<dyn TaskConnection>>,
         future: F,
     ) {
         debug_assert!(on.in_event_loop());

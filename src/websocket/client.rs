@@ -53,7 +53,7 @@ impl WebSocket {
         Box::pin(async move {
             handshake::send(&mut channel, &request?).await?;
             let (mut channel, timeout) = (Peekable::new(channel), settings.0.handshake_timeout);
-            let len = channel.peek_patiently(timeout, head_len).await?;
+            let len = channel.peek_despite_shutdown(timeout, head_len).await?;
             let (len, (channel, input)) = (len.map_err(bad_response)?, channel.into_parts());
             let response = parse_response(&input[..len]).map_err(bad_response)?;
             if response.status() != StatusCode::SWITCHING_PROTOCOLS {

@@ -111,7 +111,7 @@ fn say_ready(link: &ProcessLink) -> io::Result<()> {
 /// Lets this process's servers accept on the listeners that it has inherited.
 fn take_over() {
     if !TAKEN_OVER.is_set() {
-        (bindings::open().iter()).for_each(|bound| bound.set_anothers(false));
+        (bindings::open().iter()).for_each(|bound| bound.set_borrowed(false));
         TAKEN_OVER.set();
     }
 }

@@ -106,7 +106,7 @@ impl Successor {
             Ok(listeners) if !self.is_stopped.load(SeqCst) => {
                 let open = bindings::open().into_iter();
                 (open.filter(|it| listeners.contains(&it.name())))
-                    .for_each(|it| it.set_anothers(true));
+                    .for_each(|it| it.set_borrowed(true));
                 self.has_taken_over.store(true, SeqCst);
                 let _ = report.send(Ok(()));
                 // The queue ends once `run` has taken the destination away.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use hyper::rt;
 
-use crate::event_loop::{Subject, TaskInfo, local};
+use crate::event_loop::{TaskConnection, TaskInfo, local};
 use crate::net::ChannelInfo;
 use crate::task::{NewTask, Scope};
 use crate::time::{self, Sleep};
@@ -71,13 +71,13 @@ impl<F: Future + 'static> rt::Executor<F> for Executor {
 /// All connections share one executor, so it learns the name from the thread.
 pub(super) struct StreamName(Option<NameAndConnection>);
 
-type NameAndConnection = (TaskInfo, Arc<dyn Subject>);
+type NameAndConnection = (TaskInfo, Arc<dyn TaskConnection>);
 
 impl StreamName {
     pub(super) fn new(channel: &ChannelInfo) -> Self {
         let name = format!("HTTP/2 stream of {channel}");
         let name = TaskInfo::here().named(name).in_background();
-        Self(Some((name, channel.as_subject())))
+        Self(Some((name, channel.as_task_connection())))
     }
 
     /// Gives the name to the streams that start while `code` runs.

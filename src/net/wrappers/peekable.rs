@@ -102,7 +102,7 @@ impl<C: AsyncRead + Unpin> Peekable<C> {
 
     /// As `peek_until`, but it goes on during a shutdown, when a handler may still need to be a client.
     #[cfg(feature = "websocket")]
-    pub(crate) async fn peek_patiently<T>(
+    pub(crate) async fn peek_despite_shutdown<T>(
         &mut self,
         timeout: Duration,
         decide: impl FnMut(&[u8]) -> Option<T>,
