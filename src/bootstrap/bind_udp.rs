@@ -74,15 +74,16 @@ async fn serve(socket: ServerSocket<UdpChannel>) {
         return;
     }
     let log = |error: &_| log!(warn, "the handler of UDP {info} failed: {error}");
+    let received = || info.datagram_metrics().map(|it| it.received);
     loop {
-        let received = info.datagram_metrics().received;
+        let before = received();
         if let Ok(handler) = socket.handler().inspect_err(log)
             && handler.run(socket.channel.share(), log).await.is_ok()
             && Arc::strong_count(&socket.channel.io) > 1
         {
             return;
         }
-        if info.datagram_metrics().received == received {
+        if received() == before {
             until_shutdown(time::sleep(PAUSE)).await;
         }
         yield_now().await;

@@ -251,7 +251,7 @@ impl ServerState {
         let counts = lock(&self.counts).metrics.clone();
         let sockets = self.sockets.get().into_iter().flatten();
         ServerMetrics {
-            datagrams: sockets.map(ChannelInfo::datagram_metrics).sum(),
+            datagrams: sockets.filter_map(ChannelInfo::datagram_metrics).sum(),
             closes: (self.closes.each_ref()).map(|count| count.load(Ordering::Relaxed)),
             ..counts
         }

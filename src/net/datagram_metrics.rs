@@ -41,11 +41,10 @@ impl Sum for DatagramMetrics {
 }
 
 impl ChannelInfo {
-    /// Reads the counters of a [`UdpChannel`](super::UdpChannel), which costs a system call. For any other
-    /// channel they are zero.
-    pub fn datagram_metrics(&self) -> DatagramMetrics {
-        let counts = self.attribute::<DatagramCounts>();
-        counts.map_or_else(DatagramMetrics::default, |counts| counts.read())
+    /// Reads the counters of a [`UdpChannel`](super::UdpChannel), which costs a system call. It is `None`
+    /// for any other channel.
+    pub fn datagram_metrics(&self) -> Option<DatagramMetrics> {
+        Some(self.attribute::<DatagramCounts>()?.read())
     }
 
     /// Counts an error that no handler took, and returns whether it is the socket's first.

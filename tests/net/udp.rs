@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use futures::join;
-use loopgroup::net::UdpChannel;
 use loopgroup::net::socket2::SockRef;
+use loopgroup::net::{Channel, UdpChannel};
 use tokio_test::{assert_pending, task};
 
 use crate::fixtures::*;
@@ -203,5 +203,18 @@ fn a_port_in_use_is_named_and_a_std_socket_is_adopted() {
             join!(receive(&channel), channel.send_to(b"self", addr)).0,
             b"self"
         );
+    });
+}
+
+#[test]
+fn only_a_udp_channel_has_datagram_metrics() {
+    run(async {
+        let channel = bind().await;
+        let addr = channel.local_addr().unwrap();
+        channel.send_to(b"self", addr).await.unwrap();
+        receive(&channel).await;
+        let counted = channel.info().datagram_metrics().unwrap();
+        assert_eq!((counted.sent, counted.received), (1, 1));
+        assert_eq!(tcp_pair(ANY_PORT).await.0.info().datagram_metrics(), None);
     });
 }

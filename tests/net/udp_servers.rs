@@ -236,7 +236,7 @@ fn what_overflows_the_socket_is_counted() {
     assert_eq!(counted.received + counted.dropped_incoming, 101);
     assert_eq!(
         info.lock().unwrap().as_ref().unwrap().datagram_metrics(),
-        counted
+        Some(counted)
     );
 }
 
