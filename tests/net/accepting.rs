@@ -180,7 +180,7 @@ fn a_resolver_is_asked_for_names_only_and_within_the_timeout() {
         let server = bootstrap(1)
             .child_handler(echo::<TcpChannel>)
             .bind(ANY_PORT);
-        let (addr, (_held, closed)) = (server.await.unwrap().local_addr(), closed_port());
+        let (addr, (_held, closed)) = (server.await.unwrap().local_addr(), bound_socket());
         let client = Bootstrap::new().resolver(move |host, port| async move {
             match (&*host, port) {
                 ("known", 7) => Ok(vec![closed, addr]),

@@ -202,7 +202,7 @@ fn a_missing_zone_is_named() {
 
 #[test]
 fn a_refusal_outranks_an_address_that_cannot_be_dialled() {
-    let (_held, refusing) = closed_port();
+    let (_held, refusing) = bound_socket();
     let unusable = (Ipv6Addr::LOCALHOST, refusing.port()).into();
     let ipv4_only = Bootstrap::new().local_addr(ANY_PORT.parse().unwrap());
     for addrs in [[unusable, refusing], [refusing, unusable]] {

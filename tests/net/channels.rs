@@ -139,7 +139,7 @@ fn dropping_the_writing_half_sends_eof_and_the_other_reads_on() {
 
 #[test]
 fn making_a_channel_without_a_loop_says_what_to_do() {
-    let ((_held, addr), scratch) = (closed_port(), Scratch::new());
+    let ((_held, addr), scratch) = (bound_socket(), Scratch::new());
     let attempts: [io::Result<()>; 7] = [
         without_a_loop(TcpChannel::connect(addr)).map(drop),
         without_a_loop(Bootstrap::new().connect(addr)).map(drop),

@@ -23,7 +23,7 @@ async fn open_port() -> (TcpListener, SocketAddr) {
 
 #[test]
 fn a_closed_port_refuses_and_is_named() {
-    let (_held, addr) = closed_port();
+    let (_held, addr) = bound_socket();
     assert_fails(
         run(TcpChannel::connect(addr)),
         ErrorKind::ConnectionRefused,
@@ -111,7 +111,7 @@ fn a_silent_address_has_a_head_start_and_then_loses() {
 fn a_refusal_starts_the_next_attempt_and_a_success_starts_none() {
     run(async {
         let ((_closed, closed), (_open, open), (spare, unused)) =
-            (closed_port(), open_port().await, open_port().await);
+            (bound_socket(), open_port().await, open_port().await);
         assert_eq!(
             TcpChannel::connect([closed, open, unused])
                 .await
@@ -127,7 +127,7 @@ fn a_refusal_starts_the_next_attempt_and_a_success_starts_none() {
 fn the_error_lists_every_attempt() {
     run(async {
         let ((_first, first), (_second, second), (_silent, silent)) =
-            (closed_port(), closed_port(), silent_port().await);
+            (bound_socket(), bound_socket(), silent_port().await);
         let refused = [first, second].map(|addr| format!("{addr}: Connection refused"));
         assert_fails(
             TcpChannel::connect([first, second]).await,
@@ -213,7 +213,7 @@ fn a_bootstrap_sets_options_attributes_and_the_local_address() {
 #[test]
 fn a_bad_local_address_or_option_is_named() {
     run(async {
-        let ((_open, addr), (_held, taken)) = (open_port().await, closed_port());
+        let ((_open, addr), (_held, taken)) = (open_port().await, bound_socket());
         assert_fails(
             Bootstrap::new().local_addr(taken).connect(addr).await,
             ErrorKind::AddrInUse,

@@ -6,7 +6,7 @@ use std::thread;
 
 use rustix::process::Signal;
 
-use crate::fixtures::{ANY_PORT, closed_port, pattern};
+use crate::fixtures::{ANY_PORT, bound_socket, pattern};
 use crate::support::{Example, PATIENCE, resident_bytes};
 
 const STOPS: [Signal; 2] = [Signal::INT, Signal::TERM];
@@ -63,7 +63,7 @@ fn echo_echoes_and_closes_its_connections_at_a_signal() {
 
 #[test]
 fn a_server_that_cannot_start_names_the_value() {
-    let (_held, taken) = closed_port();
+    let (_held, taken) = bound_socket();
     let taken = taken.to_string();
     for (addr, threads, named) in [
         (&*taken, "1", &*taken),
@@ -128,7 +128,7 @@ fn graceful_shutdown_says_goodbye_and_names_the_task_that_it_cut() {
 
 #[test]
 fn proxy_outlives_an_upstream_that_refuses() {
-    let (_held, upstream) = closed_port();
+    let (_held, upstream) = bound_socket();
     for signal in STOPS {
         let proxy = Example::serve("proxy", &[&upstream.to_string()]);
         for _ in 0..2 {

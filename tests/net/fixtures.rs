@@ -155,6 +155,7 @@ pub(crate) async fn until_quiet(event_loop: &EventLoop) {
     }
 }
 
+/// A port that refuses connections until the socket listens, and that nothing else can take while it lives.
 pub(crate) fn bound_socket() -> (Socket, SocketAddr) {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     socket
@@ -162,11 +163,6 @@ pub(crate) fn bound_socket() -> (Socket, SocketAddr) {
         .unwrap();
     let addr = socket.local_addr().unwrap().as_socket().unwrap();
     (socket, addr)
-}
-
-/// A port that refuses connections, and that nothing else can take while the socket lives.
-pub(crate) fn closed_port() -> (Socket, SocketAddr) {
-    bound_socket()
 }
 
 /// A port that never answers, because its backlog is full.

@@ -1,13 +1,10 @@
 //! What the process has logged through `tracing`.
 
-use std::fmt::Debug;
 use std::sync::{Mutex, Once};
 
-use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
+use tracing::{Event, Level};
 
-use crate::fixtures::until;
+use crate::support::{on_log, text_of, until};
 
 static LINES: Mutex<Vec<(Level, String)>> = Mutex::new(Vec::new());
 
@@ -17,7 +14,11 @@ pub(crate) struct Log(());
 impl Log {
     pub(crate) fn start() -> Self {
         static INSTALL: Once = Once::new();
-        INSTALL.call_once(|| tracing::subscriber::set_global_default(Log(())).unwrap());
+        let keep = |event: &Event<'_>| {
+            let line = (*event.metadata().level(), text_of(event));
+            LINES.lock().unwrap().push(line);
+        };
+        INSTALL.call_once(|| on_log(keep));
         Self(())
     }
 
@@ -36,28 +37,4 @@ impl Log {
             .cloned()
             .collect()
     }
-}
-
-impl Subscriber for Log {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        let mut line = String::new();
-        event.record(&mut |_: &Field, value: &dyn Debug| line += &format!("{value:?}"));
-        LINES
-            .lock()
-            .unwrap()
-            .push((*event.metadata().level(), line));
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
 }

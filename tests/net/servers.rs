@@ -25,7 +25,7 @@ fn echoing(workers: usize) -> ServerBootstrap<TcpChannel> {
 #[test]
 fn a_bad_address_or_setting_is_named() {
     run(async {
-        let (_held, taken) = closed_port();
+        let (_held, taken) = bound_socket();
         assert_fails(
             echoing(1).bind(taken).await,
             ErrorKind::AddrInUse,

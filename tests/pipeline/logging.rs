@@ -4,45 +4,31 @@ use std::fmt::Debug;
 use std::io;
 
 use loopgroup::pipeline::{Idle, Logging};
+use tracing::Level;
 use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Level, Metadata, Subscriber};
 
 use crate::fixtures::*;
-use crate::support::isolated;
+use crate::support::{isolated, on_log};
 
 /// Logs the fields of each event that comes from a pipeline, and expects it at this level.
-struct Capture(Log, Level);
-
-impl Subscriber for Capture {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.target().starts_with("loopgroup::pipeline")
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        assert_eq!(*event.metadata().level(), self.1);
-        let mut fields = Vec::new();
-        event.record(&mut |field: &Field, value: &dyn Debug| {
-            fields.push(format!("{field}={value:?}"))
-        });
-        self.0.push(fields.join(" "));
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
+fn capture(log: Log, level: Level) {
+    on_log(move |event| {
+        if event.metadata().target().starts_with("loopgroup::pipeline") {
+            assert_eq!(*event.metadata().level(), level);
+            let mut fields = Vec::new();
+            event.record(&mut |field: &Field, value: &dyn Debug| {
+                fields.push(format!("{field}={value:?}"))
+            });
+            log.push(fields.join(" "));
+        }
+    });
 }
 
 #[test]
 fn every_event_and_message_is_logged_and_none_is_changed() {
     isolated(&[], || {
         let log = Log::default();
-        tracing::subscriber::set_global_default(Capture(log.clone(), Level::DEBUG)).unwrap();
+        capture(log.clone(), Level::DEBUG);
         let (mut channel, _) = start(async |stream, _| {
             lines(stream)
                 .idle_event(Idle::All, secs(1))
@@ -77,7 +63,7 @@ fn every_event_and_message_is_logged_and_none_is_changed() {
 fn the_end_of_input_is_logged_with_its_cause() {
     isolated(&[], || {
         let log = Log::default();
-        tracing::subscriber::set_global_default(Capture(log.clone(), Level::DEBUG)).unwrap();
+        capture(log.clone(), Level::DEBUG);
         let (mut channel, _) =
             start(async |stream, _| lines(stream).handler(Logging::new("wire")).run(echo).await);
         channel.push_eof();
@@ -93,7 +79,7 @@ fn the_end_of_input_is_logged_with_its_cause() {
 fn of_two_errors_at_one_event_the_first_is_returned_and_the_second_logged() {
     isolated(&[], || {
         let log = Log::default();
-        tracing::subscriber::set_global_default(Capture(log.clone(), Level::WARN)).unwrap();
+        capture(log.clone(), Level::WARN);
         let (mut channel, _) = start(async |stream, _| {
             let pipeline = lines(stream).handler(Refuse("first"));
             pipeline.handler(Refuse("second")).run(echo).await

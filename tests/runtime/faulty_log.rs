@@ -9,39 +9,19 @@ use loopgroup::net::TcpChannel;
 use loopgroup::net::socket2::{Domain, Socket, Type};
 use loopgroup::pipeline::Pipeline;
 use loopgroup::{Server, ServerBootstrap};
-use tracing::{Event, Metadata, span};
 
 use crate::fixtures::*;
-use crate::support::{PATIENCE, eventually, isolated, run, set_descriptor_limit};
+use crate::support::{PATIENCE, eventually, isolated, on_log, run, set_descriptor_limit};
 
 static EVENTS: AtomicUsize = AtomicUsize::new(0);
 
-struct Faulty;
-
-impl tracing::Subscriber for Faulty {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event()
-    }
-
-    fn event(&self, _: &Event<'_>) {
-        EVENTS.fetch_add(1, Ordering::Relaxed);
-        panic!("in the subscriber");
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        unreachable!("spans are not enabled")
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
-/// Runs `test` under the subscriber, and checks that it was given something to fail at.
+/// Runs `test` under a subscriber that panics, and checks that it was given something to fail at.
 fn with_faulty_log(test: impl FnOnce()) {
     isolated(&[], || {
-        tracing::subscriber::set_global_default(Faulty).unwrap();
+        on_log(|_| {
+            EVENTS.fetch_add(1, Ordering::Relaxed);
+            panic!("in the subscriber");
+        });
         test();
         await_events(1);
     });

@@ -11,10 +11,9 @@ use std::{fmt, fs, io};
 use loopgroup::net::TcpChannel;
 use loopgroup::task::{spawn_blocking, yield_now};
 use loopgroup::{EventLoop, EventLoopGroup, GroupBuilder, Server, ServerBootstrap};
-use tracing::{Event, Metadata, field::Field, span};
 
-use crate::support::{NEVER, PATIENCE, eventually, run};
-pub(crate) use crate::support::{ms, on_drop, paused};
+use crate::support::{NEVER, PATIENCE, eventually, on_log, run, text_of};
+pub(crate) use crate::support::{block, ms, on_drop, paused};
 
 pub(crate) const HOUR: Duration = Duration::from_secs(3600);
 
@@ -46,8 +45,6 @@ pub(crate) fn thread_of(event_loop: &EventLoop) -> ThreadId {
 pub(crate) fn settle(event_loop: &EventLoop) {
     run(event_loop.spawn(yield_now())).unwrap();
 }
-
-pub(crate) use crate::support::block;
 
 /// Starts blocking jobs. Each sends its index when it begins, and lasts until it is released.
 pub(crate) fn held_jobs(count: usize) -> (Vec<mpsc::Sender<()>>, mpsc::Receiver<usize>) {
@@ -137,27 +134,9 @@ impl Journal<ThreadId> {
 /// Collects the whole process's `tracing` messages. For an isolated test.
 pub(crate) fn capture_log() -> Journal<String> {
     let log = Journal::new();
-    tracing::subscriber::set_global_default(log.clone()).unwrap();
+    let writer = log.clone();
+    on_log(move |event| writer.note(text_of(event)));
     log
-}
-
-impl tracing::Subscriber for Journal<String> {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event()
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        event.record(&mut |_: &Field, value: &dyn fmt::Debug| self.note(format!("{value:?}")));
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        unreachable!("spans are not enabled")
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
 }
 
 /// The `/proc` status of each thread of this process whose name starts with `prefix`.

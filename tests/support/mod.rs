@@ -4,6 +4,7 @@
 #![allow(dead_code, unreachable_pub, unused_imports)]
 
 mod example;
+mod log;
 mod process;
 mod values;
 
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use loopgroup::time::timeout_at;
 
 pub use example::{Example, Restarted};
+pub use log::{on_log, text_of};
 pub use process::{
     descriptors, hoard_descriptors, isolated, resident_bytes, set_descriptor_limit, thread_names,
 };

@@ -18,10 +18,9 @@ use loopgroup::interop::hyper1::{Http, Io, serve};
 use loopgroup::net::UnixChannel;
 use loopgroup::task::spawn_local;
 use loopgroup::time;
-use tracing::span;
 
 use crate::fixtures::*;
-use crate::support::{isolated, run};
+use crate::support::{isolated, on_log, run, text_of};
 
 /// `GET`, `http` and `/` from HPACK's static table.
 const GET_ROOT: &[u8] = &[0x82, 0x86, 0x84];
@@ -425,37 +424,15 @@ fn a_client_that_leaves_in_mid_request_is_reported() {
     });
 }
 
-/// Passes on the errors that the process logs.
-struct ErrorLog(async_channel::Sender<String>);
-
-impl tracing::Subscriber for ErrorLog {
-    fn enabled(&self, metadata: &tracing::Metadata<'_>) -> bool {
-        *metadata.level() == tracing::Level::ERROR
-    }
-
-    fn event(&self, event: &tracing::Event<'_>) {
-        event.record(
-            &mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
-                let _ = self.0.try_send(format!("{value:?}"));
-            },
-        );
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
 #[test]
 fn a_panic_in_a_stream_is_logged_with_the_peer_and_spares_the_connection() {
     isolated(&[], || {
         let (log, lines) = async_channel::unbounded();
-        tracing::subscriber::set_global_default(ErrorLog(log)).unwrap();
+        on_log(move |event| {
+            if *event.metadata().level() == tracing::Level::ERROR {
+                let _ = log.try_send(text_of(event));
+            }
+        });
         run(async {
             let (client, channel) = pair().await;
             let peer = client.local_addr().unwrap().to_string();
