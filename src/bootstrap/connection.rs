@@ -165,13 +165,16 @@ impl<C: ServerChannel> Handoff<C> {
 /// before its first request had been read. So it gets a scope of its own, which is told a moment later.
 #[cold]
 fn scope_for_latecomer(server: &ServerState, worker: &EventLoop) -> Arc<Scope> {
-    let (told, turns) = (Arc::<Latch>::default(), server.drain.notices.turns.clone());
+    let (told, batches) = (
+        Arc::<Latch>::default(),
+        server.drain.notices.batches.clone(),
+    );
     let scope = server.scope_told_by(told.clone());
     let grace = LATECOMERS_GRACE.min(server.drain.fifth_of_time_left());
-    let timer = TaskInfo::here().named("a late client's turn");
+    let timer = TaskInfo::here().named("a late client's notice");
     NewTask::runtime(timer.in_background()).spawn(worker, async move {
         time::sleep(grace).await;
-        turns.for_caller().await;
+        batches.for_caller().await;
         told.set();
     });
     scope

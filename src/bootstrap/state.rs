@@ -12,7 +12,7 @@ use futures_channel::mpsc;
 use socket2::Socket;
 
 use crate::drain::{Drain, LoopReport, Workload};
-use crate::event_loop::{CLOSE_REASONS, Cut, EventLoop, Latch, TaskInfo, Turns};
+use crate::event_loop::{Batches, CLOSE_REASONS, Cut, EventLoop, Latch, TaskInfo};
 use crate::group::Loops;
 use crate::io_error::is_tls_hang_up;
 use crate::net::{CarriedOver, ChannelInfo, CloseReason, DatagramMetrics};
@@ -99,10 +99,10 @@ impl ServerState {
         let (adopted, for_acceptor) = mpsc::unbounded();
         let (drain, handlers) = workers.drain.for_server(format!("the server on {address}"));
         let task_info = handler.named(format!("connection on {address}"));
-        let (turns, notices) = (drain.notices.turns.clone(), drain.notices.clone());
+        let (batches, notices) = (drain.notices.batches.clone(), drain.notices.clone());
         let server = Arc::new(Self {
             adopted,
-            scope: Scope::new(turns, handlers, notices, task_info.clone()),
+            scope: Scope::new(batches, handlers, notices, task_info.clone()),
             task_info,
             address,
             workers: workers.clone(),
@@ -120,7 +120,7 @@ impl ServerState {
     /// A scope for connections of this server that are told to finish by `told`, and not by its drain.
     pub(super) fn scope_told_by(&self, told: Arc<Latch>) -> Arc<Scope> {
         let (members, notices) = (self.scope.members.clone(), self.drain.notices.clone());
-        Scope::new(Turns::one(told), members, notices, self.task_info.clone())
+        Scope::new(Batches::one(told), members, notices, self.task_info.clone())
     }
 
     /// Sends a non-blocking connection to an acceptor, which treats it as one of its own.

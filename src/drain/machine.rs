@@ -24,7 +24,7 @@ const LONGEST_STOP: Duration = Duration::from_secs(2);
 /// are waited for until none has ended for this long.
 const QUIET_FOR_TOKIO: Duration = Duration::from_secs(1);
 /// A paced drain tells its connections in this many batches.
-const PACED_TURNS: usize = 256;
+const PACED_BATCHES: usize = 256;
 
 /// `GroupBuilder` explains these.
 #[derive(Clone, Copy, Debug)]
@@ -57,8 +57,12 @@ impl DrainTimes {
         self.timeout / 5
     }
 
-    pub(super) fn turns(&self) -> usize {
-        if self.pace.is_zero() { 1 } else { PACED_TURNS }
+    pub(super) fn batches(&self) -> usize {
+        if self.pace.is_zero() {
+            1
+        } else {
+            PACED_BATCHES
+        }
     }
 
     /// The pace shrinks with a shorter total, so that the last connection still has time to finish.
@@ -168,8 +172,8 @@ pub(super) struct LoopReading {
 pub(super) enum DrainAction {
     /// Step again by then, or sooner if the reading may have changed.
     WaitUntil(Instant),
-    /// Tell the connections of the first so many turns.
-    TellTurns(usize),
+    /// Tell the connections of the first so many batches.
+    TellBatches(usize),
     /// Give up the peers that from now on take nothing for this long.
     Hurry(Duration),
     TellTasks,
@@ -261,22 +265,23 @@ impl DrainProgress {
                 self.enter(now, DrainStep::HandlersTasks);
                 match work.has_connections {
                     true => DrainAction::Cut(Cut::Connections),
-                    false => DrainAction::TellTurns(usize::MAX),
+                    false => DrainAction::TellBatches(usize::MAX),
                 }
             }
             DrainStep::Connections { told, is_hurried } => {
-                let turn_at =
-                    |turn: usize| after(self.began, times.pace / PACED_TURNS as u32 * turn as u32);
-                let due = (*told..PACED_TURNS).find(|turn| turn_at(*turn) > now);
-                let due = due.unwrap_or(PACED_TURNS);
+                let batch_at = |batch: usize| {
+                    after(self.began, times.pace / PACED_BATCHES as u32 * batch as u32)
+                };
+                let due = (*told..PACED_BATCHES).find(|batch| batch_at(*batch) > now);
+                let due = due.unwrap_or(PACED_BATCHES);
                 let time_left = self.deadline - now;
                 if std::mem::replace(told, due) < due {
-                    DrainAction::TellTurns(due)
+                    DrainAction::TellBatches(due)
                 } else if !*is_hurried && time_left <= times.fifth() {
                     *is_hurried = true;
                     DrainAction::Hurry(time_left / 2)
-                } else if due < PACED_TURNS {
-                    DrainAction::WaitUntil(self.deadline.min(turn_at(due)))
+                } else if due < PACED_BATCHES {
+                    DrainAction::WaitUntil(self.deadline.min(batch_at(due)))
                 } else {
                     DrainAction::WaitUntil(self.deadline)
                 }

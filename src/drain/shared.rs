@@ -48,7 +48,7 @@ impl Drain {
         Self {
             name,
             times,
-            notices: Arc::new(Notices::new(times.turns())),
+            notices: Arc::new(Notices::new(times.batches())),
             parent: None,
             pending: Default::default(),
             handlers: Mutex::default(),
@@ -72,7 +72,7 @@ impl Drain {
         let mut child = Self::new(name, times);
         let (ours, theirs) = (&self.notices, &child.notices);
         let mut links = vec![theirs.begun.follow(&ours.begun)];
-        links.extend(theirs.turns.follow(&ours.turns));
+        links.extend(theirs.batches.follow(&ours.batches));
         child.parent = Some((self.clone(), links));
         let child = Arc::new(child);
         let members = ScopeTasks::new(child.clone().into());

@@ -111,7 +111,7 @@ fn step(work: &dyn Workload) -> Option<Instant> {
         // Read under the lock, so that the machine gets readings in the order of their times.
         match with_machine(drain, |machine| machine.step(sys::now(), &read(work))) {
             DrainAction::WaitUntil(next) => return Some(next),
-            DrainAction::TellTurns(count) => drain.notices.turns.tell(count),
+            DrainAction::TellBatches(count) => drain.notices.batches.tell(count),
             DrainAction::Hurry(limit) => {
                 let on = |it: EventLoop| it.shared.tasks.connections(|task| work.includes(task));
                 let connections = work.loops().into_iter().flat_map(on);

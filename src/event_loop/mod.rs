@@ -51,7 +51,7 @@ pub(crate) use id::LoopId;
 pub(crate) use latch::{Latch, LatchWait};
 pub(crate) use local::{EventSource, Local};
 pub use metrics::Metrics;
-pub(crate) use notices::{Notices, Turns};
+pub(crate) use notices::{Batches, Notices};
 pub(crate) use role::{Cut, Role, TaskTag};
 pub(crate) use run::run_until;
 pub(crate) use task::TaskRecord;

@@ -12,7 +12,7 @@ pub(crate) struct Notices {
     /// The shutdown has begun, and listeners close.
     pub(crate) begun: Arc<Latch>,
     /// Handlers, and the tasks that they have spawned, are to finish.
-    pub(crate) turns: Turns,
+    pub(crate) batches: Batches,
     /// Those have ended, and all other tasks are to finish.
     pub(crate) tasks: Arc<Latch>,
     /// When the step that is under way runs out of time.
@@ -20,13 +20,13 @@ pub(crate) struct Notices {
 }
 
 impl Notices {
-    /// With one turn, all connections are told as the shutdown begins.
-    pub(crate) fn new(turns: usize) -> Self {
+    /// With one batch, all connections are told as the shutdown begins.
+    pub(crate) fn new(batches: usize) -> Self {
         let begun = Arc::<Latch>::default();
         Self {
-            turns: match turns {
-                1 => Turns::one(begun.clone()),
-                _ => Turns((0..turns).map(|_| Arc::default()).collect()),
+            batches: match batches {
+                1 => Batches::one(begun.clone()),
+                _ => Batches((0..batches).map(|_| Arc::default()).collect()),
             },
             begun,
             tasks: Arc::default(),
@@ -37,14 +37,14 @@ impl Notices {
     /// The notice that is meant for the running task.
     pub(crate) fn for_caller(&self) -> LatchWait {
         match cancel::current_role().serves() {
-            true => self.turns.for_caller(),
+            true => self.batches.for_caller(),
             false => self.tasks.wait(),
         }
     }
 
     pub(crate) fn tell_all(&self) {
         self.begun.set();
-        self.turns.tell(usize::MAX);
+        self.batches.tell(usize::MAX);
         self.tasks.set();
     }
 
@@ -59,9 +59,9 @@ impl Notices {
 
 /// Connections are dealt evenly over these latches, and a paced shutdown sets one after another.
 #[derive(Clone)]
-pub(crate) struct Turns(Arc<[Arc<Latch>]>);
+pub(crate) struct Batches(Arc<[Arc<Latch>]>);
 
-impl Turns {
+impl Batches {
     pub(crate) fn one(latch: Arc<Latch>) -> Self {
         Self([latch].into())
     }
@@ -70,7 +70,7 @@ impl Turns {
         self.0.len()
     }
 
-    /// A task gets the same turn however often it asks.
+    /// A task gets the same batch however often it asks.
     pub(crate) fn for_caller(&self) -> LatchWait {
         if let [only] = &*self.0 {
             return only.wait();
@@ -82,13 +82,13 @@ impl Turns {
 
     /// Sets the first `count` latches.
     pub(crate) fn tell(&self, count: usize) {
-        self.0.iter().take(count).for_each(|turn| _ = turn.set());
+        self.0.iter().take(count).for_each(|batch| _ = batch.set());
     }
 
     /// Has each of `leader`'s latches set its twin here, for as long as the links are kept.
     pub(crate) fn follow(&self, leader: &Self) -> impl Iterator<Item = LatchWait> {
         let twins = self.0.iter().zip(&*leader.0);
-        twins.map(|(turn, leader)| turn.follow(leader))
+        twins.map(|(batch, leader)| batch.follow(leader))
     }
 }
 

@@ -9,13 +9,13 @@ use std::task::{Context, Poll, Waker};
 use pin_project_lite::pin_project;
 
 use crate::event_loop::cancel::{self, AbortFlag};
-use crate::event_loop::{EventLoop, Notices, TaskInfo, Turns, local};
+use crate::event_loop::{Batches, EventLoop, Notices, TaskInfo, local};
 use crate::sync::{Mutex, Ordering, lock};
 
 /// Tells its tasks when to finish.
 pub(crate) struct Scope {
     /// What `shutting_down()` awaits in the scope's tasks.
-    pub(super) turns: Turns,
+    pub(super) batches: Batches,
     pub(crate) members: Arc<ScopeTasks>,
     /// Those of the server's own drain.
     #[cfg_attr(
@@ -56,13 +56,13 @@ pub(crate) struct ScopeCounts {
 
 impl Scope {
     pub(crate) fn new(
-        turns: Turns,
+        batches: Batches,
         members: Arc<ScopeTasks>,
         notices: Arc<Notices>,
         task_info: TaskInfo,
     ) -> Arc<Self> {
         Arc::new(Self {
-            turns,
+            batches,
             members,
             notices,
             task_info,

@@ -36,7 +36,7 @@ use crate::event_loop::{LatchWait, budget, local};
 ///
 /// The future panics if it is first polled on a thread that runs no loop.
 pub fn shutting_down() -> ShuttingDown {
-    let wait = Scope::current().map(|scope| scope.turns.for_caller());
+    let wait = Scope::current().map(|scope| scope.batches.for_caller());
     ShuttingDown {
         wait,
         put_off: false,

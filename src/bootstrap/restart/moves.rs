@@ -1,7 +1,7 @@
 //! What a restart shares with the process's connections: when each is to move, and where to.
 //!
 //! A connection is not served from when it stops here until it has resumed there. If all stopped at once, each
-//! would wait for all. So they are spread over many turns, and one turn ends before the next begins.
+//! would wait for all. So they are spread over many batches, and one batch ends before the next begins.
 
 use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::task::Waker;
@@ -15,7 +15,7 @@ use crate::net::{CarriedOver, ChannelInfo};
 use crate::sync::lock;
 use crate::task::Scope;
 
-const TURNS: usize = 128;
+const BATCHES: usize = 128;
 
 /// `None` unless the process may restart, or has been started by a restart.
 static MOVES: Mutex<Option<Moves>> = Mutex::new(None);
@@ -25,7 +25,7 @@ static MAY_RESTART: std::sync::OnceLock<()> = std::sync::OnceLock::new();
 #[derive(Default)]
 struct Moves {
     servers: Vec<Weak<ServerState>>,
-    turns: Vec<Arc<Latch>>,
+    batches: Vec<Arc<Latch>>,
     /// It is `Some` while the next process takes connections.
     destination: Option<MoveDestination>,
 }
@@ -37,12 +37,12 @@ fn with_moves<T>(code: impl FnOnce(&mut Moves) -> Option<T>) -> Option<T> {
     code(lock(&MOVES).as_mut()?)
 }
 
-/// Starts keeping a list of servers. If the process `may_restart`, each of their connections is given a turn.
+/// Starts keeping a list of servers. If the process `may_restart`, each of their connections is given a batch.
 pub(super) fn enable(may_restart: bool) {
     let moves = &mut *lock(&MOVES);
-    let turns = &mut moves.get_or_insert_default().turns;
+    let batches = &mut moves.get_or_insert_default().batches;
     if may_restart {
-        turns.resize_with(TURNS, Arc::default);
+        batches.resize_with(BATCHES, Arc::default);
         let _ = MAY_RESTART.set(());
     }
 }
@@ -66,10 +66,10 @@ pub(super) fn set_destination(destination: Option<MoveDestination>) {
     with_moves(|moves| std::mem::replace(&mut moves.destination, destination));
 }
 
-/// The turns of the connections that are open now. Later ones move at the drain, so they cannot crowd these out.
+/// The batches of the connections that are open now. Later ones move at the drain, so they cannot crowd these out.
 /// Every latch must be set in the end. A connection holds its latch until it has moved, or has ended.
-pub(super) fn take_turns() -> Vec<Arc<Latch>> {
-    with_moves(|moves| Some(moves.turns.iter_mut().map(std::mem::take).collect()))
+pub(super) fn take_batches() -> Vec<Arc<Latch>> {
+    with_moves(|moves| Some(moves.batches.iter_mut().map(std::mem::take).collect()))
         .unwrap_or_default()
 }
 
@@ -107,7 +107,7 @@ pub(super) fn serve_here(connections: impl IntoIterator<Item = MovingConnection>
 /// Tells one connection when to move, and takes it when it has stopped.
 pub(crate) struct MoveNotice {
     server: Arc<ServerState>,
-    turn: LatchWait,
+    batch: LatchWait,
 }
 
 impl MoveNotice {
@@ -119,12 +119,12 @@ impl MoveNotice {
             |server: &Arc<ServerState>| Arc::ptr_eq(&server.scope.members, &scope.members);
         Some(Box::new(Self {
             server: servers().into_iter().find(is_ours)?,
-            turn: next_turn(connection)?,
+            batch: next_batch(connection)?,
         }))
     }
 
-    /// Whether the connection is to move now. Otherwise `waker` is woken at its turn. One that has missed its
-    /// turn can still move when it `is_draining`.
+    /// Whether the connection is to move now. Otherwise `waker` is woken when its batch begins. One that has missed its
+    /// batch can still move when it `is_draining`.
     #[inline]
     pub(crate) fn is_due(
         &mut self,
@@ -132,10 +132,10 @@ impl MoveNotice {
         waker: &Waker,
         is_draining: bool,
     ) -> bool {
-        (is_draining || self.turn.poll_set(waker).is_ready()) && self.is_wanted(connection, waker)
+        (is_draining || self.batch.poll_set(waker).is_ready()) && self.is_wanted(connection, waker)
     }
 
-    /// Whether the next process takes this server's connections. If not, the connection waits for a new turn.
+    /// Whether the next process takes this server's connections. If not, the connection waits for a new batch.
     #[cold]
     fn is_wanted(&mut self, connection: &ChannelInfo, waker: &Waker) -> bool {
         loop {
@@ -144,11 +144,11 @@ impl MoveNotice {
             };
             if with_moves(wants) == Some(true) {
                 return true;
-            } else if self.turn.poll_set(waker).is_pending() {
+            } else if self.batch.poll_set(waker).is_pending() {
                 return false;
             }
             // That restart has failed, or has no use for this server.
-            self.turn = next_turn(connection).expect("the turns stay for good");
+            self.batch = next_batch(connection).expect("the batches stay for good");
         }
     }
 
@@ -161,6 +161,13 @@ impl MoveNotice {
     }
 }
 
-fn next_turn(connection: &ChannelInfo) -> Option<LatchWait> {
-    with_moves(|moves| Some(moves.turns.get(connection.id().place_among(TURNS))?.wait()))
+fn next_batch(connection: &ChannelInfo) -> Option<LatchWait> {
+    with_moves(|moves| {
+        Some(
+            moves
+                .batches
+                .get(connection.id().place_among(BATCHES))?
+                .wait(),
+        )
+    })
 }

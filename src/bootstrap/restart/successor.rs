@@ -18,11 +18,11 @@ use crate::sync::lock;
 use crate::sys::handover::{self, MOST_SOCKETS, ProcessLink, Program};
 use crate::sys::{self, bindings};
 
-/// How long a turn waits for a connection that is busy. That one moves when it is done.
-const TURN_TIMEOUT: Duration = Duration::from_millis(20);
+/// How long a batch waits for a connection that is busy. That one moves when it is done.
+const BATCH_TIMEOUT: Duration = Duration::from_millis(20);
 /// How long the new process has to answer for a batch of connections, which wait meanwhile.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-/// How often the thread checks whether a turn is over, since no event tells it.
+/// How often the thread checks whether a batch is over, since no event tells it.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// The process that is to replace this one.
@@ -93,11 +93,11 @@ impl Successor {
 
     /// The thread's whole job: the listeners, then the connections in turns, and then those that move in the drain.
     fn hand_over(&self, report: oneshot::Sender<io::Result<()>>) {
-        let ((sender, connections), mut turns) = (mpsc::channel(), Vec::new());
+        let ((sender, connections), mut batches) = (mpsc::channel(), Vec::new());
         let handed = self.wait_until_ready().and_then(|ready| {
             self.begin_moves(ready.servers, sender)?;
-            turns = moves::take_turns();
-            self.move_in_turns(&turns, &connections)?;
+            batches = moves::take_batches();
+            self.move_in_batches(&batches, &connections)?;
             // The new process accepts only now, since new clients could take the descriptors that the moves need.
             self.link.send(&[b"go"], &[])?;
             Ok(ready.listeners)
@@ -116,8 +116,8 @@ impl Successor {
             }
             failed => {
                 moves::set_destination(None);
-                // Those that have not had their turn take a new one.
-                turns.iter().for_each(|turn| _ = turn.set());
+                // Connections whose batch has not begun join a new one.
+                batches.iter().for_each(|batch| _ = batch.set());
                 moves::serve_here(connections.try_iter());
                 let _ = report.send(Err(self.end(failed.err())));
                 Ok(())
@@ -182,16 +182,16 @@ impl Successor {
         Ok(())
     }
 
-    fn move_in_turns(
+    fn move_in_batches(
         &self,
-        turns: &[Arc<Latch>],
+        batches: &[Arc<Latch>],
         connections: &Receiver<MovingConnection>,
     ) -> io::Result<()> {
-        for turn in turns {
-            turn.set();
+        for batch in batches {
+            batch.set();
             let mut heard_at = Instant::now();
             loop {
-                let is_over = Arc::strong_count(turn) == 1 || heard_at.elapsed() > TURN_TIMEOUT;
+                let is_over = Arc::strong_count(batch) == 1 || heard_at.elapsed() > BATCH_TIMEOUT;
                 match connections.recv_timeout(POLL_INTERVAL * u32::from(!is_over)) {
                     Ok(first) => self.send_with(first, connections)?,
                     Err(mpsc::RecvTimeoutError::Timeout) if !is_over => continue,

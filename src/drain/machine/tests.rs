@@ -114,7 +114,7 @@ fn run_one_drain(seed: u64) -> [bool; 3] {
                 return [cuts[0], cuts[1], work.loops.iter().any(|it| !it.finished)];
             }
             _ if has_stopped => false,
-            DrainAction::TellTurns(_) | DrainAction::Hurry(_) => tasks_told_at.is_none(),
+            DrainAction::TellBatches(_) | DrainAction::Hurry(_) => tasks_told_at.is_none(),
             DrainAction::Cut(Cut::Connections) => {
                 cuts[0] = true;
                 work.has_connections && (now >= due || is_hastened)
@@ -174,7 +174,7 @@ fn timeline(times: DrainTimes, total: Duration) -> Vec<(Duration, DrainAction)> 
 fn with_the_default_times_a_drain_in_which_all_hangs_takes_under_24_seconds() {
     let ms = Duration::from_millis;
     let expected = [
-        (ms(0), DrainAction::TellTurns(PACED_TURNS)),
+        (ms(0), DrainAction::TellBatches(PACED_BATCHES)),
         (ms(12_000), DrainAction::Hurry(ms(1500))),
         (ms(15_000), DrainAction::Cut(Cut::Connections)),
         (ms(15_300), DrainAction::TellTasks),
@@ -189,20 +189,20 @@ fn with_the_default_times_a_drain_in_which_all_hangs_takes_under_24_seconds() {
 }
 
 #[test]
-fn a_pace_spreads_the_turns_evenly_and_shrinks_with_a_shorter_timeout() {
+fn a_pace_spreads_the_batches_evenly_and_shrinks_with_a_shorter_timeout() {
     let times = DrainTimes {
         pace: Duration::from_secs(45),
         ..DrainTimes::default()
     };
     for (total, pace) in [(60, 45), (4, 3), (600, 45)] {
-        let (mut turns, pace) = (0, Duration::from_secs(pace));
+        let (mut batches, pace) = (0, Duration::from_secs(pace));
         for (at, action) in timeline(times, Duration::from_secs(total)) {
-            if let DrainAction::TellTurns(told) = action {
-                assert_eq!((told, at), (turns + 1, pace / 256 * turns as u32));
-                turns = told;
+            if let DrainAction::TellBatches(told) = action {
+                assert_eq!((told, at), (batches + 1, pace / 256 * batches as u32));
+                batches = told;
             }
         }
-        assert_eq!(turns, PACED_TURNS);
+        assert_eq!(batches, PACED_BATCHES);
     }
 }
 
@@ -217,7 +217,7 @@ fn end_among_tokios_tasks(left: impl Fn(u64) -> u64) -> (u64, DrainAction) {
         work.tokio_tasks = left(passed);
         match machine.step(began + Duration::from_millis(passed), &work) {
             DrainAction::WaitUntil(next) => passed = (next - began).as_millis() as u64,
-            DrainAction::TellTurns(_) | DrainAction::TellTasks => {}
+            DrainAction::TellBatches(_) | DrainAction::TellTasks => {}
             action => return (passed, action),
         }
     }
