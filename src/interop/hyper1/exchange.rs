@@ -50,13 +50,15 @@ impl<S: Servable> Service<Request<Incoming>> for ConnectionService<S> {
             let offers_upgrade = extensions.get::<OnUpgrade>().is_some();
             shared.may_upgrade.set(offers_upgrade);
         }
-        if extensions.is_empty() {
-            *extensions = PRESIZED.clone();
-        }
-        extensions.insert(shared.info.clone());
-        #[cfg(feature = "axum")]
-        if let Some(peer) = shared.info.peer_addr() {
-            extensions.insert(axum::extract::ConnectInfo(peer));
+        if shared.settings.channel_info {
+            if extensions.is_empty() {
+                *extensions = PRESIZED.clone();
+            }
+            extensions.insert(shared.info.clone());
+            #[cfg(feature = "axum")]
+            if let Some(peer) = shared.info.peer_addr() {
+                extensions.insert(axum::extract::ConnectInfo(peer));
+            }
         }
         let exchange = Exchange {
             shared: self.shared.clone(),

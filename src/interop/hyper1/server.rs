@@ -115,6 +115,7 @@ impl Http {
             body_timeout: Duration::from_secs(60),
             write_stall_timeout: None,
             max_age: None,
+            channel_info: true,
             half_close: false,
             http1: http1::Builder::new(),
             http2: http2::Builder::new(Executor::for_streams()),
@@ -190,6 +191,13 @@ impl Http {
     /// until then is left to the idle timeout. An upgraded connection has no age.
     pub fn max_age(mut self, age: impl Into<Option<Duration>>) -> Self {
         Arc::make_mut(&mut self.0).max_age = age.into();
+        self
+    }
+
+    /// Whether each request gets the [`ChannelInfo`](crate::net::ChannelInfo) as an extension, and with the `axum`
+    /// feature its `ConnectInfo`. By default it does. A service that reads neither can save their allocations.
+    pub fn channel_info(mut self, attach: bool) -> Self {
+        Arc::make_mut(&mut self.0).channel_info = attach;
         self
     }
 

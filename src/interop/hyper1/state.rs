@@ -25,6 +25,7 @@ pub(super) struct Settings {
     /// If set, this replaces the connection's own stall timeout.
     pub(super) write_stall_timeout: Option<Duration>,
     pub(super) max_age: Option<Duration>,
+    pub(super) channel_info: bool,
     /// Whether the user allows a half-close. hyper's own setting is always on.
     pub(super) half_close: bool,
     pub(super) http1: http1::Builder,

@@ -104,6 +104,20 @@ fn a_request_knows_its_peer() {
 }
 
 #[test]
+fn the_channel_info_can_be_left_out() {
+    run(async {
+        let (mut client, channel) = pair().await;
+        let show = async |request: axum::extract::Request| {
+            format!("{:?}!", request.extensions().get::<ChannelInfo>())
+        };
+        let app = Router::new().route("/", get(show));
+        spawn_local(Http::new().channel_info(false).serve(channel, app));
+        client.write_all(GET).await.unwrap();
+        assert!(read_through(&mut client, "!").await.ends_with("None!"));
+    });
+}
+
+#[test]
 fn an_offer_to_upgrade_to_h2c_is_answered_in_http1() {
     run(async {
         let (mut client, channel) = pair().await;
