@@ -12,7 +12,7 @@ use crate::io_error::invalid;
 use crate::net::resolve::Target;
 use crate::net::{Channel, ToAddrs, UdpChannel};
 use crate::task::entry::until_shutdown;
-use crate::task::{NewTask, yield_now};
+use crate::task::{LAST_MOMENT, NewTask, yield_now};
 use crate::time;
 
 /// How long a handler that ends without having received anything waits for its next call.
@@ -57,7 +57,9 @@ impl ServerBootstrap<UdpChannel> {
 fn spawn_handler(socket: ServerSocket<UdpChannel>) -> io::Result<()> {
     let (server, info) = (socket.server.clone(), socket.channel.info().clone());
     let worker = info.event_loop().clone();
-    let membership = server.scope_told_by(server.closing.clone()).join(&worker);
+    let membership = server
+        .scope_told_by(server.closing.clone(), LAST_MOMENT)
+        .join(&worker);
     let [outer, inner] = [(); 2].map(|()| NewTask::runtime(server.task_info.clone()));
     // The handler's future is not `Send`, so only its own loop can spawn it.
     let start = async move {

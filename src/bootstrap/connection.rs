@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use pin_project_lite::pin_project;
 
@@ -19,9 +18,6 @@ use crate::panic::{self, Contained};
 use crate::sys::tcp::AcceptOptions;
 use crate::task::{Membership, NewTask, Scope, makes_large};
 use crate::time;
-
-/// How long after its arrival a connection that comes during a drain is told to finish.
-const LATECOMERS_GRACE: Duration = Duration::from_secs(1);
 
 /// What is done to each accepted socket before its handler sees it.
 #[derive(Clone)]
@@ -165,12 +161,9 @@ impl<C: ServerChannel> Handoff<C> {
 /// before its first request had been read. So it gets a scope of its own, which is told a moment later.
 #[cold]
 fn scope_for_latecomer(server: &ServerState, worker: &EventLoop) -> Arc<Scope> {
-    let (told, batches) = (
-        Arc::<Latch>::default(),
-        server.drain.notices.batches.clone(),
-    );
-    let scope = server.scope_told_by(told.clone());
-    let grace = LATECOMERS_GRACE.min(server.drain.fifth_of_time_left());
+    let (told, grace) = (Arc::<Latch>::default(), server.latecomers_grace());
+    let scope = server.scope_told_by(told.clone(), grace);
+    let batches = server.drain.notices.batches.clone();
     let timer = TaskInfo::here().named("a late client's notice");
     NewTask::runtime(timer.in_background()).spawn(worker, async move {
         time::sleep(grace).await;

@@ -58,13 +58,8 @@ impl<C: ServerChannel> Distributor<C> {
     /// Admits and sends the listener's last connections. Those that have to wait for room do so on a
     /// worker, since the boss may be about to end.
     pub(super) async fn send_backlog(self, server: &Arc<ServerState>, backlog: Vec<C::Accepted>) {
-        let limits = server.clone();
-        let mut send_all = Box::pin(async move {
-            for accepted in backlog {
-                poll_fn(|cx| limits.poll_room(cx.waker())).await;
-                self.send(accepted, None);
-            }
-        });
+        let (limits, send) = (server.clone(), move |accepted| self.send(accepted, None));
+        let mut send_all = Box::pin(async move { limits.admit_backlog(backlog, send).await });
         let first_poll = poll_fn(|cx| Poll::Ready(send_all.as_mut().poll(cx))).await;
         if first_poll.is_pending()
             && let Some(worker) = server.loops().iter().find(|it| !it.is_stopping())

@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 use std::task::{Poll, Waker};
+use std::time::Duration;
 use std::{fmt, io};
 
 use futures_channel::mpsc;
@@ -17,7 +18,7 @@ use crate::group::Loops;
 use crate::io_error::is_tls_hang_up;
 use crate::net::{CarriedOver, ChannelInfo, CloseReason, DatagramMetrics};
 use crate::sync::{Mutex, Ordering, lock};
-use crate::task::Scope;
+use crate::task::{LAST_MOMENT, Scope};
 
 /// What a [`Server`](crate::Server) has done so far and holds now.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -80,6 +81,8 @@ struct ServerCounts {
     metrics: ServerMetrics,
     /// Acceptors that have been promised room for one connection.
     accepting: u64,
+    /// Clients from the backlogs of closed listeners, which wait for room.
+    backlog: u64,
     /// Acceptors that wait for room.
     paused: Vec<Waker>,
     /// The open connections of each client that has any, if those are limited.
@@ -102,7 +105,7 @@ impl ServerState {
         let (batches, notices) = (drain.notices.batches.clone(), drain.notices.clone());
         let server = Arc::new(Self {
             adopted,
-            scope: Scope::new(batches, handlers, notices, task_info.clone()),
+            scope: Scope::new(batches, handlers, notices, LAST_MOMENT, task_info.clone()),
             task_info,
             address,
             workers: workers.clone(),
@@ -118,9 +121,10 @@ impl ServerState {
     }
 
     /// A scope for connections of this server that are told to finish by `told`, and not by its drain.
-    pub(super) fn scope_told_by(&self, told: Arc<Latch>) -> Arc<Scope> {
+    pub(super) fn scope_told_by(&self, told: Arc<Latch>, last_moment: Duration) -> Arc<Scope> {
         let (members, notices) = (self.scope.members.clone(), self.drain.notices.clone());
-        Scope::new(Batches::one(told), members, notices, self.task_info.clone())
+        let (batches, name) = (Batches::one(told), self.task_info.clone());
+        Scope::new(batches, members, notices, last_moment, name)
     }
 
     /// Sends a non-blocking connection to an acceptor, which treats it as one of its own.
@@ -183,6 +187,29 @@ impl ServerState {
     pub(super) fn poll_room(&self, waker: &Waker) -> Poll<()> {
         let admitted = self.poll_admit(waker, || Poll::Ready(Ok(())));
         admitted.unwrap_or(Poll::Pending).map(drop)
+    }
+
+    /// Gives each client of a closed listener to `send` once there is room for it.
+    pub(super) async fn admit_backlog<T>(&self, clients: Vec<T>, mut send: impl FnMut(T)) {
+        lock(&self.counts).backlog += clients.len() as u64;
+        for client in clients {
+            std::future::poll_fn(|cx| self.poll_room(cx.waker())).await;
+            lock(&self.counts).backlog -= 1;
+            send(client);
+        }
+    }
+
+    /// How long a client that arrives during a drain may keep its place with no request. It is less when the
+    /// backlog must go through the same places many times over, so that the last client is served in time too.
+    pub(super) fn latecomers_grace(&self) -> Duration {
+        let counts = lock(&self.counts);
+        let places = counts
+            .ceiling
+            .unwrap_or(u64::MAX)
+            .min(self.max_connections as u64);
+        let rounds = 1 + counts.backlog / places.max(1);
+        drop(counts);
+        LAST_MOMENT.min(self.drain.fifth_of_time_left() / rounds as u32)
     }
 
     /// Holds the server to the connections that it has now, since descriptors are short.

@@ -44,14 +44,14 @@ pub use join::{AbortHandle, AbortOnDropHandle, JoinHandle};
 pub use join_error::JoinError;
 pub use join_set::JoinSet;
 pub(crate) use loop_bound::Deferred;
-pub(crate) use scope::{Membership, Scope, ScopeTasks};
 #[cfg(any(
     feature = "hyper",
     feature = "quinn",
     feature = "rustls",
     feature = "websocket"
 ))]
-pub(crate) use shutting_down::last_moment;
+pub(crate) use scope::last_moment;
+pub(crate) use scope::{LAST_MOMENT, Membership, Scope, ScopeTasks};
 pub use shutting_down::{ShuttingDown, UntilShutdown};
 pub use spawn::spawn_local;
 pub(crate) use spawn::{LARGE_FUTURE, NewTask, makes_large};

@@ -5,6 +5,7 @@ use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use pin_project_lite::pin_project;
 
@@ -12,22 +13,18 @@ use crate::event_loop::cancel::{self, AbortFlag};
 use crate::event_loop::{Batches, EventLoop, Notices, TaskInfo, local};
 use crate::sync::{Mutex, Ordering, lock};
 
+/// How long a drain waits for a client's request that is probably on its way, unless time is short.
+pub(crate) const LAST_MOMENT: Duration = Duration::from_secs(1);
+
 /// Tells its tasks when to finish.
 pub(crate) struct Scope {
     /// What `shutting_down()` awaits in the scope's tasks.
     pub(super) batches: Batches,
     pub(crate) members: Arc<ScopeTasks>,
     /// Those of the server's own drain.
-    #[cfg_attr(
-        not(any(
-            feature = "hyper",
-            feature = "quinn",
-            feature = "rustls",
-            feature = "websocket"
-        )),
-        expect(dead_code)
-    )]
-    pub(super) notices: Arc<Notices>,
+    notices: Arc<Notices>,
+    /// [`LAST_MOMENT`], or less for a connection whose place other clients are waiting for.
+    last_moment: Duration,
     /// The name by which the server knows its connections' tasks.
     pub(crate) task_info: TaskInfo,
 }
@@ -59,12 +56,14 @@ impl Scope {
         batches: Batches,
         members: Arc<ScopeTasks>,
         notices: Arc<Notices>,
+        last_moment: Duration,
         task_info: TaskInfo,
     ) -> Arc<Self> {
         Arc::new(Self {
             batches,
             members,
             notices,
+            last_moment,
             task_info,
         })
     }
@@ -94,6 +93,25 @@ impl Scope {
             reported: true,
         }
     }
+}
+
+/// How long a connection that has been told of a shutdown may wait for input that is likely on its way.
+#[cfg_attr(
+    not(any(
+        feature = "hyper",
+        feature = "quinn",
+        feature = "rustls",
+        feature = "websocket"
+    )),
+    expect(dead_code)
+)]
+pub(crate) fn last_moment() -> Duration {
+    let scope = Scope::current();
+    let of_server = scope.as_ref().and_then(|scope| scope.notices.deadline());
+    let of_group = local::with(|local| local.handle.notices().deadline()).flatten();
+    let deadlines = of_server.into_iter().chain(of_group);
+    let shares = deadlines.map(|at| at.saturating_duration_since(crate::sys::now()) / 4);
+    shares.fold(scope.map_or(LAST_MOMENT, |it| it.last_moment), Ord::min)
 }
 
 impl ScopeTasks {

@@ -43,22 +43,6 @@ pub fn shutting_down() -> ShuttingDown {
     }
 }
 
-/// How long a connection that has been told of a shutdown may wait for input that is likely on its way.
-/// It is a second, or less if the drain has little time left.
-#[cfg(any(
-    feature = "hyper",
-    feature = "quinn",
-    feature = "rustls",
-    feature = "websocket"
-))]
-pub(crate) fn last_moment() -> std::time::Duration {
-    let of_server = Scope::current().and_then(|scope| scope.notices.deadline());
-    let of_group = local::with(|local| local.handle.notices().deadline()).flatten();
-    let deadlines = of_server.into_iter().chain(of_group);
-    let shares = deadlines.map(|at| at.saturating_duration_since(crate::sys::now()) / 4);
-    shares.fold(std::time::Duration::from_secs(1), Ord::min)
-}
-
 /// The future of [`shutting_down`]. Once resolved, it resolves again whenever it is polled.
 #[derive(Debug)]
 #[must_use = "futures do nothing unless awaited"]

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 
 use axum::Router;
-use axum::routing::post;
+use axum::routing::{get, post};
 use futures::future::join_all;
 use http_body_util::BodyExt;
 use hyper::Request;
@@ -15,10 +15,12 @@ use loopgroup::interop::quinn011::{self, QuicChannel, QuicSettings};
 use loopgroup::interop::rustls023::{Acceptor, Connector, rustls};
 use loopgroup::net::{TcpChannel, UdpChannel, resolve};
 use loopgroup::sim::{self, Fault, Link, Simulation};
-use loopgroup::{block_on, time};
+use loopgroup::{ServerBootstrap, block_on, time};
 
-use crate::fixtures::{echo_stream, pattern, provider, quic_config, quic_endpoint};
-use crate::support::{PATIENCE, ms, seeds};
+use crate::fixtures::{
+    GET, dial, echo_stream, pattern, provider, quic_config, quic_endpoint, read_rest, read_through,
+};
+use crate::support::{PATIENCE, ms, secs, seeds};
 
 /// New configurations, since they remember sessions. Ed25519's signatures all have one length.
 fn tls(protocol: &str) -> (Acceptor, Connector) {
@@ -259,4 +261,47 @@ fn a_real_socket_for_quinn_is_refused() {
         failure.contains("cannot be used in a simulation"),
         "{failure}"
     );
+}
+
+/// Serves `body` on the host `server`, under the settings that `tune` makes.
+fn add_http_server(
+    sim: &mut Simulation,
+    body: usize,
+    tune: fn(ServerBootstrap) -> ServerBootstrap,
+) {
+    sim.set_blocking_limit(PATIENCE);
+    sim.add_host("server", move || {
+        let app = Router::new().route("/", get(async move || "x".repeat(body) + "!"));
+        let handler = async |channel: TcpChannel| hyper1::serve(channel, app).await;
+        loopgroup::run(async |groups| {
+            tune(groups.server())
+                .child_handler(handler)
+                .bind("0.0.0.0:80")
+                .await
+        })
+    });
+}
+
+async fn dial_server(request: &[u8]) -> TcpChannel {
+    time::sleep(ms(10)).await;
+    dial(resolve("server:80").await.unwrap()[0], request).await
+}
+
+#[test]
+fn a_drain_serves_a_backlog_of_keep_alive_clients_that_is_many_times_the_limit() {
+    let script = |sim: &mut Simulation| -> Result<(), Box<dyn Error>> {
+        add_http_server(sim, 1, |it| it.max_connections(2));
+        let ask = async |_| {
+            let mut client = dial_server(GET).await;
+            read_through(&mut client, "x!").await;
+            read_rest(client).await
+        };
+        sim.add_host("clients", move || {
+            drop(block_on(join_all((0..100).map(ask))))
+        });
+        sim.run_for(secs(1))?;
+        sim.terminate("server");
+        Ok(sim.run()?)
+    };
+    sim::explore(0..5, script).unwrap();
 }
