@@ -14,7 +14,6 @@ use super::info::ChannelInfo;
 use super::moving::BareSocket;
 use super::stream::StreamSocket;
 use crate::event_loop::budget;
-use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
 
 /// A channel, or a wrapper around one.
 ///
@@ -123,7 +122,8 @@ through_pointer!(&C, &mut C, Box<C>, Pin<&mut C>, Pin<Box<C>>);
 /// # Errors
 ///
 /// Fails if EOF cannot be sent, or if the peer takes no output for the channel's
-/// [stall timeout](ChannelInfo::set_write_stall_timeout). With none, that is 60 s.
+/// [stall timeout](ChannelInfo::set_write_stall_timeout). For a channel that you have connected, and
+/// that has none, that is 60 s.
 ///
 /// # Cancel safety
 ///
@@ -133,9 +133,7 @@ where
     C: Channel + AsyncRead + AsyncWrite + Unpin,
 {
     let (info, mut has_input_ended) = (channel.info().clone(), false);
-    if info.stall_timeout().is_none() {
-        info.limit_ending(DEFAULT_STALL_TIMEOUT);
-    }
+    info.prepare_to_await_ending();
     poll_fn(|cx| {
         let closed = Pin::new(&mut channel).poll_close(cx);
         // A wrapper may have to flush first, and the peer may not read until it has written.

@@ -21,6 +21,8 @@ use crate::time;
 /// No event tells that a peer has taken some output, so a write that waits looks this many times in
 /// each stall timeout.
 const LOOKS_PER_TIMEOUT: u32 = 8;
+/// About 49 days, which is the most that a connection can store.
+const LONGEST_LIMIT: Duration = Duration::from_millis(u32::MAX as u64);
 
 impl ChannelInfo {
     /// Resets the connection if output is waiting and the peer takes none of it for `limit`. The
@@ -54,7 +56,7 @@ impl ChannelInfo {
         }
     }
 
-    /// A limit of more than 49 days does not fit, and counts as no limit.
+    /// A limit above [`LONGEST_LIMIT`] counts as no limit.
     pub(super) fn store_stall_timeout(&self, limit: Option<Duration>) {
         let millis = limit.and_then(|limit| limit.as_nanos().div_ceil(1_000_000).try_into().ok());
         self.0.stall_millis.store(millis.unwrap_or(0), Relaxed);
@@ -71,6 +73,17 @@ impl ChannelInfo {
     pub(crate) fn limit_ending(&self, limit: Duration) {
         if self.stall_timeout().is_none_or(|known| known > limit) {
             self.change_stall_timeout(Some(limit.max(Duration::from_nanos(1))));
+        }
+    }
+
+    /// A close is about to wait until the peer has all the output. A channel that was connected has no stall
+    /// timeout by default, and gets one now. An accepted one lacks it only by the user's choice, so it is waited for.
+    pub(crate) fn prepare_to_await_ending(&self) {
+        if self.stall_timeout().is_none() {
+            self.limit_ending(match self.was_accepted() {
+                true => LONGEST_LIMIT,
+                false => DEFAULT_STALL_TIMEOUT,
+            });
         }
     }
 

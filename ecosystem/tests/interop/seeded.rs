@@ -305,3 +305,21 @@ fn a_drain_serves_a_backlog_of_keep_alive_clients_that_is_many_times_the_limit()
     };
     sim::explore(0..5, script).unwrap();
 }
+
+#[test]
+fn with_the_stall_timeout_off_the_last_response_waits_for_a_client_that_pauses() {
+    // The smaller ones fit into the sockets' buffers, so the server has begun to close during the pause.
+    for size in [100_000, 300_000, 3_000_000] {
+        let script = |sim: &mut Simulation| -> Result<(), Box<dyn Error>> {
+            add_http_server(sim, size, |it| it.child_write_stall_timeout(None));
+            let download = async || {
+                let client = dial_server(b"GET / HTTP/1.1\r\nconnection: close\r\n\r\n").await;
+                time::sleep(secs(100)).await;
+                assert!(read_rest(client).await.ends_with(b"x!"));
+            };
+            sim.add_host("client", move || block_on(download()));
+            Ok(sim.run_until_exit("client")?)
+        };
+        sim::explore(0..2, script).unwrap();
+    }
+}

@@ -19,7 +19,6 @@ use crate::event_loop::clock::after;
 use crate::event_loop::{Cut, cancel, local};
 use crate::io_error::{invalid, timed_out};
 use crate::net::{BoxChannel, Channel, CloseReason, Resumption, buffers, close_gracefully};
-use crate::sys::tcp::DEFAULT_STALL_TIMEOUT;
 use crate::task::{Scope, ShuttingDown, last_moment};
 use crate::time::{self, Sleep};
 
@@ -250,9 +249,7 @@ impl Connection {
         } else if shared.info.ends_in_reset() {
             return ended;
         }
-        if shared.info.stall_timeout().is_none() {
-            shared.info.limit_ending(DEFAULT_STALL_TIMEOUT);
-        }
+        shared.info.prepare_to_await_ending();
         let flushed = poll_fn(|cx| shared.io().poll_flush(cx)).await;
         let ended = ended.and(flushed);
         match ended.as_ref().map_err(io::Error::kind) {
