@@ -84,14 +84,14 @@ impl Example {
     pub fn restart(&mut self) -> Restarted {
         self.signal(Signal::USR2);
         assert_eq!(self.line(), format!("listening on {}", self.addr));
-        super::eventually("the old process exits", || {
-            self.child
-                .try_wait()
-                .unwrap()
-                .inspect(|status| assert!(status.success()))
-                .is_some()
-        });
+        super::eventually("the old process exits", || self.has_succeeded());
         self.other_process(0)
+    }
+
+    /// Whether its first process has exited, which must be with 0.
+    pub fn has_succeeded(&mut self) -> bool {
+        let status = self.child.try_wait().unwrap();
+        status.inspect(|it| assert!(it.success(), "{it}")).is_some()
     }
 
     /// The process that writes to its output, and is neither the first nor `known`.

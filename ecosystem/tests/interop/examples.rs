@@ -65,6 +65,27 @@ fn http_closes_idle_connections_and_delivers_a_slow_answer_after_sigterm() {
 }
 
 #[test]
+fn http_moves_a_client_that_always_has_its_next_request_sent() {
+    const SLOW: &[u8] = b"GET /slow HTTP/1.1\r\n\r\n";
+    let mut example = Example::serve("http", &[]);
+    run(async {
+        let mut client = dial(example.addr, &SLOW.repeat(2)).await;
+        assert_eq!(example.line(), "a slow request has begun");
+        example.signal(Signal::USR2);
+        while !example.line().starts_with("listening on") {}
+        let _new = example.other_process(0);
+        while !example.has_succeeded() {
+            client.write_all(SLOW).await.unwrap();
+            client.flush().await.unwrap();
+            read_through(&mut client, "the wait.").await;
+        }
+        for _ in 0..2 {
+            read_through(&mut client, "the wait.").await;
+        }
+    });
+}
+
+#[test]
 fn http_keeps_its_connections_through_a_restart_and_finishes_a_request_in_hand() {
     let mut example = Example::serve("http", &[]);
     run(async {

@@ -71,9 +71,13 @@ impl Connection {
         let is_quiet = poll_fn(|cx| {
             self.check_drain(cx);
             self.check_age();
+            // A client that pipelines would otherwise never leave hyper without a request.
+            let is_due = self.is_due_to_move(cx);
+            let may_want_body = self.shared.phase() == Http1Phase::Responded;
+            (self.shared.withholds_requests).set(is_due && !may_want_body);
             match self.shared.poll_hyper(|| Pin::new(&mut hyper).poll(cx)) {
                 Poll::Ready(ended) => Poll::Ready(ended.map(|()| false).map_err(to_io_error)),
-                Poll::Pending => self.poll_wait(cx, &mut wait, is_busy),
+                Poll::Pending => self.poll_wait(cx, &mut wait, is_busy, is_due),
             }
         })
         .await;
@@ -99,6 +103,7 @@ impl Connection {
         cx: &mut Context<'_>,
         wait: &mut Http1Wait,
         is_busy: bool,
+        is_due_to_move: bool,
     ) -> Poll<io::Result<bool>> {
         let (shared, mut io) = (&*self.shared, self.shared.io());
         let is_sent = io.poll_flush(cx)?.is_ready() && !io.is_mid_write;
@@ -132,10 +137,9 @@ impl Connection {
             self.since = time::now();
         }
         // A connection can move in the middle of a head, since hyper gives back what it has of that.
-        if matches!(now_for, Http1Wait::Client(_))
-            && self.move_notice.is_some()
+        if is_due_to_move
+            && matches!(now_for, Http1Wait::Client(_))
             && self.shared.phase() == Http1Phase::Waiting
-            && self.is_due_to_move(cx)
         {
             self.shared.is_moving.set(true);
             return Poll::Ready(Ok(true));

@@ -50,6 +50,8 @@ pub(super) struct HttpState {
     pub(super) has_served: Flag,
     /// The client is to be sent away: by `Connection: close` in the next response, or by a GOAWAY.
     pub(super) is_last: Flag,
+    /// In this poll hyper gets no further request, since the connection is to move after those that hyper has.
+    pub(super) withholds_requests: Flag,
     /// The connection has stopped between two requests, to move to the next process.
     pub(super) is_moving: Flag,
     /// The HTTP/1 request in hand offers an upgrade, so the transport may pass to a task of the user's.
@@ -110,6 +112,7 @@ impl HttpState {
             has_read_body: Flag::default(),
             has_served: Flag::default(),
             is_last: Flag::default(),
+            withholds_requests: Flag::default(),
             is_moving: Flag::default(),
             may_upgrade: Flag::default(),
             has_quiet_streams: Flag::default(),

@@ -51,6 +51,17 @@ impl Read for Transport {
         if shared.wants_input.get() && shared.gathers() {
             return Poll::Pending;
         }
+        if shared.withholds_requests.get() && shared.gathers() {
+            match shared.phase() {
+                Http1Phase::Responding => {}
+                Http1Phase::Waiting | Http1Phase::Flushing => return Poll::Pending,
+                // hyper may want the rest of a body. If so, it is still in this phase at the next poll, and gets it then.
+                Http1Phase::Responded => {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+            }
+        }
         let (io, room) = (&mut *shared.io(), buf.remaining());
         if room >= buffers::SIZE
             && io.unread.is_empty()
