@@ -362,8 +362,6 @@ async fn drain(groups: &Groups, here: &EventLoop, has_own_boss: bool) -> Vec<Shu
 fn final_report(began: Instant, here: &EventLoop, groups: Vec<ShutdownReport>) -> ShutdownReport {
     let own = [LoopReport::of_shutdown(here, Vec::new())].into_iter();
     let own = ShutdownReport::new("`run`".to_owned(), sys::now() - began, own);
-    if !own.is_clean() {
-        log!(warn, "{own}");
-    }
+    own.log();
     groups.into_iter().fold(own, ShutdownReport::joined_with)
 }

@@ -4,7 +4,7 @@
 //! | --- | --- | --- |
 //! | Connections | Listeners and handlers | The timeout |
 //! | Handlers' tasks | What those have spawned | Up to a fifth of it |
-//! | Tasks | All other tasks, and tokio's for as long as they keep ending | What is left of it, and at least a fifth |
+//! | Tasks | All other tasks, and tokio's while they seem to have work | What is left of it, and at least a fifth |
 //! | Settling | What was cut to be dropped, and tokio's tasks that use blocking jobs | Up to a fifth |
 //! | Clean-ups | Each in turn | What is left, and at least their own time |
 //! | Stop | The loops to end | What is left |
@@ -21,8 +21,10 @@ const STUCK_AFTER: Duration = Duration::from_millis(250);
 /// The longest wait, past the deadline, for loops that are slowly dropping what was cut.
 const LONGEST_STOP: Duration = Duration::from_secs(2);
 /// Nothing tells a user's task of tokio's from a library's, such as a pool's, which never ends. So they
-/// are waited for until none has ended for this long.
+/// are waited for until none has run for this long.
 const QUIET_FOR_TOKIO: Duration = Duration::from_secs(1);
+/// Tasks of tokio's that run for this long, with none ending, are taken for jobs that tick for ever.
+const LONGEST_FOR_TOKIO: Duration = Duration::from_secs(3);
 /// A paced drain tells its connections in this many batches.
 const PACED_BATCHES: usize = 256;
 
@@ -125,19 +127,36 @@ struct QuietSpell {
     tokio_tasks: u64,
     /// Whether the end of a task of tokio's has started it.
     follows_tokio: bool,
+    /// The latest reading of tokio's busy time, and when that last changed.
+    tokio_ran: (Duration, Instant),
 }
 
 impl QuietSpell {
-    fn renewed(earlier: Option<Self>, now: Instant, idle: u64, tokio_tasks: u64) -> Self {
+    fn renewed(earlier: Option<Self>, now: Instant, idle: u64, work: &WorkReading) -> Self {
+        let ran_now = (work.tokio_busy_time, now);
         match earlier.filter(|earlier| earlier.idle == idle) {
-            Some(earlier) if earlier.tokio_tasks <= tokio_tasks => earlier,
+            Some(earlier) if earlier.tokio_tasks <= work.tokio_tasks => {
+                let has_run = earlier.tokio_ran.0 != work.tokio_busy_time;
+                let tokio_ran = if has_run { ran_now } else { earlier.tokio_ran };
+                Self {
+                    tokio_ran,
+                    ..earlier
+                }
+            }
             earlier => Self {
                 since: now,
                 idle,
-                tokio_tasks,
+                tokio_tasks: work.tokio_tasks,
                 follows_tokio: earlier.is_some(),
+                tokio_ran: ran_now,
             },
         }
+    }
+
+    /// When the drain stops waiting for the tasks that tokio still has.
+    fn end_for_tokio(&self, times: &DrainTimes) -> Instant {
+        let latest = after(self.since, LONGEST_FOR_TOKIO.min(times.fifth()));
+        latest.min(after(self.tokio_ran.1, QUIET_FOR_TOKIO))
     }
 }
 
@@ -153,6 +172,8 @@ pub(super) struct WorkReading {
     /// If no task is left, a number that changes whenever a new one arrives.
     pub(super) idle: Option<u64>,
     pub(super) tokio_tasks: u64,
+    /// It grows whenever a task of tokio's runs.
+    pub(super) tokio_busy_time: Duration,
     /// Whether tokio has both tasks and blocking jobs, so that a task may be writing a file.
     pub(super) is_tokio_saving: bool,
     pub(super) loops: Vec<LoopReading>,
@@ -295,18 +316,18 @@ impl DrainProgress {
                 DrainAction::TellTasks
             }
             DrainStep::Tasks { quiet } => {
-                *quiet = idle.map(|idle| QuietSpell::renewed(*quiet, now, idle, work.tokio_tasks));
-                let for_tokio = match work.tokio_tasks {
-                    0 => Duration::ZERO,
-                    _ => QUIET_FOR_TOKIO.min(times.fifth()),
+                *quiet = idle.map(|idle| QuietSpell::renewed(*quiet, now, idle, work));
+                let for_tokio = |it: QuietSpell| match work.tokio_tasks {
+                    0 => it.since,
+                    _ => it.end_for_tokio(times),
                 };
-                let enough = quiet.map(|it| after(it.since, times.quiet_period.max(for_tokio)));
+                let enough = quiet.map(|it| after(it.since, times.quiet_period).max(for_tokio(it)));
                 let end = enough.map_or(self.deadline, |enough| enough.min(self.deadline));
                 if now < end {
                     return DrainAction::WaitUntil(end);
                 }
                 let is_tokio_at_work =
-                    quiet.is_some_and(|it| it.follows_tokio && now < after(it.since, for_tokio));
+                    quiet.is_some_and(|it| it.follows_tokio && now < for_tokio(it));
                 self.enter(now, DrainStep::Settling);
                 match (idle, work.clean_ups) {
                     _ if is_tokio_at_work => DrainAction::GiveUpOnTokio,

@@ -63,14 +63,23 @@ impl ShutdownReport {
         Some(self.restart?.1)
     }
 
+    /// Logs the report if anything was dropped.
+    pub(crate) fn log(&self) {
+        if !self.is_clean() {
+            log!(warn, "{self}");
+        } else if self.tokio_tasks > 0 {
+            log!(info, "{self}");
+        }
+    }
+
     pub(crate) fn joined_with(mut self, other: Self) -> Self {
         self.loops.extend(other.loops);
         self.tokio_tasks += other.tokio_tasks;
         self
     }
 
-    /// Whether nothing was lost: every task that was waited for ended by itself, and so did tokio's
-    /// blocking jobs, no clean-up failed, and no loop was stuck or had died.
+    /// Whether every task that was waited for ended by itself, and so did tokio's blocking jobs, no clean-up
+    /// failed, and no loop was stuck or had died. For tokio's tasks, see [`dropped_tokio_tasks`](Self::dropped_tokio_tasks).
     pub fn is_clean(&self) -> bool {
         self.loops.is_empty()
     }
@@ -121,10 +130,10 @@ impl fmt::Display for ShutdownReport {
         if self.tokio_tasks > 0 {
             write!(f, ", dropped {} of tokio's tasks", self.tokio_tasks)?;
         }
-        f.write_str(if self.is_clean() {
-            ", and nothing was cut"
-        } else {
-            ", and left work undone:"
+        f.write_str(match (self.is_clean(), self.tokio_tasks) {
+            (true, 0) => ", and nothing was cut",
+            (true, _) => ", and nothing else was cut",
+            (false, _) => ", and left work undone:",
         })?;
         self.loops
             .iter()

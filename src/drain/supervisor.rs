@@ -180,6 +180,7 @@ fn read(work: &dyn Workload) -> WorkReading {
         more_to_come,
         idle: idle_generation(&loops, |counters| &counters.foreground),
         tokio_tasks: tokios().map(|it| it.live_tasks).sum(),
+        tokio_busy_time: tokios().map(|it| it.busy_time).sum(),
         is_tokio_saving: tokios().any(|it| it.live_tasks > 0 && it.blocking_threads > 0),
         loops: work.loops().iter().map(read_loop).collect(),
     }
@@ -201,11 +202,7 @@ fn publish_report(work: &dyn Workload, elapsed: Duration) {
     let loops = work.loops().into_iter();
     let leftovers = loops.map(|event_loop| work.leftovers(&event_loop));
     let report = ShutdownReport::new(drain.name.clone(), elapsed, leftovers);
-    if !report.is_clean() {
-        log!(warn, "{report}");
-    } else if report.dropped_tokio_tasks() > 0 {
-        log!(info, "{report}");
-    }
+    report.log();
     let _ = drain.report.set(report);
     let unstarted = std::mem::take(&mut *lock(&drain.clean_ups));
     among_tokio(work, || drop(unstarted));

@@ -264,7 +264,7 @@ impl EventLoopGroup {
     /// | --- | --- | --- |
     /// | Connections | Listeners take what is in their backlog and close. [Shutdown hooks](EventLoop::on_shutdown) run. Handlers are [told](crate::shutting_down), so pipelines finish the message in hand and close. | The [pace](crate::GroupBuilder::shutdown_pace) and the [timeout](crate::GroupBuilder::shutdown_timeout): 15 s |
     /// | Handlers' tasks | What handlers have spawned, and was told with them, can still use the other tasks | Up to a fifth of the timeout: 3 s |
-    /// | Tasks | All other tasks are told. Scheduled closures are cancelled, and pools close their idle connections. [Background tasks](crate::task::Builder::background) are not waited for. tokio's tasks are, until none has ended for a second. | What is left, and at least a fifth |
+    /// | Tasks | All other tasks are told. Scheduled closures are cancelled, and pools close their idle connections. [Background tasks](crate::task::Builder::background) are not waited for. tokio's tasks are, until they have been idle for a second, or have run for 3 s with none ending. | What is left, and at least a fifth |
     /// | Clean-ups | Those of [`LoopLocal`](crate::LoopLocal::with_clean_up)s run | What is left, and at least [their own](crate::GroupBuilder::clean_up_timeout): 5 s |
     /// | Stop | The loops drop their background tasks and their values, and wait for tokio's blocking jobs | What is left |
     ///

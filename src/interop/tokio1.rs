@@ -9,7 +9,7 @@
 //!
 //! | Subject | On such a loop |
 //! | --- | --- |
-//! | `tokio::spawn` | The task stays on this loop. A drain waits for such tasks after the loops' own, until all have ended or none has for a second (or for the [quiet period](crate::GroupBuilder::quiet_period), if that is longer). It takes the rest for a library's endless tasks, and drops them on their loop. To have a task waited for however long it takes, start it with [`spawn_local`](crate::task::spawn_local). |
+//! | `tokio::spawn` | The task stays on this loop. A drain cannot tell it from a library's endless tasks. It waits for them all after the loops' own, and drops those that are left once they have been idle for a second, or have run for 3 s with their number not falling. Neither wait is longer than a fifth of the timeout. To have a task waited for however long it takes, start it with [`spawn_local`](crate::task::spawn_local). |
 //! | Counting them | [`Metrics::tokio_tasks`](crate::Metrics::tokio_tasks), [`ShutdownReport::dropped_tokio_tasks`](crate::ShutdownReport::dropped_tokio_tasks) and task dumps. A stall in one is reported as in "a task of tokio's". |
 //! | `shutting_down()` in one | On a group it resolves with the handlers' own, since a connection may wait for the task. For one server's drain, call it in the handler and move the future in. |
 //! | tokio's `spawn_blocking`, `tokio::fs` | Use the runtime's own threads, which leave after a quarter of a second with no job. While there are any, a drain keeps tokio's tasks running for up to a fifth of its timeout, so that one which is writing a file can finish. After it has dropped the tasks it waits for the jobs, for the rest of its time, and reports those that go on as cut. `block_on` waits 15 s for them, and then warns. |

@@ -90,6 +90,31 @@ fn run_waits_for_tokios_tasks_on_the_workers_and_on_its_own_loop() {
 }
 
 #[test]
+fn a_writer_of_tokios_has_more_than_a_second_for_its_backlog_and_an_idle_task_is_logged() {
+    isolated(&[], || {
+        let (log, saved) = (capture_log(), Arc::new(AtomicUsize::new(0)));
+        let ran = Runner::new().with_tokio().run(async |groups| {
+            let (saved, began) = (saved.clone(), tokio::time::Instant::now());
+            tokio::spawn(std::future::pending::<()>());
+            tokio::spawn(async move {
+                for row in 1..=15 {
+                    tokio::time::sleep_until(began + ms(100) * row).await;
+                    saved.fetch_add(1, Ordering::Relaxed);
+                }
+            });
+            groups.stop();
+            io::Result::Ok(())
+        });
+        ran.unwrap();
+        assert_eq!(saved.load(Ordering::Relaxed), 15);
+        assert_says(
+            log.entries().concat(),
+            "dropped 1 of tokio's tasks, and nothing else",
+        );
+    });
+}
+
+#[test]
 fn a_drain_that_runs_out_of_time_while_tokios_tasks_are_ending_is_not_clean() {
     let workers = builder(1).with_tokio().shutdown_timeout(ms(5000));
     let workers = workers.build().unwrap();

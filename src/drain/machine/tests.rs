@@ -34,6 +34,7 @@ fn hopeless(clean_ups: usize) -> WorkReading {
         more_to_come: false,
         idle: None,
         tokio_tasks: 3,
+        tokio_busy_time: Duration::ZERO,
         is_tokio_saving: true,
         loops: vec![stuck],
     }
@@ -53,6 +54,7 @@ fn stir(reading: &mut WorkReading, dice: &mut Dice, has_stopped: bool) {
         17 | 18 => reading.has_connections = false,
         19 | 20 => reading.has_handlers_tasks = false,
         21 => reading.is_tokio_saving = false,
+        24 | 25 => reading.tokio_busy_time += Duration::from_nanos(1),
         22 | 23 => reading.tokio_tasks = dice.below(4),
         _ => {}
     }
@@ -207,7 +209,8 @@ fn a_pace_spreads_the_batches_evenly_and_shrinks_with_a_shorter_timeout() {
 }
 
 /// When and how a drain ends its wait for tokio's tasks, of which `left(ms)` live after so many milliseconds.
-fn end_among_tokios_tasks(left: impl Fn(u64) -> u64) -> (u64, DrainAction) {
+/// They run until `busy_until`.
+fn end_among_tokios_tasks(busy_until: u64, left: impl Fn(u64) -> u64) -> (u64, DrainAction) {
     let (times, began) = (DrainTimes::default(), Instant::now());
     let (mut machine, mut work, mut passed) = (DrainMachine::new(times), hopeless(0), 0);
     (work.has_connections, work.has_handlers_tasks) = (false, false);
@@ -215,6 +218,7 @@ fn end_among_tokios_tasks(left: impl Fn(u64) -> u64) -> (u64, DrainAction) {
     machine.begin(began, times.total());
     loop {
         work.tokio_tasks = left(passed);
+        work.tokio_busy_time = Duration::from_millis(passed.min(busy_until));
         match machine.step(began + Duration::from_millis(passed), &work) {
             DrainAction::WaitUntil(next) => passed = (next - began).as_millis() as u64,
             DrainAction::TellBatches(_) | DrainAction::TellTasks => {}
@@ -227,13 +231,25 @@ fn end_among_tokios_tasks(left: impl Fn(u64) -> u64) -> (u64, DrainAction) {
 fn tokios_tasks_are_waited_for_while_they_keep_ending() {
     use DrainAction::{GiveUpOnTokio, Stop};
     let ending_slowly = |count: u64| move |ms: u64| count.saturating_sub(ms / 900);
-    assert_eq!(end_among_tokios_tasks(|_| 0), (0, Stop));
-    assert_eq!(end_among_tokios_tasks(|_| 2), (1000, Stop));
-    assert_eq!(end_among_tokios_tasks(ending_slowly(5)), (4500, Stop));
+    assert_eq!(end_among_tokios_tasks(0, |_| 0), (0, Stop));
+    assert_eq!(end_among_tokios_tasks(0, |_| 2), (1000, Stop));
+    assert_eq!(end_among_tokios_tasks(0, ending_slowly(5)), (4500, Stop));
     let beside_an_endless_one = |ms| 1 + ending_slowly(5)(ms);
-    assert_eq!(end_among_tokios_tasks(beside_an_endless_one), (5500, Stop));
+    assert_eq!(
+        end_among_tokios_tasks(0, beside_an_endless_one),
+        (5500, Stop)
+    );
     let coming_and_going = |ms| 1 + ms / 100 % 2;
-    assert_eq!(end_among_tokios_tasks(coming_and_going), (1000, Stop));
+    assert_eq!(end_among_tokios_tasks(0, coming_and_going), (1000, Stop));
     let too_many = ending_slowly(50);
-    assert_eq!(end_among_tokios_tasks(too_many), (15_000, GiveUpOnTokio));
+    assert_eq!(end_among_tokios_tasks(0, too_many), (15_000, GiveUpOnTokio));
+}
+
+#[test]
+fn a_task_of_tokios_is_waited_for_while_it_runs_but_not_for_ever() {
+    use DrainAction::Stop;
+    assert_eq!(end_among_tokios_tasks(1500, |_| 1), (2500, Stop));
+    let ends_late = |ms| u64::from(ms < 2900);
+    assert_eq!(end_among_tokios_tasks(2900, ends_late), (2900, Stop));
+    assert_eq!(end_among_tokios_tasks(u64::MAX, |_| 1), (3000, Stop));
 }
