@@ -230,7 +230,7 @@ impl GroupBuilder {
     }
 
     /// How long a [graceful shutdown](EventLoopGroup::shutdown_gracefully) waits for connections and tasks
-    /// before it drops them. The default is 15 s.
+    /// before it drops them. The default is 15 s. Zero skips every step, the clean-ups included.
     pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
         self.drain.timeout = timeout;
         self
@@ -247,7 +247,7 @@ impl GroupBuilder {
         self
     }
 
-    /// The time that the [clean-ups](crate::LoopLocal::with_clean_up) have between them, even if the
+    /// The least time that the [clean-ups](crate::LoopLocal::with_clean_up) have between them, even if the
     /// connections and tasks have used up the timeout. The default is 5 s.
     pub fn clean_up_timeout(mut self, timeout: Duration) -> Self {
         self.drain.clean_ups = timeout;

@@ -192,7 +192,7 @@ impl<C: Channel + AsyncRead + AsyncWrite + Unpin> Handshake<C> {
     }
 
     /// Replaces the settings that read the request, for a client that is to get its own subprotocol,
-    /// headers or limits.
+    /// headers or limits. The limits do not move with the client at a restart, so apply them again in the next process.
     pub fn with_settings(mut self, settings: WebSocket) -> Self {
         self.0.settings = settings;
         self
