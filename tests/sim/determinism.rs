@@ -105,6 +105,8 @@ fn the_example_finds_its_flaw_and_the_variable_replays_it() {
         let mut command = Example::command("simulate");
         let output = command
             .arg("--bug")
+            // Under a sanitizer, printing one takes so long that the host passes for blocked.
+            .env("RUST_BACKTRACE", "0")
             .env("LOOPGROUP_SEED", seed)
             .output()
             .unwrap();
