@@ -149,6 +149,6 @@ where
 fn print_help() {
     println!("{USAGE}\n\nRuntimes: {}\n\nRows:", runtimes().join(", "));
     for row in rows::all() {
-        println!("  {:17}{}", row.name, row.title);
+        println!("  {:19}{}", row.name, row.title);
     }
 }
