@@ -173,6 +173,10 @@ pub(crate) struct IoContext<'a> {
     pub(crate) readiness: &'a Readiness,
     /// `None` on any thread but the loop's.
     pub(crate) reader: Option<&'a ReaderSlot>,
+    #[cfg_attr(
+        windows,
+        expect(dead_code, reason = "only Unix rearms a source or has a ring")
+    )]
     pub(crate) selector: &'a SelectorHandle,
 }
 
