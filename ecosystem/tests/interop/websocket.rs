@@ -7,7 +7,7 @@ use async_tungstenite::tungstenite::protocol::{Role, frame::coding::CloseCode};
 use async_tungstenite::{WebSocketStream, accept_async, client_async};
 use axum::extract::Request;
 use axum::routing::any;
-use futures::{AsyncRead, AsyncWrite, StreamExt};
+use futures::{AsyncRead, AsyncReadExt, AsyncWrite, StreamExt};
 use hyper::client::conn::http2::SendRequest;
 use hyper::upgrade::Upgraded;
 use loopgroup::interop::hyper1::{Io, serve};
@@ -173,7 +173,13 @@ fn an_upgraded_connection_keeps_its_place_and_is_counted_once_however_it_ends() 
             (Theirs::text("panic"), CloseReason::Panicked),
         ] {
             let mut client = http1_websocket(&server).await;
-            assert_eq!(read_rest(dial(server.local_addr(), b"").await).await, b"");
+            // The second client's reset may come before its connect has returned.
+            let second = async {
+                let mut second = TcpChannel::connect(server.local_addr()).await?;
+                second.read(&mut [0]).await
+            };
+            let refusal = second.await.unwrap_err();
+            assert_eq!(refusal.kind(), io::ErrorKind::ConnectionReset);
             client.send(last).await.unwrap();
             while let Some(Ok(_)) = client.next().await {}
             drop(client);
