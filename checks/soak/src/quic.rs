@@ -82,7 +82,9 @@ pub async fn soak(length: Duration, connections: u32) -> io::Result<()> {
                 end,
                 tally.clone(),
             ));
-            sleep(Duration::from_millis(30)).await;
+            // One thread runs all clients and paths. Faster arrivals would fill it on a slow machine, and its
+            // delays would pass for round trips so long that a few losses outlast the idle timeout.
+            sleep(Duration::from_millis(100)).await;
         }
         let mut peak = 0;
         while !paths.is_empty() {
